@@ -1,0 +1,1 @@
+"""The engine and the two ways to make one."""

@@ -1,0 +1,96 @@
+"""The backend for `torch.compile`, which finds it through the package's entry point."""
+
+import logging
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tensorglass.api.compilation import Compilation
+from tensorglass.api.live_weights import LiveWeights
+from tensorglass.compiler.options import Options
+from tensorglass.errors import OptionError, TensorglassWarning, UnsupportedOperator
+from tensorglass.frontends.pytorch.dynamo import functionalize
+from tensorglass.frontends.pytorch.importer import Policy, Roles, import_graph
+from tensorglass.frontends.pytorch.tensors import TORCH
+from tensorglass.runtime.runner import OverlappingArguments
+from tensorglass.targets.cpu.isa import select_target
+
+logger = logging.getLogger("tensorglass")
+_warned_of_gradients = False
+
+
+def backend(
+    module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    if mode is not None:
+        raise OptionError(f"mode={mode!r} is Inductor's. Tensorglass takes options={{...}} only.")
+    parsed = Options.parse(options or {})
+    target, policy = select_target(parsed.target), Policy.parse(parsed.allow, parsed.deny)
+    # Dynamo guards on both of these, so the same model is compiled afresh when it is called without gradients.
+    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in examples):
+        return _needs_gradients(module)
+
+    def compile_functional(functional: fx.GraphModule, roles: Roles) -> Callable[[list[Any]], list[Any]]:
+        compilation = Compilation(import_graph(functional, roles, policy), target, parsed)
+        if logger.isEnabledFor(logging.INFO):
+            logger.info("Compiled a graph for torch.compile.\n%s", compilation.report(compilation.threads))
+        return CompiledGraph(functional, roles, compilation)
+
+    compiled = functionalize(module, examples, compile_functional, on_gradients=_warn_of_gradients)
+
+    def run(*args: Any) -> Any:
+        try:
+            return compiled(*args)
+        except OverlappingArguments as reason:
+            if parsed.strict:
+                raise UnsupportedOperator(f"PyTorch would have to run this call, since {reason}.") from None
+            warnings.warn(f"This call runs in PyTorch, since {reason}.", TensorglassWarning, stacklevel=2)
+            return module(*args)
+
+    return run
+
+
+def _needs_gradients(module: fx.GraphModule) -> Callable[..., Any]:
+    _warn_of_gradients()
+    return module.forward
+
+
+def _warn_of_gradients() -> None:
+    global _warned_of_gradients
+    if not _warned_of_gradients:
+        _warned_of_gradients = True
+        warnings.warn(
+            "This call needs gradients, so PyTorch runs it. Call the model under torch.no_grad() or "
+            "torch.inference_mode() to run Tensorglass's code.",
+            TensorglassWarning,
+            stacklevel=2,
+        )
+
+
+class CompiledGraph:
+    """Takes the graph's inputs as one list, weights among them, and follows changes to those weights."""
+
+    _boxed_call = True  # Tells PyTorch to pass that list.
+
+    def __init__(self, module: fx.GraphModule, roles: Roles, compilation: Compilation) -> None:
+        self.compilation = compilation
+        placeholders = module.graph.find_nodes(op="placeholder")
+        tensors = compilation.take_tensors()
+        live = {roles.names[n]: placeholders.index(n) for n in roles.weights if roles.names[n] in tensors}
+        constants = {name: tensor for name, tensor in tensors.items() if name not in live}
+        self._argument_positions = [placeholders.index(node) for node in roles.arguments]
+        self._weight_positions = list(live.values())
+
+        def prepare(weights: Sequence[Tensor]) -> Any:
+            return compilation.prepare(constants | dict(zip(live, weights, strict=True)))
+
+        self._weights = LiveWeights(prepare, compilation.runner.executable.team.fingerprint)
+
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        compilation = self.compilation
+        block = self._weights.block_for([inputs[n] for n in self._weight_positions])
+        threads = compilation.options.threads or min(torch.get_num_threads(), compilation.threads)
+        return compilation.runner(TORCH, [inputs[n] for n in self._argument_positions], block.address, 0, threads)

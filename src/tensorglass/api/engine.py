@@ -1,0 +1,119 @@
+"""`tg.compile` and the engine that it returns."""
+
+import threading
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorglass.api.compilation import Compilation
+from tensorglass.compiler.options import Options, check_threads
+from tensorglass.compiler.report import Report
+from tensorglass.errors import TensorglassWarning, UnsupportedOperator
+from tensorglass.frontends.pytorch.export import Capture, capture
+from tensorglass.frontends.pytorch.importer import Policy, import_graph
+from tensorglass.frontends.pytorch.tensors import TORCH, NeedsGradients, from_numpy, to_numpy
+from tensorglass.program.nests import Form
+from tensorglass.program.program import Storage
+from tensorglass.runtime.runner import OverlappingArguments
+from tensorglass.runtime.tensors import NumpyTensors, Tensors, read_view
+from tensorglass.system.pages import Pages
+from tensorglass.targets.cpu.isa import select_target
+
+_NUMPY = NumpyTensors()
+_ARRAYS = (np.ndarray, np.generic)
+
+
+class Engine:
+    """A compiled model with a snapshot of its weights. Call it as you would call the model, from any thread."""
+
+    def __init__(self, captured: Capture, compilation: Compilation) -> None:
+        """Engines are made by `tg.compile`."""
+        self._compilation, self._runner, self._threads = compilation, compilation.runner, compilation.threads
+        self._parameters, self._result, self._replay = captured.parameters, captured.result, captured.replay
+        self._flat_count, self._one_result = self._parameters.flat_count, self._result.form is Form.TENSOR
+        tensors = compilation.take_tensors()
+        self._weights = compilation.prepare(tensors)
+        self._state_block = Pages(compilation.compiled.state_bytes)
+        self._state = {}
+        for buffer in self._runner.program.buffers:
+            if buffer.storage is Storage.STATE:
+                initial = to_numpy(tensors[buffer.name])
+                memory = self._state_block.bytes[buffer.offset : buffer.offset + initial.nbytes]
+                self._state[buffer.name] = memory.view(initial.dtype).reshape(initial.shape)
+                self._state[buffer.name][...] = initial
+        # Calls that update the same state take turns.
+        self._run = self._run_in_turn if self._state else self._runner.__call__
+        self._turn = threading.Lock()
+        self._warned: set[type] = set()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        flat = len(args) == self._flat_count and not kwargs
+        arguments = args if flat else self._parameters.take(args, kwargs)
+        tensors: Tensors = _NUMPY if arguments and isinstance(arguments[0], _ARRAYS) else TORCH
+        try:
+            outputs = self._run(tensors, arguments, self._weights.address, self._state_block.address, self._threads)
+        except (NeedsGradients, OverlappingArguments) as reason:
+            outputs = self._run_in_pytorch(arguments, reason)
+        if tensors is _NUMPY:
+            outputs = [to_numpy(x) if hasattr(x, "detach") else x for x in outputs]
+        return outputs[0] if self._one_result else self._result.fill(iter(outputs))
+
+    @property
+    def threads(self) -> int:
+        """How many threads a call may use. Setting it compiles nothing and changes no result."""
+        return self._threads
+
+    @threads.setter
+    def threads(self, threads: int) -> None:
+        self._threads = check_threads(threads)
+
+    @property
+    def report(self) -> Report:
+        return self._compilation.report(self._threads)
+
+    @property
+    def tensor_names(self) -> list[str]:
+        """The inputs, then each module's output under the module's path."""
+        return [*self._parameters.paths(), *self._compilation.traced.names]
+
+    def __repr__(self) -> str:
+        report = self.report
+        names = ", ".join(self._parameters.nests)
+        return f"<Engine({names}): {len(report.kernels)} native steps, {len(report.fallbacks)} fallbacks>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("An engine holds machine code and can't be pickled or copied. Compile one in each process.")
+
+    def _run_in_turn(self, *arguments: Any) -> list[Any]:
+        with self._turn:
+            return self._runner(*arguments)
+
+    def _run_in_pytorch(self, arguments: Any, reason: Exception) -> list[Any]:
+        gradients = isinstance(reason, NeedsGradients)
+        if self._compilation.options.strict and not gradients:
+            raise UnsupportedOperator(f"PyTorch would have to run this call, since {reason}. Pass a copy.") from None
+        if type(reason) not in self._warned:
+            self._warned.add(type(reason))
+            advice = "Call it under torch.no_grad(), or detach the input," if gradients else "Pass a copy"
+            warnings.warn(
+                f"This call runs in PyTorch, since {reason}. {advice} to run the compiled code.", TensorglassWarning, 3
+            )
+        program = self._runner.program
+        weights = dict(self._state)
+        for name, at in program.weights.items():
+            buffer = program.buffers[at.buffer]
+            weights[name] = read_view(self._weights.bytes[buffer.offset :], buffer.type, at.view, {})
+        tensors = {name: from_numpy(array) for name, array in weights.items()} | self._compilation.foreign
+        with self._turn:
+            return self._replay([from_numpy(x) if isinstance(x, np.ndarray) else x for x in arguments], tensors)
+
+
+def compile_model(
+    model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, options: Options
+) -> Engine:
+    # Mistakes in the options are found before the seconds that tracing takes.
+    target, policy = select_target(options.target), Policy.parse(options.allow, options.deny)
+    captured = capture(model, args, kwargs, dynamic_shapes)
+    return Engine(captured, Compilation(import_graph(captured.module, captured.roles, policy), target, options))

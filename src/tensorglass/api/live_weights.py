@@ -1,0 +1,72 @@
+"""Keeps prepared weights in step with a live module's."""
+
+import itertools
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from tensorglass.system.pages import Pages
+
+# A write through `.data` moves no version counter, so this many words of each weight are compared on each call.
+SAMPLES = 8
+
+_version = operator.attrgetter("_version")
+
+
+class _Snapshot:
+    def __init__(
+        self, tensors: Sequence[Tensor], fingerprint: Callable[[int, int], int], forget: Callable[[Any], Any]
+    ) -> None:
+        self.watches = [weakref.ref(x, forget) for x in tensors]
+        self.versioned = [not x.is_inference() for x in tensors]
+        self.marks = self._marks(tensors)
+        self.samples = np.array([address for x in tensors for address in _sample_addresses(x)], np.int64)
+        self._fingerprint, self._list = fingerprint, (self.samples.ctypes.data, len(self.samples))
+        self.digest = fingerprint(*self._list)
+        self.block = Pages(0)
+
+    def _marks(self, tensors: Sequence[Tensor]) -> list[int]:
+        return [*map(Tensor.data_ptr, tensors), *map(_version, itertools.compress(tensors, self.versioned))]
+
+    def is_current(self, tensors: Sequence[Tensor]) -> bool:
+        # The addresses are compared first: only if they hold is it safe to read the samples.
+        return self._marks(tensors) == self.marks and self._fingerprint(*self._list) == self.digest
+
+
+def _sample_addresses(x: Tensor) -> list[int]:
+    addresses = []
+    for n in range(min(SAMPLES, x.numel())):
+        # Multiples of the golden ratio spread evenly, and don't fall into step with a row's length.
+        rest, offset = n if x.numel() <= SAMPLES else int(n * 0.6180339887 % 1 * x.numel()), 0
+        for extent, stride in zip(reversed(x.shape), reversed(x.stride()), strict=True):
+            rest, position = divmod(rest, extent)
+            offset += position * stride
+        addresses.append((x.data_ptr() + (offset + 1) * x.itemsize - 1) & ~3)  # The word with the sign and exponent.
+    return addresses
+
+
+class LiveWeights:
+    """Dynamo gives one graph to every module of a class, so there is a prepared block for each set of weights."""
+
+    def __init__(self, prepare: Callable[[Sequence[Tensor]], Pages], fingerprint: Callable[[int, int], int]) -> None:
+        self._prepare, self._fingerprint = prepare, fingerprint
+        self._snapshots: dict[tuple[int, ...], _Snapshot] = {}
+        self._preparing = threading.Lock()
+
+    def block_for(self, tensors: Sequence[Tensor]) -> Pages:
+        key, snapshots = tuple(map(id, tensors)), self._snapshots
+        snapshot = snapshots.get(key)
+        if snapshot is None or not snapshot.is_current(tensors):
+            with self._preparing:
+                snapshot = snapshots.get(key)
+                if snapshot is None or not snapshot.is_current(tensors):
+                    snapshots.pop(key, None)
+                    snapshot = _Snapshot(tensors, self._fingerprint, lambda _: snapshots.pop(key, None))
+                    snapshot.block = self._prepare(tensors)
+                    snapshots[key] = snapshot
+        return snapshot.block

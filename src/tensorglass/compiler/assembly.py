@@ -1,0 +1,109 @@
+"""Joins a schedule, its kernels' code and a memory plan into a program."""
+
+from collections.abc import Sequence
+
+from tensorglass.compiler import debug
+from tensorglass.ir.graph import Alias, Node
+from tensorglass.ir.operators import Adopt, HostCall, Input, Leaf, State, Weight
+from tensorglass.ir.sizes import typical
+from tensorglass.ir.types import DType, TensorType
+from tensorglass.memory.planner import Lifetime, aligned, plan
+from tensorglass.program.program import THREADS, Buffer, Code, HostStep, KernelStep, Placement, Program, Step, Storage
+from tensorglass.schedule.lowering import Launch
+from tensorglass.schedule.scheduler import Schedule
+from tensorglass.targets.cpu.codegen import compile_helper, compile_kernel, compile_launcher
+from tensorglass.targets.cpu.isa import Target
+
+_STORAGE: dict[type, Storage] = {
+    Input: Storage.INPUT,
+    Weight: Storage.WEIGHT,
+    State: Storage.STATE,
+    Adopt: Storage.ADOPTED,
+    HostCall: Storage.OBJECT,
+}
+
+
+def place_in_block(leaves: Sequence[Node]) -> tuple[dict[Leaf, int], int]:
+    """Lay weights or state end to end, in the order of their first use. Returns their offsets and the block's size."""
+    offsets, end = {}, 0
+    for node in leaves:
+        assert isinstance(node.op, Leaf)
+        offsets[node.op] = end
+        end += aligned(typical(node.type.nbytes))
+    return offsets, end
+
+
+def assemble(schedule: Schedule, target: Target, offsets: dict[Leaf, int]) -> Program:
+    return _Assembler(schedule, target, offsets).program()
+
+
+class _Assembler:
+    def __init__(self, schedule: Schedule, target: Target, offsets: dict[Leaf, int]) -> None:
+        self.schedule, self.graph, self.target, self.offsets = schedule, schedule.graph, target, offsets
+        self.buffers: list[Buffer] = []
+        self.numbers: dict[Node, int] = {}
+        self.code: dict[str, Code] = {}
+        self.output_homes = {schedule.homes.get(node, node) for node in self.graph.outputs}
+
+    def program(self) -> Program:
+        graph, launches = self.graph, self.schedule.launches
+        inputs, outputs = (tuple(map(self.buffer, nodes)) for nodes in (graph.inputs, graph.outputs))
+        steps = tuple(map(self.step, launches))
+        mutated = tuple(n for n, node in enumerate(graph.inputs) if node in graph.updates)
+        ready = {node: 0 for node in graph.nodes if isinstance(node.op, Leaf)}
+        ready |= {launch.buffers[0]: n + 1 for n, launch in enumerate(launches) if launch.buffers[0] not in ready}
+
+        def placements(aliases: dict[str, Alias]) -> dict[str, Placement]:
+            stored = ((name, alias) for name, alias in aliases.items() if alias.node in ready)
+            return {name: Placement(self.buffer(at.node), at.view, ready[at.node]) for name, at in stored}
+
+        names, weights = placements(graph.names), placements(graph.weights)
+        for target in graph.updates:
+            self.buffer(target)
+        code, launcher = tuple(self.code.values()), compile_launcher(self.target)
+        arena = self.arena(steps)
+        return Program(tuple(self.buffers), steps, inputs, outputs, mutated, arena, code, launcher, names, weights)
+
+    def buffer(self, node: Node) -> int:
+        node = self.schedule.homes.get(node, node)
+        if node not in self.numbers:
+            storage = _STORAGE.get(type(node.op), Storage.OUTPUT if node in self.output_homes else Storage.ARENA)
+            if isinstance(node.op, Leaf):
+                buffer = Buffer(node.op.name, storage, node.type, self.offsets.get(node.op, 0))
+            else:
+                buffer = Buffer(f"{node.sources[0].module}:{node.sources[0].operator}".lstrip(":"), storage, node.type)
+            self.numbers[node] = len(self.buffers)
+            self.buffers.append(buffer)
+        return self.numbers[node]
+
+    def step(self, launch: Launch) -> Step:
+        buffers, op = tuple(map(self.buffer, launch.buffers)), launch.buffers[0].op
+        if launch.kernel is None:
+            function, reason = (op.function, op.reason) if isinstance(op, HostCall) else (None, "")
+            return HostStep(function, buffers, reason, launch.sources)
+        dtypes = tuple(node.dtype for node in launch.buffers)
+        kernel = compile_kernel(launch.kernel, dtypes, self.target)
+        if kernel.code.symbol not in self.code:
+            helpers = [helper for helper in kernel.helpers if helper.symbol not in self.code]
+            debug.show_code(launch.kernel, dtypes, helpers, self.target)
+            self.code |= {helper.symbol: compile_helper(helper, self.target) for helper in helpers}
+            self.code[kernel.code.symbol] = kernel.code
+        scratch = None
+        if kernel.scratch_bytes != 0:
+            scratch = len(self.buffers)
+            space = TensorType((THREADS.expr, kernel.scratch_bytes), DType.U8)
+            self.buffers.append(Buffer(f"{self.buffers[buffers[0]].name} scratch", Storage.ARENA, space))
+        tasks, work = kernel.needs.tasks, kernel.needs.work
+        return KernelStep(
+            kernel.code.symbol, buffers, scratch, kernel.symbols, tasks, work, launch.sources, launch.checks
+        )
+
+    def arena(self, steps: Sequence[Step]) -> dict[int, Lifetime]:
+        lifetimes: dict[int, Lifetime] = {}
+        for number, step in enumerate(steps):
+            scratch = [step.scratch] if isinstance(step, KernelStep) and step.scratch is not None else []
+            for n in (*step.buffers, *scratch):
+                if self.buffers[n].storage is Storage.ARENA:
+                    lifetimes[n] = (lifetimes.get(n, (number,))[0], number + 1)
+        placed = plan([(*lifetime, typical(self.buffers[n].type.nbytes)) for n, lifetime in lifetimes.items()])
+        return {n: lifetimes[n] for _, n in sorted(zip(placed.offsets, lifetimes, strict=True))}

@@ -1,0 +1,54 @@
+"""The options, the same for `tg.compile` and for `torch.compile(..., options=...)`."""
+
+import dataclasses
+import difflib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tensorglass.errors import OptionError
+from tensorglass.program.abi import MAX_THREADS
+
+
+@dataclass(frozen=True)
+class Options:
+    strict: bool = False
+    precision: str = "float32"
+    target: str | None = None
+    threads: int | None = None
+    guard: str | None = None
+    allow: Collection[Any] | None = None
+    deny: Collection[Any] = ()
+    # CPU code always meets this: no task's edges depend on the thread count.
+    deterministic: bool = False
+
+    @staticmethod
+    def parse(given: Mapping[str, Any]) -> "Options":
+        known = [field.name for field in dataclasses.fields(Options)]
+        for name in given:
+            if name not in known:
+                close = "".join(f" Did you mean '{match}'?" for match in difflib.get_close_matches(str(name), known, 1))
+                raise OptionError(f"There is no option {name!r}.{close} The options are {', '.join(known)}.")
+        return Options(**given)
+
+    def __post_init__(self) -> None:
+        for name in ("strict", "deterministic"):
+            if not isinstance(getattr(self, name), bool):
+                raise OptionError(f"{name} should be True or False, not {getattr(self, name)!r}.")
+        if self.precision != "float32":
+            raise OptionError(f"precision={self.precision!r} is not available. 'float32' keeps the model's own types.")
+        if self.guard is not None:
+            raise OptionError(f"guard={self.guard!r} is not available. Leave it as None.")
+        if not isinstance(self.target, str | None):
+            raise OptionError(f"target should be a string such as 'cpu', not {self.target!r}.")
+        if self.threads is not None:
+            check_threads(self.threads)
+        for name, names in (("allow", () if self.allow is None else self.allow), ("deny", self.deny)):
+            if isinstance(names, str) or not isinstance(names, Collection):
+                raise OptionError(f"{name} should be a list of operators, such as ['aten.gelu'], not {names!r}.")
+
+
+def check_threads(threads: object) -> int:
+    if not isinstance(threads, int) or isinstance(threads, bool) or not 1 <= threads <= MAX_THREADS:
+        raise OptionError(f"threads should be a whole number from 1 to {MAX_THREADS}, not {threads!r}.")
+    return threads

@@ -1,0 +1,71 @@
+"""The compiler, from a frontend's graph to programs."""
+
+import functools
+from collections.abc import Callable
+
+from tensorglass.compiler import debug
+from tensorglass.compiler.assembly import assemble, place_in_block
+from tensorglass.errors import UnsupportedOperator
+from tensorglass.ir.graph import Graph
+from tensorglass.ir.operators import HostCall, State
+from tensorglass.ir.verifier import verify
+from tensorglass.passes.cleanup import drop_dead_nodes, merge_common_subexpressions
+from tensorglass.passes.clusters import cluster_native_nodes
+from tensorglass.passes.constants import fold_constants
+from tensorglass.passes.normalizations import expand_normalizations
+from tensorglass.passes.projections import merge_projections, pack_weights
+from tensorglass.passes.simplify import simplify
+from tensorglass.program.program import Compiled
+from tensorglass.schedule.scheduler import schedule
+from tensorglass.targets.cpu.isa import Target
+
+Pass = Callable[[Graph], Graph]
+
+# Tests set this, so that a broken graph is blamed on the pass that broke it.
+verify_each_pass = False
+
+
+def passes(target: Target) -> tuple[Pass, ...]:
+    pack = functools.partial(pack_weights, panel_width=lambda columns: target.isa.tile_for(columns).width)
+    return (
+        drop_dead_nodes,
+        simplify,
+        merge_common_subexpressions,  # Lets the projections of one tensor be recognised as siblings.
+        drop_dead_nodes,
+        merge_projections,
+        functools.update_wrapper(pack, pack_weights),  # Follows merging, so that Q, K and V are packed as one.
+        expand_normalizations,
+        cluster_native_nodes,  # Comes last, since other passes don't keep an order.
+    )
+
+
+def compile_graph(graph: Graph, target: Target, strict: bool) -> Compiled:
+    if strict:
+        _refuse_fallbacks(graph)
+    verify(graph, blame="tracing")
+    debug.show_graph("as traced", graph)
+    for rewrite in passes(target):
+        before, graph = graph, rewrite(graph)
+        if verify_each_pass:
+            verify(graph, blame=rewrite.__name__)
+        debug.show_graph(f"after {rewrite.__name__}", graph, before)
+    folded = fold_constants(graph)
+    for name, part in (("that prepares the weights", folded.prepare), ("that each call runs", folded.main)):
+        verify(part, blame="fold_constants" if verify_each_pass else "the passes")
+        debug.show_graph(name, part)
+
+    weights, weight_bytes = place_in_block(folded.prepared)
+    state, state_bytes = place_in_block([node for node in folded.main.nodes if isinstance(node.op, State)])
+    prepare = assemble(schedule(folded.prepare), target, {})
+    main = assemble(schedule(folded.main), target, weights | state)
+    debug.show_program(main)
+    return Compiled(main, prepare, tuple(weights.values()), weight_bytes, state_bytes)
+
+
+def _refuse_fallbacks(graph: Graph) -> None:
+    needed = graph.needed_by(graph.results())
+    lines = [f"  {n.sources[0]}: {n.op.reason}" for n in needed if isinstance(n.op, HostCall) and n.op.reason]
+    if lines:
+        shown = lines[:20] + [f"  and {len(lines) - 20} more"] * (len(lines) > 20)
+        advice = "Compile without strict=True to let PyTorch run them between the native steps."
+        raise UnsupportedOperator("\n".join(["These operators have no native code:", *shown, advice]))

@@ -1,0 +1,101 @@
+"""What an engine is made of, for people to read."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from tensorglass.program.program import BranchStep, HostStep, KernelStep, Program, Step
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An operator that PyTorch runs."""
+
+    operator: str
+    reason: str
+    module: str
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        place = [f"in '{self.module}'"] * bool(self.module) + [f"at {self.file}:{self.line}"] * bool(self.file)
+        return f"{' '.join([self.operator, *place])}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A native step. Steps that share their code have the same name."""
+
+    name: str
+    operators: tuple[str, ...]
+    modules: tuple[str, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The arena's figures are for the example's shapes and the engine's thread count."""
+
+    target: str
+    threads: int
+    kernels: list[Kernel]
+    fallbacks: list[Fallback]
+    arena_bytes: int
+    lower_bound_bytes: int
+    weight_bytes: int
+
+    def __repr__(self) -> str:
+        uses = Counter(kernel.name for kernel in self.kernels)
+        examples = {kernel.name: kernel for kernel in reversed(self.kernels)}
+        lines = [
+            f"Engine for {self.target} on {_count(self.threads, 'thread')}",
+            f"  weights  {_bytes(self.weight_bytes)}",
+            f"  arena    {_bytes(self.arena_bytes)} (at most {_bytes(self.lower_bound_bytes)} is live at once)",
+            f"{_count(len(self.kernels), 'native step')} from {_count(len(uses), 'kernel')}",
+            *(f"  {n:4} x {name:26} {_operators(examples[name].operators)}" for name, n in uses.items()),
+            _count(len(self.fallbacks), "fallback"),
+            *(f"  {fallback}" for fallback in self.fallbacks),
+        ]
+        return "\n".join(lines)
+
+
+def kernels_of(program: Program) -> list[Kernel]:
+    return [_kernel(step) for step in program.steps if isinstance(step, KernelStep)]
+
+
+def _kernel(step: KernelStep) -> Kernel:
+    modules = dict.fromkeys(source.module for source in step.sources)
+    return Kernel(step.symbol, tuple(source.operator for source in step.sources), tuple(modules))
+
+
+def fallbacks_of(program: Program) -> list[Fallback]:
+    reasons = [(step.sources[0], step.reason) for step in program.steps if isinstance(step, HostStep) and step.reason]
+    return [Fallback(at.operator, reason, at.module, at.file, at.line) for at, reason in reasons]
+
+
+def format_steps(program: Program) -> str:
+    """The steps, the buffers that they name by number, and the modules' outputs among those."""
+    lines = [f"{n:4}  {_step(step)}" for n, step in enumerate(program.steps)]
+    lines += [f"  b{n}: {b.storage.value} {b.type} {b.name}" for n, b in enumerate(program.buffers)]
+    lines += [f"  {name} = b{at.buffer}{list(at.view.index)}" for name, at in program.names.items()]
+    return "\n".join(lines)
+
+
+def _step(step: Step) -> str:
+    result, *operands = (f"b{n}" for n in step.buffers)
+    if isinstance(step, BranchStep):
+        return f"unless {result}, go to {step.target}"
+    origin = f"{step.sources[-1].module} {_operators(tuple(source.operator for source in step.sources))}".strip()
+    if isinstance(step, KernelStep):
+        return f"{result} = {step.symbol}({', '.join(operands)}) in {step.tasks} tasks  # {origin}"
+    return f"{result} = {'adopt' if step.function is None else 'host'}({', '.join(operands)})  # {origin}"
+
+
+def _operators(names: tuple[str, ...]) -> str:
+    return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in Counter(names).items())
+
+
+def _count(n: int, noun: str) -> str:
+    return f"{n} {noun}{'s' * (n != 1)}"
+
+
+def _bytes(size: int) -> str:
+    return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"

@@ -1,0 +1,49 @@
+"""The exceptions and warnings. Where PyTorch raises a built-in type for the same mistake, ours is that type too."""
+
+
+class TensorglassError(Exception):
+    """The base of every error that Tensorglass raises."""
+
+
+class UnsupportedOperator(TensorglassError, NotImplementedError):
+    """With `strict=True`, PyTorch would have to run an operator."""
+
+
+class UnsupportedSystem(TensorglassError, RuntimeError):
+    """This operating system or processor can't run the code."""
+
+
+class OptionError(TensorglassError, ValueError):
+    """An option or an environment variable has a value that can't be used."""
+
+
+class CaptureError(TensorglassError, RuntimeError):
+    """The model can't be traced into a graph."""
+
+
+class InputError(TensorglassError, TypeError, ValueError, RuntimeError):
+    """A call's arguments are not what the engine was compiled for."""
+
+
+class IndexOutOfRange(TensorglassError, IndexError, RuntimeError):
+    """A kernel met an index that lies outside the tensor."""
+
+
+class DivisionByZero(TensorglassError, ZeroDivisionError, RuntimeError):
+    """A kernel met an integer division by zero."""
+
+
+class OutOfMemory(TensorglassError, MemoryError):
+    """The system refused the memory for an arena or for weights."""
+
+
+class Cancelled(TensorglassError):
+    """A call's cancel flag was raised before its last step."""
+
+
+class InvalidGraph(TensorglassError):
+    """A graph breaks the IR's rules. This is a fault in Tensorglass, not in the model."""
+
+
+class TensorglassWarning(UserWarning):
+    """The answer is right, but PyTorch computed it."""

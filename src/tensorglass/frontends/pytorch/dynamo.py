@@ -1,0 +1,74 @@
+"""Turns the graph that Dynamo hands a backend into a functional ATen graph, with AOTAutograd."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from functorch.compile import make_boxed_func
+from torch import Tensor, fx
+from torch._dynamo.backends.common import aot_autograd
+
+from tensorglass.frontends.pytorch.importer import Roles
+from tensorglass.frontends.pytorch.sources import plain_path
+from tensorglass.frontends.pytorch.tensors import DTYPES
+
+Compiler = Callable[[fx.GraphModule, Roles], Callable[[list[Any]], list[Any]]]
+
+
+def functionalize(
+    module: fx.GraphModule, examples: Sequence[Any], compiler: Compiler, on_gradients: Callable[[], None]
+) -> Callable[..., Any]:
+    """AOTAutograd also mends the edges: arguments that share memory, and outputs that are views of inputs."""
+    originals = list(zip(module.graph.find_nodes(op="placeholder"), examples, strict=True))
+
+    def for_inference(functional: fx.GraphModule, fakes: Sequence[Any]) -> Any:
+        roles = _roles(functional, originals)
+        # Dynamo's fake mode and tracing context are still active, and compiling works on real tensors.
+        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+            return compiler(functional, roles)
+
+    def for_training(functional: fx.GraphModule, fakes: Sequence[Any]) -> Any:
+        """A graph can turn gradients on for itself."""
+        on_gradients()
+        return make_boxed_func(functional.forward)
+
+    compile_ = aot_autograd(
+        fw_compiler=for_training, inference_compiler=for_inference, keep_inference_input_mutations=True
+    )
+    compiled: Callable[..., Any] = compile_(module, examples)
+    return compiled
+
+
+def _roles(module: fx.GraphModule, originals: list[tuple[fx.Node, Any]]) -> Roles:
+    placeholders = module.graph.find_nodes(op="placeholder")
+    copies = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    updates = {node.args[0]: node.args[1] for node in copies if node.args[0] in placeholders}
+    names, weights = {node: node.name for node in placeholders}, {}
+    # AOTAutograd merges arguments that share memory. Then nothing can be matched up, and all are plain arguments.
+    matched = len(placeholders) == len(originals) and all(
+        getattr(node.meta.get("desc"), "idx", None) == n for n, node in enumerate(placeholders)
+    )
+    for node, (original, example) in zip(placeholders, originals, strict=False) if matched else ():
+        path = _path_of(original)
+        names[node] = path if path not in names.values() else node.name
+        if node not in updates and _is_weight(original, example, node.meta.get("val")):
+            weights[node] = example
+    arguments = [node for node in placeholders if node not in weights]
+    return Roles(names, arguments, weights, {}, updates, list(module.graph.output_node().args[0]))
+
+
+def _path_of(node: fx.Node) -> str:
+    source = getattr(node, "_dynamo_source", None)
+    spelled = getattr(source, "name", None)
+    spelled = spelled() if callable(spelled) else spelled
+    return plain_path(re.sub(r"\._(parameters|buffers)(?=\[)", "", spelled or "")) or str(node.target).strip("L_")
+
+
+def _is_weight(node: fx.Node, example: Any, fake: Any) -> bool:
+    plain = type(example) in (Tensor, torch.nn.Parameter) and example.is_cpu and example.layout is torch.strided
+    if not plain or example.dtype not in DTYPES or not all(isinstance(size, int) for size in fake.shape):
+        return False
+    return isinstance(example, torch.nn.Parameter) or "._buffers[" in str(
+        getattr(getattr(node, "_dynamo_source", None), "name", "")
+    )

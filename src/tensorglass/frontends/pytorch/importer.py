@@ -1,0 +1,251 @@
+"""From a functional ATen graph to ours. What can't be translated becomes a call to the host."""
+
+import difflib
+import operator
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._ops import OpOverload
+from torch.fx.node import map_aggregate, map_arg
+
+from tensorglass.errors import CaptureError, OptionError
+from tensorglass.frontends.pytorch.host import CallArgument, HostFunction, Operand, TorchHost
+from tensorglass.frontends.pytorch.lowerings import Lowering
+from tensorglass.frontends.pytorch.sources import module_outputs, operator_name, source_of
+from tensorglass.frontends.pytorch.symbols import Symbols, Unsupported
+from tensorglass.frontends.pytorch.translator import Translator
+from tensorglass.ir.graph import Alias, Graph, Node, Source
+from tensorglass.ir.operators import Adopt, HostCall, Input, State, Weight
+from tensorglass.ir.sizes import typical
+from tensorglass.program.signature import Argument, Signature
+
+aten = torch.ops.aten
+
+# Tracing has already checked these.
+_SETTLED = ("aten._assert_tensor_metadata", "aten.sym_constrain_range", "aten.sym_constrain_range_for_size")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Which operators may be native. Denying wins."""
+
+    allow: frozenset[str] | None
+    deny: frozenset[str]
+
+    @staticmethod
+    def parse(allow: Collection[Any] | None, deny: Collection[Any]) -> "Policy":
+        return Policy(
+            None if allow is None else frozenset(map(_known_operator, allow)), frozenset(map(_known_operator, deny))
+        )
+
+    def check(self, op: OpOverload) -> None:
+        names = {str(op), operator_name(op)}
+        if names & self.deny:
+            raise Unsupported("it is on the deny list")
+        if self.allow is not None and not names & self.allow:
+            raise Unsupported("it is not on the allow list")
+
+
+def _known_operator(given: Any) -> str:
+    parts = str(given).removeprefix("torch.ops.").replace("::", ".").split(".")
+    for candidate in (parts, ["aten", *parts]):
+        found: Any = torch.ops
+        for part in candidate:
+            found = getattr(found, part, None)
+        if isinstance(found, OpOverload | torch._ops.OpOverloadPacket):
+            return str(found)
+    close = "".join(f" Did you mean 'aten.{name}'?" for name in difflib.get_close_matches(parts[-1], dir(aten), 1))
+    raise OptionError(f"PyTorch has no operator {given!r}. Operators go by names such as 'aten.gelu'.{close}")
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What the graph's placeholders and results are. A weight that is updated becomes the engine's state."""
+
+    names: Mapping[fx.Node, str]
+    arguments: list[fx.Node]
+    weights: Mapping[fx.Node, Tensor]
+    fixed: Mapping[fx.Node, Any]
+    updates: Mapping[fx.Node, Any]
+    outputs: list[Any]
+
+
+@dataclass(frozen=True)
+class Imported:
+    graph: Graph
+    signature: Signature
+    host: TorchHost
+    # The tensor of each weight and of each piece of state, by name.
+    tensors: dict[str, Tensor]
+    # Copies of the weights that only the host can hold, such as complex ones.
+    foreign: dict[str, Tensor]
+
+
+def import_graph(module: fx.GraphModule, roles: Roles, policy: Policy) -> Imported:
+    return _Importer(module, roles, policy).run()
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+class _Importer:
+    def __init__(self, module: fx.GraphModule, roles: Roles, policy: Policy) -> None:
+        self.module, self.roles, self.policy = module, roles, policy
+        self.g, self.symbols, self.host = Lowering(), Symbols(), TorchHost()
+        fakes = [node.meta.get("val") for node in module.graph.nodes]
+        modes = [fake.fake_mode for fake in fakes if hasattr(fake, "fake_mode")]
+        self.translator = Translator(self.g, self.symbols, modes[-1] if modes else None)
+        self.values: dict[fx.Node, Any] = {}
+        self.arguments: list[Argument] = []
+        self.leaves: dict[str, Node] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self.foreign: dict[str, Tensor] = {}
+
+    def run(self) -> Imported:
+        g, nodes = self.g, list(self.module.graph.nodes)
+        for fake in (node.meta.get("val") for node in nodes if node.op == "placeholder"):
+            for size in fake.shape if isinstance(fake, Tensor) and not fake.is_nested else [fake]:
+                self.symbols.declare(size)
+        self.values |= self.roles.fixed
+        self.values |= {node: self._argument(node) for node in self.roles.arguments}
+        used = [node for node in self.roles.weights if node.users or node in self.roles.updates]
+        self.values |= {node: self._weight(self.roles.names[node], self.roles.weights[node]) for node in used}
+        for node in nodes:
+            if node.op == "get_attr":
+                value = operator.attrgetter(str(node.target))(self.module)
+                self.values[node] = self._weight(str(node.target), value) if isinstance(value, Tensor) else value
+            elif node.op == "call_function":
+                g.sources = (source_of(node),)
+                self.values[node] = self._call(node)
+        g.sources = (Source("output"),)
+        outputs, orders = zip(*map(self._output, self.roles.outputs), strict=True) if self.roles.outputs else ((), ())
+        updates = {}
+        for target, value in self.roles.updates.items():
+            leaf = self.values[target]
+            if not (_is_tensor(leaf) and _is_tensor(self.values[value])):
+                raise CaptureError(
+                    f"The model changes '{self.roles.names[target]}' in place, and no kernel can hold that tensor."
+                )
+            updates[leaf] = g.broadcast(g.cast(self.values[value], leaf.dtype), leaf.shape)
+        named = ((name, self.values.get(node)) for name, node in module_outputs(nodes).items())
+        graph = Graph(
+            g.nodes,
+            [node for node in g.nodes if isinstance(node.op, Input)],
+            list(outputs),
+            updates,
+            {name: Alias.of(value) for name, value in named if _is_tensor(value)},
+            {name: Alias.of(node) for name, node in self.leaves.items() if isinstance(node.op, Weight)},
+        )
+        return Imported(graph, Signature(tuple(self.arguments), tuple(orders)), self.host, self.tensors, self.foreign)
+
+    def _argument(self, node: fx.Node) -> Any:
+        name, fake = self.roles.names[node], node.meta.get("val")
+        self.g.sources = (Source("input"),)
+        try:
+            if isinstance(fake, torch.SymInt):
+                self.arguments.append(Argument(name, size=self.symbols.size(fake)))
+                return self.arguments[-1].size
+            if isinstance(fake, Tensor):
+                self.arguments.append(Argument(name, type=(kind := self.symbols.type(fake))))
+                return self.g.add(Input(name, kind))
+        except Unsupported:
+            pass
+        self.arguments.append(Argument(name))
+        return self._host_call(_same, [CallArgument(len(self.arguments) - 1)], {})
+
+    def _weight(self, name: str, tensor: Tensor) -> Node:
+        """Tied weights come with the same name, and become one node."""
+        self.g.sources = (Source("weight", name.rpartition(".")[0]),)
+        if name not in self.leaves:
+            try:
+                kind = self.symbols.type(tensor)
+            except Unsupported:
+                self.foreign[name] = tensor.detach().clone()
+                return self._host_call(_same, [self.foreign[name]], {})
+            updated = any(self.roles.names[target] == name for target in self.roles.updates)
+            self.leaves[name], self.tensors[name] = self.g.add((State if updated else Weight)(name, kind)), tensor
+        return self.leaves[name]
+
+    def _call(self, node: fx.Node) -> Any:
+        target, fake = node.target, node.meta.get("val")
+        values = map_arg((node.args, node.kwargs), self.values.__getitem__)
+        args: Any = values[0]
+        if operator_name(target) in _SETTLED:
+            return None
+        if target is operator.getitem and isinstance(args[0], list):
+            return args[0][args[1]]
+        if target is aten.copy_.default and node.args[0] in self.roles.updates and _is_tensor(args[0]):
+            return self.g.broadcast(self.g.cast(args[1], args[0].dtype), args[0].shape)
+        mark, reason = len(self.g.nodes), ""
+        try:
+            if isinstance(fake, torch.SymInt) or type(fake) is int:
+                return self.symbols.size(fake)
+            if isinstance(target, OpOverload):
+                return self._translate(node, target, values)
+            if isinstance(target, torch._ops.HigherOrderOperator):
+                raise Unsupported("there is no kernel for it")
+        except Unsupported as refusal:
+            del self.g.nodes[mark:]
+            reason = str(refusal)
+        if operator_name(target).startswith(("aten.sym_", "aten._assert_scalar")):
+            reason = ""  # Arithmetic on sizes is no operator of the model's.
+        # Our buffers are row-major whatever the traced strides were, so a view may have to copy.
+        called = aten.reshape.default if target in (aten.view.default, aten._unsafe_view.default) else target
+        return self._adopt(self._host_call(called, args, values[1], reason), fake)
+
+    def _translate(self, node: fx.Node, op: OpOverload, values: Any) -> Any:
+        self.policy.check(op)
+        for operand in node.all_input_nodes:
+            if isinstance(value := self.values[operand], Node) and isinstance(value.op, HostCall):
+                if isinstance(fake := operand.meta.get("val"), Tensor):
+                    self.symbols.type(fake)  # Raises, with the reason why this tensor was not adopted.
+                raise Unsupported("an argument is computed in Python")
+        fakes, result = map_arg((node.args, node.kwargs), lambda x: x.meta.get("val")), node.meta.get("val")
+        unused: set[int] = set()
+        if isinstance(result, list | tuple) and all(user.target is operator.getitem for user in node.users):
+            unused = set(range(1, len(result))) - {user.args[1] for user in node.users if user.users}
+        return self.translator.translate(op, fakes, values, result, unused)
+
+    def _host_call(self, target: Any, args: Any, kwargs: Any, reason: str = "") -> Node:
+        operands: dict[Node, int] = {}
+
+        def slot(x: Any) -> Any:
+            if not isinstance(x, Node):
+                return x
+            return Operand(operands.setdefault(x.inputs[0] if isinstance(x.op, Adopt) else x, len(operands)))
+
+        template: Any = map_aggregate((args, kwargs), slot)
+        self.host.functions.append(HostFunction(target, template[0], dict(template[1])))
+        if isinstance(target, OpOverload):
+            has_effects = torch.Tag.nondeterministic_seeded in target.tags or not target._schema.returns
+        else:
+            has_effects = isinstance(target, torch._ops.HigherOrderOperator)
+        return self.g.add(HostCall(operator_name(target), len(self.host.functions) - 1, reason, has_effects), *operands)
+
+    def _adopt(self, result: Node, fake: Any) -> Node:
+        try:
+            return self.g.add(Adopt(self.symbols.type(fake)), result) if isinstance(fake, Tensor) else result
+        except Unsupported:
+            return result
+
+    def _output(self, result: Any) -> tuple[Node, tuple[int, ...]]:
+        """The output's node, and the order of its axes in memory, which is eager's so that views of it work."""
+        value = self.values[result] if isinstance(result, fx.Node) else result
+        if not isinstance(value, Node):
+            return self._host_call(_same, [value], {}), ()
+        if isinstance(value.op, HostCall):
+            return value, ()
+        fake, order = result.meta["val"], list(range(value.rank))
+        strides = [typical(self.symbols.size(stride)) for stride in fake.stride()]
+        moving = [axis for axis in order if value.shape[axis] != 1 and strides[axis]]
+        for place, axis in zip(moving, sorted(moving, key=lambda axis: -strides[axis]), strict=True):
+            order[place] = axis
+        return self.g.permute(value, order), tuple(order)
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, Node) and not isinstance(value.op, HostCall)

@@ -1,0 +1,135 @@
+"""Reads and writes at positions that tensors give, and writes to slices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorglass.frontends.pytorch.lowerings.registry import Lowering, at_least_1d, axis_of, lowers
+from tensorglass.frontends.pytorch.lowerings.shapes import diagonal_index, select_index, slice_index
+from tensorglass.frontends.pytorch.symbols import Unsupported
+from tensorglass.ir import pointwise as pw
+from tensorglass.ir.builder import broadcast_shapes, replaced
+from tensorglass.ir.graph import Node
+from tensorglass.ir.indexing import Index, Shape, identity
+from tensorglass.ir.operators import Gather, Scatter
+from tensorglass.ir.sizes import Axis, Size
+from tensorglass.ir.types import DType
+
+# The shape of what is picked, the table's index of each element, its lookups, and their tensors in that shape.
+Selection = tuple[Shape, Index, tuple[Axis, ...], list[Node]]
+
+
+def _advanced(g: Lowering, table: Node, indices: Sequence[Node | None]) -> Selection:
+    """NumPy's rule: the index tensors' common shape replaces their axes if those are adjacent, else it goes first."""
+    given = {axis: x for axis, x in enumerate(indices) if x is not None}
+    if any(x.dtype in (DType.BOOL, DType.U8) for x in given.values()):
+        raise Unsupported("how many elements a mask picks depends on the data")
+    common = broadcast_shapes(*(x.shape for x in given.values()))
+    others = [axis for axis in range(table.rank) if axis not in given]
+    start = min(given) if max(given) - min(given) < len(given) else 0
+    shape = (*(table.shape[a] for a in others[:start]), *common, *(table.shape[a] for a in others[start:]))
+    loops, end = identity(shape), start + len(common)
+    lookups = {axis: Axis(f"k{axis}", table.shape[axis]) for axis in given}
+    positions = dict(zip(others, loops[:start] + loops[end:], strict=True)) | {a: k.expr for a, k in lookups.items()}
+    spread = [g.view(g.broadcast(g.cast(x, DType.I64), common), shape, loops[start:end]) for x in given.values()]
+    return shape, tuple(positions[axis] for axis in range(table.rank)), tuple(lookups.values()), spread
+
+
+def _along_axis(g: Lowering, table: Node, dim: int, index: Node) -> Selection:
+    index, lookup = at_least_1d(g, g.cast(index, DType.I64)), Axis("k", table.shape[dim])
+    return index.shape, replaced(identity(index.shape), dim, lookup.expr), (lookup,), [index]
+
+
+def _gather(g: Lowering, table: Node, selection: Selection, wraps: bool) -> Node:
+    _, index, lookups, indices = selection
+    return g.reshape(g.add(Gather(index, lookups, wraps), table, *indices), g.result.shape)
+
+
+def _scatter(g: Lowering, table: Node, values: Node, selection: Selection, wraps: bool, accumulates: bool) -> Node:
+    shape, index, lookups, indices = selection
+    if 0 in shape:
+        return g.reshape(table, g.result.shape)
+    dtype = table.dtype.arithmetic if accumulates else table.dtype
+    values = g.broadcast(g.cast(g.cast(values, table.dtype), dtype), shape)
+    result = g.add(Scatter(index, lookups, wraps, accumulates), g.cast(table, dtype), values, *indices)
+    return g.reshape(result, g.result.shape)
+
+
+@lowers("embedding")
+def embedding(g: Lowering, table: Node, indices: Node, *_: Any) -> Node:
+    return _gather(g, table, _advanced(g, table, [indices]), wraps=False)
+
+
+@lowers("index.Tensor _unsafe_index.Tensor")
+def index(g: Lowering, table: Node, indices: list[Node | None]) -> Node:
+    return _gather(g, table, _advanced(g, table, indices), wraps=True)
+
+
+@lowers("index_select")
+def index_select(g: Lowering, table: Node, dim: int, indices: Node) -> Node:
+    table = at_least_1d(g, table)
+    return _gather(g, table, _advanced(g, table, [*[None] * axis_of(table, dim), indices]), wraps=False)
+
+
+@lowers("gather")
+def gather(g: Lowering, table: Node, dim: int, indices: Node, *_: Any) -> Node:
+    table = at_least_1d(g, table)
+    return _gather(g, table, _along_axis(g, table, dim, indices), wraps=False)
+
+
+@lowers("index_put _unsafe_index_put")
+def index_put(g: Lowering, table: Node, indices: list[Node | None], values: Node, accumulates: bool) -> Node:
+    mask = indices[0]
+    if len(indices) == 1 and mask and mask.dtype is DType.BOOL and values.type.count == 1 and not accumulates:
+        mask = g.reshape(mask, mask.shape + (1,) * (table.rank - mask.rank))
+        return g.apply(pw.Where(), mask, g.reshape(g.cast(values, table.dtype), ()), table)
+    selection = _advanced(g, table, indices)
+    values = g.reshape(values, values.shape[max(0, values.rank - len(selection[0])) :])
+    return _scatter(g, table, values, selection, wraps=True, accumulates=accumulates)
+
+
+@lowers("index_copy")
+def index_copy(g: Lowering, table: Node, dim: int, indices: Node, values: Node, alpha: Any = None) -> Node:
+    table = at_least_1d(g, table)
+    selection = _advanced(g, table, [*[None] * axis_of(table, dim), at_least_1d(g, indices)])
+    values = g.reshape(values, selection[0])
+    values = values if alpha in (None, 1) else g.apply(pw.MULTIPLY, g.operand(values), g.operand(alpha))
+    return _scatter(g, table, values, selection, wraps=False, accumulates=alpha is not None)
+
+
+lowers("index_add")(index_copy)
+
+
+@lowers("scatter.src scatter.value")
+def scatter(g: Lowering, table: Node, dim: int, indices: Node, values: Any, accumulates: bool = False) -> Node:
+    if 0 in indices.shape:
+        return table
+    table = at_least_1d(g, table)
+    selection, values = _along_axis(g, table, dim, indices), g.tensor(values, table.dtype)
+    values = g.view(values, selection[0], identity(selection[0])) if values.rank else values
+    return _scatter(g, table, values, selection, wraps=False, accumulates=accumulates)
+
+
+@lowers("scatter_add")
+def scatter_add(g: Lowering, table: Node, dim: int, indices: Node, values: Node) -> Node:
+    return scatter(g, table, dim, indices, values, accumulates=True)
+
+
+def _write_view(g: Lowering, table: Node, values: Node, index: Index) -> Node:
+    return _scatter(g, table, values, (values.shape, index, (), []), wraps=False, accumulates=False)
+
+
+@lowers("slice_scatter")
+def slice_scatter(g: Lowering, table: Node, values: Node, dim: int, start: Size | None, end: Any, step: Size) -> Node:
+    if values.shape == table.shape:
+        return values
+    return _write_view(g, table, values, slice_index(values.shape, table, dim, start, step))
+
+
+@lowers("select_scatter")
+def select_scatter(g: Lowering, table: Node, values: Node, dim: int, position: Size) -> Node:
+    return _write_view(g, table, values, select_index(values.shape, table, dim, position))
+
+
+@lowers("diagonal_scatter")
+def diagonal_scatter(g: Lowering, table: Node, values: Node, offset: int, first: int, second: int) -> Node:
+    return _write_view(g, table, values, diagonal_index(values.shape, table, offset, first, second))

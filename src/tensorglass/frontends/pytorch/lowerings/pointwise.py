@@ -1,0 +1,189 @@
+"""Arithmetic, comparisons, activations and conversions."""
+
+import functools
+import math
+from typing import Any
+
+from tensorglass.frontends.pytorch.lowerings.registry import Lowering, common_dtype, lowers
+from tensorglass.frontends.pytorch.symbols import Unsupported
+from tensorglass.ir import pointwise as pw
+from tensorglass.ir.graph import Node
+from tensorglass.ir.types import DType
+
+
+def _promoted(formula: pw.Formula, g: Lowering, *operands: Any) -> Node:
+    return g.apply(formula, *map(g.operand, operands))
+
+
+def _compared(formula: pw.Formula, g: Lowering, x: Any, y: Any) -> Node:
+    dtype = common_dtype(x, y)
+    return g.apply(formula, g.operand(x, dtype), g.operand(y, dtype))
+
+
+def _rounded(formula: pw.Formula, g: Lowering, x: Node) -> Node:
+    return g.apply(formula, g.operand(x)) if x.dtype.is_float else x
+
+
+def _both(*names: str) -> str:
+    return " ".join(f"{name}.Tensor {name}.Scalar" for name in names)
+
+
+_PROMOTED = {
+    "neg": pw.NEGATE,
+    "abs": pw.ABSOLUTE,
+    "maximum max.other": pw.MAXIMUM,
+    "minimum min.other": pw.MINIMUM,
+    "relu": pw.RELU,
+    "rsqrt": pw.RSQRT,
+    "sigmoid": pw.SIGMOID,
+    "silu": pw.SILU,
+    "floor_divide floor_divide.Scalar": pw.FLOOR_DIVIDE,
+    _both("remainder") + " remainder.Scalar_Tensor": pw.REMAINDER,
+    _both("fmod"): pw.FMOD,
+    _both("copysign"): pw.FUNCTIONS["copysign"],
+    _both("bitwise_and", "__and__") + " logical_and": pw.AND,
+    _both("bitwise_or", "__or__") + " logical_or": pw.OR,
+    _both("bitwise_xor", "__xor__") + " logical_xor": pw.XOR,
+    "bitwise_not logical_not": pw.NOT,
+} | {name: formula for name, formula in pw.FUNCTIONS.items() if name != "copysign"}
+_COMPARED = {
+    "eq": pw.EQUAL,
+    "ne": pw.NOT_EQUAL,
+    "lt": pw.LESS,
+    "le": pw.LESS_EQUAL,
+    "gt": pw.GREATER,
+    "ge": pw.GREATER_EQUAL,
+}
+
+for _names, _formula in _PROMOTED.items():
+    lowers(_names)(functools.partial(_promoted, _formula))
+for _names, _formula in _COMPARED.items():
+    lowers(_both(_names))(functools.partial(_compared, _formula))
+for _names, _formula in pw.ROUNDINGS.items():
+    lowers("round" if _names == "rint" else _names)(functools.partial(_rounded, _formula))
+
+
+def _scaled(g: Lowering, x: Any, alpha: Any) -> Node:
+    return g.operand(x) if alpha == 1 else g.apply(pw.MULTIPLY, g.operand(x), g.operand(alpha))
+
+
+@lowers(_both("add"))
+def add(g: Lowering, x: Any, y: Any, alpha: Any) -> Node:
+    return g.apply(pw.ADD, g.operand(x), _scaled(g, y, alpha))
+
+
+@lowers(_both("sub"))
+def subtract(g: Lowering, x: Any, y: Any, alpha: Any) -> Node:
+    return g.apply(pw.SUBTRACT, g.operand(x), _scaled(g, y, alpha))
+
+
+@lowers(_both("rsub"))
+def subtract_from(g: Lowering, x: Any, y: Any, alpha: Any) -> Node:
+    return subtract(g, y, x, alpha)
+
+
+@lowers(_both("mul"))
+def multiply(g: Lowering, x: Any, y: Any) -> Node:
+    return g.apply(pw.MULTIPLY, g.operand(x), g.factor(y))
+
+
+@lowers(_both("div", "true_divide") + " div.Tensor_mode div.Scalar_mode")
+def divide(g: Lowering, x: Any, y: Any, rounding: str | None = None) -> Node:
+    formula = {None: pw.DIVIDE, "floor": pw.FLOOR_DIVIDE, "trunc": pw.TRUNCATE_DIVIDE}[rounding]
+    return g.apply(formula, g.operand(x), g.factor(y))
+
+
+@lowers("reciprocal")
+def reciprocal(g: Lowering, x: Node) -> Node:
+    return g.apply(pw.DIVIDE, 1, g.operand(x))
+
+
+@lowers("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
+def power(g: Lowering, x: Any, exponent: Any) -> Node:
+    base = g.operand(x)
+    if isinstance(exponent, int | float):
+        if exponent in (0, 1, 2, 3) or (base.dtype.is_float and exponent in (-1, -2)):
+            one = g.broadcast(g.tensor(1, base.dtype), base.shape)
+            result = functools.reduce(functools.partial(g.apply, pw.MULTIPLY), [base] * abs(int(exponent)), one)
+            return g.apply(pw.DIVIDE, 1, result) if exponent < 0 else result
+        if abs(exponent) == 0.5:
+            return g.apply(pw.SQRT if exponent > 0 else pw.RSQRT, base)
+    if not base.dtype.is_float:
+        raise Unsupported("there is no kernel for this power of integers")
+    return g.apply(pw.POW, base, g.operand(exponent))
+
+
+@lowers("gelu")
+def gelu(g: Lowering, x: Node, approximate: str) -> Node:
+    return g.apply(pw.GELU_TANH if approximate == "tanh" else pw.GELU, g.operand(x))
+
+
+@lowers("clamp clamp.Tensor hardtanh")
+def clamp(g: Lowering, x: Node, low: Any, high: Any = None) -> Node:
+    x = g.operand(x)
+    x = x if low is None else g.apply(pw.MAXIMUM, x, g.operand(low))
+    return x if high is None else g.apply(pw.MINIMUM, x, g.operand(high))
+
+
+lowers("clamp_min clamp_min.Tensor")(clamp)
+
+
+@lowers("clamp_max clamp_max.Tensor")
+def clamp_above(g: Lowering, x: Node, high: Any) -> Node:
+    return clamp(g, x, None, high)
+
+
+@lowers("sign")
+def sign(g: Lowering, x: Node) -> Node:
+    x = g.operand(x)
+    if x.dtype is DType.BOOL:
+        return x
+    return g.apply(pw.SUBTRACT, *(g.cast(g.apply(formula, x, 0), x.dtype) for formula in (pw.GREATER, pw.LESS)))
+
+
+@lowers("isnan")
+def is_nan(g: Lowering, x: Node) -> Node:
+    return _compared(pw.NOT_EQUAL, g, x, x)
+
+
+@lowers("isinf")
+def is_infinite(g: Lowering, x: Node) -> Node:
+    if not x.dtype.is_float:
+        return g.full(x.shape, False, DType.BOOL)
+    return g.apply(pw.EQUAL, g.apply(pw.ABSOLUTE, g.operand(x, x.dtype)), math.inf)
+
+
+@lowers("where.self where.ScalarSelf where.ScalarOther where.Scalar")
+def where(g: Lowering, condition: Node, x: Any, y: Any) -> Node:
+    dtype = g.result.dtype
+    return g.apply(pw.Where(), g.cast(condition, DType.BOOL), g.tensor(x, dtype), g.tensor(y, dtype))
+
+
+@lowers(_both("masked_fill"))
+def masked_fill(g: Lowering, x: Node, mask: Node, value: Any) -> Node:
+    return where(g, mask, value, x)
+
+
+@lowers(
+    "_to_copy to.dtype to.dtype_layout to.device to.other type_as prims::convert_element_type "
+    "clone contiguous alias detach lift_fresh lift_fresh_copy resolve_conj resolve_neg positive"
+)
+def convert(g: Lowering, x: Node, *_: Any) -> Node:
+    return x
+
+
+@lowers("view.dtype")
+def reinterpret(g: Lowering, x: Node, *_: Any) -> Node:
+    return x if x.dtype is g.result.dtype else g.add(pw.Bitcast(g.result.dtype), x)
+
+
+@lowers("copy fill.Scalar fill.Tensor")
+def overwrite(g: Lowering, x: Node, value: Any, *_: Any) -> Node:
+    return g.broadcast(g.tensor(value, x.dtype), x.shape)
+
+
+@lowers("dropout feature_dropout alpha_dropout feature_alpha_dropout")
+def dropout(g: Lowering, x: Node, probability: float, training: bool) -> Node:
+    if training and probability:
+        raise Unsupported("it draws random numbers; call .eval() on the model to turn it off")
+    return x

@@ -1,0 +1,88 @@
+"""Reductions and scans."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from tensorglass.frontends.pytorch.lowerings.registry import Lowering, at_least_1d, axis_of, lowers
+from tensorglass.ir import pointwise as pw
+from tensorglass.ir.graph import Node
+from tensorglass.ir.operators import Combine, Scan
+from tensorglass.ir.sizes import product
+from tensorglass.ir.types import DType
+
+Dims = int | Sequence[int] | None
+
+
+def _axes(x: Node, dims: Dims) -> list[int]:
+    """No dimensions mean all of them."""
+    listed = [dims] if isinstance(dims, int) else dims or range(x.rank)
+    return [axis_of(x, dim) for dim in listed] if x.rank else []
+
+
+def reduce(combine: Combine, g: Lowering, x: Node, dims: Dims = None, *_: Any) -> Node:
+    return g.reshape(g.reduce(combine, g.operand(x), _axes(x, dims)), g.result.shape)
+
+
+def reduce_all(combine: Combine, g: Lowering, x: Node, *_: Any) -> Node:
+    return reduce(combine, g, x)
+
+
+def test(combine: Combine, g: Lowering, x: Node, dims: Dims = None, *_: Any) -> Node:
+    """`any` and `all`. Unlike the others, they take an empty list of dimensions to mean none."""
+    axes = [] if isinstance(dims, Sequence) and not dims else _axes(x, dims)
+    return g.reshape(g.reduce(combine, g.cast(x, DType.BOOL), axes), g.result.shape)
+
+
+@lowers("mean.dim")
+def mean(g: Lowering, x: Node, dims: Dims = None, *_: Any) -> Node:
+    return g.reshape(g.mean(g.operand(x), _axes(x, dims)), g.result.shape)
+
+
+lowers("mean")(lambda g, x, *_: mean(g, x))
+
+
+@lowers("var_mean.correction")
+def variance_and_mean(g: Lowering, x: Node, dims: Dims, correction: Any, *_: Any) -> list[Node]:
+    x, axes = g.operand(x), _axes(x, dims)
+    average = g.mean(x, axes)
+    centred = g.apply(pw.SUBTRACT, x, average)
+    count = g.scalar(product(x.shape[axis] for axis in axes), x.dtype)
+    freedom = g.apply(pw.RELU, g.apply(pw.SUBTRACT, count, g.operand(1 if correction is None else correction)))
+    variance = g.apply(pw.DIVIDE, g.reduce("sum", g.apply(pw.MULTIPLY, centred, centred), axes), freedom)
+    return [g.reshape(result, g.result.shape) for result in (variance, average)]
+
+
+lowers("var.correction")(lambda g, *arguments: variance_and_mean(g, *arguments)[0])
+
+
+def extreme(combine: Combine, g: Lowering, x: Node, dim: int | None, *_: Any) -> list[Node]:
+    """The extreme value and its first position. NaN beats everything."""
+    x = g.operand(x, x.dtype)
+    x, axis = (g.reshape(x, (x.type.count,)), 0) if dim is None or not x.rank else (x, axis_of(x, dim))
+    best = g.reduce(combine, x, [axis])
+    wins = g.apply(pw.OR, g.apply(pw.EQUAL, x, best), g.apply(pw.NOT_EQUAL, x, x))
+    candidates = g.apply(pw.Where(), wins, g.positions(x.shape, axis), DType.I64.limits[1])
+    return [g.reshape(result, g.result.shape) for result in (best, g.reduce("min", candidates, [axis]))]
+
+
+def position_of_extreme(combine: Combine, g: Lowering, *arguments: Any) -> Node:
+    return extreme(combine, g, *arguments)[1]
+
+
+def scan(combine: Combine, g: Lowering, x: Node, dim: int, *_: Any) -> Node:
+    rows = g.move_axis(at_least_1d(g, g.operand(x)), dim, -1)
+    return g.reshape(g.move_axis(g.add(Scan(combine), rows), -1, dim), x.shape)
+
+
+_FAMILIES: dict[Any, dict[Combine, str]] = {
+    reduce: {"sum": "sum.dim_IntList", "prod": "prod.dim_int", "max": "amax", "min": "amin"},
+    reduce_all: {"sum": "sum", "prod": "prod", "max": "max", "min": "min"},
+    test: {"max": "any any.dim any.dims", "min": "all all.dim all.dims"},
+    extreme: {"max": "max.dim", "min": "min.dim"},
+    position_of_extreme: {"max": "argmax", "min": "argmin"},
+    scan: {"sum": "cumsum", "prod": "cumprod"},
+}
+for _function, _members in _FAMILIES.items():
+    for _combine, _names in _members.items():
+        lowers(_names)(functools.partial(_function, _combine))

@@ -1,0 +1,178 @@
+"""Views, concatenation and tensors made from nothing."""
+
+from typing import Any
+
+from tensorglass.frontends.pytorch.lowerings.registry import Lowering, axis_of, lowers
+from tensorglass.frontends.pytorch.symbols import Unsupported
+from tensorglass.ir import pointwise as pw
+from tensorglass.ir.builder import replaced
+from tensorglass.ir.graph import Node
+from tensorglass.ir.indexing import Index, Shape, identity
+from tensorglass.ir.operators import Iota
+from tensorglass.ir.sizes import Expr, Size, at_least, maximum, minimum
+from tensorglass.ir.types import DType
+
+
+@lowers(
+    "view reshape _unsafe_view view_as reshape_as flatten.using_ints unflatten.int "
+    "unsqueeze squeeze squeeze.dim squeeze.dims"
+)
+def reshape(g: Lowering, x: Node, *_: Any) -> Node:
+    return g.reshape(x, g.result.shape)
+
+
+@lowers("expand expand_as broadcast_to")
+def expand(g: Lowering, x: Node, *_: Any) -> Node:
+    return g.broadcast(x, g.result.shape)
+
+
+@lowers("prims::broadcast_in_dim")
+def broadcast_in_dim(g: Lowering, x: Node, shape: Any, dims: list[int]) -> Node:
+    index = identity(g.result.shape)
+    return g.view(x, g.result.shape, tuple(0 if e == 1 else index[d] for e, d in zip(x.shape, dims, strict=True)))
+
+
+@lowers("permute")
+def permute(g: Lowering, x: Node, dims: list[int]) -> Node:
+    return g.permute(x, [axis_of(x, dim) for dim in dims])
+
+
+@lowers("transpose.int t")
+def transpose(g: Lowering, x: Node, first: int = 0, second: int = -1) -> Node:
+    swap = {axis_of(x, first): axis_of(x, second), axis_of(x, second): axis_of(x, first)}
+    return g.permute(x, [swap.get(axis, axis) for axis in range(x.rank)])
+
+
+def from_end(position: Size, extent: Size) -> Size:
+    """Python's meaning of a negative index."""
+    if at_least(position, 0):
+        return position
+    if at_least(0, position):
+        # A symbolic position that turns out to be -0 is the start, not the end.
+        return position + extent * minimum(-position, 1)
+    return position + extent * minimum(maximum(-position, 0), 1)
+
+
+def slice_index(shape: Shape, x: Node, dim: int, start: Size | None, step: Size) -> Index:
+    """The index into `x` of each element of its slice, which has `shape`."""
+    first = maximum(from_end(start or 0, x.shape[dim]), 0)
+    return replaced(identity(shape), dim, first + identity(shape)[dim] * step)
+
+
+def select_index(shape: Shape, x: Node, dim: int, position: Size) -> Index:
+    axis, index = axis_of(x, dim), identity(shape)
+    return (*index[:axis], from_end(position, x.shape[axis]), *index[axis:])
+
+
+def diagonal_index(shape: Shape, x: Node, offset: int, first: int, second: int) -> Index:
+    *others, position = identity(shape)
+    fixed = {axis_of(x, first): position + max(-offset, 0), axis_of(x, second): position + max(offset, 0)}
+    return tuple(fixed[axis] if axis in fixed else others.pop(0) for axis in range(x.rank))
+
+
+@lowers("slice.Tensor")
+def slice_(g: Lowering, x: Node, dim: int, start: Size | None, end: Size | None, step: Size) -> Node:
+    return g.view(x, g.result.shape, slice_index(g.result.shape, x, dim, start, step))
+
+
+@lowers("select.int")
+def select(g: Lowering, x: Node, dim: int, position: Size) -> Node:
+    return g.view(x, g.result.shape, select_index(g.result.shape, x, dim, position))
+
+
+@lowers("diagonal")
+def diagonal(g: Lowering, x: Node, offset: int, first: int, second: int) -> Node:
+    return g.view(x, g.result.shape, diagonal_index(g.result.shape, x, offset, first, second))
+
+
+@lowers("split.Tensor split.sizes split_with_sizes chunk unsafe_split.Tensor")
+def split(g: Lowering, x: Node, sizes: Any, dim: int) -> list[Node]:
+    lengths = [piece.shape[dim] for piece in g.results]
+    return [g.slice(x, dim, sum(lengths[:n]), length) for n, length in enumerate(lengths)]
+
+
+@lowers("unbind.int")
+def unbind(g: Lowering, x: Node, dim: int) -> list[Node]:
+    return [select(g, x, dim, n) for n in range(len(g.results))]
+
+
+@lowers("flip")
+def flip(g: Lowering, x: Node, dims: list[int]) -> Node:
+    axes = {axis_of(x, dim) for dim in dims}
+    return g.view(x, x.shape, tuple(x.shape[n] - 1 - i if n in axes else i for n, i in enumerate(identity(x.shape))))
+
+
+@lowers("repeat")
+def repeat(g: Lowering, x: Node, *_: Any) -> Node:
+    index = identity(g.result.shape)[g.result.rank - x.rank :]
+    return g.view(x, g.result.shape, tuple(i % extent for i, extent in zip(index, x.shape, strict=True) if extent != 0))
+
+
+@lowers("unfold")
+def unfold(g: Lowering, x: Node, dim: int, size: Size, step: Size) -> Node:
+    *outer, within = identity(g.result.shape)
+    return g.view(x, g.result.shape, replaced(tuple(outer), dim, outer[dim] * step + within) if outer else ())
+
+
+@lowers("cat")
+def concatenate(g: Lowering, pieces: list[Node], dim: int) -> Node:
+    kept = [g.cast(x, g.result.dtype) for x in pieces if 0 not in x.shape]
+    return g.concat(kept, dim % g.result.rank)
+
+
+@lowers("stack")
+def stack(g: Lowering, pieces: list[Node], dim: int) -> Node:
+    return concatenate(g, [g.reshape(x, replaced(g.result.shape, dim, 1)) for x in pieces], dim)
+
+
+@lowers("constant_pad_nd")
+def pad(g: Lowering, x: Node, amounts: list[Size], value: Any) -> Node:
+    if isinstance(value, Expr):
+        raise Unsupported("the padding's value is a symbolic size")
+    for n, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
+        axis = x.rank - 1 - n
+        x = g.pad(x, axis, maximum(before, 0), maximum(after, 0), value)
+        x = g.slice(x, axis, maximum(-before, 0), g.result.shape[axis])
+    return x
+
+
+@lowers("tril")
+def lower_triangle(g: Lowering, x: Node, diagonal: Size, side: pw.Formula = pw.LESS_EQUAL) -> Node:
+    row, column = identity(x.shape[-2:])
+    kept = g.apply(side, g.add(Iota(column - row - diagonal, x.shape[-2:])), 0)
+    return g.apply(pw.Where(), kept, x, 0)
+
+
+@lowers("triu")
+def upper_triangle(g: Lowering, x: Node, diagonal: Size) -> Node:
+    return lower_triangle(g, x, diagonal, pw.GREATER_EQUAL)
+
+
+def filled(g: Lowering, value: Any) -> Node:
+    return g.broadcast(g.tensor(value, g.result.dtype), g.result.shape)
+
+
+lowers("zeros zeros_like new_zeros zero")(lambda g, *_: filled(g, 0))
+lowers("empty.memory_format empty_like new_empty empty_strided new_empty_strided empty_permuted")(
+    lambda g, *_: filled(g, 0)
+)
+lowers("ones ones_like new_ones")(lambda g, *_: filled(g, 1))
+lowers("scalar_tensor")(lambda g, value, *_: filled(g, value))
+lowers("full full_like")(lambda g, _, value, *__: filled(g, value))
+lowers("new_full")(lambda g, _, __, value, *___: filled(g, value))
+
+
+def _progression(g: Lowering, start: Any, step: Any) -> Node:
+    shape = g.result.shape
+    if not isinstance(start, float) and not isinstance(step, float):
+        return g.add(Iota(start + identity(shape)[0] * step, shape))
+    if not g.result.dtype.is_float:
+        raise Unsupported("there is no kernel for a range of integers with fractional ends")
+    steps = g.apply(pw.MULTIPLY, g.cast(g.positions(shape, 0), DType.F64), g.tensor(step, DType.F64))
+    return g.apply(pw.ADD, steps, g.tensor(start, DType.F64))
+
+
+lowers("arange")(lambda g, *_: _progression(g, 0, 1))
+lowers("arange.start")(lambda g, start, *_: _progression(g, start, 1))
+lowers("arange.start_step")(lambda g, start, _, step, *__: _progression(g, start, step))
+lowers("prims::iota")(lambda g, _, start, step, *__: _progression(g, start, step))

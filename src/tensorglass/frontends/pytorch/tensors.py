@@ -1,0 +1,111 @@
+"""PyTorch's tensors, as the runtime sees them."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tensorglass.errors import InputError
+from tensorglass.ir.types import DType
+from tensorglass.runtime.tensors import check_integers_fit, wrong_dtype
+
+TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.label) for dtype in DType}
+DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_INTEGERS = {torch.uint16, torch.uint32, torch.uint64, *(TORCH_DTYPES[d] for d in DType if d.is_integer)}
+_STRIDED = torch.strided
+_grad_enabled = torch.is_grad_enabled
+# Inductor's own allocator, which skips the dispatcher and so takes a third of the time of `torch.empty`.
+_empty_strided = torch._C._dynamo.guards._empty_strided_cpu
+
+
+class NeedsGradients(Exception):
+    """Autograd is on and an argument requires grad."""
+
+
+class TorchTensors:
+    address = staticmethod(Tensor.data_ptr)
+
+    def key(self, x: Any) -> Hashable:
+        if type(x) not in _PLAIN:
+            return x if type(x) is int else None
+        try:
+            readable = x.is_cpu and x.is_contiguous() and not x.is_neg() and _has_memory(x)
+            return (x.dtype, x.shape) if readable and not (x.requires_grad and _grad_enabled()) else None
+        except RuntimeError:  # Sparse, nested and wrapped tensors refuse such questions.
+            return None
+
+    def conform(self, x: Any, name: str, dtype: DType, written: bool) -> Any:
+        if not isinstance(x, Tensor):
+            raise InputError(f"Input '{name}' should be a tensor, but is a {type(x).__name__}.")
+        if not x.is_cpu:
+            raise InputError(f"Input '{name}' should be on the CPU, but is on {x.device}. Move it with .cpu().")
+        if x.layout is not _STRIDED or x.is_nested:
+            layout = "nested" if x.is_nested else x.layout
+            raise InputError(f"Input '{name}' should be a dense tensor, but is {layout}. Make it dense first.")
+        if x.requires_grad and _grad_enabled():
+            raise NeedsGradients(f"input '{name}' requires grad")
+        if torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python) or not _readable(x):
+            raise InputError(
+                f"Input '{name}' should be a tensor that holds its own elements, but this {type(x).__name__} does not."
+            )
+        if x.dtype is not TORCH_DTYPES[dtype]:
+            given = str(x.dtype).removeprefix("torch.")
+            if not (dtype.is_integer and x.dtype in _INTEGERS) or written:
+                raise wrong_dtype(name, dtype, given, f".to(torch.{dtype})")
+            values = x.numpy()
+            check_integers_fit(name, dtype, given, (int(values.min(initial=0)), int(values.max(initial=0))))
+        plain = x if type(x) in _PLAIN else x.as_subclass(Tensor)
+        return plain.to(TORCH_DTYPES[dtype]).resolve_neg().contiguous()
+
+    def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
+        return functools.partial(_empty_strided, shape, strides, TORCH_DTYPES[dtype])
+
+    def may_overlap(self, x: Any, y: Any) -> bool:
+        (a, b), (c, d) = _span(x), _span(y)
+        return max(a, c) < min(b, d)
+
+    def write_back(self, x: Any, updated: Any) -> None:
+        if updated is not x:
+            x.copy_(updated)
+        elif not x.is_inference():
+            torch.autograd.graph.increment_version(x)
+
+
+TORCH = TorchTensors()
+
+
+def _has_memory(x: Tensor) -> bool:
+    """A storage can be resized under a tensor, as offloading does. Its address is then null."""
+    return bool(x.data_ptr() > x.storage_offset() * x.itemsize or not x.numel())
+
+
+def _readable(x: Tensor) -> bool:
+    try:
+        first, end = _span(x)
+        storage = x.untyped_storage()
+        return _has_memory(x) and (first == end or end <= storage.data_ptr() + storage.nbytes())
+    except RuntimeError:
+        return False
+
+
+def _span(x: Tensor) -> tuple[int, int]:
+    last = sum((extent - 1) * stride for extent, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize * bool(x.numel())
+
+
+def from_numpy(array: NDArray[Any]) -> Tensor:
+    """A tensor over the array's memory."""
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array if array.flags.writeable and min(array.strides, default=0) >= 0 else array.copy())
+
+
+def to_numpy(x: Tensor) -> NDArray[Any]:
+    x = x.detach()
+    return x.view(torch.int16).numpy().view(DType.BF16.numpy) if x.dtype is torch.bfloat16 else x.numpy()

@@ -1,0 +1,1 @@
+"""The graph, its operators and symbolic sizes."""

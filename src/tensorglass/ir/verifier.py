@@ -1,0 +1,46 @@
+"""Checks a graph against the IR's rules."""
+
+from tensorglass.errors import InvalidGraph
+from tensorglass.ir.graph import Graph, Node
+from tensorglass.ir.operators import Adopt, HostCall, Input, State, View, Weight
+
+
+def verify(graph: Graph, blame: str) -> None:
+    """Raise `InvalidGraph`, naming `blame` as the last thing that touched the graph."""
+    try:
+        defined: set[Node] = set()
+        for node in graph.nodes:
+            _verify_node(node, defined)
+            defined.add(node)
+        _verify_interface(graph, defined)
+    except InvalidGraph as error:
+        raise InvalidGraph(f"The graph is broken after {blame}: {error}.") from None
+
+
+def _verify_node(node: Node, defined: set[Node]) -> None:
+    if not node.sources:
+        raise InvalidGraph(f"{node.op.label} has lost its source")
+    what = f"{node.op.label} (from {node.sources[0]})"
+    if node in defined:
+        raise InvalidGraph(f"{what} is listed twice")
+    if not defined.issuperset(node.inputs):
+        raise InvalidGraph(f"{what} uses a value before it is defined")
+    if (inferred := node.op.infer(*(x.type for x in node.inputs))) != node.type:
+        raise InvalidGraph(f"{what} is marked {node.type} but computes {inferred}")
+    if isinstance(node.op, View) and isinstance(node.base.op, View):
+        raise InvalidGraph(f"{what} is a view of a view")
+    if node.type.scales and not isinstance(node.op, Weight):
+        raise InvalidGraph(f"{what} has block scales but is not a weight")
+    if not isinstance(node.op, HostCall | Adopt) and any(isinstance(x.op, HostCall) for x in node.inputs):
+        raise InvalidGraph(f"{what} reads a host value that was not adopted")
+
+
+def _verify_interface(graph: Graph, defined: set[Node]) -> None:
+    aliases = [alias.node for alias in (*graph.names.values(), *graph.weights.values())]
+    if not defined.issuperset([*graph.inputs, *graph.outputs, *graph.updates, *graph.updates.values(), *aliases]):
+        raise InvalidGraph("an input, an output, an update or a name is not produced by any node")
+    if set(graph.inputs) != {node for node in graph.nodes if isinstance(node.op, Input)}:
+        raise InvalidGraph("the list of inputs differs from the input nodes")
+    for target, value in graph.updates.items():
+        if not isinstance(target.op, Input | State) or target.type != value.type:
+            raise InvalidGraph(f"{target.op.label} {target.type} can't be updated with {value.type}")

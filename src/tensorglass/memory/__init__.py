@@ -1,0 +1,1 @@
+"""Planning where buffers lie."""

@@ -1,0 +1,36 @@
+"""Passes that remove work without looking at what operators mean."""
+
+from dataclasses import replace
+
+from tensorglass.ir.builder import GraphBuilder, rewrite
+from tensorglass.ir.graph import Graph, Node, merged_sources
+from tensorglass.ir.operators import HostCall, Operator
+
+
+def drop_dead_nodes(graph: Graph) -> Graph:
+    nodes = graph.needed_by(
+        [*graph.results(), *graph.inputs, *graph.updates, *(w.node for w in graph.weights.values())]
+    )
+    alive = set(nodes)
+    return replace(graph, nodes=nodes, names={name: at for name, at in graph.names.items() if at.node in alive})
+
+
+def merge_common_subexpressions(graph: Graph) -> Graph:
+    classes: dict[tuple[Operator, tuple[Node, ...]], list[Node]] = {}
+    equals: dict[Node, list[Node]] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, HostCall):  # Two equal calls may draw different random numbers.
+            equals[node] = [node]
+        else:
+            equals[node] = classes.setdefault((node.op, tuple(equals[x][0] for x in node.inputs)), [])
+            equals[node].append(node)
+    merged: dict[Node, Node] = {}
+
+    def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
+        first, *others = equals[node]
+        if others and node is first:
+            g.sources = merged_sources(equals[node])
+            merged[first] = g.add(node.op, *inputs)
+        return merged.get(first)
+
+    return rewrite(graph, rule)

@@ -1,0 +1,76 @@
+"""The calling convention between the runtime and generated code. Every record is an array of 64-bit words.
+
+    stopped_at = run(call)                  runs steps FIRST..END, or up to a host step, a fault or a cancellation
+    kernel(call, arguments, task, thread)   does one of a step's tasks
+
+A step's arguments are a (slot of the call, byte offset) pair for each buffer, one for its scratch space, and then its
+sizes. So code holds no address, and one table serves every call that has the same sizes.
+"""
+
+from enum import IntEnum
+
+WORD = 8
+
+RUN, WORKER, FINGERPRINT = "tensorglass_run", "tensorglass_worker", "tensorglass_fingerprint"
+
+
+class Call(IntEnum):
+    TABLE = 0
+    FIRST = 1
+    END = 2
+    THREADS = 3
+    TEAM = 4
+    TRACE = 5  # Zero, or the address of two words per step that receive its start and end in nanoseconds.
+    CANCEL = 6  # Another thread may set this to stop the call before its next step.
+    FAULT = 7  # Zero, or one more than the number of the check that failed.
+    FAULT_VALUE = 8
+    FAULT_LIMIT = 9
+    ARENA = 10
+    WEIGHTS = 11
+    STATE = 12
+    TENSORS = 13  # The addresses of the inputs, the outputs and the host's results start here.
+
+
+class Row(IntEnum):
+    """One step in the table."""
+
+    KIND = 0
+    FUNCTION = 1  # For a branch, the step to go to.
+    TASKS = 2
+    ARGUMENTS = 3  # In words from the start of the table.
+
+
+class Kind(IntEnum):
+    SERIAL = 0
+    PARALLEL = 1
+    BRANCH = 2
+    HOST = 3
+
+
+class Team(IntEnum):
+    """Words that different threads write lie 128 bytes apart, since processors fetch cache lines in pairs."""
+
+    BUSY = 0
+    FUNCTION = 16
+    CALL = 17
+    ARGUMENTS = 18
+    THREADS = 19
+    REMAINING = 32
+    SEATS = 48
+
+
+class Seat(IntEnum):
+    """One thread's part of the team's record. Seat 0 is the caller's."""
+
+    TASKS = 0  # The unclaimed ones, packed as threads << 48 | end << 24 | next.
+    EPOCH = 1
+    ASLEEP = 2
+    TEAM = 3
+    NUMBER = 4
+    MUTEX = 16
+    CONDITION = 32
+    WORDS = 48
+
+
+TASK_BITS = 24
+MAX_THREADS = 512

@@ -1,0 +1,146 @@
+"""The containers around a model's tensors: tuples, lists, dicts, dataclasses and plain objects."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import types
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tensorglass.errors import CaptureError, InputError
+
+MAX_DEPTH = 32
+
+
+class Form(enum.Enum):
+    TENSOR = enum.auto()
+    CONSTANT = enum.auto()
+    SEQUENCE = enum.auto()
+    MAPPING = enum.auto()
+    OBJECT = enum.auto()
+
+
+@dataclass(frozen=True)
+class Nest:
+    """A value with its tensors taken out. `kind` is a container's class, or a constant's value."""
+
+    form: Form
+    kind: Any = None
+    children: dict[Any, Nest] = dataclasses.field(default_factory=dict)
+
+    @staticmethod
+    def of(value: Any, is_tensor: Callable[[Any], bool], found: list[Any], parents: tuple[int, ...] = ()) -> Nest:
+        """Describe `value`, and append its tensors to `found`."""
+        if is_tensor(value):
+            found.append(value)
+            return Nest(Form.TENSOR)
+        form, items = _open(value)
+        if id(value) in parents or len(parents) > MAX_DEPTH:
+            raise CaptureError(f"A {type(value).__name__} contains itself, or is nested more than {MAX_DEPTH} deep.")
+        before = len(found)
+        children = {key: Nest.of(item, is_tensor, found, (*parents, id(value))) for key, item in items.items()}
+        if form is Form.CONSTANT or (form is Form.OBJECT and len(found) == before):
+            return Nest(Form.CONSTANT, value)
+        return Nest(form, type(value), children)
+
+    def fill(self, tensors: Iterator[Any]) -> Any:
+        if self.form is Form.TENSOR:
+            return next(tensors)
+        if self.form is Form.CONSTANT:
+            return self.kind
+        items = {key: child.fill(tensors) for key, child in self.children.items()}
+        if self.form is Form.SEQUENCE:
+            return self.kind(*items.values()) if hasattr(self.kind, "_fields") else self.kind(items.values())
+        if self.form is Form.MAPPING:
+            result = self.kind() if not dataclasses.is_dataclass(self.kind) else self.kind(**items)
+            for key, item in items.items():
+                result[key] = item
+            return result
+        result = object.__new__(self.kind)
+        for name, item in items.items():
+            object.__setattr__(result, name, item)
+        return result
+
+    def take(self, value: Any, path: str, found: list[Any]) -> None:
+        """Append the values at this nest's tensors to `found`, or say how `value` differs from the nest."""
+        if self.form is Form.TENSOR:
+            found.append(value)
+        elif self.form is Form.CONSTANT:
+            if value is not self.kind and not (type(value) is type(self.kind) and value == self.kind):
+                raise InputError(
+                    f"Input '{path}' should be {self.kind!r}, but is {_brief(value)}. An engine is compiled for one "
+                    "value of each argument that is not a tensor: compile another, or pass a tensor."
+                )
+        else:
+            form, items = _open(value)
+            if form is not self.form:
+                raise InputError(f"Input '{path}' should be a {self.kind.__name__}, but is {_brief(value)}.")
+            if items.keys() != self.children.keys():
+                expected, given = (
+                    f"{len(x)} items" if form is Form.SEQUENCE else list(x) for x in (self.children, items)
+                )
+                raise InputError(f"Input '{path}' should hold {expected}, but holds {given}.")
+            for key, child in self.children.items():
+                child.take(items[key], self._path(path, key), found)
+
+    def paths(self, path: str) -> list[str]:
+        """A name for each tensor."""
+        inner = [name for key, child in self.children.items() for name in child.paths(self._path(path, key))]
+        return [path] if self.form is Form.TENSOR else inner
+
+    def _path(self, path: str, key: Any) -> str:
+        return f"{path}[{key}]" if self.form is Form.SEQUENCE else f"{path}.{key}"
+
+
+def _open(value: Any) -> tuple[Form, Mapping[Any, Any]]:
+    if isinstance(value, tuple | list):
+        return Form.SEQUENCE, dict(enumerate(value))
+    if isinstance(value, Mapping):
+        return Form.MAPPING, value
+    if callable(value) or isinstance(value, enum.Enum | types.ModuleType):
+        return Form.CONSTANT, {}
+    if hasattr(value, "__dict__"):
+        return Form.OBJECT, vars(value)
+    if dataclasses.is_dataclass(value):
+        return Form.OBJECT, {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return Form.CONSTANT, {}
+
+
+def _brief(value: Any) -> str:
+    return repr(value) if value is None or isinstance(value, bool | int | float | str) else f"a {type(value).__name__}"
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """The arguments that a model was compiled with. `positional` names those that may be passed by position."""
+
+    nests: dict[str, Nest]
+    positional: tuple[str, ...]
+
+    def take(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+        given = dict(zip(self.positional, args, strict=False))
+        problems = [f"{len(args)} positional arguments"] * (len(args) > len(self.positional))
+        problems += [f"'{name}' twice" for name in kwargs if name in given]
+        given.update(kwargs)
+        problems += [f"an unexpected '{name}'" for name in given if name not in self.nests]
+        problems += [f"no '{name}'" for name in self.nests if name not in given]
+        if problems:
+            raise InputError(
+                f"The engine takes {len(self.nests)} argument{'s' * (len(self.nests) != 1)} "
+                f"({', '.join(self.nests)}), but the call has {' and '.join(problems)}."
+            )
+        found: list[Any] = []
+        for name, nest in self.nests.items():
+            nest.take(given[name], name, found)
+        return found
+
+    def paths(self) -> list[str]:
+        return [path for name, nest in self.nests.items() for path in nest.paths(name)]
+
+    @property
+    def flat_count(self) -> int:
+        """How many arguments there are if each is a tensor and they can all go by position, or else -1."""
+        flat = all(nest.form is Form.TENSOR for nest in self.nests.values())
+        return len(self.nests) if flat and tuple(self.nests) == self.positional[: len(self.nests)] else -1

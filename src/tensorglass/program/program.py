@@ -1,0 +1,114 @@
+"""A compiled program: plain data, with no address in it and nothing of the framework that it came from."""
+
+import enum
+from dataclasses import dataclass, field
+
+from tensorglass.ir.graph import Source
+from tensorglass.ir.operators import View
+from tensorglass.ir.sizes import Size, Symbol
+from tensorglass.ir.types import TensorType
+from tensorglass.memory.planner import Lifetime
+
+# Scratch space is booked per thread, so buffer sizes may mention the thread count like any other run-time size.
+THREADS = Symbol("threads", low=1, hint=4)
+
+
+class Storage(enum.Enum):
+    INPUT = "input"
+    OUTPUT = "output"
+    WEIGHT = "weight"
+    ARENA = "arena"
+    STATE = "state"  # Lasts from call to call.
+    ADOPTED = "adopted"  # A tensor that a host step made, read where it lies.
+    OBJECT = "object"  # Any result of a host step. Kernels don't see it.
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A row-major tensor. Weights and state lie at `offset` in their block."""
+
+    name: str
+    storage: Storage
+    type: TensorType
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Code:
+    """A relocatable object file that defines `symbol`. A kernel's symbol is its kind and a digest of what it does."""
+
+    symbol: str
+    image: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class KernelStep:
+    """Runs `symbol` once for each of `tasks`. It writes `buffers[0]` and the buffer `scratch`, if it has one."""
+
+    symbol: str
+    buffers: tuple[int, ...]
+    scratch: int | None
+    sizes: tuple[Symbol, ...]
+    tasks: Size
+    work: Size  # Roughly, in operations on single elements.
+    sources: tuple[Source, ...]
+    checks: dict[int, Source]
+
+
+@dataclass(frozen=True)
+class HostStep:
+    """Sets `buffers[0]` to the host's `function` of the other buffers. With no function, adopts a tensor."""
+
+    function: int | None
+    buffers: tuple[int, ...]
+    reason: str
+    sources: tuple[Source, ...]
+
+
+@dataclass(frozen=True)
+class BranchStep:
+    """Goes on at step `target` if the bool in `buffers[0]` is false."""
+
+    buffers: tuple[int]
+    target: int
+    sources: tuple[Source, ...]
+
+
+Step = KernelStep | HostStep | BranchStep
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a tensor of the model lies: as a view of a buffer, once `steps` steps have run."""
+
+    buffer: int
+    view: View
+    steps: int = 0
+
+
+@dataclass(frozen=True)
+class Program:
+    buffers: tuple[Buffer, ...]
+    steps: tuple[Step, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    # The inputs that a call writes to, by position.
+    mutated: tuple[int, ...]
+    # The arena's buffers, the lowest first.
+    arena: dict[int, Lifetime]
+    code: tuple[Code, ...]
+    launcher: Code
+    # A module's output that is not here was never stored. The traced graph is its recipe.
+    names: dict[str, Placement]
+    weights: dict[str, Placement]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """`prepare` turns the model's weights into the block that `main` reads: its outputs lie at `offsets` in it."""
+
+    main: Program
+    prepare: Program
+    offsets: tuple[int, ...]
+    weight_bytes: int
+    state_bytes: int

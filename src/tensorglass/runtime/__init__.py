@@ -1,0 +1,1 @@
+"""Runs programs: arenas, the thread team and the native call."""

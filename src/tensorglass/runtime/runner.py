@@ -1,0 +1,91 @@
+"""Calls a program on the caller's tensors: checks them, allocates the outputs and launches.
+
+Checking is done once for each combination of dtypes and shapes. After that a call is a lookup and one native call.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorglass.program.program import HostStep, Program, Storage
+from tensorglass.program.signature import Signature
+from tensorglass.runtime.executable import Executable
+from tensorglass.runtime.host import Host, HostedRun
+from tensorglass.runtime.layout import Layout
+from tensorglass.runtime.tensors import Tensors
+
+# A plan is a table of some kilobytes, and takes about a millisecond to make again.
+MAX_PLANS = 256
+
+
+class OverlappingArguments(Exception):
+    """The program writes to an argument that shares memory with another, which tracing assumed it would not."""
+
+
+@dataclass(frozen=True)
+class CallPlan:
+    layout: Layout
+    allocators: list[Callable[[], Any]]
+
+
+class Runner:
+    def __init__(self, program: Program, signature: Signature, host: Host) -> None:
+        self.program, self.signature, self.executable = program, signature, Executable(program)
+        hosted = any(isinstance(step, HostStep) for step in program.steps)
+        self._hosted = HostedRun(self.executable, host) if hosted else None
+        self._tensor_positions = [n for n, argument in enumerate(signature.arguments) if argument.type]
+        self._written = [self._tensor_positions[n] for n in program.mutated]
+        self._only_tensors = len(self._tensor_positions) == len(signature.arguments)
+        self._plans: dict[Hashable, CallPlan] = {}
+
+    def __call__(self, tensors: Tensors, given: Sequence[Any], weights: int, state: int, threads: int) -> list[Any]:
+        arguments = given
+        plan = self._plans.get((threads, *map(tensors.key, given)))
+        if plan is None or self._written:
+            arguments, plan = self._check(tensors, given, threads)
+        inputs = arguments if self._only_tensors else [arguments[n] for n in self._tensor_positions]
+        outputs = [allocate() for allocate in plan.allocators]
+        executable = self.executable
+        frame = executable.begin(plan.layout, weights, state, [*map(tensors.address, (*inputs, *outputs))])
+        try:
+            if self._hosted is None:
+                executable.run(frame, 0, executable.steps)
+            else:
+                objects, native = self._hosted(frame, plan.layout, arguments), iter(outputs)
+                outputs = [objects[n] if n in objects else next(native) for n in self.program.outputs]
+        finally:
+            executable.idle_frames.append(frame)
+        for n in self._written:
+            tensors.write_back(given[n], arguments[n])
+        return outputs
+
+    def _check(self, tensors: Tensors, given: Sequence[Any], threads: int) -> tuple[list[Any], CallPlan]:
+        arguments, shapes = list(given), []
+        for n, argument in enumerate(self.signature.arguments):
+            if argument.type:
+                arguments[n] = tensors.conform(given[n], argument.name, argument.type.dtype, n in self._written)
+            shapes.append(tuple(arguments[n].shape) if argument.type else () if argument.size is None else (given[n],))
+        key = (threads, *map(tensors.key, arguments))
+        plan = self._plans.get(key) or self._plan(tensors, shapes, threads)
+        if None not in key and key not in self._plans:
+            if len(self._plans) >= MAX_PLANS:
+                self._plans = dict(list(self._plans.items())[MAX_PLANS // 2 :])
+            self._plans[key] = plan
+        for n, m in itertools.product(self._written, self._tensor_positions):
+            if n != m and tensors.may_overlap(given[n], given[m]):
+                names = (self.signature.arguments[k].name for k in (n, m))
+                raise OverlappingArguments("the model writes to '{}', which shares memory with '{}'".format(*names))
+        return arguments, plan
+
+    def _plan(self, tensors: Tensors, shapes: Sequence[Sequence[int]], threads: int) -> CallPlan:
+        layout = self.executable.layout(self.signature.bind(shapes), threads)
+        allocators = []
+        for n, order in zip(self.program.outputs, self.signature.output_orders, strict=True):
+            if (buffer := self.program.buffers[n]).storage is Storage.OUTPUT:
+                stored = [layout.evaluate(extent) for extent in buffer.type.shape]
+                places = [order.index(axis) for axis in range(len(order))]
+                strides = tuple(math.prod(max(extent, 1) for extent in stored[place + 1 :]) for place in places)
+                allocators.append(tensors.allocator(tuple(stored[p] for p in places), strides, buffer.type.dtype))
+        return CallPlan(layout, allocators)

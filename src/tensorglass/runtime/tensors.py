@@ -1,0 +1,86 @@
+"""The caller's tensors. The runtime reads and writes them where they lie, through their library's adapter."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorglass.errors import InputError
+from tensorglass.ir.indexing import flatten
+from tensorglass.ir.operators import View
+from tensorglass.ir.sizes import Axis, Symbol, Variable, evaluate, interpret
+from tensorglass.ir.types import DType, TensorType
+
+
+class Tensors(Protocol):
+    def key(self, x: Any) -> Hashable:
+        """Equal for arguments of one dtype and shape that kernels can read in place, and None for all others."""
+
+    def address(self, x: Any) -> int: ...
+
+    def conform(self, x: Any, name: str, dtype: DType, written: bool) -> Any:
+        """`x` itself or a copy that kernels can read as `dtype`. Raises `InputError` if no copy would be faithful."""
+
+    def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Callable[[], Any]: ...
+
+    def may_overlap(self, x: Any, y: Any) -> bool: ...
+
+    def write_back(self, x: Any, updated: Any) -> None:
+        """Kernels have written to `updated`, which is what `conform` gave for `x`."""
+
+
+def wrong_dtype(name: str, dtype: DType, given: object, cast: str) -> InputError:
+    return InputError(
+        f"Input '{name}' should be {dtype}, but is {given}. Convert it with {cast}, or compile for {given}."
+    )
+
+
+def check_integers_fit(name: str, dtype: DType, given: object, ends: tuple[int, int]) -> None:
+    for end in ends:
+        if not dtype.limits[0] <= end <= dtype.limits[1]:
+            raise InputError(f"Input '{name}' should be {dtype}, but is {given} and holds {end}, which {dtype} can't.")
+
+
+class NumpyTensors:
+    def key(self, x: Any) -> Hashable:
+        return (x.dtype, x.shape) if type(x) is np.ndarray and x.flags.c_contiguous and x.flags.aligned else None
+
+    def address(self, x: Any) -> int:
+        address: int = x.__array_interface__["data"][0]
+        return address
+
+    def conform(self, x: Any, name: str, dtype: DType, written: bool) -> Any:
+        if not isinstance(x, np.ndarray | np.generic) or isinstance(x, np.ma.MaskedArray):
+            raise InputError(f"Input '{name}' should be a NumPy array, as the first is, but is a {type(x).__name__}.")
+        if written and not x.flags.writeable:
+            raise InputError(f"Input '{name}' is read-only, but the model changes it in place. Pass a copy.")
+        if x.dtype.newbyteorder("=") != dtype.numpy:
+            if not (dtype.is_integer and x.dtype.kind in "iu") or written:
+                raise wrong_dtype(name, dtype, x.dtype, f".astype('{dtype}')")
+            check_integers_fit(name, dtype, x.dtype, (int(np.min(x, initial=0)), int(np.max(x, initial=0))))
+        return np.require(x, dtype.numpy, ["C", "A", "E"])
+
+    def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
+        return functools.partial(np.ndarray, shape, dtype.numpy, strides=tuple(s * dtype.size for s in strides))
+
+    def may_overlap(self, x: Any, y: Any) -> bool:
+        return bool(np.may_share_memory(x, y))
+
+    def write_back(self, x: Any, updated: Any) -> None:
+        if updated is not x:
+            x[...] = updated
+
+
+def read_view(memory: NDArray[np.uint8], buffer: TensorType, view: View, sizes: dict[Symbol, int]) -> NDArray[Any]:
+    """A copy of the tensor that `view` finds in a buffer at the start of `memory`, in the model's own axis order."""
+    shape = [evaluate(extent, sizes) for extent in view.shape]
+    grids = np.indices(shape, sparse=True)
+
+    def value_of(variable: Variable) -> Any:
+        return grids[int(variable.text[1:])] if isinstance(variable, Axis) else sizes[variable]  # type: ignore[index]
+
+    functions = {"div": np.floor_divide, "max": np.maximum, "min": np.minimum}
+    offsets = np.broadcast_to(interpret(flatten(view.index, buffer.shape), value_of, functions), shape)
+    return np.array(memory[: evaluate(buffer.nbytes, sizes)].view(buffer.dtype.numpy)[offsets])

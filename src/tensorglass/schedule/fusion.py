@@ -1,0 +1,169 @@
+"""Decides which values are stored. Every other value is computed inside the kernel that uses it."""
+
+import heapq
+from collections import defaultdict
+from dataclasses import dataclass
+
+from tensorglass.ir.graph import Graph, Node
+from tensorglass.ir.indexing import Index, along, identity
+from tensorglass.ir.operators import (
+    Adopt,
+    Concat,
+    Full,
+    Gather,
+    HostCall,
+    Iota,
+    Leaf,
+    MatMul,
+    PackedMatMul,
+    Reduce,
+    Scatter,
+    View,
+)
+from tensorglass.ir.pointwise import Cast, Copy, Elementwise
+from tensorglass.ir.sizes import Axis, axes_in, product, typical
+from tensorglass.schedule.operands import WHOLE_OPERATORS, operands_of
+from tensorglass.schedule.terms import Guards
+
+# Bounds a kernel's compile time and the depth of the recursion that writes it.
+MAX_FUSED_NODES = 96
+
+
+@dataclass(eq=False)
+class Nest:
+    """The loops of one kernel, over `index`. Folds may be fused into it unless it is an epilogue or a scatter."""
+
+    index: Index
+    takes_folds: bool
+    nodes: int = 0
+
+
+@dataclass(frozen=True)
+class Read:
+    """A kernel wants a value at `index`, wherever `guards` hold."""
+
+    nest: Nest
+    index: Index
+    guards: Guards = ()
+
+
+@dataclass(frozen=True)
+class Fusion:
+    stored: set[Node]
+    # For each stored node that ends a matmul's epilogue, that matmul.
+    matmuls: dict[Node, Node]
+
+
+def fold_axis(loops: Index, index: Index, node: Node) -> Axis:
+    """The axis along which `node`, a reduction read at `index`, runs inside a kernel over `loops`.
+
+    It is the kernel's own last axis where it can be. Then a row that is both reduced and rescaled, as in a norm,
+    is read at one index throughout, and whatever computes the row is fused once.
+    """
+    extent = node.inputs[0].shape[-1]
+    taken = axes_in(*index)
+    for axis in axes_in(*loops[-1:]):
+        if axis.extent == extent and axis not in taken:
+            return axis
+    return next(axis for n in range(len(taken) + 1) if (axis := Axis(f"r{n}", extent)) not in taken)
+
+
+def fuse(graph: Graph) -> Fusion:
+    """Walk from the results back to the inputs, passing on the index at which each kernel reads each value."""
+    epilogues = _epilogues(graph)
+    matmuls = {region[-1]: region[0] for region in epilogues}
+    in_epilogue = {node for region in epilogues for node in region[:-1]}
+    stored = {*graph.results(), *matmuls}
+    reads: dict[Node, dict[Read, None]] = defaultdict(dict)
+    for node in reversed(graph.nodes):
+        wanted = list(reads.pop(node, ()))
+        if not wanted and node not in stored:
+            continue
+        if node in stored or (node not in in_epilogue and not _can_fuse(node, wanted)):
+            stored.add(node)
+            wanted = [Read(Nest(identity(node.shape), node not in matmuls), identity(node.shape))]
+        if isinstance(node.op, HostCall | Adopt):
+            stored.update(node.inputs)
+        elif isinstance(node.op, WHOLE_OPERATORS):
+            for operand in operands_of(node):
+                direct = operand.node not in stored and operand.offset_in_base() is not None
+                stored.add(operand.node.base if direct else operand.node)
+        for read in wanted:
+            read.nest.nodes += not isinstance(node.op, Full)
+            for operand_node, inner in _operand_reads(node, read):
+                reads[operand_node][inner] = None
+    return Fusion(stored, matmuls)
+
+
+def _operand_reads(node: Node, read: Read) -> list[tuple[Node, Read]]:
+    op, nest, index, guards = node.op, read.nest, read.index, read.guards
+    if isinstance(op, Elementwise):
+        return [(x, read) for x in node.inputs]
+    if isinstance(op, View):
+        return [(node.base, Read(nest, op.source_index(index), guards))]
+    if isinstance(op, Concat):
+        pieces = zip(node.inputs, op.pieces(index, [x.type for x in node.inputs]), strict=True)
+        return [(x, Read(nest, inner, guards + bounds)) for x, (inner, bounds) in pieces]
+    if isinstance(op, Gather):
+        anywhere = op.table_index(node.shape, index, [Axis("lookup", a.extent).expr for a in op.lookups])
+        return [(node.inputs[0], Read(nest, anywhere)), *((x, read) for x in node.inputs[1:])]
+    if isinstance(op, Scatter):
+        updates = identity(node.inputs[1].shape)
+        writing = Read(Nest(updates, takes_folds=False), updates)
+        return [(node.inputs[0], read), *((x, writing) for x in node.inputs[1:])]
+    if isinstance(op, Reduce):
+        axis = fold_axis(nest.index, index, node)
+        return [(node.inputs[0], Read(nest, (*index, along(axis.text, axis.extent))))]
+    if isinstance(op, MatMul | PackedMatMul):
+        return [(bias, Read(nest, index[-1:])) for bias in node.inputs[2:]]
+    return []
+
+
+def _can_fuse(node: Node, wanted: list[Read]) -> bool:
+    op = node.op
+    if isinstance(op, View | Full | Iota) or (isinstance(op, Cast) and isinstance(node.inputs[0].op, Full)):
+        return True
+    if isinstance(op, (Leaf, HostCall, Adopt, Scatter, Copy, *WHOLE_OPERATORS)) or len(wanted) > 1:
+        return False
+    (read,) = wanted
+    # Where a guard fails a kernel computes on zeros, which must not trip a check or start a loop of reads.
+    if read.guards and (isinstance(op, Gather | Reduce) or (isinstance(op, Elementwise) and op.can_fail)):
+        return False
+    if (isinstance(op, Reduce) and not read.nest.takes_folds) or read.nest.nodes >= MAX_FUSED_NODES:
+        return False
+    # What does not change along a row is computed once per row. Any other repetition is wasted work.
+    loops = axes_in(*read.nest.index[:-1], *read.index)
+    looked_up = any(axis.text == "lookup" for axis in loops)
+    return not looked_up and typical(product(axis.extent for axis in loops)) <= typical(node.type.count)
+
+
+def _epilogues(graph: Graph) -> list[list[Node]]:
+    """For each matmul: itself, then the longest run of pointwise nodes after it whose only way out is the last."""
+    users, results = graph.users(), set(graph.results())
+    order = {node: n for n, node in enumerate(graph.nodes)}
+    claimed: set[Node] = set()
+    regions = []
+    for matmul in graph.nodes:
+        if not isinstance(matmul.op, MatMul | PackedMatMul):
+            continue
+        region, length = [matmul], 1
+        waiting = sorted(order[user] for user in users[matmul])
+        while waiting and region[-1] not in results and len(region) < MAX_FUSED_NODES // 2:
+            node = graph.nodes[heapq.heappop(waiting)]
+            if node in claimed or not _stays_on_tile(node, matmul):
+                break
+            region.append(node)
+            if not waiting and (node in results or not isinstance(node.op, View)):
+                length = len(region)
+            for user in users[node]:
+                if order[user] not in waiting:
+                    heapq.heappush(waiting, order[user])
+        regions.append(region[:length])
+        claimed.update(region[:length])
+    return regions
+
+
+def _stays_on_tile(node: Node, matmul: Node) -> bool:
+    if isinstance(node.op, View):
+        return node.shape[-1:] == matmul.shape[-1:] and node.op.keeps_order(node.base.type)
+    return isinstance(node.op, Elementwise)

@@ -1,0 +1,89 @@
+"""Fused kernels, described for any target. They name buffers by number, so equal layers give equal kernels.
+
+Buffer 0 is the one that a kernel writes.
+"""
+
+from dataclasses import dataclass
+
+from tensorglass.ir.operators import Combine
+from tensorglass.ir.sizes import Axis, Size
+from tensorglass.ir.types import DType
+from tensorglass.schedule.terms import Body
+
+
+@dataclass(frozen=True)
+class Access:
+    """Buffer number `buffer`, at an element offset that is written in the kernel's axes."""
+
+    buffer: int
+    offset: Size
+
+
+@dataclass(frozen=True)
+class Store:
+    """Term number `value` of `body` goes to `offset` in buffer 0."""
+
+    body: Body
+    value: int
+    offset: Size
+
+    @property
+    def dtype(self) -> DType:
+        return self.body[self.value].dtype
+
+
+@dataclass(frozen=True)
+class LoopKernel:
+    """Makes the store at each row and column. If `ordered`, offsets may repeat, and the last one wins or all add up."""
+
+    row: Axis
+    column: Axis
+    store: Store
+    ordered: bool = False
+    accumulates: bool = False
+
+
+@dataclass(frozen=True)
+class MatMulKernel:
+    """Sums `a * b` along `depth`, then makes the store, whose body is the epilogue.
+
+    With a `panel_width`, `b` is packed and its offset is the start of the first panel.
+    """
+
+    batch: Axis
+    row: Axis
+    column: Axis
+    depth: Axis
+    a: Access
+    b: Access
+    panel_width: int | None
+    store: Store
+
+
+@dataclass(frozen=True)
+class AttentionKernel:
+    batch: Axis
+    head: Axis
+    query: Axis
+    key: Axis
+    feature: Axis
+    value_feature: Axis
+    q: Access
+    k: Access
+    v: Access
+    mask: Access | None
+    out: Access
+    scale: float
+    causal: bool
+
+
+@dataclass(frozen=True)
+class ScanKernel:
+    row: Axis
+    column: Axis
+    x: Access
+    dtype: DType
+    combine: Combine
+
+
+Kernel = LoopKernel | MatMulKernel | AttentionKernel | ScanKernel

@@ -1,0 +1,176 @@
+"""Writes the kernel that computes a stored node."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from tensorglass.ir.graph import Node, Source, merged_sources
+from tensorglass.ir.indexing import Index, flatten, identity, unflatten
+from tensorglass.ir.operators import (
+    Attention,
+    Concat,
+    Full,
+    Gather,
+    Indexed,
+    Iota,
+    PackedMatMul,
+    Reduce,
+    Scan,
+    Scatter,
+    View,
+)
+from tensorglass.ir.pointwise import ADD, Elementwise
+from tensorglass.ir.sizes import Axis, Size, typical
+from tensorglass.ir.types import DType
+from tensorglass.schedule.fusion import Fusion, fold_axis
+from tensorglass.schedule.kernels import Access, AttentionKernel, Kernel, MatMulKernel, ScanKernel, Store
+from tensorglass.schedule.loops import loop_kernel
+from tensorglass.schedule.operands import Operand, attention_axes, matmul_axes, operands_of, position, scan_axes
+from tensorglass.schedule.terms import (
+    Apply,
+    Body,
+    Choose,
+    Constant,
+    Fold,
+    Guards,
+    Load,
+    Lookup,
+    Position,
+    Product,
+    Term,
+)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One use of a kernel, or of the host if there is none. `buffers[0]` is written and the others are read."""
+
+    kernel: Kernel | None
+    buffers: tuple[Node, ...]
+    sources: tuple[Source, ...]
+    # The operator to blame when term number n of the kernel fails its check.
+    checks: dict[int, Source] = field(default_factory=dict)
+
+
+def lower(node: Node, fusion: Fusion) -> list[Launch]:
+    """The launches that compute `node`. A scatter has two: one fills in the table and one updates it."""
+    writer = KernelWriter(node, fusion)
+    if isinstance(node.op, Attention):
+        return [writer.attention(node.op)]
+    if isinstance(node.op, Scan):
+        kernel = ScanKernel(*scan_axes(node), writer.access(*operands_of(node)), node.dtype, node.op.combine)
+        return [writer.launch(kernel)]
+    if isinstance(node.op, Scatter):
+        return [writer.pointwise(node.inputs[0]), KernelWriter(node, fusion).scatter(node.op)]
+    return [writer.matmul() if node in fusion.matmuls else writer.pointwise(node)]
+
+
+class KernelWriter:
+    def __init__(self, root: Node, fusion: Fusion) -> None:
+        self.root, self.fusion = root, fusion
+        self.loops = identity(root.shape)
+        self.buffers = {root: 0}
+        self.terms: dict[Term, int] = {}
+        self.values: dict[tuple[Node, Index, Guards], int] = {}
+        self.fused: list[Node] = []
+        self.checks: dict[int, Source] = {}
+
+    def launch(self, kernel: Kernel) -> Launch:
+        # Views and constants are shared between layers, and would bring in the sources of all of them.
+        working = [node for node in (*self.fused, self.root) if not isinstance(node.op, View | Full | Iota)]
+        return Launch(kernel, tuple(self.buffers), merged_sources(working or [self.root]), self.checks)
+
+    def pointwise(self, node: Node) -> Launch:
+        return self.launch(loop_kernel(self.loops, self.store(node, self.loops)))
+
+    def scatter(self, op: Scatter) -> Launch:
+        _, updates, *indices = self.root.inputs
+        self.loops = identity(updates.shape)
+        target = op.table_index(updates.shape, self.loops, self.look_up(self.root, op, indices, self.loops))
+        store = replace(self.store(updates, self.loops), offset=flatten(target, self.root.shape))
+        return self.launch(replace(loop_kernel(self.loops, store), ordered=bool(indices), accumulates=op.accumulates))
+
+    def matmul(self) -> Launch:
+        matmul = self.fusion.matmuls[self.root]
+        batch, row, column, depth = matmul_axes(matmul)
+        a, b = map(self.access, operands_of(matmul))
+        rows = unflatten(position(batch) * row.extent + position(row), self.root.shape[:-1])
+        store = self.store(self.root, (*rows, position(column)))
+        width = typical(matmul.inputs[1].shape[2]) if isinstance(matmul.op, PackedMatMul) else None
+        return self.launch(MatMulKernel(batch, row, column, depth, a, b, width, store))
+
+    def attention(self, op: Attention) -> Launch:
+        batch, head, query, key, feature, value_feature = attention_axes(self.root)
+        q, k, v, *masks = map(self.access, operands_of(self.root))
+        out = Access(0, flatten([position(axis) for axis in (batch, query, head, value_feature)], self.root.shape))
+        axes, mask = (batch, head, query, key, feature, value_feature), masks[0] if masks else None
+        return self.launch(AttentionKernel(*axes, q, k, v, mask, out, op.scale, op.causal))
+
+    def access(self, operand: Operand) -> Access:
+        if operand.node in self.fusion.stored:
+            return Access(self.buffer(operand.node), flatten(operand.index, operand.node.shape))
+        offset = operand.offset_in_base()
+        assert offset is not None
+        return Access(self.buffer(operand.node.base), offset)
+
+    def buffer(self, node: Node) -> int:
+        return self.buffers.setdefault(node, len(self.buffers))
+
+    def store(self, node: Node, index: Index) -> Store:
+        value = self.value(node, index)
+        return Store(Body(self.terms), value, flatten(index, node.shape))
+
+    def add(self, term: Term) -> int:
+        return self.terms.setdefault(term, len(self.terms))
+
+    def value(self, node: Node, index: Index, guards: Guards = ()) -> int:
+        """The number of the term that is `node` at `index`."""
+        key = (node, index, guards)
+        if key not in self.values:
+            if node is not self.root and node in self.fusion.stored:
+                sizes = (flatten(index, node.shape), *guards)
+                self.values[key] = self.add(Load(node.dtype, sizes=sizes, buffer=self.buffer(node)))
+            else:
+                self.values[key] = self.compute(node, index, guards)
+                self.fused.append(node)
+        return self.values[key]
+
+    def compute(self, node: Node, index: Index, guards: Guards) -> int:
+        op, dtype = node.op, node.dtype
+        if isinstance(op, View):
+            return self.value(node.base, op.source_index(index), guards)
+        if isinstance(op, Full):
+            return self.add(Constant(dtype, literal=op.literal))
+        if isinstance(op, Iota):
+            return self.add(Position(dtype, sizes=View((op.value,), op.shape).source_index(index)))
+        if isinstance(op, Elementwise):
+            term = self.add(Apply(dtype, tuple([self.value(x, index, guards) for x in node.inputs]), op=op))
+            if op.can_fail:
+                self.checks[term] = node.sources[0]
+            return term
+        if isinstance(op, Concat):
+            pieces = zip(node.inputs, op.pieces(index, [x.type for x in node.inputs]), strict=True)
+            *earlier, (result, _) = [(self.value(x, inner, guards + bounds), bounds) for x, (inner, bounds) in pieces]
+            for value, bounds in reversed(earlier):
+                result = self.add(Choose(dtype, (value, result), bounds))
+            return result
+        if isinstance(op, Gather):
+            positions = self.look_up(node, op, node.inputs[1:], index)
+            return self.value(node.inputs[0], op.table_index(node.shape, index, positions))
+        if isinstance(op, Reduce):
+            axis = fold_axis(self.loops, index, node)
+            row = self.value(node.inputs[0], (*index, position(axis)))
+            return self.add(Fold(dtype, (row,), combine=op.combine, axis=axis))
+        assert node is self.fusion.matmuls[self.root]
+        result = self.add(Product(dtype, sizes=tuple(axis.expr for axis in matmul_axes(node)[:3])))
+        for bias in node.inputs[2:]:
+            result = self.add(Apply(dtype, (result, self.value(bias, index[-1:])), op=ADD))
+        return result
+
+    def look_up(self, node: Node, op: Indexed, indices: Sequence[Node], index: Index) -> list[Size]:
+        positions: list[Size] = []
+        for lookup, x in zip(op.lookups, indices, strict=True):
+            value = self.value(x, index)
+            axis = Axis(f"t{len(self.terms)}", lookup.extent)
+            self.checks[self.add(Lookup(DType.I64, (value,), axis=axis, wraps=op.wraps))] = node.sources[0]
+            positions.append(axis.expr)
+        return positions

@@ -1,0 +1,86 @@
+"""How the operators that have kernels of their own read their operands."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tensorglass.ir.graph import Node
+from tensorglass.ir.indexing import Index, along, flatten, unflatten
+from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Scan, View
+from tensorglass.ir.sizes import Axis, Size, product, stride_along
+
+WHOLE_OPERATORS = (MatMul, PackedMatMul, Attention, Scan)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """`node` is read at `index`. The kernel steps along each axis of `even` by one stride, and loads vectors
+    along one of the axes of `dense`, whose stride must be among `dense_strides`."""
+
+    node: Node
+    index: Index
+    even: Sequence[Axis] = ()
+    dense: Sequence[Axis] = ()
+    dense_strides: Sequence[int] = (1,)
+
+    def offset_in_base(self) -> Size | None:
+        """The offset in the buffer under a view, or None if the kernel can't read it there and needs a copy."""
+        node = self.node
+        offset = flatten(node.op.source_index(self.index) if isinstance(node.op, View) else self.index, node.base.shape)
+        even = all(stride_along(offset, axis) is not None for axis in self.even)
+        dense = not self.dense or any(
+            a.extent == 1 or stride_along(offset, a) in self.dense_strides for a in self.dense
+        )
+        return offset if even and dense else None
+
+
+def position(axis: Axis) -> Size:
+    return along(axis.text, axis.extent)
+
+
+def matmul_axes(node: Node) -> tuple[Axis, Axis, Axis, Axis]:
+    """Batch, row, column and depth. With one right operand for all, the whole batch is just more rows."""
+    a, b = node.inputs[:2]
+    batched = a.rank - 2 if isinstance(node.op, MatMul) and b.rank > 2 else 0
+    batch, row = Axis("batch", product(a.shape[:batched])), Axis("row", product(a.shape[batched:-1]))
+    return batch, row, Axis("column", node.shape[-1]), Axis("depth", a.shape[-1])
+
+
+def attention_axes(node: Node) -> list[Axis]:
+    q, k, v = node.inputs[:3]
+    names = ("batch", "head", "query", "key", "feature", "value_feature")
+    return [Axis(*pair) for pair in zip(names, (*q.shape[:3], *k.shape[2:], v.shape[3]), strict=True)]
+
+
+def scan_axes(node: Node) -> tuple[Axis, Axis]:
+    return Axis("row", product(node.shape[:-1])), Axis("column", node.shape[-1])
+
+
+def operands_of(node: Node) -> list[Operand]:
+    """What one of `WHOLE_OPERATORS` reads itself. A matmul's bias is left to its epilogue."""
+    if isinstance(node.op, Scan):
+        row, column = scan_axes(node)
+        return [Operand(node.inputs[0], (*unflatten(position(row), node.shape[:-1]), position(column)))]
+    if isinstance(node.op, Attention):
+        return _attention_operands(node)
+    a, b = node.inputs[:2]
+    batch, row, column, depth = matmul_axes(node)
+    if isinstance(node.op, MatMul) and b.rank > 2:
+        batches = unflatten(position(batch), b.shape[:-2])
+        rows = (*batches, position(row))
+    else:
+        batches, rows = (), unflatten(position(row), a.shape[:-1])
+    left = Operand(a, (*rows, position(depth)), [depth])
+    if isinstance(node.op, PackedMatMul):
+        return [left, Operand(b, (0, 0, 0))]
+    return [left, Operand(b, (*batches, position(depth), position(column)), [depth, column], [depth, column])]
+
+
+def _attention_operands(node: Node) -> list[Operand]:
+    batch, head, query, key, feature, value_feature = attention_axes(node)
+    q, k, v, *mask = node.inputs
+
+    def read(x: Node, outer: Axis, inner: Axis, *dense: Axis) -> Operand:
+        return Operand(x, tuple(map(position, (batch, head, outer, inner))), [outer, inner], dense)
+
+    operands = [read(q, query, feature, feature), read(k, key, feature), read(v, key, value_feature)]
+    return operands + [replace(read(x, key, query, query), dense_strides=(0, 1)) for x in mask]

@@ -1,0 +1,36 @@
+"""How many cores this process may use."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def available_cores(root: Path = Path("/")) -> int:
+    """The CPU affinity's size, capped by the tightest cgroup quota above this process."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Rounding down, since a team that spins past its quota is throttled as a whole.
+    return max(1, min([cores, *(math.floor(quota) for quota in _quotas(root))]))
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+        relative = Path(group.lstrip("/"))
+        for folder in (mount / part for part in (relative, *relative.parents)):
+            if controllers:
+                words = [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
+            else:
+                words = _read(folder / "cpu.max").split()
+            if len(words) == 2 and all(word.isdigit() and int(word) > 0 for word in words):
+                yield int(words[0]) / int(words[1])
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

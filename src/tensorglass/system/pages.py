@@ -1,0 +1,31 @@
+"""Memory straight from the system, which gets it back when the last reference goes."""
+
+import contextlib
+import mmap
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorglass.errors import OutOfMemory
+
+HUGE_PAGE = 2 << 20
+
+
+class Pages:
+    """A zeroed, page-aligned block. Large blocks lie on huge pages, which spare the TLB when weights stream by."""
+
+    def __init__(self, size: int) -> None:
+        huge = size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+        try:
+            # Private, so that a forked child computes in a copy of its own.
+            mapping = mmap.mmap(-1, max(size, 1) + huge * HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except (OSError, OverflowError) as error:
+            raise OutOfMemory(f"The system refused {size:,} bytes: {error}.") from None
+        whole = np.frombuffer(mapping, np.uint8)
+        start = -whole.ctypes.data % HUGE_PAGE if huge else 0
+        if huge:
+            with contextlib.suppress(OSError):  # The kernel may be built without them.
+                mapping.madvise(mmap.MADV_HUGEPAGE, start, size - size % HUGE_PAGE)
+        self.bytes: NDArray[np.uint8] = whole[start : start + size]
+        self.address: int = whole.ctypes.data + start
+        self.size = size

@@ -1,0 +1,39 @@
+"""Which system this is, and the few functions of its C library that the runtime needs."""
+
+import ctypes
+import functools
+import platform
+import sys
+
+from tensorglass.errors import UnsupportedSystem
+
+_ARCHITECTURES = {("linux", "x86_64"): "x86_64", ("linux", "aarch64"): "aarch64", ("darwin", "arm64"): "aarch64"}
+
+
+def architecture() -> str:
+    """Return "x86_64" or "aarch64", and refuse the systems that the runtime is not written for."""
+    system = (sys.platform, platform.machine())
+    if system not in _ARCHITECTURES:
+        raise UnsupportedSystem(
+            f"Tensorglass runs on Linux (x86-64 or Arm) and on macOS (Arm), not on {system[0]} ({system[1]})."
+        )
+    return _ARCHITECTURES[system]
+
+
+@functools.cache
+def libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def start_native_thread(function: int, argument: int) -> bool:
+    """Run native code on a new thread that Python knows nothing of. Return False if the system refuses."""
+    thread = ctypes.c_void_p()
+    if libc().pthread_create(ctypes.byref(thread), None, ctypes.c_void_p(function), ctypes.c_void_p(argument)):
+        return False
+    libc().pthread_detach(thread)
+    return True
+
+
+def init_mutex_and_condition(mutex: int, condition: int) -> None:
+    libc().pthread_mutex_init(ctypes.c_void_p(mutex), None)
+    libc().pthread_cond_init(ctypes.c_void_p(condition), None)

@@ -1,0 +1,1 @@
+"""Vector code for x86-64 and Arm, through LLVM."""

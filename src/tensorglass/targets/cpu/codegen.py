@@ -1,0 +1,69 @@
+"""Compiles each distinct kernel once, to an object file of its own."""
+
+import functools
+import hashlib
+from dataclasses import dataclass
+
+from tensorglass.ir.sizes import Size, Symbol
+from tensorglass.ir.types import DType
+from tensorglass.program.program import Code
+from tensorglass.schedule.kernels import AttentionKernel, Kernel, LoopKernel, MatMulKernel
+from tensorglass.targets.cpu.attention import emit_attention
+from tensorglass.targets.cpu.builder import Helper, Module
+from tensorglass.targets.cpu.builder.machine import object_file
+from tensorglass.targets.cpu.frame import Frame, Needs
+from tensorglass.targets.cpu.isa import Target
+from tensorglass.targets.cpu.launcher import Launcher
+from tensorglass.targets.cpu.loops import emit_loops, emit_scan
+from tensorglass.targets.cpu.matmul import emit_matmul
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    code: Code
+    helpers: tuple[Helper, ...]
+    needs: Needs
+    symbols: tuple[Symbol, ...]
+    scratch_bytes: Size  # For each thread.
+
+
+def kernel_module(kernel: Kernel, dtypes: tuple[DType, ...], target: Target) -> tuple[Module, str, Frame, Needs]:
+    """`dtypes` are those of the kernel's buffers."""
+    module = Module(target)
+    with module.function("kernel", 4) as b:
+        frame = Frame(b, dtypes)
+        if isinstance(kernel, LoopKernel):
+            needs = emit_loops(frame, kernel)
+        elif isinstance(kernel, MatMulKernel):
+            needs = emit_matmul(frame, kernel)
+        elif isinstance(kernel, AttentionKernel):
+            needs = emit_attention(frame, kernel)
+        else:
+            needs = emit_scan(frame, kernel)
+    kind = type(kernel).__name__.removesuffix("Kernel").lower()
+    symbol = f"{kind}_{hashlib.sha256(module.text().encode()).hexdigest()[:16]}"
+    module.rename("kernel", symbol)
+    return module, symbol, frame, needs
+
+
+def helper_module(helper: Helper, target: Target) -> Module:
+    module = Module(target)
+    helper.define(module)
+    return module
+
+
+# An object file is a few kilobytes, so this keeps some megabytes at most.
+@functools.lru_cache(maxsize=1024)
+def compile_kernel(kernel: Kernel, dtypes: tuple[DType, ...], target: Target) -> CompiledKernel:
+    module, symbol, frame, needs = kernel_module(kernel, dtypes, target)
+    code = Code(symbol, object_file(module))
+    return CompiledKernel(code, tuple(module.helpers), needs, tuple(frame.symbols), frame.scratch_bytes)
+
+
+@functools.cache
+def compile_helper(helper: Helper, target: Target) -> Code:
+    return Code(helper.symbol, object_file(helper_module(helper, target)))
+
+
+def compile_launcher(target: Target) -> Code:
+    return compile_helper(Launcher(), target)

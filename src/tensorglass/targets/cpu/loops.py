@@ -1,0 +1,104 @@
+"""The kernels that walk over rows: fused pointwise work and reductions, and scans."""
+
+from tensorglass.ir.pointwise import COMBINERS, TRANSCENDENTAL, neutral
+from tensorglass.ir.sizes import Size, ceil_divide, interval, maximum, product, stride_along
+from tensorglass.ir.types import DType
+from tensorglass.schedule.kernels import LoopKernel, ScanKernel
+from tensorglass.schedule.terms import Apply, Fold
+from tensorglass.targets.cpu.builder import Integer, Value
+from tensorglass.targets.cpu.elements import CpuMath, Elements, Scope
+from tensorglass.targets.cpu.frame import Frame, Needs
+
+# Elements in a task: a few microseconds, against the tenth of one that claiming it takes. A multiple of any width.
+TASK_ELEMENTS = 8192
+# Columns in a task when each is a fold down the rows, and so costs many elements.
+FOLDED_COLUMNS = 256
+
+
+def _rows_per_task(elements_per_row: Size) -> Size:
+    return maximum(1, TASK_ELEMENTS // maximum(elements_per_row, 1))
+
+
+def emit_loops(frame: Frame, kernel: LoopKernel) -> Needs:
+    b, row, column, body = frame.b, kernel.row, kernel.column, kernel.store.body
+    elements = Elements(frame, kernel.store)
+    folds = [(term, free) for term, free in zip(body, elements.free, strict=True) if isinstance(term, Fold)]
+    folded = sum(term.axis.extent * (column.extent if column in free else 1) for term, free in folds)
+    per_row = column.extent + folded
+    cost = sum(term.op.cost if isinstance(term, Apply) else 1 for term in body)
+    work = row.extent * per_row * cost
+
+    # A row that has a fold of its own stays whole, or each part would repeat the fold.
+    whole_rows = kernel.ordered or any(column not in free for _, free in folds)
+    span = FOLDED_COLUMNS if folds else TASK_ELEMENTS
+    parts = 1 if whole_rows or interval(column.extent)[1] <= span else ceil_divide(column.extent, span)
+    height = maximum(row.extent, 1) if kernel.ordered else _rows_per_task(per_row)
+    blocks = ceil_divide(row.extent, height)
+    block, part = frame.split_task(blocks, parts)
+    start: Integer = 0
+    stop = frame.size(column.extent)
+    if parts != 1:
+        start, stop = part * span, b.minimum(part * span + span, stop)
+
+    kept = _keep_in_output(elements, kernel)
+    first = block * frame.size(height)
+    with b.loop(b.minimum(first + frame.size(height), frame.size(row.extent)), first) as position:
+        scope = Scope({row: position})
+        if not isinstance(column.extent, int):
+            with b.when(b.equal(stop, 0)):  # Nothing may be hoisted out of an empty row.
+                b.leave()
+        elements.hoist(elements.roots, scope, column)
+        # Lanes that may meet at one address would lose updates.
+        if column.extent == 1 or (kernel.ordered and elements.stride(kernel.store.offset, column) != 1):
+            with b.loop(stop, start) as at:
+                _write(elements, kernel, elements.enter(scope, column, at))
+        else:
+            for at, mask in b.vectors(stop, start, ragged=column.extent % b.lanes != 0):
+                inner = elements.enter(scope, column, at, vector=True, mask=mask)
+                if kept is not None:
+                    inner.values[kept] = _read_output(elements, inner)
+                _write(elements, kernel, inner)
+    return Needs(blocks * parts, work)
+
+
+def _read_output(elements: Elements, scope: Scope) -> Value:
+    out, offset = elements.frame.buffers[0], elements.size(elements.store.offset, scope)
+    return out[offset] if scope.vector is None else out.load(offset, scope.mask)
+
+
+def _write(elements: Elements, kernel: LoopKernel, scope: Scope) -> None:
+    value = elements.value(kernel.store.value, scope)
+    if kernel.accumulates:
+        value = COMBINERS["sum"].scalar(CpuMath(elements.frame), _read_output(elements, scope), value)
+    elements.write(scope, value)
+
+
+def _keep_in_output(elements: Elements, kernel: LoopKernel) -> int | None:
+    """Park a costly value that a fold and the store both need, such as softmax's powers, in the output's row."""
+    store, body = kernel.store, kernel.store.body
+    if kernel.column.extent == 1 or stride_along(store.offset, kernel.column) != 1:
+        return None
+    stored = body.cone(store.value)
+    for number, fold in enumerate(body):
+        if isinstance(fold, Fold) and fold.axis == kernel.column and elements.free[number] <= {kernel.row}:
+            for n in sorted(stored & body.cone(fold.operands[0]), reverse=True):
+                term = body[n]
+                costly = isinstance(term, Apply) and term.op.cost >= TRANSCENDENTAL
+                if costly and term.dtype is store.dtype and kernel.column in elements.free[n]:
+                    elements.taps[number] = lambda scope: elements.write(scope, elements.value(n, scope))  # noqa: B023
+                    return n
+    return None
+
+
+def emit_scan(frame: Frame, kernel: ScanKernel) -> Needs:
+    b, row, column = frame.b, kernel.row, kernel.column
+    wide = DType.F64 if kernel.dtype.is_float else kernel.dtype  # As PyTorch does on the CPU.
+    height, length = _rows_per_task(column.extent), frame.size(column.extent)
+    first = frame.task * frame.size(height)
+    with b.loop(b.minimum(first + frame.size(height), frame.size(row.extent)), first) as position:
+        total = b.variable(b.constant(neutral(kernel.combine, wide), wide))
+        with b.loop(length) as at:
+            element = b.convert(frame.at(kernel.x, {row: position, column: at})[0], wide)
+            total.value = COMBINERS[kernel.combine].scalar(CpuMath(frame), total.value, element)
+            frame.buffers[0][position * length + at] = b.convert(total.value, kernel.dtype)
+    return Needs(ceil_divide(row.extent, height), product([row.extent, column.extent, b.lanes]))

@@ -1,0 +1,93 @@
+"""The two helpers that matmul and attention share: the register tile, and a transpose."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tensorglass.ir.types import DType
+from tensorglass.targets.cpu.builder import Builder, Helper, Integer, Module, Pointer, Value
+from tensorglass.targets.cpu.isa import Tile
+
+F32 = DType.F32
+# Steps along the depth in one turn of the loop. Four make its own counting negligible beside the multiplications.
+UNROLL = 4
+
+
+@dataclass(frozen=True)
+class TileProduct(Helper):
+    """`c[rows, width] = a[rows, depth] @ b[depth, width]`, or `+=`, with `b` and `c` dense.
+
+    `a` is a list of row addresses, so its rows may lie anywhere, and `strided` lets its elements lie apart too.
+    Each turn of the loop also asks the cache for `prefetches` lines that a later tile will need.
+    """
+
+    tile: Tile
+    strided: bool
+    prefetches: int = 0
+
+    @property
+    def symbol(self) -> str:
+        return f"tile_{self.tile.rows}x{self.tile.width}{'_strided' * self.strided}_prefetch{self.prefetches}"
+
+    def define(self, module: Module) -> None:
+        with module.function(self.symbol, 8) as b:
+            row_list, a_step, b_address, depth, c_address, accumulate, ahead, ahead_step = b.parameters
+            tile = self.tile
+            rows = [b.pointer(b.pointer(row_list)[r], F32) for r in range(tile.rows)]
+            panel, c = b.pointer(b_address, F32), b.pointer(c_address, F32)
+            sums = [[b.variable(b.constant(0, F32, b.lanes)) for _ in range(tile.vectors)] for _ in rows]
+
+            def step(k: Value) -> None:
+                right = [panel.load(k * tile.width + v * b.lanes) for v in range(tile.vectors)]
+                for row, totals in zip(rows, sums, strict=True):
+                    left = b.spread(row[k * a_step if self.strided else k])
+                    for total, vector in zip(totals, right, strict=True):
+                        total.value = b.fma(left, vector, total.value)
+
+            wanted = b.variable(ahead)
+            unrolled = depth & -UNROLL
+            with b.loop(unrolled, step=UNROLL) as k:
+                for u in range(UNROLL):
+                    step(k + u)
+                    for _ in range(u, self.prefetches, UNROLL):
+                        b.pointer(wanted.value, DType.U8).prefetch()
+                        wanted.value += ahead_step
+            with b.loop(depth, unrolled) as k:
+                step(k)
+
+            flat = [total for totals in sums for total in totals]
+            with b.when(accumulate > 0):
+                for n, total in enumerate(flat):
+                    total.value += c.load(n * b.lanes)
+            for n, total in enumerate(flat):
+                c.store(n * b.lanes, total.value)
+
+
+def row_addresses(b: Builder, rows: int, first: Value, end: Integer, address: Callable[[Value], Pointer]) -> Pointer:
+    """List the rows from `first` on. Past `end` the last one repeats, so a ragged tile reads nothing new."""
+    addresses = b.stack_array(DType.I64, rows)
+    for r in range(rows):
+        addresses[r] = address(b.minimum(first + r, end - 1) if r else first).address
+    return addresses
+
+
+@dataclass(frozen=True)
+class Transpose(Helper):
+    """`(to, to_stride, source, source_stride, rows, columns, width)`: `to[c, r] = source[r, c]` for r < `width`.
+
+    Where `width` is more than `rows`, the last row repeats.
+    """
+
+    @property
+    def symbol(self) -> str:
+        return "transpose"
+
+    def define(self, module: Module) -> None:
+        with module.function(self.symbol, 7) as b:
+            to_address, to_stride, source_address, source_stride, rows, columns, width = b.parameters
+            to, source = b.pointer(to_address, F32), b.pointer(source_address, F32)
+            with b.loop(width, step=b.lanes) as r, b.loop(columns, step=b.lanes) as c:
+                inside, wanted = b.first_lanes(columns - c), b.first_lanes(width - r)
+                square = [source.load(b.minimum(r + n, rows - 1) * source_stride + c, inside) for n in range(b.lanes)]
+                # From the last to the first, so that the true last column overwrites those past the edge.
+                for n, vector in reversed(list(enumerate(b.transpose(square)))):
+                    to.store(b.minimum(c + n, columns - 1) * to_stride + r, vector, wanted)
