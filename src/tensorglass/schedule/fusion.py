@@ -4,6 +4,7 @@ import heapq
 from collections import defaultdict
 from dataclasses import dataclass
 
+from tensorglass.ir.builder import MAX_FUSED_PIECES
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.indexing import Index, along, identity
 from tensorglass.ir.operators import (
@@ -134,7 +135,9 @@ def _can_fuse(node: Node, wanted: list[Read]) -> bool:
     # What does not change along a row is computed once per row. Any other repetition is wasted work.
     loops = axes_in(*read.nest.index[:-1], *read.index)
     looked_up = any(axis.text == "lookup" for axis in loops)
-    return not looked_up and typical(product(axis.extent for axis in loops)) <= typical(node.type.count)
+    # A piece of a concatenation is computed for the other pieces' elements too, which beats a pass if it is cheap.
+    repeats = MAX_FUSED_PIECES if read.guards and isinstance(op, Elementwise) and op.cost == 1 else 1
+    return not looked_up and typical(product(axis.extent for axis in loops)) <= repeats * typical(node.type.count)
 
 
 def _epilogues(graph: Graph) -> list[list[Node]]:

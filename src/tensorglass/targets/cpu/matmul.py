@@ -10,9 +10,10 @@ from tensorglass.targets.cpu.elements import Elements, Scope
 from tensorglass.targets.cpu.frame import Frame, Needs
 from tensorglass.targets.cpu.tiles import UNROLL, TileProduct, Transpose, row_addresses
 
-# A task's rows of `a`, the block of `b` that it is on and the one being prefetched must share a 1 MiB L2 cache.
+# A task's rows of `a`, its block of `b` and the block being prefetched come to 240 KiB, which any L2 cache holds.
+# The rows are a multiple of every tile's, and enough that loading `b` from memory hides behind the arithmetic.
 BLOCK_ROWS = 144
-BLOCK_DEPTH = 1024
+BLOCK_DEPTH = 256
 CACHE_LINE = 64
 
 

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# Pinned here and not in the package: an unpinned torch, or uv, may pull several GB of CUDA.
+TORCH := torch==2.13.0
+
+.PHONY: demo test lint race
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/embed_sentences.py
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+race: $(VENV)/installed
+	$(BIN)/pip install -q $(TORCH) -e ".[peers]"
+	$(BIN)/python benchmarks/yardstick/race.py mlp-1 minilm-1x16 minilm-1x128 bert-1x128
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q $(TORCH)
+	$(BIN)/pip install -q $(TORCH) -e ".[transformers,dev]"
+	touch $@

@@ -1,0 +1,124 @@
+"""The ways to run a model. Each lives in a process of its own, so that no one's thread pool slows another's."""
+
+import importlib.util
+import os
+import shutil
+import signal
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from tensorglass.cli.models import ModelError, ModelSpec, first_line
+from tensorglass.errors import TensorglassError
+
+TURN_SECONDS = 0.3
+
+Call = Callable[[], Any]
+Inputs = tuple[Any, ...]
+
+
+def _tensorglass(model: Any, inputs: Inputs, threads: int, folder: Path, facts: dict[str, Any]) -> Call:
+    import tensorglass as tg
+
+    engine = tg.compile(model, inputs, threads=threads)
+    facts["fallbacks"] = len(engine.report.fallbacks)
+    return lambda: engine(*inputs)
+
+
+def _eager(model: Any, inputs: Inputs, threads: int, folder: Path, facts: dict[str, Any]) -> Call:
+    return lambda: model(*inputs)
+
+
+def _inductor(model: Any, inputs: Inputs, threads: int, folder: Path, facts: dict[str, Any]) -> Call:
+    import torch
+
+    compiled = torch.compile(model, options={"freezing": True, "cpp_wrapper": True})
+    return lambda: compiled(*inputs)
+
+
+def _onnxruntime(model: Any, inputs: Inputs, threads: int, folder: Path, facts: dict[str, Any]) -> Call:
+    import onnxruntime
+    import torch
+
+    torch.onnx.export(model, inputs, folder / "model.onnx", verbose=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
+    feed = {spec.name: x.numpy() for spec, x in zip(session.get_inputs(), inputs, strict=True)}
+    return lambda: session.run(None, feed)
+
+
+def _openvino(model: Any, inputs: Inputs, threads: int, folder: Path, facts: dict[str, Any]) -> Call:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # Or it would report on the user.
+    import openvino
+    import torch
+
+    graph = openvino.convert_model(torch.export.export(model, inputs), input=[list(x.shape) for x in inputs])
+    config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    request, feed = openvino.compile_model(graph, "CPU", config).create_infer_request(), [x.numpy() for x in inputs]
+    return lambda: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
+
+
+_CONTENDERS = {f.__name__.lstrip("_"): f for f in (_tensorglass, _eager, _inductor, _onnxruntime, _openvino)}
+_PACKAGES = {"inductor": (), "onnxruntime": ("onnxruntime", "onnx", "onnxscript"), "openvino": ("openvino",)}
+PEERS = tuple(_PACKAGES)
+
+
+def missing_for(peer: str) -> list[str]:
+    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    missing = [compiler] if peer == "inductor" and not shutil.which(compiler) else []
+    return missing + [package for package in _PACKAGES[peer] if importlib.util.find_spec(package) is None]
+
+
+def serve(name: str, spec: ModelSpec, threads: int, folder: str, pipe: Connection) -> None:
+    """Send what getting ready showed, and then a median time for each request."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TENSORGLASS_CACHE_DIR"] = folder
+    os.dup2(sys.stderr.fileno() if name == "tensorglass" else os.open(os.devnull, os.O_WRONLY), 1)
+    os.dup2(1, 2)  # The peers' exporters are talkative, and standard output is for the results.
+    try:
+        model, inputs = spec.load()
+        import torch
+
+        from tensorglass.cli.wrappers import tensors_of
+
+        torch.set_num_threads(threads)
+        with torch.no_grad():
+            try:
+                expected = tensors_of(model(*inputs))
+            except Exception as error:
+                raise ModelError(f"The model fails in PyTorch itself: {first_line(error)}") from None
+            facts: dict[str, Any] = {}
+            start = time.perf_counter()
+            call = _CONTENDERS[name](model, inputs, threads, Path(folder), facts)
+            result = call()
+            facts["ready_s"] = time.perf_counter() - start
+            actual = tensors_of(result) or [torch.as_tensor(x) for x in result]
+            pipe.send(facts | {"error": max(map(_relative_error, actual, expected), default=0.0)})
+            while pipe.recv():
+                pipe.send(_take_turn(call))
+    except Exception as error:  # A peer that fails is a line in the table, not the end of the race.
+        message = str(error) if isinstance(error, TensorglassError) else f"{type(error).__name__}: {first_line(error)}"
+        pipe.send({"failed": message})
+
+
+def _relative_error(actual: Any, expected: Any) -> float:
+    """Elements that are the same infinity or both NaN count as equal."""
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    difference = (actual.double() - expected.double()).masked_fill(same, 0).norm()
+    return float(difference and difference / expected.double().nan_to_num(0, 0, 0).norm())
+
+
+def _take_turn(call: Call) -> float:
+    call()
+    times: list[float] = []
+    deadline = time.perf_counter() + TURN_SECONDS
+    while not times or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
