@@ -38,7 +38,9 @@ def download():
 
 
 def build_same_shape():
-    config = transformers.BertConfig(hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536)
+    config = transformers.BertConfig(
+        hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
+    )
     words = [torch.tensor([1000 + zlib.crc32(word.encode()) % 20000 for word in s.split()]) for s in SENTENCES]
     input_ids = torch.nn.utils.rnn.pad_sequence(words, batch_first=True)
     return transformers.BertModel(config), input_ids, (input_ids > 0).long()

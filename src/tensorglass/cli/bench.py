@@ -27,12 +27,18 @@ Results = dict[str, dict[str, Any]]
 
 def add_command(parser: argparse.ArgumentParser) -> None:
     parser.description = __doc__
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or folder, or a file.py:function that returns (model, inputs)")
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a Hugging Face name or folder, or a file.py:function that returns (model, inputs)",
+    )
     parser.add_argument("--batch", type=_positive, default=1, help="for a Hugging Face model (default: 1)")
     parser.add_argument("--length", type=_positive, default=128, help="tokens, for a text model (default: 128)")
     parser.add_argument("--threads", type=_positive, help="for every contender (default: the cores available)")
     parser.add_argument("--rounds", type=_positive, default=5, help="turns that each contender takes (default: 5)")
-    parser.add_argument("--peers", type=_peers, default=PEERS, help=f"some of {','.join(PEERS)}, or none (default: all)")
+    parser.add_argument(
+        "--peers", type=_peers, default=PEERS, help=f"some of {','.join(PEERS)}, or none (default: all)"
+    )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.set_defaults(run=run)
 
@@ -51,7 +57,10 @@ def _peers(text: str) -> tuple[str, ...]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    spec, threads = ModelSpec(arguments.model, arguments.batch, arguments.length), arguments.threads or available_cores()
+    spec, threads = (
+        ModelSpec(arguments.model, arguments.batch, arguments.length),
+        arguments.threads or available_cores(),
+    )
     absent = {peer: missing for peer in arguments.peers if (missing := missing_for(peer))}
     names = ["tensorglass", "eager", *(peer for peer in arguments.peers if peer not in absent)]
     results = _race(names, spec, threads, arguments.rounds)

@@ -61,7 +61,9 @@ class ModelSpec:
             return {main: torch.randn(self.batch, getattr(config, "num_channels", 3), side, side)}
         if main == "input_features" and hasattr(config, "num_mel_bins"):
             return {main: torch.randn(self.batch, config.num_mel_bins, 2 * config.max_source_positions)}
-        raise ModelError(f"Can't make up '{main}' for '{self.name}'. Build the model and its inputs in a file.py:function.")
+        raise ModelError(
+            f"Can't make up '{main}' for '{self.name}'. Build the model and its inputs in a file.py:function."
+        )
 
 
 def _from_file(file: Path, name: str) -> tuple[Any, tuple[Any, ...]]:

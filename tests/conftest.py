@@ -1,0 +1,36 @@
+import functools
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tensorglass.api import engine
+from tensorglass.compiler import pipeline
+from tensorglass.targets.cpu.isa import ISAS, Target, host_isas
+
+pipeline.verify_each_pass = True
+settings.register_profile("ci", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("ci")
+
+
+@pytest.fixture(autouse=True)
+def inference(monkeypatch):
+    monkeypatch.delenv("TENSORGLASS_DEBUG", raising=False)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(params=ISAS)
+def each_isa(request, monkeypatch):
+    """Compile with each set's tiling and masks. A set that this machine lacks runs on the widest that it has."""
+    isa = ISAS[request.param]
+    target = Target(isa, isa if isa in host_isas() else host_isas()[0])
+    monkeypatch.setattr(engine, "select_target", lambda requested: target)
+    return target
+
+
+@pytest.fixture
+def dynamo():
+    torch._dynamo.reset()
+    return functools.partial(torch.compile, backend="tensorglass")

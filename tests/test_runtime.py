@@ -1,0 +1,205 @@
+import gc
+import os
+import sys
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same, run_python
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import tensorglass as tg
+from tensorglass.errors import Cancelled
+from tensorglass.memory.planner import peak_live_bytes, plan, stack
+from tensorglass.program.abi import Call
+from tensorglass.program.program import BranchStep
+from tensorglass.runtime.executable import Executable
+from tensorglass.system import platform
+from tensorglass.system.cores import available_cores
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or sets the affinity")
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    model, x = nn.TransformerEncoderLayer(96, 4, 384, batch_first=True).eval(), torch.randn(3, 100, 96)
+    return tg.compile(model, (x,), strict=True, threads=2), x
+
+
+def test_a_call_is_one_native_call_on_the_callers_own_memory(encoder, monkeypatch):
+    engine, x = encoder
+    executable, records = engine._runner.executable, []
+    run = executable.team.run
+    monkeypatch.setattr(executable.team, "run", lambda record: records.append(record) or run(record))
+    out = engine(x)
+    assert len(records) == 1
+    assert executable.idle_frames[-1].words[Call.TENSORS : Call.TENSORS + 2] == [x.data_ptr(), out.data_ptr()]
+
+
+def test_any_thread_count_gives_the_same_bits(encoder):
+    engine, x = encoder
+    expected = engine(x)
+    for engine.threads in (1, 3, 8, 64, 2):
+        assert torch.equal(engine(x), expected)
+
+
+def test_concurrent_callers_each_get_their_own_answer(encoder):
+    engine, x = encoder
+    inputs = [x + n for n in range(6)]
+    with ThreadPoolExecutor(len(inputs)) as pool:
+        results = list(pool.map(lambda x: [engine(x) for _ in range(15)], inputs))
+    for x, outputs in zip(inputs, results, strict=True):
+        assert all(torch.equal(output, engine(x)) for output in outputs)
+
+
+def frame_for(executable, *tensors):
+    return executable.begin(executable.layout({}, 1), 0, 0, [x.data_ptr() for x in tensors])
+
+
+@pytest.fixture(scope="module")
+def two_steps():
+    return tg.compile(lambda flag, x: (x + 1, x * 2), (torch.tensor(True), torch.ones(3)))._runner.program
+
+
+@pytest.mark.parametrize("flag", [True, False])
+def test_a_branch_skips_steps(two_steps, flag):
+    branch = BranchStep((two_steps.inputs[0],), target=2, sources=())
+    executable = Executable(replace(two_steps, steps=(branch, *two_steps.steps)))
+    tensors = torch.tensor(flag), torch.full((3,), 5.0), torch.zeros(3), torch.zeros(3)
+    executable.run(frame_for(executable, *tensors), 0, 3)
+    assert [tensors[2][0], tensors[3][0]] == [6 if flag else 0, 10]
+
+
+def test_the_gil_is_released_and_the_cancel_flag_stops_a_call(two_steps):
+    """The program loops for ever, so only Python running in this thread can end it."""
+    loop = BranchStep((two_steps.inputs[0],), target=0, sources=())
+    executable = Executable(replace(two_steps, steps=(*two_steps.steps, loop)))
+    tensors = torch.tensor(False), torch.ones(3), torch.zeros(3), torch.zeros(3)
+    frame = frame_for(executable, *tensors)
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(executable.run, frame, 0, 3)
+        while not tensors[2].any():
+            time.sleep(0.001)
+        frame.words[Call.CANCEL] = 1
+        assert isinstance(call.exception(), Cancelled)
+
+
+def test_the_trace_buffer_gets_each_steps_times(two_steps):
+    executable, trace = Executable(two_steps), np.zeros(4, np.int64)
+    tensors = torch.tensor(False), torch.ones(3), torch.zeros(3), torch.zeros(3)
+    frame = frame_for(executable, *tensors)
+    frame.words[Call.TRACE] = trace.ctypes.data
+    before = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+    executable.run(frame, 0, 2)
+    times = [before, *trace, time.clock_gettime_ns(time.CLOCK_MONOTONIC)]
+    assert times == sorted(times)
+
+
+@linux_only
+def test_workers_sleep_when_idle_and_a_forked_child_starts_its_own():
+    run_python("""
+        import os, time, pathlib, numpy as np, torch, tensorglass as tg
+        threads = lambda: set(pathlib.Path("/proc/self/task").iterdir())
+        x = np.random.rand(256, 256).astype("float32")
+        engine = tg.compile(lambda x: x @ x, (x,), threads=3)
+        before = threads()
+        expected = engine(x)
+        workers = threads() - before
+        assert len(workers) == 2
+        deadline = time.time() + 60
+        while any((w / "stat").read_text().rpartition(")")[2].split()[0] != "S" for w in workers):
+            assert time.time() < deadline, "a worker never went to sleep"
+            time.sleep(0.01)
+        switches = [(w / "status").read_text().split("voluntary_ctxt_switches", 1)[1] for w in workers]
+        time.sleep(0.2)
+        assert switches == [(w / "status").read_text().split("voluntary_ctxt_switches", 1)[1] for w in workers]
+        if (child := os.fork()) == 0:
+            os._exit(int(not ((engine(x) == expected).all() and len(threads()) == 3)))
+        assert os.waitpid(child, 0)[1] == 0 and (engine(x) == expected).all()
+    """)
+
+
+def test_an_engine_keeps_no_model_alive_and_frees_its_own_memory_at_once():
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64)), torch.randn(8, 64)
+    engine, expected, weight = tg.compile(model, (x,)), model(x), weakref.ref(model[0].weight.untyped_storage())
+    del model
+    gc.collect()
+    assert weight() is None
+    assert_same(engine(x), expected)
+    executable = engine._runner.executable
+    held = [
+        weakref.ref(part) for part in (engine._weights.bytes.base, executable.idle_frames[0].arena, executable._library)
+    ]
+    gc.disable()
+    try:
+        del engine, executable
+        assert [part() for part in held] == [None] * 3
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 16),
+        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/b/cpu.max": "max 100000"}, 16),
+        (
+            {
+                "proc/self/cgroup": "0::/a/b",
+                "sys/fs/cgroup/a/cpu.max": "350000 100000",
+                "sys/fs/cgroup/a/b/cpu.max": "800000 100000",
+            },
+            3,
+        ),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "50000 100000"}, 1),
+        (
+            {
+                "proc/self/cgroup": "3:memory:/x\n2:cpu,cpuacct:/x",
+                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "400000",
+                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+            },
+            4,
+        ),
+        (
+            {
+                "proc/self/cgroup": "2:cpu:/",
+                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1",
+                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+            },
+            16,
+        ),
+    ],
+)
+def test_cores_follow_the_affinity_and_the_quota(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16), raising=False)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert available_cores(tmp_path) == cores
+
+
+def test_other_systems_are_refused(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(tg.UnsupportedSystem, match="not on win32"):
+        platform.architecture()
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 5), st.integers(0, 999), st.integers(0, 999)), max_size=25))
+def test_live_buffers_never_overlap_at_the_planned_sizes_or_any_others(buffers):
+    planned = plan([(first, first + length, size) for first, length, size, _ in buffers])
+    ordered = [buffer for _, buffer in sorted(zip(planned.offsets, buffers, strict=True))]
+    lifetimes, sizes = [(first, first + length) for first, length, *_ in ordered], [b[3] for b in ordered]
+    stacked = stack(lifetimes, sizes)
+    assert stacked.size >= peak_live_bytes(lifetimes, sizes)
+    for result, placed, column in ((planned, buffers, 2), (stacked, ordered, 3)):
+        owners = np.zeros((15, result.size), int)
+        for buffer, offset in zip(placed, result.offsets, strict=True):
+            assert offset % 64 == 0 and offset + buffer[column] <= result.size
+            owners[buffer[0] : buffer[0] + buffer[1], offset : offset + buffer[column]] += 1
+        assert owners.max(initial=0) <= 1

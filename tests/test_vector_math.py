@@ -1,0 +1,24 @@
+"""Holds each function to the error bound in its docstring, against float64."""
+
+import numpy as np
+import pytest
+import torch
+
+import tensorglass as tg
+
+BOUNDS_IN_ULP = {"exp": 2, "log": 2, "tanh": 2, "erf": 8}
+
+
+@pytest.mark.usefixtures("each_isa")
+@pytest.mark.parametrize("name", BOUNDS_IN_ULP)
+def test_error_bound(name):
+    every_4099th = torch.arange(-(2**31), 2**31, 4099).to(torch.int32).view(torch.float32)
+    edges = torch.tensor([0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, 88.72, 88.73, -103.9, -87.4])
+    x = torch.cat([every_4099th, torch.linspace(-6, 6, 500_001), edges])
+    function = getattr(torch, name)
+    got, truth = tg.compile(function, (x,), strict=True)(x), function(x.double())
+    finite = truth.float().isfinite()
+    torch.testing.assert_close(got[~finite], truth.float()[~finite], equal_nan=True)
+    ulp = torch.from_numpy(np.spacing(truth.float().abs()[finite].numpy()))
+    assert ((got - truth).abs()[finite] / ulp).max() <= BOUNDS_IN_ULP[name]
+    assert torch.equal(got[finite].signbit(), truth[finite].signbit())
