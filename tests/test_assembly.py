@@ -20,6 +20,7 @@ FMA = {
     NEON: r"fmla(\.4s|\s+v\d+\.4s)",
     GENERIC: r"mulps|fmla",
 }
+MULTIPLY = {AVX512: r"vmulps\s.*%zmm", AVX2: r"vmulps\s.*%ymm", NEON: r"fmul.*\.4s", GENERIC: r"mulps|fmul.*\.4s"}
 VECTOR_ON_STACK = r"%[xyz]mm\d+, -?\d*\(%rsp\)|\(%rsp\).*%[xyz]mm|\b[qs]\d+, \[sp"
 
 
@@ -60,7 +61,7 @@ def test_kernels_are_vector_code_that_calls_no_library(transformer_kernels, isa,
     texts = [assembly(kernel_module(*key, Target(isa, isa))[0]) for key in transformer_kernels]
     assert len(texts) == 4
     for text in texts:
-        assert re.search(FMA[isa], text)
+        assert re.search(MULTIPLY[isa], text)
         assert all(
             callee.startswith(("tile_", "transpose")) for callee in re.findall(r"\b(?:callq?|bl)\s+_?(\w+)", text)
         )

@@ -32,7 +32,8 @@ def calls(monkeypatch):
 def test_the_entry_point_needs_no_import():
     code = """
         import sys, torch
-        print(torch.compile(lambda x: x.relu() + 1, backend="tensorglass")(-torch.ones(2)), "tensorglass" in sys.modules)
+        compiled = torch.compile(lambda x: x.relu() + 1, backend="tensorglass")
+        print(compiled(-torch.ones(2)), "tensorglass" in sys.modules)
     """
     assert run_python(code) == "tensor([1., 1.]) True\n"
 

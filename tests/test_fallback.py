@@ -39,6 +39,14 @@ def test_strict_raises_and_names_the_operator():
         tg.compile(Block(), (torch.randn(3),), strict=True)
 
 
+def test_the_line_is_the_innermost_of_the_users_functions():
+    def helper(x):
+        return twice(x)
+
+    (fallback,) = tg.compile(lambda x: helper(x + 1), (torch.randn(3),)).report.fallbacks
+    assert (fallback.file, fallback.line) == (__file__, helper.__code__.co_firstlineno + 1)
+
+
 def test_native_steps_gather_into_few_clusters_without_a_cycle():
     def model(x):
         total = x

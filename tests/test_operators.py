@@ -1,6 +1,6 @@
 """PyTorch's semantics at the edges: special values, integers, types and strides."""
 
-from math import inf, nan
+from math import nan
 
 import pytest
 import torch

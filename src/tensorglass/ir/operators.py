@@ -267,8 +267,9 @@ class PackedMatMul(Operator):
 
 @dataclass(frozen=True)
 class Attention(Operator):
-    """`softmax(scale * q @ k.T + mask) @ v` over `[batch, head, position, feature]`, as `[batch, query, head, feature]`.
+    """`softmax(scale * q @ k.T + mask) @ v` over `[batch, head, position, feature]`.
 
+    The result is `[batch, query, head, feature]`, which the next projection reads as it lies.
     The optional mask is added to the scores and is `[batch, head, key, query]`. Grouped heads are a view of `k` and
     `v`. With `causal`, query `i` sees keys up to `i`. A query that sees no key gets zeros.
     """

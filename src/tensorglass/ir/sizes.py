@@ -173,7 +173,10 @@ def calls_in(size: Size) -> Iterator[Call]:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return functools.reduce(lambda a, b: a * b, sizes, 1)
+    result: Size = 1
+    for size in sizes:
+        result *= size
+    return result
 
 
 def ceil_divide(size: Size, divisor: Size) -> Size:
@@ -313,6 +316,8 @@ def evaluate(size: Size, values: Mapping[Any, int]) -> int:
 
 def typical(size: Size) -> int:
     """The value at the symbols' hints."""
+    if isinstance(size, int):
+        return size
     return evaluate(size, {v: v.hint for v in variables(size) if isinstance(v, Symbol)})
 
 

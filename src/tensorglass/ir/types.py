@@ -41,7 +41,8 @@ class DType(enum.Enum):
         if self is DType.BF16:
             import ml_dtypes  # Few models need it, and its import is not free.
 
-            return np.dtype(ml_dtypes.bfloat16)
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
         return np.dtype(self.label)
 
     @property

@@ -54,7 +54,8 @@ class Nest:
         if self.form is Form.SEQUENCE:
             return self.kind(*items.values()) if hasattr(self.kind, "_fields") else self.kind(items.values())
         if self.form is Form.MAPPING:
-            result = self.kind() if not dataclasses.is_dataclass(self.kind) else self.kind(**items)
+            # Hugging Face's outputs are dicts and dataclasses at once.
+            result = self.kind(**items) if hasattr(self.kind, "__dataclass_fields__") else self.kind()
             for key, item in items.items():
                 result[key] = item
             return result

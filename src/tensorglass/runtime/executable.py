@@ -55,7 +55,7 @@ class Executable:
             frame.adopt(layout)
         if self.team.size < layout.team_size:
             self.team.grow(layout.team_size)
-        frame.words[_WEIGHTS : _TENSORS + len(addresses)] = (weights, state, *addresses)
+        frame.words[_WEIGHTS : _TENSORS + len(addresses)] = [weights, state, *addresses]
         return frame
 
     def run(self, frame: Frame, first: int, end: int) -> int:

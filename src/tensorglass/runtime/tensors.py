@@ -1,6 +1,5 @@
 """The caller's tensors. The runtime reads and writes them where they lie, through their library's adapter."""
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
@@ -63,7 +62,8 @@ class NumpyTensors:
         return np.require(x, dtype.numpy, ["C", "A", "E"])
 
     def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
-        return functools.partial(np.ndarray, shape, dtype.numpy, strides=tuple(s * dtype.size for s in strides))
+        kind, steps = dtype.numpy, tuple(stride * dtype.size for stride in strides)
+        return lambda: np.ndarray(shape, kind, strides=steps)
 
     def may_overlap(self, x: Any, y: Any) -> bool:
         return bool(np.may_share_memory(x, y))

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from functorch.compile import make_boxed_func
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 
 from tensorglass.frontends.pytorch.importer import Roles
 from tensorglass.frontends.pytorch.sources import plain_path
@@ -55,7 +55,8 @@ def _roles(module: fx.GraphModule, originals: list[tuple[fx.Node, Any]]) -> Role
         if node not in updates and _is_weight(original, example, node.meta.get("val")):
             weights[node] = example
     arguments = [node for node in placeholders if node not in weights]
-    return Roles(names, arguments, weights, {}, updates, list(module.graph.output_node().args[0]))
+    outputs: Any = module.graph.output_node().args[0]
+    return Roles(names, arguments, weights, {}, updates, list(outputs))
 
 
 def _path_of(node: fx.Node) -> str:

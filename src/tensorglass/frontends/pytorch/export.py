@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from tensorglass.errors import CaptureError, InputError
 from tensorglass.frontends.pytorch.importer import Roles
-from tensorglass.frontends.pytorch.sources import operator_name, tagging_outputs, users_line
+from tensorglass.frontends.pytorch.sources import annotating, operator_name, users_line
 from tensorglass.frontends.pytorch.tensors import from_numpy
 from tensorglass.program.nests import Nest, Parameters
 
@@ -64,7 +64,7 @@ def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
         with (
             torch.inference_mode(False),
             torch.no_grad(),
-            tagging_outputs(module, _tensors_in),
+            annotating(module, _tensors_in),
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore", FutureWarning)
@@ -143,7 +143,8 @@ def _explain(error: Exception) -> CaptureError:
     cause = "\n".join(str(error).strip().split("\n\n")[0].splitlines()[:8])
     return CaptureError(
         f"The model can't be traced as one graph, at {file}:{line}.\n{type(error).__name__}: {cause}\n"
-        "If it runs in PyTorch on this example, use torch.compile(model, backend='tensorglass'), which handles graph breaks."
+        "If it runs in PyTorch on this example, use torch.compile(model, backend='tensorglass'), "
+        "which handles graph breaks."
     )
 
 
@@ -159,6 +160,11 @@ def _is_functional(program: ExportedProgram) -> bool:
     return True
 
 
+def _user_inputs(program: ExportedProgram) -> list[fx.Node]:
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    return [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
+
+
 def _describe(traced: ExportedProgram, result: Nest | None, positional: Sequence[str] | None) -> Capture:
     program = traced
     if not _is_functional(traced):  # This traces again, so only models that need it pay for it.
@@ -168,10 +174,12 @@ def _describe(traced: ExportedProgram, result: Nest | None, positional: Sequence
                 program = traced.run_decompositions({})
         except Exception as error:
             raise _explain(error) from error
+        for before, after in zip(_user_inputs(traced), _user_inputs(program), strict=True):
+            after.meta["custom"] = before.meta.get("custom", {})  # A module may return an input as it is.
     placeholders = dict(
         zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     )
-    given = [node for node, spec in placeholders.items() if spec.kind is InputKind.USER_INPUT]
+    given = _user_inputs(program)
     args, kwargs = pytree.tree_unflatten(
         [n if _is_traced(n.meta["val"]) else n.meta["val"] for n in given], program.call_spec.in_spec
     )

@@ -131,7 +131,7 @@ class _Importer:
                     f"The model changes '{self.roles.names[target]}' in place, and no kernel can hold that tensor."
                 )
             updates[leaf] = g.broadcast(g.cast(self.values[value], leaf.dtype), leaf.shape)
-        named = ((name, self.values.get(node)) for name, node in module_outputs(nodes).items())
+        named = ((name, self.values[node]) for name, node in module_outputs(nodes).items() if node in self.values)
         graph = Graph(
             g.nodes,
             [node for node in g.nodes if isinstance(node.op, Input)],

@@ -1,7 +1,9 @@
 """Where each traced operator came from: its module, the user's line, and which module's output it is."""
 
 import functools
+import itertools
 import re
+import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -41,6 +43,12 @@ def users_line(trace: str) -> tuple[str, int]:
     return (outside or frames or [("", 0)])[-1]
 
 
+def _users_frame(stack: traceback.StackSummary) -> traceback.StackSummary:
+    inside = list(itertools.dropwhile(lambda frame: frame.name != "forward", stack))
+    users = [frame for frame in inside if not frame.filename.startswith((_TORCH, _OURS))]
+    return traceback.StackSummary.from_list((users or [frame for frame in inside if frame.name == "forward"])[-1:])
+
+
 def _module_calls(node: fx.Node) -> dict[str, str]:
     """The calls that were open when `node` ran, outermost first, as {key of the call: module path}."""
     return {key: plain_path(path) for key, (path, _) in (node.meta.get("nn_module_stack") or {}).items()}
@@ -59,9 +67,14 @@ def _numbered(path: str, call: int, output: int) -> str:
 
 
 @contextmanager
-def tagging_outputs(model: torch.nn.Module, tensors_in: Any) -> Iterator[None]:
-    """While `model` is traced, mark the nodes that its modules return. This sees modules that compute nothing, too."""
+def annotating(model: torch.nn.Module, tensors_in: Any) -> Iterator[None]:
+    """While `model` is traced, record the user's line of each node, and mark the nodes that modules return."""
     calls: Counter[str] = Counter()
+
+    def start(module: torch.nn.Module, args: Any) -> None:
+        if (mode := get_proxy_mode()) is not None:
+            # Export would keep only the frames named `forward`, and lose the line in a function or a helper.
+            vars(mode.tracer)["_filter_traceback_frames"] = _users_frame
 
     def tag(path: str, module: torch.nn.Module, args: Any, output: Any) -> None:
         if (mode := get_proxy_mode()) is None:
@@ -75,6 +88,7 @@ def tagging_outputs(model: torch.nn.Module, tensors_in: Any) -> Iterator[None]:
 
     modules = [(path, m) for path, m in model.named_modules() if path and not isinstance(m, torch.jit.ScriptModule)]
     hooks = [module.register_forward_hook(functools.partial(tag, path)) for path, module in modules]
+    hooks.append(model.register_forward_pre_hook(start))
     try:
         yield
     finally:

@@ -21,7 +21,7 @@ _INTEGERS = {torch.uint16, torch.uint32, torch.uint64, *(TORCH_DTYPES[d] for d i
 _STRIDED = torch.strided
 _grad_enabled = torch.is_grad_enabled
 # Inductor's own allocator, which skips the dispatcher and so takes a third of the time of `torch.empty`.
-_empty_strided = torch._C._dynamo.guards._empty_strided_cpu
+_empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 class NeedsGradients(Exception):

@@ -104,7 +104,7 @@ class _Recorder(TorchDispatchMode):
     """Translates each call that a decomposition makes, so that nothing is traced twice."""
 
     def __init__(self, translator: Translator, known: dict[int, tuple[Tensor, Node]]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.translator, self.known, self.given = translator, known, set(known)
 
     def value(self, x: Any) -> Any:

@@ -48,6 +48,7 @@ class TileProduct(Helper):
             with b.loop(unrolled, step=UNROLL) as k:
                 for u in range(UNROLL):
                     step(k + u)
+                    b.keep_order()  # Loading the next step's operands early would spill the sums.
                     for _ in range(u, self.prefetches, UNROLL):
                         b.pointer(wanted.value, DType.U8).prefetch()
                         wanted.value += ahead_step

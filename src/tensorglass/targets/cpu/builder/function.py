@@ -169,6 +169,10 @@ class Builder(Arithmetic):
             self.module.helpers[callee] = None
         return Value(self, self.call_raw(callee if isinstance(callee, str) else callee.symbol, _WORD, raws), DType.I64)
 
+    def keep_order(self) -> None:
+        """Stop LLVM from moving loads up past this point. It emits nothing."""
+        self.ir.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
     def pause(self) -> None:
         """Tell the processor that this is a spin loop."""
         if self.target.architecture == "x86_64":
