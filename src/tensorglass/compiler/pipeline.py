@@ -11,9 +11,13 @@ from tensorglass.ir.operators import HostCall, State
 from tensorglass.ir.verifier import verify
 from tensorglass.passes.cleanup import drop_dead_nodes, merge_common_subexpressions
 from tensorglass.passes.clusters import cluster_native_nodes
+from tensorglass.passes.concatenations import split_long_concatenations
 from tensorglass.passes.constants import fold_constants
+from tensorglass.passes.convolutions import simplify_convolutions
+from tensorglass.passes.layouts import choose_layouts
 from tensorglass.passes.normalizations import expand_normalizations
-from tensorglass.passes.projections import merge_projections, pack_weights
+from tensorglass.passes.packing import pack_weights
+from tensorglass.passes.projections import merge_projections
 from tensorglass.passes.simplify import simplify
 from tensorglass.program.program import Compiled
 from tensorglass.schedule.scheduler import schedule
@@ -30,6 +34,9 @@ def passes(target: Target) -> tuple[Pass, ...]:
     return (
         drop_dead_nodes,
         simplify,
+        choose_layouts,
+        split_long_concatenations,
+        simplify_convolutions,  # Follows the layouts, which bring padding next to its convolution.
         merge_common_subexpressions,  # Lets the projections of one tensor be recognised as siblings.
         drop_dead_nodes,
         merge_projections,

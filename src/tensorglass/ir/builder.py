@@ -6,7 +6,7 @@ from tensorglass.errors import InvalidGraph
 from tensorglass.ir import pointwise
 from tensorglass.ir.graph import Graph, Node, Source
 from tensorglass.ir.indexing import Index, Shape, identity, reshaped
-from tensorglass.ir.operators import Combine, Concat, Full, Iota, Operator, Reduce, Scatter, View
+from tensorglass.ir.operators import Combine, Concat, Full, Iota, Operator, Reduce, View
 from tensorglass.ir.pointwise import Cast, Elementwise
 from tensorglass.ir.sizes import Size, product, typical
 from tensorglass.ir.types import DType, TensorType
@@ -85,16 +85,7 @@ class GraphBuilder:
 
     def concat(self, pieces: Sequence[Node], axis: int) -> Node:
         pieces = [x for x in pieces if x.shape[axis] != 0] or pieces[:1]
-        if len(pieces) <= MAX_FUSED_PIECES:
-            return self.add(Concat(axis), *pieces) if len(pieces) > 1 else pieces[0]
-        whole = Concat(axis).infer(*(x.type for x in pieces))
-        result = self.full(whole.shape, 0, whole.dtype)
-        start: Size = 0
-        for x in pieces:
-            index = replaced(identity(x.shape), axis, identity(x.shape)[axis] + start)
-            result = self.add(Scatter(index, (), wraps=False), result, x)
-            start += x.shape[axis]
-        return result
+        return self.add(Concat(axis % pieces[0].rank), *pieces) if len(pieces) > 1 else pieces[0]
 
     def pad(self, x: Node, axis: int, before: Size, after: Size, value: float = 0) -> Node:
         head, tail = (self.full(replaced(x.shape, axis, length), value, x.dtype) for length in (before, after))

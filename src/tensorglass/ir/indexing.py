@@ -1,9 +1,10 @@
 """Shapes, and the indices that run over them."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 
-from tensorglass.ir.sizes import Axis, Size, product, substitute
+from tensorglass.ir.sizes import Axis, Size, axes_in, calls_in, product, stride_along, substitute
 
 Shape = tuple[Size, ...]
 Index = tuple[Size, ...]
@@ -55,3 +56,28 @@ def reshaped(index: Index, shape: Shape, other: Shape) -> Index:
             if product(shape[:n]) == product(other[:m]) and product(shape[n:]) == product(other[m:]):
                 return reshaped(index[:n], shape[:n], other[:m]) + reshaped(index[n:], shape[n:], other[m:])
     return unflatten(flatten(index, shape), other)
+
+
+@functools.lru_cache(maxsize=1024)
+def inverted(index: Index, shape: Shape, source: Shape) -> Index | None:
+    """The map back from `source` to `shape`, if `index` only reorders elements, as reshapes and transposes do."""
+    if not all(isinstance(extent, int) for extent in (*shape, *source)) or product(shape) != product(source):
+        return None
+    offset = flatten(index, source)
+    # Cut each axis into digits wherever the map divides it. The offset must then be a number in those digits.
+    digits: list[tuple[int, Size, Axis]] = []
+    for n, position in enumerate(identity(shape)):
+        cuts = {c.right for c in calls_in(offset) if c.function == "div" and c.left == position} | {1, shape[n]}
+        pairs = itertools.pairwise(sorted(cut for cut in cuts if isinstance(cut, int)))
+        own = [(n, low, Axis(f"d{n}_{low}", high // low)) for low, high in pairs]
+        offset = substitute(offset, dict.fromkeys(axes_in(position), sum(low * digit.expr for _, low, digit in own)))
+        digits += own
+    by_stride = {stride_along(offset, digit): (n, low, digit) for n, low, digit in digits}
+    back: list[Size] = [0] * len(shape)
+    flat = flatten(identity(source), source)
+    stride: Size = 1
+    while stride in by_stride:
+        n, low, digit = by_stride.pop(stride)
+        back[n] += flat // stride % digit.extent * low
+        stride *= digit.extent
+    return tuple(back) if stride == product(source) else None

@@ -152,6 +152,10 @@ class Indexed(Operator):
     lookups: tuple[Axis, ...]
     wraps: bool
 
+    @property
+    def positions(self) -> list[Size]:
+        return [lookup.expr for lookup in self.lookups]
+
     def table_index(self, shape: Shape, index: Index, positions: Sequence[Size]) -> Index:
         values: dict[Axis, Size] = {Axis(f"i{n}", extent): index[n] for n, extent in enumerate(shape)}
         values.update(zip(self.lookups, positions, strict=True))

@@ -134,11 +134,12 @@ TRANSCENDENTAL = 20
 
 
 def _maximum(m: Math, x: Number, y: Number) -> Number:
-    return m.where((x > y) | ~m.equal(x, x), x, y)
+    # Written so that, against a constant, it is one instruction.
+    return m.where((x < y) | ~m.equal(y, y), y, x)
 
 
 def _minimum(m: Math, x: Number, y: Number) -> Number:
-    return m.where((x < y) | ~m.equal(x, x), x, y)
+    return m.where((x > y) | ~m.equal(y, y), y, x)
 
 
 def _signs_differ(m: Math, rest: Number, divisor: Number) -> Number:

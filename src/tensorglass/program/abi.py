@@ -3,8 +3,9 @@
     stopped_at = run(call)                  runs steps FIRST..END, or up to a host step, a fault or a cancellation
     kernel(call, arguments, task, thread)   does one of a step's tasks
 
-A step's arguments are a (slot of the call, byte offset) pair for each buffer, one for its scratch space, and then its
-sizes. So code holds no address, and one table serves every call that has the same sizes.
+A step's arguments are a (slot of the call, byte offset) pair for each buffer, one for its scratch space, each
+thread's share of that in bytes, and then its sizes. So code holds no address, and one table serves every call that has
+the same sizes.
 """
 
 from enum import IntEnum

@@ -34,7 +34,7 @@ class Layout:
         for n, offset in zip(program.arena, plan.offsets, strict=True):
             self.offsets[n] = offset
 
-        self._slots = call_slots(program)
+        self._slots, self._buffers = call_slots(program), program.buffers
         rows: list[int] = []
         arguments: list[int] = []
         kinds = set()
@@ -63,7 +63,10 @@ class Layout:
         words = [word for n in step.buffers for word in (self._slots[n], self.offsets[n])]
         if isinstance(step, BranchStep):
             return Kind.BRANCH, step.target, 0, words
-        words += [Call.ARENA, 0 if step.scratch is None else self.offsets[step.scratch]]
+        if step.scratch is None:
+            words += [Call.ARENA, 0, 0]
+        else:
+            words += [Call.ARENA, self.offsets[step.scratch], self.evaluate(self._buffers[step.scratch].type.shape[1])]
         words += [self.sizes[symbol] for symbol in step.sizes]
         tasks = self.evaluate(step.tasks)
         shared = self.threads > 1 and 1 < tasks < 1 << TASK_BITS and self.evaluate(step.work) >= MIN_PARALLEL_WORK

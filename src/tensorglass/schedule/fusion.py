@@ -15,15 +15,13 @@ from tensorglass.ir.operators import (
     HostCall,
     Iota,
     Leaf,
-    MatMul,
-    PackedMatMul,
     Reduce,
     Scatter,
     View,
 )
 from tensorglass.ir.pointwise import Cast, Copy, Elementwise
 from tensorglass.ir.sizes import Axis, axes_in, product, typical
-from tensorglass.schedule.operands import WHOLE_OPERATORS, operands_of
+from tensorglass.schedule.operands import PRODUCTS, WHOLE_OPERATORS, operands_of
 from tensorglass.schedule.terms import Guards
 
 # Bounds a kernel's compile time and the depth of the recursion that writes it.
@@ -115,7 +113,7 @@ def _operand_reads(node: Node, read: Read) -> list[tuple[Node, Read]]:
     if isinstance(op, Reduce):
         axis = fold_axis(nest.index, index, node)
         return [(node.inputs[0], Read(nest, (*index, along(axis.text, axis.extent))))]
-    if isinstance(op, MatMul | PackedMatMul):
+    if isinstance(op, PRODUCTS):
         return [(bias, Read(nest, index[-1:])) for bias in node.inputs[2:]]
     return []
 
@@ -147,7 +145,7 @@ def _epilogues(graph: Graph) -> list[list[Node]]:
     claimed: set[Node] = set()
     regions = []
     for matmul in graph.nodes:
-        if not isinstance(matmul.op, MatMul | PackedMatMul):
+        if not isinstance(matmul.op, PRODUCTS):
             continue
         region, length = [matmul], 1
         waiting = sorted(order[user] for user in users[matmul])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tensorglass.ir.operators import Combine
 from tensorglass.ir.sizes import Axis, Size
 from tensorglass.ir.types import DType
-from tensorglass.schedule.terms import Body
+from tensorglass.schedule.terms import Body, Guards
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,23 @@ class MatMulKernel:
     b: Access
     panel_width: int | None
     store: Store
+
+
+@dataclass(frozen=True)
+class ConvolutionKernel(MatMulKernel):
+    """A matmul whose batches are groups, whose rows are `pixels` flattened, and which sums along `taps` as well.
+
+    `a` is written in the pixels and the taps, and counts as zero where `guards` fail. `b` is packed.
+    """
+
+    pixels: tuple[Axis, ...]
+    taps: tuple[Axis, ...]
+    guards: Guards
+
+
+@dataclass(frozen=True)
+class DepthwiseKernel(ConvolutionKernel):
+    """Sums along the taps alone: each column reads `a` at the depth that has its own number."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from tensorglass.ir.convolution import PackedConvolution
 from tensorglass.ir.graph import Node, Source, merged_sources
 from tensorglass.ir.indexing import Index, flatten, identity, unflatten
 from tensorglass.ir.operators import (
@@ -12,19 +13,36 @@ from tensorglass.ir.operators import (
     Gather,
     Indexed,
     Iota,
-    PackedMatMul,
+    MatMul,
     Reduce,
     Scan,
     Scatter,
     View,
 )
 from tensorglass.ir.pointwise import ADD, Elementwise
-from tensorglass.ir.sizes import Axis, Size, typical
+from tensorglass.ir.sizes import Axis, Size, at_least, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.fusion import Fusion, fold_axis
-from tensorglass.schedule.kernels import Access, AttentionKernel, Kernel, MatMulKernel, ScanKernel, Store
+from tensorglass.schedule.kernels import (
+    Access,
+    AttentionKernel,
+    ConvolutionKernel,
+    DepthwiseKernel,
+    Kernel,
+    MatMulKernel,
+    ScanKernel,
+    Store,
+)
 from tensorglass.schedule.loops import loop_kernel
-from tensorglass.schedule.operands import Operand, attention_axes, matmul_axes, operands_of, position, scan_axes
+from tensorglass.schedule.operands import (
+    Operand,
+    attention_axes,
+    matmul_axes,
+    operands_of,
+    position,
+    scan_axes,
+    window_axes,
+)
 from tensorglass.schedule.terms import (
     Apply,
     Body,
@@ -93,10 +111,18 @@ class KernelWriter:
         matmul = self.fusion.matmuls[self.root]
         batch, row, column, depth = matmul_axes(matmul)
         a, b = map(self.access, operands_of(matmul))
-        rows = unflatten(position(batch) * row.extent + position(row), self.root.shape[:-1])
-        store = self.store(self.root, (*rows, position(column)))
-        width = typical(matmul.inputs[1].shape[2]) if isinstance(matmul.op, PackedMatMul) else None
-        return self.launch(MatMulKernel(batch, row, column, depth, a, b, width, store))
+        width = None if isinstance(matmul.op, MatMul) else typical(matmul.inputs[1].shape[2])
+        if not isinstance(op := matmul.op, PackedConvolution):
+            rows = unflatten(position(batch) * row.extent + position(row), self.root.shape[:-1])
+            store = self.store(self.root, (*rows, position(column)))
+            return self.launch(MatMulKernel(batch, row, column, depth, a, b, width, store))
+        channel = position(batch) * column.extent + position(column)
+        store = self.store(self.root, (*unflatten(position(row), self.root.shape[:-1]), channel))
+        pixels, taps, read = window_axes(matmul, op)
+        margins = (m for at, extent in zip(read, matmul.inputs[0].shape, strict=False) for m in (at, extent - 1 - at))
+        guards = tuple(margin for margin in margins if not at_least(margin, 0))
+        kind = DepthwiseKernel if op.depthwise else ConvolutionKernel
+        return self.launch(kind(batch, row, column, depth, a, b, width, store, pixels, taps, guards))
 
     def attention(self, op: Attention) -> Launch:
         batch, head, query, key, feature, value_feature = attention_axes(self.root)

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tensorglass.ir.convolution import PackedConvolution
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, along, flatten, unflatten
 from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Scan, View
 from tensorglass.ir.sizes import Axis, Size, product, stride_along
 
-WHOLE_OPERATORS = (MatMul, PackedMatMul, Attention, Scan)
+# These take an epilogue.
+PRODUCTS = (MatMul, PackedMatMul, PackedConvolution)
+WHOLE_OPERATORS = (*PRODUCTS, Attention, Scan)
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,20 @@ def position(axis: Axis) -> Size:
 def matmul_axes(node: Node) -> tuple[Axis, Axis, Axis, Axis]:
     """Batch, row, column and depth. With one right operand for all, the whole batch is just more rows."""
     a, b = node.inputs[:2]
+    if isinstance(op := node.op, PackedConvolution):
+        rows, depth = product(node.shape[:-1]), a.shape[-1] // op.groups
+        return Axis("batch", op.groups), Axis("row", rows), Axis("column", op.columns), Axis("depth", depth)
     batched = a.rank - 2 if isinstance(node.op, MatMul) and b.rank > 2 else 0
     batch, row = Axis("batch", product(a.shape[:batched])), Axis("row", product(a.shape[batched:-1]))
     return batch, row, Axis("column", node.shape[-1]), Axis("depth", a.shape[-1])
+
+
+def window_axes(node: Node, op: PackedConvolution) -> tuple[tuple[Axis, ...], tuple[Axis, ...], Index]:
+    """The axes of the result's pixels and of the taps, and the pixel of the input at which they meet."""
+    pixels = tuple(Axis(f"pixel{n}", extent) for n, extent in enumerate(node.shape[:-1]))
+    taps = tuple(Axis(f"tap{n}", slide.taps) for n, slide in enumerate(op.slides))
+    moves = zip(op.slides, pixels[1:], taps, strict=True)
+    return pixels, taps, (position(pixels[0]), *(slide.position(position(p), position(t)) for slide, p, t in moves))
 
 
 def attention_axes(node: Node) -> list[Axis]:
@@ -64,6 +78,9 @@ def operands_of(node: Node) -> list[Operand]:
         return _attention_operands(node)
     a, b = node.inputs[:2]
     batch, row, column, depth = matmul_axes(node)
+    if isinstance(node.op, PackedConvolution):
+        index = (*window_axes(node, node.op)[2], position(batch) * depth.extent + position(depth))
+        return [Operand(a, index, [depth], [depth]), Operand(b, (0, 0, 0))]
     if isinstance(node.op, MatMul) and b.rank > 2:
         batches = unflatten(position(batch), b.shape[:-2])
         rows = (*batches, position(row))

@@ -35,11 +35,8 @@ class _Attention:
         self.origin: dict[Axis, Integer] = {kernel.batch: batch, kernel.head: head, kernel.query: self.first_query}
         self.origin |= {kernel.feature: 0, kernel.value_feature: 0}
         self.value_features = frame.size(kernel.value_feature.extent)
-        self.q, self.scores, self.sums = frame.book(
-            kernel.feature.extent * tile.width,
-            BLOCK_KEYS * tile.width,
-            (kernel.value_feature.extent + tile.rows) * tile.width,
-        )
+        self.q, self.scores = frame.book(kernel.feature.extent * tile.width), frame.book(BLOCK_KEYS * tile.width)
+        self.sums = frame.book((kernel.value_feature.extent + tile.rows) * tile.width)
         self.lanes = range(0, tile.width, b.lanes)
         self.peaks = [b.variable(b.constant(-math.inf, F32, b.lanes)) for _ in self.lanes]
         self.totals = [b.variable(b.constant(0, F32, b.lanes)) for _ in self.lanes]

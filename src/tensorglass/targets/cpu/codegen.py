@@ -2,20 +2,33 @@
 
 import functools
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from tensorglass.ir.sizes import Size, Symbol
 from tensorglass.ir.types import DType
 from tensorglass.program.program import Code
-from tensorglass.schedule.kernels import AttentionKernel, Kernel, LoopKernel, MatMulKernel
+from tensorglass.schedule import kernels
+from tensorglass.schedule.kernels import Kernel
 from tensorglass.targets.cpu.attention import emit_attention
 from tensorglass.targets.cpu.builder import Helper, Module
 from tensorglass.targets.cpu.builder.machine import object_file
+from tensorglass.targets.cpu.convolution import emit_convolution, emit_depthwise
 from tensorglass.targets.cpu.frame import Frame, Needs
 from tensorglass.targets.cpu.isa import Target
 from tensorglass.targets.cpu.launcher import Launcher
 from tensorglass.targets.cpu.loops import emit_loops, emit_scan
 from tensorglass.targets.cpu.matmul import emit_matmul
+
+_EMITTERS: dict[type, Callable[[Frame, Any], Needs]] = {
+    kernels.LoopKernel: emit_loops,
+    kernels.MatMulKernel: emit_matmul,
+    kernels.ConvolutionKernel: emit_convolution,
+    kernels.DepthwiseKernel: emit_depthwise,
+    kernels.AttentionKernel: emit_attention,
+    kernels.ScanKernel: emit_scan,
+}
 
 
 @dataclass(frozen=True)
@@ -32,14 +45,7 @@ def kernel_module(kernel: Kernel, dtypes: tuple[DType, ...], target: Target) -> 
     module = Module(target)
     with module.function("kernel", 4) as b:
         frame = Frame(b, dtypes)
-        if isinstance(kernel, LoopKernel):
-            needs = emit_loops(frame, kernel)
-        elif isinstance(kernel, MatMulKernel):
-            needs = emit_matmul(frame, kernel)
-        elif isinstance(kernel, AttentionKernel):
-            needs = emit_attention(frame, kernel)
-        else:
-            needs = emit_scan(frame, kernel)
+        needs = _EMITTERS[type(kernel)](frame, kernel)
     kind = type(kernel).__name__.removesuffix("Kernel").lower()
     symbol = f"{kind}_{hashlib.sha256(module.text().encode()).hexdigest()[:16]}"
     module.rename("kernel", symbol)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tensorglass.ir.sizes import Axis, Size, Symbol, calls_in, interpret, interval, stride_along
+from tensorglass.ir.sizes import Axis, Size, Symbol, calls_in, ceil_divide, interpret, interval, stride_along
 from tensorglass.ir.sizes import Variable as SizeVariable
 from tensorglass.ir.types import DType
 from tensorglass.memory.planner import ALIGNMENT
@@ -27,9 +27,11 @@ class Frame:
     """A kernel's view of `abi`'s arguments. It records which symbols and how much scratch space the kernel uses."""
 
     def __init__(self, b: Builder, dtypes: tuple[DType, ...]) -> None:
-        call, arguments, self.task, self._thread = b.parameters
+        call, arguments, self.task, thread = b.parameters
         self.b, self._call, self._arguments = b, b.pointer(call), b.pointer(arguments)
         self.buffers = [self._buffer(n, dtype) for n, dtype in enumerate(dtypes)]
+        # After the scratch space's slot and offset comes each thread's share of it, in bytes.
+        self._scratch = self._buffer(len(dtypes), DType.U8) + thread * self._arguments[2 * len(dtypes) + 2]
         self.symbols: dict[Symbol, Value] = {}
         self.scratch_bytes: Size = 0
 
@@ -37,15 +39,11 @@ class Frame:
         slot, offset = self._arguments[2 * number], self._arguments[2 * number + 1]
         return self.b.pointer(self._call[slot] + offset, dtype)
 
-    def book(self, *counts: Size) -> list[Pointer]:
-        """This thread's scratch space: an aligned array of float32 for each count. A kernel books once."""
-        line = ALIGNMENT // DType.F32.size
-        starts: list[Size] = [0]
-        for count in counts:
-            starts.append(starts[-1] + (count + line - 1) // line * line)
-        self.scratch_bytes = starts[-1] * DType.F32.size
-        mine = self._buffer(len(self.buffers), DType.F32) + self._thread * self.size(starts[-1])
-        return [mine + self.size(start) for start in starts[:-1]]
+    def book(self, count: Size, dtype: DType = DType.F32) -> Pointer:
+        """An aligned array in this thread's scratch space."""
+        start = self.scratch_bytes
+        self.scratch_bytes += ceil_divide(count * dtype.size, ALIGNMENT) * ALIGNMENT
+        return self.b.pointer(self._scratch.address + self.size(start), dtype)
 
     def size(self, size: Size, positions: Positions | None = None) -> Integer:
         if isinstance(size, int):
@@ -71,7 +69,7 @@ class Frame:
         if symbol not in self.symbols:
             with self.b.at_entry():
                 words = self.b.pointer(self.b.parameters[1])
-                self.symbols[symbol] = words[2 * (len(self.buffers) + 1) + len(self.symbols)]
+                self.symbols[symbol] = words[2 * len(self.buffers) + 3 + len(self.symbols)]
         return self.symbols[symbol]
 
     def at(self, access: Access, positions: Positions) -> Pointer:
@@ -84,7 +82,10 @@ class Frame:
 
     def split_task(self, *counts: Size) -> list[Value]:
         """The task's number as an index over `counts`, the last varying fastest."""
-        rest, index = self.task, []
+        return self.split(self.task, *counts)
+
+    def split(self, number: Value, *counts: Size) -> list[Value]:
+        rest, index = number, []
         for count in reversed(counts[1:]):
             index.append(rest % self.size(count))
             rest = rest // self.size(count)

@@ -1,10 +1,10 @@
-"""The two helpers that matmul and attention share: the register tile, and a transpose."""
+"""The helpers that matmul, convolution and attention share: the register tiles, and a transpose."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tensorglass.ir.types import DType
-from tensorglass.targets.cpu.builder import Builder, Helper, Integer, Module, Pointer, Value
+from tensorglass.targets.cpu.builder import Builder, Helper, Integer, Module, Pointer, Value, Variable
 from tensorglass.targets.cpu.isa import Tile
 
 F32 = DType.F32
@@ -18,42 +18,49 @@ class TileProduct(Helper):
 
     `a` is a list of row addresses, so its rows may lie anywhere, and `strided` lets its elements lie apart too.
     Each turn of the loop also asks the cache for `prefetches` lines that a later tile will need.
+
+    If `windowed`, it sums over several such lists, one for each tap of a convolution, while `b` runs on. It then
+    also takes how many lists there are, how far apart, and where in each row to start.
     """
 
     tile: Tile
     strided: bool
     prefetches: int = 0
+    windowed: bool = False
 
     @property
     def symbol(self) -> str:
-        return f"tile_{self.tile.rows}x{self.tile.width}{'_strided' * self.strided}_prefetch{self.prefetches}"
+        variant = "_strided" * self.strided + "_windowed" * self.windowed
+        return f"tile_{self.tile.rows}x{self.tile.width}{variant}_prefetch{self.prefetches}"
 
     def define(self, module: Module) -> None:
-        with module.function(self.symbol, 8) as b:
-            row_list, a_step, b_address, depth, c_address, accumulate, ahead, ahead_step = b.parameters
-            tile = self.tile
-            rows = [b.pointer(b.pointer(row_list)[r], F32) for r in range(tile.rows)]
-            panel, c = b.pointer(b_address, F32), b.pointer(c_address, F32)
-            sums = [[b.variable(b.constant(0, F32, b.lanes)) for _ in range(tile.vectors)] for _ in rows]
+        with module.function(self.symbol, 11 if self.windowed else 8) as b:
+            lists, a_step, b_address, depth, c_address, accumulate, ahead, ahead_step = b.parameters[:8]
+            window: Sequence[Integer] = b.parameters[8:] or (1, 0, 0)
+            taps, list_step, start = window
+            tile, c, wanted = self.tile, b.pointer(c_address, F32), b.variable(ahead)
+            sums = _zeroed_sums(b, tile)
+            with b.loop(taps) as tap:
+                rows = [b.pointer(b.pointer(lists)[tap * list_step + r], F32) + start for r in range(tile.rows)]
+                panel = b.pointer(b_address, F32) + tap * depth * tile.width
 
-            def step(k: Value) -> None:
-                right = [panel.load(k * tile.width + v * b.lanes) for v in range(tile.vectors)]
-                for row, totals in zip(rows, sums, strict=True):
-                    left = b.spread(row[k * a_step if self.strided else k])
-                    for total, vector in zip(totals, right, strict=True):
-                        total.value = b.fma(left, vector, total.value)
+                def step(k: Value) -> None:
+                    right = [panel.load(k * tile.width + v * b.lanes) for v in range(tile.vectors)]
+                    for row, totals in zip(rows, sums, strict=True):
+                        left = b.spread(row[k * a_step if self.strided else k])
+                        for total, vector in zip(totals, right, strict=True):
+                            total.value = b.fma(left, vector, total.value)
 
-            wanted = b.variable(ahead)
-            unrolled = depth & -UNROLL
-            with b.loop(unrolled, step=UNROLL) as k:
-                for u in range(UNROLL):
-                    step(k + u)
-                    b.keep_order()  # Loading the next step's operands early would spill the sums.
-                    for _ in range(u, self.prefetches, UNROLL):
-                        b.pointer(wanted.value, DType.U8).prefetch()
-                        wanted.value += ahead_step
-            with b.loop(depth, unrolled) as k:
-                step(k)
+                unrolled = depth & -UNROLL
+                with b.loop(unrolled, step=UNROLL) as k:
+                    for u in range(UNROLL):
+                        step(k + u)
+                        b.keep_order()  # Loading the next step's operands early would spill the sums.
+                        for _ in range(u, self.prefetches, UNROLL):
+                            b.pointer(wanted.value, DType.U8).prefetch()
+                            wanted.value += ahead_step
+                with b.loop(depth, unrolled) as k:
+                    step(k)
 
             flat = [total for totals in sums for total in totals]
             with b.when(accumulate > 0):
@@ -61,6 +68,40 @@ class TileProduct(Helper):
                     total.value += c.load(n * b.lanes)
             for n, total in enumerate(flat):
                 c.store(n * b.lanes, total.value)
+
+
+@dataclass(frozen=True)
+class DepthwiseTile(Helper):
+    """`(lists, list_step, taps, start, columns, b, c)`: `c[r, n]` is the sum of `a[tap][r][start + n] * b[tap, n]`.
+
+    The lists are as for `TileProduct`. If `ragged`, only `columns` of each row are read.
+    """
+
+    tile: Tile
+    ragged: bool
+
+    @property
+    def symbol(self) -> str:
+        return f"tile_{self.tile.rows}x{self.tile.width}_depthwise{'_ragged' * self.ragged}"
+
+    def define(self, module: Module) -> None:
+        with module.function(self.symbol, 7) as b:
+            lists, list_step, taps, start, columns, b_address, c_address = b.parameters
+            tile, panel, c = self.tile, b.pointer(b_address, F32), b.pointer(c_address, F32)
+            masks = {at: b.first_lanes(columns - at) if self.ragged else None for at in range(0, tile.width, b.lanes)}
+            sums = _zeroed_sums(b, tile)
+            with b.loop(taps) as tap:
+                right = [panel.load(tap * tile.width + at) for at in masks]
+                for r, totals in enumerate(sums):
+                    row = b.pointer(b.pointer(lists)[tap * list_step + r], F32) + start
+                    for total, vector, (at, mask) in zip(totals, right, masks.items(), strict=True):
+                        total.value = b.fma(row.load(at, mask), vector, total.value)
+            for n, total in enumerate(total for totals in sums for total in totals):
+                c.store(n * b.lanes, total.value)
+
+
+def _zeroed_sums(b: Builder, tile: Tile) -> list[list[Variable]]:
+    return [[b.variable(b.constant(0, F32, b.lanes)) for _ in range(tile.vectors)] for _ in range(tile.rows)]
 
 
 def row_addresses(b: Builder, rows: int, first: Value, end: Integer, address: Callable[[Value], Pointer]) -> Pointer:

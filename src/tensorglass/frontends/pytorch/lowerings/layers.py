@@ -1,22 +1,20 @@
-"""Matrix products, attention, softmax and the norms."""
+"""Matrix products and attention."""
 
 import math
 from typing import Any
 
-import numpy as np
-
-from tensorglass.frontends.pytorch.lowerings.registry import Lowering, at_least_1d, lowers
+from tensorglass.frontends.pytorch.lowerings.registry import Lowering, lowers
 from tensorglass.frontends.pytorch.symbols import Unsupported
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import broadcast_shapes, replaced
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import identity
-from tensorglass.ir.operators import Attention, LayerNorm, MatMul, Operator, RmsNorm, Softmax
+from tensorglass.ir.operators import Attention, MatMul
 from tensorglass.ir.sizes import Size, product
 from tensorglass.ir.types import DType
 
 
-def _product(g: Lowering, a: Node, b: Node, *bias: Node) -> Node:
+def multiply_matrices(g: Lowering, a: Node, b: Node, *bias: Node) -> Node:
     """As `MatMul`, in the result's arithmetic."""
     a, b, *added = map(g.operand, (a, b, *bias))
     if a.dtype is DType.F32 and a.shape[-1] != 0:
@@ -36,7 +34,7 @@ def matmul(g: Lowering, a: Node, b: Node) -> Node:
         a = g.reshape(a, (1, *a.shape)) if a.rank == 1 else a
         batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
         a, b = (g.broadcast(g.operand(x), batch + x.shape[-2:]) for x in (a, b))
-    return g.reshape(_product(g, a, b), g.result.shape)
+    return g.reshape(multiply_matrices(g, a, b), g.result.shape)
 
 
 @lowers("linear")
@@ -48,7 +46,7 @@ def linear(g: Lowering, x: Node, weight: Node, bias: Node | None) -> Node:
 @lowers("addmm baddbmm addmv")
 def add_product(g: Lowering, bias: Node, a: Node, b: Node, beta: Any = 1, alpha: Any = 1) -> Node:
     if beta == alpha == 1 and b.rank == 2 and bias.shape == b.shape[-1:]:
-        return _product(g, a, b, bias)
+        return multiply_matrices(g, a, b, bias)
     result = g.apply(pw.MULTIPLY, matmul(g, a, b), g.factor(alpha))
     # With a beta of zero the bias is ignored, even its NaNs.
     return result if beta == 0 else g.apply(pw.ADD, result, g.apply(pw.MULTIPLY, g.operand(bias), g.factor(beta)))
@@ -94,38 +92,3 @@ def flash_attention(
     g: Lowering, q: Node, k: Node, v: Node, dropout: float, causal: bool, mask: Node | None, scale: Any
 ) -> list[Node | None]:
     return [attention(g, q, k, v, mask, dropout, causal, scale), None]
-
-
-@lowers("softmax.int _softmax")
-def softmax(g: Lowering, x: Node, dim: int, *_: Any) -> Node:
-    x = at_least_1d(g, g.operand(x))
-    if dim % x.rank == x.rank - 1:
-        return g.reshape(g.add(Softmax(), x), g.result.shape)
-    # Moving the axis to the end would put the lanes across memory. Spelled out, they stay on the last axis.
-    powers = g.apply(pw.EXP, g.apply(pw.SUBTRACT, x, g.reduce("max", x, [dim % x.rank])))
-    return g.apply(pw.DIVIDE, powers, g.reduce("sum", powers, [dim % x.rank]))
-
-
-def _normalized(g: Lowering, op: Operator, x: Node, axes: int, gain: Node | None, bias: Node | None = None) -> Node:
-    rows = g.reshape(g.operand(x), (*x.shape[:-axes], product(x.shape[-axes:])))
-    result = g.reshape(g.add(op, rows), x.shape)
-    result = result if gain is None else g.apply(pw.MULTIPLY, result, g.cast(gain, result.dtype))
-    return result if bias is None else g.apply(pw.ADD, result, g.cast(bias, result.dtype))
-
-
-@lowers("layer_norm")
-def layer_norm(
-    g: Lowering, x: Node, shape: list[Size], gain: Node | None, bias: Node | None, eps: float, *_: Any
-) -> Node:
-    return _normalized(g, LayerNorm(eps), x, len(shape), gain, bias)
-
-
-@lowers("native_layer_norm")
-def layer_norm_with_statistics(g: Lowering, *arguments: Any) -> list[Node | None]:
-    return [layer_norm(g, *arguments), None, None]
-
-
-@lowers("rms_norm")
-def rms_norm(g: Lowering, x: Node, shape: list[Size], gain: Node | None, eps: float | None) -> Node:
-    eps = float(np.finfo(x.dtype.arithmetic.label).eps) if eps is None else eps
-    return _normalized(g, RmsNorm(eps), x, len(shape), gain)

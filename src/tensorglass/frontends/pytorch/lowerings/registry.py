@@ -9,7 +9,7 @@ from tensorglass.frontends.pytorch.symbols import Unsupported
 from tensorglass.frontends.pytorch.tensors import DTYPES, TORCH_DTYPES
 from tensorglass.ir.builder import GraphBuilder
 from tensorglass.ir.graph import Node
-from tensorglass.ir.sizes import Expr
+from tensorglass.ir.sizes import Expr, Size, at_least
 from tensorglass.ir.types import DType, TensorType
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -37,6 +37,15 @@ class Lowering(GraphBuilder):
     """
 
     results: list[TensorType]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.margins: dict[Size, str] = {}
+
+    def require(self, margin: Size, otherwise: str) -> None:
+        """Refuse the calls whose sizes make `margin` negative. PyTorch would raise, but tracing may not have seen it."""
+        if not at_least(margin, 0):
+            self.margins.setdefault(margin, f"{otherwise}, in {self.sources[0]}")
 
     @property
     def result(self) -> TensorType:
