@@ -1,5 +1,6 @@
 """Tensorglass: a glass-box inference compiler and runtime."""
 
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from tensorglass.errors import (
     IndexOutOfRange,
     InputError,
     OptionError,
+    OutOfMemory,
     TensorglassError,
     TensorglassWarning,
     UnsupportedOperator,
@@ -26,11 +28,13 @@ __all__ = [
     "IndexOutOfRange",
     "InputError",
     "OptionError",
+    "OutOfMemory",
     "TensorglassError",
     "TensorglassWarning",
     "UnsupportedOperator",
     "UnsupportedSystem",
     "compile",
+    "refresh_weights",
 ]
 
 
@@ -61,6 +65,15 @@ def compile(
     parsed = Options.parse(named | options)
     engine: Engine = _engine_module().compile_model(model, args, kwargs, dynamic_shapes, parsed)
     return engine
+
+
+def refresh_weights() -> None:
+    """Make every `torch.compile`d model read its weights again on its next call.
+
+    Only a write that moves no version counter and changes a small part of a weight needs this.
+    """
+    if (following := sys.modules.get("tensorglass.api.live_weights")) is not None:
+        following.refresh_weights()
 
 
 def _engine_module() -> Any:

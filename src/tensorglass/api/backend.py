@@ -13,9 +13,12 @@ from tensorglass.api.live_weights import LiveWeights
 from tensorglass.compiler.options import Options
 from tensorglass.errors import OptionError, TensorglassWarning, UnsupportedOperator
 from tensorglass.frontends.pytorch.dynamo import functionalize
-from tensorglass.frontends.pytorch.importer import Policy, Roles, import_graph
+from tensorglass.frontends.pytorch.importer import import_graph
+from tensorglass.frontends.pytorch.policy import Policy
+from tensorglass.frontends.pytorch.roles import Roles
+from tensorglass.frontends.pytorch.sources import users_stack_level
 from tensorglass.frontends.pytorch.tensors import TORCH
-from tensorglass.runtime.runner import OverlappingArguments
+from tensorglass.runtime.runner import NeedsHost
 from tensorglass.targets.cpu.isa import select_target
 
 logger = logging.getLogger("tensorglass")
@@ -39,15 +42,15 @@ def backend(
             logger.info("Compiled a graph for torch.compile.\n%s", compilation.report(compilation.threads))
         return CompiledGraph(functional, roles, compilation)
 
-    compiled = functionalize(module, examples, compile_functional, on_gradients=_warn_of_gradients)
+    compiled = functionalize(module, examples, policy, compile_functional, on_gradients=_warn_of_gradients)
 
     def run(*args: Any) -> Any:
         try:
             return compiled(*args)
-        except OverlappingArguments as reason:
+        except NeedsHost as reason:
             if parsed.strict:
                 raise UnsupportedOperator(f"PyTorch would have to run this call, since {reason}.") from None
-            warnings.warn(f"This call runs in PyTorch, since {reason}.", TensorglassWarning, stacklevel=2)
+            warnings.warn(f"This call runs in PyTorch, since {reason}.", TensorglassWarning, users_stack_level())
             return module(*args)
 
     return run
@@ -66,7 +69,7 @@ def _warn_of_gradients() -> None:
             "This call needs gradients, so PyTorch runs it. Call the model under torch.no_grad() or "
             "torch.inference_mode() to run Tensorglass's code.",
             TensorglassWarning,
-            stacklevel=2,
+            stacklevel=users_stack_level(),
         )
 
 

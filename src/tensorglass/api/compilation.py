@@ -9,7 +9,6 @@ from tensorglass.compiler.pipeline import compile_graph
 from tensorglass.compiler.report import Report, fallbacks_of, kernels_of
 from tensorglass.frontends.pytorch.importer import Imported
 from tensorglass.frontends.pytorch.tensors import TORCH
-from tensorglass.ir.sizes import Symbol, variables
 from tensorglass.program.abi import MAX_THREADS
 from tensorglass.runtime.executable import prepare_weights
 from tensorglass.runtime.runner import Runner
@@ -40,8 +39,7 @@ class Compilation:
         return prepare_weights(self.compiled, [source.data_ptr() for source in sources], self.threads)
 
     def report(self, threads: int) -> Report:
-        program, arguments = self.compiled.main, self.runner.signature.arguments
-        sizes = [size for x in arguments for size in (x.type.shape if x.type else [x.size or 0])]
-        layout = self.runner.executable.layout({s: s.hint for s in variables(*sizes) if isinstance(s, Symbol)}, threads)
+        program = self.compiled.main
+        layout = self.runner.executable.layout(self.runner.signature.example_sizes(), threads)
         memory = layout.arena_bytes, layout.lower_bound_bytes, self.compiled.weight_bytes
         return Report(str(self.target), threads, kernels_of(program), fallbacks_of(program), *memory)

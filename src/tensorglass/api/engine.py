@@ -1,23 +1,25 @@
 """`tg.compile` and the engine that it returns."""
 
-import threading
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from tensorglass.api.compilation import Compilation
 from tensorglass.compiler.options import Options, check_threads
 from tensorglass.compiler.report import Report
 from tensorglass.errors import TensorglassWarning, UnsupportedOperator
 from tensorglass.frontends.pytorch.export import Capture, capture
-from tensorglass.frontends.pytorch.importer import Policy, import_graph
+from tensorglass.frontends.pytorch.importer import import_graph
+from tensorglass.frontends.pytorch.policy import Policy
 from tensorglass.frontends.pytorch.tensors import TORCH, NeedsGradients, from_numpy, to_numpy
 from tensorglass.program.nests import Form
 from tensorglass.program.program import Storage
-from tensorglass.runtime.runner import OverlappingArguments
+from tensorglass.runtime.runner import NeedsHost
 from tensorglass.runtime.tensors import NumpyTensors, Tensors, read_view
+from tensorglass.system.locks import Lock
 from tensorglass.system.pages import Pages
 from tensorglass.targets.cpu.isa import select_target
 
@@ -45,7 +47,7 @@ class Engine:
                 self._state[buffer.name][...] = initial
         # Calls that update the same state take turns.
         self._run = self._run_in_turn if self._state else self._runner.__call__
-        self._turn = threading.Lock()
+        self._turn = Lock()
         self._warned: set[type] = set()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -54,7 +56,7 @@ class Engine:
         tensors: Tensors = _NUMPY if arguments and isinstance(arguments[0], _ARRAYS) else TORCH
         try:
             outputs = self._run(tensors, arguments, self._weights.address, self._state_block.address, self._threads)
-        except (NeedsGradients, OverlappingArguments) as reason:
+        except (NeedsGradients, NeedsHost) as reason:
             outputs = self._run_in_pytorch(arguments, reason)
         if tensors is _NUMPY:
             outputs = [to_numpy(x) if hasattr(x, "detach") else x for x in outputs]
@@ -87,11 +89,14 @@ class Engine:
         raise TypeError("An engine holds machine code and can't be pickled or copied. Compile one in each process.")
 
     def _run_in_turn(self, *arguments: Any) -> list[Any]:
-        with self._turn:
+        with self._turn.held:
             return self._runner(*arguments)
 
     def _run_in_pytorch(self, arguments: Any, reason: Exception) -> list[Any]:
         gradients = isinstance(reason, NeedsGradients)
+        if gradients:
+            with torch.no_grad():
+                self._runner.check(TORCH, arguments, self._threads)
         if self._compilation.options.strict and not gradients:
             raise UnsupportedOperator(f"PyTorch would have to run this call, since {reason}. Pass a copy.") from None
         if type(reason) not in self._warned:
@@ -106,7 +111,7 @@ class Engine:
             buffer = program.buffers[at.buffer]
             weights[name] = read_view(self._weights.bytes[buffer.offset :], buffer.type, at.view, {})
         tensors = {name: from_numpy(array) for name, array in weights.items()} | self._compilation.foreign
-        with self._turn:
+        with self._turn.held:
             return self._replay([from_numpy(x) if isinstance(x, np.ndarray) else x for x in arguments], tensors)
 
 

@@ -2,14 +2,16 @@
 
 import itertools
 import operator
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from tensorglass.system.locks import Lock
 from tensorglass.system.pages import Pages
 
 # A write through `.data` moves no version counter, so this many words of each weight are compared on each call.
@@ -56,13 +58,18 @@ class LiveWeights:
     def __init__(self, prepare: Callable[[Sequence[Tensor]], Pages], fingerprint: Callable[[int, int], int]) -> None:
         self._prepare, self._fingerprint = prepare, fingerprint
         self._snapshots: dict[tuple[int, ...], _Snapshot] = {}
-        self._preparing = threading.Lock()
+        self._preparing = Lock()
+        _followers.add(self)
+
+    def forget(self) -> None:
+        with self._preparing.held:
+            self._snapshots.clear()
 
     def block_for(self, tensors: Sequence[Tensor]) -> Pages:
         key, snapshots = tuple(map(id, tensors)), self._snapshots
         snapshot = snapshots.get(key)
         if snapshot is None or not snapshot.is_current(tensors):
-            with self._preparing:
+            with self._preparing.held:
                 snapshot = snapshots.get(key)
                 if snapshot is None or not snapshot.is_current(tensors):
                     snapshots.pop(key, None)
@@ -70,3 +77,21 @@ class LiveWeights:
                     snapshot.block = self._prepare(tensors)
                     snapshots[key] = snapshot
         return snapshot.block
+
+
+_followers: weakref.WeakSet[LiveWeights] = weakref.WeakSet()
+
+
+def refresh_weights() -> None:
+    for follower in list(_followers):
+        follower.forget()
+
+
+def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Fused optimizers, unlike the others, move no version counter."""
+    for group in optimizer.param_groups:
+        if group.get("fused"):
+            torch.autograd.graph.increment_version([x for x in group["params"] if x.grad is not None])
+
+
+register_optimizer_step_post_hook(_after_optimizer_step)

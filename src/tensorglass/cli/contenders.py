@@ -1,12 +1,15 @@
 """The ways to run a model. Each lives in a process of its own, so that no one's thread pool slows another's."""
 
+import copy
 import importlib.util
+import math
 import os
 import shutil
 import signal
 import statistics
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -89,7 +92,7 @@ def serve(name: str, spec: ModelSpec, threads: int, folder: str, pipe: Connectio
         torch.set_num_threads(threads)
         with torch.no_grad():
             try:
-                expected = tensors_of(model(*inputs))
+                expected = [x.clone() for x in tensors_of(model(*copy.deepcopy(inputs)))]
             except Exception as error:
                 raise ModelError(f"The model fails in PyTorch itself: {first_line(error)}") from None
             facts: dict[str, Any] = {}
@@ -100,7 +103,7 @@ def serve(name: str, spec: ModelSpec, threads: int, folder: str, pipe: Connectio
             actual = tensors_of(result) or [torch.as_tensor(x) for x in result]
             pipe.send(facts | {"error": max(map(_relative_error, actual, expected), default=0.0)})
             while pipe.recv():
-                pipe.send(_take_turn(call))
+                pipe.send(_median_seconds(call))
     except Exception as error:  # A peer that fails is a line in the table, not the end of the race.
         message = str(error) if isinstance(error, TensorglassError) else f"{type(error).__name__}: {first_line(error)}"
         pipe.send({"failed": message})
@@ -113,12 +116,7 @@ def _relative_error(actual: Any, expected: Any) -> float:
     return float(difference and difference / expected.double().nan_to_num(0, 0, 0).norm())
 
 
-def _take_turn(call: Call) -> float:
-    call()
-    times: list[float] = []
-    deadline = time.perf_counter() + TURN_SECONDS
-    while not times or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+def _median_seconds(call: Call) -> float:
+    """Over about one turn, whose length in calls is estimated from a few that warm the caches."""
+    warming = min(timeit.repeat(call, number=1, repeat=2))
+    return statistics.median(timeit.repeat(call, number=1, repeat=math.ceil(TURN_SECONDS / warming)))

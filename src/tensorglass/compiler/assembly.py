@@ -1,5 +1,6 @@
 """Joins a schedule, its kernels' code and a memory plan into a program."""
 
+import itertools
 from collections.abc import Sequence
 
 from tensorglass.compiler import debug
@@ -8,7 +9,18 @@ from tensorglass.ir.operators import Adopt, HostCall, Input, Leaf, State, Weight
 from tensorglass.ir.sizes import typical
 from tensorglass.ir.types import DType, TensorType
 from tensorglass.memory.planner import Lifetime, aligned, plan
-from tensorglass.program.program import THREADS, Buffer, Code, HostStep, KernelStep, Placement, Program, Step, Storage
+from tensorglass.program.program import (
+    THREADS,
+    BranchStep,
+    Buffer,
+    Code,
+    HostStep,
+    KernelStep,
+    Placement,
+    Program,
+    Step,
+    Storage,
+)
 from tensorglass.schedule.lowering import Launch
 from tensorglass.schedule.scheduler import Schedule
 from tensorglass.targets.cpu.codegen import compile_helper, compile_kernel, compile_launcher
@@ -46,12 +58,19 @@ class _Assembler:
         self.output_homes = {schedule.homes.get(node, node) for node in self.graph.outputs}
 
     def program(self) -> Program:
-        graph, launches = self.graph, self.schedule.launches
+        graph = self.graph
         inputs, outputs = (tuple(map(self.buffer, nodes)) for nodes in (graph.inputs, graph.outputs))
-        steps = tuple(map(self.step, launches))
-        mutated = tuple(n for n, node in enumerate(graph.inputs) if node in graph.updates)
+        steps: list[Step] = []
         ready = {node: 0 for node in graph.nodes if isinstance(node.op, Leaf)}
-        ready |= {launch.buffers[0]: n + 1 for n, launch in enumerate(launches) if launch.buffers[0] not in ready}
+        for path, group in itertools.groupby(self.schedule.launches, lambda launch: launch.path):
+            launches = list(group)
+            end = len(steps) + len(path) + len(launches)
+            steps += [BranchStep((self.buffer(test),), expected, end, test.sources) for test, expected in path]
+            for launch in launches:
+                steps.append(self.step(launch))
+                if not isinstance(launch.buffers[0].op, Leaf):
+                    ready[launch.buffers[0]] = len(steps)
+        mutated = tuple(n for n, node in enumerate(graph.inputs) if node in graph.updates)
 
         def placements(aliases: dict[str, Alias]) -> dict[str, Placement]:
             stored = ((name, alias) for name, alias in aliases.items() if alias.node in ready)
@@ -62,7 +81,9 @@ class _Assembler:
             self.buffer(target)
         code, launcher = tuple(self.code.values()), compile_launcher(self.target)
         arena = self.arena(steps)
-        return Program(tuple(self.buffers), steps, inputs, outputs, mutated, arena, code, launcher, names, weights)
+        return Program(
+            tuple(self.buffers), tuple(steps), inputs, outputs, mutated, arena, code, launcher, names, weights
+        )
 
     def buffer(self, node: Node) -> int:
         node = self.schedule.homes.get(node, node)

@@ -82,7 +82,7 @@ def format_steps(program: Program) -> str:
 def _step(step: Step) -> str:
     result, *operands = (f"b{n}" for n in step.buffers)
     if isinstance(step, BranchStep):
-        return f"unless {result}, go to {step.target}"
+        return f"{'unless' if step.expected else 'if'} {result}, go to {step.target}"
     origin = f"{step.sources[-1].module} {_operators(tuple(source.operator for source in step.sources))}".strip()
     if isinstance(step, KernelStep):
         return f"{result} = {step.symbol}({', '.join(operands)}) in {step.tasks} tasks  # {origin}"

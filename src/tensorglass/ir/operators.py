@@ -179,14 +179,17 @@ class Gather(Indexed):
 
 @dataclass(frozen=True)
 class Scatter(Indexed):
-    """`(table, updates, *indices)`: the table with `table[index] = updates[i0, i1, ...]`, or `+=`, done in order."""
+    """`(table, updates, *indices)`: the table with `table[index] = updates[i0, i1, ...]`, done in order.
 
-    accumulates: bool = False
+    With `combine`, an update is combined with what is there.
+    """
+
+    combine: Combine | None = None
 
     def infer(self, *operands: TensorType) -> TensorType:
         table, updates, *indices = operands
         self.require(table.dtype is updates.dtype, "updates of the table's type", operands)
-        self.require(not (self.accumulates and table.dtype.is_half), "a type that has arithmetic", operands)
+        self.require(not (self.combine and table.dtype.is_half), "a type that has arithmetic", operands)
         self.check(table, updates.shape, indices)
         return table
 
@@ -196,13 +199,24 @@ class Scatter(Indexed):
 
 @dataclass(frozen=True)
 class Scan(Operator):
-    """The running sum or product."""
+    """Each element combined with all before it."""
 
     combine: Combine
 
     def infer(self, *operands: TensorType) -> TensorType:
         self.require(len(operands) == 1 and operands[0].rank and not operands[0].dtype.is_half, "rows", operands)
         return operands[0]
+
+
+@dataclass(frozen=True)
+class Sort(Operator):
+    """The positions of each row's `count` least keys, in order. Equal keys keep their order."""
+
+    count: Size
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        self.require(len(operands) == 1 and operands[0].rank and operands[0].dtype is DType.I64, "keys", operands)
+        return TensorType((*operands[0].shape[:-1], self.count), DType.I64)
 
 
 @dataclass(frozen=True)
@@ -290,6 +304,19 @@ class Attention(Operator):
         self.require(v.shape[:3] == k.shape[:3], "a value for each key", operands)
         self.require([x.shape for x in mask] in ([], [(batch, heads, keys, queries)]), "a full mask", operands)
         return TensorType((batch, queries, heads, v.shape[3]), q.dtype)
+
+
+# Control flow
+
+
+@dataclass(frozen=True)
+class Choice(Operator):
+    """`(condition, then, otherwise)`. Whatever is needed only for the operand that is not chosen is not computed."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        condition, then, otherwise = operands
+        self.require(condition == TensorType((), DType.BOOL) and then == otherwise, "a bool and equal types", operands)
+        return then
 
 
 # Fallback

@@ -175,6 +175,26 @@ def _absolute(m: Math, x: Number) -> Number:
     return m.function("fabs", x) if x.dtype.is_float else m.where(x < 0, -x, x)
 
 
+def _shift_left(m: Math, x: Number, y: Number) -> Number:
+    fits = (y >= 0) & (y < 8 * x.dtype.size)
+    return m.where(fits, x << m.where(fits, y, 0), 0)
+
+
+def _shift_right(m: Math, x: Number, y: Number) -> Number:
+    if not x.dtype.is_signed:
+        return m.convert(_shift_right(m, m.convert(x, DType.I16), m.convert(y, DType.I16)), x.dtype)
+    return x >> m.where((y >= 0) & (y < 8 * x.dtype.size), y, 8 * x.dtype.size - 1)
+
+
+def _integer_power(m: Math, x: Number, y: Number) -> Number:
+    """By squaring, once for each bit of the exponent."""
+    result, square = m.where(m.equal(y & 1, 0), 1, x), x
+    for bit in range(1, 8 * x.dtype.size - x.dtype.is_signed):
+        square = square * square
+        result = m.where(m.equal(y & (1 << bit), 0), result, result * square)
+    return m.where((y < 0) & ~m.equal(_absolute(m, x), 1), 0, result)
+
+
 def _gelu(m: Math, x: Number) -> Number:
     return x * 0.5 * (1 + m.function("erf", x * math.sqrt(0.5)))
 
@@ -204,6 +224,8 @@ FMOD = Formula("fmod", _fmod, NUMBERS, TRANSCENDENTAL, divides=True)
 AND = Formula("and", lambda m, x, y: x & y, BITS)
 OR = Formula("or", lambda m, x, y: x | y, BITS)
 XOR = Formula("xor", lambda m, x, y: x ^ y, BITS)
+SHIFT_LEFT = Formula("shift_left", _shift_left, INTEGERS, 3)
+SHIFT_RIGHT = Formula("shift_right", _shift_right, INTEGERS, 3)
 NOT = Formula("not", lambda m, x: ~x, BITS)
 
 EQUAL = Formula("equal", lambda m, x, y: m.equal(x, y), ANY, compares=True)
@@ -220,12 +242,13 @@ SILU = Formula("silu", lambda m, x: x / (1 + m.function("exp", -x)), FLOATS, TRA
 GELU = Formula("gelu", _gelu, FLOATS, TRANSCENDENTAL)
 GELU_TANH = Formula("gelu_tanh", _gelu_tanh, FLOATS, TRANSCENDENTAL)
 
+INTEGER_POWER = Formula("integer_power", _integer_power, INTEGERS, 10 * TRANSCENDENTAL)
 EXP, LOG, SQRT, POW = _library("exp"), _library("log"), _library("sqrt", 4), _library("pow")
 ROUNDINGS = {name: _library(name, 1) for name in ("floor", "ceil", "trunc", "rint")}
 FUNCTIONS = {
     name: _library(name)
     for names in (
-        ("erf", "erfc", "exp2", "expm1", "log2", "log10", "log1p", "hypot", "copysign"),
+        ("erf", "erfc", "exp2", "expm1", "log2", "log10", "log1p", "hypot", "copysign", "nextafter", "lgamma"),
         ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     )
     for name in names

@@ -12,6 +12,7 @@ from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.indexing import Index, compose, flatten, identity, inverted
 from tensorglass.ir.operators import Concat, PackedMatMul, View, Weight
 from tensorglass.ir.pointwise import Copy
+from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Size, ceil_divide, maximum, product, typical
 from tensorglass.passes.constants import constant_nodes
 from tensorglass.passes.projections import has_fixed_weight
@@ -26,6 +27,9 @@ def pack_weights(graph: Graph, panel_width: Callable[[int], int]) -> Graph:
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
         if isinstance(node.op, Convolution):
             return _packed_convolution(g, packer, node.op.slides, *inputs)
+        if isinstance(node.op, Recurrence):
+            x, w, *rest = inputs
+            return g.add(node.op, x, packer.pack(g, g.reshape(w, (1, *w.shape))), *rest)
         if has_fixed_weight(node, constants):
             a, b, *bias = inputs
             return g.add(PackedMatMul(typical(b.shape[1])), a, packer.pack(g, g.reshape(b, (1, *b.shape))), *bias)

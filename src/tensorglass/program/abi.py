@@ -37,7 +37,7 @@ class Row(IntEnum):
 
     KIND = 0
     FUNCTION = 1  # For a branch, the step to go to.
-    TASKS = 2
+    TASKS = 2  # For a branch, the value on which it is not taken.
     ARGUMENTS = 3  # In words from the start of the table.
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import gc
 import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -41,6 +42,8 @@ class Nest:
             raise CaptureError(f"A {type(value).__name__} contains itself, or is nested more than {MAX_DEPTH} deep.")
         before = len(found)
         children = {key: Nest.of(item, is_tensor, found, (*parents, id(value))) for key, item in items.items()}
+        if form is Form.CONSTANT and any(map(is_tensor, gc.get_referents(value))):
+            raise CaptureError(f"A {type(value).__name__} holds tensors. Use a tuple, a list, a dict or a dataclass.")
         if form is Form.CONSTANT or (form is Form.OBJECT and len(found) == before):
             return Nest(Form.CONSTANT, value)
         return Nest(form, type(value), children)

@@ -67,9 +67,10 @@ class HostStep:
 
 @dataclass(frozen=True)
 class BranchStep:
-    """Goes on at step `target` if the bool in `buffers[0]` is false."""
+    """Goes on at step `target` unless the bool in `buffers[0]` is `expected`."""
 
     buffers: tuple[int]
+    expected: bool
     target: int
     sources: tuple[Source, ...]
 

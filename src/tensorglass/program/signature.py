@@ -4,17 +4,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorglass.errors import InputError
-from tensorglass.ir.sizes import Size, Symbol, evaluate, stride_along, variables
-from tensorglass.ir.types import TensorType
+from tensorglass.ir.indexing import Shape
+from tensorglass.ir.sizes import Symbol, evaluate, stride_along, variables
+from tensorglass.ir.types import DType
+from tensorglass.program.formulas import Condition, Formula
 
 
 @dataclass(frozen=True)
 class Argument:
-    """A tensor of some type, an integer that is a size, or, with neither, an object that only fallbacks use."""
+    """A tensor that kernels read, an integer that is a size, or an object that only fallbacks use.
+
+    A size has no `dtype`, and its `shape` is its value. An object's `shape` is None, unless it is a tensor.
+    """
 
     name: str
-    type: TensorType | None = None
-    size: Size | None = None
+    shape: Shape | None = None
+    dtype: DType | None = None
+    # The host's name for the type of a tensor that kernels can't hold.
+    foreign_dtype: str = ""
+    # Whether the model reads the storage under the tensor, and so depends on how it is laid out.
+    shows_layout: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,14 +31,36 @@ class Signature:
     arguments: tuple[Argument, ...]
     # For each output, its axes from the outermost in memory to the innermost, which is the order of its buffer's.
     output_orders: tuple[tuple[int, ...], ...]
+    derived: tuple[tuple[Symbol, Formula], ...] = ()
+    conditions: tuple[Condition, ...] = ()
 
-    def bind(self, shapes: Sequence[Sequence[int]]) -> dict[Symbol, int]:
-        """Solve for the symbols, given each argument's shape. A size's shape is its value, and an object's is empty."""
+    def example_sizes(self) -> dict[Symbol, int]:
+        given = variables(*(size for argument in self.arguments for size in argument.shape or ()))
+        return {s: s.hint for s in (*given, *dict(self.derived)) if isinstance(s, Symbol)}
+
+    def sizes_for(self, shapes: Sequence[Sequence[int]]) -> dict[Symbol, int]:
+        """Every symbol's value, given each argument's shape. Raises `InputError` if the program can't serve them."""
+        sizes = self._bind(shapes)
+        given = dict(sizes)
+        try:
+            for symbol, formula in self.derived:
+                sizes[symbol] = formula.word(sizes)
+            reason = next((c.otherwise for c in self.conditions if not c.holds.compute(sizes)), None)
+        except (ArithmeticError, ValueError, TypeError) as error:
+            reason = f"the model's arithmetic on them fails ({error})"
+        if reason is not None:
+            listed = zip(self.arguments, shapes, strict=True)
+            inputs = ", ".join(f"'{x.name}' {list(shape)}" for x, shape in listed if variables(*x.shape or ()))
+            values = ", ".join(f"{symbol} = {value}" for symbol, value in given.items())
+            raise InputError(f"The engine can't take the shapes {inputs}, where {values}: {reason}.")
+        return sizes
+
+    def _bind(self, shapes: Sequence[Sequence[int]]) -> dict[Symbol, int]:
         sizes: dict[Symbol, int] = {}
         origins: dict[Symbol, str] = {}
         pending = []
         for argument, shape in zip(self.arguments, shapes, strict=True):
-            expected = argument.type.shape if argument.type else () if argument.size is None else (argument.size,)
+            expected = argument.shape or ()
             if len(shape) != len(expected):
                 raise _mismatch(argument, shape, f"It has {len(shape)} dimensions, not {len(expected)}.")
             pending += [(argument, shape, axis, size) for axis, size in enumerate(expected)]
@@ -57,5 +88,5 @@ class Signature:
 
 
 def _mismatch(argument: Argument, shape: Sequence[int], detail: str) -> InputError:
-    expected = list(argument.type.shape) if argument.type else [argument.size]
+    expected = list(argument.shape or ())
     return InputError(f"Input '{argument.name}' should have shape {expected}, but has {list(shape)}. {detail}")

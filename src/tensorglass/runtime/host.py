@@ -42,7 +42,7 @@ class HostedRun:
                 objects[step.buffers[0]] = self._run_step(step, frame, layout, objects, arguments)
                 number += 1
             else:
-                number = self.executable.run(frame, number, len(steps))
+                number = self.executable.run(frame, number, next(pause for pause in layout.pauses if pause > number))
             objects = {n: value for n, value in objects.items() if self._expiry.get(n, number) >= number}
         return objects
 

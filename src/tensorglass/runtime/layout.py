@@ -5,11 +5,14 @@ import numpy as np
 from tensorglass.ir.sizes import Size, Symbol, evaluate
 from tensorglass.memory.planner import peak_live_bytes, stack
 from tensorglass.program.abi import TASK_BITS, Call, Kind, Row
-from tensorglass.program.program import THREADS, BranchStep, HostStep, Program, Step, Storage
+from tensorglass.program.program import THREADS, BranchStep, HostStep, KernelStep, Program, Step, Storage
 from tensorglass.runtime.loader import Library
 
 # Less work than this takes a few microseconds, which is about what handing it to the team and waiting costs.
 MIN_PARALLEL_WORK = 1 << 18
+
+# Python handles Ctrl-C only between native calls, so a long run returns to it about every tenth of a second.
+WORK_BETWEEN_PAUSES = 1 << 34
 
 _BLOCKS = {Storage.ARENA: Call.ARENA, Storage.WEIGHT: Call.WEIGHTS, Storage.STATE: Call.STATE}
 
@@ -45,6 +48,7 @@ class Layout:
             kinds.add(kind)
         self.team_size = threads if Kind.PARALLEL in kinds else 1
         self.table = np.array(rows + arguments, np.int64)
+        self.pauses = self._pauses(program)
 
     @property
     def lower_bound_bytes(self) -> int:
@@ -57,12 +61,26 @@ class Layout:
             self._known[size] = evaluate(size, self.sizes)
         return self._known[size]
 
+    def _pauses(self, program: Program) -> list[int]:
+        """The steps at which each native call ends. There is no pause once an input or state has been written."""
+        lasting = {n for n, buffer in enumerate(program.buffers) if buffer.storage in (Storage.INPUT, Storage.STATE)}
+        pauses, work = [], 0
+        for number, step in enumerate(program.steps):
+            if work >= WORK_BETWEEN_PAUSES:
+                pauses.append(number)
+                work = 0
+            if isinstance(step, KernelStep):
+                if step.buffers[0] in lasting:
+                    break
+                work += self.evaluate(step.work)
+        return [*pauses, len(program.steps)]
+
     def _row(self, step: Step, library: Library) -> tuple[Kind, int, int, list[int]]:
         if isinstance(step, HostStep):
             return Kind.HOST, 0, 0, []
         words = [word for n in step.buffers for word in (self._slots[n], self.offsets[n])]
         if isinstance(step, BranchStep):
-            return Kind.BRANCH, step.target, 0, words
+            return Kind.BRANCH, step.target, step.expected, words
         if step.scratch is None:
             words += [Call.ARENA, 0, 0]
         else:

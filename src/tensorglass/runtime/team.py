@@ -2,11 +2,11 @@
 
 import ctypes
 import os
-import threading
 
 from tensorglass.program import abi
 from tensorglass.program.program import Code
 from tensorglass.runtime.loader import Library
+from tensorglass.system.locks import Lock
 from tensorglass.system.pages import Pages
 from tensorglass.system.platform import init_mutex_and_condition, start_native_thread
 
@@ -22,13 +22,13 @@ class Team:
         self._record = Pages((abi.Team.SEATS + abi.MAX_THREADS * abi.Seat.WORDS) * abi.WORD)
         self.address = self._record.address
         self.size = 1
-        self._growing = threading.Lock()
+        self._growing = Lock()
         os.register_at_fork(after_in_child=self._start_over)
         # Workers may still be spinning while the interpreter shuts down, so their code and record are never freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def grow(self, size: int) -> None:
-        with self._growing:
+        with self._growing.held:
             while self.size < size:
                 first = abi.Team.SEATS + self.size * abi.Seat.WORDS
                 words, seat = self._record.bytes.view("int64")[first:], self.address + first * abi.WORD
@@ -41,7 +41,7 @@ class Team:
     def _start_over(self) -> None:
         """A forked child has none of the workers, and may have been copied in the middle of a step."""
         self._record.bytes[: (abi.Team.SEATS + self.size * abi.Seat.WORDS) * abi.WORD] = 0
-        self.size, self._growing = 1, threading.Lock()
+        self.size = 1
 
 
 _teams: dict[None, Team] = {}

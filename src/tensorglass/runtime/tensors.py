@@ -26,14 +26,24 @@ class Tensors(Protocol):
 
     def may_overlap(self, x: Any, y: Any) -> bool: ...
 
+    def fills_storage(self, x: Any) -> bool:
+        """Whether `x` is row-major, and its storage holds nothing else."""
+
     def write_back(self, x: Any, updated: Any) -> None:
         """Kernels have written to `updated`, which is what `conform` gave for `x`."""
 
 
-def wrong_dtype(name: str, dtype: DType, given: object, cast: str) -> InputError:
+def wrong_dtype(name: str, dtype: DType | str, given: object, cast: str) -> InputError:
     return InputError(
         f"Input '{name}' should be {dtype}, but is {given}. Convert it with {cast}, or compile for {given}."
     )
+
+
+def check_foreign(x: Any, name: str, dtype: str) -> None:
+    if not hasattr(x, "dtype"):
+        raise InputError(f"Input '{name}' should be a tensor, but is a {type(x).__name__}.")
+    if (given := str(x.dtype).rpartition(".")[2]) != dtype:
+        raise wrong_dtype(name, dtype, given, "a cast")
 
 
 def check_integers_fit(name: str, dtype: DType, given: object, ends: tuple[int, int]) -> None:
@@ -67,6 +77,9 @@ class NumpyTensors:
 
     def may_overlap(self, x: Any, y: Any) -> bool:
         return bool(np.may_share_memory(x, y))
+
+    def fills_storage(self, x: Any) -> bool:
+        return bool(x.flags.c_contiguous)
 
     def write_back(self, x: Any, updated: Any) -> None:
         if updated is not x:

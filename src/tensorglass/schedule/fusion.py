@@ -9,6 +9,7 @@ from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.indexing import Index, along, identity
 from tensorglass.ir.operators import (
     Adopt,
+    Choice,
     Concat,
     Full,
     Gather,
@@ -83,6 +84,8 @@ def fuse(graph: Graph) -> Fusion:
             wanted = [Read(Nest(identity(node.shape), node not in matmuls), identity(node.shape))]
         if isinstance(node.op, HostCall | Adopt):
             stored.update(node.inputs)
+        elif isinstance(node.op, Choice):
+            stored.add(node.inputs[0])
         elif isinstance(node.op, WHOLE_OPERATORS):
             for operand in operands_of(node):
                 direct = operand.node not in stored and operand.offset_in_base() is not None
@@ -110,6 +113,8 @@ def _operand_reads(node: Node, read: Read) -> list[tuple[Node, Read]]:
         updates = identity(node.inputs[1].shape)
         writing = Read(Nest(updates, takes_folds=False), updates)
         return [(node.inputs[0], read), *((x, writing) for x in node.inputs[1:])]
+    if isinstance(op, Choice):
+        return [(x, Read(Nest(index, takes_folds=True), index)) for x in node.inputs[1:]]
     if isinstance(op, Reduce):
         axis = fold_axis(nest.index, index, node)
         return [(node.inputs[0], Read(nest, (*index, along(axis.text, axis.extent))))]
@@ -122,7 +127,7 @@ def _can_fuse(node: Node, wanted: list[Read]) -> bool:
     op = node.op
     if isinstance(op, View | Full | Iota) or (isinstance(op, Cast) and isinstance(node.inputs[0].op, Full)):
         return True
-    if isinstance(op, (Leaf, HostCall, Adopt, Scatter, Copy, *WHOLE_OPERATORS)) or len(wanted) > 1:
+    if isinstance(op, (Leaf, HostCall, Adopt, Scatter, Copy, Choice, *WHOLE_OPERATORS)) or len(wanted) > 1:
         return False
     (read,) = wanted
     # Where a guard fails a kernel computes on zeros, which must not trip a check or start a loop of reads.

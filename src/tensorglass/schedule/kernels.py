@@ -6,6 +6,7 @@ Buffer 0 is the one that a kernel writes.
 from dataclasses import dataclass
 
 from tensorglass.ir.operators import Combine
+from tensorglass.ir.recurrence import Cell
 from tensorglass.ir.sizes import Axis, Size
 from tensorglass.ir.types import DType
 from tensorglass.schedule.terms import Body, Guards
@@ -34,13 +35,13 @@ class Store:
 
 @dataclass(frozen=True)
 class LoopKernel:
-    """Makes the store at each row and column. If `ordered`, offsets may repeat, and the last one wins or all add up."""
+    """Makes the store at each row and column. If `ordered`, offsets may repeat, and the last wins or all combine."""
 
     row: Axis
     column: Axis
     store: Store
     ordered: bool = False
-    accumulates: bool = False
+    combine: Combine | None = None
 
 
 @dataclass(frozen=True)
@@ -103,4 +104,27 @@ class ScanKernel:
     combine: Combine
 
 
-Kernel = LoopKernel | MatMulKernel | AttentionKernel | ScanKernel
+@dataclass(frozen=True)
+class SortKernel:
+    row: Axis
+    column: Axis
+    keys: Access
+    count: Size
+
+
+@dataclass(frozen=True)
+class RecurrenceKernel:
+    """Each access gives the start of a dense row. `weights` are packed."""
+
+    time: Axis
+    row: Axis
+    cell: Cell
+    features: Size
+    inputs: Access
+    weights: Access
+    bias: Access
+    initial: Access
+    panel_width: int
+
+
+Kernel = LoopKernel | MatMulKernel | AttentionKernel | ScanKernel | SortKernel | RecurrenceKernel

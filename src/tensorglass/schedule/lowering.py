@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from tensorglass.ir.branches import Path
 from tensorglass.ir.convolution import PackedConvolution
 from tensorglass.ir.graph import Node, Source, merged_sources
 from tensorglass.ir.indexing import Index, flatten, identity, unflatten
 from tensorglass.ir.operators import (
     Attention,
+    Choice,
     Concat,
     Full,
     Gather,
@@ -17,10 +19,12 @@ from tensorglass.ir.operators import (
     Reduce,
     Scan,
     Scatter,
+    Sort,
     View,
 )
 from tensorglass.ir.pointwise import ADD, Elementwise
-from tensorglass.ir.sizes import Axis, Size, at_least, typical
+from tensorglass.ir.recurrence import Recurrence
+from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, stride_along, substitute, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.fusion import Fusion, fold_axis
 from tensorglass.schedule.kernels import (
@@ -30,7 +34,9 @@ from tensorglass.schedule.kernels import (
     DepthwiseKernel,
     Kernel,
     MatMulKernel,
+    RecurrenceKernel,
     ScanKernel,
+    SortKernel,
     Store,
 )
 from tensorglass.schedule.loops import loop_kernel
@@ -40,6 +46,7 @@ from tensorglass.schedule.operands import (
     matmul_axes,
     operands_of,
     position,
+    recurrence_axes,
     scan_axes,
     window_axes,
 )
@@ -67,16 +74,26 @@ class Launch:
     sources: tuple[Source, ...]
     # The operator to blame when term number n of the kernel fails its check.
     checks: dict[int, Source] = field(default_factory=dict)
+    # The launch is skipped unless these conditions hold.
+    path: Path = ()
 
 
 def lower(node: Node, fusion: Fusion) -> list[Launch]:
-    """The launches that compute `node`. A scatter has two: one fills in the table and one updates it."""
+    """The launches that compute `node`. A scatter has two, to fill the table and to update it, as has a choice."""
     writer = KernelWriter(node, fusion)
     if isinstance(node.op, Attention):
         return [writer.attention(node.op)]
     if isinstance(node.op, Scan):
         kernel = ScanKernel(*scan_axes(node), writer.access(*operands_of(node)), node.dtype, node.op.combine)
         return [writer.launch(kernel)]
+    if isinstance(node.op, Sort):
+        return [writer.launch(SortKernel(*scan_axes(node), writer.access(*operands_of(node)), node.op.count))]
+    if isinstance(node.op, Recurrence):
+        return [writer.recurrence(node.op)]
+    if isinstance(node.op, Choice):
+        condition, *values = node.inputs
+        copies = (KernelWriter(node, fusion).pointwise(value) for value in values)
+        return [replace(copy, path=((condition, n == 0),)) for n, copy in enumerate(copies)]
     if isinstance(node.op, Scatter):
         return [writer.pointwise(node.inputs[0]), KernelWriter(node, fusion).scatter(node.op)]
     return [writer.matmul() if node in fusion.matmuls else writer.pointwise(node)]
@@ -105,7 +122,13 @@ class KernelWriter:
         self.loops = identity(updates.shape)
         target = op.table_index(updates.shape, self.loops, self.look_up(self.root, op, indices, self.loops))
         store = replace(self.store(updates, self.loops), offset=flatten(target, self.root.shape))
-        return self.launch(replace(loop_kernel(self.loops, store), ordered=bool(indices), accumulates=op.accumulates))
+        return self.launch(
+            replace(
+                loop_kernel(self.loops, store),
+                ordered=bool(indices) or _repeats(store.offset, self.loops),
+                combine=op.combine,
+            )
+        )
 
     def matmul(self) -> Launch:
         matmul = self.fusion.matmuls[self.root]
@@ -130,6 +153,17 @@ class KernelWriter:
         out = Access(0, flatten([position(axis) for axis in (batch, query, head, value_feature)], self.root.shape))
         axes, mask = (batch, head, query, key, feature, value_feature), masks[0] if masks else None
         return self.launch(AttentionKernel(*axes, q, k, v, mask, out, op.scale, op.causal))
+
+    def recurrence(self, op: Recurrence) -> Launch:
+        (time, row), (_, features, width) = recurrence_axes(self.root), self.root.inputs[1].shape
+        accesses = (self.access(operand) for operand in operands_of(self.root))
+        starts = [
+            replace(x, offset=substitute(x.offset, dict.fromkeys(axes_in(x.offset) - {time, row}, 0))) for x in accesses
+        ]
+        inputs, weights, bias, initial = starts
+        return self.launch(
+            RecurrenceKernel(time, row, op.cell, features, inputs, weights, bias, initial, typical(width))
+        )
 
     def access(self, operand: Operand) -> Access:
         if operand.node in self.fusion.stored:
@@ -200,3 +234,12 @@ class KernelWriter:
             self.checks[self.add(Lookup(DType.I64, (value,), axis=axis, wraps=op.wraps))] = node.sources[0]
             positions.append(axis.expr)
         return positions
+
+
+def _repeats(offset: Size, loops: Index) -> bool:
+    """Whether an evenly strided store may meet one element twice, as one through `as_strided` can."""
+    strides = {axis: stride_along(offset, axis) for axis in axes_in(*loops)}
+    steps = sorted(
+        (abs(typical(stride)), typical(axis.extent)) for axis, stride in strides.items() if stride is not None
+    )
+    return any(stride <= sum(s * (n - 1) for s, n in steps[:k]) for k, (stride, _) in enumerate(steps))

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from tensorglass.ir.convolution import PackedConvolution
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, along, flatten, unflatten
-from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Scan, View
+from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Scan, Sort, View
+from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, product, stride_along
 
 # These take an epilogue.
 PRODUCTS = (MatMul, PackedMatMul, PackedConvolution)
-WHOLE_OPERATORS = (*PRODUCTS, Attention, Scan)
+WHOLE_OPERATORS = (*PRODUCTS, Attention, Scan, Sort, Recurrence)
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,24 @@ def attention_axes(node: Node) -> list[Axis]:
 
 
 def scan_axes(node: Node) -> tuple[Axis, Axis]:
-    return Axis("row", product(node.shape[:-1])), Axis("column", node.shape[-1])
+    return Axis("row", product(node.shape[:-1])), Axis("column", node.inputs[0].shape[-1])
+
+
+def recurrence_axes(node: Node) -> tuple[Axis, Axis]:
+    return Axis("time", node.shape[0]), Axis("row", node.shape[1])
 
 
 def operands_of(node: Node) -> list[Operand]:
     """What one of `WHOLE_OPERATORS` reads itself. A matmul's bias is left to its epilogue."""
-    if isinstance(node.op, Scan):
+    if isinstance(node.op, Recurrence):
+        (time, row), (inputs, weights, bias, initial) = map(position, recurrence_axes(node)), node.inputs
+        return [
+            _dense_rows(inputs, time, row),
+            Operand(weights, (0, 0, 0)),
+            _dense_rows(bias),
+            _dense_rows(initial, row),
+        ]
+    if isinstance(node.op, Scan | Sort):
         row, column = scan_axes(node)
         return [Operand(node.inputs[0], (*unflatten(position(row), node.shape[:-1]), position(column)))]
     if isinstance(node.op, Attention):
@@ -90,6 +103,11 @@ def operands_of(node: Node) -> list[Operand]:
     if isinstance(node.op, PackedMatMul):
         return [left, Operand(b, (0, 0, 0))]
     return [left, Operand(b, (*batches, position(depth), position(column)), [depth, column], [depth, column])]
+
+
+def _dense_rows(x: Node, *outer: Size) -> Operand:
+    column = Axis("column", x.shape[-1])
+    return Operand(x, (*outer, position(column)), [column], [column])
 
 
 def _attention_operands(node: Node) -> list[Operand]:

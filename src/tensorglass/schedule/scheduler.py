@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from tensorglass.ir.branches import branch_paths
 from tensorglass.ir.builder import GraphBuilder
 from tensorglass.ir.graph import Graph, Node
-from tensorglass.ir.operators import Adopt, HostCall, Leaf, Scatter
+from tensorglass.ir.operators import Adopt, Choice, HostCall, Leaf, Scatter
 from tensorglass.ir.pointwise import Copy
 from tensorglass.schedule.fusion import Fusion, fuse
 from tensorglass.schedule.kernels import LoopKernel
@@ -24,12 +25,13 @@ class Schedule:
 
 def schedule(graph: Graph) -> Schedule:
     graph = _separate_results(graph)
-    fusion = fuse(graph)
+    fusion, paths = fuse(graph), branch_paths(graph)
     launches: list[Launch] = []
     for node in graph.nodes:
         if node not in fusion.stored or isinstance(node.op, Leaf) or (0 in node.shape and not _is_host(node)):
             continue
-        launches += [Launch(None, (node, *node.inputs), node.sources)] if _is_host(node) else lower(node, fusion)
+        own = [Launch(None, (node, *node.inputs), node.sources)] if _is_host(node) else lower(node, fusion)
+        launches += [replace(launch, path=paths.get(node, ()) + launch.path) for launch in own]
     launches, homes = _compute_in_place(graph, launches)
     for target, value in graph.updates.items():
         if homes.get(value) is not target and 0 not in target.shape:
@@ -61,8 +63,8 @@ def _separate_results(graph: Graph) -> Graph:
 
 def _compute_in_place(graph: Graph, launches: list[Launch]) -> tuple[list[Launch], dict[Node, Node]]:
     """Undo what tracing made functional: an update overwrites its target, and a scatter its table, if dead by then."""
-    last_read = {node: n for n, launch in enumerate(launches) for node in launch.buffers[1:]}
-    targets = {value: target for target, value in graph.updates.items()}
+    last_read = {node: n for n, launch in enumerate(launches) for node in (*launch.buffers[1:], *dict(launch.path))}
+    targets = {value: target for target, value in graph.updates.items() if not isinstance(value.op, Choice)}
     results = set(graph.results())
     for value, target in list(targets.items()):
         while isinstance(value.op, Scatter) and isinstance((value := value.inputs[0]).op, Scatter):

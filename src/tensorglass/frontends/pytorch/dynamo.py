@@ -1,15 +1,23 @@
 """Turns the graph that Dynamo hands a backend into a functional ATen graph, with AOTAutograd."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._export.utils import _is_preservable_cia_op
 from torch._functorch.aot_autograd import make_boxed_func
+from torch._ops import OpOverload
+from torch.export.exported_program import _override_composite_implicit_decomp
 
-from tensorglass.frontends.pytorch.importer import Roles
+from tensorglass.frontends.pytorch.decompositions import DECOMPOSITIONS
+from tensorglass.frontends.pytorch.lowerings import LOWERINGS
+from tensorglass.frontends.pytorch.policy import Policy
+from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.sources import plain_path
 from tensorglass.frontends.pytorch.tensors import DTYPES
 
@@ -17,12 +25,17 @@ Compiler = Callable[[fx.GraphModule, Roles], Callable[[list[Any]], list[Any]]]
 
 
 def functionalize(
-    module: fx.GraphModule, examples: Sequence[Any], compiler: Compiler, on_gradients: Callable[[], None]
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    policy: Policy,
+    compiler: Compiler,
+    on_gradients: Callable[[], None],
 ) -> Callable[..., Any]:
     """AOTAutograd also mends the edges: arguments that share memory, and outputs that are views of inputs."""
     originals = list(zip(module.graph.find_nodes(op="placeholder"), examples, strict=True))
 
     def for_inference(functional: fx.GraphModule, fakes: Sequence[Any]) -> Any:
+        keeping_whole.close()
         roles = _roles(functional, originals)
         # Dynamo's fake mode and tracing context are still active, and compiling works on real tensors.
         with torch._subclasses.fake_tensor.unset_fake_temporarily():
@@ -36,8 +49,25 @@ def functionalize(
     compile_ = aot_autograd(
         fw_compiler=for_training, inference_compiler=for_inference, keep_inference_input_mutations=True
     )
-    compiled: Callable[..., Any] = compile_(module, examples)
+    with ExitStack() as keeping_whole:
+        keeping_whole.enter_context(_override_composite_implicit_decomp(dict.fromkeys(_kept_whole(policy), _keep)))
+        compiled: Callable[..., Any] = compile_(module, examples)
     return compiled
+
+
+def _keep(*args: Any, **kwargs: Any) -> Any:
+    return NotImplemented
+
+
+@functools.lru_cache(maxsize=8)
+def _kept_whole(policy: Policy) -> list[OpOverload]:
+    """AOTAutograd would split these up, and some not as eager does. Whole, they also have the names that users know."""
+    overloads: list[OpOverload] = []
+    for name in (*LOWERINGS, *DECOMPOSITIONS, *policy.deny, *(policy.allow or ())):
+        found = functools.reduce(lambda parent, part: getattr(parent, part, None), name.split("."), torch.ops)
+        if found is not None:
+            overloads += [found] if isinstance(found, OpOverload) else [getattr(found, o) for o in found.overloads()]
+    return [op for op in dict.fromkeys(overloads) if _is_preservable_cia_op(op)]
 
 
 def _roles(module: fx.GraphModule, originals: list[tuple[fx.Node, Any]]) -> Roles:
@@ -70,6 +100,6 @@ def _is_weight(node: fx.Node, example: Any, fake: Any) -> bool:
     plain = type(example) in (Tensor, torch.nn.Parameter) and example.is_cpu and example.layout is torch.strided
     if not plain or example.dtype not in DTYPES or not all(isinstance(size, int) for size in fake.shape):
         return False
-    return isinstance(example, torch.nn.Parameter) or "._buffers[" in str(
-        getattr(getattr(node, "_dynamo_source", None), "name", "")
-    )
+    # A buffer that was made in inference mode has no version to watch, so it is read afresh on each call.
+    is_buffer = "._buffers[" in str(getattr(getattr(node, "_dynamo_source", None), "name", ""))
+    return isinstance(example, torch.nn.Parameter) or (is_buffer and not example.is_inference())

@@ -2,10 +2,12 @@
 
 import functools
 import inspect
+import operator
 import traceback
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,12 +18,22 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from tensorglass.errors import CaptureError, InputError
-from tensorglass.frontends.pytorch.importer import Roles
+from tensorglass.frontends.pytorch.assumptions import (
+    guards_of,
+    questions_that_matter,
+    recording_questions,
+    shape_environment,
+    stated_minimums,
+)
+from tensorglass.frontends.pytorch.replay import MUTATIONS, Replay
+from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.sources import annotating, operator_name, users_line
 from tensorglass.frontends.pytorch.tensors import from_numpy
 from tensorglass.program.nests import Nest, Parameters
+from tensorglass.system.locks import Lock
 
-_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)
+# Export keeps its state in globals, so one thread traces at a time.
+TRACING = Lock()
 # These update their running statistics when they train, though their schemas don't say so.
 _NORMS_WITH_STATE = ("aten.batch_norm", "aten.instance_norm", "aten.native_batch_norm", "aten._batch_norm_impl_index")
 
@@ -34,46 +46,113 @@ class Capture:
     roles: Roles
     parameters: Parameters
     result: Nest
-    replay: "Replay"
+    replay: Replay
 
 
 def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Capture:
-    if isinstance(model, ExportedProgram):
-        if dynamic_shapes is not None:
-            raise CaptureError("An ExportedProgram's shapes are already decided. Give dynamic_shapes to torch.export.")
-        return _describe(model, None, getattr(model.module_call_graph[0].signature, "forward_arg_names", None))
-    if not callable(model):
-        raise CaptureError(
-            f"The model should be an nn.Module, a function or an ExportedProgram, not a {type(model).__name__}."
-        )
-    model = getattr(model, "_orig_mod", model)
-    args, kwargs = _examples(args, kwargs)
-    forward = model.forward if isinstance(model, nn.Module) else model
-    names = _positional_names(forward, args, kwargs)
+    with TRACING.held:
+        if isinstance(model, ExportedProgram):
+            if dynamic_shapes is not None:
+                raise CaptureError(
+                    "An ExportedProgram's shapes are already decided. Give dynamic_shapes to torch.export."
+                )
+            names = getattr(model.module_call_graph[0].signature, "forward_arg_names", None)
+            return _describe(model, None, names, None)
+        if not callable(model):
+            raise CaptureError(
+                f"The model should be an nn.Module, a function or an ExportedProgram, not a {type(model).__name__}."
+            )
+        return _trace(getattr(model, "_orig_mod", model), *_examples(args, kwargs), dynamic_shapes)
+
+
+def _trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Capture:
+    names = _positional_names(model.forward if isinstance(model, nn.Module) else model, args, kwargs)
     module = model if isinstance(model, nn.Module) else _as_module(model)
-    results: list[Nest] = []
-
-    def flatten_result(module: nn.Module, args: Any, result: Any) -> tuple[Any, ...]:
-        """Export knows only registered containers. Given just the tensors, it needs to know none."""
-        found: list[Any] = []
-        results.append(Nest.of(result, _is_traced, found))
-        return tuple(found)
-
-    hook = module.register_forward_hook(flatten_result)
     try:
         with (
             torch.inference_mode(False),
             torch.no_grad(),
+            _flattening_results(module) as results,
             annotating(module, _tensors_in),
+            recording_questions() as asked,
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore", FutureWarning)
             program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    except CaptureError:
+        raise
     except Exception as error:
         raise _explain(error) from error
-    finally:
-        hook.remove()
-    return _describe(program, results[-1], names)
+    captured = _describe(program, results[-1] if results else None, names, dynamic_shapes)
+    if not asked:
+        return captured
+    examples, structure = pytree.tree_flatten((args, kwargs))
+    fakes = [node.meta["val"] for node in _user_inputs(program)]
+    asked = questions_that_matter(asked, fakes, examples, lambda x: _agree(module, captured, x, structure))
+    return replace(captured, roles=replace(captured.roles, assumed={**captured.roles.assumed, **asked}))
+
+
+@contextmanager
+def _flattening_results(module: nn.Module) -> Iterator[list[Nest]]:
+    """Export knows only registered containers. Given just the tensors, it needs to know none."""
+    results: list[Nest] = []
+    before: list[Any] = []
+
+    def start(module: nn.Module, args: Any, kwargs: Any) -> None:
+        before[:] = [_contents((args, kwargs))]
+
+    def finish(module: nn.Module, args: Any, kwargs: Any, result: Any) -> tuple[Any, ...]:
+        (old_items, old_structure), (items, structure) = before[0], _contents((args, kwargs))
+        if structure != old_structure or any(map(operator.is_not, items, old_items)):
+            raise CaptureError(
+                "The model changes a list or a dict that it is given, which an engine can't do for its caller. "
+                "Return the new one, or use torch.compile(model, backend='tensorglass')."
+            )
+        found: list[Any] = []
+        results.append(Nest.of(result, _is_traced, found))
+        return tuple(found)
+
+    with (
+        module.register_forward_pre_hook(start, with_kwargs=True),
+        module.register_forward_hook(finish, with_kwargs=True),
+    ):
+        yield results
+
+
+def _contents(value: Any) -> tuple[list[Any], Any]:
+    return pytree.tree_flatten(value, is_leaf=lambda x: not isinstance(x, list | tuple | dict))
+
+
+def _agree(module: nn.Module, captured: Capture, leaves: list[Any], structure: Any) -> bool:
+    """Whether the model and its graph give the same on these arguments. Neither leaves a mark."""
+    roles, outcomes = captured.roles, []
+    weights = {roles.names[node]: x for node, x in roles.weights.items()}
+    state = [x for node, x in roles.weights.items() if node in roles.updates]
+
+    def eager(args: Any, kwargs: Any) -> list[Any]:
+        Nest.of(module(*args, **kwargs), _is_traced, found := [])
+        return found
+
+    def traced(args: Any, kwargs: Any) -> list[Any]:
+        return _tensors_in(captured.replay(captured.parameters.take(args, kwargs), weights))
+
+    for run in (eager, traced):
+        with torch.no_grad(), torch.random.fork_rng([]):
+            copies, saved = pytree.tree_map_only(Tensor, Tensor.clone, (leaves, state))
+            try:
+                outcomes.append([run(*pytree.tree_unflatten(copies, structure)), _tensors_in(copies)])
+            except Exception:
+                return False
+            finally:
+                for x, old in zip(state, saved, strict=True):
+                    x.copy_(old)
+    pairs = zip(_tensors_in(outcomes[0]), _tensors_in(outcomes[1]), strict=False)
+    return all(x.shape == y.shape and _close(x, y) for x, y in pairs)
+
+
+def _close(x: Tensor, y: Tensor) -> bool:
+    tolerance = torch.finfo(x.dtype).eps ** 0.5 if x.is_floating_point() else 0
+    return x.dtype is y.dtype and torch.allclose(x, y, tolerance, tolerance, equal_nan=True)
 
 
 def _is_traced(x: Any) -> bool:
@@ -165,7 +244,9 @@ def _user_inputs(program: ExportedProgram) -> list[fx.Node]:
     return [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
 
 
-def _describe(traced: ExportedProgram, result: Nest | None, positional: Sequence[str] | None) -> Capture:
+def _describe(
+    traced: ExportedProgram, result: Nest | None, positional: Sequence[str] | None, dynamic_shapes: Any
+) -> Capture:
     program = traced
     if not _is_functional(traced):  # This traces again, so only models that need it pay for it.
         try:
@@ -196,7 +277,7 @@ def _describe(traced: ExportedProgram, result: Nest | None, positional: Sequence
     by_target = {spec.target or node.name: node for node, spec in placeholders.items()}
     outputs, updates = [], {}
     for value, spec in zip(program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True):
-        if spec.kind in _MUTATIONS:
+        if spec.kind in MUTATIONS:
             updates[by_target[spec.target]] = value
         elif spec.kind is OutputKind.USER_OUTPUT:
             outputs.append(value)
@@ -205,7 +286,9 @@ def _describe(traced: ExportedProgram, result: Nest | None, positional: Sequence
         result = Nest.of(pytree.tree_unflatten(leaves, program.call_spec.out_spec), _is_traced, [])
         outputs = [x for x in outputs if isinstance(x, fx.Node) and _is_traced(x.meta["val"])]
     fixed = {node: node.meta.get("val") for node in placeholders if node not in labels}
-    roles = Roles(labels, arguments, weights, fixed, updates, outputs)
+    environment = shape_environment([node.meta["val"] for node in arguments])
+    assumed = guards_of(environment) if environment else {}
+    roles = Roles(labels, arguments, weights, fixed, updates, outputs, assumed, stated_minimums(traced, dynamic_shapes))
     return Capture(program.graph_module, roles, parameters, result, Replay(traced, program, roles))
 
 
@@ -223,44 +306,3 @@ def _weights(
             place = (x.data_ptr(), x.dtype, x.shape, x.stride()) if x.layout is torch.strided else id(x)
             weights[node], labels[node] = x, first_names.setdefault(place, spec.target)
     return weights
-
-
-class Replay:
-    """Runs the traced graph in PyTorch. It keeps no weight: the engine hands its own copies back."""
-
-    def __init__(self, traced: ExportedProgram, functional: ExportedProgram, roles: Roles) -> None:
-        self._module, signature = traced.graph_module, traced.graph_signature
-        twins = dict(
-            zip(
-                map(_identify, functional.graph_signature.input_specs),
-                functional.graph.find_nodes(op="placeholder"),
-                strict=True,
-            )
-        )
-        # For each placeholder: an argument's number, a weight's name, or a value that never changes.
-        self._inputs: list[tuple[int | None, str | None, Any]] = []
-        for spec in signature.input_specs:
-            node = twins.get(_identify(spec))
-            number = roles.arguments.index(node) if node in roles.arguments else None
-            self._inputs.append((number, roles.names.get(node), roles.fixed.get(node)))  # type: ignore[arg-type]
-        targets = [spec.target or spec.arg.name for spec in signature.input_specs]
-        self._updates = {
-            n: targets.index(s.target) for n, s in enumerate(signature.output_specs) if s.kind in _MUTATIONS
-        }
-        results = traced.graph.output_node().args[0]
-        self._outputs = [
-            n
-            for n, s in enumerate(signature.output_specs)
-            if s.kind is OutputKind.USER_OUTPUT and isinstance(results[n], fx.Node)
-        ]
-
-    def __call__(self, arguments: Sequence[Any], weights: Mapping[str, Tensor]) -> list[Any]:
-        inputs = [arguments[n] if n is not None else weights.get(name or "", fixed) for n, name, fixed in self._inputs]
-        results = self._module(*inputs)
-        for result, target in self._updates.items():
-            inputs[target].copy_(results[result])
-        return [results[n] for n in self._outputs]
-
-
-def _identify(spec: Any) -> Any:
-    return spec.target or spec.arg.name

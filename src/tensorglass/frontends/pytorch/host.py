@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from tensorglass.frontends.pytorch.symbols import Computed
 from tensorglass.frontends.pytorch.tensors import TORCH, TORCH_DTYPES, from_numpy
 from tensorglass.ir.sizes import Expr, Symbol, evaluate
 from tensorglass.ir.types import DType
@@ -56,6 +57,8 @@ class TorchHost:
             if isinstance(x, CallArgument):
                 argument = arguments[x.number]
                 return from_numpy(argument) if isinstance(argument, np.ndarray) else argument
+            if isinstance(x, Computed):
+                return x.formula.compute(sizes)
             return operands[x.number] if isinstance(x, Operand) else evaluate(x, sizes) if isinstance(x, Expr) else x
 
         called = self.functions[function]

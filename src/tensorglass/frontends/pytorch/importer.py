@@ -1,76 +1,36 @@
 """From a functional ATen graph to ours. What can't be translated becomes a call to the host."""
 
-import difflib
 import operator
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
 from torch.fx.node import map_aggregate, map_arg
+from torch.utils._pytree import tree_leaves
 
-from tensorglass.errors import CaptureError, OptionError
+from tensorglass.errors import CaptureError
+from tensorglass.frontends.pytorch.conditions import at_least_zero, bounds_conditions, traced_conditions
 from tensorglass.frontends.pytorch.host import CallArgument, HostFunction, Operand, TorchHost
 from tensorglass.frontends.pytorch.lowerings import Lowering
+from tensorglass.frontends.pytorch.policy import Policy
+from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.sources import module_outputs, operator_name, source_of
-from tensorglass.frontends.pytorch.symbols import Symbols, Unsupported
+from tensorglass.frontends.pytorch.storages import READERS
+from tensorglass.frontends.pytorch.symbols import Computed, Symbols, Unsupported
 from tensorglass.frontends.pytorch.translator import Translator
 from tensorglass.ir.graph import Alias, Graph, Node, Source
-from tensorglass.ir.operators import Adopt, HostCall, Input, State, Weight
+from tensorglass.ir.operators import Adopt, Choice, HostCall, Input, State, Weight
 from tensorglass.ir.sizes import typical
+from tensorglass.ir.types import DType
 from tensorglass.program.signature import Argument, Signature
 
 aten = torch.ops.aten
 
 # Tracing has already checked these.
 _SETTLED = ("aten._assert_tensor_metadata", "aten.sym_constrain_range", "aten.sym_constrain_range_for_size")
-
-
-@dataclass(frozen=True)
-class Policy:
-    """Which operators may be native. Denying wins."""
-
-    allow: frozenset[str] | None
-    deny: frozenset[str]
-
-    @staticmethod
-    def parse(allow: Collection[Any] | None, deny: Collection[Any]) -> "Policy":
-        return Policy(
-            None if allow is None else frozenset(map(_known_operator, allow)), frozenset(map(_known_operator, deny))
-        )
-
-    def check(self, op: OpOverload) -> None:
-        names = {str(op), operator_name(op)}
-        if names & self.deny:
-            raise Unsupported("it is on the deny list")
-        if self.allow is not None and not names & self.allow:
-            raise Unsupported("it is not on the allow list")
-
-
-def _known_operator(given: Any) -> str:
-    parts = str(given).removeprefix("torch.ops.").replace("::", ".").split(".")
-    for candidate in (parts, ["aten", *parts]):
-        found: Any = torch.ops
-        for part in candidate:
-            found = getattr(found, part, None)
-        if isinstance(found, OpOverload | torch._ops.OpOverloadPacket):
-            return str(found)
-    close = "".join(f" Did you mean 'aten.{name}'?" for name in difflib.get_close_matches(parts[-1], dir(aten), 1))
-    raise OptionError(f"PyTorch has no operator {given!r}. Operators go by names such as 'aten.gelu'.{close}")
-
-
-@dataclass(frozen=True)
-class Roles:
-    """What the graph's placeholders and results are. A weight that is updated becomes the engine's state."""
-
-    names: Mapping[fx.Node, str]
-    arguments: list[fx.Node]
-    weights: Mapping[fx.Node, Tensor]
-    fixed: Mapping[fx.Node, Any]
-    updates: Mapping[fx.Node, Any]
-    outputs: list[Any]
 
 
 @dataclass(frozen=True)
@@ -95,7 +55,7 @@ def _same(value: Any) -> Any:
 class _Importer:
     def __init__(self, module: fx.GraphModule, roles: Roles, policy: Policy) -> None:
         self.module, self.roles, self.policy = module, roles, policy
-        self.g, self.symbols, self.host = Lowering(), Symbols(), TorchHost()
+        self.g, self.symbols, self.host = Lowering(), Symbols(roles.minimums), TorchHost()
         fakes = [node.meta.get("val") for node in module.graph.nodes]
         modes = [fake.fake_mode for fake in fakes if hasattr(fake, "fake_mode")]
         self.translator = Translator(self.g, self.symbols, modes[-1] if modes else None)
@@ -104,23 +64,19 @@ class _Importer:
         self.leaves: dict[str, Node] = {}
         self.tensors: dict[str, Tensor] = {}
         self.foreign: dict[str, Tensor] = {}
+        self.assumed = dict(roles.assumed)
 
     def run(self) -> Imported:
         g, nodes = self.g, list(self.module.graph.nodes)
-        for fake in (node.meta.get("val") for node in nodes if node.op == "placeholder"):
-            for size in fake.shape if isinstance(fake, Tensor) and not fake.is_nested else [fake]:
-                self.symbols.declare(size)
+        for node in self.roles.arguments:
+            name, fake = self.roles.names[node], node.meta.get("val")
+            for axis, size in enumerate(fake.shape if isinstance(fake, Tensor) and not fake.is_nested else [fake]):
+                self.symbols.declare(size, name + f".shape[{axis}]" * isinstance(fake, Tensor))
         self.values |= self.roles.fixed
         self.values |= {node: self._argument(node) for node in self.roles.arguments}
         used = [node for node in self.roles.weights if node.users or node in self.roles.updates]
         self.values |= {node: self._weight(self.roles.names[node], self.roles.weights[node]) for node in used}
-        for node in nodes:
-            if node.op == "get_attr":
-                value = operator.attrgetter(str(node.target))(self.module)
-                self.values[node] = self._weight(str(node.target), value) if isinstance(value, Tensor) else value
-            elif node.op == "call_function":
-                g.sources = (source_of(node),)
-                self.values[node] = self._call(node)
+        self._walk(self.module)
         g.sources = (Source("output"),)
         outputs, orders = zip(*map(self._output, self.roles.outputs), strict=True) if self.roles.outputs else ((), ())
         updates = {}
@@ -140,21 +96,49 @@ class _Importer:
             {name: Alias.of(value) for name, value in named if _is_tensor(value)},
             {name: Alias.of(node) for name, node in self.leaves.items() if isinstance(node.op, Weight)},
         )
-        return Imported(graph, Signature(tuple(self.arguments), tuple(orders)), self.host, self.tensors, self.foreign)
+        return Imported(graph, self._signature(orders), self.host, self.tensors, self.foreign)
+
+    def _walk(self, module: fx.GraphModule, prefix: str = "") -> None:
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                value = operator.attrgetter(str(node.target))(module)
+                self.values[node] = (
+                    self._weight(f"{prefix}{node.target}", value) if isinstance(value, Tensor) else value
+                )
+            elif node.op == "call_function":
+                self.g.sources = (source_of(node),)
+                self.values[node] = self._call(node)
+            if _is_tensor(value := self.values.get(node)) and isinstance(fake := node.meta.get("val"), Tensor):
+                self.translator.storages.note(fake, value)
+
+    def _signature(self, orders: Sequence[tuple[int, ...]]) -> Signature:
+        conditions = (
+            *traced_conditions(self.symbols, self.assumed.items()),
+            *(at_least_zero(*requirement) for requirement in self.g.margins.items()),
+            *bounds_conditions(self.g.nodes),
+        )
+        read = self.translator.storages.inputs_read
+        arguments = tuple(replace(argument, shows_layout=argument.name in read) for argument in self.arguments)
+        derived = tuple((symbol, formula) for formula, symbol in self.symbols.derived.items())
+        return Signature(arguments, tuple(orders), derived, conditions)
 
     def _argument(self, node: fx.Node) -> Any:
         name, fake = self.roles.names[node], node.meta.get("val")
         self.g.sources = (Source("input"),)
+        argument = Argument(name)
         try:
             if isinstance(fake, torch.SymInt):
-                self.arguments.append(Argument(name, size=self.symbols.size(fake)))
-                return self.arguments[-1].size
-            if isinstance(fake, Tensor):
-                self.arguments.append(Argument(name, type=(kind := self.symbols.type(fake))))
+                self.arguments.append(Argument(name, (size := self.symbols.size(fake),)))
+                return size
+            if isinstance(fake, Tensor) and not fake.is_nested:
+                shape = tuple(map(self.symbols.size, fake.shape))
+                argument = Argument(name, shape, foreign_dtype=str(fake.dtype).removeprefix("torch."))
+                kind = self.symbols.type(fake)
+                self.arguments.append(Argument(name, shape, kind.dtype))
                 return self.g.add(Input(name, kind))
         except Unsupported:
             pass
-        self.arguments.append(Argument(name))
+        self.arguments.append(argument)
         return self._host_call(_same, [CallArgument(len(self.arguments) - 1)], {})
 
     def _weight(self, name: str, tensor: Tensor) -> Node:
@@ -165,7 +149,7 @@ class _Importer:
                 kind = self.symbols.type(tensor)
             except Unsupported:
                 self.foreign[name] = tensor.detach().clone()
-                return self._host_call(_same, [self.foreign[name]], {})
+                return self._host_call(torch.clone, [self.foreign[name]], {})  # An output may be a view of it.
             updated = any(self.roles.names[target] == name for target in self.roles.updates)
             self.leaves[name], self.tensors[name] = self.g.add((State if updated else Weight)(name, kind)), tensor
         return self.leaves[name]
@@ -174,7 +158,7 @@ class _Importer:
         target, fake = node.target, node.meta.get("val")
         values = map_arg((node.args, node.kwargs), self.values.__getitem__)
         args: Any = values[0]
-        if operator_name(target) in _SETTLED:
+        if operator_name(target) in _SETTLED or _is_mistaken_bound(node):
             return None
         if target is operator.getitem and isinstance(args[0], list):
             return args[0][args[1]]
@@ -182,14 +166,21 @@ class _Importer:
             return self.g.broadcast(self.g.cast(args[1], args[0].dtype), args[0].shape)
         mark, reason = len(self.g.nodes), ""
         try:
-            if isinstance(fake, torch.SymInt) or type(fake) is int:
-                return self.symbols.size(fake)
+            if isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool):
+                return self.symbols.number(fake)
+            if type(fake) is int:
+                return fake
+            if target is aten._assert_scalar.default and isinstance(args[0], Computed):
+                return self.assumed.update({node.all_input_nodes[0].meta["val"].node.expr: ""})
+            if target is torch.ops.higher_order.cond:
+                return self._choose(node, *args)
             if isinstance(target, OpOverload):
                 return self._translate(node, target, values)
             if isinstance(target, torch._ops.HigherOrderOperator):
                 raise Unsupported("there is no kernel for it")
         except Unsupported as refusal:
-            del self.g.nodes[mark:]
+            self.translator.storages.forget(self.g.nodes[mark:])
+            self.g.nodes[mark:] = [x for x in self.g.nodes[mark:] if isinstance(x.op, Weight)]
             reason = str(refusal)
         if operator_name(target).startswith(("aten.sym_", "aten._assert_scalar")):
             reason = ""  # Arithmetic on sizes is no operator of the model's.
@@ -198,7 +189,8 @@ class _Importer:
         return self._adopt(self._host_call(called, args, values[1], reason), fake)
 
     def _translate(self, node: fx.Node, op: OpOverload, values: Any) -> Any:
-        self.policy.check(op)
+        if str(op) not in READERS:  # PyTorch can't run these for us, since our buffers don't have its strides.
+            self.policy.check(op)
         for operand in node.all_input_nodes:
             if isinstance(value := self.values[operand], Node) and isinstance(value.op, HostCall):
                 if isinstance(fake := operand.meta.get("val"), Tensor):
@@ -209,6 +201,26 @@ class _Importer:
         if isinstance(result, list | tuple) and all(user.target is operator.getitem for user in node.users):
             unused = set(range(1, len(result))) - {user.args[1] for user in node.users if user.users}
         return self.translator.translate(op, fakes, values, result, unused)
+
+    def _choose(self, node: fx.Node, condition: Any, then: Any, otherwise: Any, operands: Sequence[Any]) -> list[Node]:
+        g, sources, mark = self.g, self.g.sources, len(self.g.nodes)
+        branches: list[list[Any]] = []
+        for n, branch in enumerate((then, otherwise)):
+            self.values.update(zip(branch.graph.find_nodes(op="placeholder"), operands, strict=True))
+            self._walk(branch, f"{node.name}.{n}.")
+            branches.append(tree_leaves(map_arg(branch.graph.output_node().args[0], self.values.__getitem__)))
+        g.sources = sources
+        for inner in g.nodes[mark:]:
+            if isinstance(inner.op, HostCall) and inner.op.has_effects:
+                raise Unsupported(f"{inner.op.name} has effects, and is in a branch")
+        if not all(map(_is_tensor, (*branches[0], *branches[1]))) or any(
+            x.type != y.type for x, y in zip(*branches, strict=True)
+        ):
+            raise Unsupported("its branches do not give tensors of the same shapes")
+        if isinstance(condition, Node) and not _is_tensor(condition):
+            raise Unsupported("its condition is computed in Python")
+        holds = g.reshape(g.tensor(condition, DType.BOOL), ())
+        return [g.add(Choice(), holds, x, y) for x, y in zip(*branches, strict=True)]
 
     def _host_call(self, target: Any, args: Any, kwargs: Any, reason: str = "") -> Node:
         operands: dict[Node, int] = {}
@@ -249,3 +261,13 @@ class _Importer:
 
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, Node) and not isinstance(value.op, HostCall)
+
+
+def _is_mistaken_bound(node: fx.Node) -> bool:
+    """Export asserts that `masked_select` gives no more than its input holds, which a broadcast input breaks."""
+    match node.target is aten._assert_scalar.default and node.args[0]:
+        case fx.Node(
+            target=operator.le, args=(fx.Node(args=(fx.Node(target=aten.masked_select.default) as x, 0)), most)
+        ):
+            return bool(most == x.all_input_nodes[0].meta["val"].numel())
+    return False

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+import sys
 import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -43,9 +44,19 @@ def users_line(trace: str) -> tuple[str, int]:
     return (outside or frames or [("", 0)])[-1]
 
 
+def is_users(file: str) -> bool:
+    return not file.startswith((_TORCH, _OURS))
+
+
+def users_stack_level() -> int:
+    """The `stacklevel` at which the caller's warning points to the user's own line."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((n for n, file in enumerate(files, 1) if is_users(file) and not file.endswith("contextlib.py")), 1)
+
+
 def _users_frame(stack: traceback.StackSummary) -> traceback.StackSummary:
     inside = list(itertools.dropwhile(lambda frame: frame.name != "forward", stack))
-    users = [frame for frame in inside if not frame.filename.startswith((_TORCH, _OURS))]
+    users = [frame for frame in inside if is_users(frame.filename)]
     return traceback.StackSummary.from_list((users or [frame for frame in inside if frame.name == "forward"])[-1:])
 
 

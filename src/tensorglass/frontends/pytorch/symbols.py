@@ -1,6 +1,8 @@
 """PyTorch's symbolic sizes and tensor types, as ours."""
 
 import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,13 +12,23 @@ from tensorglass.frontends.pytorch.tensors import DTYPES
 from tensorglass.ir import sizes
 from tensorglass.ir.sizes import Size, Symbol
 from tensorglass.ir.types import TensorType
+from tensorglass.program.formulas import FUNCTIONS, Formula
 
 
 class Unsupported(Exception):
     """No native code does this. The message is the reason that the report gives."""
 
 
-_FUNCTIONS: dict[str, Any] = {
+@dataclass(frozen=True)
+class Computed:
+    """A Python float or bool that follows from the sizes. Kernels receive it as `symbol`."""
+
+    formula: Formula
+    symbol: Symbol
+    kind: type
+
+
+_POLYNOMIAL: dict[str, Any] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: sizes.product(factors),
     "Max": lambda *values: functools.reduce(sizes.maximum, values),
@@ -27,31 +39,84 @@ _DIVISIONS: dict[str, Any] = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda x, y: x // y),
     **dict.fromkeys(("Mod", "PythonMod"), lambda x, y: x % y),
 }
+_SYMPY_NAMES = {
+    "+": "Add Identity",
+    "*": "Mul",
+    "/": "FloatTrueDiv IntTrueDiv",
+    "//": "FloorDiv CleanDiv",
+    "%": "Mod PythonMod",
+    "**": "Pow PowByNatural FloatPow",
+    "==": "Equality",
+    "!=": "Unequality",
+    "<": "StrictLessThan",
+    "<=": "LessThan",
+    ">": "StrictGreaterThan",
+    ">=": "GreaterThan",
+    "float": "ToFloat",
+    "ceil": "CeilToInt ceiling",
+    "floor": "FloorToInt floor",
+    "trunc": "TruncToInt TruncToFloat",
+    "round": "RoundToInt RoundDecimal",
+}
+_FORMULAS = {name: function for function, names in _SYMPY_NAMES.items() for name in names.split()}
+_LOWEST = -(2**63)
 
 
 class Symbols:
-    """The symbols that the arguments decide. Any other depends on the data."""
+    """The symbols that the arguments decide, and those derived from them. Any other depends on the data."""
 
-    def __init__(self) -> None:
+    def __init__(self, stated_minimums: Mapping[Any, int]) -> None:
+        self._minimums = stated_minimums
         self._known: dict[Any, Symbol] = {}
+        self.derived: dict[Formula, Symbol] = {}
 
-    def declare(self, size: Any) -> None:
-        """Take note of the symbols in an argument's size."""
+    def declare(self, size: Any, place: str) -> None:
+        """Take note of the symbols in an argument's size, which the user knows as `place`."""
         if not isinstance(size, torch.SymInt):
             return
         environment = size.node.shape_env
-        for symbol in size.node.expr.free_symbols - self._known.keys():
+        for symbol in sorted(size.node.expr.free_symbols - self._known.keys(), key=str):
             bounds = environment.var_to_range[symbol]
-            # PyTorch traces as if every size were at least 2, and holds the graph good for 0 and 1 as well.
-            low = int(bounds.lower) if bounds.lower.is_Integer and bounds.lower > 2 else 0
-            hints = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
-            high = int(bounds.upper) if bounds.upper.is_Integer else None
             if not bounds.lower.is_Integer or bounds.lower < 0:
                 continue  # An integer argument that may be negative is no size.
-            self._known[symbol] = Symbol(str(symbol), low, high, int(hints.get(symbol, 64)))
+            # PyTorch traces as if every size were at least 2, and holds the graph good for 0 and 1 as well.
+            low = int(bounds.lower) if bounds.lower > 2 else self._minimums.get(symbol, 0)
+            hints = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
+            high = int(bounds.upper) if bounds.upper.is_Integer else None
+            names = (_stated_name(environment, symbol), place * size.node.expr.is_Symbol, str(symbol))
+            name = next(name for name in names if name and all(name != s.text for s in self._known.values()))
+            self._known[symbol] = Symbol(name, low, high, int(hints.get(symbol, 64)))
 
     def size(self, size: Any) -> Size:
         return self._convert(size.node.expr) if isinstance(size, torch.SymInt) else int(size)
+
+    def number(self, x: Any) -> Any:
+        """One of PyTorch's symbolic numbers, as a size, a plain number or a `Computed`."""
+        if isinstance(x, torch.SymInt):
+            return self.size(x)
+        kind = float if isinstance(x, torch.SymFloat) else bool
+        if not x.node.expr.free_symbols:
+            return kind(x.node.expr)
+        formula = Formula("float" if kind is float else "or", (self.formula(x.node.expr),))
+        return Computed(formula, self._derive(formula, _LOWEST), kind)
+
+    def formula(self, expr: Any) -> Any:
+        """A `Formula`, or a number or a size where that says the same."""
+        if not expr.free_symbols:
+            return bool(expr) if expr.is_Boolean else int(expr) if expr.is_Integer else float(expr)
+        if expr.is_Symbol:
+            return self._convert(expr)
+        kind = type(expr).__name__
+        function = _FORMULAS.get(kind, kind.removeprefix("OpaqueUnaryFn_").lower())
+        if function not in FUNCTIONS:
+            raise Unsupported(f"the size {expr} is beyond Tensorglass's arithmetic")
+        return Formula(function, tuple(map(self.formula, expr.args)))
+
+    def _derive(self, formula: Formula, low: int) -> Symbol:
+        if formula not in self.derived:
+            hint = formula.word({symbol: symbol.hint for symbol in formula.symbols()})
+            self.derived[formula] = Symbol(f"{{{formula}}}", min(low, hint), hint=hint)
+        return self.derived[formula]
 
     def _convert(self, expr: Any) -> Size:
         kind = type(expr).__name__
@@ -63,12 +128,13 @@ class Symbols:
             return self._known[expr].expr
         if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] >= 0:
             return sizes.product([self._convert(expr.args[0])] * int(expr.args[1]))
-        if kind in _FUNCTIONS or kind in _DIVISIONS:
+        if (kind in _POLYNOMIAL or kind in _DIVISIONS) and all(x.is_integer is not False for x in expr.args):
             operands = [self._convert(operand) for operand in expr.args]
-            if kind in _FUNCTIONS or sizes.at_least(operands[1], 0):
-                result: Size = (_FUNCTIONS | _DIVISIONS)[kind](*operands)
+            if kind in _POLYNOMIAL or sizes.at_least(operands[1], 0):
+                result: Size = (_POLYNOMIAL | _DIVISIONS)[kind](*operands)
                 return result
-        raise Unsupported(f"the size {expr} is not integer arithmetic")
+        formula = Formula("trunc", (self.formula(expr),))
+        return self._derive(formula, 0 if _never_negative(formula) else _LOWEST).expr
 
     def type(self, x: Tensor) -> TensorType:
         if x.device.type != "cpu":
@@ -78,3 +144,18 @@ class Symbols:
         if x.dtype not in DTYPES:
             raise Unsupported(f"there are no kernels for {x.dtype}")
         return TensorType(tuple(map(self.size, x.shape)), DTYPES[x.dtype])
+
+
+def _stated_name(environment: Any, symbol: Any) -> str:
+    """The name of the `Dim` that the user gave this size, if any."""
+    for source in environment.var_to_sources.get(symbol, ()):
+        spelled = source.name() if callable(source.name) else source.name
+        if (name := str(environment.source_name_to_debug_name.get(spelled, ""))).isidentifier():
+            return name
+    return ""
+
+
+def _never_negative(x: Any) -> bool:
+    if isinstance(x, Formula):
+        return x.function not in ("log", "log2", "sin", "cos") and all(map(_never_negative, x.operands))
+    return bool(x >= 0 if isinstance(x, float) else sizes.at_least(x, 0))

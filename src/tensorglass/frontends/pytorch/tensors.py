@@ -70,6 +70,9 @@ class TorchTensors:
         (a, b), (c, d) = _span(x), _span(y)
         return max(a, c) < min(b, d)
 
+    def fills_storage(self, x: Any) -> bool:
+        return bool(x.is_contiguous() and x.untyped_storage().nbytes() == x.nbytes)
+
     def write_back(self, x: Any, updated: Any) -> None:
         if updated is not x:
             x.copy_(updated)

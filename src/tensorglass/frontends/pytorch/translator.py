@@ -11,19 +11,25 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from tensorglass.errors import InvalidGraph
+from tensorglass.frontends.pytorch.assumptions import rules_out_small_sizes
+from tensorglass.frontends.pytorch.decompositions import DECOMPOSITIONS
 from tensorglass.frontends.pytorch.lowerings import LOWERINGS, Lowering
 from tensorglass.frontends.pytorch.sources import operator_name
-from tensorglass.frontends.pytorch.symbols import Symbols, Unsupported
+from tensorglass.frontends.pytorch.storages import READERS, Storages
+from tensorglass.frontends.pytorch.symbols import Computed, Symbols, Unsupported
 from tensorglass.ir.graph import Node
+from tensorglass.ir.indexing import Shape, identity
+from tensorglass.ir.sizes import typical
 
 # Decompositions that are known to differ from eager PyTorch, which is the oracle.
-_UNFAITHFUL = ("upsample", "_upsample", "as_strided", "resize")
+_UNFAITHFUL = ("upsample", "_upsample", "resize")
 MAX_DECOMPOSITION_DEPTH = 12
 
 
 class Translator:
     def __init__(self, g: Lowering, symbols: Symbols, fake_mode: Any) -> None:
         self.g, self.symbols, self.fake_mode = g, symbols, fake_mode
+        self.storages = Storages(g, symbols)
         self._open: list[OpOverload] = []
 
     def translate(self, op: OpOverload, fakes: Any, values: Any, result: Any, unused: Collection[int] = ()) -> Any:
@@ -35,7 +41,12 @@ class Translator:
         parts = list(result) if several else [result]
         if not all(isinstance(part, Tensor) for n, part in enumerate(parts) if n not in unused):
             raise Unsupported("its result is read by Python")
-        nodes = self._lower(op, values, parts) if str(op) in LOWERINGS else None
+        nodes: Sequence[Node | None] | None = None
+        if str(op) in READERS:
+            x, *arguments = _by_position(op, *values)
+            nodes = [self.storages.as_strided(fakes[0][0], x, arguments)]
+        elif str(op) in LOWERINGS:
+            nodes = self._lower(op, fakes, values, parts)
         if nodes is None or any(node is None and n not in unused for n, node in enumerate(nodes)):
             nodes = self._decompose(op, fakes, values)
         checked: list[Node | None] = []
@@ -44,27 +55,43 @@ class Translator:
                 checked.append(None)
                 continue
             expected = self.symbols.type(part)
-            if node is None or node.shape != expected.shape:
+            if node is None or (node := self._with_shape(node, expected.shape)) is None:
                 raise Unsupported(f"its shape {list(expected.shape)} can't be derived from its operands' shapes")
-            checked.append(self.g.cast(node, expected.dtype))
+            checked.append(node := self.g.cast(node, expected.dtype))
+            self.storages.note(part, node)
         return checked if several else checked[0]
 
-    def _lower(self, op: OpOverload, values: Any, parts: list[Any]) -> Sequence[Node | None]:
-        g, (args, kwargs) = self.g, values
-        g.results = [self.symbols.type(part) for part in parts]
+    def _with_shape(self, node: Node, shape: Shape) -> Node | None:
+        """PyTorch may spell a size in another way, knowing guards that we don't. Then each call checks the two."""
+        if node.shape == shape:
+            return node
+        if [*map(typical, node.shape)] != [*map(typical, shape)]:
+            return None
+        for ours, theirs in zip(node.shape, shape, strict=True):
+            for margin in (ours - theirs, theirs - ours):
+                self.g.require(margin, "a dimension is not the size that tracing assumed")
+        return self.g.view(node, shape, identity(shape))
+
+    def _lower(self, op: OpOverload, fakes: Any, values: Any, parts: list[Any]) -> Sequence[Node | None] | None:
+        """None if the lowering leaves this case to the decomposition."""
+        g = self.g
+        g.results, g.fakes = [self.symbols.type(part) for part in parts], fakes[0]
         if all(0 in result.shape for result in g.results):
             return [g.full(result.shape, 0, result.dtype) for result in g.results]
-        rest = [kwargs.get(argument.name, argument.default_value) for argument in op._schema.arguments[len(args) :]]
         try:
-            nodes = LOWERINGS[str(op)](g, *args, *rest)
+            nodes = LOWERINGS[str(op)](g, *_by_position(op, *values))
         except InvalidGraph as error:
             raise Unsupported(f"there is no kernel for these operands: {error}") from None
-        return nodes if isinstance(nodes, list) else [nodes]
+        except TypeError:
+            if any(isinstance(x, Computed) for x in tree_leaves(values)):
+                raise Unsupported("one of its settings is computed from a dynamic size") from None
+            raise
+        return nodes if isinstance(nodes, list | None) else [nodes]
 
     def _decompose(self, op: OpOverload, fakes: Any, values: Any) -> Sequence[Node | None]:
-        if torch.Tag.nondeterministic_seeded in op.tags:
+        if torch.Tag.nondeterministic_seeded in op.tags and not op._can_decompose():
             raise Unsupported("it draws random numbers")
-        if torch.Tag.dynamic_output_shape in op.tags:
+        if torch.Tag.dynamic_output_shape in op.tags and str(op) not in DECOMPOSITIONS and not op._can_decompose():
             raise Unsupported("its result's size depends on the data")
         inside = f" for {operator_name(op)}, which it needs" if self._open else " for it"
         missing = Unsupported("there is no kernel" + inside)
@@ -87,12 +114,21 @@ class Translator:
             self._open.pop()
         if result is NotImplemented:
             raise missing
-        if len(guards) > guards_before:
+        if any(not rules_out_small_sizes(guard.expr) for guard in guards[guards_before:]):
             raise Unsupported("PyTorch's decomposition of it holds only for some sizes")
         return [recorder.value(part) for part in (result if isinstance(result, list | tuple) else [result])]
 
 
+def _by_position(op: OpOverload, args: Sequence[Any], kwargs: Any) -> list[Any]:
+    return [
+        *args,
+        *(kwargs.get(argument.name, argument.default_value) for argument in op._schema.arguments[len(args) :]),
+    ]
+
+
 def _decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
+    if str(op) in DECOMPOSITIONS:
+        return lambda *args, **kwargs: DECOMPOSITIONS[str(op)](*_by_position(op, args, kwargs))
     if op.__name__.startswith(_UNFAITHFUL):
         return None
     if op._can_decompose():
@@ -108,9 +144,9 @@ class _Recorder(TorchDispatchMode):
         self.translator, self.known, self.given = translator, known, set(known)
 
     def value(self, x: Any) -> Any:
-        if isinstance(x, torch.SymInt):
-            return self.translator.symbols.size(x)
-        if isinstance(x, torch.SymFloat | torch.SymBool) or (isinstance(x, Tensor) and id(x) not in self.known):
+        if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return self.translator.symbols.number(x)
+        if isinstance(x, Tensor) and id(x) not in self.known:
             raise Unsupported("PyTorch's decomposition of it computes values in Python")
         return self.known[id(x)][1] if isinstance(x, Tensor) else x
 

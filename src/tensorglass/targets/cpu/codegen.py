@@ -20,6 +20,8 @@ from tensorglass.targets.cpu.isa import Target
 from tensorglass.targets.cpu.launcher import Launcher
 from tensorglass.targets.cpu.loops import emit_loops, emit_scan
 from tensorglass.targets.cpu.matmul import emit_matmul
+from tensorglass.targets.cpu.recurrence import emit_recurrence
+from tensorglass.targets.cpu.sorting import emit_sort
 
 _EMITTERS: dict[type, Callable[[Frame, Any], Needs]] = {
     kernels.LoopKernel: emit_loops,
@@ -28,6 +30,8 @@ _EMITTERS: dict[type, Callable[[Frame, Any], Needs]] = {
     kernels.DepthwiseKernel: emit_depthwise,
     kernels.AttentionKernel: emit_attention,
     kernels.ScanKernel: emit_scan,
+    kernels.SortKernel: emit_sort,
+    kernels.RecurrenceKernel: emit_recurrence,
 }
 
 

@@ -134,14 +134,14 @@ def _run(b: Builder) -> None:
         with b.either(parallel & has_team.value) as (shared, alone):
             with shared:
                 b.call(_SHARE, call, function, arguments, tasks, b.minimum(threads, tasks))
-            with alone, b.loop(tasks) as task:
+            with alone, b.loop(b.where(b.equal(kind, Kind.BRANCH), 0, tasks)) as task:
                 b.call(function, call, arguments, task, 0)
         _stamp(b, call, step.value * 2 + 1)
         leave_if(call[Call.FAULT] > 0)
         step.value += 1
         with b.when(b.equal(kind, Kind.BRANCH)):
             holds = b.pointer(call[arguments[0]] + arguments[1], DType.BOOL)[0]
-            step.value = b.where(holds, step.value, function)
+            step.value = b.where(holds ^ (tasks > 0), function, step.value)
     with b.when(has_team.value):
         team.atomic_store(Team.BUSY, 0, "release")
     b.result = step.value

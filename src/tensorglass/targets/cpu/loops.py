@@ -15,7 +15,7 @@ TASK_ELEMENTS = 8192
 FOLDED_COLUMNS = 256
 
 
-def _rows_per_task(elements_per_row: Size) -> Size:
+def rows_per_task(elements_per_row: Size) -> Size:
     return maximum(1, TASK_ELEMENTS // maximum(elements_per_row, 1))
 
 
@@ -32,7 +32,7 @@ def emit_loops(frame: Frame, kernel: LoopKernel) -> Needs:
     whole_rows = kernel.ordered or any(column not in free for _, free in folds)
     span = FOLDED_COLUMNS if folds else TASK_ELEMENTS
     parts = 1 if whole_rows or interval(column.extent)[1] <= span else ceil_divide(column.extent, span)
-    height = maximum(row.extent, 1) if kernel.ordered else _rows_per_task(per_row)
+    height = maximum(row.extent, 1) if kernel.ordered else rows_per_task(per_row)
     blocks = ceil_divide(row.extent, height)
     block, part = frame.split_task(blocks, parts)
     start: Integer = 0
@@ -68,8 +68,8 @@ def _read_output(elements: Elements, scope: Scope) -> Value:
 
 def _write(elements: Elements, kernel: LoopKernel, scope: Scope) -> None:
     value = elements.value(kernel.store.value, scope)
-    if kernel.accumulates:
-        value = COMBINERS["sum"].scalar(CpuMath(elements.frame), _read_output(elements, scope), value)
+    if kernel.combine:
+        value = COMBINERS[kernel.combine].scalar(CpuMath(elements.frame), _read_output(elements, scope), value)
     elements.write(scope, value)
 
 
@@ -93,7 +93,7 @@ def _keep_in_output(elements: Elements, kernel: LoopKernel) -> int | None:
 def emit_scan(frame: Frame, kernel: ScanKernel) -> Needs:
     b, row, column = frame.b, kernel.row, kernel.column
     wide = DType.F64 if kernel.dtype.is_float else kernel.dtype  # As PyTorch does on the CPU.
-    height, length = _rows_per_task(column.extent), frame.size(column.extent)
+    height, length = rows_per_task(column.extent), frame.size(column.extent)
     first = frame.task * frame.size(height)
     with b.loop(b.minimum(first + frame.size(height), frame.size(row.extent)), first) as position:
         total = b.variable(b.constant(neutral(kernel.combine, wide), wide))

@@ -111,7 +111,7 @@ class BlockedProduct:
         return sorted({min(rows, full), rows % full or full} if isinstance(rows, int) else {1, full // 2, full})
 
     def tiles_for(self, row: Value) -> Iterator[Tile]:
-        """Emit the caller's code for each height, so that the shortest tile that covers the rows left is the one run."""
+        """Emit the caller's code for each height, so that it runs for the shortest tile that covers the rest."""
         left = self.b.minimum(self.end_row - row, self.tile.rows)
         for shorter, height in itertools.pairwise([0, *self.heights()]):
             with self.b.when((left > shorter) & (left <= height)):

@@ -7,8 +7,10 @@ from tensorglass.frontends.pytorch.lowerings import (  # noqa: F401
     norms,
     pointwise,
     pooling,
+    recurrent,
     reductions,
     shapes,
+    sorting,
 )
 from tensorglass.frontends.pytorch.lowerings.registry import LOWERINGS, Lowering
 

@@ -1,5 +1,6 @@
 """Reads and writes at positions that tensors give, and writes to slices."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +11,21 @@ from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import broadcast_shapes, replaced
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, Shape, identity
-from tensorglass.ir.operators import Gather, Scatter
+from tensorglass.ir.operators import Combine, Gather, Scatter
 from tensorglass.ir.sizes import Axis, Size
 from tensorglass.ir.types import DType
 
 # The shape of what is picked, the table's index of each element, its lookups, and their tensors in that shape.
 Selection = tuple[Shape, Index, tuple[Axis, ...], list[Node]]
+_REDUCTIONS: dict[str, Combine] = {
+    "sum": "sum",
+    "add": "sum",
+    "mean": "sum",
+    "prod": "prod",
+    "multiply": "prod",
+    "amax": "max",
+    "amin": "min",
+}
 
 
 def _advanced(g: Lowering, table: Node, indices: Sequence[Node | None]) -> Selection:
@@ -44,14 +54,34 @@ def _gather(g: Lowering, table: Node, selection: Selection, wraps: bool) -> Node
     return g.reshape(g.add(Gather(index, lookups, wraps), table, *indices), g.result.shape)
 
 
-def _scatter(g: Lowering, table: Node, values: Node, selection: Selection, wraps: bool, accumulates: bool) -> Node:
+def take_along(g: Lowering, table: Node, dim: int, indices: Node) -> Node:
+    _, index, lookups, positions = _along_axis(g, table, dim, indices)
+    return g.add(Gather(index, lookups, wraps=False), table, *positions)
+
+
+def _scatter(
+    g: Lowering, table: Node, values: Node, selection: Selection, wraps: bool, combine: Combine | None
+) -> Node:
     shape, index, lookups, indices = selection
     if 0 in shape:
         return g.reshape(table, g.result.shape)
-    dtype = table.dtype.arithmetic if accumulates else table.dtype
+    dtype = table.dtype.arithmetic if combine else table.dtype
     values = g.broadcast(g.cast(g.cast(values, table.dtype), dtype), shape)
-    result = g.add(Scatter(index, lookups, wraps, accumulates), g.cast(table, dtype), values, *indices)
+    result = g.add(Scatter(index, lookups, wraps, combine), g.cast(table, dtype), values, *indices)
     return g.reshape(result, g.result.shape)
+
+
+def _scatter_reduce(g: Lowering, table: Node, values: Node, selection: Selection, how: str, with_table: bool) -> Node:
+    def update(into: Node, update: Node | float, combine: Combine | None) -> Node:
+        result = _scatter(g, into, g.tensor(update, into.dtype), selection, wraps=False, combine=combine)
+        return g.reshape(result, table.shape)
+
+    combine = _REDUCTIONS[how]
+    total = update(table if with_table else update(table, pw.neutral(combine, table.dtype), None), values, combine)
+    if how == "mean":
+        counts = g.apply(pw.MAXIMUM, update(g.full(table.shape, with_table, DType.I64), 1, "sum"), 1)
+        total = g.apply(pw.DIVIDE if total.dtype.is_float else pw.FLOOR_DIVIDE, total, g.cast(counts, total.dtype))
+    return g.reshape(total, g.result.shape)
 
 
 @lowers("embedding")
@@ -78,44 +108,64 @@ def gather(g: Lowering, table: Node, dim: int, indices: Node, *_: Any) -> Node:
 
 @lowers("index_put _unsafe_index_put")
 def index_put(g: Lowering, table: Node, indices: list[Node | None], values: Node, accumulates: bool) -> Node:
-    mask = indices[0]
-    if len(indices) == 1 and mask and mask.dtype is DType.BOOL and values.type.count == 1 and not accumulates:
-        mask = g.reshape(mask, mask.shape + (1,) * (table.rank - mask.rank))
-        return g.apply(pw.Where(), mask, g.reshape(g.cast(values, table.dtype), ()), table)
+    (axis, mask), *others = [(axis, x) for axis, x in enumerate(indices) if x is not None]
+    after = table.rank - axis - mask.rank
+    if (
+        not others
+        and mask.dtype in (DType.BOOL, DType.U8)
+        and all(e == 1 for e in values.shape[: max(0, values.rank - after)])
+    ):
+        values = g.operand(g.reshape(values, values.shape[max(0, values.rank - after) :]))
+        values = g.apply(pw.ADD, g.operand(table), values) if accumulates else values
+        return g.apply(
+            pw.Where(), g.reshape(g.cast(mask, DType.BOOL), mask.shape + (1,) * after), values, g.operand(table)
+        )
     selection = _advanced(g, table, indices)
     values = g.reshape(values, values.shape[max(0, values.rank - len(selection[0])) :])
-    return _scatter(g, table, values, selection, wraps=True, accumulates=accumulates)
+    return _scatter(g, table, values, selection, wraps=True, combine="sum" if accumulates else None)
+
+
+def _slices(g: Lowering, table: Node, dim: int, indices: Node, values: Node) -> tuple[Node, Node, Selection]:
+    table = at_least_1d(g, table)
+    selection = _advanced(g, table, [*[None] * axis_of(table, dim), at_least_1d(g, indices)])
+    return table, g.reshape(values, selection[0]), selection
 
 
 @lowers("index_copy")
-def index_copy(g: Lowering, table: Node, dim: int, indices: Node, values: Node, alpha: Any = None) -> Node:
-    table = at_least_1d(g, table)
-    selection = _advanced(g, table, [*[None] * axis_of(table, dim), at_least_1d(g, indices)])
-    values = g.reshape(values, selection[0])
-    values = values if alpha in (None, 1) else g.apply(pw.MULTIPLY, g.operand(values), g.operand(alpha))
-    return _scatter(g, table, values, selection, wraps=False, accumulates=alpha is not None)
+def index_copy(g: Lowering, *arguments: Any) -> Node:
+    return _scatter(g, *_slices(g, *arguments), wraps=False, combine=None)
 
 
-lowers("index_add")(index_copy)
+@lowers("index_add")
+def index_add(g: Lowering, table: Node, dim: int, indices: Node, values: Node, alpha: Any) -> Node:
+    values = values if alpha == 1 else g.apply(pw.MULTIPLY, g.operand(values), g.operand(alpha))
+    return _scatter(g, *_slices(g, table, dim, indices, values), wraps=False, combine="sum")
 
 
-@lowers("scatter.src scatter.value")
-def scatter(g: Lowering, table: Node, dim: int, indices: Node, values: Any, accumulates: bool = False) -> Node:
+@lowers("index_reduce")
+def index_reduce(g: Lowering, table: Node, dim: int, indices: Node, values: Node, how: str, with_table: bool) -> Node:
+    return _scatter_reduce(g, *_slices(g, table, dim, indices, values), how, with_table)
+
+
+@lowers("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two")
+def scatter(
+    g: Lowering, table: Node, dim: int, indices: Node, values: Any, how: str | None = None, with_table: bool = True
+) -> Node:
     if 0 in indices.shape:
         return table
     table = at_least_1d(g, table)
     selection, values = _along_axis(g, table, dim, indices), g.tensor(values, table.dtype)
     values = g.view(values, selection[0], identity(selection[0])) if values.rank else values
-    return _scatter(g, table, values, selection, wraps=False, accumulates=accumulates)
+    if how is None:
+        return _scatter(g, table, values, selection, wraps=False, combine=None)
+    return _scatter_reduce(g, table, values, selection, how, with_table)
 
 
-@lowers("scatter_add")
-def scatter_add(g: Lowering, table: Node, dim: int, indices: Node, values: Node) -> Node:
-    return scatter(g, table, dim, indices, values, accumulates=True)
+lowers("scatter_add")(functools.partial(scatter, how="sum"))
 
 
 def _write_view(g: Lowering, table: Node, values: Node, index: Index) -> Node:
-    return _scatter(g, table, values, (values.shape, index, (), []), wraps=False, accumulates=False)
+    return _scatter(g, table, values, (values.shape, index, (), []), wraps=False, combine=None)
 
 
 @lowers("slice_scatter")

@@ -33,7 +33,7 @@ def _normalized(g: Lowering, op: Operator, x: Node, axes: int, gain: Node | None
 def layer_norm(
     g: Lowering, x: Node, shape: list[Size], gain: Node | None, bias: Node | None, eps: float, *_: Any
 ) -> Node:
-    return _normalized(g, LayerNorm(eps), x, len(shape), gain, bias)
+    return _normalized(g, LayerNorm(float(eps)), x, len(shape), gain, bias)
 
 
 @lowers("native_layer_norm")
@@ -44,7 +44,7 @@ def layer_norm_with_statistics(g: Lowering, *arguments: Any) -> list[Node | None
 @lowers("rms_norm")
 def rms_norm(g: Lowering, x: Node, shape: list[Size], gain: Node | None, eps: float | None) -> Node:
     eps = float(np.finfo(x.dtype.arithmetic.label).eps) if eps is None else eps
-    return _normalized(g, RmsNorm(eps), x, len(shape), gain)
+    return _normalized(g, RmsNorm(float(eps)), x, len(shape), gain)
 
 
 def _per_channel(g: Lowering, x: Node, values: Node) -> Node:

@@ -44,6 +44,8 @@ _PROMOTED = {
     _both("bitwise_and", "__and__") + " logical_and": pw.AND,
     _both("bitwise_or", "__or__") + " logical_or": pw.OR,
     _both("bitwise_xor", "__xor__") + " logical_xor": pw.XOR,
+    _both("__lshift__") + " bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": pw.SHIFT_LEFT,
+    _both("__rshift__") + " bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": pw.SHIFT_RIGHT,
     "bitwise_not logical_not": pw.NOT,
 } | {name: formula for name, formula in pw.FUNCTIONS.items() if name != "copysign"}
 _COMPARED = {
@@ -108,9 +110,7 @@ def power(g: Lowering, x: Any, exponent: Any) -> Node:
             return g.apply(pw.DIVIDE, 1, result) if exponent < 0 else result
         if abs(exponent) == 0.5:
             return g.apply(pw.SQRT if exponent > 0 else pw.RSQRT, base)
-    if not base.dtype.is_float:
-        raise Unsupported("there is no kernel for this power of integers")
-    return g.apply(pw.POW, base, g.operand(exponent))
+    return g.apply(pw.POW if base.dtype.is_float else pw.INTEGER_POWER, base, g.operand(exponent))
 
 
 @lowers("gelu")

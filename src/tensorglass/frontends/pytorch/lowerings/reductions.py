@@ -71,8 +71,21 @@ def position_of_extreme(combine: Combine, g: Lowering, *arguments: Any) -> Node:
 
 
 def scan(combine: Combine, g: Lowering, x: Node, dim: int, *_: Any) -> Node:
-    rows = g.move_axis(at_least_1d(g, g.operand(x)), dim, -1)
+    return _running(g, combine, g.operand(x), dim)
+
+
+def _running(g: Lowering, combine: Combine, x: Node, dim: int) -> Node:
+    rows = g.move_axis(at_least_1d(g, x), dim, -1)
     return g.reshape(g.move_axis(g.add(Scan(combine), rows), -1, dim), x.shape)
+
+
+def running_extreme(combine: Combine, g: Lowering, x: Node, dim: int) -> list[Node]:
+    """The extreme so far, and its last position."""
+    best = scan(combine, g, x, dim)
+    x = g.operand(x)
+    wins = g.apply(pw.OR, g.apply(pw.EQUAL, x, best), g.apply(pw.NOT_EQUAL, x, x))
+    places = g.positions(x.shape, axis_of(x, dim)) if x.rank else g.full((), 0, DType.I64)
+    return [best, _running(g, "max", g.apply(pw.Where(), wins, places, 0), dim)]
 
 
 _FAMILIES: dict[Any, dict[Combine, str]] = {
@@ -82,6 +95,7 @@ _FAMILIES: dict[Any, dict[Combine, str]] = {
     extreme: {"max": "max.dim", "min": "min.dim"},
     position_of_extreme: {"max": "argmax", "min": "argmin"},
     scan: {"sum": "cumsum", "prod": "cumprod"},
+    running_extreme: {"max": "cummax", "min": "cummin"},
 }
 for _function, _members in _FAMILIES.items():
     for _combine, _names in _members.items():

@@ -1,14 +1,15 @@
 """The table of lowerings, and what they share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from tensorglass.frontends.pytorch.symbols import Unsupported
+from tensorglass.frontends.pytorch.symbols import Computed, Unsupported
 from tensorglass.frontends.pytorch.tensors import DTYPES, TORCH_DTYPES
 from tensorglass.ir.builder import GraphBuilder
 from tensorglass.ir.graph import Node
+from tensorglass.ir.pointwise import Bitcast
 from tensorglass.ir.sizes import Expr, Size, at_least
 from tensorglass.ir.types import DType, TensorType
 
@@ -18,16 +19,20 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 LOWERINGS: dict[str, Callable[..., Any]] = {}
 
 
-def lowers(names: str) -> Callable[[Function], Function]:
+def registering(table: dict[str, Callable[..., Any]], names: str) -> Callable[[Function], Function]:
     """`names` are separated by spaces. The namespace is `aten` and the overload `default`, unless they are given."""
 
     def register(function: Function) -> Function:
         for name in names.split():
             namespace, _, rest = name.rpartition("::")
-            LOWERINGS[f"{namespace or 'aten'}.{rest if '.' in rest else rest + '.default'}"] = function
+            table[f"{namespace or 'aten'}.{rest if '.' in rest else rest + '.default'}"] = function
         return function
 
     return register
+
+
+def lowers(names: str) -> Callable[[Function], Function]:
+    return registering(LOWERINGS, names)
 
 
 class Lowering(GraphBuilder):
@@ -37,13 +42,14 @@ class Lowering(GraphBuilder):
     """
 
     results: list[TensorType]
+    fakes: Sequence[Any]  # Its positional arguments as PyTorch traced them, for where eager depends on their strides.
 
     def __init__(self) -> None:
         super().__init__()
         self.margins: dict[Size, str] = {}
 
     def require(self, margin: Size, otherwise: str) -> None:
-        """Refuse the calls whose sizes make `margin` negative. PyTorch would raise, but tracing may not have seen it."""
+        """Refuse the calls whose sizes make `margin` negative. Tracing may have assumed that none does."""
         if not at_least(margin, 0):
             self.margins.setdefault(margin, f"{otherwise}, in {self.sources[0]}")
 
@@ -57,6 +63,9 @@ class Lowering(GraphBuilder):
             return self.cast(x, dtype)
         if isinstance(x, Expr):
             return self.scalar(x, dtype)
+        if isinstance(x, Computed):
+            word = self.scalar(x.symbol.expr, DType.I64)
+            return self.cast(self.add(Bitcast(DType.F64), word) if x.kind is float else word, dtype)
         if not isinstance(x, bool | int | float):
             raise Unsupported(f"there are no kernels for a {type(x).__name__}")
         if dtype.is_integer and isinstance(x, float):
@@ -83,7 +92,7 @@ def common_dtype(x: Any, y: Any) -> DType:
     def example(value: Any) -> Any:
         if isinstance(value, Node):
             return torch.empty([1] * min(value.rank, 1), dtype=TORCH_DTYPES[value.dtype], device="meta")
-        return 1 if isinstance(value, Expr) else value
+        return 1 if isinstance(value, Expr) else value.kind() if isinstance(value, Computed) else value
 
     return our_dtype(torch.result_type(example(x), example(y)))
 

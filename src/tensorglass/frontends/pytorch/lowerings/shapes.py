@@ -1,9 +1,10 @@
 """Views, concatenation and tensors made from nothing."""
 
+import functools
 from typing import Any
 
-from tensorglass.frontends.pytorch.lowerings.registry import Lowering, axis_of, lowers
-from tensorglass.frontends.pytorch.symbols import Unsupported
+from tensorglass.frontends.pytorch.lowerings.registry import Lowering, at_least_1d, axis_of, lowers
+from tensorglass.frontends.pytorch.symbols import Computed, Unsupported
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import replaced
 from tensorglass.ir.graph import Node
@@ -13,12 +14,17 @@ from tensorglass.ir.sizes import Expr, Size, at_least, maximum, minimum
 from tensorglass.ir.types import DType
 
 
-@lowers(
-    "view reshape _unsafe_view view_as reshape_as flatten.using_ints unflatten.int "
-    "unsqueeze squeeze squeeze.dim squeeze.dims"
-)
+@lowers("view reshape _unsafe_view view_as reshape_as flatten.using_ints unflatten.int unsqueeze _reshape_alias")
 def reshape(g: Lowering, x: Node, *_: Any) -> Node:
     return g.reshape(x, g.result.shape)
+
+
+@lowers("squeeze squeeze.dim squeeze.dims prims::squeeze")
+def squeeze(g: Lowering, x: Node, dims: int | list[int] | None = None) -> Node:
+    for dim in range(x.rank) if dims is None or not x.rank else [dims] if isinstance(dims, int) else dims:
+        if isinstance(extent := x.shape[dim], Expr):
+            g.require(maximum(extent - 2, -extent), "a dynamic dimension of size 1 would be dropped")
+    return reshape(g, x)
 
 
 @lowers("expand expand_as broadcast_to")
@@ -127,13 +133,47 @@ def stack(g: Lowering, pieces: list[Node], dim: int) -> Node:
 
 @lowers("constant_pad_nd")
 def pad(g: Lowering, x: Node, amounts: list[Size], value: Any) -> Node:
-    if isinstance(value, Expr):
-        raise Unsupported("the padding's value is a symbolic size")
+    if isinstance(value, Expr | Computed):
+        raise Unsupported("the padding's value is computed from a dynamic size")
     for n, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
         axis = x.rank - 1 - n
         x = g.pad(x, axis, maximum(before, 0), maximum(after, 0), value)
         x = g.slice(x, axis, maximum(-before, 0), g.result.shape[axis])
     return x
+
+
+def _edge_pad(mode: str, g: Lowering, x: Node, amounts: list[Size]) -> Node:
+    index = list(identity(g.result.shape))
+    for axis, before, after in zip(range(x.rank - 1, -1, -1), amounts[::2], amounts[1::2], strict=False):
+        at, last = index[axis] - before, x.shape[axis] - 1
+        g.require(last - maximum(before, after) * (mode == "reflect"), "a dimension is too short for its padding")
+        if mode == "reflect":
+            index[axis] = minimum(maximum(at, -at), 2 * last - at)
+        elif mode == "replicate":
+            index[axis] = minimum(maximum(at, 0), last)
+        else:
+            cropped = maximum(-before, 0)
+            index[axis] = cropped + (at - cropped) % (last + 1 - cropped - maximum(-after, 0))
+    return g.view(x, g.result.shape, tuple(index))
+
+
+lowers("reflection_pad1d reflection_pad2d reflection_pad3d")(functools.partial(_edge_pad, "reflect"))
+lowers("replication_pad1d replication_pad2d replication_pad3d")(functools.partial(_edge_pad, "replicate"))
+lowers("_pad_circular")(functools.partial(_edge_pad, "circular"))
+
+
+@lowers("pad")
+def pad_in_any_mode(g: Lowering, x: Node, amounts: list[Size], mode: str, value: Any) -> Node:
+    return pad(g, x, amounts, 0 if value is None else value) if mode == "constant" else _edge_pad(mode, g, x, amounts)
+
+
+@lowers("roll")
+def roll(g: Lowering, x: Node, shifts: list[Size], dims: list[int]) -> Node:
+    x = x if dims else g.reshape(x, (x.type.count,))
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        kept = -shift % (extent := at_least_1d(g, x).shape[dim])
+        x = g.concat([g.slice(x, dim, kept, extent - kept), g.slice(x, dim, 0, kept)], dim) if kept != 0 else x
+    return g.reshape(x, g.result.shape)
 
 
 @lowers("tril")
@@ -164,7 +204,7 @@ lowers("new_full")(lambda g, _, __, value, *___: filled(g, value))
 
 def _progression(g: Lowering, start: Any, step: Any) -> Node:
     shape = g.result.shape
-    if not isinstance(start, float) and not isinstance(step, float):
+    if isinstance(start, Size) and isinstance(step, Size):
         return g.add(Iota(start + identity(shape)[0] * step, shape))
     if not g.result.dtype.is_float:
         raise Unsupported("there is no kernel for a range of integers with fractional ends")

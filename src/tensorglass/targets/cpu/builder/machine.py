@@ -1,17 +1,17 @@
 """From a module to machine code."""
 
 import functools
-import threading
 from typing import Any
 
 from llvmlite import binding as llvm
 
+from tensorglass.system.locks import Lock
 from tensorglass.system.platform import architecture
 from tensorglass.targets.cpu.builder.function import Module
 from tensorglass.targets.cpu.isa import Target
 
 # A target machine and its pass builder serve one compilation at a time.
-_lock = threading.Lock()
+_lock = Lock()
 
 
 @functools.cache
@@ -43,17 +43,17 @@ def _optimized(module: Module) -> tuple[Any, Any]:
 
 
 def object_file(module: Module) -> bytes:
-    with _lock:
+    with _lock.held:
         machine, parsed = _optimized(module)
         return bytes(machine.emit_object(parsed))
 
 
 def llvm_ir(module: Module) -> str:
-    with _lock:
+    with _lock.held:
         return str(_optimized(module)[1])
 
 
 def assembly(module: Module) -> str:
-    with _lock:
+    with _lock.held:
         machine, parsed = _optimized(module)
         return str(machine.emit_assembly(parsed))

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from llvmlite import ir
 
 from tensorglass.ir.types import DType
+from tensorglass.targets.cpu.builder.control import Control
 from tensorglass.targets.cpu.builder.values import Integer, Mask, Operand, Value, llvm_type, mangled
 from tensorglass.targets.cpu.isa import AVX512
-
-if TYPE_CHECKING:
-    from tensorglass.targets.cpu.builder.function import Builder
 
 POINTER = ir.PointerType()
 
@@ -19,7 +17,7 @@ POINTER = ir.PointerType()
 class Pointer:
     """Offsets count elements. Masked-off lanes are never touched, and load as zero."""
 
-    def __init__(self, b: Builder, raw: Any, dtype: DType) -> None:
+    def __init__(self, b: Control, raw: Any, dtype: DType) -> None:
         self.b, self.raw, self.dtype = b, raw, dtype
         self._stored = DType.U8 if dtype is DType.BOOL else dtype
 

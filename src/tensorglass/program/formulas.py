@@ -1,0 +1,71 @@
+"""Arithmetic on a call's sizes that polynomials can't express: floats, rounding and comparisons.
+
+It runs in Python, once for each combination of shapes. Kernels get the results as further sizes.
+"""
+
+import math
+import operator
+import struct
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tensorglass.ir.sizes import Expr, Size, Symbol, evaluate, variables
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "+": lambda *terms: sum(terms),
+    "*": lambda *factors: math.prod(factors),
+    "/": operator.truediv,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "**": operator.pow,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "and": lambda *values: all(values),
+    "or": lambda *values: any(values),
+    "not": operator.not_,
+    "where": lambda condition, then, otherwise: then if condition else otherwise,
+    **{function.__name__: function for function in (abs, float, max, min, round)},
+    **{name: getattr(math, name) for name in ("ceil", "floor", "trunc", "sqrt", "exp", "log", "log2", "sin", "cos")},
+}
+
+
+@dataclass(frozen=True)
+class Formula:
+    function: str
+    operands: tuple["Formula | Size | float", ...]
+
+    def compute(self, sizes: Mapping[Symbol, int]) -> Any:
+        values = (
+            x.compute(sizes) if isinstance(x, Formula) else evaluate(x, sizes) if isinstance(x, Expr) else x
+            for x in self.operands
+        )
+        return FUNCTIONS[self.function](*values)
+
+    def word(self, sizes: Mapping[Symbol, int]) -> int:
+        """The value as a kernel receives it: a float by its bits."""
+        value = self.compute(sizes)
+        return int(struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else value)
+
+    def symbols(self) -> set[Symbol]:
+        inner = (
+            x.symbols() if isinstance(x, Formula) else variables(x) for x in self.operands if not isinstance(x, float)
+        )
+        return {symbol for found in inner for symbol in found if isinstance(symbol, Symbol)}
+
+    def __str__(self) -> str:
+        if self.function.isidentifier() and self.function not in ("and", "or"):
+            return f"{self.function}({', '.join(map(str, self.operands))})"
+        return f" {self.function} ".join(f"({x})" if " " in str(x) else str(x) for x in self.operands)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A call whose sizes make `holds` false is refused, with the reason `otherwise`."""
+
+    holds: Formula
+    otherwise: str

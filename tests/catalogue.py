@@ -1,0 +1,146 @@
+"""PyTorch's own catalogue of operators and sample inputs, run against eager.
+
+    python tests/catalogue.py [DTYPE ...] [--samples N] [--only NAME ...]
+
+prints each operator that is not native and right, and the share that is.
+"""
+
+import argparse
+import collections
+import functools
+import logging
+import multiprocessing
+import random
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+import tensorglass as tg
+
+LEFT_OUT = ("fft.", "linalg.", "special.", "sparse", "to_sparse")
+# Their results are unset memory.
+UNDEFINED = ("empty", "new_empty", "resize_", "resize_as_")
+RANDOM = (
+    *("rand", "normal", "uniform", "bernoulli", "multinomial", "cauchy", "exponential", "geometric", "log_normal"),
+    *("dropout", "rrelu", "fractional_max_pool", "_lowrank"),
+)
+COMPLEX = ("complex", "polar", "chalf", "cfloat", "cdouble", "stft", "imag", "view_as_real")
+# Among equal elements, PyTorch leaves open which position these report.
+ANY_OF_EQUALS = ("topk", "kthvalue", "mode")
+# The absolute part is relative to the largest expected value, since sums in another order differ by that much.
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+@functools.cache
+def operators():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    torch.backends.__allow_nonbracketed_mutation_flag = True  # That import forbids it for the whole process.
+    kept = (op for op in op_db if not op.name.startswith(LEFT_OUT))
+    return {op.full_name: op for op in kept if not any(word in op.name for word in (*RANDOM, *COMPLEX))}
+
+
+def names_for(dtype):
+    return [name for name, op in operators().items() if dtype in op.supported_dtypes("cpu")]
+
+
+def samples_of(name, dtype, count):
+    torch.manual_seed(0)
+    samples = list(operators()[name].sample_inputs("cpu", dtype))
+    return random.Random(0).sample(samples, min(count, len(samples)))
+
+
+def judge(name, sample, **options):
+    """Returns a verdict and its detail, or raises if Tensorglass is wrong."""
+    op = operators()[name]
+    leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+    tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+
+    def model(*given):
+        given = iter(given)
+        args, kwargs = tree_unflatten([next(given) if isinstance(x, torch.Tensor) else x for x in leaves], structure)
+        return op.op(*args, **kwargs)
+
+    def copies():
+        return tree_map_only(torch.Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), tensors)
+
+    try:
+        want = model(*(theirs := copies()))
+    except Exception:
+        return "eager fails", ""
+    try:
+        engine = tg.compile(model, tuple(copies()), **options)
+    except tg.CaptureError as error:
+        return "does not export", str(error).splitlines()[-2:][0]
+    got = engine(*(ours := copies()))
+    if any("random" in fallback.reason for fallback in engine.report.fallbacks):
+        return "random", ""
+    if op.name in ANY_OF_EQUALS and got[1].numel():
+        got, want = _with_values_at_positions(op.name, sample, got), _with_values_at_positions(op.name, sample, want)
+    for x, y in zip(tree_leaves((got, ours)), tree_leaves((want, theirs)), strict=True):
+        if op.name.startswith(UNDEFINED):
+            assert (x.shape, x.dtype) == (y.shape, y.dtype)
+        else:
+            _assert_close(x, y)
+    return ("fallback", str(engine.report.fallbacks[0])) if engine.report.fallbacks else ("native", "")
+
+
+def _with_values_at_positions(name, sample, result):
+    x, (values, positions) = torch.atleast_1d(sample.input), result
+    dim = sample.kwargs.get("dim", (*sample.args[name != "mode" :], -1)[0])
+    positions = positions if positions.dim() == x.dim() else positions.unsqueeze(dim)
+    assert positions.sort(dim).values.diff(dim=dim).all()
+    return values, x.gather(dim, positions)
+
+
+def _assert_close(got, want):
+    if not isinstance(want, torch.Tensor) or want.dtype not in TOLERANCES:
+        return torch.testing.assert_close(got, want, equal_nan=True)
+    tolerance, largest = TOLERANCES[want.dtype], want.to_dense().nan_to_num(0, 0, 0).abs().flatten().tolist()
+    torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance * max([1, *largest]), equal_nan=True)
+
+
+def judge_operator(name, dtype, count):
+    verdicts = {}
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        logging.disable(logging.CRITICAL)
+        for sample in samples_of(name, dtype, count):
+            try:
+                verdict, detail = judge(name, sample)
+            except Exception as error:
+                verdict, detail = "WRONG", f"{type(error).__name__}: {error} {sample.summary()}"
+            verdicts.setdefault(verdict, " ".join(detail.split()))
+    worst = next(
+        (v for v in ("WRONG", "fallback", "native", "random", "does not export") if v in verdicts), "eager fails"
+    )
+    return worst, verdicts.get(worst, "")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dtypes", nargs="*", default=["float32"])
+    parser.add_argument("--samples", type=int, default=10)
+    parser.add_argument("--only", nargs="+")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    wrong = 0
+    for dtype in (getattr(torch, name) for name in options.dtypes):
+        names = [name for name in names_for(dtype) if not options.only or name in options.only]
+        tally = collections.Counter()
+        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
+            verdicts = pool.map(functools.partial(judge_operator, dtype=dtype, count=options.samples), names)
+            for name, (verdict, detail) in zip(names, verdicts, strict=True):
+                tally[verdict] += 1
+                if verdict != "native":
+                    print(f"{verdict} {name}: {detail[:500]}", flush=True)
+        exported = tally["native"] + tally["fallback"] + tally["WRONG"]
+        print(f"{dtype}: {dict(tally)}; {tally['native'] / max(exported, 1):.1%} of those that export are native")
+        wrong += tally["WRONG"]
+    return bool(wrong)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
