@@ -29,6 +29,8 @@ RANDOM = (
 COMPLEX = ("complex", "polar", "chalf", "cfloat", "cdouble", "stft", "imag", "view_as_real")
 # Among equal elements, PyTorch leaves open which position these report.
 ANY_OF_EQUALS = ("topk", "kthvalue", "mode")
+# Eager keeps these operators' pixel positions in 16 bits. Tensorglass computes in float32, so that run is the oracle.
+ROUND_EACH_STEP = ("nn.functional.grid_sample", "grid_sampler_2d", "grid_sampler_3d")
 # The absolute part is relative to the largest expected value, since sums in another order differ by that much.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -79,6 +81,8 @@ def judge(name, sample, **options):
         return "random", ""
     if op.name in ANY_OF_EQUALS and got[1].numel():
         got, want = _with_values_at_positions(op.name, sample, got), _with_values_at_positions(op.name, sample, want)
+    if op.name in ROUND_EACH_STEP and want.dtype in (torch.float16, torch.bfloat16):
+        want = model(*(x.float() for x in tensors)).to(want.dtype)
     for x, y in zip(tree_leaves((got, ours)), tree_leaves((want, theirs)), strict=True):
         if op.name.startswith(UNDEFINED):
             assert (x.shape, x.dtype) == (y.shape, y.dtype)
@@ -106,7 +110,6 @@ def judge_operator(name, dtype, count):
     verdicts = {}
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        logging.disable(logging.CRITICAL)
         for sample in samples_of(name, dtype, count):
             try:
                 verdict, detail = judge(name, sample)
@@ -126,6 +129,7 @@ def main():
     parser.add_argument("--only", nargs="+")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    logging.disable(logging.CRITICAL)
     wrong = 0
     for dtype in (getattr(torch, name) for name in options.dtypes):
         names = [name for name in names_for(dtype) if not options.only or name in options.only]

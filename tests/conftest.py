@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import tensorglass as tg
 from tensorglass.api import engine
 from tensorglass.compiler import pipeline
 from tensorglass.targets.cpu.isa import ISAS, Target, host_isas
@@ -34,3 +35,11 @@ def each_isa(request, monkeypatch):
 def dynamo():
     torch._dynamo.reset()
     return functools.partial(torch.compile, backend="tensorglass")
+
+
+@pytest.fixture(params=["engine", "backend"])
+def route(request, dynamo):
+    """`route(model, *examples)` compiles strictly, in each of the two ways."""
+    if request.param == "engine":
+        return lambda model, *examples: tg.compile(model, examples, strict=True)
+    return lambda model, *examples: dynamo(model, fullgraph=True, options={"strict": True})

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import textwrap
@@ -6,6 +7,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import tensorglass as tg
+
+# `make test-long` sets this, and the tests that sample then take far more samples.
+LONG = bool(os.environ.get("TENSORGLASS_LONG_TESTS"))
 
 
 def assert_same(got, want, tolerance=1e-5):
@@ -41,3 +45,15 @@ def with_specials(x, *values):
     flat = x.view(-1)
     flat[torch.randperm(len(flat))[: len(values)]] = torch.tensor(values, dtype=x.dtype)
     return x
+
+
+def with_statistics(model):
+    """In eval mode, with norms that are far from the identity."""
+    for layer in model.modules():
+        if getattr(layer, "running_var", None) is not None:
+            layer.running_mean.normal_()
+            layer.running_var.uniform_(0.3, 2)
+        if "Norm" in type(layer).__name__:
+            for parameter in layer.parameters(recurse=False):
+                parameter.data.uniform_(0.5, 1.5)
+    return model.eval()

@@ -69,7 +69,7 @@ def two_steps():
 
 @pytest.mark.parametrize("flag", [True, False])
 def test_a_branch_skips_steps(two_steps, flag):
-    branch = BranchStep((two_steps.inputs[0],), target=2, sources=())
+    branch = BranchStep((two_steps.inputs[0],), expected=True, target=2, sources=())
     executable = Executable(replace(two_steps, steps=(branch, *two_steps.steps)))
     tensors = torch.tensor(flag), torch.full((3,), 5.0), torch.zeros(3), torch.zeros(3)
     executable.run(frame_for(executable, *tensors), 0, 3)
@@ -78,7 +78,7 @@ def test_a_branch_skips_steps(two_steps, flag):
 
 def test_the_gil_is_released_and_the_cancel_flag_stops_a_call(two_steps):
     """The program loops for ever, so only Python running in this thread can end it."""
-    loop = BranchStep((two_steps.inputs[0],), target=0, sources=())
+    loop = BranchStep((two_steps.inputs[0],), expected=True, target=0, sources=())
     executable = Executable(replace(two_steps, steps=(*two_steps.steps, loop)))
     tensors = torch.tensor(False), torch.ones(3), torch.zeros(3), torch.zeros(3)
     frame = frame_for(executable, *tensors)

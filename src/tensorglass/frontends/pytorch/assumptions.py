@@ -57,15 +57,19 @@ def rules_out_small_sizes(expr: Any) -> bool:
         return (any if isinstance(expr, sympy.Or) else all)(map(rules_out_small_sizes, expr.args))
     if not expr.is_Relational or any(type(part).__name__.endswith("Mod") for part in sympy.preorder_traversal(expr)):
         return False
+    shorter, longer = sorted((set(sympy.Mul.make_args(side)) for side in expr.args), key=len)
+    if expr.rel_op == "!=" and shorter < longer and not any(factor.is_Integer for factor in longer):
+        return True  # As in `h * w != h`.
     expr = expr.reversed if expr.lhs.is_Integer else expr
     one_sided = all(term.is_Integer or not term.could_extract_minus_sign() for term in sympy.Add.make_args(expr.lhs))
     return one_sided and (expr.rel_op, expr.rhs) in (("!=", 0), ("!=", 1), (">", 0), (">", 1), (">=", 1), (">=", 2))
 
 
 def stated_minimums(program: ExportedProgram, dynamic_shapes: Any) -> dict[Any, int]:
-    """Export reports a minimum of 2 for `Dim.AUTO` and `Dim.DYNAMIC` too, so a 2 counts only if none is in use."""
+    """Export reports a minimum of 2 for `Dim.AUTO` and `Dim.DYNAMIC` too, so a 2 counts only where it was stated."""
     stated = [dim for dim in pytree.tree_leaves(dynamic_shapes) if dim is not None and not isinstance(dim, int)]
-    most = 2 if stated and all(getattr(dim, "min", None) is not None for dim in stated) else 1
+    lows = {getattr(getattr(dim, "root", dim), "min", None) for dim in stated}
+    most = 2 if 2 in lows and None not in lows else 1
     ranges = program.range_constraints.items()
     return {size: int(span.lower) for size, span in ranges if size.is_Symbol and 0 <= span.lower <= most}
 

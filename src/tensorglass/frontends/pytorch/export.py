@@ -1,6 +1,5 @@
 """Captures a model with `torch.export`, for `tg.compile`."""
 
-import functools
 import inspect
 import operator
 import traceback
@@ -67,7 +66,7 @@ def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
 
 def _trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Capture:
     names = _positional_names(model.forward if isinstance(model, nn.Module) else model, args, kwargs)
-    module = model if isinstance(model, nn.Module) else _as_module(model)
+    module = model if isinstance(model, nn.Module) else _as_module(model, len(args))
     try:
         with (
             torch.inference_mode(False),
@@ -203,17 +202,19 @@ def _positional_names(forward: Callable[..., Any], args: Sequence[Any], kwargs: 
     return [p.name for p in signature.parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
-def _as_module(function: Callable[..., Any]) -> nn.Module:
+def _as_module(function: Callable[..., Any], count: int) -> nn.Module:
     def forward(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    module = nn.Module()
     # Export reads the signature to match dynamic_shapes with the arguments.
-    module.forward = (
-        functools.wraps(function)(forward)
-        if inspect.isroutine(function) and not inspect.isbuiltin(function)
-        else forward
-    )
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        positional = [inspect.Parameter(f"arg{n}", inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in range(count)]
+        signature = inspect.Signature([*positional, inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)])
+    vars(forward)["__signature__"] = signature
+    module = nn.Module()
+    module.forward = forward
     return module
 
 

@@ -186,7 +186,12 @@ class _Importer:
             reason = ""  # Arithmetic on sizes is no operator of the model's.
         # Our buffers are row-major whatever the traced strides were, so a view may have to copy.
         called = aten.reshape.default if target in (aten.view.default, aten._unsafe_view.default) else target
-        return self._adopt(self._host_call(called, args, values[1], reason), fake)
+        result = self._host_call(called, args, values[1], reason)
+        # Tracing misjudges the shapes of some such operators' other results, as of `unique_consecutive`'s.
+        unsure = target is operator.getitem and torch.Tag.dynamic_output_shape in getattr(
+            node.all_input_nodes[0].target, "tags", ()
+        )
+        return result if unsure else self._adopt(result, fake)
 
     def _translate(self, node: fx.Node, op: OpOverload, values: Any) -> Any:
         if str(op) not in READERS:  # PyTorch can't run these for us, since our buffers don't have its strides.

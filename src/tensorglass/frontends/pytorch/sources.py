@@ -88,7 +88,8 @@ def annotating(model: torch.nn.Module, tensors_in: Any) -> Iterator[None]:
             vars(mode.tracer)["_filter_traceback_frames"] = _users_frame
 
     def tag(path: str, module: torch.nn.Module, args: Any, output: Any) -> None:
-        if (mode := get_proxy_mode()) is None:
+        # Dynamo traces the branches of `torch.cond`, and the hooks of any module in them.
+        if torch.compiler.is_dynamo_compiling() or (mode := get_proxy_mode()) is None:
             return
         for number, tensor in enumerate(tensors_in(output)):
             if (slot := get_proxy_slot(tensor, mode.tracer, None)) is not None:

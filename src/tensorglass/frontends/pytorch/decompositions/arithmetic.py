@@ -70,3 +70,17 @@ def gru_cell(x: Tensor, hidden: Tensor, w_x: Tensor, w_h: Tensor, b_x: Any, b_h:
     given, held = F.linear(x, w_x, b_x).chunk(3, -1), F.linear(hidden, w_h, b_h).chunk(3, -1)
     candidate = (given[2] + (given[0] + held[0]).sigmoid() * held[2]).tanh()
     return (hidden - candidate) * (given[1] + held[1]).sigmoid() + candidate
+
+
+@decomposes("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor")
+def evenly_spaced(start: Any, end: Any, count: Any, dtype: torch.dtype | None, *_: Any) -> Tensor:
+    """Eager converts the ends to the result's type first, and counts each half from its own end."""
+    dtype = dtype or torch.get_default_dtype()
+    first, last = (
+        (x if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=torch.float64)).to(dtype) for x in (start, end)
+    )
+    first, last = (widened(x) if dtype.is_floating_point else x.double() for x in (first, last))
+    places, step = torch.arange(count), (last - first) / torch.sym_max(count - 1, 1)
+    # In float64, since eager's multiply and add are fused.
+    rising, falling = first.double() + step * places.double(), last.double() - step * (count - 1 - places).double()
+    return torch.where(places < torch.sym_max(count // 2, 1), rising, falling).to(dtype)

@@ -88,7 +88,7 @@ def unpool(x: Tensor, places: Tensor, space: Sequence[Any], *_: Any) -> Tensor:
     return flat.reshape(*outer, *space)
 
 
-@decomposes("embedding_bag embedding_bag.padding_idx _embedding_bag _embedding_bag_forward_only")
+@decomposes("embedding_bag _embedding_bag _embedding_bag_forward_only")
 def embedding_bag(
     table: Tensor,
     indices: Tensor,
@@ -113,6 +113,13 @@ def embedding_bag(
         else totals.index_add(0, owners, rows)
     )
     return totals.narrow(0, 0, bags), None, None, None
+
+
+@decomposes("embedding_bag.padding_idx")
+def embedding_bag_with_padding(table: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
+    """Only this overload counts a negative padding index from the end."""
+    *settings, padding = arguments
+    return embedding_bag(table, *settings, None if padding is None else padding % table.shape[0])
 
 
 @decomposes("isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor")
