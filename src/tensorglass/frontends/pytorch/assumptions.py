@@ -47,19 +47,21 @@ def shape_environment(fakes: Sequence[Any]) -> Any:
 
 
 def guards_of(environment: Any) -> Assumed:
-    """PyTorch's guards, without those that only rule out sizes of 0 and 1, which it needs for strides and we don't."""
-    exprs = (environment.replace(guard.expr) for guard in environment.guards)
-    return {expr: "" for expr in exprs if not rules_out_small_sizes(expr)}
+    return {environment.replace(guard.expr): "" for guard in environment.guards if not is_incidental(guard)}
 
 
-def rules_out_small_sizes(expr: Any) -> bool:
+def is_incidental(guard: Any) -> bool:
+    """Whether a guard only says that PyTorch took none of its shortcuts for equal strides, or for sizes of 0 and 1."""
+    place = guard.sloc.framework_loc
+    in_pytorch = not is_users(getattr(place, "filename", str(place)))
+    return (in_pytorch and isinstance(guard.expr, sympy.Ne)) or _rules_out_small_sizes(guard.expr)
+
+
+def _rules_out_small_sizes(expr: Any) -> bool:
     if isinstance(expr, sympy.Or | sympy.And):
-        return (any if isinstance(expr, sympy.Or) else all)(map(rules_out_small_sizes, expr.args))
+        return (any if isinstance(expr, sympy.Or) else all)(map(_rules_out_small_sizes, expr.args))
     if not expr.is_Relational or any(type(part).__name__.endswith("Mod") for part in sympy.preorder_traversal(expr)):
         return False
-    shorter, longer = sorted((set(sympy.Mul.make_args(side)) for side in expr.args), key=len)
-    if expr.rel_op == "!=" and shorter < longer and not any(factor.is_Integer for factor in longer):
-        return True  # As in `h * w != h`.
     expr = expr.reversed if expr.lhs.is_Integer else expr
     one_sided = all(term.is_Integer or not term.could_extract_minus_sign() for term in sympy.Add.make_args(expr.lhs))
     return one_sided and (expr.rel_op, expr.rhs) in (("!=", 0), ("!=", 1), (">", 0), (">", 1), (">=", 1), (">=", 2))
@@ -83,11 +85,18 @@ def questions_that_matter(
     hints = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
     for symbol in sorted({symbol for expr in kept for symbol in expr.free_symbols} & hints.keys(), key=str):
         sizes = {**hints, symbol: sympy.Integer(1)}
-        changed = [expr for expr in kept if expr.xreplace(sizes) is sympy.false]
-        guarded = any(expr.xreplace(sizes) is sympy.false for expr in guards_of(environment))
+        changed = [expr for expr in kept if _fails(expr, sizes)]
+        guarded = any(_fails(expr, sizes) for expr in guards_of(environment))
         if changed and not guarded and agree([_cut(x, fake, sizes) for x, fake in zip(examples, fakes, strict=True)]):
             kept = {expr: place for expr, place in kept.items() if expr not in changed}
     return kept
+
+
+def _fails(expr: Any, sizes: Mapping[Any, Any]) -> bool:
+    try:
+        return expr.xreplace(sizes) is sympy.false
+    except ArithmeticError:
+        return True
 
 
 def _cut(x: Any, fake: Any, sizes: Mapping[Any, Any]) -> Any:

@@ -11,15 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from tensorglass.errors import InvalidGraph
-from tensorglass.frontends.pytorch.assumptions import rules_out_small_sizes
+from tensorglass.frontends.pytorch.assumptions import is_incidental
 from tensorglass.frontends.pytorch.decompositions import DECOMPOSITIONS
 from tensorglass.frontends.pytorch.lowerings import LOWERINGS, Lowering
 from tensorglass.frontends.pytorch.sources import operator_name
 from tensorglass.frontends.pytorch.storages import READERS, Storages
 from tensorglass.frontends.pytorch.symbols import Computed, Symbols, Unsupported
 from tensorglass.ir.graph import Node
-from tensorglass.ir.indexing import Shape, identity
-from tensorglass.ir.sizes import typical
 
 # Decompositions that are known to differ from eager PyTorch, which is the oracle.
 _UNFAITHFUL = ("upsample", "_upsample", "resize")
@@ -55,22 +53,11 @@ class Translator:
                 checked.append(None)
                 continue
             expected = self.symbols.type(part)
-            if node is None or (node := self._with_shape(node, expected.shape)) is None:
+            if node is None or (node := self.g.conform(node, expected.shape)).shape != expected.shape:
                 raise Unsupported(f"its shape {list(expected.shape)} can't be derived from its operands' shapes")
             checked.append(node := self.g.cast(node, expected.dtype))
             self.storages.note(part, node)
         return checked if several else checked[0]
-
-    def _with_shape(self, node: Node, shape: Shape) -> Node | None:
-        """PyTorch may spell a size in another way, knowing guards that we don't. Then each call checks the two."""
-        if node.shape == shape:
-            return node
-        if [*map(typical, node.shape)] != [*map(typical, shape)]:
-            return None
-        for ours, theirs in zip(node.shape, shape, strict=True):
-            for margin in (ours - theirs, theirs - ours):
-                self.g.require(margin, "a dimension is not the size that tracing assumed")
-        return self.g.view(node, shape, identity(shape))
 
     def _lower(self, op: OpOverload, fakes: Any, values: Any, parts: list[Any]) -> Sequence[Node | None] | None:
         """None if the lowering leaves this case to the decomposition."""
@@ -114,7 +101,7 @@ class Translator:
             self._open.pop()
         if result is NotImplemented:
             raise missing
-        if any(not rules_out_small_sizes(guard.expr) for guard in guards[guards_before:]):
+        if not all(map(is_incidental, guards[guards_before:])):
             raise Unsupported("PyTorch's decomposition of it holds only for some sizes")
         return [recorder.value(part) for part in (result if isinstance(result, list | tuple) else [result])]
 

@@ -4,7 +4,7 @@ from tensorglass.ir.pointwise import COMBINERS, TRANSCENDENTAL, neutral
 from tensorglass.ir.sizes import Size, ceil_divide, interval, maximum, product, stride_along
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import LoopKernel, ScanKernel
-from tensorglass.schedule.terms import Apply, Fold
+from tensorglass.schedule.terms import Apply, Fold, Load
 from tensorglass.targets.cpu.builder import Integer, Value
 from tensorglass.targets.cpu.elements import CpuMath, Elements, Scope
 from tensorglass.targets.cpu.frame import Frame, Needs
@@ -13,6 +13,7 @@ from tensorglass.targets.cpu.frame import Frame, Needs
 TASK_ELEMENTS = 8192
 # Columns in a task when each is a fold down the rows, and so costs many elements.
 FOLDED_COLUMNS = 256
+MAX_SCALAR_COLUMNS = 4
 
 
 def rows_per_task(elements_per_row: Size) -> Size:
@@ -49,7 +50,9 @@ def emit_loops(frame: Frame, kernel: LoopKernel) -> Needs:
                 b.leave()
         elements.hoist(elements.roots, scope, column)
         # Lanes that may meet at one address would lose updates.
-        if column.extent == 1 or (kernel.ordered and elements.stride(kernel.store.offset, column) != 1):
+        if _is_better_unvectorized(elements, kernel) or (
+            kernel.ordered and elements.stride(kernel.store.offset, column) != 1
+        ):
             with b.loop(stop, start) as at:
                 _write(elements, kernel, elements.enter(scope, column, at))
         else:
@@ -59,6 +62,20 @@ def emit_loops(frame: Frame, kernel: LoopKernel) -> Needs:
                     inner.values[kept] = _read_output(elements, inner)
                 _write(elements, kernel, inner)
     return Needs(blocks * parts, work)
+
+
+def _is_better_unvectorized(elements: Elements, kernel: LoopKernel) -> bool:
+    """A gather takes as long for three lanes, such as an image's colours, as for all."""
+    column, body = kernel.column, kernel.store.body
+    if (
+        not isinstance(column.extent, int)
+        or column.extent > MAX_SCALAR_COLUMNS
+        or any(isinstance(t, Fold) for t in body)
+    ):
+        return column.extent == 1
+    return column.extent == 1 or any(
+        elements.stride(t.sizes[0], column) not in (0, 1) for t in body if isinstance(t, Load)
+    )
 
 
 def _read_output(elements: Elements, scope: Scope) -> Value:

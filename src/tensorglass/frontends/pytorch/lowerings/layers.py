@@ -6,7 +6,7 @@ from typing import Any
 from tensorglass.frontends.pytorch.lowerings.registry import Lowering, lowers
 from tensorglass.frontends.pytorch.symbols import Unsupported
 from tensorglass.ir import pointwise as pw
-from tensorglass.ir.builder import broadcast_shapes, replaced
+from tensorglass.ir.builder import replaced
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import identity
 from tensorglass.ir.operators import Attention, MatMul
@@ -17,6 +17,7 @@ from tensorglass.ir.types import DType
 def multiply_matrices(g: Lowering, a: Node, b: Node, *bias: Node) -> Node:
     """As `MatMul`, in the result's arithmetic."""
     a, b, *added = map(g.operand, (a, b, *bias))
+    a = g.conform(a, b.shape[-2:-1])
     if a.dtype is DType.F32 and a.shape[-1] != 0:
         return g.add(MatMul(), a, b, *added)
     rows = g.reshape(a, (*a.shape, 1))
@@ -32,7 +33,7 @@ def matmul(g: Lowering, a: Node, b: Node) -> Node:
         b = g.reshape(b, b.shape[-2:])
     elif b.rank > 2:
         a = g.reshape(a, (1, *a.shape)) if a.rank == 1 else a
-        batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        batch = g.result.shape[: max(a.rank, b.rank) - 2]
         a, b = (g.broadcast(g.operand(x), batch + x.shape[-2:]) for x in (a, b))
     return g.reshape(multiply_matrices(g, a, b), g.result.shape)
 
