@@ -4,13 +4,18 @@ BIN := $(VENV)/bin
 # Pinned here and not in the package: an unpinned torch, or uv, may pull several GB of CUDA.
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint race
+.PHONY: demo test test-long lint race
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/embed_sentences.py
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+test-long: $(VENV)/installed
+	TENSORGLASS_LONG_TESTS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python tests/catalogue.py float32 int64 bool --samples 100
+	$(BIN)/python tests/catalogue.py float64 float16 bfloat16 int32 int16 int8 uint8 --samples 5
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -20,7 +25,7 @@ lint: $(VENV)/installed
 
 race: $(VENV)/installed
 	$(BIN)/pip install -q $(TORCH) -e ".[peers]"
-	$(BIN)/python benchmarks/yardstick/race.py mlp-1 minilm-1x16 minilm-1x128 bert-1x128
+	$(BIN)/python benchmarks/yardstick/race.py mlp-1 minilm-1x16 minilm-1x128 bert-1x128 resnet50-1 mobilenetv2-1
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

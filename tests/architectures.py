@@ -7,11 +7,22 @@ WIDE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "in
 TEXT = {**WIDE, "vocab_size": 99, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 DECODER = {**TEXT, "num_key_value_heads": 2, "head_dim": 8, "use_cache": False}
 TWO_STACKS = {
-    **{f"{stack}_{name}": size for stack in ("encoder", "decoder") for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 40))},
+    **{
+        f"{stack}_{name}": size
+        for stack in ("encoder", "decoder")
+        for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 40))
+    },
     **{"d_model": 32, "vocab_size": 99, "pad_token_id": 0, "use_cache": False},
 }
 PATCHES = {**WIDE, "image_size": 48, "patch_size": 8}
-WAVES = {**WIDE, "conv_dim": (20, 20), "conv_stride": (5, 2), "conv_kernel": (10, 3), "num_conv_pos_embeddings": 16, "num_conv_pos_embedding_groups": 2}
+WAVES = {
+    **WIDE,
+    "conv_dim": (20, 20),
+    "conv_stride": (5, 2),
+    "conv_kernel": (10, 3),
+    "num_conv_pos_embeddings": 16,
+    "num_conv_pos_embedding_groups": 2,
+}
 
 
 def tokens():
@@ -58,8 +69,14 @@ ARCHITECTURES = {
     "swin": ({"image_size": 48, "embed_dim": 16, "depths": [2, 2], "num_heads": [2, 2], "window_size": 4}, images),
     "convnextv2": ({"num_stages": 2, "hidden_sizes": [20, 24], "depths": [1, 2]}, images),
     "regnet": ({"embedding_size": 8, "hidden_sizes": [16, 24], "depths": [1, 1], "groups_width": 8}, images),
-    "efficientnet": ({"width_coefficient": 0.25, "depth_coefficient": 0.1, "hidden_dim": 320, "initializer_range": 0.3}, images),
-    "mobilevit": ({"hidden_sizes": [16, 16, 16], "neck_hidden_sizes": [8] * 6 + [16], "initializer_range": 0.2}, images),
+    "efficientnet": (
+        {"width_coefficient": 0.25, "depth_coefficient": 0.1, "hidden_dim": 320, "initializer_range": 0.3},
+        images,
+    ),
+    "mobilevit": (
+        {"hidden_sizes": [16, 16, 16], "neck_hidden_sizes": [8] * 6 + [16], "initializer_range": 0.2},
+        images,
+    ),
     "segformer": ({"hidden_sizes": [8, 16, 20, 32], "depths": [1] * 4}, images),
     "poolformer": ({"hidden_sizes": [8, 16, 20, 32], "depths": [1] * 4}, images),
     "bit": ({"embedding_size": 8, "hidden_sizes": [32, 64], "depths": [1, 1], "num_groups": 2}, images),
@@ -71,7 +88,10 @@ ARCHITECTURES = {
         {**TWO_STACKS, "num_mel_bins": 20, "max_source_positions": 25},
         lambda: {"input_features": torch.randn(2, 20, 50), "decoder_input_ids": torch.randint(99, (2, 7))},
     ),
-    "audio-spectrogram-transformer": ({**WIDE, "max_length": 40, "num_mel_bins": 30}, lambda: {"input_values": torch.randn(2, 40, 30)}),
+    "audio-spectrogram-transformer": (
+        {**WIDE, "max_length": 40, "num_mel_bins": 30},
+        lambda: {"input_values": torch.randn(2, 40, 30)},
+    ),
 }
 
 

@@ -108,3 +108,10 @@ def test_one_dynamic_engine_serves_ragged_sizes():
     for batch, length in ((1, 1), (3, 5), (2, 17), (1, 150), (2, 289)):
         x = torch.randn(batch, length, 24)
         assert_same(engine(x), layer(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8, torch.int32], ids=str)
+def test_a_narrowing_store_of_one_last_element_writes_nothing_beyond(dtype):
+    memory, x = torch.full((40,), 7, dtype=dtype), torch.arange(17)
+    tg.compile(lambda out, x: out.copy_(x + 1).sum(), (memory[:17], x))(memory[:17], x)
+    assert memory.tolist() == [*range(1, 18), *[7] * 23]

@@ -2,15 +2,18 @@
 
 import os
 import pathlib
+import runpy
 
 import pytest
 import torch
 import transformers
-from helpers import assert_same, relative_error, run_python
+from architectures import ARCHITECTURES, build
+from helpers import LONG, assert_same, relative_error, run_python
 from torch.export import Dim
 
 import tensorglass as tg
 
+YARDSTICK = runpy.run_path(str(pathlib.Path(__file__).parents[1] / "benchmarks/yardstick/workloads.py"))
 SMALL = {"vocab_size": 99, "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 70}
 CONFIGS = {
     "bert": transformers.BertConfig(**SMALL),
@@ -74,3 +77,17 @@ def test_the_demo_says_when_the_hub_is_out_of_reach(tmp_path):
     printed = run_python(f"import runpy; runpy.run_path({str(demo)!r}, run_name='__main__')", env=offline)
     assert "hub can't be reached" in printed and "Compile time" in printed and "Speed-up" in printed
     assert float(printed.split("Agreement with PyTorch")[1].split()[0]) < 1e-4
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_architectures(name):
+    model, inputs = build(name)
+    assert relative_error(tg.compile(model, (), inputs, strict=True)(**inputs)[0], model(**inputs)[0]) < 1e-4
+
+
+@pytest.mark.hub
+@pytest.mark.skipif(not LONG, reason="it downloads a gigabyte of models, so `make test-long` runs it")
+@pytest.mark.parametrize("name", YARDSTICK["WORKLOADS"])
+def test_the_yardsticks_workloads(name):
+    model, inputs = YARDSTICK["build"](name)
+    assert relative_error(tg.compile(model, inputs, strict=True)(*inputs), model(*inputs)) < 1e-4

@@ -19,12 +19,14 @@ from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.sources import users_stack_level
 from tensorglass.frontends.pytorch.tensors import TORCH
 from tensorglass.runtime.runner import NeedsHost
+from tensorglass.system.collector import without_full_collections
 from tensorglass.targets.cpu.isa import select_target
 
 logger = logging.getLogger("tensorglass")
 _warned_of_gradients = False
 
 
+@without_full_collections()
 def backend(
     module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:

@@ -19,6 +19,7 @@ from tensorglass.program.nests import Form
 from tensorglass.program.program import Storage
 from tensorglass.runtime.runner import NeedsHost
 from tensorglass.runtime.tensors import NumpyTensors, Tensors, read_view
+from tensorglass.system.collector import without_full_collections
 from tensorglass.system.locks import Lock
 from tensorglass.system.pages import Pages
 from tensorglass.targets.cpu.isa import select_target
@@ -115,6 +116,7 @@ class Engine:
             return self._replay([from_numpy(x) if isinstance(x, np.ndarray) else x for x in arguments], tensors)
 
 
+@without_full_collections()
 def compile_model(
     model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, options: Options
 ) -> Engine:

@@ -22,6 +22,8 @@ def choose_layouts(graph: Graph) -> Graph:
         op = node.op
         if node in constants or not isinstance(op, Elementwise | Concat | Gather | Reduce) or isinstance(op, Copy):
             return None
+        if not any(isinstance(x.op, View) and x.base.rank > 1 for x in inputs):
+            return None
         if isinstance(op, Gather):
             axis = _dense_axis(inputs[0], op.index, node.shape)
             if axis is None or any(axes_in(identity(node.shape)[axis]) <= _varying_axes(x) for x in inputs[1:]):

@@ -77,13 +77,9 @@ def recurrence_axes(node: Node) -> tuple[Axis, Axis]:
 def operands_of(node: Node) -> list[Operand]:
     """What one of `WHOLE_OPERATORS` reads itself. A matmul's bias is left to its epilogue."""
     if isinstance(node.op, Recurrence):
-        (time, row), (inputs, weights, bias, initial) = map(position, recurrence_axes(node)), node.inputs
-        return [
-            _dense_rows(inputs, time, row),
-            Operand(weights, (0, 0, 0)),
-            _dense_rows(bias),
-            _dense_rows(initial, row),
-        ]
+        (time, sequence), (inputs, weights, bias, initial) = map(position, recurrence_axes(node)), node.inputs
+        packed = Operand(weights, (0, 0, 0))
+        return [_dense_rows(inputs, time, sequence), packed, _dense_rows(bias), _dense_rows(initial, sequence)]
     if isinstance(node.op, Scan | Sort):
         row, column = scan_axes(node)
         return [Operand(node.inputs[0], (*unflatten(position(row), node.shape[:-1]), position(column)))]

@@ -25,7 +25,8 @@ Assumed = dict[Any, str]
 @contextmanager
 def recording_questions() -> Iterator[Assumed]:
     asked: Assumed = {}
-    original, tracer = torch.SymBool.__bool__, threading.get_ident()
+    original: Any = torch.SymBool.__bool__
+    tracer = threading.get_ident()
 
     def answer(question: Any) -> bool:
         holds, frame = bool(original(question)), sys._getframe(1)
@@ -34,7 +35,7 @@ def recording_questions() -> Iterator[Assumed]:
             asked.setdefault(expr, f", which {frame.f_code.co_filename}:{frame.f_lineno} asks about")
         return holds
 
-    torch.SymBool.__bool__ = answer  # type: ignore[method-assign,assignment]
+    torch.SymBool.__bool__ = answer  # type: ignore[method-assign]
     try:
         yield asked
     finally:

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._export.utils import _is_preservable_cia_op
-from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._ops import OpOverload
 from torch.export.exported_program import _override_composite_implicit_decomp
 
 from tensorglass.frontends.pytorch.decompositions import DECOMPOSITIONS
 from tensorglass.frontends.pytorch.lowerings import LOWERINGS
-from tensorglass.frontends.pytorch.policy import Policy
+from tensorglass.frontends.pytorch.policy import Policy, find_operator
 from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.sources import plain_path
 from tensorglass.frontends.pytorch.tensors import DTYPES
@@ -64,8 +64,7 @@ def _kept_whole(policy: Policy) -> list[OpOverload]:
     """AOTAutograd would split these up, and some not as eager does. Whole, they also have the names that users know."""
     overloads: list[OpOverload] = []
     for name in (*LOWERINGS, *DECOMPOSITIONS, *policy.deny, *(policy.allow or ())):
-        found = functools.reduce(lambda parent, part: getattr(parent, part, None), name.split("."), torch.ops)
-        if found is not None:
+        if (found := find_operator(name.split("."))) is not None:
             overloads += [found] if isinstance(found, OpOverload) else [getattr(found, o) for o in found.overloads()]
     return [op for op in dict.fromkeys(overloads) if _is_preservable_cia_op(op)]
 

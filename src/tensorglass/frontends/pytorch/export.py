@@ -129,7 +129,8 @@ def _agree(module: nn.Module, captured: Capture, leaves: list[Any], structure: A
     state = [x for node, x in roles.weights.items() if node in roles.updates]
 
     def eager(args: Any, kwargs: Any) -> list[Any]:
-        Nest.of(module(*args, **kwargs), _is_traced, found := [])
+        found: list[Any] = []
+        Nest.of(module(*args, **kwargs), _is_traced, found)
         return found
 
     def traced(args: Any, kwargs: Any) -> list[Any]:

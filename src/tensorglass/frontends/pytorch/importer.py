@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, fx
@@ -264,7 +264,7 @@ class _Importer:
         return self.g.permute(value, order), tuple(order)
 
 
-def _is_tensor(value: Any) -> bool:
+def _is_tensor(value: Any) -> TypeGuard[Node]:
     return isinstance(value, Node) and not isinstance(value.op, HostCall)
 
 

@@ -34,13 +34,18 @@ class Policy:
             raise Unsupported("it is not on the allow list")
 
 
+def find_operator(parts: list[str]) -> Any:
+    """An overload, or a packet of them, or None."""
+    found: Any = torch.ops
+    for part in parts:
+        found = getattr(found, part, None)
+    return found if isinstance(found, OpOverload | torch._ops.OpOverloadPacket) else None
+
+
 def _known_operator(given: Any) -> str:
     parts = str(given).removeprefix("torch.ops.").replace("::", ".").split(".")
     for candidate in (parts, ["aten", *parts]):
-        found: Any = torch.ops
-        for part in candidate:
-            found = getattr(found, part, None)
-        if isinstance(found, OpOverload | torch._ops.OpOverloadPacket):
+        if (found := find_operator(candidate)) is not None:
             return str(found)
     close = "".join(
         f" Did you mean 'aten.{name}'?" for name in difflib.get_close_matches(parts[-1], dir(torch.ops.aten), 1)

@@ -31,8 +31,8 @@ def emit_recurrence(frame: Frame, kernel: RecurrenceKernel) -> Needs:
             panel = frame.at(kernel.weights, {}) + column * features
             b.call(TileProduct(tile, strided=False), rows, 1, panel, features, sums, 0, 0, 0)
             with b.loop(end - first) as r:
-                for at in range(0, tile.width, b.lanes):
-                    products.store(r * frame.size(padded) + column + at, sums.load(r * tile.width + at))
+                for lane in range(0, tile.width, b.lanes):
+                    products.store(r * frame.size(padded) + column + lane, sums.load(r * tile.width + lane))
         with b.loop(end, first) as row:
             inputs, bias = (frame.at(x, {kernel.time: time, kernel.row: row}) for x in (kernel.inputs, kernel.bias))
             hidden, before = products + (row - first) * frame.size(padded), states_after(time - 1, row)

@@ -39,6 +39,11 @@ def _along(values: Tensor, x: Tensor, axis: int) -> Tensor:
     return values.reshape(*values.shape, *[1] * (x.dim() - 1 - axis))
 
 
+def _pick(x: Tensor, first_axis: int, *places: Tensor) -> Tensor:
+    picked: Tensor = torch.ops.aten.index(x, [*[None] * first_axis, *places])
+    return picked
+
+
 def _nearest(exact: bool, x: Tensor, counts: Sequence[Any], _: bool, scales: Sequence[float | None]) -> Tensor:
     channels_last = x.dim() > 3 and statically_known_true(x.stride(1) == 1) and statically_known_true(x.shape[1] > 3)
     other_kernel = _number(sum(counts)) <= (math.inf if channels_last else SMALL_IMAGE if x.dim() == 4 else -1)
@@ -53,7 +58,7 @@ def _nearest(exact: bool, x: Tensor, counts: Sequence[Any], _: bool, scales: Seq
             usual, other = ratio * places, torch.where(_number(count) == 2 * length, places // 2, single * places)
             other = torch.where(_number(count) == length, places, other)
         picks.append(torch.where(other_kernel, other.float(), usual.float()).long().clamp_max(length - 1))
-    return x[(..., *(_along(pick, x, axis) for axis, pick in enumerate(picks, 2)))]
+    return _pick(x, 2, *(_along(pick, x, axis) for axis, pick in enumerate(picks, 2)))
 
 
 def _cubic(distance: Tensor, a: float = -0.75) -> Tensor:
@@ -111,7 +116,7 @@ def _antialias(
         inside = torch.where(same, places == torch.arange(count)[:, None], places < end)
         weights = torch.where(inside, torch.where(same, 1, shape(((places - centres + 0.5) / widening).abs())), 0)
         total = weights.sum(1, keepdim=True)
-        pixels = x[(*[slice(None)] * axis, places.clamp_max(length - 1))]
+        pixels = _pick(x, axis, places.clamp_max(length - 1))
         terms = pixels * _along(weights / torch.where(total == 0, 1, total), x, axis)
         x = torch.where(_along(inside, x, axis), terms, 0).sum(axis + 1)
     return x
@@ -174,10 +179,10 @@ def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool)
             taps = [(at.round(), torch.ones_like(at))] if mode == _NEAREST else [(first, 1 - part), (first + 1, part)]
         axes.append([(place, (place >= 0) & (place < length), weight) for place, weight in taps])
     images, channels = (_along(torch.arange(x.shape[axis]), x, axis) for axis in (0, 1))
-    terms = []
+    terms: list[Tensor] = []
     for corner in itertools.product(*axes):
         places, insides, weights = zip(*corner, strict=True)
         inside = functools.reduce(torch.logical_and, insides)
-        pixels = x[(images, channels, *(torch.where(inside, place, 0).long() for place in places))]
+        pixels = _pick(x, 0, images, channels, *(torch.where(inside, place, 0).long() for place in places))
         terms.append(torch.where(inside, pixels, 0) * functools.reduce(torch.mul, weights))
     return functools.reduce(torch.add, terms)

@@ -119,7 +119,8 @@ def embedding_bag(
 def embedding_bag_with_padding(table: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
     """Only this overload counts a negative padding index from the end."""
     *settings, padding = arguments
-    return embedding_bag(table, *settings, None if padding is None else padding % table.shape[0])
+    settings.append(None if padding is None else padding % table.shape[0])
+    return embedding_bag(table, *settings)
 
 
 @decomposes("isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor")

@@ -57,7 +57,9 @@ class Pointer:
         if mask is None:
             b.ir.store(raw, at, align=1)
         elif b.target.machine is AVX512:
-            self._masked_store("store", raw, at, "p0", mask)
+            # LLVM 22 turns a truncation and a store of one known lane into a store of the wide element.
+            truncated = self.dtype.size < 8 and self.dtype is not DType.F32
+            self._masked_store("store", raw, at, "p0", b.hidden(b.spread(mask)) if truncated else mask)
         else:
             with b.either(b.any(~mask)) as (partial, whole):
                 with partial:

@@ -207,6 +207,13 @@ class Arithmetic:
         symbol = f"llvm.vector.reduce.or.{mangled(DType.BOOL, mask.lanes)}"
         return Value(self, self.call_raw(symbol, llvm_type(DType.BOOL), [mask.raw]), DType.BOOL)
 
+    def hidden(self, mask: Value) -> Value:
+        """The same mask, of which LLVM then knows nothing."""
+        bits, word = ir.IntType(mask.lanes), llvm_type(DType.I64)
+        given = self.ir.zext(self.ir.bitcast(mask.raw, bits), word)
+        same = self.ir.asm(ir.FunctionType(word, [word]), "", "=r,0", [given], side_effect=False)
+        return Value(self, self.ir.bitcast(self.ir.trunc(same, bits), mask.raw.type), DType.BOOL, mask.lanes)
+
     def transpose(self, rows: Sequence[Value]) -> list[Value]:
         """Transpose a square of vectors, by interleaving the upper half with the lower once per bit of the width."""
         lanes, half = len(rows), len(rows) // 2
