@@ -50,6 +50,9 @@ def test_a_derived_dimension():
         (lambda x: x * 2 if x.shape[0] % 2 == 0 else x * 3, 6, 5),
         (lambda x: x * 2 if x.shape[0] == 1 else x * 3, 2, 1),
         (lambda x: x * 2 if x.shape[0] // 4 > 1 else x * 3, 8, 7),
+        (lambda x: x.mean() if x.numel() else x.sum(), 1, 0),
+        (lambda x: x.sum() / max(x.shape[0], 1), 1, 0),
+        (lambda x: x.clamp(-10, 10) if x.shape[0] > 1 else x * 1, 2, 1),
         (lambda x: x.view(-1, 4), 4, 18),
         (lambda x: x + torch.arange(20.0)[: x.shape[0]], 20, 21),
         (lambda x: x[1], 2, 1),
@@ -88,3 +91,32 @@ def test_floats_that_follow_from_sizes(dynamo):
     for compiled in (dynamic(model, torch.randn(9)), dynamo(model, dynamic=True, options={"strict": True})):
         for x in map(torch.randn, (9, 1, 100, 20)):
             assert_same(compiled(x), model(x))
+
+
+def test_sizes_of_one_are_tried_together():
+    def model(x):
+        tall, wide = bool(x.shape[0] > 1), bool(x.shape[1] > 1)
+        return x + 1 if tall or wide else x - 1
+
+    engine = tg.compile(model, (torch.ones(3, 4),), dynamic_shapes=([Dim.AUTO] * 2,))
+    assert_same(
+        [engine(torch.ones(1, 2)), engine(torch.ones(2, 1))], [torch.full((1, 2), 2.0), torch.full((2, 1), 2.0)]
+    )
+    with pytest.raises(tg.InputError):
+        engine(torch.ones(1, 1))
+
+
+def test_trying_a_size_compares_the_state_and_leaves_it_alone():
+    class Counting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("count", torch.zeros(()))
+
+        def forward(self, x):
+            self.count += 1 if x.shape[0] > 1 else 2
+            return x * 2
+
+    engine = dynamic(model := Counting(), torch.ones(3))
+    assert model.count == 0
+    with pytest.raises(tg.InputError):
+        engine(torch.ones(1))

@@ -139,3 +139,61 @@ def test_ctrl_c_ends_a_long_call_early_and_the_engine_lives():
             print(len(ends), torch.allclose(engine(x), model(x)))
     """
     assert run_python(code) == "3 True\n"
+
+
+class Halving(nn.Linear):
+    def forward(self, x):
+        self.weight.data = self.weight * 0.5
+        return super().forward(x)
+
+
+def test_an_assignment_to_data_in_the_model_is_never_lost(dynamo):
+    model, x = Halving(1, 1, bias=False), torch.ones(1)
+    model.weight.fill_(8)
+    with pytest.raises(tg.CaptureError, match=r"\.data"):
+        tg.compile(model, (x,))
+    with pytest.warns(tg.TensorglassWarning, match=r"\.data"):
+        assert [dynamo(model)(x).item() for _ in range(3)] == [4, 2, 1]
+
+
+def test_new_data_at_an_old_address_is_seen(dynamo):
+    model, x, memory = nn.Linear(64, 64), torch.randn(2, 64), torch.randn(64, 64).numpy()
+    compiled = dynamo(model)
+    for _ in range(2):
+        memory[3, 3] += 1
+        model.weight.data = torch.from_numpy(memory)
+        assert_same(compiled(x), model(x))
+
+
+def test_a_write_that_other_strides_would_send_to_a_copy_is_refused():
+    x = torch.zeros(4, 4)
+    engine = check(lambda x: x.contiguous().add_(1) * 2, x)
+    with pytest.raises(tg.InputError, match="contiguous"):
+        engine(x.T)
+    assert not x.any()
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_pytorchs_fused_encoder_layer(dynamo, norm_first):
+    model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=norm_first).eval()
+    x, padding, future = torch.randn(2, 5, 8), torch.arange(10).view(2, 5) > 7, torch.ones(5, 5).triu(1).bool()
+    for masks in ((), (future,), (None, padding), (future, padding)):
+        assert_same(dynamo(model, options={"strict": True})(x, *masks), model(x, *masks))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x.index_fill(0, torch.tensor([-1]), 2),
+        lambda x: nn.functional.one_hot((x > 0).long(), 3),
+        lambda x: (x.half().round() + 4) // 0.1,
+        lambda x: ((x * 1e19).std() / 1e19, (x * 1e-25).std(1) * 1e25),
+        lambda x: (*torch.native_dropout(x, 0.5, False), torch.rrelu(x)),
+        lambda x: nn.functional.scaled_dot_product_attention(*[x.double()[None, None]] * 3, is_causal=True),
+        lambda x: ((y := x + 1).unfold(1, 2, 3).mT.mul_(2), y * 1)[1],
+        lambda x: torch.vmap(torch.sin)(x),
+    ],
+)
+def test_corners_of_operators(route, model):
+    x = torch.randn(5, 19)
+    assert_same(route(model, x)(x), model(x))

@@ -73,3 +73,15 @@ def test_a_long_sequence_is_one_step_and_starts_from_the_given_state():
 def test_other_recurrent_layers(layer):
     model = layer().eval()
     check(model, torch.randn(3, 7, dtype=next(model.parameters()).dtype))
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_a_dynamic_length_and_batch(layer):
+    recurrent, sizes = layer(4, 5, batch_first=True, bidirectional=True), {0: Dim("batch"), 1: Dim("length", max=64)}
+
+    def model(x):
+        return recurrent((x + 1).relu_())
+
+    engine = tg.compile(model, (torch.randn(3, 6, 4),), dynamic_shapes=(sizes,), strict=True)
+    for x in (torch.randn(1, 1, 4), torch.randn(11, 40, 4)):
+        assert_same(engine(x), model(x))

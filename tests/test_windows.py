@@ -73,6 +73,8 @@ def test_any_resizing(data):
         return F.interpolate(x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x, mode=mode, **options)
 
     assume(runs_in_eager(resize, x))
+    # Antialiasing to a single column, eager gives every row the first row's weights, unlike to a single row.
+    assume(not options.get("antialias") or resize(x).shape[-1] > 1)
     check(resize, x, tolerance=0 if "nearest" in mode else 1e-4)
 
 

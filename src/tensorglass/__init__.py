@@ -1,5 +1,6 @@
 """Tensorglass: a glass-box inference compiler and runtime."""
 
+import importlib
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,14 +12,20 @@ from tensorglass.errors import (
     InputError,
     OptionError,
     OutOfMemory,
+    PlanError,
+    StrayAccess,
     TensorglassError,
     TensorglassWarning,
+    UnknownKey,
     UnsupportedOperator,
     UnsupportedSystem,
+    ViewError,
 )
 
 if TYPE_CHECKING:
+    from tensorglass import memory
     from tensorglass.api.engine import Engine
+    from tensorglass.memory.views import View, view
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,12 +36,19 @@ __all__ = [
     "InputError",
     "OptionError",
     "OutOfMemory",
+    "PlanError",
+    "StrayAccess",
     "TensorglassError",
     "TensorglassWarning",
+    "UnknownKey",
     "UnsupportedOperator",
     "UnsupportedSystem",
+    "View",
+    "ViewError",
     "compile",
+    "memory",
     "refresh_weights",
+    "view",
 ]
 
 
@@ -57,7 +71,9 @@ def compile(
         strict: Raise `UnsupportedOperator` where PyTorch would have to run an operator.
         target: "cpu", or one vector set of this machine, such as "cpu:avx2".
         threads: By default, as many as the CPU affinity and the cgroup quota allow.
+        guard: "overflow" or "underflow" runs slowly, with a protected page beside each buffer.
         options: `allow` and `deny` list the operators, such as "aten.gelu", that may and may not be native.
+            `memory_limit` is the most bytes of arena that a call may take.
     """
     from tensorglass.compiler.options import Options
 
@@ -90,4 +106,8 @@ def _engine_module() -> Any:
 def __getattr__(name: str) -> Any:
     if name == "Engine":
         return _engine_module().Engine
+    if name == "memory":
+        return importlib.import_module("tensorglass.memory")
+    if name in ("View", "view"):
+        return getattr(importlib.import_module("tensorglass.memory.views"), name)
     raise AttributeError(f"module 'tensorglass' has no attribute '{name}'")

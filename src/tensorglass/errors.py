@@ -34,7 +34,26 @@ class DivisionByZero(TensorglassError, ZeroDivisionError, RuntimeError):
 
 
 class OutOfMemory(TensorglassError, MemoryError):
-    """The system refused the memory for an arena or for weights."""
+    """A call needs more than `memory_limit`, or the system refused the memory for an arena or for weights."""
+
+
+class PlanError(TensorglassError, ValueError):
+    """A buffer can't be booked or planned as it is described, or memory does not fit its plan."""
+
+
+class UnknownKey(TensorglassError, KeyError):
+    """Nothing was booked under a key."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class ViewError(TensorglassError, TypeError, ValueError, RuntimeError):
+    """An object's memory can't be viewed, or a view can't be changed in that way."""
+
+
+class StrayAccess(TensorglassError, RuntimeError):
+    """In guard mode, a kernel touched memory outside its buffers. This is a fault in Tensorglass."""
 
 
 class Cancelled(TensorglassError):

@@ -24,7 +24,8 @@ class _Snapshot:
     def __init__(
         self, tensors: Sequence[Tensor], fingerprint: Callable[[int, int], int], forget: Callable[[Any], Any]
     ) -> None:
-        self.watches = [weakref.ref(x, forget) for x in tensors]
+        # The storages too, since a new one may get the address of one that was just freed.
+        self.watches = [weakref.ref(owner, forget) for x in tensors for owner in (x, x.untyped_storage())]
         self.versioned = [not x.is_inference() for x in tensors]
         self.marks = self._marks(tensors)
         self.samples = np.array([address for x in tensors for address in _sample_addresses(x)], np.int64)

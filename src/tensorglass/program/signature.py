@@ -24,6 +24,8 @@ class Argument:
     foreign_dtype: str = ""
     # Whether the model reads the storage under the tensor, and so depends on how it is laid out.
     shows_layout: bool = False
+    # Whether the model writes to it after something that would copy it if it had other strides.
+    row_major: bool = False
 
 
 @dataclass(frozen=True)

@@ -31,10 +31,9 @@ class Layout:
         self._known: dict[Size, int] = {}
         self._lifetimes = list(program.arena.values())
         self._bytes = [self.evaluate(program.buffers[n].type.nbytes) for n in program.arena]
-        plan = stack(self._lifetimes, self._bytes)
-        self.arena_bytes = plan.size
+        offsets, self.arena_bytes = stack(self._lifetimes, self._bytes)
         self.offsets = [buffer.offset for buffer in program.buffers]
-        for n, offset in zip(program.arena, plan.offsets, strict=True):
+        for n, offset in zip(program.arena, offsets, strict=True):
             self.offsets[n] = offset
 
         self._slots, self._buffers = call_slots(program), program.buffers
@@ -52,7 +51,7 @@ class Layout:
 
     @property
     def lower_bound_bytes(self) -> int:
-        return peak_live_bytes(self._lifetimes, self._bytes)
+        return peak_live_bytes((*live, size) for live, size in zip(self._lifetimes, self._bytes, strict=True))
 
     def evaluate(self, size: Size) -> int:
         if isinstance(size, int):

@@ -9,6 +9,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tensorglass.errors import InputError
+from tensorglass.memory.views import view
 from tensorglass.program.program import HostStep, Program, Storage
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.executable import Executable
@@ -89,6 +91,11 @@ class Runner:
                 names = (self.signature.arguments[k].name for k in (n, m))
                 raise NeedsHost("the model writes to '{}', which shares memory with '{}'".format(*names))
         for argument, x in zip(self.signature.arguments, given, strict=True):
+            if argument.row_major and not view(x).is_contiguous:
+                raise InputError(
+                    f"Input '{argument.name}' should be contiguous, since the model both writes to it and depends on "
+                    "its strides. Use torch.compile(model, backend='tensorglass') for other strides."
+                )
             if argument.shows_layout and not tensors.fills_storage(x):
                 raise NeedsHost(f"the model reads the storage under '{argument.name}', which is not simply row-major")
 

@@ -1,21 +1,23 @@
 """Memory straight from the system, which gets it back when the last reference goes."""
 
 import contextlib
+import ctypes
 import mmap
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorglass.errors import OutOfMemory
+from tensorglass.system.platform import libc
 
-HUGE_PAGE = 2 << 20
+PAGE, HUGE_PAGE = mmap.PAGESIZE, 2 << 20
 
 
 class Pages:
     """A zeroed, page-aligned block. Large blocks lie on huge pages, which spare the TLB when weights stream by."""
 
-    def __init__(self, size: int) -> None:
-        huge = size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+    def __init__(self, size: int, may_be_huge: bool = True) -> None:
+        huge = may_be_huge and size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
         try:
             # Private, so that a forked child computes in a copy of its own.
             mapping = mmap.mmap(-1, max(size, 1) + huge * HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -29,3 +31,8 @@ class Pages:
         self.bytes: NDArray[np.uint8] = whole[start : start + size]
         self.address: int = whole.ctypes.data + start
         self.size = size
+
+    def protect(self, start: int, size: int) -> None:
+        """Make whole pages fault when they are touched."""
+        if libc().mprotect(ctypes.c_void_p(self.address + start), ctypes.c_size_t(size), 0):
+            raise OutOfMemory("The system refused another guard page. On Linux, raise vm.max_map_count.")

@@ -4,6 +4,7 @@ It records most as guards. But it takes every dynamic size to be at least 2, so 
 its answer with no guard. The model's own such questions are recorded here, and tried at size 1.
 """
 
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +21,8 @@ from tensorglass.frontends.pytorch.sources import is_users
 
 # For each of PyTorch's expressions that held while tracing, words on where it was asked.
 Assumed = dict[Any, str]
+# Every combination of these is tried at size 1, and any further ones are refused there.
+MAX_SYMBOLS_TRIED = 4
 
 
 @contextmanager
@@ -30,6 +33,7 @@ def recording_questions() -> Iterator[Assumed]:
 
     def answer(question: Any) -> bool:
         holds, frame = bool(original(question)), sys._getframe(1)
+        frame = sys._getframe(2) if frame.f_code.co_name == "__bool__" else frame  # As for `if size:`.
         if threading.get_ident() == tracer and is_users(frame.f_code.co_filename):
             expr = question.node.expr if holds else sympy.Not(question.node.expr)
             asked.setdefault(expr, f", which {frame.f_code.co_filename}:{frame.f_lineno} asks about")
@@ -42,9 +46,13 @@ def recording_questions() -> Iterator[Assumed]:
         torch.SymBool.__bool__ = original  # type: ignore[method-assign]
 
 
-def shape_environment(fakes: Sequence[Any]) -> Any:
+def _dynamic_sizes(fakes: Sequence[Any]) -> list[Any]:
     sizes = (size for fake in fakes for size in (fake.shape if isinstance(fake, Tensor) else [fake]))
-    return next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
+    return [size for size in sizes if isinstance(size, torch.SymInt)]
+
+
+def shape_environment(fakes: Sequence[Any]) -> Any:
+    return next((size.node.shape_env for size in _dynamic_sizes(fakes)), None)
 
 
 def guards_of(environment: Any) -> Assumed:
@@ -69,28 +77,34 @@ def _rules_out_small_sizes(expr: Any) -> bool:
 
 
 def stated_minimums(program: ExportedProgram, dynamic_shapes: Any) -> dict[Any, int]:
-    """Export reports a minimum of 2 for `Dim.AUTO` and `Dim.DYNAMIC` too, so a 2 counts only where it was stated."""
-    stated = [dim for dim in pytree.tree_leaves(dynamic_shapes) if dim is not None and not isinstance(dim, int)]
-    lows = {getattr(getattr(dim, "root", dim), "min", None) for dim in stated}
-    most = 2 if 2 in lows and None not in lows else 1
-    ranges = program.range_constraints.items()
-    return {size: int(span.lower) for size, span in ranges if size.is_Symbol and 0 <= span.lower <= most}
+    """By symbol, or by the name of a `Dim`. Export's own ranges don't tell a stated 2 from the 2 that it assumes."""
+    named = {dim.__name__: dim.min for dim in pytree.tree_leaves(dynamic_shapes) if hasattr(dim, "__name__")}
+    return {size: 1 for size, span in program.range_constraints.items() if span.lower == 1} | named
 
 
-def questions_that_matter(
-    asked: Assumed, fakes: Sequence[Any], examples: Sequence[Any], agree: Callable[[list[Any]], bool]
-) -> Assumed:
-    """Drop each question whose answer changes at size 1, if the model and its graph `agree` there all the same."""
+def small_size_conditions(asked: Assumed, fakes: Sequence[Any], agree: Callable[[Mapping[Any, Any]], bool]) -> Assumed:
+    """The model's questions, with an exception for each set of sizes of 1 at which it and its graph `agree` anyway.
+
+    A question about 0 is settled before it can be recorded, so that size is tried for every symbol.
+    """
     environment = shape_environment(fakes)
-    kept = {environment.replace(expr): place for expr, place in asked.items()}
     hints = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
-    for symbol in sorted({symbol for expr in kept for symbol in expr.free_symbols} & hints.keys(), key=str):
-        sizes = {**hints, symbol: sympy.Integer(1)}
-        changed = [expr for expr in kept if _fails(expr, sizes)]
-        guarded = any(_fails(expr, sizes) for expr in guards_of(environment))
-        if changed and not guarded and agree([_cut(x, fake, sizes) for x, fake in zip(examples, fakes, strict=True)]):
-            kept = {expr: place for expr, place in kept.items() if expr not in changed}
-    return kept
+    kept, guards = {environment.replace(expr): place for expr, place in asked.items()}, guards_of(environment)
+    doubtful = {symbol for expr in kept for symbol in expr.free_symbols if _fails(expr, {**hints, symbol: sympy.S.One})}
+    symbols, harmless = sorted(doubtful & hints.keys(), key=str)[:MAX_SYMBOLS_TRIED], []
+    for ones in itertools.product((False, True), repeat=len(symbols)):
+        sizes = {**hints, **dict.fromkeys(itertools.compress(symbols, ones), sympy.S.One)}
+        if any(ones) and not any(_fails(expr, sizes) for expr in guards) and agree(sizes):
+            exactly = [sympy.Eq(symbol, 1) if one else symbol > 1 for symbol, one in zip(symbols, ones, strict=True)]
+            harmless.append((sizes, sympy.And(*exactly)))
+    conditions = {
+        sympy.Or(expr, *(case for sizes, case in harmless if _fails(expr, sizes))): place
+        for expr, place in kept.items()
+    }
+    for symbol in sorted({s for size in _dynamic_sizes(fakes) for s in size.node.expr.free_symbols}, key=str):
+        if environment.var_to_range[symbol].lower <= 2 and not agree({**hints, symbol: sympy.S.Zero}):
+            conditions[sympy.Ne(symbol, 0, evaluate=False)] = ", and does something else at 0"
+    return conditions
 
 
 def _fails(expr: Any, sizes: Mapping[Any, Any]) -> bool:
@@ -98,14 +112,3 @@ def _fails(expr: Any, sizes: Mapping[Any, Any]) -> bool:
         return expr.xreplace(sizes) is sympy.false
     except ArithmeticError:
         return True
-
-
-def _cut(x: Any, fake: Any, sizes: Mapping[Any, Any]) -> Any:
-    def value(size: Any) -> int:
-        return int(size.node.expr.xreplace(sizes) if isinstance(size, torch.SymInt) else size)
-
-    if not isinstance(x, Tensor):
-        return value(fake) if isinstance(fake, torch.SymInt) else x
-    x = x[tuple(slice(value(size)) for size in fake.shape)].contiguous()
-    # An example of zeros would let different formulas agree.
-    return x + torch.rand(x.shape, dtype=x.dtype, generator=torch.Generator()) / 8 if x.is_floating_point() else x

@@ -20,6 +20,9 @@ from tensorglass.frontends.pytorch.policy import Policy, find_operator
 from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.sources import plain_path
 from tensorglass.frontends.pytorch.tensors import DTYPES
+from tensorglass.runtime.runner import NeedsHost
+
+_REBINDING = (torch.ops.aten.set_.source_Tensor,)
 
 Compiler = Callable[[fx.GraphModule, Roles], Callable[[list[Any]], list[Any]]]
 
@@ -37,6 +40,8 @@ def functionalize(
     def for_inference(functional: fx.GraphModule, fakes: Sequence[Any]) -> Any:
         keeping_whole.close()
         roles = _roles(functional, originals)
+        if any(node.target in _REBINDING for node in functional.graph.nodes):
+            return make_boxed_func(_refuse_rebinding)
         # Dynamo's fake mode and tracing context are still active, and compiling works on real tensors.
         with torch._subclasses.fake_tensor.unset_fake_temporarily():
             return compiler(functional, roles)
@@ -53,6 +58,10 @@ def functionalize(
         keeping_whole.enter_context(_override_composite_implicit_decomp(dict.fromkeys(_kept_whole(policy), _keep)))
         compiled: Callable[..., Any] = compile_(module, examples)
     return compiled
+
+
+def _refuse_rebinding(*_: Any) -> Any:
+    raise NeedsHost("the model assigns to a tensor's .data")
 
 
 def _keep(*args: Any, **kwargs: Any) -> Any:

@@ -19,14 +19,16 @@ from torch.utils import _pytree as pytree
 from tensorglass.errors import CaptureError, InputError
 from tensorglass.frontends.pytorch.assumptions import (
     guards_of,
-    questions_that_matter,
     recording_questions,
     shape_environment,
+    small_size_conditions,
     stated_minimums,
 )
+from tensorglass.frontends.pytorch.probe import Probe
+from tensorglass.frontends.pytorch.recurrent import recurrent_layers_as_shapes
 from tensorglass.frontends.pytorch.replay import MUTATIONS, Replay
 from tensorglass.frontends.pytorch.roles import Roles
-from tensorglass.frontends.pytorch.sources import annotating, operator_name, users_line
+from tensorglass.frontends.pytorch.sources import annotating, is_users, operator_name, users_line
 from tensorglass.frontends.pytorch.tensors import from_numpy
 from tensorglass.program.nests import Nest, Parameters
 from tensorglass.system.locks import Lock
@@ -49,14 +51,14 @@ class Capture:
 
 
 def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Capture:
-    with TRACING.held:
+    with TRACING.held, recurrent_layers_as_shapes():
         if isinstance(model, ExportedProgram):
             if dynamic_shapes is not None:
                 raise CaptureError(
                     "An ExportedProgram's shapes are already decided. Give dynamic_shapes to torch.export."
                 )
             names = getattr(model.module_call_graph[0].signature, "forward_arg_names", None)
-            return _describe(model, None, names, None)
+            return _describe(model, model, None, names, None)
         if not callable(model):
             raise CaptureError(
                 f"The model should be an nn.Module, a function or an ExportedProgram, not a {type(model).__name__}."
@@ -77,18 +79,20 @@ def _trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_sh
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore", FutureWarning)
+            warnings.filterwarnings("ignore", ".*self.*_flat_weights")  # Every recurrent layer does this, harmlessly.
             program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     except CaptureError:
         raise
     except Exception as error:
-        raise _explain(error) from error
-    captured = _describe(program, results[-1] if results else None, names, dynamic_shapes)
-    if not asked:
-        return captured
-    examples, structure = pytree.tree_flatten((args, kwargs))
-    fakes = [node.meta["val"] for node in _user_inputs(program)]
-    asked = questions_that_matter(asked, fakes, examples, lambda x: _agree(module, captured, x, structure))
-    return replace(captured, roles=replace(captured.roles, assumed={**captured.roles.assumed, **asked}))
+        raise _explain(error, model) from error
+    captured = _describe(model, program, results[-1] if results else None, names, dynamic_shapes)
+    roles, fakes = captured.roles, [node.meta["val"] for node in _user_inputs(program)]
+    probe = Probe(module, (args, kwargs), fakes, captured.parameters, roles, captured.replay)
+    if shape_environment(fakes) is not None:
+        roles = replace(roles, assumed={**roles.assumed, **small_size_conditions(asked, fakes, probe.agrees_at)})
+    if any(node in roles.updates for node in roles.arguments):
+        roles = replace(roles, row_major=probe.inputs_whose_strides_matter())
+    return replace(captured, roles=roles)
 
 
 @contextmanager
@@ -98,7 +102,7 @@ def _flattening_results(module: nn.Module) -> Iterator[list[Nest]]:
     before: list[Any] = []
 
     def start(module: nn.Module, args: Any, kwargs: Any) -> None:
-        before[:] = [_contents((args, kwargs))]
+        before[:] = [_contents((args, kwargs)), _storages(module, args, kwargs)]
 
     def finish(module: nn.Module, args: Any, kwargs: Any, result: Any) -> tuple[Any, ...]:
         (old_items, old_structure), (items, structure) = before[0], _contents((args, kwargs))
@@ -106,6 +110,10 @@ def _flattening_results(module: nn.Module) -> Iterator[list[Nest]]:
             raise CaptureError(
                 "The model changes a list or a dict that it is given, which an engine can't do for its caller. "
                 "Return the new one, or use torch.compile(model, backend='tensorglass')."
+            )
+        if any(x.untyped_storage() is not storage for x, storage in before[1]):
+            raise CaptureError(
+                "The model assigns to a tensor's .data, which tracing can't see. Write to it with .copy_() instead."
             )
         found: list[Any] = []
         results.append(Nest.of(result, _is_traced, found))
@@ -118,41 +126,13 @@ def _flattening_results(module: nn.Module) -> Iterator[list[Nest]]:
         yield results
 
 
+def _storages(module: nn.Module, *arguments: Any) -> list[tuple[Tensor, Any]]:
+    tensors = (*module.parameters(), *module.buffers(), *_tensors_in(arguments))
+    return [(x, x.untyped_storage()) for x in tensors if x.layout is torch.strided]
+
+
 def _contents(value: Any) -> tuple[list[Any], Any]:
     return pytree.tree_flatten(value, is_leaf=lambda x: not isinstance(x, list | tuple | dict))
-
-
-def _agree(module: nn.Module, captured: Capture, leaves: list[Any], structure: Any) -> bool:
-    """Whether the model and its graph give the same on these arguments. Neither leaves a mark."""
-    roles, outcomes = captured.roles, []
-    weights = {roles.names[node]: x for node, x in roles.weights.items()}
-    state = [x for node, x in roles.weights.items() if node in roles.updates]
-
-    def eager(args: Any, kwargs: Any) -> list[Any]:
-        found: list[Any] = []
-        Nest.of(module(*args, **kwargs), _is_traced, found)
-        return found
-
-    def traced(args: Any, kwargs: Any) -> list[Any]:
-        return _tensors_in(captured.replay(captured.parameters.take(args, kwargs), weights))
-
-    for run in (eager, traced):
-        with torch.no_grad(), torch.random.fork_rng([]):
-            copies, saved = pytree.tree_map_only(Tensor, Tensor.clone, (leaves, state))
-            try:
-                outcomes.append([run(*pytree.tree_unflatten(copies, structure)), _tensors_in(copies)])
-            except Exception:
-                return False
-            finally:
-                for x, old in zip(state, saved, strict=True):
-                    x.copy_(old)
-    pairs = zip(_tensors_in(outcomes[0]), _tensors_in(outcomes[1]), strict=False)
-    return all(x.shape == y.shape and _close(x, y) for x, y in pairs)
-
-
-def _close(x: Tensor, y: Tensor) -> bool:
-    tolerance = torch.finfo(x.dtype).eps ** 0.5 if x.is_floating_point() else 0
-    return x.dtype is y.dtype and torch.allclose(x, y, tolerance, tolerance, equal_nan=True)
 
 
 def _is_traced(x: Any) -> bool:
@@ -219,11 +199,17 @@ def _as_module(function: Callable[..., Any], count: int) -> nn.Module:
     return module
 
 
-def _explain(error: Exception) -> CaptureError:
+def _explain(error: Exception, model: Any) -> CaptureError:
     file, line = users_line("".join(traceback.format_tb(error.__traceback__)))
+    code = getattr(inspect.unwrap(getattr(model, "forward", model)), "__code__", None)
+    if code is not None and not is_users(file):  # Export found fault with the graph after the model had returned.
+        file, line = code.co_filename, code.co_firstlineno
     cause = "\n".join(str(error).strip().split("\n\n")[0].splitlines()[:8])
+    advice = "Narrow the range, or use Dim.AUTO, which serves all the sizes that it can.\n" * (
+        "Constraints violated" in cause
+    )
     return CaptureError(
-        f"The model can't be traced as one graph, at {file}:{line}.\n{type(error).__name__}: {cause}\n"
+        f"The model can't be traced as one graph, at {file}:{line}.\n{type(error).__name__}: {cause}\n{advice}"
         "If it runs in PyTorch on this example, use torch.compile(model, backend='tensorglass'), "
         "which handles graph breaks."
     )
@@ -232,7 +218,9 @@ def _explain(error: Exception) -> CaptureError:
 def _is_functional(program: ExportedProgram) -> bool:
     for node in program.graph.nodes:
         target = node.target
-        if isinstance(target, torch._ops.HigherOrderOperator):
+        if isinstance(target, torch._ops.HigherOrderOperator) or "_functorch" in (
+            getattr(target, "__module__", "") or ""
+        ):
             return False
         if isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable:
             return False
@@ -247,7 +235,7 @@ def _user_inputs(program: ExportedProgram) -> list[fx.Node]:
 
 
 def _describe(
-    traced: ExportedProgram, result: Nest | None, positional: Sequence[str] | None, dynamic_shapes: Any
+    model: Any, traced: ExportedProgram, result: Nest | None, positional: Sequence[str] | None, dynamic_shapes: Any
 ) -> Capture:
     program = traced
     if not _is_functional(traced):  # This traces again, so only models that need it pay for it.
@@ -256,7 +244,7 @@ def _describe(
                 warnings.simplefilter("ignore", FutureWarning)
                 program = traced.run_decompositions({})
         except Exception as error:
-            raise _explain(error) from error
+            raise _explain(error, model) from error
         for before, after in zip(_user_inputs(traced), _user_inputs(program), strict=True):
             after.meta["custom"] = before.meta.get("custom", {})  # A module may return an input as it is.
     placeholders = dict(

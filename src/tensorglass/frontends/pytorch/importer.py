@@ -15,14 +15,16 @@ from tensorglass.errors import CaptureError
 from tensorglass.frontends.pytorch.conditions import at_least_zero, bounds_conditions, traced_conditions
 from tensorglass.frontends.pytorch.host import CallArgument, HostFunction, Operand, TorchHost
 from tensorglass.frontends.pytorch.lowerings import Lowering
+from tensorglass.frontends.pytorch.lowerings.shapes import window_index
 from tensorglass.frontends.pytorch.policy import Policy
+from tensorglass.frontends.pytorch.repairs import is_mistaken_bound, unfolded_base
 from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.sources import module_outputs, operator_name, source_of
 from tensorglass.frontends.pytorch.storages import READERS
 from tensorglass.frontends.pytorch.symbols import Computed, Symbols, Unsupported
 from tensorglass.frontends.pytorch.translator import Translator
 from tensorglass.ir.graph import Alias, Graph, Node, Source
-from tensorglass.ir.operators import Adopt, Choice, HostCall, Input, State, Weight
+from tensorglass.ir.operators import Adopt, Choice, HostCall, Input, Scatter, State, Weight
 from tensorglass.ir.sizes import typical
 from tensorglass.ir.types import DType
 from tensorglass.program.signature import Argument, Signature
@@ -118,7 +120,9 @@ class _Importer:
             *bounds_conditions(self.g.nodes),
         )
         read = self.translator.storages.inputs_read
-        arguments = tuple(replace(argument, shows_layout=argument.name in read) for argument in self.arguments)
+        arguments = tuple(
+            replace(x, shows_layout=x.name in read, row_major=x.name in self.roles.row_major) for x in self.arguments
+        )
         derived = tuple((symbol, formula) for formula, symbol in self.symbols.derived.items())
         return Signature(arguments, tuple(orders), derived, conditions)
 
@@ -158,12 +162,15 @@ class _Importer:
         target, fake = node.target, node.meta.get("val")
         values = map_arg((node.args, node.kwargs), self.values.__getitem__)
         args: Any = values[0]
-        if operator_name(target) in _SETTLED or _is_mistaken_bound(node):
+        if operator_name(target) in _SETTLED or is_mistaken_bound(node):
             return None
         if target is operator.getitem and isinstance(args[0], list):
             return args[0][args[1]]
         if target is aten.copy_.default and node.args[0] in self.roles.updates and _is_tensor(args[0]):
             return self.g.broadcast(self.g.cast(args[1], args[0].dtype), args[0].shape)
+        if (base := unfolded_base(node)) and _is_tensor(table := self.values[base]) and _is_tensor(args[0]):
+            index = window_index(args[0].shape, args[2], args[4])
+            return self.g.add(Scatter(index, (), wraps=False), table, self.g.cast(args[0], table.dtype))
         mark, reason = len(self.g.nodes), ""
         try:
             if isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool):
@@ -266,13 +273,3 @@ class _Importer:
 
 def _is_tensor(value: Any) -> TypeGuard[Node]:
     return isinstance(value, Node) and not isinstance(value.op, HostCall)
-
-
-def _is_mistaken_bound(node: fx.Node) -> bool:
-    """Export asserts that `masked_select` gives no more than its input holds, which a broadcast input breaks."""
-    match node.target is aten._assert_scalar.default and node.args[0]:
-        case fx.Node(
-            target=operator.le, args=(fx.Node(args=(fx.Node(target=aten.masked_select.default) as x, 0)), most)
-        ):
-            return bool(most == x.all_input_nodes[0].meta["val"].numel())
-    return False

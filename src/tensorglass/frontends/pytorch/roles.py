@@ -20,3 +20,5 @@ class Roles:
     # PyTorch's expressions that must hold of a call's sizes, and its symbols' least values. Dynamo checks its own.
     assumed: Mapping[Any, str] = field(default_factory=dict)
     minimums: Mapping[Any, int] = field(default_factory=dict)
+    # Arguments for which the trace holds only if they are row-major.
+    row_major: frozenset[str] = frozenset()

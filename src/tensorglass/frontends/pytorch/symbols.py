@@ -80,10 +80,11 @@ class Symbols:
             if not bounds.lower.is_Integer or bounds.lower < 0:
                 continue  # An integer argument that may be negative is no size.
             # PyTorch traces as if every size were at least 2, and holds the graph good for 0 and 1 as well.
-            low = int(bounds.lower) if bounds.lower > 2 else self._minimums.get(symbol, 0)
+            stated = _stated_name(environment, symbol)
+            low = int(bounds.lower) if bounds.lower > 2 else self._minimums.get(stated, self._minimums.get(symbol, 0))
             hints = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
             high = int(bounds.upper) if bounds.upper.is_Integer else None
-            names = (_stated_name(environment, symbol), place * size.node.expr.is_Symbol, str(symbol))
+            names = (stated, place * size.node.expr.is_Symbol, str(symbol))
             name = next(name for name in names if name and all(name != s.text for s in self._known.values()))
             self._known[symbol] = Symbol(name, low, high, int(hints.get(symbol, 64)))
 

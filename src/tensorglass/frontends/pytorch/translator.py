@@ -38,7 +38,7 @@ class Translator:
         several = isinstance(result, list | tuple)
         parts = list(result) if several else [result]
         if not all(isinstance(part, Tensor) for n, part in enumerate(parts) if n not in unused):
-            raise Unsupported("its result is read by Python")
+            raise Unsupported("there is no kernel for it" if result is None else "its result is read by Python")
         nodes: Sequence[Node | None] | None = None
         if str(op) in READERS:
             x, *arguments = _by_position(op, *values)
@@ -76,9 +76,10 @@ class Translator:
         return nodes if isinstance(nodes, list | None) else [nodes]
 
     def _decompose(self, op: OpOverload, fakes: Any, values: Any) -> Sequence[Node | None]:
-        if torch.Tag.nondeterministic_seeded in op.tags and not op._can_decompose():
+        whole = str(op) not in DECOMPOSITIONS and not op._can_decompose()
+        if whole and torch.Tag.nondeterministic_seeded in op.tags:
             raise Unsupported("it draws random numbers")
-        if torch.Tag.dynamic_output_shape in op.tags and str(op) not in DECOMPOSITIONS and not op._can_decompose():
+        if whole and torch.Tag.dynamic_output_shape in op.tags:
             raise Unsupported("its result's size depends on the data")
         inside = f" for {operator_name(op)}, which it needs" if self._open else " for it"
         missing = Unsupported("there is no kernel" + inside)
@@ -134,7 +135,7 @@ class _Recorder(TorchDispatchMode):
         if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool):
             return self.translator.symbols.number(x)
         if isinstance(x, Tensor) and id(x) not in self.known:
-            raise Unsupported("PyTorch's decomposition of it computes values in Python")
+            raise Unsupported("PyTorch's decomposition of it uses a value that no kernel computes")
         return self.known[id(x)][1] if isinstance(x, Tensor) else x
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -144,9 +145,16 @@ class _Recorder(TorchDispatchMode):
         values = tree_map(self.value, fakes)
         op = self._functional_twin(func, args[0]) if func._schema.is_mutable else func
         result = func(*args, **fakes[1])
-        nodes = self.translator.translate(op, fakes, values, result)
+        try:
+            nodes = self.translator.translate(op, fakes, values, result)
+        except Unsupported:
+            if not isinstance(result, tuple):
+                raise
+            # Further results are mostly for gradients. If one is used after all, that is refused then.
+            nodes = self.translator.translate(op, fakes, values, result, unused=range(1, len(result)))
         for part, node in zip(tree_leaves(result), tree_leaves(nodes), strict=True):
-            self.known[id(part)] = (part, node)
+            if node is not None:
+                self.known[id(part)] = (part, node)
         return result
 
     def _functional_twin(self, op: OpOverload, target: Tensor) -> Any:

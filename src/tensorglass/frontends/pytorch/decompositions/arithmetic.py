@@ -58,20 +58,6 @@ def _norms(x: Tensor, power: float) -> Tensor:
     return norms
 
 
-@decomposes("lstm_cell")
-def lstm_cell(x: Tensor, states: list[Tensor], w_x: Tensor, w_h: Tensor, b_x: Any, b_h: Any) -> tuple[Tensor, Tensor]:
-    enter, forget, new, leave = (F.linear(x, w_x, b_x) + F.linear(states[0], w_h, b_h)).chunk(4, -1)
-    memory = forget.sigmoid() * states[1] + enter.sigmoid() * new.tanh()
-    return leave.sigmoid() * memory.tanh(), memory
-
-
-@decomposes("gru_cell")
-def gru_cell(x: Tensor, hidden: Tensor, w_x: Tensor, w_h: Tensor, b_x: Any, b_h: Any) -> Tensor:
-    given, held = F.linear(x, w_x, b_x).chunk(3, -1), F.linear(hidden, w_h, b_h).chunk(3, -1)
-    candidate = (given[2] + (given[0] + held[0]).sigmoid() * held[2]).tanh()
-    return (hidden - candidate) * (given[1] + held[1]).sigmoid() + candidate
-
-
 @decomposes("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor")
 def evenly_spaced(start: Any, end: Any, count: Any, dtype: torch.dtype | None, *_: Any) -> Tensor:
     """Eager converts the ends to the result's type first, and counts each half from its own end."""

@@ -136,6 +136,20 @@ def index_copy(g: Lowering, *arguments: Any) -> Node:
     return _scatter(g, *_slices(g, *arguments), wraps=False, combine=None)
 
 
+@lowers("index_fill.int_Scalar index_fill.int_Tensor")
+def index_fill(g: Lowering, table: Node, dim: int, indices: Node, value: Any) -> Node:
+    table = at_least_1d(g, table)
+    selection = _advanced(g, table, [*[None] * axis_of(table, dim), indices])
+    return _scatter(g, table, g.tensor(value, table.dtype), selection, wraps=True, combine=None)
+
+
+@lowers("one_hot")
+def one_hot(g: Lowering, classes: Node, count: Any) -> Node:
+    numbers = g.positions(g.result.shape[-1:], 0)
+    _, index, lookups, indices = _advanced(g, numbers, [g.reshape(classes, (*classes.shape, 1))])
+    return g.apply(pw.EQUAL, g.add(Gather(index, lookups, wraps=False), numbers, *indices), numbers)
+
+
 @lowers("index_add")
 def index_add(g: Lowering, table: Node, dim: int, indices: Node, values: Node, alpha: Any) -> Node:
     values = values if alpha == 1 else g.apply(pw.MULTIPLY, g.operand(values), g.operand(alpha))

@@ -56,12 +56,12 @@ def add_product(g: Lowering, bias: Node, a: Node, b: Node, beta: Any = 1, alpha:
 @lowers("scaled_dot_product_attention")
 def attention(
     g: Lowering, q: Node, k: Node, v: Node, mask: Node | None, dropout: float, causal: bool, scale: Any, *_: Any
-) -> Node:
+) -> Node | None:
     if dropout:
         raise Unsupported("it draws random numbers; call .eval() on the model to turn its dropout off")
     features, shape = q.shape[-1], g.result.shape
     if g.result.dtype.arithmetic is not DType.F32 or 0 in k.shape:
-        raise Unsupported(f"there is no attention kernel for {g.result.dtype} with {k.shape[-2]} keys")
+        return None
     q = g.operand(q)
     if scale is None and isinstance(features, int):
         scale = 1 / math.sqrt(features)

@@ -37,7 +37,6 @@ _PROMOTED = {
     "rsqrt": pw.RSQRT,
     "sigmoid": pw.SIGMOID,
     "silu": pw.SILU,
-    "floor_divide floor_divide.Scalar": pw.FLOOR_DIVIDE,
     _both("remainder") + " remainder.Scalar_Tensor": pw.REMAINDER,
     _both("fmod"): pw.FMOD,
     _both("copysign"): pw.FUNCTIONS["copysign"],
@@ -47,7 +46,7 @@ _PROMOTED = {
     _both("__lshift__") + " bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": pw.SHIFT_LEFT,
     _both("__rshift__") + " bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": pw.SHIFT_RIGHT,
     "bitwise_not logical_not": pw.NOT,
-} | {name: formula for name, formula in pw.FUNCTIONS.items() if name != "copysign"}
+} | {name: formula for name, formula in pw.FUNCTIONS.items() if name not in ("copysign", "nextafter")}
 _COMPARED = {
     "eq": pw.EQUAL,
     "ne": pw.NOT_EQUAL,
@@ -93,6 +92,16 @@ def multiply(g: Lowering, x: Any, y: Any) -> Node:
 def divide(g: Lowering, x: Any, y: Any, rounding: str | None = None) -> Node:
     formula = {None: pw.DIVIDE, "floor": pw.FLOOR_DIVIDE, "trunc": pw.TRUNCATE_DIVIDE}[rounding]
     return g.apply(formula, g.operand(x), g.factor(y))
+
+
+lowers("floor_divide floor_divide.Scalar")(functools.partial(divide, rounding="floor"))
+
+
+@lowers("nextafter")
+def next_after(g: Lowering, x: Node, towards: Node) -> Node:
+    if g.result.dtype.is_half:
+        raise Unsupported("its kernel takes only float32 and float64")
+    return _promoted(pw.FUNCTIONS["nextafter"], g, x, towards)
 
 
 @lowers("reciprocal")
@@ -187,3 +196,14 @@ def dropout(g: Lowering, x: Node, probability: float, training: bool) -> Node:
     if training and probability:
         raise Unsupported("it draws random numbers; call .eval() on the model to turn it off")
     return x
+
+
+@lowers("native_dropout")
+def dropout_with_mask(g: Lowering, x: Node, probability: float, training: bool | None) -> list[Node]:
+    return [dropout(g, x, probability, training is not False), g.full(x.shape, True, DType.BOOL)]
+
+
+@lowers("rrelu")
+def random_leak(g: Lowering, x: Node, low: float, high: float, training: bool, *_: Any) -> Node:
+    x = g.operand(dropout(g, x, 1, training))
+    return g.apply(pw.Where(), g.apply(pw.GREATER, x, 0), x, g.apply(pw.MULTIPLY, x, (low + high) / 2))

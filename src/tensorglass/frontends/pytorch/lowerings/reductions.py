@@ -42,18 +42,26 @@ def mean(g: Lowering, x: Node, dims: Dims = None, *_: Any) -> Node:
 lowers("mean")(lambda g, x, *_: mean(g, x))
 
 
-@lowers("var_mean.correction")
-def variance_and_mean(g: Lowering, x: Node, dims: Dims, correction: Any, *_: Any) -> list[Node]:
-    x, axes = g.operand(x), _axes(x, dims)
+def _moments(g: Lowering, x: Node, dims: Dims, correction: Any) -> list[Node]:
+    axes = _axes(x, dims)
     average = g.mean(x, axes)
     centred = g.apply(pw.SUBTRACT, x, average)
     count = g.scalar(product(x.shape[axis] for axis in axes), x.dtype)
-    freedom = g.apply(pw.RELU, g.apply(pw.SUBTRACT, count, g.operand(1 if correction is None else correction)))
-    variance = g.apply(pw.DIVIDE, g.reduce("sum", g.apply(pw.MULTIPLY, centred, centred), axes), freedom)
-    return [g.reshape(result, g.result.shape) for result in (variance, average)]
+    freedom = g.apply(pw.RELU, g.apply(pw.SUBTRACT, count, g.tensor(1 if correction is None else correction, x.dtype)))
+    spread = g.apply(pw.DIVIDE, g.reduce("sum", g.apply(pw.MULTIPLY, centred, centred), axes), freedom)
+    return [g.reshape(result, g.result.shape) for result in (spread, average)]
 
 
-lowers("var.correction")(lambda g, *arguments: variance_and_mean(g, *arguments)[0])
+@lowers("var.correction var_mean.correction")
+def variance(g: Lowering, x: Node, dims: Dims, correction: Any, *_: Any) -> list[Node]:
+    return _moments(g, g.operand(x), dims, correction)[: len(g.results)]
+
+
+@lowers("std.correction std_mean.correction")
+def deviation(g: Lowering, x: Node, dims: Dims, correction: Any, *_: Any) -> list[Node]:
+    """In float64, since the squares of a spread that float32 holds may overflow it or vanish."""
+    squared, average = _moments(g, g.cast(x, DType.F64), dims, correction)
+    return [g.apply(pw.SQRT, squared), average][: len(g.results)]
 
 
 def extreme(combine: Combine, g: Lowering, x: Node, dim: int | None, *_: Any) -> list[Node]:

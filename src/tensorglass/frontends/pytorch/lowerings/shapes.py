@@ -76,6 +76,11 @@ def diagonal_index(shape: Shape, x: Node, offset: int, first: int, second: int) 
     return tuple(fixed[axis] if axis in fixed else others.pop(0) for axis in range(x.rank))
 
 
+def window_index(shape: Shape, dim: int, step: Size) -> Index:
+    *outer, within = identity(shape)
+    return replaced(tuple(outer), dim, outer[dim] * step + within) if outer else ()
+
+
 @lowers("slice.Tensor")
 def slice_(g: Lowering, x: Node, dim: int, start: Size | None, end: Size | None, step: Size) -> Node:
     return g.view(x, g.result.shape, slice_index(g.result.shape, x, dim, start, step))
@@ -116,8 +121,8 @@ def repeat(g: Lowering, x: Node, *_: Any) -> Node:
 
 @lowers("unfold")
 def unfold(g: Lowering, x: Node, dim: int, size: Size, step: Size) -> Node:
-    *outer, within = identity(g.result.shape)
-    return g.view(x, g.result.shape, replaced(tuple(outer), dim, outer[dim] * step + within) if outer else ())
+    g.require(at_least_1d(g, x).shape[dim] - size, "a dimension is shorter than the window")
+    return g.view(x, g.result.shape, window_index(g.result.shape, dim, step))
 
 
 @lowers("cat")
@@ -153,7 +158,7 @@ def _edge_pad(mode: str, g: Lowering, x: Node, amounts: list[Size]) -> Node:
             index[axis] = minimum(maximum(at, 0), last)
         else:
             cropped = maximum(-before, 0)
-            index[axis] = cropped + (at - cropped) % (last + 1 - cropped - maximum(-after, 0))
+            index[axis] = cropped + (at - cropped) % maximum(last + 1 - cropped - maximum(-after, 0), 1)
     return g.view(x, g.result.shape, tuple(index))
 
 
