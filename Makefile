@@ -15,6 +15,7 @@ test: $(VENV)/installed
 test-long: $(VENV)/installed
 	TENSORGLASS_LONG_TESTS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 	$(BIN)/python tests/catalogue.py float32 int64 bool --samples 100
+	$(BIN)/python tests/catalogue.py float32 int64 bool float16 --samples 5 --guard overflow underflow
 	$(BIN)/python tests/catalogue.py float64 float16 bfloat16 int32 int16 int8 uint8 --samples 5
 
 lint: $(VENV)/installed

@@ -1,6 +1,6 @@
 """PyTorch's own catalogue of operators and sample inputs, run against eager.
 
-    python tests/catalogue.py [DTYPE ...] [--samples N] [--only NAME ...]
+    python tests/catalogue.py [DTYPE ...] [--samples N] [--only NAME ...] [--guard MODE ...]
 
 prints each operator that is not native and right, and the share that is.
 """
@@ -8,6 +8,7 @@ prints each operator that is not native and right, and the share that is.
 import argparse
 import collections
 import functools
+import itertools
 import logging
 import multiprocessing
 import random
@@ -106,13 +107,13 @@ def _assert_close(got, want):
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance * max([1, *largest]), equal_nan=True)
 
 
-def judge_operator(name, dtype, count):
+def judge_operator(name, dtype, count, guards=(None,)):
     verdicts = {}
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for sample in samples_of(name, dtype, count):
+        for sample, guard in itertools.product(samples_of(name, dtype, count), guards):
             try:
-                verdict, detail = judge(name, sample)
+                verdict, detail = judge(name, sample, guard=guard)
             except Exception as error:
                 verdict, detail = "WRONG", f"{type(error).__name__}: {error} {sample.summary()}"
             verdicts.setdefault(verdict, " ".join(detail.split()))
@@ -127,6 +128,7 @@ def main():
     parser.add_argument("dtypes", nargs="*", default=["float32"])
     parser.add_argument("--samples", type=int, default=10)
     parser.add_argument("--only", nargs="+")
+    parser.add_argument("--guard", nargs="+", default=[None], choices=("overflow", "underflow"))
     options = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.CRITICAL)
@@ -135,7 +137,9 @@ def main():
         names = [name for name in names_for(dtype) if not options.only or name in options.only]
         tally = collections.Counter()
         with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
-            verdicts = pool.map(functools.partial(judge_operator, dtype=dtype, count=options.samples), names)
+            verdicts = pool.map(
+                functools.partial(judge_operator, dtype=dtype, count=options.samples, guards=options.guard), names
+            )
             for name, (verdict, detail) in zip(names, verdicts, strict=True):
                 tally[verdict] += 1
                 if verdict != "native":

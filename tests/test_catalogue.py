@@ -1,4 +1,7 @@
-"""A seeded share of PyTorch's operator catalogue. `make test-long` runs all of it, through catalogue.py."""
+"""A seeded share of PyTorch's operator catalogue. Each sample runs under both guards.
+
+`make test-long` runs all of it, through catalogue.py.
+"""
 
 import random
 
@@ -14,6 +17,6 @@ PARTS = 4
 @pytest.mark.parametrize("dtype", SHARES, ids=str)
 def test_no_operator_is_wrong_and_most_are_native(dtype, part):
     names = random.Random(str(dtype)).sample(catalogue.names_for(dtype), SHARES[dtype])[part::PARTS]
-    verdicts = {name: catalogue.judge_operator(name, dtype, 1) for name in names}
+    verdicts = {name: catalogue.judge_operator(name, dtype, 1, ("overflow", "underflow")) for name in names}
     assert not {name: detail for name, (verdict, detail) in verdicts.items() if verdict == "WRONG"}
     assert sum(verdict == "native" for verdict, _ in verdicts.values()) > len(names) / 2

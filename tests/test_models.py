@@ -9,6 +9,7 @@ import torch
 import transformers
 from architectures import ARCHITECTURES, build
 from helpers import LONG, assert_same, relative_error, run_python
+from plan_checker import check_engine
 from torch.export import Dim
 
 import tensorglass as tg
@@ -82,7 +83,9 @@ def test_the_demo_says_when_the_hub_is_out_of_reach(tmp_path):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_architectures(name):
     model, inputs = build(name)
-    assert relative_error(tg.compile(model, (), inputs, strict=True)(**inputs)[0], model(**inputs)[0]) < 1e-4
+    engine = tg.compile(model, (), inputs, strict=True)
+    assert relative_error(engine(**inputs)[0], model(**inputs)[0]) < 1e-4
+    assert check_engine(engine) == engine.report.lower_bound_bytes
 
 
 @pytest.mark.hub
@@ -90,4 +93,6 @@ def test_architectures(name):
 @pytest.mark.parametrize("name", YARDSTICK["WORKLOADS"])
 def test_the_yardsticks_workloads(name):
     model, inputs = YARDSTICK["build"](name)
-    assert relative_error(tg.compile(model, inputs, strict=True)(*inputs), model(*inputs)) < 1e-4
+    engine = tg.compile(model, inputs, strict=True)
+    assert relative_error(engine(*inputs), model(*inputs)) < 1e-4
+    assert engine.report.arena_bytes <= 1.05 * check_engine(engine) == 1.05 * engine.report.lower_bound_bytes

@@ -34,11 +34,12 @@ def test_stored_outputs_are_read_between_two_production_steps():
     program, executable = engine._runner.program, engine._runner.executable
     layout, out = executable.layout({}, 1), torch.empty(5, 8)
     frame = executable.begin(layout, engine._weights.address, 0, [x.data_ptr(), out.data_ptr()])
-    stored = {name: at for name, at in program.names.items() if program.buffers[at.buffer].storage is Storage.ARENA}
+    stored = {name: at for name, at in program.names.items() if program.buffers[at.buffer].storage is not Storage.INPUT}
     done = 0
     for name, at in sorted(stored.items(), key=lambda item: item[1].steps):
         done = executable.run(frame, done, at.steps)
-        memory = frame.arena.bytes[layout.offsets[at.buffer] :]
+        in_arena = program.buffers[at.buffer].storage is Storage.ARENA
+        memory = frame.arena.bytes[layout.offsets[at.buffer] :] if in_arena else out.numpy().ravel().view("uint8")
         assert_same(torch.from_numpy(read_view(memory, program.buffers[at.buffer].type, at.view, {})), seen[name])
     assert {"0.q", "0.k", "0.act", "0", "1.skip"} <= set(stored)
     assert "0.up" not in program.names  # Fused with its activation, so only the traced graph has it.

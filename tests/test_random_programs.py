@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from helpers import LONG, assert_same
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
+from plan_checker import check_engine
 from torch.export import Dim
 
 import tensorglass as tg
@@ -110,7 +111,9 @@ def assert_agrees(compiled, model, shapes, dtypes):
 def test_an_engine(program):
     steps, shapes, dtypes, kept = program
     model = model_of(steps, kept)
-    assert_agrees(tg.compile(model, tuple(inputs_of(shapes, dtypes, 0)), strict=True), model, shapes, dtypes)
+    engine = tg.compile(model, tuple(inputs_of(shapes, dtypes, 0)), strict=True)
+    check_engine(engine)
+    assert_agrees(engine, model, shapes, dtypes)
 
 
 @settings(max_examples=400 if LONG else 12)

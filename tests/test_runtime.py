@@ -10,13 +10,10 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_same, run_python
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 
 import tensorglass as tg
 from tensorglass.errors import Cancelled
-from tensorglass.memory.planner import peak_live_bytes, plan, stack
 from tensorglass.program.abi import Call
 from tensorglass.program.program import BranchStep
 from tensorglass.runtime.executable import Executable
@@ -188,18 +185,3 @@ def test_other_systems_are_refused(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
     with pytest.raises(tg.UnsupportedSystem, match="not on win32"):
         platform.architecture()
-
-
-@given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 5), st.integers(0, 999), st.integers(0, 999)), max_size=25))
-def test_live_buffers_never_overlap_at_the_planned_sizes_or_any_others(buffers):
-    planned = plan([(first, first + length, size) for first, length, size, _ in buffers])
-    ordered = [buffer for _, buffer in sorted(zip(planned.offsets, buffers, strict=True))]
-    lifetimes, sizes = [(first, first + length) for first, length, *_ in ordered], [b[3] for b in ordered]
-    stacked = stack(lifetimes, sizes)
-    assert stacked.size >= peak_live_bytes(lifetimes, sizes)
-    for result, placed, column in ((planned, buffers, 2), (stacked, ordered, 3)):
-        owners = np.zeros((15, result.size), int)
-        for buffer, offset in zip(placed, result.offsets, strict=True):
-            assert offset % 64 == 0 and offset + buffer[column] <= result.size
-            owners[buffer[0] : buffer[0] + buffer[1], offset : offset + buffer[column]] += 1
-        assert owners.max(initial=0) <= 1

@@ -50,7 +50,7 @@ def backend(
         try:
             return compiled(*args)
         except NeedsHost as reason:
-            if parsed.strict:
+            if parsed.strict or parsed.memory_limit is not None:
                 raise UnsupportedOperator(f"PyTorch would have to run this call, since {reason}.") from None
             warnings.warn(f"This call runs in PyTorch, since {reason}.", TensorglassWarning, users_stack_level())
             return module(*args)

@@ -1,7 +1,8 @@
 """`tg.compile` and the engine that it returns."""
 
+import operator
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,17 @@ import torch
 
 from tensorglass.api.compilation import Compilation
 from tensorglass.compiler.options import Options, check_threads
-from tensorglass.compiler.report import Report
-from tensorglass.errors import TensorglassWarning, UnsupportedOperator
+from tensorglass.compiler.report import Report, fallbacks_of
+from tensorglass.errors import InputError, TensorglassWarning, UnsupportedOperator
 from tensorglass.frontends.pytorch.export import Capture, capture
 from tensorglass.frontends.pytorch.importer import import_graph
 from tensorglass.frontends.pytorch.policy import Policy
 from tensorglass.frontends.pytorch.tensors import TORCH, NeedsGradients, from_numpy, to_numpy
+from tensorglass.memory.maps import MemoryMap
 from tensorglass.program.nests import Form
 from tensorglass.program.program import Storage
+from tensorglass.runtime.layout import Layout
+from tensorglass.runtime.lending import Lent
 from tensorglass.runtime.runner import NeedsHost
 from tensorglass.runtime.tensors import NumpyTensors, Tensors, read_view
 from tensorglass.system.collector import without_full_collections
@@ -26,6 +30,28 @@ from tensorglass.targets.cpu.isa import select_target
 
 _NUMPY = NumpyTensors()
 _ARRAYS = (np.ndarray, np.generic)
+
+
+class Bytes(int):
+    """A number of bytes. It is not `complete` if fallbacks allocate more."""
+
+    complete = True
+
+    def __repr__(self) -> str:
+        return str(int(self)) + " (incomplete: fallbacks allocate their own)" * (not self.complete)
+
+    __str__ = int.__repr__
+
+
+def _as_array(x: Any) -> Any:
+    return to_numpy(x) if hasattr(x, "detach") else x
+
+
+def _as_shape(given: Any, name: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, getattr(given, "shape", given)))
+    except TypeError:
+        raise InputError(f"The shape of '{name}' should be a tuple of whole numbers, not {given!r}.") from None
 
 
 class Engine:
@@ -60,8 +86,43 @@ class Engine:
         except (NeedsGradients, NeedsHost) as reason:
             outputs = self._run_in_pytorch(arguments, reason)
         if tensors is _NUMPY:
-            outputs = [to_numpy(x) if hasattr(x, "detach") else x for x in outputs]
+            outputs = [*map(_as_array, outputs)]
         return outputs[0] if self._one_result else self._result.fill(iter(outputs))
+
+    def run(self, args: Any = (), kwargs: Mapping[str, Any] | None = None, arena: Any = None, out: Any = None) -> Any:
+        """A call in the caller's memory.
+
+        Args:
+            arena: Anything that `tg.view` takes, with at least `arena_bytes` for these shapes.
+            out: Tensors to hold the result, in its own structure or as a flat list. They are returned.
+        """
+        args = args if isinstance(args, tuple | list) else (args,)
+        if arena is None and out is None:
+            return self(*args, **(kwargs or {}))
+        arguments = self._parameters.take(tuple(args), kwargs or {})
+        lent = Lent(arena, None if out is None else self._name_outputs(out))
+        tensors: Tensors = _NUMPY if arguments and isinstance(arguments[0], _ARRAYS) else TORCH
+        try:
+            outputs = self._run(
+                tensors, arguments, self._weights.address, self._state_block.address, self._threads, lent
+            )
+        except (NeedsGradients, NeedsHost) as reason:
+            raise InputError(f"PyTorch would have to run this call, in memory of its own, since {reason}.") from None
+        return self._result.fill(map(_as_array, outputs) if tensors is _NUMPY else iter(outputs))
+
+    def arena_bytes(self, *shapes: Any) -> "Bytes":
+        """The arena that a call needs, given each input tensor's shape, or none for the example's. Nothing runs."""
+        needed = Bytes(self._layout(shapes).arena_bytes)
+        needed.complete = not fallbacks_of(self._runner.program)
+        return needed
+
+    def memory_map(self, *shapes: Any) -> MemoryMap:
+        """Where each intermediate and each piece of scratch space lies in that arena, and when."""
+        return self._layout(shapes).memory_map()
+
+    def release(self) -> None:
+        """Give the arenas that no call is using back to the system. The next call makes a new one."""
+        self._runner.release()
 
     @property
     def threads(self) -> int:
@@ -89,6 +150,22 @@ class Engine:
     def __reduce__(self) -> Any:
         raise TypeError("An engine holds machine code and can't be pickled or copied. Compile one in each process.")
 
+    def _layout(self, shapes: Sequence[Any]) -> Layout:
+        signature, names = self._runner.signature, self._parameters.paths()
+        if shapes and len(shapes) != len(names):
+            raise InputError(f"The engine takes a shape for each of {', '.join(names)}, but was given {len(shapes)}.")
+        sizes = signature.sizes_for([*map(_as_shape, shapes, names)]) if shapes else signature.example_sizes()
+        return self._runner.executable.layout(sizes, self._threads)
+
+    def _name_outputs(self, out: Any) -> dict[str, Any]:
+        names = self._result.paths("out")
+        found: list[Any] = []
+        if isinstance(out, tuple | list) and len(out) == len(names) and all(hasattr(x, "dtype") for x in out):
+            found += out
+        else:
+            self._result.take(out, "out", found)
+        return dict(zip(names, found, strict=True))
+
     def _run_in_turn(self, *arguments: Any) -> list[Any]:
         with self._turn.held:
             return self._runner(*arguments)
@@ -100,6 +177,8 @@ class Engine:
                 self._runner.check(TORCH, arguments, self._threads)
         if self._compilation.options.strict and not gradients:
             raise UnsupportedOperator(f"PyTorch would have to run this call, since {reason}. Pass a copy.") from None
+        if self._compilation.options.memory_limit is not None:
+            raise InputError(f"PyTorch would have to run this call, past memory_limit, since {reason}.") from None
         if type(reason) not in self._warned:
             self._warned.add(type(reason))
             advice = "Call it under torch.no_grad(), or detach the input," if gradients else "Pass a copy"

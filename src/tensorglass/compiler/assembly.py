@@ -10,7 +10,6 @@ from tensorglass.ir.sizes import typical
 from tensorglass.ir.types import DType, TensorType
 from tensorglass.memory.planner import Lifetime, aligned, plan
 from tensorglass.program.program import (
-    THREADS,
     BranchStep,
     Buffer,
     Code,
@@ -20,6 +19,7 @@ from tensorglass.program.program import (
     Program,
     Step,
     Storage,
+    arena_sizes,
 )
 from tensorglass.schedule.lowering import Launch
 from tensorglass.schedule.scheduler import Schedule
@@ -45,8 +45,8 @@ def place_in_block(leaves: Sequence[Node]) -> tuple[dict[Leaf, int], int]:
     return offsets, end
 
 
-def assemble(schedule: Schedule, target: Target, offsets: dict[Leaf, int]) -> Program:
-    return _Assembler(schedule, target, offsets).program()
+def assemble(schedule: Schedule, target: Target, offsets: dict[Leaf, int], threads: int) -> Program:
+    return _Assembler(schedule, target, offsets).program(threads)
 
 
 class _Assembler:
@@ -55,9 +55,10 @@ class _Assembler:
         self.buffers: list[Buffer] = []
         self.numbers: dict[Node, int] = {}
         self.code: dict[str, Code] = {}
+        self.names = {launch.buffers[0]: _name_of(launch) for launch in reversed(schedule.launches)}
         self.output_homes = {schedule.homes.get(node, node) for node in self.graph.outputs}
 
-    def program(self) -> Program:
+    def program(self, threads: int) -> Program:
         graph = self.graph
         inputs, outputs = (tuple(map(self.buffer, nodes)) for nodes in (graph.inputs, graph.outputs))
         steps: list[Step] = []
@@ -80,7 +81,7 @@ class _Assembler:
         for target in graph.updates:
             self.buffer(target)
         code, launcher = tuple(self.code.values()), compile_launcher(self.target)
-        arena = self.arena(steps)
+        arena = self.arena(steps, threads)
         return Program(
             tuple(self.buffers), tuple(steps), inputs, outputs, mutated, arena, code, launcher, names, weights
         )
@@ -92,7 +93,7 @@ class _Assembler:
             if isinstance(node.op, Leaf):
                 buffer = Buffer(node.op.name, storage, node.type, self.offsets.get(node.op, 0))
             else:
-                buffer = Buffer(f"{node.sources[0].module}:{node.sources[0].operator}".lstrip(":"), storage, node.type)
+                buffer = Buffer(self.names.get(node, "empty"), storage, node.type)
             self.numbers[node] = len(self.buffers)
             self.buffers.append(buffer)
         return self.numbers[node]
@@ -109,22 +110,30 @@ class _Assembler:
             debug.show_code(launch.kernel, dtypes, helpers, self.target)
             self.code |= {helper.symbol: compile_helper(helper, self.target) for helper in helpers}
             self.code[kernel.code.symbol] = kernel.code
-        scratch = None
-        if kernel.scratch_bytes != 0:
-            scratch = len(self.buffers)
-            space = TensorType((THREADS.expr, kernel.scratch_bytes), DType.U8)
-            self.buffers.append(Buffer(f"{self.buffers[buffers[0]].name} scratch", Storage.ARENA, space))
+        scratch = tuple(range(len(self.buffers), len(self.buffers) + len(kernel.scratch)))
+        for key, booking in kernel.scratch.items():
+            space = TensorType((booking.size,), DType.U8)
+            self.buffers.append(Buffer(_name_of(launch), Storage.ARENA, space, key=tuple(map(str, key))))
         tasks, work = kernel.needs.tasks, kernel.needs.work
         return KernelStep(
             kernel.code.symbol, buffers, scratch, kernel.symbols, tasks, work, launch.sources, launch.checks
         )
 
-    def arena(self, steps: Sequence[Step]) -> dict[int, Lifetime]:
+    def arena(self, steps: Sequence[Step], threads: int) -> dict[int, Lifetime]:
         lifetimes: dict[int, Lifetime] = {}
         for number, step in enumerate(steps):
-            scratch = [step.scratch] if isinstance(step, KernelStep) and step.scratch is not None else []
+            scratch = step.scratch if isinstance(step, KernelStep) else ()
             for n in (*step.buffers, *scratch):
                 if self.buffers[n].storage is Storage.ARENA:
                     lifetimes[n] = (lifetimes.get(n, (number,))[0], number + 1)
-        placed = plan([(*lifetime, typical(self.buffers[n].type.nbytes)) for n, lifetime in lifetimes.items()])
+        sizes = arena_sizes(self.buffers, steps, typical, threads)
+        placed = plan([(*lifetime, sizes[n]) for n, lifetime in lifetimes.items()])
         return {n: lifetimes[n] for _, n in sorted(zip(placed.offsets, lifetimes, strict=True))}
+
+
+def _name_of(launch: Launch) -> str:
+    """After its last operator. A layer says more than a bare `relu` or `+` that follows it, and so is preferred."""
+    outermost = launch.sources[-1].module
+    inner = [x for x in launch.sources if x.module != outermost and x.module.startswith(outermost)]
+    source = (inner or launch.sources)[-1]
+    return f"{source.module}:{source.operator}".lstrip(":")

@@ -2,11 +2,13 @@
 
 import dataclasses
 import difflib
+import numbers
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tensorglass.errors import OptionError
+from tensorglass.memory.guards import check_guard
 from tensorglass.program.abi import MAX_THREADS
 
 
@@ -21,6 +23,7 @@ class Options:
     deny: Collection[Any] = ()
     # CPU code always meets this: no task's edges depend on the thread count.
     deterministic: bool = False
+    memory_limit: int | None = None
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "Options":
@@ -37,8 +40,10 @@ class Options:
                 raise OptionError(f"{name} should be True or False, not {getattr(self, name)!r}.")
         if self.precision != "float32":
             raise OptionError(f"precision={self.precision!r} is not available. 'float32' keeps the model's own types.")
-        if self.guard is not None:
-            raise OptionError(f"guard={self.guard!r} is not available. Leave it as None.")
+        check_guard(self.guard)
+        limit = self.memory_limit
+        if limit is not None and (not isinstance(limit, numbers.Integral) or isinstance(limit, bool) or limit < 0):
+            raise OptionError(f"memory_limit should be a whole number of bytes, not {limit!r}.")
         if not isinstance(self.target, str | None):
             raise OptionError(f"target should be a string such as 'cpu', not {self.target!r}.")
         if self.threads is not None:

@@ -11,7 +11,6 @@ from tensorglass.ir.operators import HostCall, State
 from tensorglass.ir.verifier import verify
 from tensorglass.passes.cleanup import drop_dead_nodes, merge_common_subexpressions
 from tensorglass.passes.clusters import cluster_native_nodes
-from tensorglass.passes.concatenations import split_long_concatenations
 from tensorglass.passes.constants import fold_constants
 from tensorglass.passes.convolutions import simplify_convolutions
 from tensorglass.passes.layouts import choose_layouts
@@ -35,7 +34,6 @@ def passes(target: Target) -> tuple[Pass, ...]:
         drop_dead_nodes,
         simplify,
         choose_layouts,
-        split_long_concatenations,
         simplify_convolutions,  # Follows the layouts, which bring padding next to its convolution.
         merge_common_subexpressions,  # Lets the projections of one tensor be recognised as siblings.
         drop_dead_nodes,
@@ -46,7 +44,8 @@ def passes(target: Target) -> tuple[Pass, ...]:
     )
 
 
-def compile_graph(graph: Graph, target: Target, strict: bool) -> Compiled:
+def compile_graph(graph: Graph, target: Target, strict: bool, threads: int) -> Compiled:
+    """The arena is planned for the example's sizes and for `threads`, and serves any others."""
     if strict:
         _refuse_fallbacks(graph)
     verify(graph, blame="tracing")
@@ -63,8 +62,8 @@ def compile_graph(graph: Graph, target: Target, strict: bool) -> Compiled:
 
     weights, weight_bytes = place_in_block(folded.prepared)
     state, state_bytes = place_in_block([node for node in folded.main.nodes if isinstance(node.op, State)])
-    prepare = assemble(schedule(folded.prepare), target, {})
-    main = assemble(schedule(folded.main), target, weights | state)
+    prepare = assemble(schedule(folded.prepare), target, {}, threads)
+    main = assemble(schedule(folded.main), target, weights | state, threads)
     debug.show_program(main)
     return Compiled(main, prepare, tuple(weights.values()), weight_bytes, state_bytes)
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from tensorglass.memory.pictures import format_bytes
 from tensorglass.program.program import BranchStep, HostStep, KernelStep, Program, Step
 
 
@@ -42,13 +43,21 @@ class Report:
     lower_bound_bytes: int
     weight_bytes: int
 
+    @property
+    def arena_is_complete(self) -> bool:
+        """Fallbacks allocate memory of their own, which no plan knows of."""
+        return not self.fallbacks
+
     def __repr__(self) -> str:
         uses = Counter(kernel.name for kernel in self.kernels)
         examples = {kernel.name: kernel for kernel in reversed(self.kernels)}
         lines = [
             f"Engine for {self.target} on {_count(self.threads, 'thread')}",
-            f"  weights  {_bytes(self.weight_bytes)}",
-            f"  arena    {_bytes(self.arena_bytes)} (at most {_bytes(self.lower_bound_bytes)} is live at once)",
+            f"  weights  {format_bytes(self.weight_bytes)}",
+            f"  arena    {format_bytes(self.arena_bytes)} "
+            f"(at most {format_bytes(self.lower_bound_bytes)} is live at once)"
+            + ", incomplete: fallbacks allocate their own"
+            * (not self.arena_is_complete),
             f"{_count(len(self.kernels), 'native step')} from {_count(len(uses), 'kernel')}",
             *(f"  {n:4} x {name:26} {_operators(examples[name].operators)}" for name, n in uses.items()),
             _count(len(self.fallbacks), "fallback"),
@@ -74,7 +83,7 @@ def fallbacks_of(program: Program) -> list[Fallback]:
 def format_steps(program: Program) -> str:
     """The steps, the buffers that they name by number, and the modules' outputs among those."""
     lines = [f"{n:4}  {_step(step)}" for n, step in enumerate(program.steps)]
-    lines += [f"  b{n}: {b.storage.value} {b.type} {b.name}" for n, b in enumerate(program.buffers)]
+    lines += [f"  b{n}: {b.storage.value} {b.type} {'/'.join([b.name, *b.key])}" for n, b in enumerate(program.buffers)]
     lines += [f"  {name} = b{at.buffer}{list(at.view.index)}" for name, at in program.names.items()]
     return "\n".join(lines)
 
@@ -95,7 +104,3 @@ def _operators(names: tuple[str, ...]) -> str:
 
 def _count(n: int, noun: str) -> str:
     return f"{n} {noun}{'s' * (n != 1)}"
-
-
-def _bytes(size: int) -> str:
-    return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"

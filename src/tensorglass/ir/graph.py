@@ -67,7 +67,10 @@ class Alias:
 
     def moved_to(self, node: Node) -> Alias:
         """The same tensor, now that `node` has replaced `self.node`."""
-        inner = Alias.of(node)
+        return self.within(Alias.of(node))
+
+    def within(self, inner: Alias) -> Alias:
+        """The same tensor, given where `self.node` lies."""
         return Alias(inner.node, View(inner.view.source_index(self.view.index), self.view.shape))
 
 

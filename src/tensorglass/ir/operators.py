@@ -122,6 +122,16 @@ class View(Operator):
 class Concat(Operator):
     axis: int
 
+    def slices(self, operands: Sequence[TensorType]) -> list[View]:
+        """Each operand, as a view of the result."""
+        views = []
+        start: Size = 0
+        for operand in operands:
+            index = identity(operand.shape)
+            views.append(View((*index[: self.axis], index[self.axis] + start, *index[self.axis + 1 :]), operand.shape))
+            start += operand.shape[self.axis]
+        return views
+
     def pieces(self, index: Index, operands: Sequence[TensorType]) -> list[tuple[Index, tuple[Size, ...]]]:
         """For each operand, its own index, and the sizes that are all non-negative where `index` lies within it."""
         pieces = []

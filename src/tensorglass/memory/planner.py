@@ -118,7 +118,9 @@ class _Part:
         # Only the moments at which a buffer has just begun and one is about to end can be the fullest.
         events = sorted({event for item in items.values() for event in ((item.first, True), (item.end, False))})
         peaks = [step for (step, begins), (_, begins_next) in itertools.pairwise(events) if begins and not begins_next]
-        self.items = [Item(*(bisect.bisect_left(peaks, step) for step in x[:2]), x.size) for x in items.values()]
+        self.items = [
+            Item(bisect.bisect_left(peaks, a), bisect.bisect_left(peaks, b), size) for a, b, size in items.values()
+        ]
         self.offsets = _largest_first(self.items)
         self.top = self._top()
         self._search: Search | None = None

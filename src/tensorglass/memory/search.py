@@ -1,6 +1,6 @@
 """Searches for a placement within a given capacity.
 
-Buffers are dropped from the bottom up onto a skyline over the steps. In some valley of it one step is picked, and either
+Buffers are dropped from the bottom up onto a skyline over the steps. In one of its valleys a step is picked, and either
 one of the buffers that fit the valley covers that step, or the space there is given up. What a step can afford to give
 up is known from the start, which cuts off most wrong turns early. Short runs in different orders beat one long run, and
 each starts with the steps at which earlier ones failed. Sets of buffers are the bits of Python integers.
@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from math import inf
 from typing import Any, NamedTuple
 
-# A run prefers buffers by length and size to these powers, times noise up to this factor. No one order suits all problems.
+# A run prefers buffers by length and size to these powers, times noise up to this factor. No one order suits all.
 _ORDERS = ((1, 0, 3), (1, 1, 5), (0, 0, 2))
 # How much a buffer gains for each side on which it meets a wall, or ends level with one.
 _FLUSH_BONUS = 4
@@ -58,7 +58,7 @@ class Search:
         self.later = list(itertools.accumulate(reversed(self.later), operator.or_))[::-1]
         self.live = [~(self.ended[step] | self.later[step + 1]) for step in steps[:-1]]
         self.crossing = [~(self.ended[step] | self.later[step]) for step in steps]
-        self.failures = [1.0] * len(loads)
+        self.failures: list[float] = [1.0] * len(loads)
         self.ranks = [0.0] * len(items)
         self.urgency: Callable[[tuple[int, int, float]], float] = self._most_failures
 

@@ -178,7 +178,8 @@ class View:
         return self.numpy().__dlpack_device__()
 
     def __repr__(self) -> str:
-        return f"<View {self.dtype}{list(self.shape)} at {self.address:#x} in {self.memory_type} memory{', read-only' * self.read_only}>"
+        access = ", read-only" * self.read_only
+        return f"<View {self.dtype}{list(self.shape)} at {self.address:#x} in {self.memory_type} memory{access}>"
 
     def _pin(self) -> Any:
         """An object that keeps the memory at its present address."""

@@ -3,16 +3,18 @@
     stopped_at = run(call)                  runs steps FIRST..END, or up to a host step, a fault or a cancellation
     kernel(call, arguments, task, thread)   does one of a step's tasks
 
-A step's arguments are a (slot of the call, byte offset) pair for each buffer, one for its scratch space, each
-thread's share of that in bytes, and then its sizes. So code holds no address, and one table serves every call that has
-the same sizes.
+A step's arguments are a (slot of the call, byte offset) pair for each buffer, and then its sizes. In front of them,
+counting backwards, is a (slot, offset, bytes from one thread's share to the next) for each piece of scratch space. So
+code holds no address, and one table serves every call that has the same sizes.
 """
 
 from enum import IntEnum
 
 WORD = 8
+SCRATCH_WORDS = 3
 
 RUN, WORKER, FINGERPRINT = "tensorglass_run", "tensorglass_worker", "tensorglass_fingerprint"
+TRAPPED_RUN, ON_FAULT = "tensorglass_trapped_run", "tensorglass_on_fault"
 
 
 class Call(IntEnum):
@@ -71,6 +73,18 @@ class Seat(IntEnum):
     MUTEX = 16
     CONDITION = 32
     WORDS = 48
+
+
+class Trap(IntEnum):
+    """The record of `trapped_run(call, trap)`, which is `run`, except that a bad address makes it return -1."""
+
+    THREAD = 0
+    ADDRESS = 1
+    ADDRESS_IN_SIGINFO = 2  # Which word of the signal's record has the address.
+    JUMP_BUFFER = 8
+    OLD_ACTIONS = 128  # A `struct sigaction` every ACTION_WORDS, by the signal's number.
+    ACTION_WORDS = 32
+    WORDS = 1024
 
 
 TASK_BITS = 24

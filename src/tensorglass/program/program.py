@@ -1,16 +1,18 @@
 """A compiled program: plain data, with no address in it and nothing of the framework that it came from."""
 
 import enum
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tensorglass.ir.graph import Source
 from tensorglass.ir.operators import View
 from tensorglass.ir.sizes import Size, Symbol
 from tensorglass.ir.types import TensorType
-from tensorglass.memory.planner import Lifetime
+from tensorglass.memory.planner import Lifetime, aligned
+from tensorglass.program.abi import TASK_BITS
 
-# Scratch space is booked per thread, so buffer sizes may mention the thread count like any other run-time size.
-THREADS = Symbol("threads", low=1, hint=4)
+# Less work than this takes a few microseconds, which is about what handing it to the team and waiting costs.
+MIN_PARALLEL_WORK = 1 << 18
 
 
 class Storage(enum.Enum):
@@ -25,12 +27,13 @@ class Storage(enum.Enum):
 
 @dataclass(frozen=True)
 class Buffer:
-    """A row-major tensor. Weights and state lie at `offset` in their block."""
+    """A row-major tensor. Weights and state lie at `offset` in their block. Scratch space has its booking's `key`."""
 
     name: str
     storage: Storage
     type: TensorType
     offset: int = 0
+    key: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -43,16 +46,21 @@ class Code:
 
 @dataclass(frozen=True)
 class KernelStep:
-    """Runs `symbol` once for each of `tasks`. It writes `buffers[0]` and the buffer `scratch`, if it has one."""
+    """Runs `symbol` once for each of `tasks`. It writes `buffers[0]`, and each thread its share of `scratch`."""
 
     symbol: str
     buffers: tuple[int, ...]
-    scratch: int | None
+    scratch: tuple[int, ...]
     sizes: tuple[Symbol, ...]
     tasks: Size
     work: Size  # Roughly, in operations on single elements.
     sources: tuple[Source, ...]
     checks: dict[int, Source]
+
+    def workers(self, evaluate: Callable[[Size], int], threads: int) -> int:
+        tasks = evaluate(self.tasks)
+        shared = 1 < tasks < 1 << TASK_BITS and evaluate(self.work) >= MIN_PARALLEL_WORK
+        return min(threads, tasks) if shared else 1
 
 
 @dataclass(frozen=True)
@@ -102,6 +110,18 @@ class Program:
     # A module's output that is not here was never stored. The traced graph is its recipe.
     names: dict[str, Placement]
     weights: dict[str, Placement]
+
+
+def arena_sizes(
+    buffers: Sequence[Buffer], steps: Sequence[Step], evaluate: Callable[[Size], int], threads: int
+) -> dict[int, int]:
+    """The bytes of each buffer in the arena. Scratch space is held once for each thread that its step can use."""
+    sizes = {n: evaluate(buffer.type.nbytes) for n, buffer in enumerate(buffers) if buffer.storage is Storage.ARENA}
+    for step in steps:
+        if isinstance(step, KernelStep):
+            for n in step.scratch:
+                sizes[n] += aligned(sizes[n]) * (step.workers(evaluate, threads) - 1)
+    return sizes
 
 
 @dataclass(frozen=True)

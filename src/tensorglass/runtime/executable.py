@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from tensorglass.errors import Cancelled, DivisionByZero, IndexOutOfRange, TensorglassError
 from tensorglass.ir.sizes import Symbol
 from tensorglass.program.abi import Call
-from tensorglass.program.program import Compiled, KernelStep, Program
-from tensorglass.runtime.layout import Layout, call_slots
+from tensorglass.program.program import KernelStep, Program
+from tensorglass.runtime.layout import Layout
 from tensorglass.runtime.loader import Library
 from tensorglass.runtime.team import shared_team
 from tensorglass.system.pages import Pages
@@ -21,38 +21,43 @@ class Frame:
     def __init__(self, words: int) -> None:
         self.words = (ctypes.c_int64 * words)()
         self.address = ctypes.addressof(self.words)
-        self.arena = Pages(0)
+        self.arena: Pages | None = None
         self.layout: Layout | None = None
 
-    def adopt(self, layout: Layout) -> None:
+    def adopt(self, layout: Layout, lent_arena: int | None) -> None:
         self.layout = None
-        if self.arena.size < layout.arena_bytes:
-            self.arena = Pages(0)  # The old arena goes first, so that the two never add up.
+        if lent_arena is None and (self.arena is None or self.arena.size < layout.arena_bytes):
+            self.arena = None  # The old arena goes first, so that the two never add up.
             self.arena = Pages(layout.arena_bytes)
         self.words[Call.TABLE], self.words[Call.THREADS] = layout.table.ctypes.data, layout.threads
-        self.words[Call.ARENA] = self.arena.address
+        self.words[Call.ARENA] = self.arena.address if self.arena else lent_arena or 0
         self.layout = layout
 
 
 class Executable:
     def __init__(self, program: Program) -> None:
-        self.program, self.steps, self.slots = program, len(program.steps), call_slots(program)
+        self.program, self.steps = program, len(program.steps)
         self.team = shared_team(program.launcher)
         self._library = Library(program.code, {s.symbol for s in program.steps if isinstance(s, KernelStep)})
         self.idle_frames: list[Frame] = []
 
-    def layout(self, sizes: dict[Symbol, int], threads: int) -> Layout:
-        return Layout(self.program, self._library, sizes, threads)
+    def layout(self, sizes: dict[Symbol, int], threads: int, apart: bool = False) -> Layout:
+        return Layout(self.program, self._library, sizes, threads, apart)
 
-    def begin(self, layout: Layout, weights: int, state: int, addresses: Sequence[int]) -> Frame:
-        """A frame that is ready to run. `addresses` are the inputs', then the outputs'. Put it back when done."""
+    def begin(
+        self, layout: Layout, weights: int, state: int, addresses: Sequence[int], arena: int | None = None
+    ) -> Frame:
+        """A frame that is ready to run. `addresses` are the inputs', then the outputs'.
+
+        Unless it is given an `arena`, it has one of its own, and belongs in `idle_frames` afterwards.
+        """
         try:
-            frame = self.idle_frames.pop()
+            frame = (self.idle_frames if arena is None else []).pop()
         except IndexError:
-            frame = Frame(max([_TENSORS, *self.slots]) + 1)
+            frame = Frame(max([_TENSORS, *layout.slots]) + 1)
             frame.words[Call.TEAM] = self.team.address
         if frame.layout is not layout:
-            frame.adopt(layout)
+            frame.adopt(layout, arena)
         if self.team.size < layout.team_size:
             self.team.grow(layout.team_size)
         frame.words[_WEIGHTS : _TENSORS + len(addresses)] = [weights, state, *addresses]
@@ -64,10 +69,10 @@ class Executable:
         words[_FIRST], words[_END] = first, end
         stopped: int = self.team.run(frame.address)
         if stopped < end and (words[Call.FAULT] or words[Call.CANCEL]):
-            raise self._failure(frame, stopped)
+            raise self.failure(frame, stopped)
         return stopped
 
-    def _failure(self, frame: Frame, stopped: int) -> TensorglassError:
+    def failure(self, frame: Frame, stopped: int) -> TensorglassError:
         step, words = self.program.steps[stopped], frame.words
         fault, index, extent = words[Call.FAULT : Call.FAULT_LIMIT + 1]
         words[Call.FAULT] = words[Call.CANCEL] = 0
@@ -78,11 +83,3 @@ class Executable:
         if extent < 0:
             return DivisionByZero(f"Integer division by zero, in {source}.")
         return IndexOutOfRange(f"Index {index} is out of range for a dimension of size {extent}, in {source}.")
-
-
-def prepare_weights(compiled: Compiled, sources: Sequence[int], threads: int) -> Pages:
-    """Fold, merge and pack the row-major weights at the addresses `sources` into a new block."""
-    block, executable = Pages(compiled.weight_bytes), Executable(compiled.prepare)
-    addresses = [*sources, *(block.address + offset for offset in compiled.offsets)]
-    executable.run(executable.begin(executable.layout({}, threads), 0, 0, addresses), 0, executable.steps)
-    return block

@@ -39,25 +39,27 @@ class HostedRun:
         while number < len(steps):
             step = steps[number]
             if isinstance(step, HostStep):
-                objects[step.buffers[0]] = self._run_step(step, frame, layout, objects, arguments)
+                objects[step.buffers[0]] = self.run_step(step, frame, layout, objects, arguments)
                 number += 1
             else:
                 number = self.executable.run(frame, number, next(pause for pause in layout.pauses if pause > number))
             objects = {n: value for n, value in objects.items() if self._expiry.get(n, number) >= number}
         return objects
 
-    def _run_step(
+    def run_step(
         self, step: HostStep, frame: Frame, layout: Layout, objects: dict[int, Any], arguments: Sequence[Any]
     ) -> Any:
         host, (result, *operands) = self.host, step.buffers
-        buffers, slots = self.program.buffers, self.executable.slots
+        buffers, slots = self.program.buffers, layout.slots
 
         def shape(n: int) -> tuple[int, ...]:
             return tuple(map(layout.evaluate, buffers[n].type.shape))
 
         if step.function is None:
             name = f"the result of {step.sources[0]}"
-            tensor = host.tensors.conform(objects[operands[0]], name, buffers[result].type.dtype, written=False)
+            tensor = objects[operands[0]]
+            host.tensors.validate(tensor, name, buffers[result].type.dtype, written=False)
+            tensor = host.tensors.conform(tensor, buffers[result].type.dtype)
             if tuple(tensor.shape) != shape(result):
                 raise InvalidGraph(
                     f"Tracing gave {name} the shape {list(shape(result))}, but it is {list(tensor.shape)}."

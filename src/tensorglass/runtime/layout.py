@@ -1,16 +1,19 @@
 """A program at particular sizes: where each buffer lies, and the table of steps that the native loop reads."""
 
+from collections import Counter
+
 import numpy as np
 
+from tensorglass.errors import OutOfMemory
 from tensorglass.ir.sizes import Size, Symbol, evaluate
-from tensorglass.memory.planner import peak_live_bytes, stack
-from tensorglass.program.abi import TASK_BITS, Call, Kind, Row
-from tensorglass.program.program import THREADS, BranchStep, HostStep, KernelStep, Program, Step, Storage
+from tensorglass.memory.maps import Entry, Key, MemoryMap
+from tensorglass.memory.planner import MAX_BYTES, aligned, stack
+from tensorglass.program.abi import Call, Kind, Row
+from tensorglass.program.program import BranchStep, HostStep, KernelStep, Program, Step, Storage, arena_sizes
 from tensorglass.runtime.loader import Library
 
-# Less work than this takes a few microseconds, which is about what handing it to the team and waiting costs.
-MIN_PARALLEL_WORK = 1 << 18
-
+# Kernels need no more of an arena than that its widest elements are aligned. They prefer a cache line.
+REQUIRED_ALIGNMENT = 8
 # Python handles Ctrl-C only between native calls, so a long run returns to it about every tenth of a second.
 WORK_BETWEEN_PAUSES = 1 << 34
 
@@ -26,32 +29,45 @@ def call_slots(program: Program) -> list[int]:
 
 
 class Layout:
-    def __init__(self, program: Program, library: Library, sizes: dict[Symbol, int], threads: int) -> None:
-        self.sizes, self.threads = sizes | {THREADS: threads}, threads
-        self._known: dict[Size, int] = {}
-        self._lifetimes = list(program.arena.values())
-        self._bytes = [self.evaluate(program.buffers[n].type.nbytes) for n in program.arena]
-        offsets, self.arena_bytes = stack(self._lifetimes, self._bytes)
-        self.offsets = [buffer.offset for buffer in program.buffers]
-        for n, offset in zip(program.arena, offsets, strict=True):
-            self.offsets[n] = offset
+    """If `apart`, as for guard mode, each buffer has a slot of its own, and there is no arena."""
 
-        self._slots, self._buffers = call_slots(program), program.buffers
+    def __init__(
+        self, program: Program, library: Library, sizes: dict[Symbol, int], threads: int, apart: bool = False
+    ) -> None:
+        self.program, self.sizes, self.threads = program, sizes, threads
+        self._known: dict[Size, int] = {}
+        self.slots = [Call.TENSORS + n for n in range(len(program.buffers))] if apart else call_slots(program)
+        self.offsets = [0 if apart else buffer.offset for buffer in program.buffers]
+        self.arena_bytes = 0
+        if not apart:
+            nbytes = arena_sizes(program.buffers, program.steps, self.evaluate, threads)
+            offsets, self.arena_bytes = stack(list(program.arena.values()), [nbytes[n] for n in program.arena])
+            for n, offset in zip(program.arena, offsets, strict=True):
+                self.offsets[n] = offset
+        if self.arena_bytes > MAX_BYTES:
+            raise OutOfMemory(f"These shapes need an arena of {self.arena_bytes:,} bytes, more than any machine has.")
+
         rows: list[int] = []
         arguments: list[int] = []
-        kinds = set()
         for step in program.steps:
+            arguments += self._scratch_words(step)
             kind, function, tasks, words = self._row(step, library)
             rows += [kind, function, tasks, len(program.steps) * len(Row) + len(arguments)]
             arguments += words
-            kinds.add(kind)
-        self.team_size = threads if Kind.PARALLEL in kinds else 1
+        self.team_size = threads if Kind.PARALLEL in rows[Row.KIND :: len(Row)] else 1
         self.table = np.array(rows + arguments, np.int64)
         self.pauses = self._pauses(program)
+        self._known.clear()  # Layouts are kept by the dozen.
 
-    @property
-    def lower_bound_bytes(self) -> int:
-        return peak_live_bytes((*live, size) for live, size in zip(self._lifetimes, self._bytes, strict=True))
+    def memory_map(self) -> MemoryMap:
+        program, entries = self.program, []
+        sizes, seen = arena_sizes(program.buffers, program.steps, self.evaluate, self.threads), Counter[Key]()
+        for n, live in sorted(program.arena.items()):
+            buffer = program.buffers[n]
+            seen[key := (buffer.name, *buffer.key)] += 1
+            key = (buffer.name + f"#{seen[key]}" * (seen[key] > 1), *buffer.key)
+            entries.append(Entry(key, self.offsets[n], sizes[n], REQUIRED_ALIGNMENT, buffer.type.dtype.numpy, live))
+        return MemoryMap(entries)
 
     def evaluate(self, size: Size) -> int:
         if isinstance(size, int):
@@ -77,14 +93,14 @@ class Layout:
     def _row(self, step: Step, library: Library) -> tuple[Kind, int, int, list[int]]:
         if isinstance(step, HostStep):
             return Kind.HOST, 0, 0, []
-        words = [word for n in step.buffers for word in (self._slots[n], self.offsets[n])]
+        words = [word for n in step.buffers for word in (self.slots[n], self.offsets[n])]
         if isinstance(step, BranchStep):
             return Kind.BRANCH, step.target, step.expected, words
-        if step.scratch is None:
-            words += [Call.ARENA, 0, 0]
-        else:
-            words += [Call.ARENA, self.offsets[step.scratch], self.evaluate(self._buffers[step.scratch].type.shape[1])]
         words += [self.sizes[symbol] for symbol in step.sizes]
-        tasks = self.evaluate(step.tasks)
-        shared = self.threads > 1 and 1 < tasks < 1 << TASK_BITS and self.evaluate(step.work) >= MIN_PARALLEL_WORK
-        return Kind.PARALLEL if shared else Kind.SERIAL, library[step.symbol], tasks, words
+        kind = Kind.PARALLEL if step.workers(self.evaluate, self.threads) > 1 else Kind.SERIAL
+        return kind, library[step.symbol], self.evaluate(step.tasks), words
+
+    def _scratch_words(self, step: Step) -> list[int]:
+        scratch = reversed(step.scratch) if isinstance(step, KernelStep) else ()
+        shares = ((n, aligned(self.evaluate(self.program.buffers[n].type.nbytes))) for n in scratch)
+        return [word for n, share in shares for word in (self.slots[n], self.offsets[n], share)]

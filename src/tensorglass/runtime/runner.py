@@ -9,17 +9,19 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorglass.errors import InputError
+from tensorglass.errors import InputError, OutOfMemory
 from tensorglass.memory.views import view
 from tensorglass.program.program import HostStep, Program, Storage
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.executable import Executable
+from tensorglass.runtime.guarded import GuardedRun
 from tensorglass.runtime.host import Host, HostedRun
 from tensorglass.runtime.layout import Layout
+from tensorglass.runtime.lending import Lent, OutputSpec, check_apart, check_output, holding, place_arena, span_of
 from tensorglass.runtime.tensors import Tensors, check_foreign
 
-# A plan is a table of some kilobytes, and takes about a millisecond to make again.
-MAX_PLANS = 256
+# A plan is a table of some tens of kilobytes, and takes about a millisecond to make again. Each has two keys.
+MAX_PLAN_KEYS = 128
 
 
 class NeedsHost(Exception):
@@ -28,62 +30,138 @@ class NeedsHost(Exception):
 
 @dataclass(frozen=True)
 class CallPlan:
+    """The lists have an item for each output that kernels write."""
+
     layout: Layout
+    outputs: list[OutputSpec]
     allocators: list[Callable[[], Any]]
 
 
 class Runner:
-    def __init__(self, program: Program, signature: Signature, host: Host) -> None:
+    def __init__(
+        self, program: Program, signature: Signature, host: Host, guard: str | None, memory_limit: int | None
+    ) -> None:
         self.program, self.signature, self.executable = program, signature, Executable(program)
-        hosted = any(isinstance(step, HostStep) for step in program.steps)
-        self._hosted = HostedRun(self.executable, host) if hosted else None
+        self._memory_limit = memory_limit
+        hosted = HostedRun(self.executable, host) if any(isinstance(step, HostStep) for step in program.steps) else None
+        self._stepper = GuardedRun(self.executable, guard, hosted) if guard else hosted
+        self._is_native = [program.buffers[n].storage is Storage.OUTPUT for n in program.outputs]
         self._tensor_positions = [n for n, argument in enumerate(signature.arguments) if argument.dtype]
         self._written = [self._tensor_positions[n] for n in program.mutated]
         self._only_tensors = len(self._tensor_positions) == len(signature.arguments)
         self._memory_matters = bool(self._written) or any(argument.shows_layout for argument in signature.arguments)
         self._plans: dict[Hashable, CallPlan] = {}
 
-    def __call__(self, tensors: Tensors, given: Sequence[Any], weights: int, state: int, threads: int) -> list[Any]:
+    def __call__(
+        self, tensors: Tensors, given: Sequence[Any], weights: int, state: int, threads: int, lent: Lent | None = None
+    ) -> list[Any]:
         arguments = given
         plan = self._plans.get((threads, *map(tensors.key, given)))
         if plan is None or self._memory_matters:
             arguments, plan = self.check(tensors, given, threads)
             self._check_memory(tensors, given)
-        inputs = arguments if self._only_tensors else [arguments[n] for n in self._tensor_positions]
-        outputs = [allocate() for allocate in plan.allocators]
-        executable = self.executable
-        frame = executable.begin(plan.layout, weights, state, [*map(tensors.address, (*inputs, *outputs))])
-        try:
-            if self._hosted is None:
-                step = 0
-                for pause in plan.layout.pauses:
-                    step = executable.run(frame, step, pause)
-            else:
-                objects, native = self._hosted(frame, plan.layout, arguments), iter(outputs)
-                outputs = [objects[n] if n in objects else next(native) for n in self.program.outputs]
-        finally:
-            executable.idle_frames.append(frame)
+        if lent is None:
+            outputs = self._launch(
+                tensors, arguments, [allocate() for allocate in plan.allocators], plan, weights, state
+            )
+        else:
+            outputs = self._launch_in(lent, tensors, given, arguments, plan, weights, state)
         for n in self._written:
             tensors.write_back(given[n], arguments[n])
         return outputs
 
+    def _launch(
+        self,
+        tensors: Tensors,
+        arguments: Sequence[Any],
+        outputs: list[Any],
+        plan: CallPlan,
+        weights: int,
+        state: int,
+        arena: int | None = None,
+    ) -> list[Any]:
+        executable = self.executable
+        inputs = arguments if self._only_tensors else [arguments[n] for n in self._tensor_positions]
+        frame = executable.begin(plan.layout, weights, state, [*map(tensors.address, (*inputs, *outputs))], arena)
+        try:
+            if self._stepper is not None:
+                objects, native = self._stepper(frame, plan.layout, arguments), iter(outputs)
+                return [objects[n] if n in objects else next(native) for n in self.program.outputs]
+            step = 0
+            for pause in plan.layout.pauses:
+                step = executable.run(frame, step, pause)
+            return outputs
+        finally:
+            if arena is None:
+                executable.idle_frames.append(frame)
+
+    def _launch_in(
+        self,
+        lent: Lent,
+        tensors: Tensors,
+        given: Sequence[Any],
+        arguments: Sequence[Any],
+        plan: CallPlan,
+        weights: int,
+        state: int,
+    ) -> list[Any]:
+        written = {} if lent.arena is None else {"The arena": place_arena(lent.arena, plan.layout.arena_bytes)}
+        targets, native = list((lent.outputs or {}).items()), []
+        for (name, x), spec in zip(itertools.compress(targets, self._is_native), plan.outputs, strict=False):
+            tensors.validate(x, name, spec.dtype, written=True)
+            check_output(name, memory := view(x), spec.shape)
+            written[f"'{name}'"] = span_of(memory)
+            native.append(x if spec.is_laid_out_as(memory) else None)
+        check_apart(
+            written, {f"'{self.signature.arguments[n].name}'": span_of(view(given[n])) for n in self._tensor_positions}
+        )
+        outputs = [allocate() if x is None else x for x, allocate in itertools.zip_longest(native, plan.allocators)]
+        with holding(arena := written.get("The arena", (0, 0))):
+            results = self._launch(
+                tensors, arguments, outputs, plan, weights, state, None if lent.arena is None else arena[0]
+            )
+        for (name, x), result, is_native in zip(targets, results, self._is_native, strict=False):
+            if not is_native:
+                check_foreign(x, name, str(result.dtype).rpartition(".")[2])
+                check_output(name, view(x), result.shape)
+            tensors.write_back(x, result)
+        return [x for _, x in targets] or results
+
     def check(self, tensors: Tensors, given: Sequence[Any], threads: int) -> tuple[list[Any], CallPlan]:
-        """The arguments as kernels can read them, and the plan for their shapes."""
-        arguments, shapes = list(given), []
-        for n, argument in enumerate(self.signature.arguments):
+        """The arguments as kernels can read them, and the plan for their shapes. Nothing is copied until all fit."""
+        shapes = []
+        for n, (argument, x) in enumerate(zip(self.signature.arguments, given, strict=True)):
             if argument.dtype:
-                arguments[n] = tensors.conform(given[n], argument.name, argument.dtype, n in self._written)
+                tensors.validate(x, argument.name, argument.dtype, n in self._written)
             elif argument.foreign_dtype:
-                check_foreign(given[n], argument.name, argument.foreign_dtype)
-            is_tensor = argument.dtype or argument.foreign_dtype
-            shapes.append(tuple(arguments[n].shape) if is_tensor else (given[n],) if argument.shape else ())
-        key = (threads, *map(tensors.key, arguments))
-        plan = self._plans.get(key) or self._plan(tensors, shapes, threads)
-        if None not in key and key not in self._plans:
-            if len(self._plans) >= MAX_PLANS:
-                self._plans = dict(list(self._plans.items())[MAX_PLANS // 2 :])
+                check_foreign(x, argument.name, argument.foreign_dtype)
+            shapes.append(
+                tuple(x.shape) if argument.dtype or argument.foreign_dtype else (x,) if argument.shape else ()
+            )
+        plan = self._plans.get(by_shape := (tensors, threads, *shapes)) or self._plan(tensors, shapes, threads)
+        pairs = zip(self.signature.arguments, given, strict=True)
+        arguments = [tensors.conform(x, argument.dtype) if argument.dtype else x for argument, x in pairs]
+        if by_shape not in self._plans:
+            if len(self._plans) >= MAX_PLAN_KEYS:
+                self._plans = dict(list(self._plans.items())[MAX_PLAN_KEYS // 2 :])
+            self._plans[by_shape] = plan
+        if None not in (key := (threads, *map(tensors.key, arguments))):
             self._plans[key] = plan
         return arguments, plan
+
+    def check_limit(self, layout: Layout, shapes: Sequence[Sequence[Any]]) -> None:
+        if self._memory_limit is not None and layout.arena_bytes > self._memory_limit:
+            largest = sorted(layout.memory_map(), key=lambda entry: -entry.size)[:5]
+            raise OutOfMemory(
+                f"The shapes {', '.join(str(list(shape)) for shape in shapes)} need an arena of {layout.arena_bytes:,} "
+                f"bytes, but memory_limit is {self._memory_limit:,}. The largest buffers are:\n"
+                + "".join(f"  {entry.size:,} bytes for {entry.name}\n" for entry in largest)
+                + "Use smaller inputs, or raise the limit."
+            )
+
+    def release(self) -> None:
+        self.executable.idle_frames.clear()
+        self._plans = {}
 
     def _check_memory(self, tensors: Tensors, given: Sequence[Any]) -> None:
         for n, m in itertools.product(self._written, self._tensor_positions):
@@ -101,11 +179,14 @@ class Runner:
 
     def _plan(self, tensors: Tensors, shapes: Sequence[Sequence[int]], threads: int) -> CallPlan:
         layout = self.executable.layout(self.signature.sizes_for(shapes), threads)
-        allocators = []
-        for n, order in zip(self.program.outputs, self.signature.output_orders, strict=True):
-            if (buffer := self.program.buffers[n]).storage is Storage.OUTPUT:
-                stored = [layout.evaluate(extent) for extent in buffer.type.shape]
-                places = [order.index(axis) for axis in range(len(order))]
-                strides = tuple(math.prod(max(extent, 1) for extent in stored[place + 1 :]) for place in places)
-                allocators.append(tensors.allocator(tuple(stored[p] for p in places), strides, buffer.type.dtype))
-        return CallPlan(layout, allocators)
+        self.check_limit(layout, shapes)
+        specs = []
+        for n, order in itertools.compress(
+            zip(self.program.outputs, self.signature.output_orders, strict=True), self._is_native
+        ):
+            kind = self.program.buffers[n].type
+            stored = [layout.evaluate(extent) for extent in kind.shape]
+            places = [order.index(axis) for axis in range(len(order))]
+            strides = tuple(math.prod(max(extent, 1) for extent in stored[place + 1 :]) for place in places)
+            specs.append(OutputSpec(tuple(stored[place] for place in places), strides, kind.dtype))
+        return CallPlan(layout, specs, [tensors.allocator(x.shape, x.strides, x.dtype) for x in specs])

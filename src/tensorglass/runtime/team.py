@@ -15,10 +15,12 @@ _WORD = ctypes.c_int64
 
 class Team:
     def __init__(self, launcher: Code) -> None:
-        self._library = Library([launcher], (abi.RUN, abi.WORKER, abi.FINGERPRINT))
+        self._library = Library([launcher], (abi.RUN, abi.WORKER, abi.FINGERPRINT, abi.TRAPPED_RUN, abi.ON_FAULT))
         # ctypes releases the GIL around each call.
         self.run = ctypes.CFUNCTYPE(_WORD, ctypes.c_void_p)(self._library[abi.RUN])
         self.fingerprint = ctypes.PYFUNCTYPE(_WORD, ctypes.c_void_p, _WORD)(self._library[abi.FINGERPRINT])
+        self.trapped_run = ctypes.CFUNCTYPE(_WORD, ctypes.c_void_p, ctypes.c_void_p)(self._library[abi.TRAPPED_RUN])
+        self.on_fault = self._library[abi.ON_FAULT]
         self._record = Pages((abi.Team.SEATS + abi.MAX_THREADS * abi.Seat.WORDS) * abi.WORD)
         self.address = self._record.address
         self.size = 1

@@ -11,6 +11,7 @@ from tensorglass.ir.indexing import flatten
 from tensorglass.ir.operators import View
 from tensorglass.ir.sizes import Axis, Symbol, Variable, evaluate, interpret
 from tensorglass.ir.types import DType, TensorType
+from tensorglass.memory.views import view as view_of
 
 
 class Tensors(Protocol):
@@ -19,8 +20,11 @@ class Tensors(Protocol):
 
     def address(self, x: Any) -> int: ...
 
-    def conform(self, x: Any, name: str, dtype: DType, written: bool) -> Any:
-        """`x` itself or a copy that kernels can read as `dtype`. Raises `InputError` if no copy would be faithful."""
+    def validate(self, x: Any, name: str, dtype: DType, written: bool) -> None:
+        """Raise `InputError` unless `x` has a faithful copy of type `dtype`."""
+
+    def conform(self, x: Any, dtype: DType) -> Any:
+        """`x` itself or a copy, such that kernels can read it as `dtype`."""
 
     def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Callable[[], Any]: ...
 
@@ -60,15 +64,17 @@ class NumpyTensors:
         address: int = x.__array_interface__["data"][0]
         return address
 
-    def conform(self, x: Any, name: str, dtype: DType, written: bool) -> Any:
+    def validate(self, x: Any, name: str, dtype: DType, written: bool) -> None:
         if not isinstance(x, np.ndarray | np.generic) or isinstance(x, np.ma.MaskedArray):
             raise InputError(f"Input '{name}' should be a NumPy array, as the first is, but is a {type(x).__name__}.")
         if written and not x.flags.writeable:
-            raise InputError(f"Input '{name}' is read-only, but the model changes it in place. Pass a copy.")
+            raise InputError(f"Input '{name}' is read-only, but the call writes to it. Pass a copy.")
         if x.dtype.newbyteorder("=") != dtype.numpy:
             if not (dtype.is_integer and x.dtype.kind in "iu") or written:
                 raise wrong_dtype(name, dtype, x.dtype, f".astype('{dtype}')")
             check_integers_fit(name, dtype, x.dtype, (int(np.min(x, initial=0)), int(np.max(x, initial=0))))
+
+    def conform(self, x: Any, dtype: DType) -> Any:
         return np.require(x, dtype.numpy, ["C", "A", "E"])
 
     def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
@@ -83,7 +89,7 @@ class NumpyTensors:
 
     def write_back(self, x: Any, updated: Any) -> None:
         if updated is not x:
-            x[...] = updated
+            x[...] = view_of(updated).numpy()
 
 
 def read_view(memory: NDArray[np.uint8], buffer: TensorType, view: View, sizes: dict[Symbol, int]) -> NDArray[Any]:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensorglass.ir.builder import MAX_FUSED_PIECES
 from tensorglass.ir.graph import Graph, Node
@@ -52,6 +52,9 @@ class Fusion:
     stored: set[Node]
     # For each stored node that ends a matmul's epilogue, that matmul.
     matmuls: dict[Node, Node]
+    # The concatenations that are written piece by piece, and for the matmuls that write their own piece, which.
+    piecewise: set[Node] = field(default_factory=set)
+    destinations: dict[Node, Node] = field(default_factory=dict)
 
 
 def fold_axis(loops: Index, index: Index, node: Node) -> Axis:
@@ -74,6 +77,7 @@ def fuse(graph: Graph) -> Fusion:
     matmuls = {region[-1]: region[0] for region in epilogues}
     in_epilogue = {node for region in epilogues for node in region[:-1]}
     stored = {*graph.results(), *matmuls}
+    fusion, users, results = Fusion(stored, matmuls), graph.users(), set(graph.results())
     reads: dict[Node, dict[Read, None]] = defaultdict(dict)
     for node in reversed(graph.nodes):
         wanted = list(reads.pop(node, ()))
@@ -82,6 +86,15 @@ def fuse(graph: Graph) -> Fusion:
         if node in stored or (node not in in_epilogue and not _can_fuse(node, wanted)):
             stored.add(node)
             wanted = [Read(Nest(identity(node.shape), node not in matmuls), identity(node.shape))]
+        if isinstance(node.op, Concat) and node in stored:
+            own = [x for x in node.inputs if x in matmuls and users[x] == [node] and x not in results]
+            own = [x for x in own if node.inputs.count(x) == 1]
+            if own or len(node.inputs) > MAX_FUSED_PIECES:
+                fusion.piecewise.add(node)
+                fusion.destinations.update(dict.fromkeys(own, node))
+                for x in node.inputs:
+                    reads[x][Read(Nest(identity(x.shape), takes_folds=True), identity(x.shape))] = None
+                continue
         if isinstance(node.op, HostCall | Adopt):
             stored.update(node.inputs)
         elif isinstance(node.op, Choice):
@@ -94,7 +107,7 @@ def fuse(graph: Graph) -> Fusion:
             read.nest.nodes += not isinstance(node.op, Full)
             for operand_node, inner in _operand_reads(node, read):
                 reads[operand_node][inner] = None
-    return Fusion(stored, matmuls)
+    return fusion
 
 
 def _operand_reads(node: Node, read: Read) -> list[tuple[Node, Read]]:
@@ -128,6 +141,8 @@ def _can_fuse(node: Node, wanted: list[Read]) -> bool:
     if isinstance(op, View | Full | Iota) or (isinstance(op, Cast) and isinstance(node.inputs[0].op, Full)):
         return True
     if isinstance(op, (Leaf, HostCall, Adopt, Scatter, Copy, Choice, *WHOLE_OPERATORS)) or len(wanted) > 1:
+        return False
+    if isinstance(op, Concat) and len(node.inputs) > MAX_FUSED_PIECES:
         return False
     (read,) = wanted
     # Where a guard fails a kernel computes on zeros, which must not trip a check or start a loop of reads.

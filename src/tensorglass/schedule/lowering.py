@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from tensorglass.ir.branches import Path
 from tensorglass.ir.convolution import PackedConvolution
-from tensorglass.ir.graph import Node, Source, merged_sources
+from tensorglass.ir.graph import Alias, Node, Source, merged_sources
 from tensorglass.ir.indexing import Index, flatten, identity, unflatten
 from tensorglass.ir.operators import (
     Attention,
@@ -77,9 +77,23 @@ class Launch:
     # The launch is skipped unless these conditions hold.
     path: Path = ()
 
+    @property
+    def reads(self) -> tuple[Node, ...]:
+        return (*self.buffers[1:], *(condition for condition, _ in self.path))
+
+
+def pieces_of(concatenation: Node) -> list[tuple[Node, View]]:
+    assert isinstance(concatenation.op, Concat)
+    return list(zip(concatenation.inputs, concatenation.op.slices([x.type for x in concatenation.inputs]), strict=True))
+
 
 def lower(node: Node, fusion: Fusion) -> list[Launch]:
     """The launches that compute `node`. A scatter has two, to fill the table and to update it, as has a choice."""
+    if node in fusion.piecewise:
+        left = [(x, place) for x, place in pieces_of(node) if x not in fusion.destinations]
+        return [KernelWriter(node, fusion, Alias(node, place)).pointwise(x) for x, place in left]
+    if whole := fusion.destinations.get(node):
+        return [KernelWriter(node, fusion, Alias(whole, dict(pieces_of(whole))[node])).matmul()]
     writer = KernelWriter(node, fusion)
     if isinstance(node.op, Attention):
         return [writer.attention(node.op)]
@@ -100,10 +114,11 @@ def lower(node: Node, fusion: Fusion) -> list[Launch]:
 
 
 class KernelWriter:
-    def __init__(self, root: Node, fusion: Fusion) -> None:
-        self.root, self.fusion = root, fusion
-        self.loops = identity(root.shape)
-        self.buffers = {root: 0}
+    def __init__(self, root: Node, fusion: Fusion, part: Alias | None = None) -> None:
+        """The result goes to the root's own buffer, unless it is to be `part` of a larger one."""
+        self.root, self.fusion, self.part = root, fusion, part
+        self.loops = identity(part.view.shape if part else root.shape)
+        self.buffers = {part.node if part else root: 0}
         self.terms: dict[Term, int] = {}
         self.values: dict[tuple[Node, Index, Guards], int] = {}
         self.fused: list[Node] = []
@@ -177,6 +192,8 @@ class KernelWriter:
 
     def store(self, node: Node, index: Index) -> Store:
         value = self.value(node, index)
+        if self.part:
+            node, index = self.part.node, self.part.view.source_index(index)
         return Store(Body(self.terms), value, flatten(index, node.shape))
 
     def add(self, term: Term) -> int:

@@ -40,7 +40,7 @@ class TorchTensors:
         except RuntimeError:  # Sparse, nested and wrapped tensors refuse such questions.
             return None
 
-    def conform(self, x: Any, name: str, dtype: DType, written: bool) -> Any:
+    def validate(self, x: Any, name: str, dtype: DType, written: bool) -> None:
         if not isinstance(x, Tensor):
             raise InputError(f"Input '{name}' should be a tensor, but is a {type(x).__name__}.")
         if not x.is_cpu:
@@ -60,6 +60,8 @@ class TorchTensors:
                 raise wrong_dtype(name, dtype, given, f".to(torch.{dtype})")
             values = x.numpy()
             check_integers_fit(name, dtype, given, (int(values.min(initial=0)), int(values.max(initial=0))))
+
+    def conform(self, x: Any, dtype: DType) -> Any:
         plain = x if type(x) in _PLAIN else x.as_subclass(Tensor)
         return plain.to(TORCH_DTYPES[dtype]).resolve_neg().contiguous()
 

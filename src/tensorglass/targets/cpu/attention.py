@@ -6,7 +6,7 @@ are read where they lie, and softmax needs no sum across lanes.
 
 import math
 
-from tensorglass.ir.sizes import Axis, ceil_divide, product, stride_along, typical
+from tensorglass.ir.sizes import Axis, ceil_divide, minimum, product, stride_along, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import Access, AttentionKernel
 from tensorglass.targets.cpu.builder import Integer, Pointer, Value
@@ -35,8 +35,11 @@ class _Attention:
         self.origin: dict[Axis, Integer] = {kernel.batch: batch, kernel.head: head, kernel.query: self.first_query}
         self.origin |= {kernel.feature: 0, kernel.value_feature: 0}
         self.value_features = frame.size(kernel.value_feature.extent)
-        self.q, self.scores = frame.book(kernel.feature.extent * tile.width), frame.book(BLOCK_KEYS * tile.width)
-        self.sums = frame.book((kernel.value_feature.extent + tile.rows) * tile.width)
+        self.q = frame.book("queries", kernel.feature.extent * tile.width)
+        # A tile writes all its rows, even past the last that is wanted.
+        keys, values = (ceil_divide(axis.extent, tile.rows) * tile.rows for axis in (kernel.key, kernel.value_feature))
+        self.scores = frame.book("scores", minimum(keys, BLOCK_KEYS) * tile.width)
+        self.sums = frame.book("sums", values * tile.width)
         self.lanes = range(0, tile.width, b.lanes)
         self.peaks = [b.variable(b.constant(-math.inf, F32, b.lanes)) for _ in self.lanes]
         self.totals = [b.variable(b.constant(0, F32, b.lanes)) for _ in self.lanes]

@@ -2,12 +2,14 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tensorglass.ir.sizes import Size, Symbol
+from tensorglass.ir.sizes import Symbol
 from tensorglass.ir.types import DType
+from tensorglass.memory.booking import Booking, bookings_in
+from tensorglass.memory.maps import Key
 from tensorglass.program.program import Code
 from tensorglass.schedule import kernels
 from tensorglass.schedule.kernels import Kernel
@@ -41,7 +43,7 @@ class CompiledKernel:
     helpers: tuple[Helper, ...]
     needs: Needs
     symbols: tuple[Symbol, ...]
-    scratch_bytes: Size  # For each thread.
+    scratch: Mapping[Key, Booking]  # For each thread.
 
 
 def kernel_module(kernel: Kernel, dtypes: tuple[DType, ...], target: Target) -> tuple[Module, str, Frame, Needs]:
@@ -67,7 +69,7 @@ def helper_module(helper: Helper, target: Target) -> Module:
 def compile_kernel(kernel: Kernel, dtypes: tuple[DType, ...], target: Target) -> CompiledKernel:
     module, symbol, frame, needs = kernel_module(kernel, dtypes, target)
     code = Code(symbol, object_file(module))
-    return CompiledKernel(code, tuple(module.helpers), needs, tuple(frame.symbols), frame.scratch_bytes)
+    return CompiledKernel(code, tuple(module.helpers), needs, tuple(frame.symbols), bookings_in(frame.registry))
 
 
 @functools.cache

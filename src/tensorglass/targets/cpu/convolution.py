@@ -25,8 +25,9 @@ def emit_convolution(frame: Frame, kernel: ConvolutionKernel) -> Needs:
 def _list_taps(frame: Frame, kernel: ConvolutionKernel, group: Integer, first: Value, rows: Size) -> Pointer:
     """`[tap, row]`: the addresses for `rows` pixels from `first` on. Past the image's end, its last pixel repeats."""
     b, vectors = frame.b, ceil_divide(kernel.depth.extent, frame.b.lanes)
-    table = frame.book(product(tap.extent for tap in kernel.taps) * rows, DType.I64)
-    zeros = frame.book(vectors * b.lanes) if kernel.guards else table
+    with frame.part("taps"):
+        table = frame.book("addresses", product(tap.extent for tap in kernel.taps) * rows, DType.I64)
+        zeros = frame.book("zeros", vectors * b.lanes) if kernel.guards else table
     if kernel.guards:
         with b.loop(frame.size(vectors)) as vector:
             zeros.store(vector * b.lanes, 0)
@@ -81,7 +82,7 @@ def emit_depthwise(frame: Frame, kernel: DepthwiseKernel) -> Needs:
     rows = max(1, DEPTHWISE_TASK_ELEMENTS // (typical(channels) * tile.rows)) * tile.rows
     first = frame.task * rows
     end = b.minimum(first + rows, frame.size(kernel.row.extent))
-    table, sums = _list_taps(frame, kernel, 0, first, rows), frame.book(tile.rows * tile.width)
+    table, sums = _list_taps(frame, kernel, 0, first, rows), frame.book("sums", tile.rows * tile.width)
     helper = DepthwiseTile(tile, ragged=channels % tile.width != 0)
     with b.loop(end, first, tile.rows) as row, b.loop(frame.size(channels), step=tile.width) as column:
         end_column = b.minimum(column + tile.width, frame.size(channels))

@@ -1,14 +1,16 @@
 """What every kernel starts from: its buffers, sizes and scratch space, and a way to report a failed check."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from tensorglass.ir.sizes import Axis, Size, Symbol, calls_in, ceil_divide, interpret, interval, stride_along
+from tensorglass.ir.sizes import Axis, Size, Symbol, calls_in, interpret, interval, stride_along
 from tensorglass.ir.sizes import Variable as SizeVariable
 from tensorglass.ir.types import DType
+from tensorglass.memory.booking import Registry
 from tensorglass.memory.planner import ALIGNMENT
-from tensorglass.program.abi import Call
+from tensorglass.program.abi import SCRATCH_WORDS, Call
 from tensorglass.schedule.kernels import Access
 from tensorglass.targets.cpu.builder import Builder, Integer, Pointer, Value
 
@@ -24,26 +26,32 @@ class Needs:
 
 
 class Frame:
-    """A kernel's view of `abi`'s arguments. It records which symbols and how much scratch space the kernel uses."""
+    """A kernel's view of `abi`'s arguments. It records the symbols that the kernel uses, and what it books."""
 
     def __init__(self, b: Builder, dtypes: tuple[DType, ...]) -> None:
-        call, arguments, self.task, thread = b.parameters
+        call, arguments, self.task, self._thread = b.parameters
         self.b, self._call, self._arguments = b, b.pointer(call), b.pointer(arguments)
         self.buffers = [self._buffer(n, dtype) for n, dtype in enumerate(dtypes)]
-        # After the scratch space's slot and offset comes each thread's share of it, in bytes.
-        self._scratch = self._buffer(len(dtypes), DType.U8) + thread * self._arguments[2 * len(dtypes) + 2]
         self.symbols: dict[Symbol, Value] = {}
-        self.scratch_bytes: Size = 0
+        self.registry = Registry()
+        self._registrar = self.registry.registrar()
 
     def _buffer(self, number: int, dtype: DType) -> Pointer:
         slot, offset = self._arguments[2 * number], self._arguments[2 * number + 1]
         return self.b.pointer(self._call[slot] + offset, dtype)
 
-    def book(self, count: Size, dtype: DType = DType.F32) -> Pointer:
-        """An aligned array in this thread's scratch space."""
-        start = self.scratch_bytes
-        self.scratch_bytes += ceil_divide(count * dtype.size, ALIGNMENT) * ALIGNMENT
-        return self.b.pointer(self._scratch.address + self.size(start), dtype)
+    def book(self, name: str, count: Size, dtype: DType = DType.F32) -> Pointer:
+        """An array of this thread's own, in the arena."""
+        self._registrar.book(name, count, dtype.numpy, preferred=ALIGNMENT)
+        slot, offset, share = (self._arguments[n - SCRATCH_WORDS * len(self.registry)] for n in range(SCRATCH_WORDS))
+        return self.b.pointer(self._call[slot] + offset + self._thread * share, dtype)
+
+    @contextmanager
+    def part(self, name: str) -> Iterator[None]:
+        """What a part of the kernel books goes under its name."""
+        outer, self._registrar = self._registrar, self._registrar.nested(name)
+        yield
+        self._registrar = outer
 
     def size(self, size: Size, positions: Positions | None = None) -> Integer:
         if isinstance(size, int):
@@ -69,7 +77,7 @@ class Frame:
         if symbol not in self.symbols:
             with self.b.at_entry():
                 words = self.b.pointer(self.b.parameters[1])
-                self.symbols[symbol] = words[2 * len(self.buffers) + 3 + len(self.symbols)]
+                self.symbols[symbol] = words[2 * len(self.buffers) + len(self.symbols)]
         return self.symbols[symbol]
 
     def at(self, access: Access, positions: Positions) -> Pointer:

@@ -9,7 +9,20 @@ import time
 from dataclasses import dataclass
 
 from tensorglass.ir.types import DType
-from tensorglass.program.abi import FINGERPRINT, RUN, TASK_BITS, WORKER, Call, Kind, Row, Seat, Team
+from tensorglass.program.abi import (
+    FINGERPRINT,
+    ON_FAULT,
+    RUN,
+    TASK_BITS,
+    TRAPPED_RUN,
+    WORKER,
+    Call,
+    Kind,
+    Row,
+    Seat,
+    Team,
+    Trap,
+)
 from tensorglass.targets.cpu.builder import Builder, Helper, Integer, Module, Pointer, Value
 
 # A pause takes 10 to 50 ns, so an idle worker is asleep within a millisecond, yet is awake for a back-to-back call.
@@ -17,7 +30,7 @@ SPINS_BEFORE_SLEEP = 1 << 14
 # Now and then a spinning thread offers its core, in case the thread that it waits for needs it.
 SPINS_PER_YIELD = 1 << 9
 
-_DRAIN, _SHARE = "tensorglass_drain", "tensorglass_share"
+_DRAIN, _SHARE, _TRAP = "tensorglass_drain", "tensorglass_share", "tensorglass_trap"
 _TASK_MASK = (1 << TASK_BITS) - 1
 
 
@@ -33,6 +46,8 @@ class Launcher(Helper):
             (_SHARE, 5, _share),
             (WORKER, 1, _worker),
             (RUN, 1, _run),
+            (TRAPPED_RUN, 2, _trapped_run),
+            (ON_FAULT, 3, _on_fault),
             (FINGERPRINT, 2, _fingerprint),
         ):
             with module.function(symbol, parameters) as b:
@@ -152,6 +167,24 @@ def _stamp(b: Builder, call: Pointer, slot: Value) -> None:
         now = b.stack_array(DType.I64, 2)
         b.call("clock_gettime", time.CLOCK_MONOTONIC, now)
         b.pointer(call[Call.TRACE])[slot] = now[0] * 10**9 + now[1]
+
+
+def _trapped_run(b: Builder) -> None:
+    call, trap = b.parameters[0], b.pointer(b.parameters[1])
+    b.global_word(_TRAP)[0], trap[Trap.THREAD] = trap.address, b.call("pthread_self")
+    stopped = b.variable(-1)
+    with b.when(b.equal(b.set_jump(trap + Trap.JUMP_BUFFER), 0)):
+        stopped.value = b.call(RUN, call)
+    trap[Trap.THREAD], b.result = 0, stopped.value
+
+
+def _on_fault(b: Builder) -> None:
+    """`(signal, siginfo, context)`. Another thread's fault is not ours: it happens again, under the old handler."""
+    number, trap = b.parameters[0] & 0xFF, b.pointer(b.global_word(_TRAP)[0])
+    with b.when(b.equal(trap[Trap.THREAD], b.call("pthread_self"))):
+        trap[Trap.ADDRESS] = b.pointer(b.parameters[1])[trap[Trap.ADDRESS_IN_SIGINFO]]
+        b.call("_longjmp", trap + Trap.JUMP_BUFFER, 1)
+    b.call("sigaction", number, trap + (number * int(Trap.ACTION_WORDS) + int(Trap.OLD_ACTIONS)), 0)
 
 
 def _fingerprint(b: Builder) -> None:

@@ -102,9 +102,23 @@ def _keep_in_output(elements: Elements, kernel: LoopKernel) -> int | None:
                 term = body[n]
                 costly = isinstance(term, Apply) and term.op.cost >= TRANSCENDENTAL
                 if costly and term.dtype is store.dtype and kernel.column in elements.free[n]:
+                    if _reads_own_row_later(elements, number, n):
+                        return None
                     elements.taps[number] = lambda scope: elements.write(scope, elements.value(n, scope))  # noqa: B023
                     return n
     return None
+
+
+def _reads_own_row_later(elements: Elements, fold: int, parked: int) -> bool:
+    """The output may be in the place of an operand, which parking a value would then destroy too early."""
+    store, pending, seen = elements.store, list(elements.roots), {fold, parked}
+    while pending:
+        if (n := pending.pop()) not in seen:
+            seen.add(n)
+            if isinstance(term := store.body[n], Load) and term.sizes[0] == store.offset:
+                return True
+            pending += elements.needs[n]
+    return False
 
 
 def emit_scan(frame: Frame, kernel: ScanKernel) -> Needs:

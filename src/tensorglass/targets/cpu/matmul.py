@@ -53,7 +53,8 @@ class BlockedProduct:
     def emit(self) -> Needs:
         b, frame, kernel, tile = self.b, self.frame, self.kernel, self.tile
         in_one_go = self.blocks == 1
-        sums = frame.book((tile.rows if in_one_go else self.block_rows) * tile.width)
+        with frame.part("product"):
+            sums = frame.book("sums", (self.heights()[-1] if in_one_go else self.block_rows) * tile.width)
         tiles = (self.end_row - self.first_row + tile.rows - 1) // tile.rows
         blocks = frame.size(maximum(self.blocks, 1))  # A product over nothing still writes its zeros.
         with b.loop(blocks) as block:
@@ -93,7 +94,7 @@ class BlockedProduct:
         if kernel.panel_width:
             number = self.batch * frame.size(self.panels) + self.panel
             return frame.at(kernel.b, {}) + (number * frame.size(self.length) + start) * width
-        scratch = frame.book(minimum(self.block_depth, kernel.depth.extent) * width)
+        scratch = frame.book("panel", minimum(self.block_depth, kernel.depth.extent) * width)
         source = frame.at(kernel.b, {kernel.batch: self.batch, kernel.depth: start, kernel.column: self.first_column})
         columns = self.end_column - self.first_column
         if kernel.column.extent == 1 or stride_along(kernel.b.offset, kernel.column) == 1:

@@ -16,7 +16,7 @@ def emit_recurrence(frame: Frame, kernel: RecurrenceKernel) -> Needs:
     tile = b.target.isa.tile_of_width(kernel.panel_width)
     tile = replace(tile, rows=max(1, min(tile.rows, typical(batch))))
     padded = ceil_divide(cell.gates * kernel.features, tile.width) * tile.width
-    sums, products = frame.book(tile.rows * tile.width), frame.book(tile.rows * padded)
+    sums, products = frame.book("sums", tile.rows * tile.width), frame.book("gates", tile.rows * padded)
     features, first = frame.size(kernel.features), frame.task * tile.rows
     end = b.minimum(first + tile.rows, frame.size(batch))
 

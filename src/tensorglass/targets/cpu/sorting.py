@@ -19,7 +19,7 @@ def emit_sort(frame: Frame, kernel: SortKernel) -> Needs:
     """Keys that beat the worst of the best so far are collected. When the list is full, it is sorted and cut."""
     b, row, column = frame.b, kernel.row, kernel.column
     room = minimum(column.extent, 2 * kernel.count + SPARE_CANDIDATES)
-    pairs, spare = frame.book(2 * room + 2, DType.I64), frame.book(2 * room, DType.I64)
+    pairs, spare = frame.book("candidates", 2 * room + 2, DType.I64), frame.book("spare", 2 * room, DType.I64)
     height, length, count = rows_per_task(4 * column.extent), frame.size(column.extent), frame.size(kernel.count)
     first = frame.task * frame.size(height)
     with b.loop(b.minimum(first + frame.size(height), frame.size(row.extent)), first) as position:

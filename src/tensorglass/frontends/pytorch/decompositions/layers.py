@@ -1,6 +1,7 @@
 """Recurrent cells, and PyTorch's fused transformer layers."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ def multi_head_attention(q: Tensor, k: Tensor, v: Tensor, _: int, heads: int, *r
 def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     *weights, gelu, norm_first, eps = rest[:7]
     *_, w_in, b_in, w_out, b_out, mask, mask_type = rest
-    blocks = (
+    blocks: tuple[Callable[[Tensor], Tensor], ...] = (
         lambda x: _attend([x] * 3, heads, weights, mask, mask_type == 1),
         lambda x: F.linear((F.gelu if gelu else F.relu)(F.linear(x, w_in, b_in)), w_out, b_out),
     )

@@ -82,6 +82,19 @@ class Builder(Control):
             self.module.helpers[callee] = None
         return Value(self, self.call_raw(callee if isinstance(callee, str) else callee.symbol, _WORD, raws), DType.I64)
 
+    def global_word(self, symbol: str) -> Pointer:
+        """A word that this module's functions share."""
+        if symbol not in self.module.ir.globals:
+            variable = ir.GlobalVariable(self.module.ir, _WORD, symbol)
+            variable.linkage, variable.initializer = "internal", self.constant(0).raw
+        return self.pointer(Value(self, self.ir.ptrtoint(self.module.ir.globals[symbol], _WORD), DType.I64))
+
+    def set_jump(self, buffer: Pointer) -> Value:
+        """C's `_setjmp`."""
+        result = self.call("_setjmp", buffer)
+        self.module.ir.globals["_setjmp"].attributes.add("returns_twice")
+        return self.convert(result, DType.I32)
+
     def keep_order(self) -> None:
         """Stop LLVM from moving loads up past this point. It emits nothing."""
         self.ir.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)

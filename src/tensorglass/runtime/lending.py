@@ -1,0 +1,102 @@
+"""Memory that the caller lends to a call: an arena, and tensors for the outputs."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorglass.errors import InputError, ViewError
+from tensorglass.ir.types import DType
+from tensorglass.memory.planner import ALIGNMENT
+from tensorglass.memory.views import View, view
+from tensorglass.runtime.layout import REQUIRED_ALIGNMENT
+from tensorglass.system.locks import Lock
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Lent:
+    arena: Any
+    # By name, in the order of the program's outputs.
+    outputs: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    """`strides` count elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+
+    def is_laid_out_as(self, x: View) -> bool:
+        steps = zip(self.shape, self.strides, x.strides, strict=True)
+        return x.address % self.dtype.size == 0 and all(
+            n == 1 or ours * self.dtype.size == theirs for n, ours, theirs in steps
+        )
+
+
+def check_output(name: str, x: View, shape: Sequence[int]) -> None:
+    if x.shape != tuple(shape):
+        raise InputError(f"'{name}' should have shape {list(shape)}, but has {list(x.shape)}.")
+    steps = sorted((abs(stride), extent) for stride, extent in zip(x.strides, x.shape, strict=True) if extent > 1)
+    if x.size and any(stride <= sum(s * (n - 1) for s, n in steps[:k]) for k, (stride, _) in enumerate(steps)):
+        raise InputError(f"'{name}' has elements that share memory, as an expanded tensor does. Clone it.")
+
+
+def place_arena(arena: Any, needed: int) -> Span:
+    """The part of the caller's memory to use. It starts on a cache line if there is room for that."""
+    try:
+        memory = view(arena)
+    except ViewError as error:
+        raise InputError(f"The arena should be a block of memory. {error}") from None
+    if memory.memory_type == "gpu" or memory.read_only or not memory.is_contiguous:
+        problem = "on a GPU" if memory.memory_type == "gpu" else "read-only" if memory.read_only else "not contiguous"
+        raise InputError(f"The arena should be writable, contiguous and on the CPU, but it is {problem}.")
+    for alignment in (ALIGNMENT, REQUIRED_ALIGNMENT):
+        if (skipped := -memory.address % alignment * bool(needed)) + needed <= memory.nbytes:
+            return memory.address + skipped, memory.address + skipped + needed
+    unaligned = f", and {skipped} more to start at a multiple of {REQUIRED_ALIGNMENT}" * bool(skipped)
+    raise InputError(f"These shapes need an arena of {needed:,} bytes{unaligned}, but this one has {memory.nbytes:,}.")
+
+
+def span_of(x: View) -> Span:
+    reaches = [(extent - 1) * stride for extent, stride in zip(x.shape, x.strides, strict=True)]
+    low, high = (x.address + sum(side(reach, 0) for reach in reaches) for side in (min, max))
+    return (low, high + x.dtype.itemsize) if x.size else (0, 0)
+
+
+def _meet(a: Span, b: Span) -> bool:
+    return max(a[0], b[0]) < min(a[1], b[1])
+
+
+def check_apart(written: dict[str, Span], read: dict[str, Span]) -> None:
+    others = list(read.items())
+    for name, span in written.items():
+        for other, other_span in others:
+            if _meet(span, other_span):
+                raise InputError(f"{name} shares memory with {other}, which the call would overwrite.")
+        others.append((name, span))
+
+
+_taking = Lock()
+_in_use: list[Span] = []
+
+
+@contextlib.contextmanager
+def holding(arena: Span) -> Iterator[None]:
+    """Engines may share an arena in turn, but never at once."""
+    with _taking.held:
+        if any(_meet(arena, other) for other in _in_use):
+            raise InputError("Another call is using this arena. Calls that run at once each need their own.")
+        _in_use.append(arena)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # A forked child has forgotten it.
+            _in_use.remove(arena)
+
+
+os.register_at_fork(after_in_child=_in_use.clear)

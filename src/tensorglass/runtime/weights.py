@@ -1,0 +1,20 @@
+"""Runs the program that prepares the weights."""
+
+from collections.abc import Sequence
+
+from tensorglass.program.program import Compiled
+from tensorglass.runtime.executable import Executable
+from tensorglass.runtime.guarded import GuardedRun
+from tensorglass.system.pages import Pages
+
+
+def prepare_weights(compiled: Compiled, sources: Sequence[int], threads: int, guard: str | None) -> Pages:
+    """Fold, merge and pack the row-major weights at the addresses `sources` into a new block."""
+    block, executable = Pages(compiled.weight_bytes), Executable(compiled.prepare)
+    layout = executable.layout({}, threads)
+    frame = executable.begin(layout, 0, 0, [*sources, *(block.address + offset for offset in compiled.offsets)])
+    if guard:
+        GuardedRun(executable, guard, None)(frame, layout, ())
+    else:
+        executable.run(frame, 0, executable.steps)
+    return block

@@ -1,0 +1,179 @@
+"""What an engine's memory holds, and the caller's say in it."""
+
+import tracemalloc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_same, check, kernel_kinds
+from plan_checker import check_engine
+from torch import nn
+from torch.export import Dim
+
+import tensorglass as tg
+from tensorglass.runtime import executable
+
+SIZES = ({0: Dim("batch", max=64), 1: Dim("length", max=4096)},)
+
+
+@pytest.fixture(scope="module")
+def layer():
+    return nn.TransformerEncoderLayer(48, 4, 200, batch_first=True).eval().requires_grad_(False)
+
+
+@pytest.fixture(scope="module")
+def engine(layer):
+    return tg.compile(layer, (torch.randn(2, 70, 48),), dynamic_shapes=SIZES, strict=True, threads=3)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 48), (2, 70, 48), (9, 300, 48), (64, 3, 48)])
+def test_the_figure_is_what_a_call_takes(engine, shape):
+    engine.release()
+    engine(torch.randn(shape))
+    (frame,) = engine._runner.executable.idle_frames
+    assert frame.arena.size == engine.arena_bytes(shape) == engine.memory_map(shape).size
+    assert check_engine(engine, shape) == engine.memory_map(shape).lower_bound
+
+
+def test_release_gives_the_arena_back(engine):
+    engine(torch.randn(2, 70, 48))
+    arena = weakref.ref(engine._runner.executable.idle_frames[0].arena.bytes.base)
+    engine.release()
+    assert arena() is None
+
+
+def test_scratch_space_is_in_the_map_under_its_kernels_path(engine):
+    names = [entry.key for entry in engine.memory_map()]
+    assert ("self_attn:aten.scaled_dot_product_attention", "scores") in names
+    assert any(key[1:] == ("product", "sums") for key in names)
+
+
+def test_a_call_in_the_callers_memory_allocates_nothing_and_stays_inside(engine, layer, monkeypatch):
+    x, out = np.random.rand(9, 300, 48).astype("float32"), np.empty((9, 300, 48), "float32")
+    size, other = engine.arena_bytes(x), tg.compile(lambda x: (x @ x.mT).sum(0), (x[:, :9].copy(),))
+    want, memory = engine(x), np.full(size + 48, 7, np.uint8)
+    monkeypatch.delattr(executable, "Pages")
+    tracemalloc.start()
+    for _ in range(2):
+        assert engine.run((x,), arena=memory[24:-24], out=out) is out
+        other.run((np.ascontiguousarray(x[:, :9]),), arena=memory[24:-24])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < out.nbytes / 8 and np.array_equal(out, want)
+    assert (memory[:24] == 7).all() and (memory[-24:] == 7).all() and not (memory == 7).all()
+
+
+def test_outputs_by_structure_or_flat_with_any_strides():
+    def model(x):
+        return {"a": (x + 1).T, "b": [x.sum(), x.digamma()]}
+
+    x = torch.rand(3, 5)
+    engine = tg.compile(model, (x,))
+    for a in (torch.empty(3, 5).T, torch.empty(5, 3), torch.empty(5, 6)[:, ::2]):
+        for out in (
+            {"a": a.zero_(), "b": [torch.empty(()), torch.empty(3, 5)]},
+            [a, torch.empty(()), torch.empty(3, 5)],
+        ):
+            assert_same(result := engine.run((x,), out=out), model(x))
+            assert result["a"] is a
+
+
+def test_wrong_memory_is_refused_before_anything_is_written(engine):
+    x = torch.randn(2, 70, 48)
+    size, before, big = engine.arena_bytes(), x.clone(), torch.zeros(1 << 18)
+    for lent, message in (
+        ({"arena": bytearray(size - 1)}, f"{size:,} bytes"),
+        ({"arena": bytes(size)}, "read-only"),
+        ({"arena": big[::2]}, "not contiguous"),
+        ({"arena": size}, "read-only"),
+        ({"arena": big, "out": big[: x.numel()].view_as(x)}, "'out' shares memory with The arena"),
+        ({"out": x}, "'out' shares memory with 'src'"),
+        ({"out": x[0].clone()}, r"shape \[2, 70, 48\]"),
+        ({"out": x.double()}, "float32"),
+        ({"out": torch.zeros(48).expand_as(x)}, "share memory"),
+    ):
+        with pytest.raises(tg.InputError, match=f"(?i){message}"):
+            engine.run((x,), **lent)
+    assert torch.equal(x, before) and not big.any()
+    frozen = x.numpy().copy()
+    frozen.flags.writeable = False
+    with pytest.raises(tg.InputError, match="read-only"):
+        engine.run((x.numpy(),), out=frozen)
+
+
+def test_one_arena_is_never_used_by_two_calls_at_once(engine, monkeypatch):
+    x, arena = torch.randn(2, 70, 48), bytearray(engine.arena_bytes())
+    with monkeypatch.context() as patch, pytest.raises(tg.InputError, match="Another call"):
+        patch.setattr(engine._runner.executable.team, "run", lambda _: engine.run((x,), arena=arena))
+        engine.run((x,), arena=arena)
+    assert torch.equal(engine.run((x,), arena=arena), engine(x))
+
+
+def test_eight_threads_get_the_same_bits_as_one(engine):
+    inputs = [torch.randn(1 + n % 3, 20 + 17 * n, 48) for n in range(8)]
+    wanted = [engine(x) for x in inputs]
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(lambda x, want: all(torch.equal(engine(x), want) for _ in range(25)), inputs, wanted))
+
+
+def test_a_shape_past_the_limit_is_refused_with_the_largest_buffers(engine, layer, monkeypatch):
+    x, limit = torch.randn(2, 70, 48), engine.arena_bytes()
+    limited = tg.compile(layer, (x,), dynamic_shapes=SIZES, threads=3, memory_limit=limit)
+    assert torch.equal(limited(x), engine(x))
+    monkeypatch.delattr(executable, "Pages")
+    huge = torch.zeros(1).expand(64, 4096, 48)
+    with pytest.raises(
+        MemoryError, match=rf"(?s){engine.arena_bytes(huge):,} bytes.*is {limit:,}.* for linear1:aten.linear"
+    ):
+        limited(huge)
+    with pytest.raises(tg.OutOfMemory):
+        tg.compile(layer, (x,), memory_limit=1000)
+
+
+def test_with_fallbacks_the_figure_is_incomplete_and_there_can_be_no_limit(engine):
+    partial = tg.compile(torch.digamma, (torch.rand(3),))
+    assert engine.arena_bytes().complete and not partial.arena_bytes().complete
+    assert "incomplete" in repr(partial.arena_bytes()) and "incomplete" in str(partial.report)
+    with pytest.raises(tg.OptionError, match=r"(?s)memory_limit.*aten.digamma"):
+        tg.compile(torch.digamma, (torch.rand(3),), memory_limit=1 << 30)
+
+
+def test_independent_steps_are_ordered_for_a_low_peak():
+    def model(x):
+        wide = [(x + n).cumsum(1) for n in range(8)]
+        return sum(y.cumsum(0)[-1].cumsum(0) for y in wide)
+
+    x = torch.rand(100, 100) / 1000
+    assert check(model, x, tolerance=1e-4).arena_bytes() < 2.2 * x.nbytes
+
+
+def test_norms_softmax_and_residuals_run_in_place():
+    layers = [nn.Linear(64, 64) for _ in range(2)]
+
+    def model(x):
+        y = layers[0](x).softmax(-1)
+        return F.layer_norm(layers[1](x) + y, (64,)) @ layers[0].weight[:, :3]
+
+    x = torch.randn(500, 64)
+    assert check(model, x, tolerance=1e-4).arena_bytes() < 1.1 * x.nbytes
+
+
+def test_softmax_in_place_keeps_an_operand_that_it_still_needs():
+    check(lambda x: ((y := x @ x).softmax(-1) * y).cumsum(0), torch.randn(37, 37) / 3)
+
+
+def test_convolutions_write_straight_into_a_concatenation():
+    branches = [nn.Conv2d(16, n, k, padding=k // 2) for n, k in ((5, 1), (40, 3), (19, 5))]
+
+    def model(x):
+        return torch.cat([branch(x).relu() for branch in branches], 1)
+
+    engine = check(model, torch.randn(1, 16, 40, 40).contiguous(), threads=1)
+    joined = check(
+        lambda x: model(x).permute(0, 2, 3, 1).contiguous().cumsum(-1), torch.randn(1, 16, 9, 9), tolerance=1e-4
+    )
+    assert sorted(kernel_kinds(joined)) == ["convolution", "convolution", "loop", "matmul", "scan"]
+    check_engine(engine)
