@@ -11,6 +11,7 @@ import multiprocessing
 import pathlib
 import random
 import sys
+import weakref
 
 import torch
 from yardstick.workloads import WORKLOADS, build
@@ -20,9 +21,11 @@ import tensorglass as tg
 MIB = 2**20
 
 
-def resident() -> int:
+def resident(trimmed: bool = False) -> int:
     """Anonymous memory, which leaves out the pages of libraries and of mapped checkpoints."""
     gc.collect()
+    if trimmed:
+        ctypes.CDLL(None).malloc_trim(0)
     return 1024 * int(pathlib.Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0])
 
 
@@ -59,16 +62,18 @@ def engines() -> None:
 
 
 def weights_of(name: str) -> None:
+    """What deleting the engine gives back, once the model is gone and the C library has returned its free heap."""
     model, inputs = build(name)
-    tg.compile(model, inputs)(*inputs)  # So that imports and caches are not counted.
-    del model
-    ctypes.CDLL(None).malloc_trim(0)
-    before, (model, _) = resident(), build(name)
     engine, size = tg.compile(model, inputs), sum(x.nbytes for x in model.parameters())
     engine(*inputs)
+    arena, originals = engine.arena_bytes(), [weakref.ref(x) for x in model.parameters()]
     del model
-    held = resident() - before - engine.arena_bytes()
-    print(f"{name}: beside its arena the engine holds {held / MIB:.1f} MiB, {held / size:.3f} of the weights")
+    before = resident(trimmed=True)
+    del engine
+    held, alive = before - resident(trimmed=True) - arena, sum(x() is not None for x in originals)
+    print(
+        f"{name}: beside its arena it held {held / MIB:.1f} MiB, {held / size:.3f} of the weights; {alive} outlive it"
+    )
 
 
 def measure(name: str, *arguments: str) -> None:

@@ -25,7 +25,7 @@ from tensorglass.runtime.runner import NeedsHost
 from tensorglass.runtime.tensors import NumpyTensors, Tensors, read_view
 from tensorglass.system.collector import without_full_collections
 from tensorglass.system.locks import Lock
-from tensorglass.system.pages import Pages
+from tensorglass.system.pages import Pages, return_free_heap
 from tensorglass.targets.cpu.isa import select_target
 
 _NUMPY = NumpyTensors()
@@ -202,4 +202,6 @@ def compile_model(
     # Mistakes in the options are found before the seconds that tracing takes.
     target, policy = select_target(options.target), Policy.parse(options.allow, options.deny)
     captured = capture(model, args, kwargs, dynamic_shapes)
-    return Engine(captured, Compilation(import_graph(captured.module, captured.roles, policy), target, options))
+    engine = Engine(captured, Compilation(import_graph(captured.module, captured.roles, policy), target, options))
+    return_free_heap()
+    return engine

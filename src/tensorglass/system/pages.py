@@ -36,3 +36,9 @@ class Pages:
         """Make whole pages fault when they are touched."""
         if libc().mprotect(ctypes.c_void_p(self.address + start), ctypes.c_size_t(size), 0):
             raise OutOfMemory("The system refused another guard page. On Linux, raise vm.max_map_count.")
+
+
+def return_free_heap() -> None:
+    """glibc keeps what is freed in the middle of its heap, and compiling frees a great deal."""
+    if hasattr(libc(), "malloc_trim"):
+        libc().malloc_trim(0)

@@ -1,6 +1,7 @@
 """Captures a model with `torch.export`, for `tg.compile`."""
 
 import inspect
+import linecache
 import operator
 import traceback
 import warnings
@@ -51,7 +52,7 @@ class Capture:
 
 
 def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Capture:
-    with TRACING.held, recurrent_layers_as_shapes():
+    with TRACING.held, recurrent_layers_as_shapes(), _forgetting_generated_source():
         if isinstance(model, ExportedProgram):
             if dynamic_shapes is not None:
                 raise CaptureError(
@@ -64,6 +65,17 @@ def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
                 f"The model should be an nn.Module, a function or an ExportedProgram, not a {type(model).__name__}."
             )
         return _trace(getattr(model, "_orig_mod", model), *_examples(args, kwargs), dynamic_shapes)
+
+
+@contextmanager
+def _forgetting_generated_source() -> Iterator[None]:
+    """FX keeps the text of every graph for ever, for tracebacks. That is megabytes for each large model."""
+    sources = fx.graph_module._loader.eval_cache
+    before = len(sources)
+    yield
+    for key in list(sources)[before:]:
+        del sources[key]
+        linecache.cache.pop(key, None)
 
 
 def _trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Capture:
