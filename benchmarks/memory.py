@@ -57,6 +57,7 @@ def engines() -> None:
     for count in range(1, 221):
         layer, x = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True).eval(), torch.randn(1, 128, 256)
         tg.compile(layer, (x,))(x)
+        gc.collect()  # Tracing leaves cycles, which would otherwise pile up by the dozen between collections.
         sizes += [resident()] if count in (20, 120, 220) else []
     print("After 20, 120 and 220 engines of 3 MiB:", ", ".join(f"{size / MIB:.1f}" for size in sizes), "MiB")
 

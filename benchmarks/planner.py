@@ -32,10 +32,8 @@ def main() -> None:
         buffers = [(first := draw(0, 10_000), first + draw(1, longest), draw(1, 1 << 20)) for _ in range(10_000)]
         start = time.perf_counter()
         plan = tg.memory.plan(buffers)
-        took = time.perf_counter() - start
-        print(
-            f"10,000 buffers that live up to {longest:,} steps: {took:.2f} s, {plan.size / plan.lower_bound:.3f} of the bound"
-        )
+        took, ratio = time.perf_counter() - start, plan.size / plan.lower_bound
+        print(f"10,000 buffers that live up to {longest:,} steps: {took:.2f} s, {ratio:.3f} of the bound")
 
 
 if __name__ == "__main__":

@@ -88,9 +88,9 @@ def test_wrong_memory_is_refused_before_anything_is_written(engine):
         ({"arena": bytearray(size - 1)}, f"{size:,} bytes"),
         ({"arena": bytes(size)}, "read-only"),
         ({"arena": big[::2]}, "not contiguous"),
-        ({"arena": size}, "read-only"),
-        ({"arena": big, "out": big[: x.numel()].view_as(x)}, "'out' shares memory with The arena"),
-        ({"out": x}, "'out' shares memory with 'src'"),
+        ({"arena": size}, "not its size"),
+        ({"arena": big, "out": big[: x.numel()].view_as(x)}, "overwrite the arena, since 'out'"),
+        ({"out": x}, "overwrite 'src', since 'out'"),
         ({"out": x[0].clone()}, r"shape \[2, 70, 48\]"),
         ({"out": x.double()}, "float32"),
         ({"out": torch.zeros(48).expand_as(x)}, "share memory"),
@@ -177,3 +177,22 @@ def test_convolutions_write_straight_into_a_concatenation():
     )
     assert sorted(kernel_kinds(joined)) == ["convolution", "convolution", "loop", "matmul", "scan"]
     check_engine(engine)
+
+
+def test_a_fold_inside_a_fold_is_not_overwritten_under_it():
+    def model(x, m, w, v):
+        h = x @ m
+        s = (h[:, None, :] * w).sum(-1)
+        return (h + (s[:, None, :] * v).sum(-1)) @ m
+
+    check(
+        model, torch.randn(5, 100), torch.randn(100, 100) / 10, torch.randn(3, 100), torch.randn(100, 3), tolerance=1e-3
+    )
+
+
+def test_outputs_that_interleave_are_swapped_or_are_sizes():
+    engine = tg.compile(lambda x: (x + 1, x * 2, x.shape[0]), (torch.ones(4, 8),), dynamic_shapes=({0: Dim.AUTO},))
+    x, both = np.random.rand(3, 8).astype("float32"), np.zeros((3, 16), "float32")
+    for out in ((both[:, :8], both[:, 8:], None), (*np.zeros((2, 3, 8), ">f4"), None)):
+        assert engine.run((x,), out=out)[2] == 3
+        assert np.array_equal(out[:2], [x + 1, x * 2])

@@ -103,3 +103,11 @@ def test_the_picture_and_the_table_keep_names_as_text():
     title, _, *rows = registry.map.table().splitlines()
     assert title == "1,400 of 1,400 bytes are live at step 1"
     assert [row.split()[-1] for row in rows] == [name, "late"]
+
+
+def test_one_bookings_preference_pads_no_other():
+    registry = Registry()
+    for n in range(100):
+        registry.registrar().book(n, 1, live=(0, 5))
+    registry.registrar().book("page", 24, preferred=4096, live=(2, 3))
+    assert registry.size == 124 and registry.get("page").offset == 0

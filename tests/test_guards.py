@@ -57,7 +57,7 @@ def test_scratch_space_is_guarded_too(sabotage):
         return emit(frame, kernel)
 
     sabotage(MatMulKernel, greedy)
-    with pytest.raises(tg.StrayAccess, match="aten.matmul/spare"):
+    with pytest.raises(tg.StrayAccess, match=r"aten\.matmul/spare"):
         tg.compile(lambda x: x @ x, (torch.ones(4, 4),), guard="overflow")(torch.ones(4, 4))
 
 

@@ -23,7 +23,7 @@ MAX_ELEMENTS = 50_000
 VIEWS = """
     x.transpose(d, e) | x.unsqueeze(d) | x.flatten(min(d, e), max(d, e)) | x.select(d, n - 2) | x.diagonal(n - 1, d, e)
     x.movedim(d, 0)[n:] | x.movedim(d, 0)[:-n] | x.movedim(d, 0)[::n] | x.reshape(-1, x.shape[d]) | x.chunk(2, d)[-1]
-    x.unsqueeze(d).expand_as(x.unsqueeze(d).repeat_interleave(n, d)) | x.unfold(d, n, 2) | x.contiguous() | x.clone()
+    x.unsqueeze(d).expand_as(x.unsqueeze(d).repeat_interleave(n, d)) | x.unfold(d, n, 3) | x.contiguous() | x.clone()
 """
 POINTWISE = """
     x + y | x * y % 7 | x - y.amax(d, True) | torch.maximum(x, y) | torch.where(x > y, x, n) | x.relu() | -x.abs()
@@ -32,12 +32,14 @@ POINTWISE = """
 MOVES = """
     torch.cat([x, x + 1, x], d) | torch.cat([x] * 5, d) | torch.stack([x, y], d) | x.flip(d) | x.roll(n, d)
     F.pad(x, (n, -1), value=3) | F.pad(x, (1, n), "replicate") | x.repeat(n, *[1] * x.dim())
-    x.gather(d, x.long() % x.shape[d]) | x.index_select(d, y.flatten()[:4].long() % x.shape[d])
+    x.unfold(d, n, 1) + 1 | x.gather(d, x.long() % x.shape[d]) | x.index_select(d, y.flatten()[:4].long() % x.shape[d])
     x.scatter_add(d, x.long() % x.shape[d], x) % 11 | x.scatter_reduce(d, x.long() % x.shape[d], -x, "amax")
 """
 LAYERS = """
     x.sum(d) % 13 | x.sum((d, e), True) % 13 | x.amax(d, True) | x.argmin(d) | x.cumsum(d) % 13 | x.sum() % 13
     x.sort(dim=d, stable=True)[n % 2] | x @ x.mT % 13 | x @ y % 13 | x.mT @ x % 13
+    (x.unsqueeze(-1) - y.flatten()[:3]).abs().sum(-1) % 13
+    x + (x.unsqueeze(-2) * x.unsqueeze(-3)).sum(-1).amax(-1, True) % 7
     F.conv1d(x, x[:2, :, :n].clone(), padding=1) % 13 | F.max_pool1d(x, n, 2) | F.max_pool2d(x, 3, n, 1)
 """
 WRITES = """
@@ -128,5 +130,13 @@ def test_a_dynamic_engine_is_right_or_refuses(program, resizings):
     assert_agrees(engine, model, shapes, dtypes)
     for sizes in resizings:
         new = dict(zip([2, 3, 5, 17, 35], sizes, strict=False))
+        resized = [[new.get(size, 1) for size in shape] for shape in shapes]
+        try:
+            model(*inputs_of(resized, dtypes, 1))
+        except (RuntimeError, IndexError, ValueError, ZeroDivisionError):
+            # Eager may fail in a step that nothing uses, and that tracing dropped. The engine must only survive.
+            with contextlib.suppress(tg.TensorglassError, RuntimeError):
+                engine(*inputs_of(resized, dtypes, 1))
+            continue
         with contextlib.suppress(tg.InputError):
-            assert_agrees(engine, model, [[new.get(size, 1) for size in shape] for shape in shapes], dtypes)
+            assert_agrees(engine, model, resized, dtypes)

@@ -108,3 +108,33 @@ def test_others_change_shape_only_within_their_capacity(make):
 def test_what_has_no_plain_memory_is_refused(make):
     with pytest.raises(tg.ViewError):
         tg.view(make())
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: np.arange(8.0)[::-1], lambda: np.broadcast_to(0.0, 8), lambda: torch.ones(16)[::2]]
+)
+def test_a_strided_view_never_comes_back_over_its_gaps(make):
+    view = tg.view(make())
+    view.release()
+    with pytest.raises(tg.ViewError):
+        view.reshape(8)
+
+
+def test_a_freed_storage_is_noticed():
+    view = tg.view(x := torch.zeros(100)[4:])
+    x.untyped_storage().resize_(8)
+    for use in (view.numpy, lambda: tg.view(x)):
+        with pytest.raises(tg.ViewError):
+            use()
+
+
+def test_a_released_tensor_grows_through_a_new_view():
+    tg.view(x := torch.zeros(4)).release()
+    assert tg.view(x).reshape(100).size == x.numel() == 100
+
+
+def test_sharing_through_dlpack():
+    x = torch.ones(3, dtype=torch.bfloat16)
+    assert torch.from_dlpack(tg.view(x)).data_ptr() == x.data_ptr()
+    with pytest.raises(tg.ViewError, match="read-only"):
+        torch.from_dlpack(tg.view(bytes(4)))

@@ -97,6 +97,8 @@ class Engine:
             out: Tensors to hold the result, in its own structure or as a flat list. They are returned.
         """
         args = args if isinstance(args, tuple | list) else (args,)
+        if not isinstance(kwargs, Mapping | None):
+            raise InputError(f"kwargs should be a dict, not a {type(kwargs).__name__}.")
         if arena is None and out is None:
             return self(*args, **(kwargs or {}))
         arguments = self._parameters.take(tuple(args), kwargs or {})

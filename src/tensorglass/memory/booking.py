@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorglass.errors import PlanError
+from tensorglass.errors import PlanError, ViewError
 from tensorglass.ir.sizes import Expr, Size, typical
 from tensorglass.memory.guards import GuardedMemory, check_guard
 from tensorglass.memory.maps import Entry, Key, MemoryMap, as_key
-from tensorglass.memory.planner import Lifetime, aligned, check_alignment, plan
-from tensorglass.memory.views import View, named_dtype, view
+from tensorglass.memory.planner import Lifetime, aligned, check_alignment, plan, stack
+from tensorglass.memory.views import View, element_type, view
 from tensorglass.system.pages import Pages
 
 
@@ -79,9 +79,18 @@ class Registry:
             if key not in passing:
                 offsets[key] = aligned(end, booking.preferred) if booking.size else 0
                 end = max(end, offsets[key] + typical(booking.size))
-        step = max((self._bookings[key].preferred for key in passing), default=1)
-        for key, offset in zip(passing, plan(passing.values(), step).offsets, strict=True):
-            offsets[key] = aligned(end, step) + offset if passing[key][2] else 0
+        steps = {step: n for n, step in enumerate(sorted({*always, *(s for x in passing.values() for s in x[:2])}))}
+
+        def dropped(keys: list[Key]) -> tuple[int, dict[Key, int]]:
+            lifetimes = [(0, len(steps)), *((steps[passing[key][0]], steps[passing[key][1]]) for key in keys)]
+            alignments = [1, *(self._bookings[key].preferred for key in keys)]
+            places, top = stack(lifetimes, [end, *(passing[key][2] for key in keys)], alignments)
+            return top, dict(zip(keys, places[1:], strict=True))
+
+        # The plan knows no alignments. Where they differ much, putting the strictest lowest wastes less than its order.
+        planned = sorted(passing, key=dict(zip(passing, plan(passing.values(), 1).offsets, strict=True)).__getitem__)
+        strictest_first = sorted(planned, key=lambda key: -self._bookings[key].preferred)
+        offsets |= min(dropped(planned), dropped(strictest_first), key=lambda result: result[0])[1]
         for key, x in self._bookings.items():
             yield Entry(key, offsets[key], typical(x.size), x.alignment, x.dtype, x.live or always)
 
@@ -93,7 +102,7 @@ def bookings_in(registry: Registry) -> dict[Key, Booking]:
 
 class Registrar:
     def __init__(self, registry: Registry, prefix: Key) -> None:
-        self.registry, self.prefix = registry, prefix
+        self.registry, self.prefix = registry, as_key(prefix)
 
     def nested(self, *prefix: Hashable) -> Registrar:
         return Registrar(self.registry, (*self.prefix, *prefix))
@@ -133,15 +142,13 @@ class Registrar:
 
     def book_registry(self, key: Hashable, registry: Registry, live: Lifetime | None = None) -> None:
         """Book all that `registry` holds, under `key`. If `live` is given, it replaces their own lifetimes."""
+        if not isinstance(registry, Registry):
+            raise PlanError(f"book_registry takes a Registry, not a {type(registry).__name__}.")
         path, span = self._path(key), _lifetime(live)
         self.registry._add({(*path, *k): replace(x, live=span or x.live) for k, x in registry._bookings.items()})
 
     def _path(self, key: Hashable) -> Key:
-        try:
-            hash(path := (*self.prefix, *as_key(key)))
-        except TypeError:
-            raise PlanError(f"A key should be a string, a number or a tuple of them, not {key!r}.") from None
-        return path
+        return (*self.prefix, *as_key(key))
 
 
 def _whole_number(value: Any, what: str) -> int:
@@ -161,13 +168,9 @@ def _lifetime(live: Any) -> Lifetime | None:
 
 def _as_dtype(element: Any) -> np.dtype[Any]:
     try:
-        by_name = isinstance(element, str) or type(element).__module__ == "torch"
-        dtype: np.dtype[Any] = named_dtype(str(element).removeprefix("torch.")) if by_name else np.dtype(element)
-    except TypeError:
-        raise PlanError(f"An element should be a dtype or a size in bytes, not {element!r}.") from None
-    if dtype.hasobject:
-        raise PlanError("Python objects can't be kept in booked memory.")
-    return dtype
+        return element_type(element)
+    except ViewError as error:
+        raise PlanError(f"An element should be a dtype or a size in bytes. {error}") from None
 
 
 class Grantor:
@@ -177,6 +180,8 @@ class Grantor:
     """
 
     def __init__(self, map: MemoryMap, memory: Any = None, guard: str | None = None) -> None:
+        if not isinstance(map, MemoryMap):
+            raise PlanError(f"A Grantor takes a MemoryMap, such as registry.map, not a {type(map).__name__}.")
         self.map = map
         self.prefix: Key = ()
         self._offsets = {entry.key: entry.offset for entry in map}

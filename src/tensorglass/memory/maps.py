@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorglass.errors import UnknownKey
+from tensorglass.errors import PlanError, UnknownKey
 from tensorglass.memory import pictures
 from tensorglass.memory.planner import Lifetime, peak_live_bytes
 
@@ -16,6 +16,10 @@ Key = tuple[Hashable, ...]
 
 
 def as_key(key: Hashable) -> Key:
+    try:
+        hash(key)
+    except TypeError:
+        raise PlanError(f"A key should be a string, a number or a tuple of them, not {key!r}.") from None
     return key if isinstance(key, tuple) else (key,)
 
 

@@ -176,15 +176,18 @@ def _largest_first(items: Sequence[Item]) -> list[int]:
     return offsets
 
 
-def stack(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> tuple[list[int], int]:
+def stack(
+    lifetimes: Sequence[Lifetime], sizes: Sequence[int], alignments: Iterable[int] | None = None
+) -> tuple[list[int], int]:
     """Drop the buffers, in order, each onto those before it. Returns their offsets and the height.
 
     Given the order of a plan's offsets, this keeps which buffer lies above which, and is valid for any sizes.
     """
     heights = [0] * max((end for _, end in lifetimes), default=0)
     offsets, top = [], 0
-    for (first, end), size in zip(lifetimes, sizes, strict=True):
-        offsets.append(max(heights[first:end]))
-        heights[first:end] = [offsets[-1] + aligned(size)] * (end - first)
+    for (first, end), size, alignment in zip(lifetimes, sizes, alignments or itertools.repeat(ALIGNMENT), strict=False):
+        offsets.append(aligned(max(heights[first:end]), alignment) if size else 0)
+        if size:
+            heights[first:end] = [offsets[-1] + size] * (end - first)
         top = max(top, offsets[-1] + size)
     return offsets, top

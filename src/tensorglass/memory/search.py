@@ -85,7 +85,8 @@ class Search:
         return None
 
     def _most_failures(self, valley: tuple[int, int, float]) -> float:
-        return max(self.failures[valley[0] : valley[1]])
+        first, end, _ = valley
+        return float(max(self.failures[first:end]))
 
     def _offsets(self, state: _State) -> list[int]:
         offsets, link = [0] * len(self.items), state.placed

@@ -27,14 +27,19 @@ def view(tensor: Any) -> View:
         return _TorchView(tensor)
     if not isinstance(tensor, np.ndarray) and hasattr(tensor, "__dlpack__"):
         x = dlpack.export(tensor)
-        dtype = named_dtype(x.dtype)
+        dtype = element_type(x.dtype)
         strides = None if x.strides is None else tuple(stride * dtype.itemsize for stride in x.strides)
         return View(tensor, x.capsule, x.address, x.shape, strides, dtype, x.memory_type, x.read_only)
     array = _as_array(tensor)
-    if array.dtype.hasobject:
-        raise ViewError("An array of Python objects can't be viewed.")
     return View(
-        tensor, array, array.ctypes.data, array.shape, array.strides, array.dtype, "cpu", not array.flags.writeable
+        tensor,
+        array,
+        array.ctypes.data,
+        array.shape,
+        array.strides,
+        element_type(array.dtype),
+        "cpu",
+        not array.flags.writeable,
     )
 
 
@@ -51,13 +56,19 @@ def _as_array(x: Any) -> NDArray[Any]:
         raise ViewError(f"A {type(x).__name__} has no memory to view. Give a tensor, an array or a buffer.") from None
 
 
-def named_dtype(name: str) -> np.dtype[Any]:
-    if name.startswith(("bfloat", "float8")):
-        import ml_dtypes  # noqa: F401  It teaches NumPy these names, and its import is not free.
+def element_type(given: Any) -> np.dtype[Any]:
+    """NumPy's dtype for one of its own, for one of PyTorch's, or for a name."""
+    if isinstance(given, str) or type(given).__module__ == "torch":
+        given = str(given).removeprefix("torch.")
+        if given.startswith(("bfloat", "float8")):
+            import ml_dtypes  # noqa: F401  It teaches NumPy these names, and its import is not free.
     try:
-        return np.dtype(name)
-    except TypeError:
-        raise ViewError(f"Elements of type {name} can't be viewed.") from None
+        dtype: np.dtype[Any] = np.dtype(given)
+    except (TypeError, ValueError):
+        raise ViewError(f"There is no dtype {given!r}.") from None
+    if dtype.hasobject or not dtype.itemsize:
+        raise ViewError(f"Elements of type {dtype} are not plain bytes, and can't be viewed.")
+    return dtype
 
 
 def _row_major(shape: Shape, itemsize: int) -> Shape:
@@ -130,25 +141,29 @@ class View:
         if not self.is_contiguous:
             if math.prod(sizes):
                 raise ViewError(f"A view with strides {list(self.strides)} can't be reshaped without a copy.")
+            self._resize(sizes)
             self._capacity = 0  # The gaps between its elements were never its own.
-        self._resize(sizes)
+        else:
+            self._resize(sizes)
         return self
 
     def release(self) -> None:
-        """Empty the view. Its capacity stays, so it can be reshaped again."""
+        """Empty the view. If it was contiguous its capacity stays, so it can be reshaped again."""
         self.reshape(0)
 
     def slice(self, start: int, count: int | None = None) -> View:
         """A flat view of `count` elements, or of all the rest. It can never grow into its neighbours."""
+        if not isinstance(start, int | np.integer) or not isinstance(count, int | np.integer | None):
+            raise ViewError(f"A slice takes a start and a count that are whole numbers, not {start!r} and {count!r}.")
         count = self.size - start if count is None else count
         return self.slot(start * self.dtype.itemsize, count * self.dtype.itemsize, self.dtype)
 
     def slot(self, offset: int, nbytes: int, dtype: Any = np.uint8) -> View:
         """As `slice`, but in bytes, and of any type."""
-        kind = np.dtype(dtype)
+        kind = element_type(dtype)
         if not self.is_contiguous:
             raise ViewError(f"A view with strides {list(self.strides)} can't be sliced without a copy.")
-        whole = all(isinstance(x, int | np.integer) for x in (offset, nbytes)) and not kind.hasobject
+        whole = all(isinstance(x, int | np.integer) for x in (offset, nbytes))
         if not whole or not 0 <= offset <= offset + nbytes <= self.nbytes or nbytes % kind.itemsize:
             raise ViewError(f"{nbytes} bytes of {kind} at {offset} are not whole elements within these {self.nbytes}.")
         shape = (int(nbytes) // kind.itemsize,)
@@ -172,7 +187,12 @@ class View:
         return array.copy() if copy else array
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
+        if self.read_only:  # DLPack has a flag for that, but PyTorch ignores it.
+            raise ViewError("A read-only view is not shared through DLPack, whose consumers may write to it.")
+        try:
+            return self.numpy().__dlpack__(**options)
+        except BufferError as error:
+            raise ViewError(f"This view of {self.dtype} can't be shared through DLPack: {error}") from None
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.numpy().__dlpack_device__()
@@ -196,12 +216,19 @@ class View:
         )
 
 
+def _lies_in_storage(x: Any) -> bool:
+    """A storage can be resized under a tensor, as offloading does."""
+    last = x.storage_offset() + sum((extent - 1) * stride for extent, stride in zip(x.shape, x.stride(), strict=True))
+    storage = x.untyped_storage()
+    return not x.numel() or bool(storage.data_ptr() and (last + 1) * x.itemsize <= storage.nbytes())
+
+
 class _TorchView(View):
     """It follows the tensor, which its owner too may resize."""
 
     def __init__(self, x: Any) -> None:
         try:
-            readable = x.data_ptr() or not x.numel()
+            readable = _lies_in_storage(x)
         except RuntimeError:
             readable = False
         if not readable or x.is_nested or x.is_conj() or x.is_neg() or x.is_meta:
@@ -209,12 +236,23 @@ class _TorchView(View):
                 "This tensor's elements are not in plain memory: it is sparse, nested, lazy or has no data."
             )
         memory_type = "gpu" if not x.is_cpu else "pinned" if x.is_pinned() else "cpu"
-        dtype = named_dtype(str(x.dtype).removeprefix("torch."))
+        dtype = element_type(x.dtype)
         super().__init__(x, None, 0, tuple(x.shape), None, dtype, memory_type, read_only=False)
-        self._is_whole = x.untyped_storage().nbytes() == x.nbytes or not x.untyped_storage().nbytes()
+        storage = x.untyped_storage()
+        is_only_user = sys.modules["torch"]._C._storage_Use_Count(storage._cdata) <= 2  # The tensor, and `storage`.
+        self._is_whole = x.is_contiguous() and (is_only_user or storage.nbytes() in (0, x.nbytes))
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.owner.detach().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        device: tuple[int, int] = self.owner.__dlpack_device__()
+        return device
 
     def _now(self) -> tuple[int, Shape, Shape]:
         x = self.owner
+        if not _lies_in_storage(x):
+            raise ViewError("This tensor's storage has been freed or shrunk.")
         return x.data_ptr(), tuple(x.shape), tuple(stride * x.itemsize for stride in x.stride())
 
     def _pin(self) -> Any:

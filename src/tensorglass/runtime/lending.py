@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tensorglass.errors import InputError, ViewError
 from tensorglass.ir.types import DType
 from tensorglass.memory.planner import ALIGNMENT
@@ -33,8 +36,10 @@ class OutputSpec:
 
     def is_laid_out_as(self, x: View) -> bool:
         steps = zip(self.shape, self.strides, x.strides, strict=True)
-        return x.address % self.dtype.size == 0 and all(
-            n == 1 or ours * self.dtype.size == theirs for n, ours, theirs in steps
+        return (
+            x.dtype.isnative
+            and x.address % self.dtype.size == 0
+            and all(n == 1 or ours * self.dtype.size == theirs for n, ours, theirs in steps)
         )
 
 
@@ -48,6 +53,8 @@ def check_output(name: str, x: View, shape: Sequence[int]) -> None:
 
 def place_arena(arena: Any, needed: int) -> Span:
     """The part of the caller's memory to use. It starts on a cache line if there is room for that."""
+    if isinstance(arena, int):
+        raise InputError(f"The arena should be memory, such as torch.empty({arena}, dtype=torch.uint8), not its size.")
     try:
         memory = view(arena)
     except ViewError as error:
@@ -62,23 +69,29 @@ def place_arena(arena: Any, needed: int) -> Span:
     raise InputError(f"These shapes need an arena of {needed:,} bytes{unaligned}, but this one has {memory.nbytes:,}.")
 
 
-def span_of(x: View) -> Span:
-    reaches = [(extent - 1) * stride for extent, stride in zip(x.shape, x.strides, strict=True)]
-    low, high = (x.address + sum(side(reach, 0) for reach in reaches) for side in (min, max))
-    return (low, high + x.dtype.itemsize) if x.size else (0, 0)
+def outline(address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> NDArray[Any]:
+    """An array that says where elements lie, for NumPy to compare with others. It is never read."""
+    return View(None, None, address, tuple(shape), tuple(strides), np.dtype(f"V{itemsize}"), "cpu", True).numpy()
+
+
+def outline_of(x: Any) -> NDArray[Any]:
+    # A lazily negated tensor has no view, but lies where its negation does.
+    memory = view(x._neg_view() if getattr(x, "is_neg", bool)() else x)
+    return outline(memory.address, memory.shape, memory.strides, memory.dtype.itemsize)
 
 
 def _meet(a: Span, b: Span) -> bool:
     return max(a[0], b[0]) < min(a[1], b[1])
 
 
-def check_apart(written: dict[str, Span], read: dict[str, Span]) -> None:
+def check_apart(written: dict[str, NDArray[Any]], read: dict[str, NDArray[Any]]) -> None:
     others = list(read.items())
-    for name, span in written.items():
-        for other, other_span in others:
-            if _meet(span, other_span):
-                raise InputError(f"{name} shares memory with {other}, which the call would overwrite.")
-        others.append((name, span))
+    for name, x in written.items():
+        for other, y in others:
+            # Past this effort, interleaved tensors are taken to overlap.
+            if np.may_share_memory(x, y, max_work=10_000):  # type: ignore[arg-type]
+                raise InputError(f"The call would overwrite {other}, since {name} shares memory with it.")
+        others.append((name, x))
 
 
 _taking = Lock()

@@ -17,7 +17,16 @@ from tensorglass.runtime.executable import Executable
 from tensorglass.runtime.guarded import GuardedRun
 from tensorglass.runtime.host import Host, HostedRun
 from tensorglass.runtime.layout import Layout
-from tensorglass.runtime.lending import Lent, OutputSpec, check_apart, check_output, holding, place_arena, span_of
+from tensorglass.runtime.lending import (
+    Lent,
+    OutputSpec,
+    check_apart,
+    check_output,
+    holding,
+    outline,
+    outline_of,
+    place_arena,
+)
 from tensorglass.runtime.tensors import Tensors, check_foreign
 
 # A plan is a table of some tens of kilobytes, and takes about a millisecond to make again. Each has two keys.
@@ -105,27 +114,30 @@ class Runner:
         weights: int,
         state: int,
     ) -> list[Any]:
-        written = {} if lent.arena is None else {"The arena": place_arena(lent.arena, plan.layout.arena_bytes)}
+        arena = (0, 0) if lent.arena is None else place_arena(lent.arena, plan.layout.arena_bytes)
+        written = {"the arena": outline(arena[0], [arena[1] - arena[0]], [1], 1)}
         targets, native = list((lent.outputs or {}).items()), []
         for (name, x), spec in zip(itertools.compress(targets, self._is_native), plan.outputs, strict=False):
             tensors.validate(x, name, spec.dtype, written=True)
             check_output(name, memory := view(x), spec.shape)
-            written[f"'{name}'"] = span_of(memory)
+            written[f"'{name}'"] = outline_of(x)
             native.append(x if spec.is_laid_out_as(memory) else None)
         check_apart(
-            written, {f"'{self.signature.arguments[n].name}'": span_of(view(given[n])) for n in self._tensor_positions}
+            written, {f"'{self.signature.arguments[n].name}'": outline_of(given[n]) for n in self._tensor_positions}
         )
         outputs = [allocate() if x is None else x for x, allocate in itertools.zip_longest(native, plan.allocators)]
-        with holding(arena := written.get("The arena", (0, 0))):
+        with holding(arena):
             results = self._launch(
                 tensors, arguments, outputs, plan, weights, state, None if lent.arena is None else arena[0]
             )
-        for (name, x), result, is_native in zip(targets, results, self._is_native, strict=False):
-            if not is_native:
-                check_foreign(x, name, str(result.dtype).rpartition(".")[2])
-                check_output(name, view(x), result.shape)
-            tensors.write_back(x, result)
-        return [x for _, x in targets] or results
+        for n, (name, x) in enumerate(targets):
+            if hasattr(results[n], "dtype"):  # A size is returned as it is.
+                if not self._is_native[n]:
+                    check_foreign(x, name, str(results[n].dtype).rpartition(".")[2])
+                    check_output(name, view(x), results[n].shape)
+                tensors.write_back(x, results[n])
+                results[n] = x
+        return results
 
     def check(self, tensors: Tensors, given: Sequence[Any], threads: int) -> tuple[list[Any], CallPlan]:
         """The arguments as kernels can read them, and the plan for their shapes. Nothing is copied until all fit."""

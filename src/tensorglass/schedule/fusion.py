@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tensorglass.ir.builder import MAX_FUSED_PIECES
 from tensorglass.ir.graph import Graph, Node
@@ -45,6 +45,8 @@ class Read:
     nest: Nest
     index: Index
     guards: Guards = ()
+    # Whether this is inside a fold that runs anew for each column.
+    per_column: bool = False
 
 
 @dataclass(frozen=True)
@@ -115,10 +117,10 @@ def _operand_reads(node: Node, read: Read) -> list[tuple[Node, Read]]:
     if isinstance(op, Elementwise):
         return [(x, read) for x in node.inputs]
     if isinstance(op, View):
-        return [(node.base, Read(nest, op.source_index(index), guards))]
+        return [(node.base, replace(read, index=op.source_index(index)))]
     if isinstance(op, Concat):
         pieces = zip(node.inputs, op.pieces(index, [x.type for x in node.inputs]), strict=True)
-        return [(x, Read(nest, inner, guards + bounds)) for x, (inner, bounds) in pieces]
+        return [(x, replace(read, index=inner, guards=guards + bounds)) for x, (inner, bounds) in pieces]
     if isinstance(op, Gather):
         anywhere = op.table_index(node.shape, index, [Axis("lookup", a.extent).expr for a in op.lookups])
         return [(node.inputs[0], Read(nest, anywhere)), *((x, read) for x in node.inputs[1:])]
@@ -130,7 +132,8 @@ def _operand_reads(node: Node, read: Read) -> list[tuple[Node, Read]]:
         return [(x, Read(Nest(index, takes_folds=True), index)) for x in node.inputs[1:]]
     if isinstance(op, Reduce):
         axis = fold_axis(nest.index, index, node)
-        return [(node.inputs[0], Read(nest, (*index, along(axis.text, axis.extent))))]
+        per_column = read.per_column or bool(axes_in(*nest.index[-1:]) & axes_in(*index))
+        return [(node.inputs[0], Read(nest, (*index, along(axis.text, axis.extent)), per_column=per_column))]
     if isinstance(op, PRODUCTS):
         return [(bias, Read(nest, index[-1:])) for bias in node.inputs[2:]]
     return []
@@ -151,7 +154,8 @@ def _can_fuse(node: Node, wanted: list[Read]) -> bool:
     if (isinstance(op, Reduce) and not read.nest.takes_folds) or read.nest.nodes >= MAX_FUSED_NODES:
         return False
     # What does not change along a row is computed once per row. Any other repetition is wasted work.
-    loops = axes_in(*read.nest.index[:-1], *read.index)
+    repeated = read.nest.index if read.per_column and isinstance(op, Reduce) else read.nest.index[:-1]
+    loops = axes_in(*repeated, *read.index)
     looked_up = any(axis.text == "lookup" for axis in loops)
     # A piece of a concatenation is computed for the other pieces' elements too, which beats a pass if it is cheap.
     repeats = MAX_FUSED_PIECES if read.guards and isinstance(op, Elementwise) and op.cost == 1 else 1

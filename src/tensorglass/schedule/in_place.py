@@ -6,7 +6,7 @@ from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.operators import Adopt, Leaf, Scatter
 from tensorglass.schedule.kernels import LoopKernel, MatMulKernel
 from tensorglass.schedule.lowering import Launch
-from tensorglass.schedule.terms import Load
+from tensorglass.schedule.terms import Fold, Load
 
 # For a value that is computed in place, the node whose buffer it takes over.
 Homes = dict[Node, Node]
@@ -51,7 +51,7 @@ def _update_targets(graph: Graph, results: set[Node]) -> dict[Node, Node]:
 
 
 def _can_overwrite(launch: Launch, old: Node) -> bool:
-    """Whether the kernel reads `old` only at the element that it writes. A fold along a row precedes its writes."""
+    """Whether the kernel reads `old` only at the element that it writes, or else before it writes to that row."""
     if old not in launch.buffers:
         return True
     kernel, number = launch.kernel, launch.buffers.index(old)
@@ -59,6 +59,10 @@ def _can_overwrite(launch: Launch, old: Node) -> bool:
         return False
     if isinstance(kernel, MatMulKernel) and number in (kernel.a.buffer, kernel.b.buffer):
         return False
+    for term, free in zip(kernel.store.body, kernel.store.body.free_axes(), strict=True):
+        # A fold along the row runs first, unless it is inside another fold.
+        if isinstance(term, Fold) and term.axis == kernel.column and not free <= {kernel.row}:
+            return False
     offsets = {term.sizes[0] for term in kernel.store.body if isinstance(term, Load) and term.buffer == number}
     return offsets == {kernel.store.offset}
 

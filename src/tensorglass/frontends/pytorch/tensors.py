@@ -77,7 +77,8 @@ class TorchTensors:
 
     def write_back(self, x: Any, updated: Any) -> None:
         if updated is not x:
-            x.copy_(updated)
+            with torch.inference_mode(x.is_inference()), torch.no_grad():
+                x.copy_(updated)
         elif not x.is_inference():
             torch.autograd.graph.increment_version(x)
 
