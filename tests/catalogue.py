@@ -32,6 +32,9 @@ COMPLEX = ("complex", "polar", "chalf", "cfloat", "cdouble", "stft", "imag", "vi
 ANY_OF_EQUALS = ("topk", "kthvalue", "mode")
 # Eager keeps these operators' pixel positions in 16 bits. Tensorglass computes in float32, so that run is the oracle.
 ROUND_EACH_STEP = ("nn.functional.grid_sample", "grid_sampler_2d", "grid_sampler_3d")
+# One sample has scores in the thousands, so rounding alone moves its result past the tolerance. That is reported as a
+# miss, and is wrong only if it is over four times as far from a float64 run as eager is.
+KNOWN_MISSES = ("nn.functional.multi_head_attention_forward",)
 # The absolute part is relative to the largest expected value, since sums in another order differ by that much.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -87,6 +90,10 @@ def judge(name, sample, **options):
     for x, y in zip(tree_leaves((got, ours)), tree_leaves((want, theirs)), strict=True):
         if op.name.startswith(UNDEFINED):
             assert (x.shape, x.dtype) == (y.shape, y.dtype)
+        elif op.name in KNOWN_MISSES and y.dtype is torch.float32 and _misses(x, y):
+            truth = model(*(t.double() if t.is_floating_point() else t for t in tensors))[0]
+            assert x is got[0] and (x - truth).abs().max() <= 4 * (y - truth).abs().max()
+            return "MISSES THE TOLERANCE", f"by {(x - y).abs().max() / y.abs().max():.1e} of the largest value"
         else:
             _assert_close(x, y)
     return ("fallback", str(engine.report.fallbacks[0])) if engine.report.fallbacks else ("native", "")
@@ -98,6 +105,14 @@ def _with_values_at_positions(name, sample, result):
     positions = positions if positions.dim() == x.dim() else positions.unsqueeze(dim)
     assert positions.sort(dim).values.diff(dim=dim).all()
     return values, x.gather(dim, positions)
+
+
+def _misses(got, want):
+    try:
+        _assert_close(got, want)
+    except AssertionError:
+        return True
+    return False
 
 
 def _assert_close(got, want):
@@ -118,7 +133,12 @@ def judge_operator(name, dtype, count, guards=(None,)):
                 verdict, detail = "WRONG", f"{type(error).__name__}: {error} {sample.summary()}"
             verdicts.setdefault(verdict, " ".join(detail.split()))
     worst = next(
-        (v for v in ("WRONG", "fallback", "native", "random", "does not export") if v in verdicts), "eager fails"
+        (
+            v
+            for v in ("WRONG", "MISSES THE TOLERANCE", "fallback", "native", "random", "does not export")
+            if v in verdicts
+        ),
+        "eager fails",
     )
     return worst, verdicts.get(worst, "")
 
@@ -144,7 +164,7 @@ def main():
                 tally[verdict] += 1
                 if verdict != "native":
                     print(f"{verdict} {name}: {detail[:500]}", flush=True)
-        exported = tally["native"] + tally["fallback"] + tally["WRONG"]
+        exported = tally["native"] + tally["fallback"] + tally["WRONG"] + tally["MISSES THE TOLERANCE"]
         print(f"{dtype}: {dict(tally)}; {tally['native'] / max(exported, 1):.1%} of those that export are native")
         wrong += tally["WRONG"]
     return bool(wrong)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 # A run prefers buffers by length and size to these powers, times noise up to this factor. No one order suits all.
 _ORDERS = ((1, 0, 3), (1, 1, 5), (0, 0, 2))
 # How much a buffer gains for each side on which it meets a wall, or ends level with one.
-_FLUSH_BONUS = 4
+_FLUSH_BONUS = 4.0
 # The share of a step's failures that the next run remembers.
 _MEMORY = 0.6
 # Being free to leave a gap counts as this many choices. The step with the fewest goes first.
@@ -85,8 +85,7 @@ class Search:
         return None
 
     def _most_failures(self, valley: tuple[int, int, float]) -> float:
-        first, end, _ = valley
-        return float(max(self.failures[first:end]))
+        return max(self.failures[valley[0] : valley[1]])
 
     def _offsets(self, state: _State) -> list[int]:
         offsets, link = [0] * len(self.items), state.placed
