@@ -83,6 +83,10 @@ def judge(name, sample, **options):
     got = engine(*(ours := copies()))
     if any("random" in fallback.reason for fallback in engine.report.fallbacks):
         return "random", ""
+    if op.name in ("sort", "argsort") and not sample.kwargs.get("stable"):
+        # Without `stable`, eager may order equal elements as it likes. Ours is always its stable order.
+        settings = dict(zip(("dim", "descending"), sample.args, strict=False)) | sample.kwargs
+        want = op.op(sample.input, **settings | {"stable": True})
     if op.name in ANY_OF_EQUALS and got[1].numel():
         got, want = _with_values_at_positions(op.name, sample, got), _with_values_at_positions(op.name, sample, want)
     if op.name in ROUND_EACH_STEP and want.dtype in (torch.float16, torch.bfloat16):

@@ -41,6 +41,9 @@ class BlockedProduct:
         self.frame, self.b, self.kernel = frame, frame.b, kernel
         isa, width = frame.b.target.isa, kernel.panel_width
         self.tile = isa.tile_of_width(width) if width else isa.tile_for(typical(kernel.column.extent))
+        if isinstance(rows := kernel.row.extent, int) and 0 < rows <= BLOCK_ROWS:
+            # A last tile of a row or two waits on its own sums, so 49 rows are better as seven tiles of seven.
+            self.tile = replace(self.tile, rows=typical(even_blocks(rows, self.tile.rows, 1)[1]))
         self.row_blocks, self.block_rows = even_blocks(kernel.row.extent, BLOCK_ROWS, self.tile.rows)
         self.blocks, self.block_depth = even_blocks(kernel.depth.extent, BLOCK_DEPTH, frame.b.lanes)
         self.length, self.panels = kernel.depth.extent, ceil_divide(kernel.column.extent, self.tile.width)
