@@ -30,8 +30,8 @@ RANDOM = (
 COMPLEX = ("complex", "polar", "chalf", "cfloat", "cdouble", "stft", "imag", "view_as_real")
 # Among equal elements, PyTorch leaves open which position these report.
 ANY_OF_EQUALS = ("topk", "kthvalue", "mode")
-# Eager keeps these operators' pixel positions in 16 bits. Tensorglass computes in float32, so that run is the oracle.
-ROUND_EACH_STEP = ("nn.functional.grid_sample", "grid_sampler_2d", "grid_sampler_3d")
+# Eager keeps these operators' inner values in 16 bits. Tensorglass computes in float32, so that run is the oracle.
+ROUND_EACH_STEP = ("nn.functional.grid_sample", "grid_sampler_2d", "grid_sampler_3d", "nn.functional.soft_margin_loss")
 # One sample has scores in the thousands, so rounding alone moves its result past the tolerance. That is reported as a
 # miss, and is wrong only if it is over four times as far from a float64 run as eager is.
 KNOWN_MISSES = ("nn.functional.multi_head_attention_forward",)

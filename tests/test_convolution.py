@@ -133,3 +133,12 @@ def test_batch_norm_in_training_updates_its_statistics(route):
         assert_same(compiled(x), models[1](x))
     if not isinstance(compiled, tg.Engine):
         assert_same(models[0].state_dict(), models[1].state_dict())
+
+
+def test_instance_norm_in_training_updates_its_statistics(route):
+    def model(x, mean, variance):
+        return F.instance_norm(x, mean, variance)
+
+    x, statistics = torch.randn(3, 2, 7), torch.rand(2, 2)
+    ours, theirs = ([row.clone() for row in statistics] for _ in range(2))
+    assert_same([route(model, x, *ours)(x, *ours), ours], [model(x, *theirs), theirs])

@@ -21,6 +21,8 @@ from tensorglass.system.cores import available_cores
 
 # Long enough for the previous contender's spinning threads to go to sleep.
 SETTLE_SECONDS = 0.25
+# A contender that is killed before it has cleaned up makes Python warn of leaks.
+EXIT_SECONDS = 5
 
 Results = dict[str, dict[str, Any]]
 
@@ -76,13 +78,14 @@ def _race(names: list[str], spec: ModelSpec, threads: int, rounds: int) -> Resul
     context = multiprocessing.get_context("spawn")
     results: Results = {}
     pipes: dict[str, Connection] = {}
+    processes: dict[str, Any] = {}
     with ExitStack() as stack:
         progress = stack.enter_context(Console(stderr=True).status(""))
         for name in names:
             progress.update(f"Getting {name} ready")
             pipes[name], theirs = context.Pipe()
             folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-            process = context.Process(target=serve, args=(name, spec, threads, folder, theirs))
+            process = processes[name] = context.Process(target=serve, args=(name, spec, threads, folder, theirs))
             process.start()
             stack.callback(process.join)
             stack.callback(process.kill)
@@ -98,6 +101,9 @@ def _race(names: list[str], spec: ModelSpec, threads: int, rounds: int) -> Resul
                     turns[name].append(turn)
                 else:
                     results[name] = turn
+        for name in (name for name in names if "failed" not in results[name]):
+            pipes[name].send(False)
+            processes[name].join(EXIT_SECONDS)
     for name in (name for name in names if "failed" not in results[name]):
         ratios = (theirs / ours for theirs, ours in zip(turns[name], turns["tensorglass"], strict=True))
         results[name] |= {"latency_s": statistics.median(turns[name]), "tensorglass_lead": statistics.median(ratios)}

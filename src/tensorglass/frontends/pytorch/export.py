@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
+from torch._export.utils import _get_decomp_for_cia
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
@@ -227,6 +228,17 @@ def _explain(error: Exception, model: Any) -> CaptureError:
     )
 
 
+def _updates_statistics(node: fx.Node) -> bool:
+    return operator_name(node.target) in _NORMS_WITH_STATE and node.args[3] is not None and bool(node.args[5])
+
+
+def _splitting_hidden_writes(program: ExportedProgram) -> dict[Any, Any]:
+    """Functionalization splits batch norm up by itself, but would leave instance norm whole and miss its update."""
+    norm = torch.ops.aten.instance_norm.default
+    updating = any(map(_updates_statistics, program.graph.find_nodes(op="call_function", target=norm)))
+    return {norm: _get_decomp_for_cia(norm)} if updating else {}
+
+
 def _is_functional(program: ExportedProgram) -> bool:
     for node in program.graph.nodes:
         target = node.target
@@ -236,7 +248,7 @@ def _is_functional(program: ExportedProgram) -> bool:
             return False
         if isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable:
             return False
-        if operator_name(target) in _NORMS_WITH_STATE and node.args[3] is not None and node.args[5]:
+        if _updates_statistics(node):
             return False
     return True
 
@@ -254,7 +266,7 @@ def _describe(
         try:
             with torch.no_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore", FutureWarning)
-                program = traced.run_decompositions({})
+                program = traced.run_decompositions(_splitting_hidden_writes(traced))
         except Exception as error:
             raise _explain(error, model) from error
         for before, after in zip(_user_inputs(traced), _user_inputs(program), strict=True):
