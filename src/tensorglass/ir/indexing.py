@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tensorglass.ir.sizes import Axis, Size, axes_in, calls_in, product, stride_along, substitute
 
@@ -81,3 +81,9 @@ def inverted(index: Index, shape: Shape, source: Shape) -> Index | None:
         back[n] += flat // stride % digit.extent * low
         stride *= digit.extent
     return tuple(back) if stride == product(source) else None
+
+
+def may_repeat(axes: Iterable[tuple[int, int]]) -> bool:
+    """Whether a walk along these (stride, extent) axes might meet one offset twice."""
+    steps = sorted((abs(stride), extent) for stride, extent in axes)
+    return any(stride <= sum(s * (n - 1) for s, n in steps[:k]) for k, (stride, _) in enumerate(steps))

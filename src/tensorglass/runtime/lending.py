@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorglass.errors import InputError, ViewError
+from tensorglass.ir.indexing import may_repeat
 from tensorglass.ir.types import DType
 from tensorglass.memory.planner import ALIGNMENT
 from tensorglass.memory.views import View, view
@@ -46,8 +47,7 @@ class OutputSpec:
 def check_output(name: str, x: View, shape: Sequence[int]) -> None:
     if x.shape != tuple(shape):
         raise InputError(f"'{name}' should have shape {list(shape)}, but has {list(x.shape)}.")
-    steps = sorted((abs(stride), extent) for stride, extent in zip(x.strides, x.shape, strict=True) if extent > 1)
-    if x.size and any(stride <= sum(s * (n - 1) for s, n in steps[:k]) for k, (stride, _) in enumerate(steps)):
+    if x.size and may_repeat((stride, n) for stride, n in zip(x.strides, x.shape, strict=True) if n > 1):
         raise InputError(f"'{name}' has elements that share memory, as an expanded tensor does. Clone it.")
 
 

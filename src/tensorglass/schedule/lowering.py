@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from tensorglass.ir.branches import Path
 from tensorglass.ir.convolution import PackedConvolution
 from tensorglass.ir.graph import Alias, Node, Source, merged_sources
-from tensorglass.ir.indexing import Index, flatten, identity, unflatten
+from tensorglass.ir.indexing import Index, flatten, identity, may_repeat, unflatten
 from tensorglass.ir.operators import (
     Attention,
     Choice,
@@ -256,7 +256,4 @@ class KernelWriter:
 def _repeats(offset: Size, loops: Index) -> bool:
     """Whether an evenly strided store may meet one element twice, as one through `as_strided` can."""
     strides = {axis: stride_along(offset, axis) for axis in axes_in(*loops)}
-    steps = sorted(
-        (abs(typical(stride)), typical(axis.extent)) for axis, stride in strides.items() if stride is not None
-    )
-    return any(stride <= sum(s * (n - 1) for s, n in steps[:k]) for k, (stride, _) in enumerate(steps))
+    return may_repeat((typical(stride), typical(axis.extent)) for axis, stride in strides.items() if stride is not None)

@@ -74,10 +74,6 @@ class Target:
     def architecture(self) -> str:
         return self.machine.architecture or architecture()
 
-    @property
-    def has_fma(self) -> bool:
-        return self.machine is not GENERIC or self.architecture == "aarch64"
-
     def __str__(self) -> str:
         return f"cpu:{self.isa.name}"
 
