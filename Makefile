@@ -31,5 +31,5 @@ race: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q $(TORCH)
-	$(BIN)/pip install -q $(TORCH) -e ".[transformers,dev]"
+	$(BIN)/pip install -q $(TORCH) -e ".[transformers,onnx,dev]"
 	touch $@

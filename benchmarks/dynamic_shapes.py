@@ -3,12 +3,13 @@
 import random
 import statistics
 import timeit
+from unittest import mock
 
 import torch
 from yardstick.workloads import build
 
 import tensorglass as tg
-from tensorglass.targets.cpu.codegen import compile_kernel
+from tensorglass.compiler import assembly
 
 SHAPES = 200
 ROUNDS = 25
@@ -30,15 +31,15 @@ def main() -> None:
         ratios.append(times[0] / times[1])
     print(f"At 1x128 the dynamic engine takes {statistics.median(ratios):.2f} times as long as the static one")
 
-    before, draw, worst = compile_kernel.cache_info(), random.Random(0).randint, 0.0
+    assembly.compile_kernel = spy = mock.Mock(wraps=assembly.compile_kernel)
+    draw, worst = random.Random(0).randint, 0.0
     for batch, length in [(1, 1), (32, 512), *((draw(1, 32), draw(1, 512)) for _ in range(SHAPES - 2))]:
         tokens = torch.randint(1000, 20000, (batch, length))
         mask = (torch.arange(length) < torch.randint(1, length + 1, (batch, 1))).long()
         row = draw(0, batch - 1)  # Eager on one row of each batch keeps the run short.
         got, want = dynamic(tokens, mask)[row], model(tokens[row, None], mask[row, None])[0]
         worst = max(worst, float((got - want).norm() / want.norm()))
-    compiled = compile_kernel.cache_info().misses - before.misses
-    print(f"Over {SHAPES} shapes: {compiled} kernels compiled, and a relative error of at most {worst:.1e}")
+    print(f"Over {SHAPES} shapes: {spy.call_count} kernels compiled, and a relative error of at most {worst:.1e}")
 
 
 if __name__ == "__main__":

@@ -1,17 +1,37 @@
 import functools
+import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import tensorglass as tg
-from tensorglass.api import engine
+from tensorglass.api import pytorch
 from tensorglass.compiler import pipeline
+from tensorglass.compiler.cache_folder import cache_path
 from tensorglass.targets.cpu.isa import ISAS, Target, host_isas
 
 pipeline.verify_each_pass = True
 settings.register_profile("ci", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("ci")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def cache_of_the_run(tmp_path_factory):
+    """The workers share one, and the user's own is left alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        base = tmp_path_factory.getbasetemp()
+        patch.setenv(
+            "TENSORGLASS_CACHE_DIR", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+        )
+        patch.delenv("TENSORGLASS_CACHE_BYTES", raising=False)
+        yield
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORGLASS_CACHE_DIR", str(tmp_path / "cache"))
+    return cache_path()
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +47,7 @@ def each_isa(request, monkeypatch):
     """Compile with each set's tiling and masks. A set that this machine lacks runs on the widest that it has."""
     isa = ISAS[request.param]
     target = Target(isa, isa if isa in host_isas() else host_isas()[0])
-    monkeypatch.setattr(engine, "select_target", lambda requested: target)
+    monkeypatch.setattr(pytorch, "select_target", lambda requested: target)
     return target
 
 

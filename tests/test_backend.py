@@ -21,7 +21,7 @@ def network():
 def calls(monkeypatch):
     """The names of the compilations and preparations of weights, as they happen."""
     log = []
-    for name in ("compile_graph", "prepare_weights"):
+    for name in ("compile_cached", "prepare_weights"):
         function = getattr(compilation, name)
         monkeypatch.setattr(
             compilation, name, lambda *a, name=name, function=function: log.append(name) or function(*a)
@@ -47,7 +47,7 @@ def test_nested_arguments_and_graph_breaks(dynamo, calls):
     compiled = dynamo(model, options=STRICT)
     for gain in (torch.tensor(2.0), torch.tensor(-2.0)):
         assert_same(compiled({"x": x}, gain=gain), model({"x": x}, gain=gain))
-    assert calls.count("compile_graph") == 3
+    assert calls.count("compile_cached") == 3
 
 
 def write_through_data(model):
@@ -70,7 +70,7 @@ def test_changed_weights_are_prepared_again_with_no_new_code(dynamo, calls, chan
     for _ in range(2):
         assert_same([compiled(x), compiled(x)], [model(x)] * 2)
         change(model)
-    assert calls == ["compile_graph", "prepare_weights", "prepare_weights"]
+    assert calls == ["compile_cached", "prepare_weights", "prepare_weights"]
 
 
 def test_modules_that_share_a_graph_keep_their_own_weights(dynamo, calls):
@@ -78,7 +78,7 @@ def test_modules_that_share_a_graph_keep_their_own_weights(dynamo, calls):
     call = dynamo(lambda model, x: model(x))
     for model in models * 3:
         assert_same(call(model, x), model(x))
-    assert calls == ["compile_graph", "prepare_weights", "prepare_weights"]
+    assert calls == ["compile_cached", "prepare_weights", "prepare_weights"]
 
 
 def test_dynamic_sizes_compile_once(dynamo, calls):
@@ -87,7 +87,7 @@ def test_dynamic_sizes_compile_once(dynamo, calls):
     with torch.inference_mode():
         for x in (torch.randn(2, 7, 12), torch.randn(3, 33, 12), torch.randn(9, 2, 12)):
             assert_same(compiled(x), model(x))
-    assert calls.count("compile_graph") == 1
+    assert calls.count("compile_cached") == 1
 
 
 def test_a_call_that_needs_gradients_runs_in_pytorch_with_one_warning(dynamo, calls, monkeypatch):

@@ -208,7 +208,7 @@ def test_a_model_that_cannot_be_traced_gets_its_line_and_a_way_forward():
         ({"stict": True}, "Did you mean 'strict'"),
         ({"threads": 0}, "from 1 to"),
         ({"precision": "int3"}, "not available"),
-        ({"target": "tpu"}, "can't run here"),
+        ({"target": "tpu"}, "no target 'tpu'"),
         ({"deny": "aten.relu"}, "should be a list"),
         ({"deny": ["aten.rellu"]}, "Did you mean 'aten.relu'"),
     ],

@@ -1,5 +1,6 @@
 """Guard mode catches a faulty kernel. tests/test_catalogue.py shows that it finds none among the real ones."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ from helpers import assert_same, check
 from torch import nn
 
 import tensorglass as tg
+from tensorglass.compiler import cache
 from tensorglass.schedule.kernels import LoopKernel, MatMulKernel
 from tensorglass.targets.cpu import codegen
 
@@ -15,14 +17,14 @@ GUARDS = ["overflow", "underflow"]
 
 
 @pytest.fixture
-def sabotage(monkeypatch):
+def sabotage(monkeypatch, empty_cache):
     def install(kind, emit):
         original = codegen._EMITTERS[kind]
         monkeypatch.setitem(codegen._EMITTERS, kind, lambda frame, kernel: emit(original, frame, kernel))
-        codegen.compile_kernel.cache_clear()
+        cache._cache_in.cache_clear()
+        shutil.rmtree(empty_cache, ignore_errors=True)
 
-    yield install
-    codegen.compile_kernel.cache_clear()
+    return install
 
 
 def double(x):

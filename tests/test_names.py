@@ -31,9 +31,9 @@ def test_stored_outputs_are_read_between_two_production_steps():
     model(x)
     assert set(engine.tensor_names) == {"input", *seen}
 
-    program, executable = engine._runner.program, engine._runner.executable
+    program, executable = engine._variants.runner.program, engine._variants.runner.executable
     layout, out = executable.layout({}, 1), torch.empty(5, 8)
-    frame = executable.begin(layout, engine._weights.address, 0, [x.data_ptr(), out.data_ptr()])
+    frame = executable.begin(layout, engine._variants.weight_address, 0, [x.data_ptr(), out.data_ptr()])
     stored = {name: at for name, at in program.names.items() if program.buffers[at.buffer].storage is not Storage.INPUT}
     done = 0
     for name, at in sorted(stored.items(), key=lambda item: item[1].steps):
@@ -43,7 +43,7 @@ def test_stored_outputs_are_read_between_two_production_steps():
         assert_same(torch.from_numpy(read_view(memory, program.buffers[at.buffer].type, at.view, {})), seen[name])
     assert {"0.q", "0.k", "0.act", "0", "1.skip"} <= set(stored)
     assert "0.up" not in program.names  # Fused with its activation, so only the traced graph has it.
-    assert engine._compilation.traced.names["0.up"].node.sources[0].module == "0.up"
+    assert engine._variants.traced().names["0.up"].node.sources[0].module == "0.up"
 
 
 def test_the_backend_finds_module_outputs_too(dynamo, monkeypatch):

@@ -31,7 +31,7 @@ def encoder():
 
 def test_a_call_is_one_native_call_on_the_callers_own_memory(encoder, monkeypatch):
     engine, x = encoder
-    executable, records = engine._runner.executable, []
+    executable, records = engine._variants.runner.executable, []
     run = executable.team.run
     monkeypatch.setattr(executable.team, "run", lambda record: records.append(record) or run(record))
     out = engine(x)
@@ -61,7 +61,7 @@ def frame_for(executable, *tensors):
 
 @pytest.fixture(scope="module")
 def two_steps():
-    return tg.compile(lambda flag, x: (x + 1, x * 2), (torch.tensor(True), torch.ones(3)))._runner.program
+    return tg.compile(lambda flag, x: (x + 1, x * 2), (torch.tensor(True), torch.ones(3)))._variants.runner.program
 
 
 @pytest.mark.parametrize("flag", [True, False])
@@ -129,9 +129,10 @@ def test_an_engine_keeps_no_model_alive_and_frees_its_own_memory_at_once():
     gc.collect()
     assert weight() is None
     assert_same(engine(x), expected)
-    executable = engine._runner.executable
+    executable = engine._variants.runner.executable
     held = [
-        weakref.ref(part) for part in (engine._weights.bytes.base, executable.idle_frames[0].arena, executable._library)
+        weakref.ref(part)
+        for part in (engine._variants.weight_block.base, executable.idle_frames[0].arena, executable._library)
     ]
     gc.disable()
     try:

@@ -1,6 +1,7 @@
 """Tensorglass: a glass-box inference compiler and runtime."""
 
 import importlib
+import os
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tensorglass.errors import (
     CaptureError,
     DivisionByZero,
+    FileError,
     IndexOutOfRange,
     InputError,
     OptionError,
@@ -21,17 +23,19 @@ from tensorglass.errors import (
     UnsupportedSystem,
     ViewError,
 )
+from tensorglass.version import RELEASE
 
 if TYPE_CHECKING:
     from tensorglass import memory
     from tensorglass.api.engine import Engine
     from tensorglass.memory.views import View, view
 
-__version__ = "0.1.0"
+__version__ = RELEASE
 __all__ = [
     "CaptureError",
     "DivisionByZero",
     "Engine",
+    "FileError",
     "IndexOutOfRange",
     "InputError",
     "OptionError",
@@ -46,6 +50,7 @@ __all__ = [
     "View",
     "ViewError",
     "compile",
+    "load",
     "memory",
     "refresh_weights",
     "view",
@@ -66,10 +71,12 @@ def compile(
 ) -> "Engine":
     """Compile an `nn.Module`, a function or an `ExportedProgram` for calls like `model(*args, **kwargs)`.
 
+    An ONNX model, given as a path or a `ModelProto`, needs no example.
+
     Args:
         dynamic_shapes: Which dimensions may vary from call to call, as `torch.export.export` takes it.
         strict: Raise `UnsupportedOperator` where PyTorch would have to run an operator.
-        target: "cpu", or one vector set of this machine, such as "cpu:avx2".
+        target: "cpu", or one vector set, such as "cpu:avx2". It may be another machine's.
         threads: By default, as many as the CPU affinity and the cgroup quota allow.
         guard: "overflow" or "underflow" runs slowly, with a protected page beside each buffer.
         options: `allow` and `deny` list the operators, such as "aten.gelu", that may and may not be native.
@@ -79,8 +86,27 @@ def compile(
 
     named = {"strict": strict, "precision": precision, "target": target, "threads": threads, "guard": guard}
     parsed = Options.parse(named | options)
-    engine: Engine = _engine_module().compile_model(model, args, kwargs, dynamic_shapes, parsed)
+    if isinstance(model, str | os.PathLike) or type(model).__name__ == "ModelProto":
+        frontend = _import_needing("tensorglass.api.onnx", "onnx", "Compiling an ONNX model needs the package onnx")
+    else:
+        frontend = _import_needing(
+            "tensorglass.api.pytorch", "torch", "Compiling this model needs PyTorch 2.11 or later"
+        )
+    engine: Engine = frontend.compile_model(model, args, kwargs, dynamic_shapes, parsed)
     return engine
+
+
+def load(path: str | os.PathLike[str], trust_code: bool = True, **options: Any) -> "Engine":
+    """Open what `engine.save` wrote. This needs no PyTorch.
+
+    Args:
+        trust_code: Running the file's machine code is like loading a shared library. False compiles its graph instead.
+        options: As for `compile`: `threads`, `target`, `guard` and `memory_limit`.
+    """
+    from tensorglass.api.loading import load_engine
+    from tensorglass.compiler.options import Options
+
+    return load_engine(path, trust_code, Options.parse(options))
 
 
 def refresh_weights() -> None:
@@ -92,22 +118,20 @@ def refresh_weights() -> None:
         following.refresh_weights()
 
 
-def _engine_module() -> Any:
-    """Imported on first use, since it brings in LLVM and PyTorch."""
+def _import_needing(module: str, package: str, need: str) -> Any:
     try:
-        from tensorglass.api import engine
+        return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        if error.name != "torch":
+        if error.name != package:
             raise
-        raise UnsupportedSystem("Compiling a model needs PyTorch 2.11 or later, and it is not installed.") from None
-    return engine
+        raise UnsupportedSystem(f"{need}, and it is not installed.") from None
 
 
 def __getattr__(name: str) -> Any:
     if name == "Engine":
-        return _engine_module().Engine
-    if name == "memory":
-        return importlib.import_module("tensorglass.memory")
+        return importlib.import_module("tensorglass.api.engine").Engine
+    if name in ("memory", "onnx"):
+        return importlib.import_module(f"tensorglass.{name}")
     if name in ("View", "view"):
         return getattr(importlib.import_module("tensorglass.memory.views"), name)
     raise AttributeError(f"module 'tensorglass' has no attribute '{name}'")

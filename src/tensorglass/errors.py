@@ -6,7 +6,7 @@ class TensorglassError(Exception):
 
 
 class UnsupportedOperator(TensorglassError, NotImplementedError):
-    """With `strict=True`, PyTorch would have to run an operator."""
+    """An operator has no native code, and PyTorch can't or may not run it."""
 
 
 class UnsupportedSystem(TensorglassError, RuntimeError):
@@ -19,6 +19,10 @@ class OptionError(TensorglassError, ValueError):
 
 class CaptureError(TensorglassError, RuntimeError):
     """The model can't be traced into a graph."""
+
+
+class FileError(TensorglassError, OSError, ValueError):
+    """A file can't be read or written, or is not what it should be."""
 
 
 class InputError(TensorglassError, TypeError, ValueError, RuntimeError):
@@ -65,4 +69,4 @@ class InvalidGraph(TensorglassError):
 
 
 class TensorglassWarning(UserWarning):
-    """The answer is right, but PyTorch computed it."""
+    """The answer is right but came slowly: PyTorch computed it, or the cache can't be used."""

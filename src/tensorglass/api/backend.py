@@ -1,6 +1,7 @@
 """The backend for `torch.compile`, which finds it through the package's entry point."""
 
 import logging
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, fx
 from tensorglass.api.compilation import Compilation
 from tensorglass.api.live_weights import LiveWeights
 from tensorglass.compiler.options import Options
+from tensorglass.compiler.report import report_on
 from tensorglass.errors import OptionError, TensorglassWarning, UnsupportedOperator
 from tensorglass.frontends.pytorch.dynamo import functionalize
 from tensorglass.frontends.pytorch.importer import import_graph
@@ -18,6 +20,7 @@ from tensorglass.frontends.pytorch.policy import Policy
 from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.sources import users_stack_level
 from tensorglass.frontends.pytorch.tensors import TORCH
+from tensorglass.ir.graph import Graph, merged_sources
 from tensorglass.runtime.runner import NeedsHost
 from tensorglass.system.collector import without_full_collections
 from tensorglass.targets.cpu.isa import select_target
@@ -39,10 +42,16 @@ def backend(
         return _needs_gradients(module)
 
     def compile_functional(functional: fx.GraphModule, roles: Roles) -> Callable[[list[Any]], list[Any]]:
-        compilation = Compilation(import_graph(functional, roles, policy), target, parsed)
+        imported = import_graph(functional, roles, policy)
+        name = f"a graph of torch.compile in {_first_file(imported.graph)}"
+        compilation = Compilation(name, imported.graph, imported.signature, target, parsed, imported.host)
         if logger.isEnabledFor(logging.INFO):
-            logger.info("Compiled a graph for torch.compile.\n%s", compilation.report(compilation.threads))
-        return CompiledGraph(functional, roles, compilation)
+            layout = compilation.runner.executable.layout(imported.signature.example_sizes(), compilation.threads)
+            report = report_on(layout, str(target), compilation.compiled.weight_bytes)
+            logger.info("Compiled a graph for torch.compile.\n%s", report)
+        tensors = dict(imported.tensors)
+        imported.tensors.clear()  # Cycles keep the importer alive for a while.
+        return CompiledGraph(functional, roles, compilation, tensors)
 
     compiled = functionalize(module, examples, policy, compile_functional, on_gradients=_warn_of_gradients)
 
@@ -56,6 +65,10 @@ def backend(
             return module(*args)
 
     return run
+
+
+def _first_file(graph: Graph) -> str:
+    return next((os.path.basename(source.file) for source in merged_sources(graph.nodes) if source.file), "no file")
 
 
 def _needs_gradients(module: fx.GraphModule) -> Callable[..., Any]:
@@ -80,17 +93,19 @@ class CompiledGraph:
 
     _boxed_call = True  # Tells PyTorch to pass that list.
 
-    def __init__(self, module: fx.GraphModule, roles: Roles, compilation: Compilation) -> None:
+    def __init__(
+        self, module: fx.GraphModule, roles: Roles, compilation: Compilation, tensors: dict[str, Tensor]
+    ) -> None:
         self.compilation = compilation
         placeholders = module.graph.find_nodes(op="placeholder")
-        tensors = compilation.take_tensors()
         live = {roles.names[n]: placeholders.index(n) for n in roles.weights if roles.names[n] in tensors}
         constants = {name: tensor for name, tensor in tensors.items() if name not in live}
         self._argument_positions = [placeholders.index(node) for node in roles.arguments]
         self._weight_positions = list(live.values())
 
         def prepare(weights: Sequence[Tensor]) -> Any:
-            return compilation.prepare(constants | dict(zip(live, weights, strict=True)))
+            given = constants | dict(zip(live, weights, strict=True))
+            return compilation.prepare(TORCH, {name: x.detach() for name, x in given.items()})
 
         self._weights = LiveWeights(prepare, compilation.runner.executable.team.fingerprint)
 

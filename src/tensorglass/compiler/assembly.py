@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from tensorglass.compiler import debug
+from tensorglass.compiler.code import compile_kernel, compile_launcher
 from tensorglass.ir.graph import Alias, Node
 from tensorglass.ir.operators import Adopt, HostCall, Input, Leaf, State, Weight
 from tensorglass.ir.sizes import typical
@@ -21,9 +22,10 @@ from tensorglass.program.program import (
     Storage,
     arena_sizes,
 )
+from tensorglass.schedule.kernels import Kernel
 from tensorglass.schedule.lowering import Launch
 from tensorglass.schedule.scheduler import Schedule
-from tensorglass.targets.cpu.codegen import compile_helper, compile_kernel, compile_launcher
+from tensorglass.targets.cpu.codegen import CompiledKernel
 from tensorglass.targets.cpu.isa import Target
 
 _STORAGE: dict[type, Storage] = {
@@ -55,6 +57,7 @@ class _Assembler:
         self.buffers: list[Buffer] = []
         self.numbers: dict[Node, int] = {}
         self.code: dict[str, Code] = {}
+        self.kernels: dict[tuple[Kernel, tuple[DType, ...]], CompiledKernel] = {}
         self.names = {launch.buffers[0]: _name_of(launch) for launch in reversed(schedule.launches)}
         self.output_homes = {schedule.homes.get(node, node) for node in self.graph.outputs}
 
@@ -103,21 +106,21 @@ class _Assembler:
         if launch.kernel is None:
             function, reason = (op.function, op.reason) if isinstance(op, HostCall) else (None, "")
             return HostStep(function, buffers, reason, launch.sources)
-        dtypes = tuple(node.dtype for node in launch.buffers)
-        kernel = compile_kernel(launch.kernel, dtypes, self.target)
-        if kernel.code.symbol not in self.code:
-            helpers = [helper for helper in kernel.helpers if helper.symbol not in self.code]
-            debug.show_code(launch.kernel, dtypes, helpers, self.target)
-            self.code |= {helper.symbol: compile_helper(helper, self.target) for helper in helpers}
-            self.code[kernel.code.symbol] = kernel.code
+        kernel = self.kernel(launch.kernel, tuple(node.dtype for node in launch.buffers))
         scratch = tuple(range(len(self.buffers), len(self.buffers) + len(kernel.scratch)))
-        for key, booking in kernel.scratch.items():
-            space = TensorType((booking.size,), DType.U8)
-            self.buffers.append(Buffer(_name_of(launch), Storage.ARENA, space, key=tuple(map(str, key))))
-        tasks, work = kernel.needs.tasks, kernel.needs.work
+        for key, size in kernel.scratch.items():
+            self.buffers.append(Buffer(_name_of(launch), Storage.ARENA, TensorType((size,), DType.U8), key=key))
+        symbol = kernel.code.symbol
         return KernelStep(
-            kernel.code.symbol, buffers, scratch, kernel.symbols, tasks, work, launch.sources, launch.checks
+            symbol, buffers, scratch, kernel.symbols, kernel.tasks, kernel.work, launch.sources, launch.checks
         )
+
+    def kernel(self, kernel: Kernel, dtypes: tuple[DType, ...]) -> CompiledKernel:
+        if (compiled := self.kernels.get((kernel, dtypes))) is None:
+            compiled = self.kernels[kernel, dtypes] = compile_kernel(kernel, dtypes, self.target)
+            debug.show_code(kernel, dtypes, self.code, self.target)
+            self.code |= {code.symbol: code for code in (*compiled.helpers, compiled.code)}
+        return compiled
 
     def arena(self, steps: Sequence[Step], threads: int) -> dict[int, Lifetime]:
         lifetimes: dict[int, Lifetime] = {}

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from tensorglass.compiler.report import format_steps
 from tensorglass.errors import OptionError
@@ -11,7 +11,6 @@ from tensorglass.ir.printer import format_graph
 from tensorglass.ir.types import DType
 from tensorglass.program.program import Program
 from tensorglass.schedule.kernels import Kernel
-from tensorglass.targets.cpu.builder import Helper
 from tensorglass.targets.cpu.builder.machine import assembly, llvm_ir
 from tensorglass.targets.cpu.codegen import helper_module, kernel_module
 from tensorglass.targets.cpu.isa import Target
@@ -40,10 +39,12 @@ def show_graph(title: str, graph: Graph, before: Graph | None = None) -> None:
         _show(f"graph {title}", "unchanged" if before and before.nodes == graph.nodes else format_graph(graph))
 
 
-def show_code(kernel: Kernel, dtypes: tuple[DType, ...], helpers: Sequence[Helper], target: Target) -> None:
+def show_code(kernel: Kernel, dtypes: tuple[DType, ...], shown: Collection[str], target: Target) -> None:
     if level() >= LLVM_IR:
         module, symbol, *_ = kernel_module(kernel, dtypes, target)
-        modules = {helper.symbol: helper_module(helper, target) for helper in helpers} | {symbol: module}
+        modules = {x.symbol: helper_module(x, target) for x in module.helpers if x.symbol not in shown} | {
+            symbol: module
+        }
         for symbol, module in modules.items():
             _show(f"LLVM IR of {symbol}", llvm_ir(module))
             if level() >= ASSEMBLY:

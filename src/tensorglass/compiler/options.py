@@ -10,6 +10,7 @@ from typing import Any
 from tensorglass.errors import OptionError
 from tensorglass.memory.guards import check_guard
 from tensorglass.program.abi import MAX_THREADS
+from tensorglass.system.cores import available_cores
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Options:
                 close = "".join(f" Did you mean '{match}'?" for match in difflib.get_close_matches(str(name), known, 1))
                 raise OptionError(f"There is no option {name!r}.{close} The options are {', '.join(known)}.")
         return Options(**given)
+
+    def thread_count(self) -> int:
+        return self.threads or min(available_cores(), MAX_THREADS)
 
     def __post_init__(self) -> None:
         for name in ("strict", "deterministic"):

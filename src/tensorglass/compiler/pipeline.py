@@ -1,10 +1,14 @@
 """The compiler, from a frontend's graph to programs."""
 
 import functools
+import logging
 from collections.abc import Callable
 
 from tensorglass.compiler import debug
 from tensorglass.compiler.assembly import assemble, place_in_block
+from tensorglass.compiler.cache import format_key, shared_cache
+from tensorglass.compiler.keys import explain_miss, program_key
+from tensorglass.compiler.options import Options
 from tensorglass.errors import UnsupportedOperator
 from tensorglass.ir.graph import Graph
 from tensorglass.ir.operators import HostCall, State
@@ -19,9 +23,12 @@ from tensorglass.passes.packing import pack_weights
 from tensorglass.passes.projections import merge_projections
 from tensorglass.passes.simplify import simplify
 from tensorglass.program.program import Compiled
+from tensorglass.program.schema import PROGRAM
+from tensorglass.program.signature import Signature
 from tensorglass.schedule.scheduler import schedule
 from tensorglass.targets.cpu.isa import Target
 
+logger = logging.getLogger("tensorglass")
 Pass = Callable[[Graph], Graph]
 
 # Tests set this, so that a broken graph is blamed on the pass that broke it.
@@ -44,10 +51,31 @@ def passes(target: Target) -> tuple[Pass, ...]:
     )
 
 
-def compile_graph(graph: Graph, target: Target, strict: bool, threads: int) -> Compiled:
-    """The arena is planned for the example's sizes and for `threads`, and serves any others."""
-    if strict:
+def compile_cached(model: str, graph: Graph, signature: Signature, target: Target, options: Options) -> Compiled:
+    if options.strict:
         _refuse_fallbacks(graph)
+    threads = options.thread_count()
+    if debug.level():  # What it shows is made along the way.
+        return compile_graph(graph, target, threads)
+    cache, key, missed = shared_cache(), program_key(model, graph, signature, target, options, threads), False
+
+    def make() -> Compiled:
+        nonlocal missed
+        missed = True
+        if logger.isEnabledFor(logging.INFO):
+            logger.info(
+                "Compiling %s, since %s. Key: %s", model, explain_miss(key, cache.relatives(key)), format_key(key)
+            )
+        return compile_graph(graph, target, threads)
+
+    compiled = cache.get(key, PROGRAM, make)
+    if not missed:
+        logger.info("Found %s in the cache. Key: %s", model, format_key(key))
+    return compiled
+
+
+def compile_graph(graph: Graph, target: Target, threads: int) -> Compiled:
+    """The arena is planned for the example's sizes and for `threads`, and serves any others."""
     verify(graph, blame="tracing")
     debug.show_graph("as traced", graph)
     for rewrite in passes(target):

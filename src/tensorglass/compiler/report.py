@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tensorglass.memory.pictures import format_bytes
 from tensorglass.program.program import BranchStep, HostStep, KernelStep, Program, Step
+from tensorglass.runtime.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,11 @@ class Report:
             *(f"  {fallback}" for fallback in self.fallbacks),
         ]
         return "\n".join(lines)
+
+
+def report_on(layout: Layout, target: str, weight_bytes: int) -> Report:
+    memory = layout.arena_bytes, layout.memory_map().lower_bound, weight_bytes
+    return Report(target, layout.threads, kernels_of(layout.program), fallbacks_of(layout.program), *memory)
 
 
 def kernels_of(program: Program) -> list[Kernel]:

@@ -21,7 +21,7 @@ class Source:
 
     @property
     def location(self) -> str:
-        return f"{self.file}:{self.line}" if self.file else "an unknown line"
+        return self.file + f":{self.line}" * bool(self.line) if self.file else "an unknown line"
 
     def __str__(self) -> str:
         return self.operator + (f" in '{self.module}'" if self.module else "") + f" at {self.location}"

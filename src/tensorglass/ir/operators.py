@@ -15,6 +15,8 @@ from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, substitute
 from tensorglass.ir.types import OPAQUE, DType, TensorType
 
 Combine = Literal["sum", "prod", "max", "min"]
+# What attention gives a query whose weights are not numbers: zeros only if it sees no key, always NaN, or always zeros.
+Undefined = Literal["unseen", "nan", "zero"]
 
 
 @dataclass(frozen=True)
@@ -299,11 +301,12 @@ class Attention(Operator):
 
     The result is `[batch, query, head, feature]`, which the next projection reads as it lies.
     The optional mask is added to the scores and is `[batch, head, key, query]`. Grouped heads are a view of `k` and
-    `v`. With `causal`, query `i` sees keys up to `i`. A query that sees no key gets zeros.
+    `v`. With `causal`, query `i` sees keys up to `i`.
     """
 
     scale: float
     causal: bool
+    undefined: Undefined = "unseen"
 
     def infer(self, *operands: TensorType) -> TensorType:
         self.require(all(x.rank == 4 and x.dtype is DType.F32 for x in operands), "float32 of rank 4", operands)

@@ -261,3 +261,8 @@ def neutral(combine: Combine, dtype: DType) -> float:
     """The result of combining no elements."""
     low, high = dtype.limits
     return {"sum": 0, "prod": 1, "max": low, "min": high}[combine]
+
+
+FORMULAS = {
+    x.name: x for x in (*globals().values(), *ROUNDINGS.values(), *FUNCTIONS.values()) if isinstance(x, Formula)
+}

@@ -23,9 +23,25 @@ class Form(enum.Enum):
     OBJECT = enum.auto()
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Described:
+    """A stored constant that is no number or text, such as `torch.float32`. It equals whatever prints the same."""
+
+    text: str
+
+    def __eq__(self, other: object) -> bool:
+        return self.text == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __repr__(self) -> str:
+        return self.text
+
+
 @dataclass(frozen=True)
 class Nest:
-    """A value with its tensors taken out. `kind` is a container's class, or a constant's value."""
+    """A value with its tensors taken out. `kind` is a container's class, a constant's value, or a tensor's own name."""
 
     form: Form
     kind: Any = None
@@ -72,7 +88,8 @@ class Nest:
         if self.form is Form.TENSOR:
             found.append(value)
         elif self.form is Form.CONSTANT:
-            if value is not self.kind and not (type(value) is type(self.kind) and value == self.kind):
+            comparable = type(value) is type(self.kind) or isinstance(self.kind, Described)
+            if value is not self.kind and not (comparable and self.kind == value):
                 raise InputError(
                     f"Input '{path}' should be {self.kind!r}, but is {_brief(value)}. An engine is compiled for one "
                     "value of each argument that is not a tensor: compile another, or pass a tensor."
@@ -92,7 +109,7 @@ class Nest:
     def paths(self, path: str) -> list[str]:
         """A name for each tensor."""
         inner = [name for key, child in self.children.items() for name in child.paths(self._path(path, key))]
-        return [path] if self.form is Form.TENSOR else inner
+        return [self.kind or path] if self.form is Form.TENSOR else inner
 
     def _path(self, path: str, key: Any) -> str:
         return f"{path}[{key}]" if self.form is Form.SEQUENCE else f"{path}.{key}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tensorglass.errors import InputError
 from tensorglass.ir.indexing import Shape
@@ -26,6 +27,16 @@ class Argument:
     shows_layout: bool = False
     # Whether the model writes to it after something that would copy it if it had other strides.
     row_major: bool = False
+    # The elements that it must have, since they decide a shape or an axis.
+    pinned: tuple[float, ...] | None = None
+
+    def check_pinned(self, x: Any) -> None:
+        # Compared as text, so that NaN equals itself.
+        if self.pinned is not None and (values := str(x.reshape(-1).tolist())) != str(list(self.pinned)):
+            raise InputError(
+                f"Input '{self.name}' decides a shape or an axis. The engine was compiled for the values "
+                f"{list(self.pinned)}, and this call has {values}."
+            )
 
 
 @dataclass(frozen=True)

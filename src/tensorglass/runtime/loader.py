@@ -2,34 +2,47 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from llvmlite import binding as llvm
-
 from tensorglass.program.program import Code
+from tensorglass.system.elf import LinkedObjects
+from tensorglass.system.platform import architecture
 
 _numbers = itertools.count()
-
-
-@functools.cache
-def _linker() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
 
 
 class Library:
     """Code that stays mapped for as long as this object lives."""
 
-    def __init__(self, code: Sequence[Code], symbols: Iterable[str]) -> None:
-        builder = llvm.JITLibraryBuilder().add_current_process()
-        for part in code:
-            builder.add_object_img(part.image)
-        for symbol in symbols:
-            builder.export_symbol(symbol)
-        self._tracker = builder.link(_linker(), f"tensorglass{next(_numbers)}") if code else None
+    def __init__(self, code: Sequence[Code], symbols: Collection[str]) -> None:
+        self._addresses: dict[str, int] = {}
+        self._linked: Any = None
+        if code and architecture() == "x86_64":
+            self._linked = LinkedObjects([part.image for part in code])
+            self._addresses = {symbol: self._linked.symbols[symbol][0] for symbol in symbols}
+        elif code:
+            self._linked = _link_with_llvm(code, symbols)
+            self._addresses = {symbol: int(self._linked[symbol]) for symbol in symbols}
 
     def __getitem__(self, symbol: str) -> int:
-        assert self._tracker is not None
-        return int(self._tracker[symbol])
+        return self._addresses[symbol]
+
+
+@functools.cache
+def _llvm() -> tuple[Any, Any]:
+    from llvmlite import binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm, llvm.create_lljit_compiler()
+
+
+def _link_with_llvm(code: Sequence[Code], symbols: Collection[str]) -> Any:
+    llvm, linker = _llvm()
+    builder = llvm.JITLibraryBuilder().add_current_process()
+    for part in code:
+        builder.add_object_img(part.image)
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    return builder.link(linker, f"tensorglass{next(_numbers)}")

@@ -48,17 +48,20 @@ class CallPlan:
 
 class Runner:
     def __init__(
-        self, program: Program, signature: Signature, host: Host, guard: str | None, memory_limit: int | None
+        self, program: Program, signature: Signature, host: Host | None, guard: str | None, memory_limit: int | None
     ) -> None:
         self.program, self.signature, self.executable = program, signature, Executable(program)
         self._memory_limit = memory_limit
-        hosted = HostedRun(self.executable, host) if any(isinstance(step, HostStep) for step in program.steps) else None
+        has_host_steps = any(isinstance(step, HostStep) for step in program.steps)
+        hosted = HostedRun(self.executable, host) if host and has_host_steps else None
         self._stepper = GuardedRun(self.executable, guard, hosted) if guard else hosted
         self._is_native = [program.buffers[n].storage is Storage.OUTPUT for n in program.outputs]
         self._tensor_positions = [n for n, argument in enumerate(signature.arguments) if argument.dtype]
         self._written = [self._tensor_positions[n] for n in program.mutated]
         self._only_tensors = len(self._tensor_positions) == len(signature.arguments)
-        self._memory_matters = bool(self._written) or any(argument.shows_layout for argument in signature.arguments)
+        self._memory_matters = bool(self._written) or any(
+            argument.shows_layout or argument.pinned is not None for argument in signature.arguments
+        )
         self._plans: dict[Hashable, CallPlan] = {}
 
     def __call__(
@@ -181,6 +184,7 @@ class Runner:
                 names = (self.signature.arguments[k].name for k in (n, m))
                 raise NeedsHost("the model writes to '{}', which shares memory with '{}'".format(*names))
         for argument, x in zip(self.signature.arguments, given, strict=True):
+            argument.check_pinned(x)
             if argument.row_major and not view(x).is_contiguous:
                 raise InputError(
                     f"Input '{argument.name}' should be contiguous, since the model both writes to it and depends on "

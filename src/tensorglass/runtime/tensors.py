@@ -14,6 +14,10 @@ from tensorglass.ir.types import DType, TensorType
 from tensorglass.memory.views import view as view_of
 
 
+class NeedsGradients(Exception):
+    """Autograd is on and an argument requires grad."""
+
+
 class Tensors(Protocol):
     def key(self, x: Any) -> Hashable:
         """Equal for arguments of one dtype and shape that kernels can read in place, and None for all others."""
@@ -66,7 +70,7 @@ class NumpyTensors:
 
     def validate(self, x: Any, name: str, dtype: DType, written: bool) -> None:
         if not isinstance(x, np.ndarray | np.generic) or isinstance(x, np.ma.MaskedArray):
-            raise InputError(f"Input '{name}' should be a NumPy array, as the first is, but is a {type(x).__name__}.")
+            raise InputError(f"Input '{name}' should be a NumPy array, but is a {type(x).__name__}.")
         if written and not x.flags.writeable:
             raise InputError(f"Input '{name}' is read-only, but the call writes to it. Pass a copy.")
         if x.dtype.newbyteorder("=") != dtype.numpy:
@@ -90,6 +94,9 @@ class NumpyTensors:
     def write_back(self, x: Any, updated: Any) -> None:
         if updated is not x:
             x[...] = view_of(updated).numpy()
+
+
+NUMPY: Tensors = NumpyTensors()
 
 
 def read_view(memory: NDArray[np.uint8], buffer: TensorType, view: View, sizes: dict[Symbol, int]) -> NDArray[Any]:

@@ -5,7 +5,7 @@ Buffer 0 is the one that a kernel writes.
 
 from dataclasses import dataclass
 
-from tensorglass.ir.operators import Combine
+from tensorglass.ir.operators import Combine, Undefined
 from tensorglass.ir.recurrence import Cell
 from tensorglass.ir.sizes import Axis, Size
 from tensorglass.ir.types import DType
@@ -93,6 +93,7 @@ class AttentionKernel:
     out: Access
     scale: float
     causal: bool
+    undefined: Undefined
 
 
 @dataclass(frozen=True)

@@ -167,7 +167,7 @@ class KernelWriter:
         q, k, v, *masks = map(self.access, operands_of(self.root))
         out = Access(0, flatten([position(axis) for axis in (batch, query, head, value_feature)], self.root.shape))
         axes, mask = (batch, head, query, key, feature, value_feature), masks[0] if masks else None
-        return self.launch(AttentionKernel(*axes, q, k, v, mask, out, op.scale, op.causal))
+        return self.launch(AttentionKernel(*axes, q, k, v, mask, out, op.scale, op.causal, op.undefined))
 
     def recurrence(self, op: Recurrence) -> Launch:
         (time, row), (_, features, width) = recurrence_axes(self.root), self.root.inputs[1].shape

@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.utils._pytree import tree_leaves
 
 from tensorglass.errors import CaptureError
-from tensorglass.frontends.pytorch.conditions import at_least_zero, bounds_conditions, traced_conditions
+from tensorglass.frontends.pytorch.conditions import traced_conditions
 from tensorglass.frontends.pytorch.host import CallArgument, HostFunction, Operand, TorchHost
 from tensorglass.frontends.pytorch.lowerings import Lowering
 from tensorglass.frontends.pytorch.lowerings.shapes import window_index
@@ -21,8 +21,10 @@ from tensorglass.frontends.pytorch.repairs import is_mistaken_bound, unfolded_ba
 from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.sources import module_outputs, operator_name, source_of
 from tensorglass.frontends.pytorch.storages import READERS
-from tensorglass.frontends.pytorch.symbols import Computed, Symbols, Unsupported
+from tensorglass.frontends.pytorch.symbols import Computed, Symbols
 from tensorglass.frontends.pytorch.translator import Translator
+from tensorglass.frontends.shared.builder import Unsupported
+from tensorglass.frontends.shared.conditions import at_least_zero, bounds_conditions
 from tensorglass.ir.graph import Alias, Graph, Node, Source
 from tensorglass.ir.operators import Adopt, Choice, HostCall, Input, Scatter, State, Weight
 from tensorglass.ir.sizes import typical

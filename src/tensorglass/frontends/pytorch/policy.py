@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 
 from tensorglass.errors import OptionError
 from tensorglass.frontends.pytorch.sources import operator_name
-from tensorglass.frontends.pytorch.symbols import Unsupported
+from tensorglass.frontends.shared.builder import Unsupported
 
 
 @dataclass(frozen=True)

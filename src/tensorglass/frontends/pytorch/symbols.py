@@ -9,14 +9,11 @@ import torch
 from torch import Tensor
 
 from tensorglass.frontends.pytorch.tensors import DTYPES
+from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir import sizes
 from tensorglass.ir.sizes import Size, Symbol
 from tensorglass.ir.types import TensorType
 from tensorglass.program.formulas import FUNCTIONS, Formula
-
-
-class Unsupported(Exception):
-    """No native code does this. The message is the reason that the report gives."""
 
 
 @dataclass(frozen=True)

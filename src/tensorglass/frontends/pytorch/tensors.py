@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tensorglass.errors import InputError
 from tensorglass.ir.types import DType
-from tensorglass.runtime.tensors import check_integers_fit, wrong_dtype
+from tensorglass.runtime.tensors import NeedsGradients, check_integers_fit, wrong_dtype
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.label) for dtype in DType}
 DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
@@ -22,10 +22,6 @@ _STRIDED = torch.strided
 _grad_enabled = torch.is_grad_enabled
 # Inductor's own allocator, which skips the dispatcher and so takes a third of the time of `torch.empty`.
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-
-
-class NeedsGradients(Exception):
-    """Autograd is on and an argument requires grad."""
 
 
 class TorchTensors:

@@ -16,7 +16,8 @@ from tensorglass.frontends.pytorch.decompositions import DECOMPOSITIONS
 from tensorglass.frontends.pytorch.lowerings import LOWERINGS, Lowering
 from tensorglass.frontends.pytorch.sources import operator_name
 from tensorglass.frontends.pytorch.storages import READERS, Storages
-from tensorglass.frontends.pytorch.symbols import Computed, Symbols, Unsupported
+from tensorglass.frontends.pytorch.symbols import Computed, Symbols
+from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir.graph import Node
 
 # Decompositions that are known to differ from eager PyTorch, which is the oracle.

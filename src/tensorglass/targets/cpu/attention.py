@@ -60,15 +60,21 @@ class _Attention:
                 kernel.v, rows, 0, self.value_features, kernel.key, first, count, self.scores, self.sums, first
             )
 
-        unseen = [b.equal(total.value, 0) for total in self.totals]
+        zeroed = [self._is_zeroed(total.value) for total in self.totals]
         factors = [1 / total.value for total in self.totals]
         with b.loop(self.value_features) as row:
-            for lane, nothing, factor in zip(self.lanes, unseen, factors, strict=True):
+            for lane, nothing, factor in zip(self.lanes, zeroed, factors, strict=True):
                 self.sums.store(row * width + lane, b.where(nothing, 0, self.sums.load(row * width + lane) * factor))
         out, out_stride = frame.at(kernel.out, self.origin), frame.stride(kernel.out, kernel.query)
         b.call(Transpose(), out, out_stride, self.sums, width, self.value_features, self.queries, self.value_features)
         depth = kernel.feature.extent + kernel.value_feature.extent
         return Needs(product(self.counts), product([*self.counts, width, kernel.key.extent, depth]))
+
+    def _is_zeroed(self, total: Value) -> Value:
+        """`total` is zero for a query that sees no key, and NaN for one that has a NaN among its scores."""
+        if self.kernel.undefined == "zero":
+            return ~(total > 0)
+        return self.b.equal(total, 0) & (self.kernel.undefined == "unseen")
 
     def _multiply(
         self,

@@ -1,15 +1,13 @@
-"""Compiles each distinct kernel once, to an object file of its own."""
+"""Compiles a kernel to an object file of its own."""
 
-import functools
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tensorglass.ir.sizes import Symbol
+from tensorglass.ir.sizes import Size, Symbol
 from tensorglass.ir.types import DType
-from tensorglass.memory.booking import Booking, bookings_in
-from tensorglass.memory.maps import Key
+from tensorglass.memory.booking import bookings_in
 from tensorglass.program.program import Code
 from tensorglass.schedule import kernels
 from tensorglass.schedule.kernels import Kernel
@@ -19,7 +17,6 @@ from tensorglass.targets.cpu.builder.machine import object_file
 from tensorglass.targets.cpu.convolution import emit_convolution, emit_depthwise
 from tensorglass.targets.cpu.frame import Frame, Needs
 from tensorglass.targets.cpu.isa import Target
-from tensorglass.targets.cpu.launcher import Launcher
 from tensorglass.targets.cpu.loops import emit_loops, emit_scan
 from tensorglass.targets.cpu.matmul import emit_matmul
 from tensorglass.targets.cpu.recurrence import emit_recurrence
@@ -40,10 +37,15 @@ _EMITTERS: dict[type, Callable[[Frame, Any], Needs]] = {
 @dataclass(frozen=True)
 class CompiledKernel:
     code: Code
-    helpers: tuple[Helper, ...]
-    needs: Needs
+    helpers: tuple[Code, ...]
+    tasks: Size
+    work: Size
     symbols: tuple[Symbol, ...]
-    scratch: Mapping[Key, Booking]  # For each thread.
+    scratch: dict[tuple[str, ...], Size]  # The bytes for each thread, by key.
+
+
+def kind_of(kernel: Kernel) -> str:
+    return type(kernel).__name__.removesuffix("Kernel").lower()
 
 
 def kernel_module(kernel: Kernel, dtypes: tuple[DType, ...], target: Target) -> tuple[Module, str, Frame, Needs]:
@@ -52,8 +54,7 @@ def kernel_module(kernel: Kernel, dtypes: tuple[DType, ...], target: Target) -> 
     with module.function("kernel", 4) as b:
         frame = Frame(b, dtypes)
         needs = _EMITTERS[type(kernel)](frame, kernel)
-    kind = type(kernel).__name__.removesuffix("Kernel").lower()
-    symbol = f"{kind}_{hashlib.sha256(module.text().encode()).hexdigest()[:16]}"
+    symbol = f"{kind_of(kernel)}_{hashlib.sha256(module.text().encode()).hexdigest()[:16]}"
     module.rename("kernel", symbol)
     return module, symbol, frame, needs
 
@@ -64,18 +65,15 @@ def helper_module(helper: Helper, target: Target) -> Module:
     return module
 
 
-# An object file is a few kilobytes, so this keeps some megabytes at most.
-@functools.lru_cache(maxsize=1024)
-def compile_kernel(kernel: Kernel, dtypes: tuple[DType, ...], target: Target) -> CompiledKernel:
+def generate_kernel(
+    kernel: Kernel, dtypes: tuple[DType, ...], target: Target, code_of: Callable[[Helper, Target], Code]
+) -> CompiledKernel:
     module, symbol, frame, needs = kernel_module(kernel, dtypes, target)
+    helpers = tuple(code_of(helper, target) for helper in module.helpers)
+    scratch = {tuple(map(str, key)): booking.size for key, booking in bookings_in(frame.registry).items()}
     code = Code(symbol, object_file(module))
-    return CompiledKernel(code, tuple(module.helpers), needs, tuple(frame.symbols), bookings_in(frame.registry))
+    return CompiledKernel(code, helpers, needs.tasks, needs.work, tuple(frame.symbols), scratch)
 
 
-@functools.cache
-def compile_helper(helper: Helper, target: Target) -> Code:
+def generate_helper(helper: Helper, target: Target) -> Code:
     return Code(helper.symbol, object_file(helper_module(helper, target)))
-
-
-def compile_launcher(target: Target) -> Code:
-    return compile_helper(Launcher(), target)

@@ -4,11 +4,9 @@ import functools
 import os
 from dataclasses import dataclass
 
-from llvmlite import binding as llvm
-
 from tensorglass.errors import OptionError
 from tensorglass.ir.sizes import ceil_divide, typical
-from tensorglass.system.platform import architecture
+from tensorglass.system.platform import architecture, x86_features
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ ISAS = {isa.name: isa for isa in (AVX512, AVX2, NEON, GENERIC)}
 class Target:
     """Kernels are shaped for `isa`, and LLVM may use the instructions of `machine`.
 
-    The two differ only in tests, where LLVM splits vectors that are too wide, so that any machine runs any tiling.
+    The two differ when building for another machine. LLVM then splits vectors that are too wide, so the code runs here.
     """
 
     isa: Isa
@@ -83,22 +81,25 @@ def host_isas() -> tuple[Isa, ...]:
     """The sets that this machine runs, the widest first."""
     if architecture() == "aarch64":
         return NEON, GENERIC  # Every 64-bit Arm has NEON.
-    features = llvm.get_host_cpu_features()
-    return *(isa for isa in (AVX512, AVX2) if all(features.get(name) for name in isa.features)), GENERIC
+    features = x86_features()
+    return *(isa for isa in (AVX512, AVX2) if features.issuperset(isa.features)), GENERIC
 
 
-def select_target(requested: str | None) -> Target:
-    """The set that `requested` names, or else the widest that this machine has and `TENSORGLASS_ISA` allows."""
-    available = {f"cpu:{isa.name}": isa for isa in host_isas()}
-    if requested in available:
-        return Target(available[requested], available[requested])
-    if requested not in (None, "cpu"):
-        raise OptionError(
-            f"target={requested!r} can't run here. Choose among 'cpu', {', '.join(map(repr, available))}."
-        )
+def usable_isas() -> list[Isa]:
+    """Those of this machine's sets that `TENSORGLASS_ISA` allows."""
     cap = os.environ.get("TENSORGLASS_ISA", "").strip().lower() or AVX512.name
     if cap not in ISAS:
         raise OptionError(f"TENSORGLASS_ISA is {cap!r}. Set it to one of {', '.join(ISAS)}, or unset it.")
     allowed = list(ISAS.values())[list(ISAS).index(cap) :]
-    isa = next(isa for isa in host_isas() if isa in allowed)
-    return Target(isa, isa)
+    return [isa for isa in host_isas() if isa in allowed]
+
+
+def select_target(requested: str | None) -> Target:
+    """The set that `requested` names, or else the widest that is usable."""
+    if requested in (None, "cpu"):
+        return Target(usable_isas()[0], usable_isas()[0])
+    named = {f"cpu:{name}": isa for name, isa in ISAS.items()}
+    if requested not in named:
+        raise OptionError(f"There is no target {requested!r}. Choose among 'cpu', {', '.join(map(repr, named))}.")
+    isa = named[requested]
+    return Target(isa, isa if isa in host_isas() else host_isas()[0])

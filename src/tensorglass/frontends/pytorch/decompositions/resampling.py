@@ -12,7 +12,7 @@ from torch._decomp.decompositions import upsample_compute_output_size
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tensorglass.frontends.pytorch.decompositions.registry import decomposes, widened
-from tensorglass.frontends.pytorch.symbols import Unsupported
+from tensorglass.frontends.shared.builder import Unsupported
 
 # Eager has two kernels for nearest resizing in 2-D, which differ. It picks by layout, and by this sum of the sides.
 SMALL_IMAGE = 128

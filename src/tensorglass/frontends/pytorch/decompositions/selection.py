@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tensorglass.frontends.pytorch.decompositions.registry import decomposes, widened
-from tensorglass.frontends.pytorch.symbols import Unsupported
+from tensorglass.frontends.shared.builder import Unsupported
 
 # A search of a row whose length is dynamic takes enough steps for any that fits in memory.
 MAX_SEARCH_STEPS = 36

@@ -3,61 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tensorglass.frontends.pytorch.lowerings.layers import multiply_matrices
-from tensorglass.frontends.pytorch.lowerings.registry import Lowering, lowers
-from tensorglass.frontends.pytorch.lowerings.windows import over_window, per_axis, read_padded
+from tensorglass.frontends.pytorch.lowerings.registry import Lowering, lowers, per_axis
+from tensorglass.frontends.shared.convolution import convolve, convolve_transposed, grouped_weights, overlap_and_add
+from tensorglass.frontends.shared.windows import read_padded
 from tensorglass.ir import pointwise as pw
-from tensorglass.ir.convolution import Convolution, Slide
+from tensorglass.ir.convolution import Slide
 from tensorglass.ir.graph import Node
-from tensorglass.ir.indexing import Index, Shape, identity
-from tensorglass.ir.sizes import Size, ceil_divide, product
-from tensorglass.ir.types import DType
+from tensorglass.ir.indexing import Shape, identity
+from tensorglass.ir.sizes import Size, product
 
 
 def _slides(counts: Shape, taps: Shape, *settings: Sequence[Size]) -> tuple[Slide, ...]:
     """`settings` are the strides, the dilations and the padding."""
     return tuple(map(Slide, counts, taps, *(per_axis(setting, len(taps)) for setting in settings)))
-
-
-def _convolve(g: Lowering, x: Node, w: Node, slides: tuple[Slide, ...]) -> Node:
-    """As `Convolution`, for any type."""
-    if x.dtype is DType.F32 and 0 not in (*x.shape, *w.shape):
-        return g.add(Convolution(slides), x, w)
-    (groups, *taps, depth, columns), pixels = w.shape, (x.shape[0], *(slide.count for slide in slides))
-    shape = (groups, *pixels, *taps, depth)
-    group, image, *within, channel = identity(shape)
-    places = map(Slide.position, slides, within, within[len(slides) :])
-    patches = read_padded(g, x, shape, (image, *places, group * depth + channel), 0)
-    rows = g.reshape(patches, (groups, product(pixels), product(taps) * depth))
-    result = multiply_matrices(g, rows, g.reshape(w, (groups, rows.shape[-1], columns)))
-    return g.reshape(g.move_axis(result, 0, 1), (*pixels, groups * columns))
-
-
-def _overlap_and_add(g: Lowering, patches: Node, space: Shape, slides: tuple[Slide, ...]) -> Node:
-    """From `patches[batch, *counts, *taps, channel]`, sum at each place of `space` the taps that `slides` put there."""
-    # Without dilation only every stride-th tap can land on a place, and which they are is known.
-    window = tuple(ceil_divide(s.taps, s.stride) if s.dilation == 1 else s.taps for s in slides)
-
-    def tap(shape: Shape, at: Index) -> Node:
-        image, *places, channel = identity(shape)[: len(space) + 2]
-        taps, origins, misses = [], [], []
-        for slide, place, n in zip(slides, places, at, strict=True):
-            taps.append((place + slide.before) % slide.stride + n * slide.stride if slide.dilation == 1 else n)
-            moved = place + slide.before - taps[-1] * slide.dilation
-            origins.append(moved // slide.stride)
-            misses.append(-(moved % slide.stride))
-        return read_padded(g, patches, shape, (image, *origins, *taps, channel), 0, *misses)
-
-    return over_window(g, "sum", (patches.shape[0], *space, patches.shape[-1]), window, tap)
-
-
-def _transposed(g: Lowering, x: Node, w: Node, groups: Size, space: Shape, slides: tuple[Slide, ...]) -> Node:
-    """Multiply each pixel by every tap at once, then add up what lands on each place. No zero is multiplied."""
-    depth, columns, taps = w.shape[0] // groups, w.shape[1], w.shape[2:]
-    matrices = g.reshape(g.move_axis(w, 1, -1), (groups, *[1] * len(taps), depth, product(taps) * columns))
-    products = _convolve(g, x, matrices, tuple(Slide(slide.count, 1) for slide in slides))
-    patches = g.move_axis(g.reshape(products, (*x.shape[:-1], groups, *taps, columns)), x.rank - 1, -2)
-    return _overlap_and_add(g, g.reshape(patches, (*x.shape[:-1], *taps, groups * columns)), space, slides)
 
 
 @lowers("convolution _convolution")
@@ -84,10 +42,9 @@ def convolution(
     for extent in (*space, *x.shape[1:-1]):
         g.require(extent - 1, "the input is smaller than the kernel")
     if transposed:
-        result = _transposed(g, x, w, groups, space, _slides(x.shape[1:-1], taps, strides, dilations, padding))
+        result = convolve_transposed(g, x, w, groups, space, _slides(x.shape[1:-1], taps, strides, dilations, padding))
     else:
-        w = g.permute(g.reshape(w, (groups, w.shape[0] // groups, *w.shape[1:])), (0, *range(3, w.rank + 1), 2, 1))
-        result = _convolve(g, x, w, _slides(space, taps, strides, dilations, padding))
+        result = convolve(g, x, grouped_weights(g, w, groups), _slides(space, taps, strides, dilations, padding))
     result = result if bias is None else g.apply(pw.ADD, result, g.operand(bias))
     return g.reshape(g.move_axis(result, -1, 1), g.result.shape)
 
@@ -126,4 +83,4 @@ def fold(g: Lowering, x: Node, _: Any, *settings: Sequence[Size]) -> Node:
     down, across = slides = _patch_slides((height, width), *settings)
     shape = (product(x.shape[:-2]), channels, down.taps, across.taps, down.count, across.count)
     patches = g.permute(g.reshape(g.operand(x), shape), (0, 4, 5, 2, 3, 1))
-    return g.reshape(g.move_axis(_overlap_and_add(g, patches, (height, width), slides), -1, 1), g.result.shape)
+    return g.reshape(g.move_axis(overlap_and_add(g, patches, (height, width), slides), -1, 1), g.result.shape)

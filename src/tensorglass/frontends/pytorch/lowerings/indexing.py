@@ -1,22 +1,19 @@
 """Reads and writes at positions that tensors give, and writes to slices."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
-from tensorglass.frontends.pytorch.lowerings.registry import Lowering, at_least_1d, axis_of, lowers
+from tensorglass.frontends.pytorch.lowerings.registry import Lowering, axis_of, lowers
 from tensorglass.frontends.pytorch.lowerings.shapes import diagonal_index, select_index, slice_index
-from tensorglass.frontends.pytorch.symbols import Unsupported
+from tensorglass.frontends.shared.builder import at_least_1d
+from tensorglass.frontends.shared.selection import Selection, advanced, along_axis
 from tensorglass.ir import pointwise as pw
-from tensorglass.ir.builder import broadcast_shapes, replaced
 from tensorglass.ir.graph import Node
-from tensorglass.ir.indexing import Index, Shape, identity
+from tensorglass.ir.indexing import Index, identity
 from tensorglass.ir.operators import Combine, Gather, Scatter
-from tensorglass.ir.sizes import Axis, Size
+from tensorglass.ir.sizes import Size
 from tensorglass.ir.types import DType
 
-# The shape of what is picked, the table's index of each element, its lookups, and their tensors in that shape.
-Selection = tuple[Shape, Index, tuple[Axis, ...], list[Node]]
 _REDUCTIONS: dict[str, Combine] = {
     "sum": "sum",
     "add": "sum",
@@ -28,35 +25,9 @@ _REDUCTIONS: dict[str, Combine] = {
 }
 
 
-def _advanced(g: Lowering, table: Node, indices: Sequence[Node | None]) -> Selection:
-    """NumPy's rule: the index tensors' common shape replaces their axes if those are adjacent, else it goes first."""
-    given = {axis: x for axis, x in enumerate(indices) if x is not None}
-    if any(x.dtype in (DType.BOOL, DType.U8) for x in given.values()):
-        raise Unsupported("how many elements a mask picks depends on the data")
-    common = broadcast_shapes(*(x.shape for x in given.values()))
-    others = [axis for axis in range(table.rank) if axis not in given]
-    start = min(given) if max(given) - min(given) < len(given) else 0
-    shape = (*(table.shape[a] for a in others[:start]), *common, *(table.shape[a] for a in others[start:]))
-    loops, end = identity(shape), start + len(common)
-    lookups = {axis: Axis(f"k{axis}", table.shape[axis]) for axis in given}
-    positions = dict(zip(others, loops[:start] + loops[end:], strict=True)) | {a: k.expr for a, k in lookups.items()}
-    spread = [g.view(g.broadcast(g.cast(x, DType.I64), common), shape, loops[start:end]) for x in given.values()]
-    return shape, tuple(positions[axis] for axis in range(table.rank)), tuple(lookups.values()), spread
-
-
-def _along_axis(g: Lowering, table: Node, dim: int, index: Node) -> Selection:
-    index, lookup = at_least_1d(g, g.cast(index, DType.I64)), Axis("k", table.shape[dim])
-    return index.shape, replaced(identity(index.shape), dim, lookup.expr), (lookup,), [index]
-
-
 def _gather(g: Lowering, table: Node, selection: Selection, wraps: bool) -> Node:
     _, index, lookups, indices = selection
     return g.reshape(g.add(Gather(index, lookups, wraps), table, *indices), g.result.shape)
-
-
-def take_along(g: Lowering, table: Node, dim: int, indices: Node) -> Node:
-    _, index, lookups, positions = _along_axis(g, table, dim, indices)
-    return g.add(Gather(index, lookups, wraps=False), table, *positions)
 
 
 def _scatter(
@@ -86,24 +57,24 @@ def _scatter_reduce(g: Lowering, table: Node, values: Node, selection: Selection
 
 @lowers("embedding")
 def embedding(g: Lowering, table: Node, indices: Node, *_: Any) -> Node:
-    return _gather(g, table, _advanced(g, table, [indices]), wraps=False)
+    return _gather(g, table, advanced(g, table, [indices]), wraps=False)
 
 
 @lowers("index.Tensor _unsafe_index.Tensor")
 def index(g: Lowering, table: Node, indices: list[Node | None]) -> Node:
-    return _gather(g, table, _advanced(g, table, indices), wraps=True)
+    return _gather(g, table, advanced(g, table, indices), wraps=True)
 
 
 @lowers("index_select")
 def index_select(g: Lowering, table: Node, dim: int, indices: Node) -> Node:
     table = at_least_1d(g, table)
-    return _gather(g, table, _advanced(g, table, [*[None] * axis_of(table, dim), indices]), wraps=False)
+    return _gather(g, table, advanced(g, table, [*[None] * axis_of(table, dim), indices]), wraps=False)
 
 
 @lowers("gather")
 def gather(g: Lowering, table: Node, dim: int, indices: Node, *_: Any) -> Node:
     table = at_least_1d(g, table)
-    return _gather(g, table, _along_axis(g, table, dim, indices), wraps=False)
+    return _gather(g, table, along_axis(g, table, dim, indices), wraps=False)
 
 
 @lowers("index_put _unsafe_index_put")
@@ -120,14 +91,14 @@ def index_put(g: Lowering, table: Node, indices: list[Node | None], values: Node
         return g.apply(
             pw.Where(), g.reshape(g.cast(mask, DType.BOOL), mask.shape + (1,) * after), values, g.operand(table)
         )
-    selection = _advanced(g, table, indices)
+    selection = advanced(g, table, indices)
     values = g.reshape(values, values.shape[max(0, values.rank - len(selection[0])) :])
     return _scatter(g, table, values, selection, wraps=True, combine="sum" if accumulates else None)
 
 
 def _slices(g: Lowering, table: Node, dim: int, indices: Node, values: Node) -> tuple[Node, Node, Selection]:
     table = at_least_1d(g, table)
-    selection = _advanced(g, table, [*[None] * axis_of(table, dim), at_least_1d(g, indices)])
+    selection = advanced(g, table, [*[None] * axis_of(table, dim), at_least_1d(g, indices)])
     return table, g.reshape(values, selection[0]), selection
 
 
@@ -139,14 +110,14 @@ def index_copy(g: Lowering, *arguments: Any) -> Node:
 @lowers("index_fill.int_Scalar index_fill.int_Tensor")
 def index_fill(g: Lowering, table: Node, dim: int, indices: Node, value: Any) -> Node:
     table = at_least_1d(g, table)
-    selection = _advanced(g, table, [*[None] * axis_of(table, dim), indices])
+    selection = advanced(g, table, [*[None] * axis_of(table, dim), indices])
     return _scatter(g, table, g.tensor(value, table.dtype), selection, wraps=True, combine=None)
 
 
 @lowers("one_hot")
 def one_hot(g: Lowering, classes: Node, count: Any) -> Node:
     numbers = g.positions(g.result.shape[-1:], 0)
-    _, index, lookups, indices = _advanced(g, numbers, [g.reshape(classes, (*classes.shape, 1))])
+    _, index, lookups, indices = advanced(g, numbers, [g.reshape(classes, (*classes.shape, 1))])
     return g.apply(pw.EQUAL, g.add(Gather(index, lookups, wraps=False), numbers, *indices), numbers)
 
 
@@ -168,7 +139,7 @@ def scatter(
     if 0 in indices.shape:
         return table
     table = at_least_1d(g, table)
-    selection, values = _along_axis(g, table, dim, indices), g.tensor(values, table.dtype)
+    selection, values = along_axis(g, table, dim, indices), g.tensor(values, table.dtype)
     values = g.view(values, selection[0], identity(selection[0])) if values.rank else values
     if how is None:
         return _scatter(g, table, values, selection, wraps=False, combine=None)

@@ -4,26 +4,20 @@ import math
 from typing import Any
 
 from tensorglass.frontends.pytorch.lowerings.registry import Lowering, lowers
-from tensorglass.frontends.pytorch.symbols import Unsupported
+from tensorglass.frontends.shared import matrices
+from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import replaced
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import identity
-from tensorglass.ir.operators import Attention, MatMul
+from tensorglass.ir.operators import Attention
 from tensorglass.ir.sizes import Size, product
 from tensorglass.ir.types import DType
 
 
 def multiply_matrices(g: Lowering, a: Node, b: Node, *bias: Node) -> Node:
     """As `MatMul`, in the result's arithmetic."""
-    a, b, *added = map(g.operand, (a, b, *bias))
-    a = g.conform(a, b.shape[-2:-1])
-    if a.dtype is DType.F32 and a.shape[-1] != 0:
-        return g.add(MatMul(), a, b, *added)
-    rows = g.reshape(a, (*a.shape, 1))
-    terms = g.apply(pw.MULTIPLY, rows, b if b.rank == 2 else g.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:])))
-    result = g.reshape(g.reduce("sum", terms, [terms.rank - 2]), (*a.shape[:-1], b.shape[-1]))
-    return g.apply(pw.ADD, result, *added) if added else result
+    return matrices.multiply_matrices(g, *map(g.operand, (a, b, *bias)))
 
 
 @lowers("matmul mm bmm mv dot")

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from tensorglass.frontends.pytorch.lowerings.registry import Lowering, common_dtype, lowers
-from tensorglass.frontends.pytorch.symbols import Unsupported
+from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
 from tensorglass.ir.types import DType

@@ -5,7 +5,7 @@ import functools
 from tensorglass.frontends.pytorch.lowerings.layers import multiply_matrices
 from tensorglass.frontends.pytorch.lowerings.registry import Lowering, lowers
 from tensorglass.frontends.pytorch.lowerings.shapes import flip
-from tensorglass.frontends.pytorch.symbols import Unsupported
+from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir.graph import Node
 from tensorglass.ir.recurrence import CELLS, Cell, Recurrence
 from tensorglass.ir.types import DType

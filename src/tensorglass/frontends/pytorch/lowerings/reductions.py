@@ -4,7 +4,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from tensorglass.frontends.pytorch.lowerings.registry import Lowering, at_least_1d, axis_of, lowers
+from tensorglass.frontends.pytorch.lowerings.registry import Lowering, axis_of, lowers
+from tensorglass.frontends.shared.builder import at_least_1d
+from tensorglass.frontends.shared.selection import first_extreme
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
 from tensorglass.ir.operators import Combine, Scan
@@ -65,13 +67,9 @@ def deviation(g: Lowering, x: Node, dims: Dims, correction: Any, *_: Any) -> lis
 
 
 def extreme(combine: Combine, g: Lowering, x: Node, dim: int | None, *_: Any) -> list[Node]:
-    """The extreme value and its first position. NaN beats everything."""
     x = g.operand(x, x.dtype)
     x, axis = (g.reshape(x, (x.type.count,)), 0) if dim is None or not x.rank else (x, axis_of(x, dim))
-    best = g.reduce(combine, x, [axis])
-    wins = g.apply(pw.OR, g.apply(pw.EQUAL, x, best), g.apply(pw.NOT_EQUAL, x, x))
-    candidates = g.apply(pw.Where(), wins, g.positions(x.shape, axis), DType.I64.limits[1])
-    return [g.reshape(result, g.result.shape) for result in (best, g.reduce("min", candidates, [axis]))]
+    return [g.reshape(result, g.result.shape) for result in first_extreme(g, combine, x, axis)]
 
 
 def position_of_extreme(combine: Combine, g: Lowering, *arguments: Any) -> Node:

@@ -1,18 +1,16 @@
 """The table of lowerings, and what they share."""
 
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
 from typing import Any, TypeVar
 
 import torch
 
-from tensorglass.frontends.pytorch.symbols import Computed, Unsupported
+from tensorglass.frontends.pytorch.symbols import Computed
 from tensorglass.frontends.pytorch.tensors import DTYPES, TORCH_DTYPES
-from tensorglass.ir.builder import GraphBuilder, replaced
+from tensorglass.frontends.shared.builder import SizedBuilder, Unsupported
 from tensorglass.ir.graph import Node
-from tensorglass.ir.indexing import Shape, identity
-from tensorglass.ir.pointwise import Bitcast, Elementwise
-from tensorglass.ir.sizes import Expr, Size, at_least, typical
+from tensorglass.ir.pointwise import Bitcast
+from tensorglass.ir.sizes import Expr, Size
 from tensorglass.ir.types import DType, TensorType
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -37,7 +35,7 @@ def lowers(names: str) -> Callable[[Function], Function]:
     return registering(LOWERINGS, names)
 
 
-class Lowering(GraphBuilder):
+class Lowering(SizedBuilder):
     """`results` are the types that PyTorch says the current operator returns.
 
     The importer converts what a lowering returns to the result's dtype, and checks its shape.
@@ -45,45 +43,6 @@ class Lowering(GraphBuilder):
 
     results: list[TensorType]
     fakes: Sequence[Any]  # Its positional arguments as PyTorch traced them, for where eager depends on their strides.
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.margins: dict[Size, str] = {}
-
-    def require(self, margin: Size, otherwise: str) -> None:
-        """Refuse the calls whose sizes make `margin` negative. Tracing may have assumed that none does."""
-        if not at_least(margin, 0):
-            self.margins.setdefault(margin, f"{otherwise}, in {self.sources[0]}")
-
-    def conform(self, x: Node, shape: Shape) -> Node:
-        """Give `x` the sizes at the end of `shape` wherever the example's are equal, and have each call check that.
-
-        PyTorch may spell one size in two ways, since it knows guards that we don't.
-        """
-        sizes = list(x.shape)
-        for axis, wanted in zip(range(x.rank - 1, -1, -1), reversed(shape), strict=False):
-            if sizes[axis] != wanted and typical(sizes[axis]) == typical(wanted):
-                for margin in (sizes[axis] - wanted, wanted - sizes[axis]):
-                    self.require(margin, "two dimensions that must be equal are not")
-                sizes[axis] = wanted
-        return x if tuple(sizes) == x.shape else self.view(x, tuple(sizes), identity(tuple(sizes)))
-
-    def apply(self, op: Elementwise, *operands: Node | float) -> Node:
-        shapes = [x.shape[::-1] for x in operands if isinstance(x, Node)]
-        columns = ([size for size in column if size != 1] or [1] for column in zip_longest(*shapes, fillvalue=1))
-        shape = tuple(max(column, key=typical) for column in columns)[::-1]
-        return super().apply(op, *(self.broadcast(x, shape) if isinstance(x, Node) else x for x in operands))
-
-    def broadcast(self, x: Node, shape: Shape) -> Node:
-        if x.shape == shape:
-            return x
-        pairs = zip(x.shape, shape[len(shape) - x.rank :], strict=False)
-        # A size that is 1 in the example, where the other is not, was traced as a broadcast.
-        spread = tuple(1 if size == 1 or typical(size) != typical(wanted) else wanted for size, wanted in pairs)
-        return super().broadcast(self.conform(x, spread), shape)
-
-    def concat(self, pieces: Sequence[Node], axis: int) -> Node:
-        return super().concat([self.conform(x, replaced(pieces[0].shape, axis, x.shape[axis])) for x in pieces], axis)
 
     @property
     def result(self) -> TensorType:
@@ -139,5 +98,7 @@ def axis_of(x: Node, dim: int) -> int:
     return dim % max(x.rank, 1)
 
 
-def at_least_1d(g: Lowering, x: Node) -> Node:
-    return x if x.rank else g.reshape(x, (1,))
+def per_axis(values: Size | Sequence[Size], axes: int) -> list[Size]:
+    """PyTorch lets one value stand for all the axes."""
+    listed = list(values) if isinstance(values, Sequence) else [values]
+    return listed * axes if len(listed) == 1 else listed

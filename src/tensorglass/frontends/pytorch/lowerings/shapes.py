@@ -3,14 +3,16 @@
 import functools
 from typing import Any
 
-from tensorglass.frontends.pytorch.lowerings.registry import Lowering, at_least_1d, axis_of, lowers
-from tensorglass.frontends.pytorch.symbols import Computed, Unsupported
+from tensorglass.frontends.pytorch.lowerings.registry import Lowering, axis_of, lowers
+from tensorglass.frontends.pytorch.symbols import Computed
+from tensorglass.frontends.shared.builder import Unsupported, at_least_1d
+from tensorglass.frontends.shared.selection import from_end
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import replaced
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, Shape, identity
 from tensorglass.ir.operators import Iota
-from tensorglass.ir.sizes import Expr, Size, at_least, maximum, minimum
+from tensorglass.ir.sizes import Expr, Size, maximum, minimum
 from tensorglass.ir.types import DType
 
 
@@ -47,16 +49,6 @@ def permute(g: Lowering, x: Node, dims: list[int]) -> Node:
 def transpose(g: Lowering, x: Node, first: int = 0, second: int = -1) -> Node:
     swap = {axis_of(x, first): axis_of(x, second), axis_of(x, second): axis_of(x, first)}
     return g.permute(x, [swap.get(axis, axis) for axis in range(x.rank)])
-
-
-def from_end(position: Size, extent: Size) -> Size:
-    """Python's meaning of a negative index."""
-    if at_least(position, 0):
-        return position
-    if at_least(0, position):
-        # A symbolic position that turns out to be -0 is the start, not the end.
-        return position + extent * minimum(-position, 1)
-    return position + extent * minimum(maximum(-position, 0), 1)
 
 
 def slice_index(shape: Shape, x: Node, dim: int, start: Size | None, step: Size) -> Index:

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
-from tensorglass.frontends.pytorch.lowerings.registry import Lowering
+from tensorglass.frontends.shared.builder import SizedBuilder
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, Shape, identity
@@ -18,7 +18,7 @@ MAX_UNROLLED_TAPS = 9
 Tap = Callable[[Shape, Index], Node]
 
 
-def over_window(g: Lowering, combine: Combine, shape: Shape, window: Shape, tap: Tap) -> Node:
+def over_window(g: SizedBuilder, combine: Combine, shape: Shape, window: Shape, tap: Tap) -> Node:
     if isinstance(count := product(window), int) and 0 < count <= MAX_UNROLLED_TAPS:
         values = (tap(shape, at) for at in itertools.product(*(range(typical(extent)) for extent in window)))
         return functools.reduce(functools.partial(g.apply, pw.COMBINERS[combine]), values)
@@ -29,14 +29,14 @@ def over_window(g: Lowering, combine: Combine, shape: Shape, window: Shape, tap:
     return values_
 
 
-def read_clamped(g: Lowering, x: Node, shape: Shape, index: Index) -> Node:
+def read_clamped(g: SizedBuilder, x: Node, shape: Shape, index: Index) -> Node:
     """`x[index]`, with each position moved to the nearest one that exists."""
     return g.view(
         x, shape, tuple(minimum(maximum(at, 0), extent - 1) for at, extent in zip(index, x.shape, strict=True))
     )
 
 
-def where_within(g: Lowering, margins: Sequence[Size], x: Node, otherwise: float) -> Node:
+def where_within(g: SizedBuilder, margins: Sequence[Size], x: Node, otherwise: float) -> Node:
     """`x` wherever no margin is negative. They are written in its axes."""
     doubtful = [margin for margin in margins if not at_least(margin, 0)]
     if not doubtful:
@@ -45,13 +45,7 @@ def where_within(g: Lowering, margins: Sequence[Size], x: Node, otherwise: float
     return g.apply(pw.Where(), g.apply(pw.GREATER_EQUAL, least, 0), x, otherwise)
 
 
-def read_padded(g: Lowering, x: Node, shape: Shape, index: Index, padding: float, *margins: Size) -> Node:
+def read_padded(g: SizedBuilder, x: Node, shape: Shape, index: Index, padding: float, *margins: Size) -> Node:
     """`x[index]`, or `padding` beyond its edges and wherever one of `margins` is negative."""
     edges = [margin for at, extent in zip(index, x.shape, strict=True) for margin in (at, extent - 1 - at)]
     return where_within(g, [*edges, *margins], read_clamped(g, x, shape, index), padding)
-
-
-def per_axis(values: Size | Sequence[Size], axes: int) -> list[Size]:
-    """PyTorch lets one value stand for all the axes."""
-    listed = list(values) if isinstance(values, Sequence) else [values]
-    return listed * axes if len(listed) == 1 else listed

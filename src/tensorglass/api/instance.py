@@ -1,0 +1,114 @@
+"""A program with its weights and its state, ready to run, whether it was compiled or loaded."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorglass.compiler.options import Options
+from tensorglass.compiler.report import fallbacks_of, kernels_of
+from tensorglass.errors import OptionError
+from tensorglass.ir.graph import Graph
+from tensorglass.ir.sizes import typical
+from tensorglass.program.engine_file import Homes, state_homes, weight_homes
+from tensorglass.program.program import Program
+from tensorglass.program.signature import Signature
+from tensorglass.runtime.host import Host
+from tensorglass.runtime.lending import Lent
+from tensorglass.runtime.runner import Runner
+from tensorglass.runtime.tensors import Tensors, read_view
+from tensorglass.system.locks import Lock
+from tensorglass.targets.cpu.isa import Target
+
+Block = NDArray[np.uint8]
+
+
+class Variants(Protocol):
+    """What an engine runs: one instance, or one for each of the cases that calls have brought."""
+
+    @property
+    def current(self) -> "Instance": ...
+
+    def for_shapes(self, shapes: Sequence[Sequence[int]]) -> "Instance": ...
+
+    def run(self, tensors: Tensors, arguments: Sequence[Any], threads: int, lent: Lent | None = None) -> list[Any]: ...
+
+    def release(self) -> None: ...
+
+
+def make_runner(program: Program, signature: Signature, host: Host | None, options: Options) -> Runner:
+    """Raises at once if `memory_limit` can never be kept."""
+    runner = Runner(program, signature, host, options.guard, options.memory_limit)
+    if options.memory_limit is not None:
+        if fallbacks := fallbacks_of(program):
+            listed = "".join(f"\n  {fallback}" for fallback in fallbacks[:5])
+            raise OptionError(f"memory_limit can't be kept, since PyTorch allocates as it likes for fallbacks:{listed}")
+        if not signature.example_sizes():  # There is only one shape, so this need not wait for a call.
+            shapes = [argument.shape or () for argument in signature.arguments]
+            runner.check_limit(runner.executable.layout({}, options.thread_count()), shapes)
+    return runner
+
+
+class StoredTensors(Mapping[str, NDArray[Any]]):
+    """The model's own tensors in a block. A packed one is unpacked, into a copy, when it is asked for."""
+
+    def __init__(self, block: Block, homes: Homes) -> None:
+        self._block, self._homes = block, homes
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        offset, kind, view = self._homes[name]
+        if view is not None:
+            return read_view(self._block[offset:], kind, view, {})
+        memory = self._block[offset : offset + typical(kind.nbytes)]
+        return memory.view(kind.dtype.numpy).reshape([*map(typical, kind.shape)])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._homes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._homes)
+
+    def __len__(self) -> int:
+        return len(self._homes)
+
+
+class Instance:
+    """`traced` gives the graph from before the passes, which is the recipe for every value that is never stored."""
+
+    def __init__(
+        self,
+        model: str,
+        traced: Callable[[], Graph],
+        runner: Runner,
+        target: Target,
+        options: Options,
+        weights: Block,
+        state: Block,
+    ) -> None:
+        self.model, self.traced, self.runner, self.target, self.options = model, traced, runner, target, options
+        self.weight_block, self.state_block = weights, state
+        self.weight_address, self.state_address = weights.ctypes.data, state.ctypes.data
+        self.weights = StoredTensors(weights, weight_homes(runner.program))
+        self.state = dict(StoredTensors(state, state_homes(runner.program)))
+        self.turn = Lock()  # Calls that update the state take turns.
+
+    @property
+    def current(self) -> "Instance":
+        return self
+
+    def for_shapes(self, shapes: Sequence[Sequence[int]]) -> "Instance":
+        return self
+
+    def run(self, tensors: Tensors, arguments: Sequence[Any], threads: int, lent: Lent | None = None) -> list[Any]:
+        if not self.state:
+            return self.runner(tensors, arguments, self.weight_address, self.state_address, threads, lent)
+        with self.turn.held:
+            return self.runner(tensors, arguments, self.weight_address, self.state_address, threads, lent)
+
+    def release(self) -> None:
+        self.runner.release()
+
+    def __str__(self) -> str:
+        program = self.runner.program
+        return f"{len(kernels_of(program))} native steps, {len(fallbacks_of(program))} fallbacks"

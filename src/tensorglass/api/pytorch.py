@@ -1,0 +1,69 @@
+"""`tg.compile` for a PyTorch model."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorglass.api.compilation import Compilation
+from tensorglass.api.engine import Engine
+from tensorglass.api.instance import Instance
+from tensorglass.compiler.options import Options
+from tensorglass.errors import InputError, TensorglassWarning, UnsupportedOperator
+from tensorglass.frontends.pytorch.export import capture
+from tensorglass.frontends.pytorch.importer import import_graph
+from tensorglass.frontends.pytorch.policy import Policy
+from tensorglass.frontends.pytorch.replay import Replay
+from tensorglass.frontends.pytorch.tensors import TORCH, from_numpy
+from tensorglass.runtime.tensors import NeedsGradients
+from tensorglass.system.collector import without_full_collections
+from tensorglass.system.pages import return_free_heap
+from tensorglass.targets.cpu.isa import select_target
+
+
+@without_full_collections()
+def compile_model(
+    model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, options: Options
+) -> Engine:
+    # Mistakes in the options are found before the seconds that tracing takes.
+    target, policy = select_target(options.target), Policy.parse(options.allow, options.deny)
+    captured = capture(model, args, kwargs, dynamic_shapes)
+    imported = import_graph(captured.module, captured.roles, policy)
+    name = getattr(model, "__qualname__", type(getattr(model, "_orig_mod", model)).__qualname__)
+    compilation = Compilation(name, imported.graph, imported.signature, target, options, imported.host)
+    instance = compilation.instance(TORCH, {name: x.detach() for name, x in imported.tensors.items()})
+    imported.tensors.clear()  # Cycles keep the importer alive for a while, and it must not keep the model's weights.
+    rerun = _Rerun(instance, captured.replay, imported.foreign)
+    return_free_heap()
+    return Engine(instance, captured.parameters, captured.result, options, rerun)
+
+
+class _Rerun:
+    """Runs a whole call in PyTorch, where native code can't serve it."""
+
+    def __init__(self, instance: Instance, replay: Replay, foreign: dict[str, Tensor]) -> None:
+        self._instance, self._replay, self._foreign = instance, replay, foreign
+        self._warned: set[type] = set()
+
+    def __call__(self, arguments: Sequence[Any], reason: Exception, threads: int) -> list[Any]:
+        instance, gradients = self._instance, isinstance(reason, NeedsGradients)
+        if gradients:
+            with torch.no_grad():
+                instance.runner.check(TORCH, arguments, threads)
+        if instance.options.strict and not gradients:
+            raise UnsupportedOperator(f"PyTorch would have to run this call, since {reason}. Pass a copy.") from None
+        if instance.options.memory_limit is not None:
+            raise InputError(f"PyTorch would have to run this call, past memory_limit, since {reason}.") from None
+        if type(reason) not in self._warned:
+            self._warned.add(type(reason))
+            advice = "Call it under torch.no_grad(), or detach the input," if gradients else "Pass a copy"
+            warnings.warn(
+                f"This call runs in PyTorch, since {reason}. {advice} to run the compiled code.", TensorglassWarning, 3
+            )
+        arrays = {**instance.state, **instance.weights}
+        tensors = {name: from_numpy(array) for name, array in arrays.items()} | self._foreign
+        with instance.turn.held:
+            return self._replay([from_numpy(x) if isinstance(x, np.ndarray) else x for x in arguments], tensors)

@@ -1,0 +1,148 @@
+"""The cache on disk. An entry is one file: a line with its readable key, a line with a digest, and the contents."""
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensorglass.errors import OptionError
+from tensorglass.system.files import PARTIAL, replacing
+
+# Some hundreds of models. Finding the oldest entries reads the folder's listing, which stays quick at this size.
+DEFAULT_MAX_BYTES = 256 << 20
+# A process that is stopped while it compiles delays the others by this much, and no more.
+MAX_WAIT_SECONDS = 120
+# No write takes this long, so an older partial file was left by a process that was killed.
+PARTIAL_SECONDS = 600
+_SUFFIX = ".entry"
+_MAX_KEY_BYTES = 1 << 20
+
+Key = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    size: int
+    used: float
+
+    def key(self) -> Key:
+        """Empty if the entry is damaged or gone."""
+        with contextlib.suppress(OSError, ValueError, AttributeError, RecursionError), self.path.open("rb") as file:
+            return {name: str(part) for name, part in json.loads(file.readline(_MAX_KEY_BYTES)).items()}
+        return {}
+
+
+def cache_path() -> Path:
+    if not (root := os.environ.get("TENSORGLASS_CACHE_DIR")):
+        usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+        chosen = os.environ.get("XDG_CACHE_HOME", "")
+        root = os.path.join(chosen if os.path.isabs(chosen) else usual, "tensorglass")
+    # A folder of our own, since the one that the user names may hold other things, or be shared with other users.
+    return Path(os.path.abspath(os.path.expanduser(root)), f"compiled-{os.geteuid()}")
+
+
+def max_bytes() -> int:
+    text = os.environ.get("TENSORGLASS_CACHE_BYTES", "").strip() or str(DEFAULT_MAX_BYTES)
+    if not text.isdecimal():
+        raise OptionError(f"TENSORGLASS_CACHE_BYTES is {text!r}. Set it to a whole number of bytes, or unset it.")
+    return int(text)
+
+
+class CacheFolder:
+    """Raises `OSError` where the disk refuses."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._locks: int | None = None
+
+    def make(self) -> None:
+        """Entries are machine code, so a folder that another user could write to is refused."""
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        if not _is_private(self.path.stat()):
+            raise PermissionError(errno.EACCES, "Another user owns it or may write to it")
+
+    def read(self, name: str) -> bytes | None:
+        """Raises `ValueError` if the entry is damaged."""
+        try:
+            with (self.path / (name + _SUFFIX)).open("rb") as file:
+                trusted, data = _is_private(os.fstat(file.fileno())), file.read()
+                with contextlib.suppress(OSError):
+                    os.utime(file.fileno(), ns=(time.time_ns(),) * 2)
+        except OSError:
+            return None
+        key, digest, contents = data.split(b"\n", 2)
+        if not trusted or digest != _digest(name, key, contents):
+            raise ValueError("its digest differs")
+        return contents
+
+    def write(self, name: str, key: Key, contents: bytes) -> int:
+        self.make()
+        line, path = json.dumps(key).encode(), self.path / (name + _SUFFIX)
+        with replacing(path, 0o600, durable=False) as file:  # The digest tells if a power cut spoils it.
+            os.fchmod(file.fileno(), 0o600)
+            size = file.write(b"\n".join([line, _digest(name, line, contents), contents]))
+            file.flush()
+            os.utime(file.fileno(), ns=(time.time_ns(),) * 2)  # The file system's own clock is too coarse to order by.
+        return size
+
+    @contextlib.contextmanager
+    def alone_with(self, name: str) -> Iterator[None]:
+        """Waits for any other process that is making this entry. Where locks don't work, both make it."""
+        place, held = int(name[-12:], 16), None
+        deadline = time.monotonic() + MAX_WAIT_SECONDS
+        while held is None and time.monotonic() < deadline:
+            try:
+                # Never closed: closing any descriptor of a file drops all the process's locks on it.
+                self._locks = self._locks or os.open(self.path / "locks", os.O_RDWR | os.O_CREAT, 0o600)
+            except OSError:
+                break
+            try:
+                fcntl.lockf(self._locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
+                held = self._locks
+            except (BlockingIOError, PermissionError):
+                time.sleep(0.005)
+            except OSError:
+                break
+        try:
+            yield
+        finally:
+            if held is not None:
+                fcntl.lockf(held, fcntl.LOCK_UN, 1, place)
+
+    def entries(self, prefix: str = "", suffix: str = _SUFFIX) -> list[Entry]:
+        """The most recently used first."""
+        found = []
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.path) as listing:
+            for file in listing:
+                if file.name.startswith(prefix) and file.name.endswith(suffix):
+                    with contextlib.suppress(FileNotFoundError):
+                        found.append(Entry(Path(file.path), file.stat().st_size, file.stat().st_mtime))
+        return sorted(found, key=lambda entry: -entry.used)
+
+    def trim(self, limit: int) -> int:
+        """Remove the entries that were used longest ago, down to `limit` bytes. Returns the bytes that are left."""
+        for partial in self.entries(".", PARTIAL):
+            if partial.used < time.time() - PARTIAL_SECONDS:
+                partial.path.unlink(missing_ok=True)
+        entries = self.entries()
+        total = sum(entry.size for entry in entries)
+        while entries and (total > limit or not limit):
+            total -= entries[-1].size
+            entries.pop().path.unlink(missing_ok=True)
+        return total
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+
+
+def _digest(name: str, key: bytes, contents: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + key + contents).hexdigest().encode()

@@ -1,0 +1,1 @@
+"""ONNX models to our graph, with neither PyTorch nor ONNX Runtime."""

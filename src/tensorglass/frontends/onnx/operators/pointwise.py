@@ -1,0 +1,166 @@
+"""Arithmetic, comparisons, activations and conversions."""
+
+import functools
+import math
+from typing import Any
+
+from tensorglass.frontends.onnx.lowering import Lowering, lowers
+from tensorglass.frontends.onnx.tensors import our_dtype
+from tensorglass.frontends.shared.builder import Unsupported
+from tensorglass.ir import pointwise as pw
+from tensorglass.ir.builder import broadcast_shapes
+from tensorglass.ir.graph import Node
+from tensorglass.ir.types import DType
+
+_FORMULAS = {
+    "Abs": pw.ABSOLUTE,
+    "Neg": pw.NEGATE,
+    "Add": pw.ADD,
+    "Sub": pw.SUBTRACT,
+    "Mul": pw.MULTIPLY,
+    "Relu": pw.RELU,
+    "Sigmoid": pw.SIGMOID,
+    "Not BitwiseNot": pw.NOT,
+    "And BitwiseAnd": pw.AND,
+    "Or BitwiseOr": pw.OR,
+    "Xor BitwiseXor": pw.XOR,
+    "Equal": pw.EQUAL,
+    "Less": pw.LESS,
+    "LessOrEqual": pw.LESS_EQUAL,
+    "Greater": pw.GREATER,
+    "GreaterOrEqual": pw.GREATER_EQUAL,
+    "Floor": pw.ROUNDINGS["floor"],
+    "Ceil": pw.ROUNDINGS["ceil"],
+    "Round": pw.ROUNDINGS["rint"],
+    **{name.capitalize(): pw.FUNCTIONS[name] for name in ("exp", "expm1", "log", "log1p", "sqrt", "erf")},
+    **{
+        (a + f + h).capitalize(): pw.FUNCTIONS[a + f + h]
+        for a in ("", "a")
+        for f in ("sin", "cos", "tan")
+        for h in ("", "h")
+    },
+}
+
+
+def _apply(formula: pw.Formula, g: Lowering, *operands: Node) -> Node:
+    return g.apply(formula, *operands)
+
+
+def _combine(formula: pw.Formula, g: Lowering, *operands: Node) -> Node:
+    return functools.reduce(functools.partial(g.apply, formula), operands)
+
+
+for _names, _formula in _FORMULAS.items():
+    lowers(_names, widened=True)(functools.partial(_apply, _formula))
+for _names, _formula in {"Sum": pw.ADD, "Max": pw.MAXIMUM, "Min": pw.MINIMUM}.items():
+    lowers(_names, widened=True)(functools.partial(_combine, _formula))
+
+
+@lowers("Mean", widened=True)
+def mean(g: Lowering, *operands: Node) -> Node:
+    return g.apply(pw.DIVIDE, _combine(pw.ADD, g, *operands), len(operands))
+
+
+@lowers("Div", widened=True)
+def divide(g: Lowering, x: Node, y: Node) -> Node:
+    return g.apply(pw.DIVIDE if x.dtype.is_float else pw.TRUNCATE_DIVIDE, x, y)
+
+
+@lowers("Mod", widened=True)
+def modulo(g: Lowering, x: Node, y: Node, *, fmod: int = 0) -> Node:
+    rest = g.apply(pw.FMOD if fmod else pw.REMAINDER, x, y)
+    return g.apply(pw.FUNCTIONS["copysign"], rest, y) if x.dtype.is_float and not fmod else rest
+
+
+@lowers("Reciprocal", widened=True)
+def reciprocal(g: Lowering, x: Node) -> Node:
+    return g.apply(pw.DIVIDE, 1, x)
+
+
+@lowers("Pow", widened=True)
+def power(g: Lowering, x: Node, exponent: Node) -> Node:
+    if (number := g.number(exponent)) in (1, 2, 3):
+        return g.broadcast(_combine(pw.MULTIPLY, g, *[x] * int(number or 0)), broadcast_shapes(x.shape, exponent.shape))
+    if x.dtype.is_integer and exponent.dtype.is_integer:
+        return g.cast(g.apply(pw.INTEGER_POWER, g.cast(x, DType.I64), g.cast(exponent, DType.I64)), x.dtype)
+    dtype = x.dtype if x.dtype is exponent.dtype else DType.F64
+    return g.cast(g.apply(pw.POW, g.cast(x, dtype), g.cast(exponent, dtype)), x.dtype)
+
+
+@lowers("Sign", widened=True)
+def sign(g: Lowering, x: Node) -> Node:
+    signs = g.apply(pw.SUBTRACT, *(g.cast(g.apply(formula, x, 0), x.dtype) for formula in (pw.GREATER, pw.LESS)))
+    return g.apply(pw.Where(), g.apply(pw.EQUAL, x, x), signs, x)
+
+
+@lowers("BitShift")
+def shift(g: Lowering, x: Node, y: Node, *, direction: str) -> Node:
+    return g.apply({"LEFT": pw.SHIFT_LEFT, "RIGHT": pw.SHIFT_RIGHT}[direction], x, y)
+
+
+@lowers("Clip", widened=True)
+def clip(g: Lowering, x: Node, low: Node | None = None, high: Node | None = None) -> Node:
+    x = x if low is None else g.apply(pw.MAXIMUM, x, g.reshape(low, ()))
+    return x if high is None else g.apply(pw.MINIMUM, x, g.reshape(high, ()))
+
+
+@lowers("Gelu", widened=True)
+def gelu(g: Lowering, x: Node, *, approximate: str = "none") -> Node:
+    return g.apply({"none": pw.GELU, "tanh": pw.GELU_TANH}[approximate], x)
+
+
+@lowers("Softplus", widened=True)
+def softplus(g: Lowering, x: Node) -> Node:
+    """The schema's own body overflows past 88."""
+    tail = g.apply(pw.EXP, g.apply(pw.NEGATE, g.apply(pw.ABSOLUTE, x)))
+    return g.apply(pw.ADD, g.apply(pw.RELU, x), g.apply(pw.FUNCTIONS["log1p"], tail))
+
+
+@lowers("IsNaN", widened=True)
+def is_nan(g: Lowering, x: Node) -> Node:
+    return g.apply(pw.NOT_EQUAL, x, x)
+
+
+@lowers("IsInf", widened=True)
+def is_infinite(g: Lowering, x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> Node:
+    tests = [
+        g.apply(pw.EQUAL, x, end) for end in [-math.inf] * bool(detect_negative) + [math.inf] * bool(detect_positive)
+    ]
+    return _combine(pw.OR, g, g.full(x.shape, False, DType.BOOL), *tests)
+
+
+@lowers("Where")
+def where(g: Lowering, condition: Node, x: Node, y: Node) -> Node:
+    return g.apply(pw.Where(), condition, x, y)
+
+
+@lowers("Cast")
+def cast(g: Lowering, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
+    """The other two attributes apply to 8-bit floats alone."""
+    return g.cast(x, our_dtype(to))
+
+
+@lowers("CastLike")
+def cast_like(g: Lowering, x: Node, other: Node, *, saturate: int = 1, round_mode: str = "up") -> Node:
+    return g.cast(x, other.dtype)
+
+
+@lowers("BitCast")
+def reinterpret(g: Lowering, x: Node, *, to: int) -> Node:
+    dtype = our_dtype(to)
+    if dtype is DType.BOOL:
+        raise Unsupported("not every byte is a bool")
+    x = g.cast(x, DType.U8) if x.dtype is DType.BOOL else x
+    return x if x.dtype is dtype else g.add(pw.Bitcast(dtype), x)
+
+
+@lowers("Identity")
+def same(g: Lowering, x: Node) -> Node:
+    return x
+
+
+@lowers("Dropout")
+def dropout(g: Lowering, x: Node, ratio: Any = None, training: Node | None = None, *, seed: int = 0) -> list[Node]:
+    if training is not None and g.integers(training) != [0] and (ratio is None or g.floats(ratio) != [0]):
+        raise Unsupported("it draws random numbers")
+    return [x, g.full(x.shape, True, DType.BOOL)]

@@ -1,0 +1,77 @@
+"""ONNX's element types and stored tensors."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import TensorProto, numpy_helper
+
+from tensorglass.errors import FileError
+from tensorglass.frontends.shared.builder import Unsupported
+from tensorglass.ir.types import DType
+from tensorglass.system.files import recognise
+
+DTYPES: dict[int, DType] = {
+    TensorProto.BOOL: DType.BOOL,
+    TensorProto.UINT8: DType.U8,
+    TensorProto.INT8: DType.I8,
+    TensorProto.INT16: DType.I16,
+    TensorProto.INT32: DType.I32,
+    TensorProto.INT64: DType.I64,
+    TensorProto.FLOAT16: DType.F16,
+    TensorProto.BFLOAT16: DType.BF16,
+    TensorProto.FLOAT: DType.F32,
+    TensorProto.DOUBLE: DType.F64,
+}
+ELEMENT_TYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+
+
+def our_dtype(element_type: int) -> DType:
+    if element_type not in DTYPES:
+        known = element_type in TensorProto.DataType.values()
+        name = onnx.TensorProto.DataType.Name(element_type).lower() if known else f"type {element_type}"
+        raise Unsupported(f"there are no kernels for {name}")
+    return DTYPES[element_type]
+
+
+def read_tensor(tensor: TensorProto, folder: Path | None) -> NDArray[Any]:
+    dtype, shape = our_dtype(tensor.data_type).numpy, tuple(tensor.dims)
+    if min(shape, default=0) < 0:
+        raise FileError(f"The tensor '{tensor.name}' is damaged: its shape is {list(shape)}.")
+    if tensor.data_location == TensorProto.EXTERNAL:
+        return _read_external(tensor, folder, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+    try:
+        return np.asarray(numpy_helper.to_array(tensor)).view(dtype)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise FileError(f"The tensor '{tensor.name}' is damaged: {error}.") from None
+
+
+def _read_external(tensor: TensorProto, folder: Path | None, size: int) -> NDArray[np.uint8]:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location, offset = str(entries.get("location", "")), str(entries.get("offset", "0"))
+    subject = f"The tensor '{tensor.name}' is stored in '{location}'"
+    if folder is None:
+        raise FileError(f"{subject}, and a ModelProto has no folder. Give tg.compile the model's path.")
+    if not offset.isdecimal() or entries.get("length", str(size)) != str(size) or "\0" in location:
+        raise FileError(f"{subject}, but its place there is damaged: it takes {size:,} bytes, and {entries} is given.")
+    path = Path(os.path.realpath(folder / location))
+    if not path.is_relative_to(folder):
+        raise FileError(f"{subject}, which is outside the model's folder, or links out of it. Copy it in.")
+    if not path.is_file():
+        raise FileError(f"{subject}, and there is no such file in '{folder}'.")
+    try:
+        with path.open("rb") as file:
+            kind, length = recognise(file.read(32)) or "", os.fstat(file.fileno()).st_size
+            if "LFS" in kind or length < int(offset) + size:
+                shortfall = f"truncated: it has {length:,} bytes, and needs at least {int(offset) + size:,}"
+                raise FileError(f"{subject}, which is {kind if 'LFS' in kind else shortfall}.")
+            file.seek(int(offset))
+            return np.fromfile(file, np.uint8, size)
+    except FileError:
+        raise
+    except OSError as error:
+        raise FileError(f"{subject}, which can't be read: {error.strerror}.") from None

@@ -1,0 +1,1 @@
+"""What the frontends share: ways to spell common operators in ours, over symbolic sizes."""

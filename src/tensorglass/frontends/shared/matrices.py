@@ -1,0 +1,18 @@
+"""Matrix products."""
+
+from tensorglass.frontends.shared.builder import SizedBuilder
+from tensorglass.ir import pointwise as pw
+from tensorglass.ir.graph import Node
+from tensorglass.ir.operators import MatMul
+from tensorglass.ir.types import DType
+
+
+def multiply_matrices(g: SizedBuilder, a: Node, b: Node, *added: Node) -> Node:
+    """As `MatMul`, for any type that has arithmetic."""
+    a = g.conform(a, b.shape[-2:-1])
+    if a.dtype is DType.F32 and a.shape[-1] != 0:
+        return g.add(MatMul(), a, b, *added)
+    rows = g.reshape(a, (*a.shape, 1))
+    terms = g.apply(pw.MULTIPLY, rows, b if b.rank == 2 else g.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:])))
+    result = g.reshape(g.reduce("sum", terms, [terms.rank - 2]), (*a.shape[:-1], b.shape[-1]))
+    return g.apply(pw.ADD, result, *added) if added else result

@@ -1,0 +1,5 @@
+"""Tensorglass behind ONNX's standard interface."""
+
+from tensorglass.onnx import backend
+
+__all__ = ["backend"]

@@ -1,0 +1,77 @@
+"""ONNX's backend interface: `prepare(model).run(inputs)`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend.base import Backend, BackendRep
+
+import tensorglass as tg
+from tensorglass.frontends.onnx.functions import NEWEST_OPSET, refuse_missing
+from tensorglass.frontends.onnx.model import read_model
+from tensorglass.program.portable import named_tuple
+
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+
+class Prepared(BackendRep):
+    def __init__(self, engine: tg.Engine, outputs: tuple[str, ...]) -> None:
+        self.engine, self._outputs, self._single = engine, named_tuple("Outputs", outputs), len(outputs) == 1
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """`inputs` are a list, a dict by name, or one array."""
+        listed = inputs if isinstance(inputs, list | tuple) else [inputs]
+        results = self.engine(**inputs) if isinstance(inputs, Mapping) else self.engine(*listed)
+        outputs: tuple[Any, ...] = self._outputs(results) if self._single else results
+        return outputs
+
+
+class TensorglassBackend(Backend):
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device.partition(":")[0] == "CPU"
+
+    @classmethod
+    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+        """Whether every operator is known. `prepare` may still refuse a type or an attribute."""
+        try:
+            refuse_missing(read_model(model))
+        except tg.UnsupportedOperator:
+            return False
+        return cls.supports_device(device)
+
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
+        """`kwargs` are `tg.compile`'s options. ONNX's test runner adds its tolerances, which are not."""
+        if not cls.supports_device(device):
+            raise tg.OptionError(f"The device should be 'CPU', not {device!r}.")
+        options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
+        return Prepared(tg.compile(model, **options), tuple(x.name for x in model.graph.output))
+
+    @classmethod
+    def run_node(
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "CPU",
+        outputs_info: Sequence[Any] | None = None,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
+        helper, given = onnx.helper, [name for name in node.input if name]
+        named = inputs if isinstance(inputs, Mapping) else dict(zip(given, inputs, strict=True))
+        arrays = {name: np.asarray(x) for name, x in named.items()}
+        declared = [
+            helper.make_tensor_value_info(k, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for k, x in arrays.items()
+        ]
+        outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+        opset = kwargs.pop("opset_version", min(NEWEST_OPSET, onnx.defs.onnx_opset_version()))
+        graph = helper.make_graph([node], node.op_type, declared, outputs)
+        return cls.prepare(
+            helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)]), device, **kwargs
+        ).run(arrays)
+
+
+is_compatible, supports_device = TensorglassBackend.is_compatible, TensorglassBackend.supports_device
+prepare, run_model, run_node = TensorglassBackend.prepare, TensorglassBackend.run_model, TensorglassBackend.run_node

@@ -1,0 +1,111 @@
+"""The engine file's outer layer: a header, and sections with checksums. docs/deployment.md gives the format."""
+
+import json
+import mmap
+import os
+import stat
+import struct
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from tensorglass.errors import FileError
+from tensorglass.system.files import Path, recognise, replacing
+
+MAGIC = b"\x89TGLASS\n"
+FORMAT_VERSION = 1
+# The magic, the version, the header's length and its checksum. No later format may move these.
+_PREAMBLE = struct.Struct("<8sIII")
+MAX_HEADER_BYTES = 1 << 20
+# The file is mapped from its start, so this aligns each section in memory for any vector.
+SECTION_ALIGNMENT = 64
+
+
+def write_container(path: Path, facts: Mapping[str, Any], sections: Mapping[str, bytes | memoryview]) -> None:
+    table, end = {}, 0
+    for name, data in sections.items():
+        end += -end % SECTION_ALIGNMENT
+        table[name] = {"offset": end, "bytes": len(data), "crc32": zlib.crc32(data)}
+        end += len(data)
+    header = json.dumps({**facts, "sections": table}).encode()
+    header += b" " * (-(_PREAMBLE.size + len(header)) % SECTION_ALIGNMENT)
+    try:
+        with replacing(path) as file:
+            file.write(_PREAMBLE.pack(MAGIC, FORMAT_VERSION, len(header), zlib.crc32(header)) + header)
+            for data in sections.values():
+                file.write(bytes(-file.tell() % SECTION_ALIGNMENT))
+                file.write(data)
+    except OSError as error:
+        raise FileError(f"Can't write '{os.fspath(path)}': {error.strerror}.") from None
+
+
+class Container:
+    """A mapped file. Nothing is read from a section until it is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.name = os.fspath(path)
+        self._memory = self._map()
+        self.size = len(self._memory)
+        if self.size < _PREAMBLE.size:
+            raise self._truncated(_PREAMBLE.size)
+        _, self.version, length, checksum = _PREAMBLE.unpack_from(self._memory)
+        if self.version > FORMAT_VERSION:
+            raise FileError(
+                f"'{self.name}' has format version {self.version}, which is newer than this release's "
+                f"{FORMAT_VERSION}, unless its header is damaged. Upgrade Tensorglass."
+            )
+        if self.version < 1 or length > MAX_HEADER_BYTES:
+            raise self.damaged("header", "its version or its length is impossible")
+        start = _PREAMBLE.size + length
+        if self.size < start:
+            raise self._truncated(start)
+        if zlib.crc32(header := self._memory[_PREAMBLE.size : start]) != checksum:
+            raise self.damaged("header", "the checksum differs")
+        try:
+            self.facts: dict[str, Any] = json.loads(bytes(header))
+            self.sections = {
+                name: (start + _whole(x["offset"]), _whole(x["bytes"]), x["crc32"])
+                for name, x in self.facts.pop("sections").items()
+            }
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+            raise self.damaged("header", repr(error)) from None
+        if self.size < (end := max((offset + size for offset, size, _ in self.sections.values()), default=0)):
+            raise self._truncated(end)
+
+    def _map(self) -> memoryview:
+        try:
+            if not stat.S_ISREG(os.stat(self.name).st_mode):
+                raise FileError(f"'{self.name}' should be an engine file, but is not a regular file.")
+            with open(self.name, "rb") as file:
+                start = file.read(32)
+                if not start or not MAGIC.startswith(start[: len(MAGIC)]):
+                    kind = recognise(start) or "of another kind, or its first bytes are damaged"
+                    advice = " Give it to tg.compile." * (kind == "an ONNX model")
+                    raise FileError(f"'{self.name}' is not a Tensorglass engine: it is {kind}.{advice}")
+                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        except (OSError, ValueError) as error:
+            if isinstance(error, FileError):
+                raise
+            raise FileError(f"Can't read '{self.name}': {getattr(error, 'strerror', error)}.") from None
+
+    def section(self, name: str, verify: bool = True) -> memoryview:
+        if name not in self.sections or self.sections[name][0] % SECTION_ALIGNMENT:
+            raise self.damaged("header", f"it gives no place for the {name}")
+        offset, size, checksum = self.sections[name]
+        data = self._memory[offset : offset + size]
+        if verify and zlib.crc32(data) != checksum:
+            raise self.damaged(name, "the checksum differs")
+        return data
+
+    def damaged(self, part: str, detail: object) -> FileError:
+        advice = "Copy or save it again" + ", or load it with trust_code=False" * (part == "code")
+        return FileError(f"'{self.name}' is damaged in its {part}: {str(detail).rstrip('.')[:300]}. {advice}.")
+
+    def _truncated(self, needed: int) -> FileError:
+        return FileError(f"'{self.name}' is truncated: it has {self.size:,} bytes, and needs at least {needed:,}.")
+
+
+def _whole(number: Any) -> int:
+    if type(number) is not int or number < 0:
+        raise ValueError(f"{number!r} is no size")
+    return number

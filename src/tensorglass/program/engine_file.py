@@ -1,0 +1,128 @@
+"""What an engine file holds. Only the code depends on the machine and on the release."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tensorglass.errors import FileError
+from tensorglass.ir.graph import Graph
+from tensorglass.ir.operators import View
+from tensorglass.ir.types import TensorType
+from tensorglass.program import schema
+from tensorglass.program.container import Container, write_container
+from tensorglass.program.encoding import Readers, decode, encode
+from tensorglass.program.nests import Nest, Parameters
+from tensorglass.program.portable import from_portable, to_portable
+from tensorglass.program.program import Program, Storage
+from tensorglass.program.signature import Signature
+from tensorglass.system.files import Path
+
+MAX_NODES = 500_000
+MAX_TEXT_BYTES = 1 << 29
+
+# For each of the model's tensors: the offset and the type of a buffer in a block, and the tensor as a view of it.
+Homes = dict[str, tuple[int, TensorType, View | None]]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """The header. `target`, `system`, `architecture` and `calling_convention` say where the code can run."""
+
+    model: str
+    release: str
+    target: str
+    system: str
+    architecture: str
+    calling_convention: int
+    nodes: int
+
+
+@dataclass(frozen=True)
+class Interface:
+    parameters: Parameters
+    result: Nest
+    signature: Signature
+
+
+def weight_homes(program: Program) -> Homes:
+    homes = ((name, program.buffers[at.buffer], at.view) for name, at in program.weights.items())
+    return {name: (buffer.offset, buffer.type, view) for name, buffer, view in homes}
+
+
+def state_homes(program: Program) -> Homes:
+    return {x.name: (x.offset, x.type, None) for x in program.buffers if x.storage is Storage.STATE}
+
+
+def write_engine(
+    path: Path, facts: Facts, interface: Interface, graph: Graph, program: Program, weights: memoryview, state: bytes
+) -> None:
+    if len(graph.nodes) > MAX_NODES:
+        raise FileError(f"The graph has {len(graph.nodes):,} nodes, and an engine file holds at most {MAX_NODES:,}.")
+    nests = {name: to_portable(nest) for name, nest in interface.parameters.nests.items()}
+    parameters = dataclasses.replace(interface.parameters, nests=nests)
+    sections: dict[str, bytes | memoryview] = {
+        "interface": encode((parameters, to_portable(interface.result), interface.signature)),
+        "graph": encode((graph, weight_homes(program), state_homes(program))),
+        "code": encode(program),
+        "state": state,
+        "weights": weights,
+    }
+    write_container(path, dataclasses.asdict(facts), sections)
+
+
+class EngineFile:
+    """Opening checks the header and the interface. The other parts are decoded when they are asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.container = Container(path)
+        with self.reading("header"):
+            self.facts = Facts(**{f.name: f.type(self.container.facts[f.name]) for f in dataclasses.fields(Facts)})  # type: ignore[operator]
+        if self.facts.nodes > MAX_NODES:
+            raise FileError(f"'{self.container.name}' has {self.facts.nodes:,} nodes, past the limit of {MAX_NODES:,}.")
+        with self.reading("interface"):
+            parameters, result, signature = self._decode("interface", schema.INTERFACE)
+            nests = {name: from_portable(nest) for name, nest in parameters.nests.items()}
+            self.interface = Interface(dataclasses.replace(parameters, nests=nests), from_portable(result), signature)
+            counts = len(self.interface.parameters.paths()), len(result.paths("out"))
+            if counts != (len(signature.arguments), len(signature.output_orders)):
+                raise ValueError("its parts disagree")
+        self._text("graph")
+
+    def program(self) -> Program:
+        with self.reading("code"):
+            if not isinstance(program := self._decode("code", schema.PROGRAM), Program):
+                raise ValueError("it holds no program")
+            return program
+
+    def graph(self) -> tuple[Graph, Homes, Homes]:
+        """The graph as it was traced, and where the model's weights and its state lie in their sections."""
+        with self.reading("graph"):
+            graph, weights, state = self._decode("graph", schema.graph_readers())
+            if len(graph.nodes) != self.facts.nodes:
+                raise ValueError("the header gives another number of nodes")
+            return graph, weights, state
+
+    def verify(self) -> None:
+        """Check every section, which reads the whole file."""
+        for name in self.container.sections:
+            self.container.section(name)
+
+    @contextlib.contextmanager
+    def reading(self, part: str, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+        """Blames the file for what goes wrong. Its checksums may be right and its contents still be nonsense."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, (FileError, *passing)):
+                raise
+            raise self.container.damaged(part, error) from None
+
+    def _text(self, name: str) -> memoryview:
+        if len(self.container.section(name, verify=False)) > MAX_TEXT_BYTES:
+            raise FileError(f"The {name} of '{self.container.name}' is past the limit of {MAX_TEXT_BYTES:,} bytes.")
+        return self.container.section(name)
+
+    def _decode(self, name: str, known: Readers) -> Any:
+        return decode(bytes(self._text(name)), known)

@@ -1,0 +1,78 @@
+"""Stand-ins for the classes around a model's tensors, since a file can't hold a class and loading imports none."""
+
+import collections
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tensorglass.program.nests import Described, Form, Nest
+
+
+@dataclass(frozen=True)
+class Container:
+    name: str
+    fields: tuple[str, ...] | None = None  # Those of a named tuple.
+
+
+class Record(dict[Any, Any]):
+    """A dict that also gives its items as attributes and by position, as Hugging Face's outputs do."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"This {type(self).__name__} has no '{name}'. It has {', '.join(map(str, self))}.")
+        return self[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice) or (isinstance(key, int) and key not in self):
+            return tuple(self.values())[key]
+        return super().__getitem__(key)
+
+
+class Attributes:
+    """A plain object, such as a Hugging Face cache without its methods."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+
+def named_tuple(name: str, names: tuple[str, ...]) -> type:
+    """It also gives its items as `result["name"]`, which serves the names that can't be attributes."""
+
+    def item(self: Any, key: Any) -> Any:
+        if isinstance(key, str) and key not in names:
+            raise KeyError(f"There is no '{key}' among {', '.join(names)}.")
+        return tuple.__getitem__(self, names.index(key) if isinstance(key, str) else key)
+
+    return type(name, (collections.namedtuple(name, names, rename=True),), {"__getitem__": item, "_names": names})
+
+
+def to_portable(nest: Nest) -> Nest:
+    if nest.form in (Form.TENSOR, Form.CONSTANT):
+        return Nest(nest.form, _plain(nest.kind))
+    container = Container(nest.kind.__name__, getattr(nest.kind, "_names", getattr(nest.kind, "_fields", None)))
+    return Nest(nest.form, container, {_plain(key): to_portable(child) for key, child in nest.children.items()})
+
+
+def _plain(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_plain, value))
+    return value if value is None or type(value) in (bool, int, float, str, bytes) else Described(repr(value))
+
+
+def from_portable(nest: Nest) -> Nest:
+    if nest.form in (Form.TENSOR, Form.CONSTANT):
+        return nest
+    children = {key: from_portable(child) for key, child in nest.children.items()}
+    return Nest(nest.form, _stand_in(nest.form, nest.kind), children)
+
+
+@functools.lru_cache(maxsize=256)
+def _stand_in(form: Form, container: Container) -> Callable[..., Any]:
+    if form is Form.SEQUENCE and container.fields is not None:
+        return named_tuple(container.name, container.fields)
+    if form is Form.SEQUENCE:
+        return list if container.name == "list" else tuple
+    if form is Form.MAPPING:
+        return dict if container.name == "dict" else type(container.name, (Record,), {})
+    return type(container.name, (Attributes,), {})
