@@ -22,3 +22,13 @@ def test_error_bound(name):
     ulp = torch.from_numpy(np.spacing(truth.float().abs()[finite].numpy()))
     assert ((got - truth).abs()[finite] / ulp).max() <= BOUNDS_IN_ULP[name]
     assert torch.equal(got[finite].signbit(), truth[finite].signbit())
+
+
+@pytest.mark.usefixtures("each_isa")
+def test_gelu_is_accurate_in_its_tail():
+    x = torch.cat([torch.linspace(-8, 8, 400_001), torch.tensor([-1e30, 1e30, np.nan])])
+    got = tg.compile(torch.nn.functional.gelu, (x,), strict=True)(x).double()
+    truth = x * torch.special.erfc(-x.double() / 2**0.5) / 2
+    assert got[-1].isnan() and got[-3] == 0
+    assert ((got - truth).abs() <= 2e-7 * x.abs())[:-1].all()
+    assert ((got - truth).abs() <= 1e-4 * truth.abs())[x >= -6].all()

@@ -8,18 +8,19 @@ import math
 import numpy as np
 
 
-def fit(x, y, degree, denominator_degree=0):
-    """Return P and Q, with Q(0) = 1, such that P(x) / Q(x) is close to y."""
+def fit(x, y, degree, denominator_degree=0, scale=None):
+    """Return P and Q, with Q(0) = 1, such that P(x) / Q(x) is close to y. Errors are relative to `scale`, or y."""
+    scale = y if scale is None else scale
     weights, denominator = np.ones_like(x), np.ones_like(x)
     top, bottom = np.vander(x, degree + 1, True), np.vander(x, denominator_degree + 1, True)[:, 1:]
     for _ in range(300):
-        rows = np.sqrt(weights) / np.abs(y * denominator)
+        rows = np.sqrt(weights) / np.abs(scale * denominator)
         system = np.hstack([top, -y[:, None] * bottom]) * rows[:, None]
         norms = np.linalg.norm(system, axis=0)
         solution = np.linalg.lstsq(system / norms, y * rows, rcond=None)[0] / norms
         p, q = solution[: degree + 1], solution[degree + 1 :]
         denominator = 1 + bottom @ q
-        error = np.abs(top @ p / denominator / y - 1)
+        error = np.abs((top @ p / denominator - y) / scale)
         weights = weights * error / (weights * error).sum() + 1e-30
     return p, [1.0, *q], error.max()
 
@@ -43,3 +44,9 @@ if __name__ == "__main__":
     show("(2 atanh(s) - 2 s) / s^3, in s^2", *fit(s**2, 2 * (np.arctanh(s) - s) / s**3, 2))
     x = points(1e-4, 3.92)
     show("erf(x) / x, in x^2", *fit(x**2, np.vectorize(math.erf)(x) / x, 5, 5))
+    r = points(-0.5, 0.5)
+    show("(2^r - 1) / r", *fit(r, np.expm1(r * math.log(2)) / r, 5))
+    x = points(0, 6)
+    tail = np.vectorize(math.erfc)(x / math.sqrt(2)) / 2
+    # The tail is held to an absolute error where it is large, and to a relative one where it is small.
+    show("log2 of the normal tail", *fit(x, np.log2(tail), 8, scale=1 / np.maximum(tail, 2e-3)))

@@ -173,3 +173,7 @@ class Engine:
         else:
             self._result.take(out, "out", found)
         return dict(zip(names, found, strict=True))
+
+
+def interface_of(engine: Engine) -> tuple[Parameters, Nest]:
+    return engine._parameters, engine._result

@@ -1,4 +1,4 @@
-"""`tensorglass bench`: one model under Tensorglass, eager PyTorch and each installed peer, timed in turns."""
+"""Time one model under Tensorglass, eager PyTorch and each installed peer, in turns."""
 
 import argparse
 import json
@@ -16,6 +16,7 @@ from rich.text import Text
 
 from tensorglass.cli.contenders import PEERS, missing_for, serve
 from tensorglass.cli.models import ModelSpec
+from tensorglass.cli.terminal import positive
 from tensorglass.errors import TensorglassError
 from tensorglass.system.cores import available_cores
 
@@ -27,28 +28,20 @@ EXIT_SECONDS = 5
 Results = dict[str, dict[str, Any]]
 
 
-def add_command(parser: argparse.ArgumentParser) -> None:
-    parser.description = __doc__
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
         help="a Hugging Face name or folder, or a file.py:function that returns (model, inputs)",
     )
-    parser.add_argument("--batch", type=_positive, default=1, help="for a Hugging Face model (default: 1)")
-    parser.add_argument("--length", type=_positive, default=128, help="tokens, for a text model (default: 128)")
-    parser.add_argument("--threads", type=_positive, help="for every contender (default: the cores available)")
-    parser.add_argument("--rounds", type=_positive, default=5, help="turns that each contender takes (default: 5)")
+    parser.add_argument("--batch", type=positive, default=1, help="for a Hugging Face model (default: 1)")
+    parser.add_argument("--length", type=positive, default=128, help="tokens, for a text model (default: 128)")
+    parser.add_argument("--threads", type=positive, help="for every contender (default: the cores available)")
+    parser.add_argument("--rounds", type=positive, default=5, help="turns that each contender takes (default: 5)")
     parser.add_argument(
         "--peers", type=_peers, default=PEERS, help=f"some of {','.join(PEERS)}, or none (default: all)"
     )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    parser.set_defaults(run=run)
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a positive whole number")
-    return int(text)
 
 
 def _peers(text: str) -> tuple[str, ...]:

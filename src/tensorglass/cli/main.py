@@ -1,25 +1,65 @@
 """The `tensorglass` command."""
 
 import argparse
+import importlib
+import os
 import sys
+import warnings
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
-from tensorglass import __version__
-from tensorglass.cli import bench
+from tensorglass.cli.terminal import printable
 from tensorglass.errors import TensorglassError
+from tensorglass.version import RELEASE
+
+# Each is the module of its name, with `add_arguments` and `run`. Only the one that is asked for is imported.
+COMMANDS = {
+    "compile": "compile a model into an engine file",
+    "run": "run an engine or an ONNX model on arrays from files",
+    "inspect": "describe and check an engine file",
+    "bench": "time a model against PyTorch and the installed peers",
+    "cache": "list or clear the compile cache",
+    "doctor": "check this machine and this installation",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, printable(f"{self.prog}: {message}. See {self.prog} --help.\n"))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="tensorglass", description="A glass-box inference compiler and runtime.")
-    parser.add_argument("--version", action="version", version=f"tensorglass {__version__}")
-    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    bench.add_command(commands.add_parser("bench", help="time a model against PyTorch and the installed peers"))
-    arguments = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = _Parser(prog="tensorglass", description="A glass-box inference compiler and runtime.")
+    parser.add_argument("--version", action="version", version=f"tensorglass {RELEASE}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND", dest="command")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    name = parser.parse_args(words[:1]).command
+    command = importlib.import_module(f"tensorglass.cli.{name}")
+    own = _Parser(prog=f"tensorglass {name}", description=command.__doc__)
+    command.add_arguments(own)
+    arguments = own.parse_intermixed_args(words[1:])
     try:
-        status: int = arguments.run(arguments)
-    except TensorglassError as error:
-        print(f"tensorglass: {error}", file=sys.stderr)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status: int = command.run(arguments)
+        sys.stdout.flush()
+    except (TensorglassError, MemoryError) as error:
+        print(f"tensorglass: {_one_line(error) or 'There is not enough memory.'}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130
     return status
+
+
+def _one_line(message: object) -> str:
+    lines = [line.strip() for line in str(message).splitlines() if line.strip()]
+    return printable(" ".join([*(line + ";" * (line[-1] not in ".:") for line in lines[:-1]), *lines[-1:]]))
+
+
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    print(f"tensorglass: warning: {_one_line(message)}", file=sys.stderr)

@@ -1,75 +1,132 @@
 """Finds the model that a command names, and inputs for it."""
 
 import importlib.util
-import inspect
+import logging
+import os
 import sys
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorglass.errors import TensorglassError
+from tensorglass.system.files import recognise
 
 
 class ModelError(TensorglassError):
     """The model that a command names can't be loaded."""
 
 
+class Example(NamedTuple):
+    """The first arguments of `tg.compile`."""
+
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    dynamic_shapes: Any = None
+
+
 @dataclass(frozen=True)
 class ModelSpec:
-    """A Hugging Face name or folder, or `file.py:function`. The sizes apply to Hugging Face models."""
+    """A Hugging Face name or folder, or `file.py:function`. The sizes are for the former, and None means any."""
 
     name: str
-    batch: int
-    length: int
+    batch: int | None
+    length: int | None
 
-    def load(self) -> tuple[Any, tuple[Any, ...]]:
-        """An `nn.Module` in eval mode, and its positional inputs. The same on every call."""
-        torch = _require("torch")
-        torch.manual_seed(0)
-        file, colon, function = self.name.rpartition(":")
+    @property
+    def is_function(self) -> bool:
+        return self.name.rpartition(":")[0].endswith(".py")
+
+    def example(self) -> Example:
+        """The same on every call."""
         if self.name.endswith(".py"):
             raise ModelError(f"Name the function that builds the model, as in '{self.name}:build'.")
-        model, inputs = _from_file(Path(file), function) if colon and file.endswith(".py") else self._from_hub()
-        return model.eval(), inputs
+        if not self.is_function and (os.path.isfile(self.name) or self.name.endswith((".pt", ".pth", ".tg"))):
+            raise ModelError(f"'{self.name}' is no Hugging Face name or folder, file.py:function, .pt2 or .onnx.")
+        _require("torch").manual_seed(0)
+        file, _, function = self.name.rpartition(":")
+        return _from_file(Path(file), function) if self.is_function else self._from_hub()
 
-    def _from_hub(self) -> tuple[Any, tuple[Any, ...]]:
-        torch, transformers = _require("torch"), _require("transformers")
+    def load(self) -> tuple[Any, tuple[Any, ...]]:
+        """An `nn.Module` in eval mode, and its positional inputs."""
+        model, args, kwargs, _ = self.example()
         from tensorglass.cli.wrappers import ByPosition
 
+        if kwargs or not hasattr(model, "eval"):
+            model = ByPosition(model, tuple(kwargs)).eval()
+        return model, (*args, *kwargs.values())
+
+    def _from_hub(self) -> Example:
+        torch, transformers = _require("torch"), _require("transformers")
         transformers.logging.disable_progress_bar()
         transformers.logging.set_verbosity_error()
         try:
             config = transformers.AutoConfig.from_pretrained(self.name)
-            generates = any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.architectures or ())
-            head = transformers.AutoModelForCausalLM if generates else transformers.AutoModel
-            model = head.from_pretrained(self.name, dtype=torch.float32)
+            model = _head(transformers, config).from_pretrained(self.name, dtype=torch.float32)
         except Exception as error:  # The hub's client raises many kinds, for a wrong name as for a lost connection.
             raise ModelError(f"Can't load '{self.name}' as a Hugging Face model: {first_line(error)}") from None
         model = model.get_encoder() if config.is_encoder_decoder else model
-        inputs = self._inputs(model.main_input_name, config)
-        fixed = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
-        return ByPosition(model, tuple(inputs), fixed), tuple(inputs.values())
+        model.config.use_cache = False
+        inputs = self._inputs(model, config)
+        free = [0] * (self.batch is None) + [1] * (self.length is None and "input_ids" in inputs)
+        dynamic = {name: dict.fromkeys(free, torch.export.Dim.AUTO) for name in inputs} if free else None
+        return Example(model.eval(), (), inputs, dynamic)
 
-    def _inputs(self, main: str, config: Any) -> dict[str, Any]:
-        torch = _require("torch")
+    def _inputs(self, model: Any, config: Any) -> dict[str, Any]:
+        torch, main, batch = _require("torch"), model.main_input_name, self.batch or 2
         if main == "input_ids" and hasattr(config, "vocab_size"):
-            if self.length > (limit := getattr(config, "max_position_embeddings", self.length)):
+            limit = getattr(config, "max_position_embeddings", self.length or 128)
+            if (length := self.length or min(128, max(limit // 2, 2))) > limit:
                 raise ModelError(f"--length is {self.length}, but '{self.name}' takes at most {limit} tokens.")
-            tokens = torch.randint(config.vocab_size, (self.batch, self.length))
-            return {main: tokens, "attention_mask": torch.ones_like(tokens)}
+            tokens = torch.randint(config.vocab_size, (batch, length))
+            inputs = {main: tokens, "attention_mask": torch.ones_like(tokens)}
+            # Only a head that scores pairs of texts needs to be told which is which.
+            if getattr(config, "type_vocab_size", 0) > 1 and type(model).__name__.endswith(_PAIR_HEADS):
+                inputs["token_type_ids"] = torch.zeros_like(tokens)
+            return inputs
         if main == "pixel_values" and isinstance(side := getattr(config, "image_size", 224), int):
-            return {main: torch.randn(self.batch, getattr(config, "num_channels", 3), side, side)}
+            return {main: torch.randn(batch, getattr(config, "num_channels", 3), side, side)}
         if main == "input_features" and hasattr(config, "num_mel_bins"):
-            return {main: torch.randn(self.batch, config.num_mel_bins, 2 * config.max_source_positions)}
+            return {main: torch.randn(batch, config.num_mel_bins, 2 * config.max_source_positions)}
         raise ModelError(
             f"Can't make up '{main}' for '{self.name}'. Build the model and its inputs in a file.py:function."
         )
 
 
-def _from_file(file: Path, name: str) -> tuple[Any, tuple[Any, ...]]:
-    torch = _require("torch")
-    from tensorglass.cli.wrappers import ByPosition
+_PAIR_HEADS = ("ForSequenceClassification", "ForQuestionAnswering")
+_HEADS = ("ForCausalLM", "ForTokenClassification", "ForImageClassification", *_PAIR_HEADS)
 
+
+def _head(transformers: Any, config: Any) -> Any:
+    """A checkpoint keeps the head that it was trained for, unless that only served its pretraining."""
+    saved = [name.replace("LMHeadModel", "ForCausalLM") for name in config.architectures or ()]
+    head = next((head for head in _HEADS for name in saved if name.endswith(head)), "")
+    return getattr(transformers, "AutoModel" + head * (not config.is_encoder_decoder))
+
+
+def load_exported(path: str) -> Any:
+    try:
+        with open(path, "rb") as file:
+            if "zip" not in (kind := recognise(file.read(32)) or "of another kind"):
+                raise ModelError(f"'{path}' is not an exported program: it is {kind}.")
+    except OSError as error:
+        raise ModelError(f"Can't read '{path}': {error.strerror}.") from None
+    if not zipfile.is_zipfile(path):
+        raise ModelError(f"'{path}' is truncated or damaged.")
+    torch, logger = _require("torch"), logging.getLogger("torch.export")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)  # It logs a traceback of its own.
+    try:
+        return torch.export.load(path)
+    except Exception as error:
+        raise ModelError(f"PyTorch can't load '{path}' as an exported program: {first_line(error)}") from None
+    finally:
+        logger.setLevel(level)
+
+
+def _from_file(file: Path, name: str) -> Example:
+    torch = _require("torch")
     spec = importlib.util.spec_from_file_location(file.stem, file)
     if not file.is_file() or spec is None or spec.loader is None:
         raise ModelError(f"There is no file '{file}'.")
@@ -85,11 +142,13 @@ def _from_file(file: Path, name: str) -> tuple[Any, tuple[Any, ...]]:
     if not callable(build):
         raise ModelError(f"'{file}' has no function '{name}'.")
     match built:
-        case (model, dict() as inputs) if callable(model):
-            return ByPosition(model, tuple(inputs), {}), tuple(inputs.values())
-        case (model, torch.Tensor() | tuple() | list() as inputs) if callable(model):
-            positional = (inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs)
-            return model if isinstance(model, torch.nn.Module) else ByPosition(model, (), {}), positional
+        case (model, torch.Tensor() | tuple() | list() | dict() as inputs, *dynamic) if (
+            callable(model) and not dynamic[1:]
+        ):
+            model = model.eval() if isinstance(model, torch.nn.Module) else model
+            if isinstance(inputs, dict):
+                return Example(model, (), inputs, *dynamic)
+            return Example(model, (inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs), {}, *dynamic)
     raise ModelError(f"{file}:{name} should return (model, inputs), where inputs is a tensor, a tuple or a dict.")
 
 

@@ -14,10 +14,10 @@ def tensors_of(result: Any) -> tuple[Tensor, ...]:
 class ByPosition(nn.Module):
     """Passes its inputs on under `names`, if there are any, and returns a tuple of tensors."""
 
-    def __init__(self, model: Callable[..., Any], names: tuple[str, ...], fixed: dict[str, Any]) -> None:
+    def __init__(self, model: Callable[..., Any], names: tuple[str, ...]) -> None:
         super().__init__()
-        self.model, self.names, self.fixed = model, names, fixed
+        self.model, self.names = model, names
 
     def forward(self, *inputs: Any) -> tuple[Tensor, ...]:
         named = dict(zip(self.names, inputs, strict=False))
-        return tensors_of(self.model(*inputs[len(named) :], **named, **self.fixed))
+        return tensors_of(self.model(*inputs[len(named) :], **named))

@@ -50,8 +50,6 @@ class Report:
         return not self.fallbacks
 
     def __repr__(self) -> str:
-        uses = Counter(kernel.name for kernel in self.kernels)
-        examples = {kernel.name: kernel for kernel in reversed(self.kernels)}
         lines = [
             f"Engine for {self.target} on {_count(self.threads, 'thread')}",
             f"  weights  {format_bytes(self.weight_bytes)}",
@@ -59,12 +57,19 @@ class Report:
             f"(at most {format_bytes(self.lower_bound_bytes)} is live at once)"
             + ", incomplete: fallbacks allocate their own"
             * (not self.arena_is_complete),
-            f"{_count(len(self.kernels), 'native step')} from {_count(len(uses), 'kernel')}",
-            *(f"  {n:4} x {name:26} {_operators(examples[name].operators)}" for name, n in uses.items()),
+            *format_kernels(self.kernels),
             _count(len(self.fallbacks), "fallback"),
             *(f"  {fallback}" for fallback in self.fallbacks),
         ]
         return "\n".join(lines)
+
+
+def format_kernels(kernels: list[Kernel]) -> list[str]:
+    uses, examples = Counter(kernel.name for kernel in kernels), {kernel.name: kernel for kernel in reversed(kernels)}
+    return [
+        f"{_count(len(kernels), 'native step')} from {_count(len(uses), 'kernel')}",
+        *(f"  {n:4} x {name:26} {_operators(examples[name].operators)}" for name, n in uses.items()),
+    ]
 
 
 def report_on(layout: Layout, target: str, weight_bytes: int) -> Report:

@@ -25,6 +25,8 @@ class Math(Protocol):
     def quotient(self, x: Number, y: Number) -> Number:
         """Integer division towards zero. A zero divisor is reported as the call's error."""
 
+    def normal_cdf(self, x: Number) -> Number: ...
+
     def function(self, name: str, *operands: Number) -> Number:
         """A function of floats, by its name in C's math library."""
 
@@ -196,7 +198,7 @@ def _integer_power(m: Math, x: Number, y: Number) -> Number:
 
 
 def _gelu(m: Math, x: Number) -> Number:
-    return x * 0.5 * (1 + m.function("erf", x * math.sqrt(0.5)))
+    return x * m.normal_cdf(x)
 
 
 def _gelu_tanh(m: Math, x: Number) -> Number:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -131,7 +131,7 @@ def _parse(path: str) -> onnx.ModelProto:
         problem = "larger than protobuf's 2 GiB" if kind in (None, "an ONNX model") else kind
         raise FileError(f"'{path}' is not an ONNX model: it is {problem}.{advice}")
     try:
-        return onnx.ModelProto.FromString(data)
+        return onnx.load_model_from_string(data)
     except DecodeError:
         problem = "is truncated, damaged or nested too deeply" if kind else "is not an ONNX model, or is damaged"
         raise FileError(f"'{path}' {problem}: it can't be parsed.") from None
@@ -210,7 +210,7 @@ class Converter:
             return self._constant(attribute.t, "" if np.prod(attribute.t.dims) <= MAX_INLINE_ELEMENTS else output)
         if attribute.type == AttributeProto.GRAPH:
             return self.graph(attribute.g)
-        plain = {
+        plain: dict[int, Callable[[], Any]] = {
             AttributeProto.FLOAT: lambda: attribute.f,
             AttributeProto.INT: lambda: attribute.i,
             AttributeProto.STRING: lambda: _text(attribute.s),

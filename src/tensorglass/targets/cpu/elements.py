@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,6 +59,11 @@ class CpuMath:
             return x // b.where(zero, 1, y)
         negates = b.equal(y, -1)  # Dividing the lowest integer by -1 would trap.
         return b.where(negates, -x, b.binary("quotient", x, b.where(zero | negates, 1, y)))
+
+    def normal_cdf(self, x: Value) -> Value:
+        if x.dtype is DType.F32:
+            return vector_math.normal_cdf(self.b, x)
+        return self.function("erfc", x * -math.sqrt(0.5)) * 0.5
 
     def function(self, name: str, *operands: Value) -> Value:
         if name in _OWN and operands[0].dtype is DType.F32:

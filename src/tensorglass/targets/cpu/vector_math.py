@@ -86,6 +86,35 @@ def erf(b: Builder, x: Value) -> Value:
     return b.intrinsic("copysign", b.where(size >= 3.92, 1, b.minimum(1, size * top / bottom)), x)
 
 
+def normal_cdf(b: Builder, x: Value) -> Value:
+    """Within 2e-7, and within 1e-4 of its value down to -6, below which it is zero. `1 + erf` would cancel there."""
+    size = b.minimum(6, b.intrinsic("fabs", x))
+    exponent = polynomial(
+        b,
+        size,
+        (
+            -0.9999997,
+            -1.1511215,
+            -0.4590712,
+            -0.05290995,
+            0.007644169,
+            -0.0005575436,
+            -2.4832172e-05,
+            8.314006e-06,
+            -4.7348604e-07,
+        ),
+    )
+    shifted = exponent + ROUNDER
+    series = polynomial(
+        b,
+        exponent - (shifted - ROUNDER),
+        (1, 0.6931472, 0.24022649, 0.055503573, 0.009618238, 0.0013390735, 0.00015403512),
+    )
+    # The low bits of `shifted` are the whole part, and shifting drops the others.
+    tail = b.reinterpret(b.reinterpret(series, I32) + (b.reinterpret(shifted, I32) << 23), F32)
+    return b.where(x < -6, 0, b.where(x < 0, tail, 1 - tail))
+
+
 def widen(b: Builder, x: Value) -> Value:
     """A 16-bit float as float32."""
     bits = b.convert(b.reinterpret(x, DType.I16), I32)

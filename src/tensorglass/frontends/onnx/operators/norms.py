@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 from tensorglass.frontends.onnx.lowering import Lowering, axis_in, lowers
+from tensorglass.frontends.onnx.operators.reductions import log_of_sum
 from tensorglass.frontends.onnx.tensors import our_dtype
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.norms import normalize_groups, normalized, softmax_along, with_statistics
@@ -15,6 +16,7 @@ from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, Shape, identity
 from tensorglass.ir.operators import LayerNorm, RmsNorm
 from tensorglass.ir.sizes import product
+from tensorglass.ir.types import DType
 
 
 def _along(function: Callable[[Lowering, Node, int], Node], g: Lowering, x: Node, *, axis: int | None = None) -> Node:
@@ -26,14 +28,28 @@ def _along(function: Callable[[Lowering, Node, int], Node], g: Lowering, x: Node
 
 def _log_softmax(g: Lowering, x: Node, axis: int) -> Node:
     shifted = g.apply(pw.SUBTRACT, x, g.reduce("max", x, [axis]))
-    return g.apply(pw.SUBTRACT, shifted, g.apply(pw.LOG, g.reduce("sum", g.apply(pw.EXP, shifted), [axis])))
+    return g.apply(pw.SUBTRACT, shifted, log_of_sum(g, g.apply(pw.EXP, shifted), axis))
 
 
 def _hardmax(g: Lowering, x: Node, axis: int) -> Node:
     return g.cast(g.apply(pw.EQUAL, g.positions(x.shape, axis), first_extreme(g, "max", x, axis)[1]), x.dtype)
 
 
-for _name, _function in (("Softmax", softmax_along), ("LogSoftmax", _log_softmax), ("Hardmax", _hardmax)):
+def _softmax(g: Lowering, x: Node, axis: int) -> Node:
+    if x.dtype is not DType.F16:
+        return g.cast(softmax_along(g, g.cast(x, x.dtype.arithmetic), axis), x.dtype)
+
+    def rounded(y: Node) -> Node:
+        """ONNX defines it by four operators in the input's type, and its tests hold float16 to their roundings."""
+        return g.cast(g.cast(y, DType.F16), DType.F32)
+
+    x = rounded(x)
+    powers = rounded(g.apply(pw.EXP, rounded(g.apply(pw.SUBTRACT, x, g.reduce("max", x, [axis])))))
+    return g.cast(g.apply(pw.DIVIDE, powers, rounded(g.reduce("sum", powers, [axis]))), DType.F16)
+
+
+lowers("Softmax")(functools.partial(_along, _softmax))
+for _name, _function in (("LogSoftmax", _log_softmax), ("Hardmax", _hardmax)):
     lowers(_name, widened=True)(functools.partial(_along, _function))
 
 

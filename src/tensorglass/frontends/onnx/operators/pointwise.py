@@ -32,7 +32,7 @@ _FORMULAS = {
     "Floor": pw.ROUNDINGS["floor"],
     "Ceil": pw.ROUNDINGS["ceil"],
     "Round": pw.ROUNDINGS["rint"],
-    **{name.capitalize(): pw.FUNCTIONS[name] for name in ("exp", "expm1", "log", "log1p", "sqrt", "erf")},
+    **{name.capitalize(): pw.FUNCTIONS[name] for name in ("exp", "expm1", "log1p", "sqrt", "erf")},
     **{
         (a + f + h).capitalize(): pw.FUNCTIONS[a + f + h]
         for a in ("", "a")

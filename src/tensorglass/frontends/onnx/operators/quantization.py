@@ -84,7 +84,7 @@ def quantize_to_fit(g: Lowering, x: Node) -> list[Node]:
     low = g.apply(pw.MINIMUM, g.reshape(g.reduce("min", x, range(x.rank)), ()), 0)
     high = g.apply(pw.MAXIMUM, g.reshape(g.reduce("max", x, range(x.rank)), ()), 0)
     span = g.apply(pw.SUBTRACT, high, low)
-    scale = g.apply(pw.DIVIDE, g.apply(pw.Where(), g.apply(pw.EQUAL, span, 0), 1, span), 255)
+    scale = g.apply(pw.Where(), g.apply(pw.EQUAL, span, 0), 1, g.apply(pw.DIVIDE, span, 255))
     zero = _saturated(g, g.apply(pw.DIVIDE, g.apply(pw.NEGATE, low), scale), None, DType.U8)
     return [_saturated(g, g.apply(pw.DIVIDE, x, scale), zero, DType.U8), scale, zero]
 

@@ -8,7 +8,7 @@ from tensorglass.frontends.onnx.lowering import Lowering, Setting, axis_in, lowe
 from tensorglass.frontends.shared.selection import first_extreme
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
-from tensorglass.ir.operators import Combine, Scan
+from tensorglass.ir.operators import Combine, Reduce, Scan, View
 from tensorglass.ir.types import DType
 
 Reducer = Callable[[Lowering, Node, list[int]], Node]
@@ -16,6 +16,33 @@ Reducer = Callable[[Lowering, Node, list[int]], Node]
 
 def _mean(g: Lowering, x: Node, axes: list[int]) -> Node:
     return g.mean(x, axes) if x.dtype.is_float else g.cast(g.mean(g.cast(x, DType.F64), axes), x.dtype)
+
+
+def log_of_sum(g: Lowering, terms: Node, axis: int) -> Node:
+    """In a log-softmax the largest term is 1, and adding the others to it would round them away."""
+    is_one = g.apply(pw.EQUAL, terms, 1)
+    ones, rest = (
+        g.reduce("sum", x, [axis]) for x in (g.cast(is_one, terms.dtype), g.apply(pw.Where(), is_one, 0, terms))
+    )
+    near_one = g.apply(pw.FUNCTIONS["log1p"], g.apply(pw.ADD, rest, g.apply(pw.SUBTRACT, ones, 1)))
+    return g.apply(pw.Where(), g.apply(pw.GREATER, ones, 0), near_one, g.apply(pw.LOG, rest))
+
+
+@lowers("Log", widened=True)
+def log(g: Lowering, x: Node) -> Node:
+    """A sum of powers under it is a log-softmax that was written out."""
+    total = _uncast(x)
+    in_order = not isinstance(total.op, View) or total.op.keeps_order(total.base.type)
+    if in_order and total.base.op == Reduce("sum") and _uncast((terms := total.base.inputs[0]).base).op == pw.EXP:
+        return g.cast(g.reshape(log_of_sum(g, terms, terms.rank - 1), x.shape), x.dtype)
+    return g.apply(pw.LOG, x)
+
+
+def _uncast(x: Node) -> Node:
+    """What `x` was before it was rounded to 16 bits and widened again."""
+    if isinstance(x.op, pw.Cast) and (half := x.inputs[0]).dtype.is_half and isinstance(half.op, pw.Cast):
+        return half.inputs[0]
+    return x
 
 
 def _log_sum_exp(g: Lowering, x: Node, axes: list[int]) -> Node:

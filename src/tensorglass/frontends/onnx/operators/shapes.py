@@ -185,17 +185,17 @@ def pad(
     amounts, chosen = g.sizes(pads), g.axes(axes or range(x.rank), x.rank)
     for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
         cut_before, cut_after = (0 if g.holds(amount) else -amount for amount in (before, after))
-        g.demand(extent := x.shape[axis] - cut_before - cut_after, "it cuts off more than there is")
-        x, before, after = g.slice(x, axis, cut_before, extent), before + cut_before, after + cut_after
-        if mode != "constant":
-            shape = replaced(x.shape, axis, before + extent + after)
-            at = _outside(g, mode, identity(shape)[axis] - before, extent, maximum(before, after))
-            x = g.view(x, shape, replaced(identity(shape), axis, at))
-        elif value is None or value.type.count == 0 or g.number(value) is not None:
-            x = g.pad(x, axis, before, after, (value and g.number(value)) or 0)
+        g.demand(length := x.shape[axis] + before + after, "it cuts off more than there is")
+        if mode == "constant":
+            fill = g.full((), 0, x.dtype) if value is None or value.type.count == 0 else g.reshape(value, ())
+            head, tail = (
+                g.broadcast(fill, replaced(x.shape, axis, n)) for n in (before + cut_before, after + cut_after)
+            )
+            x = g.slice(g.concat([head, x, tail], axis), axis, cut_before, length)
         else:
-            head, tail = (g.broadcast(g.reshape(value, ()), replaced(x.shape, axis, n)) for n in (before, after))
-            x = g.concat([head, x, tail], axis)
+            shape, kept = replaced(x.shape, axis, length), x.shape[axis] - cut_before - cut_after
+            at = _outside(g, mode, identity(shape)[axis] - before - cut_before, kept, maximum(before, after))
+            x = g.view(x, shape, replaced(identity(shape), axis, at + cut_before))
     return x
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from tensorglass.frontends.onnx.lowering import Lowering, lowers
+from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.convolution import convolve, convolve_transposed, grouped_weights, overlap_and_add
 from tensorglass.frontends.shared.pooling import Span, pool, position_of_maximum
 from tensorglass.frontends.shared.selection import advanced
@@ -174,6 +175,10 @@ def average_pool(
     slides, afters = _slides(g, x.shape[2:], kernel_shape, auto_pad, ceil_mode, strides, dilations, pads)
     (shape, spans), counts = _spans(x, slides), []
     for span, slide, after, extent in zip(spans, slides, afters, x.shape[2:], strict=True):
+        if count_include_pad and slide.dilation != 1 and not g.holds(extent + after - slide.end):
+            raise Unsupported(
+                "ONNX and ONNX Runtime disagree on the size of a dilated window that overhangs its padding"
+            )
         low, high = (-slide.before, extent + after) if count_include_pad else (0, extent)
         first, end = (ceil_divide(edge - span.start, span.step) for edge in (low, high))
         counts.append(minimum(end, span.taps) - maximum(first, 0))

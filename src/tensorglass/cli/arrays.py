@@ -1,0 +1,118 @@
+"""Arrays in `.npy`, `.npz` and `.safetensors` files."""
+
+import io
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from tensorglass.errors import FileError, InputError
+from tensorglass.ir.types import DType
+from tensorglass.system.files import recognise, replacing
+
+SUFFIXES = (".npy", ".npz", ".safetensors")
+Arrays = dict[str, NDArray[Any]]
+
+_SAFETENSORS_TYPES = {x.name: x.label for x in DType} | {"U16": "uint16", "U32": "uint32", "U64": "uint64"}
+
+
+def read_arrays(path: str) -> Arrays:
+    """By its contents, whatever its suffix. The one array of a `.npy` file has the empty name."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(32)
+            kind = recognise(data) or "of an unknown kind"
+            if not any(word in kind for word in ("NumPy", "zip", "safetensors")):
+                raise FileError(f"'{path}' should be a .npy, .npz or .safetensors file, but it is {kind}.")
+            data += file.read()
+    except FileError:
+        raise
+    except OSError as error:
+        raise FileError(f"Can't read '{path}': {error.strerror}.") from None
+    try:
+        if "safetensors" in kind:
+            return {name: _from_safetensors(name, tensor) for name, tensor in safetensors.deserialize(data)}
+        loaded = np.load(io.BytesIO(data), allow_pickle=False)
+        arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except (
+        safetensors.SafetensorError,
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        MemoryError,
+        OSError,
+        ValueError,
+    ) as error:
+        if "pickle" in str(error):
+            raise FileError(f"'{path}' holds Python objects, which are never loaded. Save arrays of numbers.") from None
+        raise FileError(f"'{path}' is truncated or damaged: {error}.") from None
+    if not all(isinstance(x, np.ndarray) for x in arrays.values()):
+        raise FileError(f"'{path}' is a zip archive, but not of NumPy arrays. PyTorch's own files can't be read.")
+    # NumPy's format has no name for bfloat16, and stores it as two opaque bytes.
+    return {name: x.view(DType.BF16.numpy) if x.dtype == "V2" else x for name, x in arrays.items()}
+
+
+def _from_safetensors(name: str, tensor: Mapping[str, Any]) -> NDArray[Any]:
+    if tensor["dtype"] not in _SAFETENSORS_TYPES:
+        raise InputError(f"Input '{name}' is {tensor['dtype']}, which no engine takes.")
+    dtype = DType.BF16.numpy if tensor["dtype"] == "BF16" else np.dtype(_SAFETENSORS_TYPES[tensor["dtype"]])
+    return np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"])
+
+
+def gather_inputs(given: Sequence[str], names: Sequence[str]) -> list[NDArray[Any]]:
+    """`given` are files, each perhaps after `NAME=`. Arrays that have no name fill the free inputs in order."""
+    named: Arrays = {}
+    unnamed = []
+    for text in given:
+        name, equals, path = text.partition("=")
+        name, path = (name, path) if equals and not os.path.exists(text) else ("", text)
+        arrays = read_arrays(path)
+        if name and len(arrays) != 1:
+            raise InputError(f"'{path}' holds {len(arrays)} arrays, so it can't be the input '{name}'.")
+        for number, (key, array) in enumerate(arrays.items()):
+            key = name or key
+            if key not in names and not name and (key in ("", f"arr_{number}") or len(arrays) == len(names) == 1):
+                unnamed.append(array)
+            elif key in named:
+                raise InputError(f"The input '{key}' is given twice.")
+            else:
+                named[key] = array
+    free = [name for name in names if name not in named]
+    problems = [f"there is no input '{name}'" for name in named if name not in names]
+    problems += [f"'{name}' is missing" for name in free[len(unnamed) :]]
+    problems += [f"there are {len(named) + len(unnamed)} arrays"] * (len(unnamed) > len(free))
+    if problems:
+        raise InputError(f"The inputs are {', '.join(names) or 'none'}, but {' and '.join(problems)}.")
+    named.update(zip(free, unnamed, strict=True))
+    return [named[name] for name in names]
+
+
+def check_destination(path: str, count: int) -> None:
+    if (suffix := Path(path).suffix.lower()) not in SUFFIXES:
+        raise FileError(f"The output '{path}' should end in {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]}.")
+    if suffix == ".npy" and count != 1:
+        raise FileError(f"A .npy file holds one array, and there are {count} outputs. Use .npz or .safetensors.")
+
+
+def write_arrays(path: str, arrays: Arrays) -> None:
+    suffix = Path(path).suffix.lower()
+    try:
+        with replacing(path) as file:
+            if suffix == ".safetensors":
+                file.write(safetensors.numpy.save({name: np.array(x, order="C") for name, x in arrays.items()}))
+            elif suffix == ".npy":
+                np.save(file, next(iter(arrays.values())))
+            else:
+                with zipfile.ZipFile(file, "w") as archive:  # `np.savez` would take an output named "file" as its own.
+                    for name, x in arrays.items():
+                        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                            np.save(member, x)
+    except OSError as error:
+        raise FileError(f"Can't write '{path}': {error.strerror or error}.") from None

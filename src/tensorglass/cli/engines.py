@@ -1,0 +1,45 @@
+"""The engine that a command names, and calling it on flat lists of arrays."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorglass as tg
+from tensorglass.api.engine import Engine, interface_of
+from tensorglass.cli.terminal import positive
+
+
+def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("engine", metavar="ENGINE", help="an engine file, or a .onnx model")
+    parser.add_argument("inputs", metavar="INPUT", nargs="*", help="a .npy, .npz or .safetensors file, or NAME=FILE")
+    parser.add_argument("--threads", type=positive, help="(default: the cores available)")
+    parser.add_argument(
+        "--no-trust-code", action="store_true", help="compile the file's graph, and run none of its code"
+    )
+
+
+def open_engine(arguments: argparse.Namespace, **options: Any) -> Engine:
+    if is_onnx(arguments.engine):
+        return tg.compile(arguments.engine, threads=arguments.threads, **options)
+    return tg.load(arguments.engine, not arguments.no_trust_code, threads=arguments.threads, **options)
+
+
+def is_onnx(name: str) -> bool:
+    return Path(name).suffix.lower() == ".onnx"
+
+
+def call_flat(engine: Engine, inputs: Sequence[Any]) -> dict[str, Any]:
+    """The outputs by name."""
+    (parameters, result), given = interface_of(engine), iter(inputs)
+    outputs: list[Any] = []
+    result.take(engine(**{name: nest.fill(given) for name, nest in parameters.nests.items()}), "output", outputs)
+    return dict(zip(result.paths("output"), outputs, strict=True))
+
+
+def describe(name: str, dtype: object, shape: Sequence[Any]) -> dict[str, Any]:
+    return {"name": name, "dtype": str(dtype), "shape": [x if isinstance(x, int) else str(x) for x in shape]}
+
+
+def format_tensor(tensor: dict[str, Any]) -> str:
+    return f"{tensor['name']}: {tensor['dtype']}[{', '.join(map(str, tensor['shape']))}]"
