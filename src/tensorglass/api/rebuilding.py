@@ -11,6 +11,7 @@ from tensorglass.errors import OptionError, OutOfMemory
 from tensorglass.frontends.shared.conditions import bounds_conditions
 from tensorglass.ir.graph import Graph
 from tensorglass.ir.operators import State, Weight
+from tensorglass.ir.sizes import evaluate
 from tensorglass.ir.verifier import verify
 from tensorglass.program.engine_file import EngineFile
 from tensorglass.program.signature import Signature
@@ -46,7 +47,8 @@ def _check_agreement(graph: Graph, signature: Signature, shapes: dict[str, tuple
     for node in graph.nodes:
         if isinstance(node.op, Weight | State) and shapes.get(node.op.name, node.shape) != node.shape:
             raise ValueError(f"'{node.op.name}' is stored with another shape")
-    sizes = signature.example_sizes()
+    hints = signature.example_sizes()
+    sizes = signature.sizes_for([[evaluate(extent, hints) for extent in x.shape or ()] for x in signature.arguments])
     for condition in bounds_conditions(graph.nodes, fixed_too=True):
         if condition not in signature.conditions and not condition.holds.compute(sizes):
             raise ValueError(condition.otherwise)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from tensorglass.errors import FileError
 from tensorglass.ir.graph import Graph
 from tensorglass.ir.operators import View
-from tensorglass.ir.types import TensorType
+from tensorglass.ir.types import DType, TensorType
 from tensorglass.program import schema
 from tensorglass.program.container import Container, write_container
 from tensorglass.program.encoding import Readers, decode, encode
@@ -88,6 +89,7 @@ class EngineFile:
             counts = len(self.interface.parameters.paths()), len(result.paths("out"))
             if counts != (len(signature.arguments), len(signature.output_orders)):
                 raise ValueError("its parts disagree")
+            self._rehearse()
         self._text("graph")
 
     def program(self) -> Program:
@@ -118,6 +120,17 @@ class EngineFile:
             if isinstance(error, (FileError, *passing)):
                 raise
             raise self.container.damaged(part, error) from None
+
+    def _rehearse(self) -> None:
+        """Take the steps around a call, so that nonsense is found now and is blamed on the file."""
+        parameters, blanks = self.interface.parameters, itertools.repeat(None)
+        parameters.take((), {name: nest.fill(blanks) for name, nest in parameters.nests.items()})
+        self.interface.result.fill(blanks)
+        if parameters.flat_count > len(parameters.positional):
+            raise ValueError("its parts disagree")
+        for argument in self.interface.signature.arguments:
+            if not isinstance(argument.pinned, tuple | None) or not isinstance(argument.dtype, DType | None):
+                raise ValueError(f"'{argument.name}' is not an input's description")
 
     def _text(self, name: str) -> memoryview:
         if len(self.container.section(name, verify=False)) > MAX_TEXT_BYTES:

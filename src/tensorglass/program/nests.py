@@ -23,22 +23,6 @@ class Form(enum.Enum):
     OBJECT = enum.auto()
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Described:
-    """A stored constant that is no number or text, such as `torch.float32`. It equals whatever prints the same."""
-
-    text: str
-
-    def __eq__(self, other: object) -> bool:
-        return self.text == repr(other)
-
-    def __hash__(self) -> int:
-        return hash(self.text)
-
-    def __repr__(self) -> str:
-        return self.text
-
-
 @dataclass(frozen=True)
 class Nest:
     """A value with its tensors taken out. `kind` is a container's class, a constant's value, or a tensor's own name."""
@@ -88,8 +72,7 @@ class Nest:
         if self.form is Form.TENSOR:
             found.append(value)
         elif self.form is Form.CONSTANT:
-            comparable = type(value) is type(self.kind) or isinstance(self.kind, Described)
-            if value is not self.kind and not (comparable and self.kind == value):
+            if value is not self.kind and not (type(value) is type(self.kind) and value == self.kind):
                 raise InputError(
                     f"Input '{path}' should be {self.kind!r}, but is {_brief(value)}. An engine is compiled for one "
                     "value of each argument that is not a tensor: compile another, or pass a tensor."

@@ -6,13 +6,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tensorglass.program.nests import Described, Form, Nest
+from tensorglass.program.nests import Form, Nest
 
 
 @dataclass(frozen=True)
 class Container:
     name: str
     fields: tuple[str, ...] | None = None  # Those of a named tuple.
+
+
+@dataclass(frozen=True, repr=False)
+class Described:
+    """A constant in the result that is no number or text, such as `torch.float32`, by how it printed."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
 
 
 class Record(dict[Any, Any]):

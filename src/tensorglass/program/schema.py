@@ -8,8 +8,8 @@ from tensorglass.ir.types import BlockScales, DType, TensorType
 from tensorglass.program import program
 from tensorglass.program.encoding import Readers, readers
 from tensorglass.program.formulas import Condition, Formula
-from tensorglass.program.nests import Described, Form, Nest, Parameters
-from tensorglass.program.portable import Container
+from tensorglass.program.nests import Form, Nest, Parameters
+from tensorglass.program.portable import Container, Described
 from tensorglass.program.signature import Argument, Signature
 
 _COMMON = (DType, TensorType, BlockScales, Source, op.View)

@@ -100,10 +100,10 @@ class Model:
 
 def read_model(source: str | os.PathLike[str] | onnx.ModelProto) -> Model:
     if isinstance(source, onnx.ModelProto):
-        name, message, folder = source.graph.name or "an ONNX model", source, None
+        name, message, path = source.graph.name or "an ONNX model", source, None
     else:
-        name, message, folder = os.path.basename(source), _parse(os.fspath(source)), Path(source).resolve().parent
-    graph, reader = message.graph, Converter(folder)
+        name, message, path = os.path.basename(source), _parse(os.fspath(source)), Path(source)
+    graph, reader = message.graph, Converter(path)
     if not message.opset_import or not graph.output:
         lacking = "operator set" if graph.output else "graph with outputs"
         raise FileError(f"'{name}' is truncated, or is not an ONNX model: it has no {lacking}.")
@@ -162,8 +162,8 @@ def _declared(value: onnx.ValueInfoProto) -> Declared:
 
 
 class Converter:
-    def __init__(self, folder: Path | None, inline: bool = False) -> None:
-        self.folder, self.inline = folder, inline
+    def __init__(self, path: Path | None, inline: bool = False) -> None:
+        self.path, self.inline = path, inline
         self.weights: dict[str, NDArray[Any]] = {}
         self._names: set[str] = set()
         self._nodes = self._depth = 0
@@ -222,7 +222,7 @@ class Converter:
 
     def _constant(self, tensor: onnx.TensorProto, name: str) -> Constant | Unsupported:
         try:
-            array = read_tensor(tensor, self.folder)
+            array = read_tensor(tensor, self.path)
         except Unsupported as refusal:
             return Unsupported(str(refusal))
         name += f"#{len(self._names)}" * (name in self._names and bool(name))  # Two branches may use one name.

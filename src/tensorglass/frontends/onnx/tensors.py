@@ -38,28 +38,32 @@ def our_dtype(element_type: int) -> DType:
     return DTYPES[element_type]
 
 
-def read_tensor(tensor: TensorProto, folder: Path | None) -> NDArray[Any]:
+def read_tensor(tensor: TensorProto, model: Path | None) -> NDArray[Any]:
     dtype, shape = our_dtype(tensor.data_type).numpy, tuple(tensor.dims)
     if min(shape, default=0) < 0:
         raise FileError(f"The tensor '{tensor.name}' is damaged: its shape is {list(shape)}.")
     if tensor.data_location == TensorProto.EXTERNAL:
-        return _read_external(tensor, folder, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+        return _read_external(tensor, model, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
     try:
         return np.asarray(numpy_helper.to_array(tensor)).view(dtype)
     except (ValueError, TypeError, OverflowError) as error:
         raise FileError(f"The tensor '{tensor.name}' is damaged: {error}.") from None
 
 
-def _read_external(tensor: TensorProto, folder: Path | None, size: int) -> NDArray[np.uint8]:
+def _read_external(tensor: TensorProto, model: Path | None, size: int) -> NDArray[np.uint8]:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location, offset = str(entries.get("location", "")), str(entries.get("offset", "0"))
     subject = f"The tensor '{tensor.name}' is stored in '{location}'"
-    if folder is None:
+    if model is None:
         raise FileError(f"{subject}, and a ModelProto has no folder. Give tg.compile the model's path.")
     if not offset.isdecimal() or entries.get("length", str(size)) != str(size) or "\0" in location:
         raise FileError(f"{subject}, but its place there is damaged: it takes {size:,} bytes, and {entries} is given.")
-    path = Path(os.path.realpath(folder / location))
-    if not path.is_relative_to(folder):
+    folder = model.absolute().parent.resolve()
+    path = Path(os.path.realpath(named := os.path.normpath(folder / location)))
+    # In Hugging Face's cache the model and its data are both links, into one other folder.
+    if not Path(named).is_relative_to(folder) or not (
+        path.is_relative_to(folder) or path.parent == model.resolve().parent
+    ):
         raise FileError(f"{subject}, which is outside the model's folder, or links out of it. Copy it in.")
     if not path.is_file():
         raise FileError(f"{subject}, and there is no such file in '{folder}'.")

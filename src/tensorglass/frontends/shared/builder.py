@@ -40,7 +40,8 @@ class SizedBuilder(GraphBuilder):
     def common_shape(self, *shapes: Shape) -> Shape:
         """What they broadcast to, going by the example's sizes."""
         columns = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
-        return tuple(max([size for size in column if size != 1] or [1], key=typical) for column in columns)[::-1]
+        rivals = ([size for size in column if size != 1] or [1] for column in columns)
+        return tuple(max(sizes, key=lambda size: (typical(size) != 1, typical(size))) for sizes in rivals)[::-1]
 
     def apply(self, op: Elementwise, *operands: Node | float) -> Node:
         shape = self.common_shape(*(x.shape for x in operands if isinstance(x, Node)))
