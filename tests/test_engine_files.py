@@ -71,8 +71,8 @@ def test_a_language_model_keeps_its_structure_names_and_dynamic_shapes(tmp_path,
     assert loaded.tensor_names == engine.tensor_names and repr(loaded.report) == repr(engine.report)
     with pytest.raises(tg.IndexOutOfRange, match=r"in 'transformer.wte' at .*modeling_gpt2.py:\d+"):
         loaded(tokens + 50)
-    with pytest.raises(tg.InputError, match="1024"):
-        loaded(torch.zeros(1, 1025, dtype=torch.int64))
+    with pytest.raises(tg.InputError, match="Dimension 0 must be 1"):
+        loaded(torch.zeros(2, 5, dtype=torch.int64))
 
 
 @BOTH_PATHS
