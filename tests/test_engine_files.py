@@ -113,9 +113,7 @@ def test_every_operator_that_tracing_makes_can_be_read():
         return [kind, *(leaf for child in kind.__subclasses__() for leaf in leaves(child))]
 
     abstract = {"Operator", "Leaf", "Indexed", "Normalization", "Elementwise"}
-    never_stored = {"HostCall", "Adopt"} | {
-        kind.__name__ for kind in leaves(operators.Operator) if "Packed" in kind.__name__
-    }
+    never_stored = {kind.__name__ for kind in leaves(operators.Operator) if "Packed" in kind.__name__}
     assert {
         kind.__name__ for kind in leaves(operators.Operator)
     } - abstract - never_stored <= schema.graph_readers().keys()
@@ -229,7 +227,7 @@ def flipped(path, section):
         (lambda path: path.read_bytes()[:-1], "is truncated"),
         (lambda path: b"version https://git-lfs.github.com/spec/v1\noid sha256:0", "Git LFS pointer"),
         (lambda path: b"PK\3\4 and so on", "zip archive"),
-        (lambda path: b"\x08\x07\x12\x07pytorch", "ONNX model. Give it to tg.compile"),
+        (lambda path: b"\x08\x07\x12\x07pytorch", "ONNX model. Compile it first"),
         (lambda path: container.MAGIC + b"\x63" + path.read_bytes()[9:], "version 99, which is newer"),
         (lambda path: path.read_bytes().replace(b"Sequential", b"Sequentiel", 1), "damaged in its header"),
         (lambda path: flipped(path, "code"), "damaged in its code.*trust_code=False"),

@@ -1,6 +1,8 @@
 import collections
+import itertools
 import logging
 import os
+import pickle
 
 import numpy as np
 import onnx
@@ -14,7 +16,8 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import tensorglass as tg
-from tensorglass.frontends.onnx.model import MAX_NODES
+from tensorglass.frontends.onnx.functions import why_missing
+from tensorglass.frontends.onnx.model import MAX_NODES, Operation
 from tensorglass.onnx import backend
 
 draw = np.random.default_rng(0)
@@ -327,7 +330,7 @@ def test_the_backend_runs_one_node():
     [
         (b"", "it is empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        (b"\x89TGLASS\n", "Give it to tg.load"),
+        (b"\x89TGLASS\n", "compiled already"),
         (b"Just some text.", "not an ONNX model"),
         (parse(RESHAPE, w=np.ones((6, 300), "f")).SerializeToString()[:3000], "truncated"),
     ],
@@ -361,3 +364,63 @@ def test_limits():
     endless = '<domain: "my", opset_import: ["my" : 1]> Again (x) => (y) { y = my.Again (x) }'
     with pytest.raises(tg.CaptureError, match="nested more than 16 deep"):
         tg.compile(parse("(float[1] x) => (float[1] y) { y = my.Again (x) }", 17, endless))
+
+
+def test_an_operator_that_is_read_at_one_opset_is_read_at_every_one():
+    def reads(kind, opset):
+        return why_missing(Operation(kind, "", "", (), (), {}), {"": opset}) is None
+
+    kinds = [x.name for x in onnx.defs.get_all_schemas() if not x.domain and reads(x.name, 21)]
+    assert [(kind, n) for kind in kinds for n in range(11, 22) if onnx.defs.has(kind, n) and not reads(kind, n)] == []
+
+
+@pytest.mark.parametrize("opset", [11, 13, 17])
+def test_operators_whose_function_bodies_came_later(opset):
+    text = """(float[2,3,4,5] x) => (float[2,3,4,1] y) {
+        a = LeakyRelu (x)  b = Elu (a)  c = HardSigmoid (b)  d = MeanVarianceNormalization (c)  e = PRelu (d, x)
+        f = Selu (e)  y = ReduceL2 <axes = [-1]> (f) }"""
+    model, x = parse(text, opset), floats(2, 3, 4, 5)
+    want = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})[0]
+    np.testing.assert_allclose(tg.compile(model)(x), want, 1e-4)
+
+
+def test_float16_sums_do_not_overflow():
+    text = "(float16[70000] x) => (float16[70000] y, float16[1] z) { y = Softmax (x) z = ReduceL2 (x) }"
+    y, z = pickle.loads(pickle.dumps(tg.compile(parse(text, 18))(np.full(70000, 9, np.float16))))
+    assert y[0] == np.float16(1 / 70000) and z == np.float16(9 * 70000**0.5)
+
+
+@pytest.mark.parametrize("mode", ["round_prefer_floor", "round_prefer_ceil"])
+def test_nearest_resizing_breaks_ties_as_it_says(mode):
+    text = (
+        f'(float[n] x, float[m] z) => (float[m] y) {{ s = Shape (z) y = Resize <nearest_mode = "{mode}"> (x, , , s) }}'
+    )
+    engine = tg.compile(parse(text))
+    for length, count in itertools.product(range(1, 25), repeat=2):
+        doubled = (2 * np.arange(count) + 1) * length  # Twice the position, plus one, times the count.
+        want = (doubled - (mode == "round_prefer_floor")) // (2 * count)
+        assert engine(np.arange(length, dtype="f"), floats(count)).tolist() == want.tolist()
+
+
+def test_branches_that_are_not_taken_share_nothing():
+    branch = "If ({0}) <then_branch = a () => (float[1] p) {{ p = Gather (x, j) }}, else_branch = b () => (float[1] q) {{ q = Neg (w) }}>"
+    text = f"(float[3] x, int64[1] j, bool c, bool d) => (float[1] y, float[1] z) {{ y = {branch.format('c')} z = {branch.format('d')} }}"
+    agrees(parse(text, w=floats(1)), floats(3), np.array([9]), np.array(False), np.array(False))
+
+
+def test_empty_dimensions(tmp_path):
+    model = parse(
+        "(float[n,3] x) => (float[?,3] y) { a = Slice (x, one, end) y = ReduceMax <axes = [0]> (a) }", one=[1], end=[99]
+    )
+    assert tg.compile(model)(floats(1, 3)).tolist() == [[-np.inf] * 3]
+    model = parse(
+        "(float[p,3] past, float[n,3] x) => (float[?,3] y) { a = Concat <axis = 0> (past, x) y = Softmax <axis = 0> (a) }"
+    )
+    tg.compile(model).save(tmp_path / "a.tg")
+    agrees(model, floats(0, 3), floats(2, 3), engine=tg.load(tmp_path / "a.tg"))
+
+
+@pytest.mark.parametrize(("body", "message"), [("Add (x, ghost)", "ghost"), ("Add (x, k)", "mixes float32 and int64")])
+def test_what_no_size_could_mend_is_refused_at_once(body, message):
+    with pytest.raises(tg.CaptureError, match=message):
+        tg.compile(parse(f"(float[n] x) => (float[n] y) {{ y = {body} }}", k=[1]))

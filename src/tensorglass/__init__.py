@@ -12,6 +12,7 @@ from tensorglass.errors import (
     FileError,
     IndexOutOfRange,
     InputError,
+    NotFinite,
     OptionError,
     OutOfMemory,
     PlanError,
@@ -27,17 +28,23 @@ from tensorglass.version import RELEASE
 
 if TYPE_CHECKING:
     from tensorglass import memory
+    from tensorglass.api.comparing import compare
     from tensorglass.api.engine import Engine
+    from tensorglass.debug.config import DebugConfig
+    from tensorglass.debug.folders import dump_tensors, load_dumps
+    from tensorglass.events.requests import request_ids
     from tensorglass.memory.views import View, view
 
 __version__ = RELEASE
 __all__ = [
     "CaptureError",
+    "DebugConfig",
     "DivisionByZero",
     "Engine",
     "FileError",
     "IndexOutOfRange",
     "InputError",
+    "NotFinite",
     "OptionError",
     "OutOfMemory",
     "PlanError",
@@ -49,10 +56,14 @@ __all__ = [
     "UnsupportedSystem",
     "View",
     "ViewError",
+    "compare",
     "compile",
+    "dump_tensors",
     "load",
+    "load_dumps",
     "memory",
     "refresh_weights",
+    "request_ids",
     "view",
 ]
 
@@ -81,6 +92,7 @@ def compile(
         guard: "overflow" or "underflow" runs slowly, with a protected page beside each buffer.
         options: `allow` and `deny` list the operators, such as "aten.gelu", that may and may not be native.
             `memory_limit` is the most bytes of arena that a call may take.
+            `check_finite` stops a call at the first step that makes NaN or infinity.
     """
     from tensorglass.compiler.options import Options
 
@@ -101,7 +113,7 @@ def load(path: str | os.PathLike[str], trust_code: bool = True, **options: Any) 
 
     Args:
         trust_code: Running the file's machine code is like loading a shared library. False compiles its graph instead.
-        options: As for `compile`: `threads`, `target`, `guard` and `memory_limit`.
+        options: As for `compile`: `threads`, `target`, `guard`, `memory_limit` and `check_finite`.
     """
     from tensorglass.api.loading import load_engine
     from tensorglass.compiler.options import Options
@@ -127,11 +139,23 @@ def _import_needing(module: str, package: str, need: str) -> Any:
         raise UnsupportedSystem(f"{need}, and it is not installed.") from None
 
 
+# Each name's module is imported when the name is first used.
+_HOMES = {
+    "Engine": "api.engine",
+    "compare": "api.comparing",
+    "DebugConfig": "debug.config",
+    "dump_tensors": "debug.folders",
+    "load_dumps": "debug.folders",
+    "request_ids": "events.requests",
+    "View": "memory.views",
+    "view": "memory.views",
+}
+
+
 def __getattr__(name: str) -> Any:
-    if name == "Engine":
-        return importlib.import_module("tensorglass.api.engine").Engine
     if name in ("memory", "onnx"):
         return importlib.import_module(f"tensorglass.{name}")
-    if name in ("View", "view"):
-        return getattr(importlib.import_module("tensorglass.memory.views"), name)
-    raise AttributeError(f"module 'tensorglass' has no attribute '{name}'")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tensorglass' has no attribute '{name}'")
+    globals()[name] = found = getattr(importlib.import_module(f"tensorglass.{_HOMES[name]}"), name)
+    return found

@@ -37,6 +37,13 @@ class DivisionByZero(TensorglassError, ZeroDivisionError, RuntimeError):
     """A kernel met an integer division by zero."""
 
 
+class NotFinite(TensorglassError, FloatingPointError):
+    """With `check_finite=True`, a step made NaN or infinity. The attributes say where in the model."""
+
+    operator = module = file = kernel = ""
+    line = 0
+
+
 class OutOfMemory(TensorglassError, MemoryError):
     """A call needs more than `memory_limit`, or the system refused the memory for an arena or for weights."""
 
@@ -46,7 +53,7 @@ class PlanError(TensorglassError, ValueError):
 
 
 class UnknownKey(TensorglassError, KeyError):
-    """Nothing was booked under a key."""
+    """Nothing was booked under a key, or no tensor has a name."""
 
     def __str__(self) -> str:
         return str(self.args[0])
@@ -69,4 +76,4 @@ class InvalidGraph(TensorglassError):
 
 
 class TensorglassWarning(UserWarning):
-    """The answer is right but came slowly: PyTorch computed it, or the cache can't be used."""
+    """The answer is right, but PyTorch computed it, the cache can't be used, or a recording is incomplete."""

@@ -3,14 +3,16 @@
 import logging
 import os
 import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from tensorglass.api.compilation import Compilation
 from tensorglass.api.live_weights import LiveWeights
+from tensorglass.compiler.compilation import Compilation
+from tensorglass.compiler.instance import Instance
 from tensorglass.compiler.options import Options
 from tensorglass.compiler.report import report_on
 from tensorglass.errors import OptionError, TensorglassWarning, UnsupportedOperator
@@ -23,6 +25,7 @@ from tensorglass.frontends.pytorch.tensors import TORCH
 from tensorglass.ir.graph import Graph, merged_sources
 from tensorglass.runtime.runner import NeedsHost
 from tensorglass.system.collector import without_full_collections
+from tensorglass.system.pages import Pages
 from tensorglass.targets.cpu.isa import select_target
 
 logger = logging.getLogger("tensorglass")
@@ -108,9 +111,21 @@ class CompiledGraph:
             return compilation.prepare(TORCH, {name: x.detach() for name, x in given.items()})
 
         self._weights = LiveWeights(prepare, compilation.runner.executable.team.fingerprint)
+        self._watcher: Any = None
+        if compilation.options.wants_watching():
+            from tensorglass.debug.watching import Watcher
+
+            outputs = [f"output[{n}]" for n in range(len(roles.outputs))]
+            self._watcher = Watcher(compilation.model, outputs, compilation.options.check_finite)
+            self._instances: weakref.WeakKeyDictionary[Pages, Instance] = weakref.WeakKeyDictionary()
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         compilation = self.compilation
         block = self._weights.block_for([inputs[n] for n in self._weight_positions])
         threads = compilation.options.threads or min(torch.get_num_threads(), compilation.threads)
-        return compilation.runner(TORCH, [inputs[n] for n in self._argument_positions], block.address, 0, threads)
+        arguments = [inputs[n] for n in self._argument_positions]
+        if self._watcher is None:
+            return compilation.runner(TORCH, arguments, block.address, 0, threads)
+        if block not in self._instances:
+            self._instances[block] = compilation.instance_over(block)
+        return self._instances[block].run(TORCH, arguments, threads, None, self._watcher)

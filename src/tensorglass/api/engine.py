@@ -1,14 +1,15 @@
 """The engine, which `tg.compile` and `tg.load` return."""
 
+import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensorglass.api.instance import Variants
+from tensorglass.compiler.instance import Instance, Variants
 from tensorglass.compiler.options import Options, check_threads
 from tensorglass.compiler.report import Report, fallbacks_of, report_on
 from tensorglass.errors import InputError
@@ -19,6 +20,14 @@ from tensorglass.runtime.lending import Lent
 from tensorglass.runtime.runner import NeedsHost
 from tensorglass.runtime.tensors import NUMPY, NeedsGradients, Tensors
 from tensorglass.system.files import Path
+from tensorglass.system.locks import Lock
+
+if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
+    from tensorglass.debug.atlas import Atlas
+    from tensorglass.debug.recording import Recording
+    from tensorglass.debug.watching import Watcher
 
 _ARRAYS = (np.ndarray, np.generic)
 
@@ -66,13 +75,16 @@ class Engine:
         self._variants, self._run, self._rerun = variants, variants.run, rerun
         self._parameters, self._result, self._threads = parameters, result, options.thread_count()
         self._flat_count, self._one_result = parameters.flat_count, result.form is Form.TENSOR
+        self._options, self._watching = options, Lock()
+        # The debugger is imported, and costs a call anything, only once it is asked for.
+        self._watch: Watcher | None = self._watcher if options.wants_watching() else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         flat = len(args) == self._flat_count and not kwargs
         arguments = args if flat else self._parameters.take(args, kwargs)
         tensors = self._tensors_for(arguments)
         try:
-            outputs = self._run(tensors, arguments, self._threads)
+            outputs = self._run(tensors, arguments, self._threads, None, self._watch)
         except (NeedsGradients, NeedsHost) as reason:
             if self._rerun is None:
                 advice = "Detach it" if isinstance(reason, NeedsGradients) else "Pass a copy"
@@ -98,7 +110,7 @@ class Engine:
         lent = Lent(arena, None if out is None else self._name_outputs(out))
         tensors = self._tensors_for(arguments)
         try:
-            outputs = self._run(tensors, arguments, self._threads, lent)
+            outputs = self._run(tensors, arguments, self._threads, lent, self._watch)
         except (NeedsGradients, NeedsHost) as reason:
             raise InputError(f"PyTorch would have to run this call, in memory of its own, since {reason}.") from None
         return self._result.fill(map(_as_array, outputs) if tensors is NUMPY else iter(outputs))
@@ -108,6 +120,21 @@ class Engine:
         from tensorglass.api.saving import save_engine
 
         save_engine(path, self._variants.current, self._parameters, self._result)
+
+    def record(self, names: Any = None, **settings: Any) -> "AbstractContextManager[Recording]":
+        """Keep tensors of each call in a `with` block: `recording[-1][name]` is an array.
+
+        Args:
+            names: Names or globs from `tensor_names`, or a `tg.DebugConfig`. By default, the inputs and the outputs.
+            settings: The other fields of `tg.DebugConfig`.
+        """
+        return self._recording(None, names, settings)
+
+    def dump(self, folder: Path, names: Any = None, **settings: Any) -> "AbstractContextManager[Recording]":
+        """As `record`, but each call's tensors go to `.npy` files in `folder/run_N/rank_N/iteration_N/`."""
+        from tensorglass.debug.folders import DumpWriter
+
+        return self._recording(DumpWriter(folder, self._variants.model), names, settings)
 
     def arena_bytes(self, *shapes: Any) -> "Bytes":
         """The arena that a call needs, given each input tensor's shape, or none for the example's. Nothing runs."""
@@ -140,14 +167,38 @@ class Engine:
 
     @property
     def tensor_names(self) -> list[str]:
-        """The inputs, then each module's output under the module's path."""
-        return [*self._parameters.paths(), *self._variants.current.traced().names]
+        """The inputs, each module's output under the module's path, and the outputs."""
+        return list(atlas_for(self, self._variants.current).tensors)
 
     def __repr__(self) -> str:
         return f"<Engine({', '.join(self._parameters.nests)}): {self._variants}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("An engine holds machine code and can't be pickled or copied. Use engine.save and tg.load.")
+
+    @functools.cached_property
+    def _watcher(self) -> "Watcher":
+        from tensorglass.debug.watching import Watcher
+
+        return Watcher(self._variants.model, self._result.paths("output"), self._options.check_finite)
+
+    @contextlib.contextmanager
+    def _recording(self, writer: Any, names: Any, settings: Mapping[str, Any]) -> "Iterator[Recording]":
+        from tensorglass.debug import config, recording
+
+        session = recording.Recording(config.configure(names, settings), writer)
+        if self._variants.is_compiled:
+            recording.prepare(session, atlas_for(self, self._variants.current))
+        with self._watching.held:
+            self._watch = watcher = self._watcher
+            watcher.recordings.append(session)
+        try:
+            yield session
+        finally:
+            with self._watching.held:
+                watcher.recordings.remove(session)
+                self._watch = watcher if watcher.is_active else None
+            recording.finish(session)
 
     def _tensors_for(self, arguments: Sequence[Any]) -> Tensors:
         """The first argument decides. If it is no array, a model from PyTorch expects tensors."""
@@ -177,3 +228,13 @@ class Engine:
 
 def interface_of(engine: Engine) -> tuple[Parameters, Nest]:
     return engine._parameters, engine._result
+
+
+def variants_of(engine: Engine) -> Variants:
+    return engine._variants
+
+
+def atlas_for(engine: Engine, instance: Instance) -> "Atlas":
+    from tensorglass.debug.atlas import atlas_of
+
+    return atlas_of(instance, engine._result.paths("output"))

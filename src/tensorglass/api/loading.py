@@ -7,7 +7,7 @@ import sys
 import numpy as np
 
 from tensorglass.api.engine import Engine
-from tensorglass.api.instance import Instance, make_runner
+from tensorglass.compiler.instance import Instance, make_runner
 from tensorglass.compiler.options import Options
 from tensorglass.errors import FileError, OptionError
 from tensorglass.program import abi

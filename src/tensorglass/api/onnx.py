@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorglass.api.compilation import Compilation
 from tensorglass.api.engine import Engine
-from tensorglass.api.instance import Instance
+from tensorglass.compiler.compilation import Compilation
+from tensorglass.compiler.instance import Instance, Watch
 from tensorglass.compiler.options import Options
 from tensorglass.errors import CaptureError, InputError, OptionError
 from tensorglass.frontends.onnx.functions import refuse_missing
@@ -52,6 +52,7 @@ def compile_model(
     result = (
         Nest(Form.SEQUENCE, named_tuple("Outputs", outputs), dict(enumerate(tensors))) if tensors[1:] else tensors[0]
     )
+    args, kwargs = ((), args) if isinstance(args, Mapping) and not kwargs else (args, kwargs)
     args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
     if args or kwargs:
         examples = parameters.take(args, kwargs or {})
@@ -68,7 +69,7 @@ class _Cases:
         self._dtypes = [*map(input_dtype, model.inputs)]
         self._instances: list[Instance] = []  # The most recently used first.
         self._weights: ChainMap[str, Any] = ChainMap(model.weights)
-        self._waiting_for = ""
+        self.model, self.is_compiled, self._waiting_for = model.name, False, ""
         self._lock = Lock()
 
     @property
@@ -76,7 +77,7 @@ class _Cases:
         if not self._instances:
             raise InputError(
                 f"'{self._model.name}' is not compiled yet, since {self._waiting_for}. "
-                "Call the engine once, or give tg.compile an example of its inputs."
+                "It needs an example of its inputs: a first call, tg.compile's args, or the command's --example."
             )
         return self._instances[0]
 
@@ -94,17 +95,25 @@ class _Cases:
                 self._waiting_for = "its shape arithmetic needs real sizes"
                 break
             except CaptureError as error:
-                if all(isinstance(dim, int) for x in inputs for dim in x.shape or ()):
+                is_static = all(isinstance(dim, int) for x in inputs for dim in x.shape or ())
+                if is_static or isinstance(error.__cause__, TypeError | KeyError | AttributeError | NameError):
                     raise
                 self._waiting_for = f"guessed sizes don't suit it ({str(error).rstrip('.')})"
         logger.info("'%s' will be compiled on its first call, since %s.", self._model.name, self._waiting_for)
 
-    def run(self, tensors: Tensors, arguments: Sequence[Any], threads: int, lent: Lent | None = None) -> list[Any]:
+    def run(
+        self,
+        tensors: Tensors,
+        arguments: Sequence[Any],
+        threads: int,
+        lent: Lent | None = None,
+        watch: Watch | None = None,
+    ) -> list[Any]:
         try:
-            return self.current.run(tensors, arguments, threads, lent)
+            return self.current.run(tensors, arguments, threads, lent, watch)
         except InputError:  # Nothing has run yet. If the arguments really are wrong, that is raised again below.
             pass
-        return self.for_arguments(tensors, arguments).run(tensors, arguments, threads, lent)
+        return self.for_arguments(tensors, arguments).run(tensors, arguments, threads, lent, watch)
 
     def for_arguments(self, tensors: Tensors, arguments: Sequence[Any]) -> Instance:
         arrays = []
@@ -145,7 +154,13 @@ class _Cases:
     @without_full_collections()
     def _compile(self, shapes: Shapes, values: Sequence[Any] | None, guessing: bool) -> Instance:
         model = self._model
-        imported = import_model(model, self._weights, arguments_for(model.inputs, shapes), values, guessing)
+        try:
+            imported = import_model(model, self._weights, arguments_for(model.inputs, shapes), values, guessing)
+        except CaptureError:
+            if guessing:
+                raise
+            # Some operators take an empty tensor only if it is known to be empty.
+            imported = import_model(model, self._weights, arguments_for(model.inputs, shapes, True), values, False)
         compilation = Compilation(model.name, imported.graph, imported.signature, self._target, self._options)
         instance = compilation.instance(NUMPY, {name: imported.array(name) for name in imported.graph.weights})
         # From now on these weights are read back from where they are packed, so that they are held once.
@@ -158,6 +173,7 @@ class _Cases:
 
     def _put_first(self, instance: Instance) -> Instance:
         self._instances = [instance, *(other for other in self._instances if other is not instance)][:MAX_CASES]
+        self.is_compiled = True
         return instance
 
 

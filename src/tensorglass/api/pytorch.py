@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorglass.api.compilation import Compilation
 from tensorglass.api.engine import Engine
-from tensorglass.api.instance import Instance
+from tensorglass.compiler.compilation import Compilation
+from tensorglass.compiler.instance import Instance
 from tensorglass.compiler.options import Options
 from tensorglass.errors import InputError, TensorglassWarning, UnsupportedOperator
 from tensorglass.frontends.pytorch.export import capture

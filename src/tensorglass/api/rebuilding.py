@@ -4,13 +4,13 @@ import logging
 
 import numpy as np
 
-from tensorglass.api.compilation import Compilation
-from tensorglass.api.instance import Instance, StoredTensors
+from tensorglass.compiler.compilation import Compilation
+from tensorglass.compiler.instance import Instance, StoredTensors
 from tensorglass.compiler.options import Options
 from tensorglass.errors import OptionError, OutOfMemory
 from tensorglass.frontends.shared.conditions import bounds_conditions
 from tensorglass.ir.graph import Graph
-from tensorglass.ir.operators import State, Weight
+from tensorglass.ir.operators import HostCall, State, Weight
 from tensorglass.ir.sizes import evaluate
 from tensorglass.ir.verifier import verify
 from tensorglass.program.engine_file import EngineFile
@@ -40,6 +40,8 @@ def rebuild(file: EngineFile, reason: str, options: Options) -> Instance:
 def _check_agreement(graph: Graph, signature: Signature, shapes: dict[str, tuple[int, ...]]) -> None:
     """Kernels trust the types that they are given, so the file's parts must tell the same story."""
     verify(graph, blame="loading")
+    if any(isinstance(node.op, HostCall) for node in graph.needed_by(graph.results())):
+        raise ValueError("it needs PyTorch")
     if [(x.shape, x.dtype) for x in signature.arguments if x.dtype] != [(x.shape, x.dtype) for x in graph.inputs]:
         raise ValueError("its inputs are not the interface's")
     if [sorted(order) for order in signature.output_orders] != [list(range(x.rank)) for x in graph.outputs]:

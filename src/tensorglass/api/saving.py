@@ -2,12 +2,9 @@
 
 import os
 import sys
-from dataclasses import replace
 
-from tensorglass.api.instance import Instance
+from tensorglass.compiler.instance import Instance
 from tensorglass.errors import FileError, UnsupportedOperator
-from tensorglass.ir.graph import Graph, Node
-from tensorglass.ir.operators import HostCall
 from tensorglass.program import abi
 from tensorglass.program.engine_file import Facts, Interface, write_engine
 from tensorglass.program.nests import Nest, Parameters
@@ -28,7 +25,6 @@ def save_engine(path: Path, instance: Instance, parameters: Parameters, result: 
         from tensorglass.compiler.pipeline import compile_cached
 
         program = compile_cached(instance.model, graph, signature, target, instance.options).main
-    graph = _without_host_calls(graph)
     system = sys.platform if target.architecture == architecture() else "linux"
     facts = Facts(instance.model, RELEASE, str(target), system, target.architecture, abi.VERSION, len(graph.nodes))
     with instance.turn.held:
@@ -45,13 +41,3 @@ def _refuse_host_steps(program: Program) -> None:
     if lines:
         shown = lines[:20] + [f"  and {len(lines) - 20} more"] * (len(lines) > 20)
         raise UnsupportedOperator("\n".join(["The engine can't be saved, since it needs PyTorch for:", *shown]))
-
-
-def _without_host_calls(graph: Graph) -> Graph:
-    """No result needs those that are left, so they and whatever uses them can go."""
-    dropped: set[Node] = set()
-    for node in graph.nodes:
-        if isinstance(node.op, HostCall) or not dropped.isdisjoint(node.inputs):
-            dropped.add(node)
-    names = {name: at for name, at in graph.names.items() if at.node not in dropped}
-    return replace(graph, nodes=[node for node in graph.nodes if node not in dropped], names=names)

@@ -3,7 +3,6 @@
 import io
 import os
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -41,15 +40,7 @@ def read_arrays(path: str) -> Arrays:
             return {name: _from_safetensors(name, tensor) for name, tensor in safetensors.deserialize(data)}
         loaded = np.load(io.BytesIO(data), allow_pickle=False)
         arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (
-        safetensors.SafetensorError,
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        MemoryError,
-        OSError,
-        ValueError,
-    ) as error:
+    except Exception as error:  # Three readers, one of which parses Python, fail in many ways.
         if "pickle" in str(error):
             raise FileError(f"'{path}' holds Python objects, which are never loaded. Save arrays of numbers.") from None
         raise FileError(f"'{path}' is truncated or damaged: {error}.") from None
@@ -103,6 +94,8 @@ def check_destination(path: str, count: int) -> None:
 
 def write_arrays(path: str, arrays: Arrays) -> None:
     suffix = Path(path).suffix.lower()
+    if suffix == ".safetensors" and "__metadata__" in arrays:
+        raise FileError("Safetensors reserves the name of the output '__metadata__'. Use .npz.")
     try:
         with replacing(path) as file:
             if suffix == ".safetensors":

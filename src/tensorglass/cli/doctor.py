@@ -67,7 +67,7 @@ def _cache() -> str:
 
 def _compile_and_run() -> str:
     """Generates code afresh, since a cached kernel would prove nothing of LLVM."""
-    from tensorglass.api.compilation import Compilation
+    from tensorglass.compiler.compilation import Compilation
     from tensorglass.compiler.options import Options
     from tensorglass.ir.builder import GraphBuilder
     from tensorglass.ir.graph import Graph, Source

@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from tensorglass.cli.terminal import printable
 from tensorglass.errors import TensorglassError
+from tensorglass.tables import printable
 from tensorglass.version import RELEASE
 
 # Each is the module of its name, with `add_arguments` and `run`. Only the one that is asked for is imported.
@@ -17,6 +17,7 @@ COMMANDS = {
     "compile": "compile a model into an engine file",
     "run": "run an engine or an ONNX model on arrays from files",
     "inspect": "describe and check an engine file",
+    "compare": "find the first tensor at which two dumps differ",
     "bench": "time a model against PyTorch and the installed peers",
     "cache": "list or clear the compile cache",
     "doctor": "check this machine and this installation",

@@ -137,7 +137,7 @@ def _from_file(file: Path, name: str) -> Example:
         spec.loader.exec_module(module)
         build = getattr(module, name, None)
         built = build() if callable(build) else None
-    except Exception as error:  # The user's own code.
+    except (Exception, SystemExit) as error:  # The user's own code.
         raise ModelError(f"{file}:{name} raised {type(error).__name__}: {first_line(error)}") from None
     if not callable(build):
         raise ModelError(f"'{file}' has no function '{name}'.")

@@ -11,6 +11,8 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from tensorglass.tables import printable
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -20,11 +22,6 @@ def positive(text: str) -> int:
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-
-
-def printable(text: str) -> str:
-    """Names come from files, and must not send the terminal commands."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def show(arguments: argparse.Namespace, facts: Any, lines: Sequence[str]) -> None:

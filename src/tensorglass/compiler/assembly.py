@@ -80,13 +80,13 @@ class _Assembler:
             stored = ((name, alias) for name, alias in aliases.items() if alias.node in ready)
             return {name: Placement(self.buffer(at.node), at.view, ready[at.node]) for name, at in stored}
 
-        names, weights = placements(graph.names), placements(graph.weights)
+        values, weights = {int(name): at for name, at in placements(graph.names).items()}, placements(graph.weights)
         for target in graph.updates:
             self.buffer(target)
         code, launcher = tuple(self.code.values()), compile_launcher(self.target)
         arena = self.arena(steps, threads)
         return Program(
-            tuple(self.buffers), tuple(steps), inputs, outputs, mutated, arena, code, launcher, names, weights
+            tuple(self.buffers), tuple(steps), inputs, outputs, mutated, arena, code, launcher, values, weights
         )
 
     def buffer(self, node: Node) -> int:

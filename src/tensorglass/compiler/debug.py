@@ -29,9 +29,9 @@ def _show(title: str, text: str) -> None:
     print(f"=== {title} ===\n{text}\n", file=sys.stderr)
 
 
-def show_program(program: Program) -> None:
+def show_program(program: Program, traced: Graph) -> None:
     if level() >= STEPS:
-        _show(f"{len(program.steps)} steps over {len(program.buffers)} buffers", format_steps(program))
+        _show(f"{len(program.steps)} steps over {len(program.buffers)} buffers", format_steps(program, traced))
 
 
 def show_graph(title: str, graph: Graph, before: Graph | None = None) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import numbers
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,7 @@ class Options:
     # CPU code always meets this: no task's edges depend on the thread count.
     deterministic: bool = False
     memory_limit: int | None = None
+    check_finite: bool = False
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "Options":
@@ -35,11 +37,14 @@ class Options:
                 raise OptionError(f"There is no option {name!r}.{close} The options are {', '.join(known)}.")
         return Options(**given)
 
+    def wants_watching(self) -> bool:
+        return self.check_finite or bool(os.environ.get("TENSORGLASS_DUMP"))
+
     def thread_count(self) -> int:
         return self.threads or min(available_cores(), MAX_THREADS)
 
     def __post_init__(self) -> None:
-        for name in ("strict", "deterministic"):
+        for name in ("strict", "deterministic", "check_finite"):
             if not isinstance(getattr(self, name), bool):
                 raise OptionError(f"{name} should be True or False, not {getattr(self, name)!r}.")
         if self.precision != "float32":

@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from tensorglass.compiler import debug
 from tensorglass.compiler.assembly import assemble, place_in_block
@@ -10,12 +11,12 @@ from tensorglass.compiler.cache import format_key, shared_cache
 from tensorglass.compiler.keys import explain_miss, program_key
 from tensorglass.compiler.options import Options
 from tensorglass.errors import UnsupportedOperator
-from tensorglass.ir.graph import Graph
-from tensorglass.ir.operators import HostCall, State
+from tensorglass.ir.graph import Alias, Graph
+from tensorglass.ir.operators import Full, HostCall, Iota, State, View
 from tensorglass.ir.verifier import verify
 from tensorglass.passes.cleanup import drop_dead_nodes, merge_common_subexpressions
 from tensorglass.passes.clusters import cluster_native_nodes
-from tensorglass.passes.constants import fold_constants
+from tensorglass.passes.constants import Folded, fold_constants
 from tensorglass.passes.convolutions import simplify_convolutions
 from tensorglass.passes.layouts import choose_layouts
 from tensorglass.passes.normalizations import expand_normalizations
@@ -26,6 +27,8 @@ from tensorglass.program.program import Compiled
 from tensorglass.program.schema import PROGRAM
 from tensorglass.program.signature import Signature
 from tensorglass.schedule.scheduler import schedule
+from tensorglass.targets.cpu.builder.machine import assembly
+from tensorglass.targets.cpu.codegen import helper_module, kernel_module
 from tensorglass.targets.cpu.isa import Target
 
 logger = logging.getLogger("tensorglass")
@@ -74,10 +77,12 @@ def compile_cached(model: str, graph: Graph, signature: Signature, target: Targe
     return compiled
 
 
-def compile_graph(graph: Graph, target: Target, threads: int) -> Compiled:
-    """The arena is planned for the example's sizes and for `threads`, and serves any others."""
+def optimize(graph: Graph, target: Target) -> Folded:
+    """Every node is followed through the passes under its number, so that any value can be found or recomputed."""
     verify(graph, blame="tracing")
     debug.show_graph("as traced", graph)
+    followed = ((n, x) for n, x in enumerate(graph.nodes) if not isinstance(x.op, View | Full | Iota | HostCall))
+    graph = replace(graph, names={str(n): Alias.of(node) for n, node in followed})
     for rewrite in passes(target):
         before, graph = graph, rewrite(graph)
         if verify_each_pass:
@@ -88,11 +93,27 @@ def compile_graph(graph: Graph, target: Target, threads: int) -> Compiled:
         verify(part, blame="fold_constants" if verify_each_pass else "the passes")
         debug.show_graph(name, part)
 
+    return folded
+
+
+def assembly_of(graph: Graph, target: Target) -> dict[str, str]:
+    """Of each kernel and helper, by symbol. A kernel's symbol is a digest of its IR, so equal ones are equal code."""
+    launches, texts = schedule(optimize(graph, target).main).launches, {}
+    for kernel, dtypes in dict.fromkeys((x.kernel, tuple(n.dtype for n in x.buffers)) for x in launches if x.kernel):
+        module, symbol, *_ = kernel_module(kernel, dtypes, target)
+        texts[symbol] = assembly(module)
+        texts |= {x.symbol: assembly(helper_module(x, target)) for x in module.helpers if x.symbol not in texts}
+    return texts
+
+
+def compile_graph(graph: Graph, target: Target, threads: int) -> Compiled:
+    """The arena is planned for the example's sizes and for `threads`, and serves any others."""
+    folded = optimize(graph, target)
     weights, weight_bytes = place_in_block(folded.prepared)
     state, state_bytes = place_in_block([node for node in folded.main.nodes if isinstance(node.op, State)])
     prepare = assemble(schedule(folded.prepare), target, {}, threads)
     main = assemble(schedule(folded.main), target, weights | state, threads)
-    debug.show_program(main)
+    debug.show_program(main, graph)
     return Compiled(main, prepare, tuple(weights.values()), weight_bytes, state_bytes)
 
 

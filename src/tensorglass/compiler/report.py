@@ -3,9 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from tensorglass.ir.graph import Graph
 from tensorglass.memory.pictures import format_bytes
 from tensorglass.program.program import BranchStep, HostStep, KernelStep, Program, Step
 from tensorglass.runtime.layout import Layout
+from tensorglass.tables import Table
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,15 @@ class Report:
         ]
         return "\n".join(lines)
 
+    def _repr_html_(self) -> str:
+        uses, examples = Counter(x.name for x in self.kernels), {x.name: x for x in reversed(self.kernels)}
+        rows = [
+            (str(n), name, _operators(examples[name].operators), examples[name].modules[0]) for name, n in uses.items()
+        ]
+        title, *memory = repr(self).splitlines()[:3]
+        notes = [*memory, *(f"Fallback: {fallback}" for fallback in self.fallbacks)]
+        return Table(title, (">steps", "kernel", "operators", "first in"), rows, notes).html()
+
 
 def format_kernels(kernels: list[Kernel]) -> list[str]:
     uses, examples = Counter(kernel.name for kernel in kernels), {kernel.name: kernel for kernel in reversed(kernels)}
@@ -91,11 +102,13 @@ def fallbacks_of(program: Program) -> list[Fallback]:
     return [Fallback(at.operator, reason, at.module, at.file, at.line) for at, reason in reasons]
 
 
-def format_steps(program: Program) -> str:
+def format_steps(program: Program, traced: Graph) -> str:
     """The steps, the buffers that they name by number, and the modules' outputs among those."""
     lines = [f"{n:4}  {_step(step)}" for n, step in enumerate(program.steps)]
     lines += [f"  b{n}: {b.storage.value} {b.type} {'/'.join([b.name, *b.key])}" for n, b in enumerate(program.buffers)]
-    lines += [f"  {name} = b{at.buffer}{list(at.view.index)}" for name, at in program.names.items()]
+    places = {traced.nodes[n]: at for n, at in program.values.items()}
+    stored = ((name, places[x.node].narrowed(x.view)) for name, x in traced.names.items() if x.node in places)
+    lines += [f"  {name} = b{at.buffer}{list(at.view.index)}" for name, at in stored]
     return "\n".join(lines)
 
 

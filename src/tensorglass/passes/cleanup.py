@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tensorglass.ir.branches import Path, branch_paths
 from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.graph import Graph, Node, merged_sources
 from tensorglass.ir.operators import HostCall, Operator
@@ -16,13 +17,17 @@ def drop_dead_nodes(graph: Graph) -> Graph:
 
 
 def merge_common_subexpressions(graph: Graph) -> Graph:
-    classes: dict[tuple[Operator, tuple[Node, ...]], list[Node]] = {}
+    classes: dict[tuple[Operator, tuple[Node, ...], Path], list[Node]] = {}
+    # Shared between two branches, a value would be computed when neither is taken, and its checks might then fail.
+    paths = branch_paths(graph)
     equals: dict[Node, list[Node]] = {}
     for node in graph.nodes:
         if isinstance(node.op, HostCall):  # Two equal calls may draw different random numbers.
             equals[node] = [node]
         else:
-            equals[node] = classes.setdefault((node.op, tuple(equals[x][0] for x in node.inputs)), [])
+            equals[node] = classes.setdefault(
+                (node.op, tuple(equals[x][0] for x in node.inputs), paths.get(node, ())), []
+            )
             equals[node].append(node)
     merged: dict[Node, Node] = {}
 

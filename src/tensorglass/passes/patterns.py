@@ -190,14 +190,9 @@ class _Matcher:
             undefined = "zero"
         if len(node.inputs) > 2 or node.rank < 3 or v.rank != node.rank or not isinstance(weights.op, Softmax):
             return None
-        masks, (scores,) = [], weights.inputs
-        for _ in range(2):  # A mask for padding, and one for causality or a bias.
-            inside.append(scores := self._same_matrices(scores))
-            for rest, mask in _either_way(scores, pw.ADD):
-                if self._leads_to_product(rest):
-                    scores = rest
-                    masks.append(g.reshape(self.new[mask], weights.shape))
-                    break
+        inside.append(scores := self._same_matrices(weights.inputs[0]))
+        sums = (pair for pair in _either_way(scores, pw.ADD) if self._is_scaled_product(pair[0]))
+        scores, *masks = next(sums, (scores,))
         scale, scaled = self._unscaled(scores := self._same_matrices(scores))
         products = self._same_matrices(scaled)
         if not isinstance(products.op, MatMul) or [x.rank for x in products.inputs] != [products.rank] * 2:
@@ -208,8 +203,7 @@ class _Matcher:
         (q_scale, q), (k_scale, k) = (self._without_scale(g, x) for x in products.inputs)
         outer = (product(node.shape[:-3]), node.shape[-3])
         operands = [g.reshape(x, (*outer, *x.shape[-2:])) for x in (q, g.move_axis(k, -1, -2), self.new[v])]
-        if masks:
-            mask = g.add(pw.ADD, *masks) if masks[1:] else masks[0]
+        for mask in (g.reshape(self.new[x], weights.shape) for x in masks):
             # Simplifying shrinks this copy to the axes along which the mask really varies.
             by_key = g.add(pw.Copy(), g.move_axis(mask, -1, -2))
             operands.append(g.reshape(by_key, (*outer, *by_key.shape[-2:])))
@@ -220,11 +214,8 @@ class _Matcher:
         """What `x` is a reshape of, if only the batch was regrouped."""
         return base if (base := _unshaped(x)).shape[-2:] == x.shape[-2:] else x
 
-    def _leads_to_product(self, x: Node, depth: int = 1) -> bool:
-        x = self._same_matrices(x)
-        if isinstance(self._same_matrices(self._unscaled(x)[1]).op, MatMul):
-            return True
-        return depth > 0 and any(self._leads_to_product(y, depth - 1) for y in _operands(x, pw.ADD))
+    def _is_scaled_product(self, x: Node) -> bool:
+        return isinstance(self._same_matrices(self._unscaled(self._same_matrices(x))[1]).op, MatMul)
 
     def _without_scale(self, g: GraphBuilder, x: Node) -> tuple[float, Node]:
         scale, inner = self._unscaled(x.base)

@@ -80,7 +80,7 @@ class Container:
                 start = file.read(32)
                 if not start or not MAGIC.startswith(start[: len(MAGIC)]):
                     kind = recognise(start) or "of another kind, or its first bytes are damaged"
-                    advice = " Give it to tg.compile." * (kind == "an ONNX model")
+                    advice = " Compile it first." * (kind == "an ONNX model")
                     raise FileError(f"'{self.name}' is not a Tensorglass engine: it is {kind}.{advice}")
                 return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         except (OSError, ValueError) as error:

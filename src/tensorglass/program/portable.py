@@ -38,6 +38,9 @@ class Record(dict[Any, Any]):
             return tuple(self.values())[key]
         return super().__getitem__(key)
 
+    def __reduce__(self) -> Any:
+        return Record, (dict(self),)  # Its own class was made on loading, so pickle can't find it by name.
+
 
 class Attributes:
     """A plain object, such as a Hugging Face cache without its methods."""
@@ -45,7 +48,11 @@ class Attributes:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
+    def __reduce__(self) -> Any:
+        return Attributes, (), vars(self)
 
+
+@functools.lru_cache(maxsize=256)
 def named_tuple(name: str, names: tuple[str, ...]) -> type:
     """It also gives its items as `result["name"]`, which serves the names that can't be attributes."""
 
@@ -54,7 +61,12 @@ def named_tuple(name: str, names: tuple[str, ...]) -> type:
             raise KeyError(f"There is no '{key}' among {', '.join(names)}.")
         return tuple.__getitem__(self, names.index(key) if isinstance(key, str) else key)
 
-    return type(name, (collections.namedtuple(name, names, rename=True),), {"__getitem__": item, "_names": names})
+    members = {"__getitem__": item, "_names": names, "__reduce__": lambda self: (_filled, (name, names, (*self,)))}
+    return type(name, (collections.namedtuple(name, names, rename=True),), members)
+
+
+def _filled(name: str, names: tuple[str, ...], items: tuple[Any, ...]) -> Any:
+    return named_tuple(name, names)(*items)
 
 
 def to_portable(nest: Nest) -> Nest:

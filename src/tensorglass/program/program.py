@@ -94,6 +94,10 @@ class Placement:
     view: View
     steps: int = 0
 
+    def narrowed(self, view: View) -> "Placement":
+        """Where a view of this tensor lies."""
+        return Placement(self.buffer, View(self.view.source_index(view.index), view.shape), self.steps)
+
 
 @dataclass(frozen=True)
 class Program:
@@ -107,8 +111,8 @@ class Program:
     arena: dict[int, Lifetime]
     code: tuple[Code, ...]
     launcher: Code
-    # A module's output that is not here was never stored. The traced graph is its recipe.
-    names: dict[str, Placement]
+    # By the number of a node in the traced graph. What is not here was never stored, and that graph is its recipe.
+    values: dict[int, Placement]
     weights: dict[str, Placement]
 
 

@@ -32,6 +32,7 @@ def graph_readers() -> Readers:
     return dict(by_name) | readers(
         (*_COMMON, Graph, Node, Alias),
         (op.Input, op.Weight, op.State, op.Full, op.Iota, op.Concat, op.Gather, op.Scatter, op.Choice),
+        (op.HostCall, op.Adopt),  # Only where no result needs them.
         (op.Scan, op.Sort, op.Reduce, op.Softmax, op.LayerNorm, op.RmsNorm, op.MatMul, op.Attention),
         (pw.Copy, pw.Cast, pw.Bitcast, pw.Where, Convolution, Slide, Recurrence),
     )

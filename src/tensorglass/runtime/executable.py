@@ -1,6 +1,7 @@
 """A program that is loaded into the process, and the frames in which it runs."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 
 from tensorglass.errors import Cancelled, DivisionByZero, IndexOutOfRange, TensorglassError
@@ -40,6 +41,12 @@ class Executable:
         self.team = shared_team(program.launcher)
         self._library = Library(program.code, {s.symbol for s in program.steps if isinstance(s, KernelStep)})
         self.idle_frames: list[Frame] = []
+
+    @functools.cached_property
+    def last_uses(self) -> dict[int, int]:
+        """For each buffer other than an output, the last step that names it."""
+        uses = {n: number for number, step in enumerate(self.program.steps) for n in step.buffers}
+        return {n: number for n, number in uses.items() if n not in self.program.outputs}
 
     def layout(self, sizes: dict[Symbol, int], threads: int, apart: bool = False) -> Layout:
         return Layout(self.program, self._library, sizes, threads, apart)

@@ -3,6 +3,7 @@
 Checking is done once for each combination of dtypes and shapes. After that a call is a lookup and one native call.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -14,8 +15,8 @@ from tensorglass.memory.views import view
 from tensorglass.program.program import HostStep, Program, Storage
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.executable import Executable
-from tensorglass.runtime.guarded import GuardedRun
-from tensorglass.runtime.host import Host, HostedRun
+from tensorglass.runtime.guarded import GuardedCall
+from tensorglass.runtime.host import Host
 from tensorglass.runtime.layout import Layout
 from tensorglass.runtime.lending import (
     Lent,
@@ -27,6 +28,7 @@ from tensorglass.runtime.lending import (
     outline_of,
     place_arena,
 )
+from tensorglass.runtime.stepping import Observer, SteppedCall
 from tensorglass.runtime.tensors import Tensors, check_foreign
 
 # A plan is a table of some tens of kilobytes, and takes about a millisecond to make again. Each has two keys.
@@ -52,9 +54,8 @@ class Runner:
     ) -> None:
         self.program, self.signature, self.executable = program, signature, Executable(program)
         self._memory_limit = memory_limit
-        has_host_steps = any(isinstance(step, HostStep) for step in program.steps)
-        hosted = HostedRun(self.executable, host) if host and has_host_steps else None
-        self._stepper = GuardedRun(self.executable, guard, hosted) if guard else hosted
+        self._host, self._guard = host, guard
+        self._is_stepped = bool(guard) or any(isinstance(step, HostStep) for step in program.steps)
         self._is_native = [program.buffers[n].storage is Storage.OUTPUT for n in program.outputs]
         self._tensor_positions = [n for n, argument in enumerate(signature.arguments) if argument.dtype]
         self._written = [self._tensor_positions[n] for n in program.mutated]
@@ -65,7 +66,14 @@ class Runner:
         self._plans: dict[Hashable, CallPlan] = {}
 
     def __call__(
-        self, tensors: Tensors, given: Sequence[Any], weights: int, state: int, threads: int, lent: Lent | None = None
+        self,
+        tensors: Tensors,
+        given: Sequence[Any],
+        weights: int,
+        state: int,
+        threads: int,
+        lent: Lent | None = None,
+        observers: Sequence[Observer] = (),
     ) -> list[Any]:
         arguments = given
         plan = self._plans.get((threads, *map(tensors.key, given)))
@@ -73,11 +81,11 @@ class Runner:
             arguments, plan = self.check(tensors, given, threads)
             self._check_memory(tensors, given)
         if lent is None:
-            outputs = self._launch(
-                tensors, arguments, [allocate() for allocate in plan.allocators], plan, weights, state
-            )
+            outputs = [allocate() for allocate in plan.allocators]
+            outputs = self._launch(tensors, arguments, plan, weights, state, observers, outputs, None)
         else:
-            outputs = self._launch_in(lent, tensors, given, arguments, plan, weights, state)
+            launch = functools.partial(self._launch, tensors, arguments, plan, weights, state, observers)
+            outputs = self._launch_in(lent, tensors, given, plan, launch)
         for n in self._written:
             tensors.write_back(given[n], arguments[n])
         return outputs
@@ -86,18 +94,21 @@ class Runner:
         self,
         tensors: Tensors,
         arguments: Sequence[Any],
-        outputs: list[Any],
         plan: CallPlan,
         weights: int,
         state: int,
-        arena: int | None = None,
+        observers: Sequence[Observer],
+        outputs: list[Any],
+        arena: int | None,
     ) -> list[Any]:
         executable = self.executable
         inputs = arguments if self._only_tensors else [arguments[n] for n in self._tensor_positions]
         frame = executable.begin(plan.layout, weights, state, [*map(tensors.address, (*inputs, *outputs))], arena)
         try:
-            if self._stepper is not None:
-                objects, native = self._stepper(frame, plan.layout, arguments), iter(outputs)
+            if self._is_stepped or observers:
+                parts = executable, self._host, frame, plan.layout, arguments
+                call = GuardedCall(*parts, self._guard) if self._guard else SteppedCall(*parts)
+                objects, native = call.run(observers), iter(outputs)
                 return [objects[n] if n in objects else next(native) for n in self.program.outputs]
             step = 0
             for pause in plan.layout.pauses:
@@ -108,14 +119,7 @@ class Runner:
                 executable.idle_frames.append(frame)
 
     def _launch_in(
-        self,
-        lent: Lent,
-        tensors: Tensors,
-        given: Sequence[Any],
-        arguments: Sequence[Any],
-        plan: CallPlan,
-        weights: int,
-        state: int,
+        self, lent: Lent, tensors: Tensors, given: Sequence[Any], plan: CallPlan, launch: Callable[..., list[Any]]
     ) -> list[Any]:
         arena = (0, 0) if lent.arena is None else place_arena(lent.arena, plan.layout.arena_bytes)
         written = {"the arena": outline(arena[0], [arena[1] - arena[0]], [1], 1)}
@@ -130,9 +134,7 @@ class Runner:
         )
         outputs = [allocate() if x is None else x for x, allocate in itertools.zip_longest(native, plan.allocators)]
         with holding(arena):
-            results = self._launch(
-                tensors, arguments, outputs, plan, weights, state, None if lent.arena is None else arena[0]
-            )
+            results = launch(outputs, None if lent.arena is None else arena[0])
         for n, (name, x) in enumerate(targets):
             if hasattr(results[n], "dtype"):  # A size is returned as it is.
                 if not self._is_native[n]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tensorglass.program.program import Compiled
 from tensorglass.runtime.executable import Executable
-from tensorglass.runtime.guarded import GuardedRun
+from tensorglass.runtime.guarded import GuardedCall
 from tensorglass.system.pages import Pages
 
 
@@ -14,7 +14,7 @@ def prepare_weights(compiled: Compiled, sources: Sequence[int], threads: int, gu
     layout = executable.layout({}, threads)
     frame = executable.begin(layout, 0, 0, [*sources, *(block.address + offset for offset in compiled.offsets)])
     if guard:
-        GuardedRun(executable, guard, None)(frame, layout, ())
+        GuardedCall(executable, None, frame, layout, (), guard).run()
     else:
         executable.run(frame, 0, executable.steps)
     return block

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from tensorglass.errors import FileError
+
 PARTIAL = ".partial"
 Path = str | os.PathLike[str]
 
@@ -29,6 +31,18 @@ def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[B
         with contextlib.suppress(OSError):
             os.unlink(partial)
         raise
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    try:
+        with replacing(path) as file:
+            file.write(data)
+    except OSError as error:
+        raise FileError(f"Can't write '{os.fspath(path)}': {error.strerror}.") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"))
 
 
 _SIGNATURES = {

@@ -34,7 +34,7 @@ from tensorglass.program.signature import Argument, Signature
 
 Scope = MutableMapping[str, Node | Constant | Unsupported | None]
 # What building a graph raises when a node's operands or attributes don't fit it.
-_MISFITS = (InvalidGraph, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+_MISFITS = (InvalidGraph, ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError)
 _signature_of = functools.cache(inspect.signature)
 
 
@@ -119,7 +119,7 @@ class _Importer:
 
     def _value(self, name: str, scope: Scope) -> Node | None:
         if name and name not in scope:
-            raise ValueError(f"nothing before it defines '{name}'")
+            raise NameError(f"nothing before it defines '{name}'")
         if isinstance(value := scope.get(name), Unsupported):
             raise value
         return self.g.constant(value) if isinstance(value, Constant) else value

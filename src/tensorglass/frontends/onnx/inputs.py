@@ -35,17 +35,19 @@ def guessed_shapes(inputs: Sequence[Declared], guess: int) -> list[tuple[int, ..
     return [tuple(size(axis, dim) for axis, dim in enumerate(x.shape or ())) for x in inputs]
 
 
-def arguments_for(inputs: Sequence[Declared], shapes: Sequence[Sequence[int]]) -> tuple[Argument, ...]:
-    """An empty dimension is fixed, since so many operators treat it apart."""
+def arguments_for(
+    inputs: Sequence[Declared], shapes: Sequence[Sequence[int]], fixed: bool = False
+) -> tuple[Argument, ...]:
+    """A dimension that is empty in `shapes` is always fixed, since a hint of zero would guide nothing."""
     symbols: dict[tuple[str, int], Size] = {}
 
     def size(declared: Declared, axis: int, dim: int | str | None, hint: int) -> Size:
-        if isinstance(dim, int) or hint == 0:
-            return dim if isinstance(dim, int) else 0
+        if isinstance(dim, int) or hint == 0 or fixed:
+            return dim if isinstance(dim, int) else hint
         name = dim or f"{declared.name}.shape[{axis}]"
         # ONNX Runtime lets dimensions of one name differ, and exporters rely on it, so that makes a second symbol.
         taken = sum(name == other for other, _ in symbols)
-        return symbols.setdefault((name, hint), Symbol(name + "'" * taken, 1, hint=hint).expr)
+        return symbols.setdefault((name, hint), Symbol(name + "'" * taken, hint=hint).expr)
 
     arguments = []
     for declared, shape in zip(inputs, shapes, strict=True):

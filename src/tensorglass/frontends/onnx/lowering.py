@@ -14,6 +14,7 @@ from tensorglass.frontends.shared.builder import SizedBuilder, Unsupported
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Shape
 from tensorglass.ir.operators import Full, Input, Operator, View, Weight
+from tensorglass.ir.pointwise import Elementwise, Where
 from tensorglass.ir.sizes import Expr, Size, axes_in, product, typical
 from tensorglass.ir.types import DType, TensorType
 
@@ -82,6 +83,12 @@ class Lowering(SizedBuilder):
         if isinstance(node.op, Input) or not self._varying.isdisjoint(node.inputs):
             self._varying.add(node)
         return node
+
+    def apply(self, op: Elementwise, *operands: Node | float) -> Node:
+        dtypes = dict.fromkeys(x.dtype for x in operands[isinstance(op, Where) :] if isinstance(x, Node))
+        if len(dtypes) > 1:
+            raise TypeError(f"it mixes {' and '.join(map(str, dtypes))}")
+        return super().apply(op, *operands)
 
     def varies(self, x: Node) -> bool:
         """Whether it depends on the elements of an input."""

@@ -127,7 +127,7 @@ def _parse(path: str) -> onnx.ModelProto:
     except OSError as error:
         raise FileError(f"Can't read '{path}': {error.strerror}.") from None
     if data is None:
-        advice = " Give it to tg.load." * (kind == "a Tensorglass engine")
+        advice = " It is compiled already, and need only be loaded." * (kind == "a Tensorglass engine")
         problem = "larger than protobuf's 2 GiB" if kind in (None, "an ONNX model") else kind
         raise FileError(f"'{path}' is not an ONNX model: it is {problem}.{advice}")
     try:

@@ -30,7 +30,7 @@ from tensorglass.frontends.pytorch.probe import Probe
 from tensorglass.frontends.pytorch.recurrent import recurrent_layers_as_shapes
 from tensorglass.frontends.pytorch.replay import MUTATIONS, Replay
 from tensorglass.frontends.pytorch.roles import Roles
-from tensorglass.frontends.pytorch.sources import annotating, is_users, operator_name, users_line
+from tensorglass.frontends.pytorch.sources import annotating, is_users, operator_name, tensors_in, users_line
 from tensorglass.frontends.pytorch.tensors import from_numpy
 from tensorglass.program.nests import Nest, Parameters
 from tensorglass.system.locks import Lock
@@ -63,7 +63,7 @@ def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
             return _describe(model, model, None, names, None)
         if not callable(model):
             raise CaptureError(
-                f"The model should be an nn.Module, a function or an ExportedProgram, not a {type(model).__name__}."
+                f"The model should be an nn.Module, a function, an ExportedProgram or an ONNX path, not a {type(model).__name__}."
             )
         return _trace(getattr(model, "_orig_mod", model), *_examples(args, kwargs), dynamic_shapes)
 
@@ -87,7 +87,7 @@ def _trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_sh
             torch.inference_mode(False),
             torch.no_grad(),
             _flattening_results(module) as results,
-            annotating(module, _tensors_in),
+            annotating(module),
             recording_questions() as asked,
             warnings.catch_warnings(),
         ):
@@ -140,7 +140,7 @@ def _flattening_results(module: nn.Module) -> Iterator[list[Nest]]:
 
 
 def _storages(module: nn.Module, *arguments: Any) -> list[tuple[Tensor, Any]]:
-    tensors = (*module.parameters(), *module.buffers(), *_tensors_in(arguments))
+    tensors = (*module.parameters(), *module.buffers(), *tensors_in(arguments))
     return [(x, x.untyped_storage()) for x in tensors if x.layout is torch.strided]
 
 
@@ -150,10 +150,6 @@ def _contents(value: Any) -> tuple[list[Any], Any]:
 
 def _is_traced(x: Any) -> bool:
     return isinstance(x, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    return [x for x in pytree.tree_leaves(value) if isinstance(x, Tensor)]
 
 
 def _examples(args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.utils._pytree import tree_leaves
 
 from tensorglass.ir.graph import Source
 
@@ -73,12 +74,21 @@ def plain_path(path: str) -> str:
     return re.sub(r"\['?(.*?)'?\]", r".\1", path).lstrip(".")
 
 
-def _numbered(path: str, call: int, output: int) -> str:
+def numbered(path: str, call: int, output: int) -> str:
     return path + f"@{call}" * (call > 0) + f":{output}" * (output > 0)
 
 
+def named_modules(model: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    """Those that take hooks, other than the model itself."""
+    return [(path, m) for path, m in model.named_modules() if path and not isinstance(m, torch.jit.ScriptModule)]
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(value) if isinstance(x, Tensor)]
+
+
 @contextmanager
-def annotating(model: torch.nn.Module, tensors_in: Any) -> Iterator[None]:
+def annotating(model: torch.nn.Module) -> Iterator[None]:
     """While `model` is traced, record the user's line of each node, and mark the nodes that modules return."""
     calls: Counter[str] = Counter()
 
@@ -94,12 +104,11 @@ def annotating(model: torch.nn.Module, tensors_in: Any) -> Iterator[None]:
         for number, tensor in enumerate(tensors_in(output)):
             if (slot := get_proxy_slot(tensor, mode.tracer, None)) is not None:
                 meta = slot.proxy.node.meta
-                names = (*meta.get("custom", {}).get(_TAG, ()), _numbered(path, calls[path], number))
+                names = (*meta.get("custom", {}).get(_TAG, ()), numbered(path, calls[path], number))
                 meta["custom"] = {**meta.get("custom", {}), _TAG: names}
         calls[path] += 1
 
-    modules = [(path, m) for path, m in model.named_modules() if path and not isinstance(m, torch.jit.ScriptModule)]
-    hooks = [module.register_forward_hook(functools.partial(tag, path)) for path, module in modules]
+    hooks = [module.register_forward_hook(functools.partial(tag, path)) for path, module in named_modules(model)]
     hooks.append(model.register_forward_pre_hook(start))
     try:
         yield
@@ -128,6 +137,6 @@ def _escaping_values(nodes: list[fx.Node]) -> dict[str, fx.Node]:
     names: dict[str, fx.Node] = {}
     seen: Counter[str] = Counter()
     for (_, path), outputs in calls.items():
-        names |= {_numbered(path, seen[path], number): node for number, node in enumerate(outputs)}
+        names |= {numbered(path, seen[path], number): node for number, node in enumerate(outputs)}
         seen[path] += 1
     return names

@@ -74,7 +74,8 @@ class _Attention:
         """`total` is zero for a query that sees no key, and NaN for one that has a NaN among its scores."""
         if self.kernel.undefined == "zero":
             return ~(total > 0)
-        return self.b.equal(total, 0) & (self.kernel.undefined == "unseen")
+        has_no_keys = self.b.equal(self.frame.size(self.kernel.key.extent), 0)
+        return self.b.equal(total, 0) & (has_no_keys | (self.kernel.undefined == "unseen"))
 
     def _multiply(
         self,

@@ -1,7 +1,8 @@
 """Softmax and the norms."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 from tensorglass.frontends.onnx.lowering import Lowering, axis_in, lowers
 from tensorglass.frontends.onnx.operators.reductions import log_of_sum
@@ -45,7 +46,9 @@ def _softmax(g: Lowering, x: Node, axis: int) -> Node:
 
     x = rounded(x)
     powers = rounded(g.apply(pw.EXP, rounded(g.apply(pw.SUBTRACT, x, g.reduce("max", x, [axis])))))
-    return g.cast(g.apply(pw.DIVIDE, powers, rounded(g.reduce("sum", powers, [axis]))), DType.F16)
+    total = g.reduce("sum", powers, [axis])
+    total = g.apply(pw.Where(), g.apply(pw.LESS, rounded(total), math.inf), rounded(total), total)
+    return g.cast(g.apply(pw.DIVIDE, powers, total), DType.F16)
 
 
 lowers("Softmax")(functools.partial(_along, _softmax))
@@ -110,6 +113,13 @@ def group_norm(
     if g.opset < 21:  # There was one value for each group.
         gain, bias = (g.view(y, x.shape[1:2], (identity(x.shape[1:2])[0] // each,)) for y in (gain, bias))
     return normalize_groups(g, x, num_groups, gain, bias, g.full((), epsilon, x.dtype))
+
+
+@lowers("MeanVarianceNormalization", widened=True)
+def standardize(g: Lowering, x: Node, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Node:
+    centred = g.apply(pw.SUBTRACT, x, g.mean(x, chosen := g.axes(axes or range(x.rank), x.rank)))
+    deviation = g.apply(pw.SQRT, g.mean(g.apply(pw.MULTIPLY, centred, centred), chosen))
+    return g.apply(pw.DIVIDE, centred, g.apply(pw.ADD, deviation, epsilon))
 
 
 @lowers("LpNormalization", widened=True)

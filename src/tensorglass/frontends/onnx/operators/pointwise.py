@@ -109,6 +109,16 @@ def gelu(g: Lowering, x: Node, *, approximate: str = "none") -> Node:
     return g.apply({"none": pw.GELU, "tanh": pw.GELU_TANH}[approximate], x)
 
 
+@lowers("PRelu", widened=True)
+def learned_leak(g: Lowering, x: Node, slope: Node) -> Node:
+    return g.apply(pw.Where(), g.apply(pw.LESS, x, 0), g.apply(pw.MULTIPLY, x, g.broadcast(slope, x.shape)), x)
+
+
+@lowers("LeakyRelu", widened=True)
+def leak(g: Lowering, x: Node, *, alpha: float = 0.01) -> Node:
+    return learned_leak(g, x, g.full((), alpha, x.dtype))
+
+
 @lowers("Softplus", widened=True)
 def softplus(g: Lowering, x: Node) -> Node:
     """The schema's own body overflows past 88."""

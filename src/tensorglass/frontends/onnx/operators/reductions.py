@@ -14,8 +14,8 @@ from tensorglass.ir.types import DType
 Reducer = Callable[[Lowering, Node, list[int]], Node]
 
 
-def _mean(g: Lowering, x: Node, axes: list[int]) -> Node:
-    return g.mean(x, axes) if x.dtype.is_float else g.cast(g.mean(g.cast(x, DType.F64), axes), x.dtype)
+def _in_floats(reducer: Reducer) -> Reducer:
+    return lambda g, x, axes: g.cast(reducer(g, x if x.dtype.is_float else g.cast(x, DType.F64), axes), x.dtype)
 
 
 def log_of_sum(g: Lowering, terms: Node, axis: int) -> Node:
@@ -47,11 +47,10 @@ def _uncast(x: Node) -> Node:
 
 def _log_sum_exp(g: Lowering, x: Node, axes: list[int]) -> Node:
     """The schema's own body overflows."""
-    wide = x if x.dtype.is_float else g.cast(x, DType.F64)
-    peak = g.reduce("max", wide, axes)
+    peak = g.reduce("max", x, axes)
     peak = g.apply(pw.Where(), g.apply(pw.EQUAL, g.apply(pw.ABSOLUTE, peak), math.inf), 0, peak)
-    total = g.reduce("sum", g.apply(pw.EXP, g.apply(pw.SUBTRACT, wide, peak)), axes)
-    return g.cast(g.apply(pw.ADD, g.apply(pw.LOG, total), peak), x.dtype)
+    total = g.reduce("sum", g.apply(pw.EXP, g.apply(pw.SUBTRACT, x, peak)), axes)
+    return g.apply(pw.ADD, g.apply(pw.LOG, total), peak)
 
 
 _REDUCERS: dict[str, Reducer] = {
@@ -59,8 +58,12 @@ _REDUCERS: dict[str, Reducer] = {
     "ReduceProd": lambda g, x, axes: g.reduce("prod", x, axes),
     "ReduceMax": lambda g, x, axes: g.reduce("max", x, axes),
     "ReduceMin": lambda g, x, axes: g.reduce("min", x, axes),
-    "ReduceMean": _mean,
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceL1": lambda g, x, axes: g.reduce("sum", g.apply(pw.ABSOLUTE, x), axes),
+    "ReduceSumSquare": lambda g, x, axes: g.reduce("sum", g.apply(pw.MULTIPLY, x, x), axes),
+    "ReduceL2": _in_floats(lambda g, x, axes: g.apply(pw.SQRT, g.reduce("sum", g.apply(pw.MULTIPLY, x, x), axes))),
+    "ReduceLogSum": _in_floats(lambda g, x, axes: g.apply(pw.LOG, g.reduce("sum", x, axes))),
+    "ReduceMean": _in_floats(lambda g, x, axes: g.mean(x, axes)),
+    "ReduceLogSumExp": _in_floats(_log_sum_exp),
 }
 
 

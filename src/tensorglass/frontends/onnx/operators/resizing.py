@@ -44,8 +44,8 @@ def resize(
         if count == length and scale in (1, None):
             continue
         g.demand(minimum(count, length) - 1, "a dimension is empty")
-        # ONNX Runtime picks the nearest pixel in float32, and that decides which one it is at a tie.
-        dtype = DType.F32 if mode == "nearest" else DType.F64
+        # ONNX Runtime and PyTorch floor a position in float32, and that decides the pixel where it is nearly whole.
+        dtype = DType.F32 if mode == "nearest" and nearest_mode in ("floor", "ceil") else DType.F64
         source = _source(g, coordinate_transformation_mode, length, count, scale, dtype)
         if mode == "nearest":
             shift, rounding = _NEAREST[nearest_mode]
@@ -59,9 +59,11 @@ def resize(
     return x
 
 
+# A position this close to a half is taken for one, since a scale is itself rounded.
+_TIE = 1e-6
 _NEAREST = {
-    "round_prefer_floor": (-0.5, "ceil"),
-    "round_prefer_ceil": (0.5, "floor"),
+    "round_prefer_floor": (-0.5 - _TIE, "ceil"),
+    "round_prefer_ceil": (0.5 + _TIE, "floor"),
     "floor": (0, "floor"),
     "ceil": (0, "ceil"),
 }

@@ -85,7 +85,12 @@ def size_of(g: Lowering, x: Node) -> Node:
 
 @lowers("Reshape")
 def reshape(g: Lowering, x: Node, shape: Node, *, allowzero: int = 0) -> Node:
-    sizes = [size if g.holds(size - 1) else g.integer(size) for size in g.sizes(shape)]
+    def settled(axis: int, size: Size) -> Size:
+        """Zero and minus one have meanings of their own, unless zero would mean the same."""
+        zero_is_plain = allowzero or x.shape[axis : axis + 1] == (size,)
+        return size if g.holds(size if zero_is_plain else size - 1) else g.integer(size)
+
+    sizes = [settled(axis, size) for axis, size in enumerate(g.sizes(shape))]
     sizes = [x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(sizes)]
     if -1 in sizes:
         axis = sizes.index(-1)
@@ -139,8 +144,8 @@ def tile(g: Lowering, x: Node, repeats: Node) -> Node:
 
 
 @lowers("Concat")
-def concatenate(g: Lowering, *pieces: Node, axis: int) -> Node:
-    return g.concat(pieces, axis_in(axis, pieces[0].rank))
+def concatenate(g: Lowering, first: Node, *others: Node, axis: int) -> Node:
+    return g.concat([first, *others], axis_in(axis, first.rank))
 
 
 @lowers("Split")

@@ -17,22 +17,37 @@ from tensorglass.program.signature import Signature
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.lending import Lent
 from tensorglass.runtime.runner import Runner
+from tensorglass.runtime.stepping import Observer
 from tensorglass.runtime.tensors import Tensors, read_view
 from tensorglass.system.locks import Lock
 from tensorglass.targets.cpu.isa import Target
 
 Block = NDArray[np.uint8]
+# Gives the observers of a call that is about to run.
+Watch = Callable[["Instance"], Sequence[Observer]]
 
 
 class Variants(Protocol):
     """What an engine runs: one instance, or one for each of the cases that calls have brought."""
+
+    model: str
+    is_compiled: bool
 
     @property
     def current(self) -> "Instance": ...
 
     def for_shapes(self, shapes: Sequence[Sequence[int]]) -> "Instance": ...
 
-    def run(self, tensors: Tensors, arguments: Sequence[Any], threads: int, lent: Lent | None = None) -> list[Any]: ...
+    def for_arguments(self, tensors: Tensors, arguments: Sequence[Any]) -> "Instance": ...
+
+    def run(
+        self,
+        tensors: Tensors,
+        arguments: Sequence[Any],
+        threads: int,
+        lent: Lent | None = None,
+        watch: Watch | None = None,
+    ) -> list[Any]: ...
 
     def release(self) -> None: ...
 
@@ -76,6 +91,8 @@ class StoredTensors(Mapping[str, NDArray[Any]]):
 class Instance:
     """`traced` gives the graph from before the passes, which is the recipe for every value that is never stored."""
 
+    is_compiled = True
+
     def __init__(
         self,
         model: str,
@@ -92,19 +109,31 @@ class Instance:
         self.weights = StoredTensors(weights, weight_homes(runner.program))
         self.state = dict(StoredTensors(state, state_homes(runner.program)))
         self.turn = Lock()  # Calls that update the state take turns.
+        self.atlas: Any = None  # Made by the debugger, when it is first used.
 
     @property
     def current(self) -> "Instance":
         return self
 
+    def for_arguments(self, tensors: Tensors, arguments: Sequence[Any]) -> "Instance":
+        return self
+
     def for_shapes(self, shapes: Sequence[Sequence[int]]) -> "Instance":
         return self
 
-    def run(self, tensors: Tensors, arguments: Sequence[Any], threads: int, lent: Lent | None = None) -> list[Any]:
+    def run(
+        self,
+        tensors: Tensors,
+        arguments: Sequence[Any],
+        threads: int,
+        lent: Lent | None = None,
+        watch: Watch | None = None,
+    ) -> list[Any]:
+        observers = watch(self) if watch else ()
         if not self.state:
-            return self.runner(tensors, arguments, self.weight_address, self.state_address, threads, lent)
+            return self.runner(tensors, arguments, self.weight_address, self.state_address, threads, lent, observers)
         with self.turn.held:
-            return self.runner(tensors, arguments, self.weight_address, self.state_address, threads, lent)
+            return self.runner(tensors, arguments, self.weight_address, self.state_address, threads, lent, observers)
 
     def release(self) -> None:
         self.runner.release()

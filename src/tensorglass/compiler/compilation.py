@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tensorglass.api.instance import Instance, make_runner
+from tensorglass.compiler.instance import Instance, make_runner
 from tensorglass.compiler.options import Options
 from tensorglass.compiler.pipeline import compile_cached
 from tensorglass.ir.graph import Graph
@@ -35,8 +35,11 @@ class Compilation:
 
     def instance(self, tensors: Tensors, weights: Mapping[str, Any]) -> Instance:
         """With a snapshot of `weights`, which hold the initial state too."""
-        graph, block, state = self.graph, self.prepare(tensors, weights).bytes, Pages(self.compiled.state_bytes).bytes
-        instance = Instance(self.model, lambda: graph, self.runner, self.target, self.options, block, state)
+        instance = self.instance_over(self.prepare(tensors, weights))
         for name, (_, kind, _) in state_homes(self.compiled.main).items():
             instance.state[name][...] = view(tensors.conform(weights[name], kind.dtype)).numpy()
         return instance
+
+    def instance_over(self, weights: Pages) -> Instance:
+        graph, state = self.graph, Pages(self.compiled.state_bytes).bytes
+        return Instance(self.model, lambda: graph, self.runner, self.target, self.options, weights.bytes, state)

@@ -1,0 +1,159 @@
+"""`tg.compare`."""
+
+import copy
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorglass.api.engine import Engine, atlas_for, interface_of, variants_of
+from tensorglass.debug.atlas import Atlas
+from tensorglass.debug.capture import Capture, Selection
+from tensorglass.debug.comparison import Comparison, Difference, Layer, compare_tensors, tolerance_for
+from tensorglass.debug.folders import find_iterations, read_iteration
+from tensorglass.debug.forcing import Forcing, Origins, steps_of
+from tensorglass.debug.reproducer import StepSaver
+from tensorglass.debug.side import Array
+from tensorglass.errors import InputError, OptionError
+from tensorglass.memory.views import view
+from tensorglass.runtime.stepping import Observer
+from tensorglass.runtime.tensors import NUMPY
+
+
+def compare(
+    subject: Any,
+    reference: Any,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    tolerance: float | None = None,
+) -> Comparison:
+    """Run an engine and a reference on the same arguments, and report each layer's error. Neither is changed.
+
+    Args:
+        subject: An engine. Or the folder of a dump, and then so is `reference`.
+        reference: The PyTorch model, or another engine.
+        tolerance: For every layer. By default it follows the precision.
+    """
+    tolerance_for(tolerance, "float32")
+    if all(isinstance(x, str | os.PathLike) for x in (subject, reference)):
+        return _compare_dumps(subject, reference, tolerance)
+    if not isinstance(subject, Engine) or not (callable(reference) or hasattr(reference, "graph_signature")):
+        kinds = " and a ".join(type(x).__name__ for x in (subject, reference))
+        raise OptionError(f"compare takes an engine and a model, two engines or two dump folders, not a {kinds}.")
+    args = tuple(args) if isinstance(args, tuple | list) else (args,)
+    ours = _Trial(subject, args, kwargs or {})
+    if isinstance(reference, Engine):
+        theirs = _Trial(reference, args, kwargs or {})
+        expected, precision = theirs.record(list(theirs.atlas.tensors)), theirs.atlas.options.precision
+        results = {n: expected[name] for name, n in theirs.atlas.output_numbers.items()}
+        weights: Mapping[str, Array] = theirs.atlas.weights
+    else:
+        from tensorglass.frontends.pytorch.reference import run_reference, weights_of
+
+        (expected, listed), weights, precision = (
+            run_reference(reference, args, kwargs or {}),
+            weights_of(reference),
+            "float32",
+        )
+        results = {n: x for n, x in enumerate(listed) if x is not None}
+    known = {name: x for name, x in expected.items() if name in ours.atlas.tensors and name not in ours.atlas.inputs}
+    known |= {name: results[n] for name, n in ours.atlas.output_numbers.items() if n in results}
+    if not known:
+        raise InputError("The engine and the reference have no tensor in common.")
+    return _judge(ours, known, weights, functools.partial(_allowed, tolerance, ours.atlas.options.precision, precision))
+
+
+def _allowed(tolerance: float | None, ours: str, theirs: str, *dtypes: str) -> float:
+    return max(tolerance_for(tolerance, dtype, ours, theirs) for dtype in dtypes)
+
+
+class _Trial:
+    """Runs an engine on copies of the arguments and of its state."""
+
+    def __init__(self, engine: Engine, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        given = interface_of(engine)[0].take(args, kwargs)
+        self._arguments = [np.array(view(x.detach()).numpy()) if hasattr(x, "detach") else copy.copy(x) for x in given]
+        self._instance, self._threads = variants_of(engine).for_arguments(NUMPY, self._arguments), engine.threads
+        self.atlas = atlas_for(engine, self._instance)
+        with self._instance.turn.held:
+            self._state = self._instance.state_block.copy()
+
+    def run(self, *observers: Observer) -> None:
+        instance, state, arguments = self._instance, self._state.copy(), [*map(copy.copy, self._arguments)]
+        instance.runner(NUMPY, arguments, instance.weight_address, state.ctypes.data, self._threads, None, observers)
+
+    def record(self, names: Sequence[str]) -> dict[str, Array]:
+        arrays: dict[str, Array] = {}
+        self.run(Capture(Selection(self.atlas, names), arrays.__setitem__))
+        return {name: arrays[name] for name in names}
+
+
+def _judge(trial: _Trial, expected: dict[str, Array], weights: Mapping[str, Array], allowed: Any) -> Comparison:
+    atlas, totals, owns = trial.atlas, dict[str, Difference](), dict[str, Difference]()
+
+    def measure(into: dict[str, Difference], name: str, got: Array) -> None:
+        into[name] = Difference.between(got, expected[name])
+
+    trial.run(Capture(Selection(atlas, list(expected)), functools.partial(measure, totals)))
+    fitting = {name: x for name, x in expected.items() if not totals[name].note}
+    trial.run(forcing := Forcing(atlas, fitting, functools.partial(measure, owns)))
+    forced, changed = list(forcing.forced.values()), _changed_weights(atlas, weights, list(expected))
+    origins, layers = Origins(atlas, forced), []
+    for name, value in expected.items():
+        own, tolerance = owns.get(name, totals[name]), allowed(value.dtype.name, atlas.tensors[name].node.dtype.label)
+        layers.append(
+            Layer(
+                name, totals[name].error, own.error, tolerance, own, weights=changed.get(name, {}), **origins.of(name)
+            )
+        )
+
+    def reproduce(folder: Path) -> Path:
+        wrong = (x for x in layers if x.worst.error > x.tolerance and x.name in forcing.forced and x.kernels)
+        if (layer := next(wrong, None)) is None:
+            raise OptionError("No kernel's result is past its tolerance, so there is no step to reproduce.")
+        saver = StepSaver(steps_of(atlas, place := forcing.forced[layer.name], forced))
+        trial.run(Forcing(atlas, fitting, lambda *_: None), saver)
+        return saver.write(folder, layer, place, expected[layer.name])
+
+    unmatched = len(atlas.tensors.keys() - atlas.inputs.keys() - expected.keys())
+    notes = (f"The reference lacks {unmatched} of the engine's tensors, which were not compared.",) * bool(unmatched)
+    return Comparison(layers, notes, reproduce)
+
+
+def _changed_weights(atlas: Atlas, theirs: Mapping[str, Array], layers: list[str]) -> dict[str, dict[str, Difference]]:
+    """By the layer that owns them. One input can't show a change in a row or a channel that it does not use."""
+    changed: dict[str, dict[str, Difference]] = {}
+    for name in (name for name in atlas.weights if name in theirs):
+        ours, other = atlas.weights[name], theirs[name]
+        difference = Difference.between(ours, other.astype(ours.dtype))
+        if difference.error > (0 if ours.dtype == other.dtype else tolerance_for(None, other.dtype.name)):
+            users = (layer for layer in layers if name.startswith(layer + "."))
+            changed.setdefault(max(users, key=len, default=None) or _first_user(atlas, name, layers), {})[name] = (
+                difference
+            )
+    return changed
+
+
+def _first_user(atlas: Atlas, weight: str, layers: list[str]) -> str:
+    reached = {atlas.graph.weights[weight].node}
+    for node in atlas.graph.nodes:
+        if not reached.isdisjoint(node.inputs):
+            reached.add(node)
+    return next((name for name in layers if atlas.tensors[name].node in reached), layers[-1])
+
+
+def _compare_dumps(ours: Any, theirs: Any, tolerance: float | None) -> Comparison:
+    """Iterations are paired in order, and the first pair that diverges is the result."""
+    found = [find_iterations(folder) for folder in (ours, theirs)]
+    notes = [f"One has {len(found[0])} iterations and the other {len(found[1])}."] * (len(found[0]) != len(found[1]))
+    for left, right in zip(*found, strict=False):
+        comparison = compare_tensors(read_iteration(left), read_iteration(right), tolerance)
+        if comparison.first:
+            break
+    shown = f"This is {left} against {right}" + (
+        ", the first pair that diverges." if comparison.first else ", the last pair."
+    )
+    return Comparison(comparison.layers, (*notes, shown, *comparison.notes))

@@ -1,0 +1,1 @@
+"""What happens while models run, for dumps and profiles to record."""

@@ -1,0 +1,41 @@
+"""Tables for terminals and for notebooks. Every cell is text, never markup."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+def printable(text: str) -> str:
+    """Names come from files, and must not send the terminal commands."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+class Table(NamedTuple):
+    """A heading that starts with `>` is of a column that is aligned to the right."""
+
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = ()
+
+    def text(self) -> str:
+        cells = [[x.lstrip(">") for x in self.headings], *([*map(printable, row)] for row in self.rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        aligns = [str.rjust if heading.startswith(">") else str.ljust for heading in self.headings]
+        lines = ("  ".join(f(x, n) for f, x, n in zip(aligns, row, widths, strict=True)).rstrip() for row in cells)
+        return "\n".join([printable(self.title), *(lines if self.rows else ()), *map(printable, self.notes)])
+
+    def html(self) -> str:
+        from html import escape
+
+        sides = ["right" if heading.startswith(">") else "left" for heading in self.headings]
+
+        def row(tag: str, cells: Sequence[str]) -> str:
+            pairs = zip(sides, cells, strict=True)
+            return (
+                "<tr>" + "".join(f'<{tag} style="text-align:{side}">{escape(x)}</{tag}>' for side, x in pairs) + "</tr>"
+            )
+
+        body = row("th", [x.lstrip(">") for x in self.headings]) + "".join(row("td", cells) for cells in self.rows)
+        notes = "".join(f"<p>{escape(note)}</p>" for note in self.notes)
+        # The class keeps Jupyter from reading a dollar sign as mathematics.
+        return f'<div class="tex2jax_ignore"><p><b>{escape(self.title)}</b></p><table>{body}</table>{notes}</div>'
