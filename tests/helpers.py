@@ -1,9 +1,13 @@
+import collections
+import contextlib
+import functools
 import os
 import subprocess
 import sys
 import textwrap
 
 import torch
+from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import tensorglass as tg
@@ -57,3 +61,31 @@ def with_statistics(model):
             for parameter in layer.parameters(recurse=False):
                 parameter.data.uniform_(0.5, 1.5)
     return model.eval()
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.up = nn.Linear(8, 6), nn.Linear(8, 6), nn.Linear(5, 8)
+        self.act, self.skip, self.norm = nn.ReLU(), nn.Identity(), nn.LayerNorm(8)
+
+    def forward(self, x):
+        y = self.act(self.up(self.act(self.q(x) @ self.k(x).T)))
+        y += self.skip(x)
+        return self.norm(y)
+
+
+def hooked(model, *args):
+    """Each module's first output, by its name in an engine."""
+    seen, calls = {}, collections.Counter()
+
+    def keep(path, module, inputs, output):
+        if isinstance(output, torch.Tensor):
+            seen[path + f"@{calls[path]}" * bool(calls[path])] = output.clone()
+        calls[path] += 1
+
+    with contextlib.ExitStack() as hooks:
+        for path, module in list(model.named_modules())[1:]:
+            hooks.enter_context(module.register_forward_hook(functools.partial(keep, path)))
+        model(*args)
+    return seen

@@ -403,8 +403,10 @@ def test_nearest_resizing_breaks_ties_as_it_says(mode):
 
 
 def test_branches_that_are_not_taken_share_nothing():
-    branch = "If ({0}) <then_branch = a () => (float[1] p) {{ p = Gather (x, j) }}, else_branch = b () => (float[1] q) {{ q = Neg (w) }}>"
-    text = f"(float[3] x, int64[1] j, bool c, bool d) => (float[1] y, float[1] z) {{ y = {branch.format('c')} z = {branch.format('d')} }}"
+    branches = """<then_branch = a () => (float[1] p) { p = Gather (x, j) },
+                   else_branch = b () => (float[1] q) { q = Neg (w) }>"""
+    text = f"""(float[3] x, int64[1] j, bool c, bool d) => (float[1] y, float[1] z) {{
+        y = If (c) {branches}  z = If (d) {branches} }}"""
     agrees(parse(text, w=floats(1)), floats(3), np.array([9]), np.array(False), np.array(False))
 
 
@@ -414,7 +416,7 @@ def test_empty_dimensions(tmp_path):
     )
     assert tg.compile(model)(floats(1, 3)).tolist() == [[-np.inf] * 3]
     model = parse(
-        "(float[p,3] past, float[n,3] x) => (float[?,3] y) { a = Concat <axis = 0> (past, x) y = Softmax <axis = 0> (a) }"
+        "(float[p,3] w, float[n,3] x) => (float[?,3] y) { a = Concat <axis = 0> (w, x) y = Softmax <axis = 0> (a) }"
     )
     tg.compile(model).save(tmp_path / "a.tg")
     agrees(model, floats(0, 3), floats(2, 3), engine=tg.load(tmp_path / "a.tg"))

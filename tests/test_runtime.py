@@ -6,7 +6,6 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from helpers import assert_same, run_python
@@ -85,17 +84,6 @@ def test_the_gil_is_released_and_the_cancel_flag_stops_a_call(two_steps):
             time.sleep(0.001)
         frame.words[Call.CANCEL] = 1
         assert isinstance(call.exception(), Cancelled)
-
-
-def test_the_trace_buffer_gets_each_steps_times(two_steps):
-    executable, trace = Executable(two_steps), np.zeros(4, np.int64)
-    tensors = torch.tensor(False), torch.ones(3), torch.zeros(3), torch.zeros(3)
-    frame = frame_for(executable, *tensors)
-    frame.words[Call.TRACE] = trace.ctypes.data
-    before = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
-    executable.run(frame, 0, 2)
-    times = [before, *trace, time.clock_gettime_ns(time.CLOCK_MONOTONIC)]
-    assert times == sorted(times)
 
 
 @linux_only

@@ -33,7 +33,9 @@ if TYPE_CHECKING:
     from tensorglass.debug.config import DebugConfig
     from tensorglass.debug.folders import dump_tensors, load_dumps
     from tensorglass.events.requests import request_ids
+    from tensorglass.events.tracing import annotate
     from tensorglass.memory.views import View, view
+    from tensorglass.profiler.profile import load_profile, profile
 
 __version__ = RELEASE
 __all__ = [
@@ -56,12 +58,15 @@ __all__ = [
     "UnsupportedSystem",
     "View",
     "ViewError",
+    "annotate",
     "compare",
     "compile",
     "dump_tensors",
     "load",
     "load_dumps",
+    "load_profile",
     "memory",
+    "profile",
     "refresh_weights",
     "request_ids",
     "view",
@@ -147,6 +152,9 @@ _HOMES = {
     "dump_tensors": "debug.folders",
     "load_dumps": "debug.folders",
     "request_ids": "events.requests",
+    "annotate": "events.tracing",
+    "load_profile": "profiler.profile",
+    "profile": "profiler.profile",
     "View": "memory.views",
     "view": "memory.views",
 }

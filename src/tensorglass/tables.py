@@ -9,6 +9,16 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
+class Shown(str):
+    """A table's text, which a prompt shows without quotes and a notebook as HTML."""
+
+    table: "Table"
+    __repr__ = str.__str__
+
+    def _repr_html_(self) -> str:
+        return self.table.html()
+
+
 class Table(NamedTuple):
     """A heading that starts with `>` is of a column that is aligned to the right."""
 
@@ -23,6 +33,11 @@ class Table(NamedTuple):
         aligns = [str.rjust if heading.startswith(">") else str.ljust for heading in self.headings]
         lines = ("  ".join(f(x, n) for f, x, n in zip(aligns, row, widths, strict=True)).rstrip() for row in cells)
         return "\n".join([printable(self.title), *(lines if self.rows else ()), *map(printable, self.notes)])
+
+    def shown(self) -> Shown:
+        shown = Shown(self.text())
+        shown.table = self
+        return shown
 
     def html(self) -> str:
         from html import escape

@@ -12,14 +12,14 @@ import numpy as np
 from tensorglass.compiler.instance import Instance, Variants
 from tensorglass.compiler.options import Options, check_threads
 from tensorglass.compiler.report import Report, fallbacks_of, report_on
-from tensorglass.errors import InputError
+from tensorglass.errors import InputError, OptionError
 from tensorglass.memory.maps import MemoryMap
 from tensorglass.program.nests import Form, Nest, Parameters
 from tensorglass.runtime.layout import Layout
 from tensorglass.runtime.lending import Lent
 from tensorglass.runtime.runner import NeedsHost
 from tensorglass.runtime.tensors import NUMPY, NeedsGradients, Tensors
-from tensorglass.system.files import Path
+from tensorglass.system.files import Path, write_text
 from tensorglass.system.locks import Lock
 
 if TYPE_CHECKING:
@@ -135,6 +135,18 @@ class Engine:
         from tensorglass.debug.folders import DumpWriter
 
         return self._recording(DumpWriter(folder, self._variants.model), names, settings)
+
+    def save_report(self, path: Path, comparison: Any = None, profile: Any = None) -> None:
+        """Write one HTML page that works offline, with a result of `tg.compare` and a profile if they are given."""
+        from tensorglass.api.page import page_of
+        from tensorglass.debug.comparison import Comparison
+        from tensorglass.profiler.profile import Profile, trace_of
+
+        if not isinstance(comparison, Comparison | None) or not isinstance(profile, Profile | None):
+            raise OptionError("save_report takes what tg.compare and tg.profile return.")
+        write_text(
+            path, page_of(self, comparison.as_json() if comparison else None, trace_of(profile) if profile else None)
+        )
 
     def arena_bytes(self, *shapes: Any) -> "Bytes":
         """The arena that a call needs, given each input tensor's shape, or none for the example's. Nothing runs."""

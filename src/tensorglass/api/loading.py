@@ -10,6 +10,8 @@ from tensorglass.api.engine import Engine
 from tensorglass.compiler.instance import Instance, make_runner
 from tensorglass.compiler.options import Options
 from tensorglass.errors import FileError, OptionError
+from tensorglass.events import tracing
+from tensorglass.events.events import Kind
 from tensorglass.program import abi
 from tensorglass.program.engine_file import EngineFile, Facts
 from tensorglass.system.files import Path
@@ -18,6 +20,7 @@ from tensorglass.system.platform import architecture
 from tensorglass.targets.cpu.isa import select_target, usable_isas
 
 
+@tracing.span(Kind.COMPILE, "load an engine")
 def load_engine(path: Path, trust_code: bool, options: Options) -> Engine:
     if not isinstance(path, str | os.PathLike):
         raise FileError(f"An engine is loaded from a path, not from a {type(path).__name__}.")
@@ -48,7 +51,7 @@ def why_code_cannot_run(facts: Facts, requested: str | None = None) -> str | Non
 
 
 def _with_stored_code(file: EngineFile, options: Options) -> Instance:
-    runner = make_runner(file.program(), file.interface.signature, None, options)
+    runner = make_runner(file.facts.model, file.program(), file.interface.signature, None, options)
     # The weights are not read here: the system fetches each page when a kernel first touches it.
     weights = np.frombuffer(file.container.section("weights", verify=False), np.uint8)
     state = Pages(len(saved := file.container.section("state"))).bytes

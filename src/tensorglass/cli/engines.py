@@ -10,8 +10,8 @@ from tensorglass.api.engine import Engine, interface_of
 from tensorglass.cli.terminal import positive
 
 
-def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("engine", metavar="ENGINE", help="an engine file, or a .onnx model")
+def add_engine_arguments(parser: argparse.ArgumentParser, kinds: str = "an engine file, or a .onnx model") -> None:
+    parser.add_argument("engine", metavar="ENGINE", help=kinds)
     parser.add_argument("inputs", metavar="INPUT", nargs="*", help="a .npy, .npz or .safetensors file, or NAME=FILE")
     parser.add_argument("--threads", type=positive, help="(default: the cores available)")
     parser.add_argument(

@@ -2,34 +2,62 @@
 
 import argparse
 import dataclasses
+import os
+from pathlib import Path
 from typing import Any
 
+import tensorglass as tg
 from tensorglass.api.loading import why_code_cannot_run
 from tensorglass.cli.engines import describe, format_tensor
 from tensorglass.cli.terminal import add_json_flag, progress, show
 from tensorglass.compiler.report import format_kernels, kernels_of
+from tensorglass.errors import OptionError
 from tensorglass.memory.pictures import format_bytes
 from tensorglass.program import abi
 from tensorglass.program.engine_file import EngineFile
+from tensorglass.system.files import write_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("engine", metavar="ENGINE")
     parser.add_argument("--verify", action="store_true", help="check the weights too, which reads the whole file")
+    parser.add_argument("--html", nargs="?", const="", metavar="FILE", help="write a page (default: ENGINE with .html)")
+    parser.add_argument("--comparison", metavar="FILE", help="for the page: from Comparison.save or compare --json")
+    parser.add_argument("--profile", metavar="FILE", help="for the page: a saved profile")
     add_json_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.html is None and (arguments.comparison or arguments.profile):
+        raise OptionError("--comparison and --profile go on the page, so add --html.")
     with progress() as stage:
         stage(f"Reading {arguments.engine}")
         facts, lines = summarize(file := EngineFile(arguments.engine))
         kernels = kernels_of(file.program()) if file.facts.calling_convention == abi.VERSION else []
         if arguments.verify:
             file.verify()
+        if arguments.html is not None:
+            stage("Writing the page")
+            facts["page"] = _write_page(arguments, file)
     facts |= {"kernels": [*map(dataclasses.asdict, kernels)], "weights_verified": arguments.verify}
-    lines += format_kernels(kernels) if kernels else []
+    lines += [f"Wrote {facts['page']}."] if "page" in facts else format_kernels(kernels) if kernels else []
     show(arguments, facts, lines + ["Every checksum holds, the weights' too."] * arguments.verify)
     return 0
+
+
+def _write_page(arguments: argparse.Namespace, file: EngineFile) -> str:
+    """From the graph alone, so that looking at a file never runs its code."""
+    from tensorglass.api.page import page_of
+    from tensorglass.debug.comparison import read_comparison
+    from tensorglass.profiler.profile import trace_of
+
+    path = arguments.html or str(Path(arguments.engine).with_suffix(".html"))
+    if os.path.realpath(path) == os.path.realpath(arguments.engine):
+        raise OptionError(f"'{path}' is the engine itself. Choose another name for the page.")
+    comparison = read_comparison(arguments.comparison) if arguments.comparison else None
+    trace = trace_of(tg.load_profile(arguments.profile)) if arguments.profile else None
+    write_text(path, page_of(tg.load(arguments.engine, trust_code=False, target=file.facts.target), comparison, trace))
+    return path
 
 
 def summarize(file: EngineFile) -> tuple[dict[str, Any], list[str]]:

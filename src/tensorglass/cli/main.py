@@ -18,6 +18,7 @@ COMMANDS = {
     "run": "run an engine or an ONNX model on arrays from files",
     "inspect": "describe and check an engine file",
     "compare": "find the first tensor at which two dumps differ",
+    "profile": "show where the time goes",
     "bench": "time a model against PyTorch and the installed peers",
     "cache": "list or clear the compile cache",
     "doctor": "check this machine and this installation",

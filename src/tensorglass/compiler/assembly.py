@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from tensorglass.compiler import debug
 from tensorglass.compiler.code import compile_kernel, compile_launcher
+from tensorglass.events import tracing
+from tensorglass.events.events import Kind
 from tensorglass.ir.graph import Alias, Node
 from tensorglass.ir.operators import Adopt, HostCall, Input, Leaf, State, Weight
 from tensorglass.ir.sizes import typical
@@ -22,6 +24,7 @@ from tensorglass.program.program import (
     Storage,
     arena_sizes,
 )
+from tensorglass.schedule.costs import flops_of, reach_of
 from tensorglass.schedule.kernels import Kernel
 from tensorglass.schedule.lowering import Launch
 from tensorglass.schedule.scheduler import Schedule
@@ -47,6 +50,7 @@ def place_in_block(leaves: Sequence[Node]) -> tuple[dict[Leaf, int], int]:
     return offsets, end
 
 
+@tracing.span(Kind.COMPILE, "assemble")
 def assemble(schedule: Schedule, target: Target, offsets: dict[Leaf, int], threads: int) -> Program:
     return _Assembler(schedule, target, offsets).program(threads)
 
@@ -110,10 +114,9 @@ class _Assembler:
         scratch = tuple(range(len(self.buffers), len(self.buffers) + len(kernel.scratch)))
         for key, size in kernel.scratch.items():
             self.buffers.append(Buffer(_name_of(launch), Storage.ARENA, TensorType((size,), DType.U8), key=key))
-        symbol = kernel.code.symbol
-        return KernelStep(
-            symbol, buffers, scratch, kernel.symbols, kernel.tasks, kernel.work, launch.sources, launch.checks
-        )
+        costs = launch.title or launch.sources[0], flops_of(launch.kernel), reach_of(launch.kernel)
+        work = kernel.symbols, kernel.tasks, kernel.work
+        return KernelStep(kernel.code.symbol, buffers, scratch, *work, launch.sources, launch.checks, *costs)
 
     def kernel(self, kernel: Kernel, dtypes: tuple[DType, ...]) -> CompiledKernel:
         if (compiled := self.kernels.get((kernel, dtypes))) is None:

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 
 from tensorglass.compiler.cache_folder import CacheFolder, Key, cache_path, max_bytes
 from tensorglass.errors import TensorglassWarning
+from tensorglass.events import tracing
+from tensorglass.events.events import Kind
 from tensorglass.program.encoding import Readers, decode, encode
 from tensorglass.system.locks import Lock
 
@@ -60,6 +62,8 @@ class Cache:
             if found is None:
                 with self._folder.alone_with(name) if self._readable else contextlib.nullcontext():
                     found = self._read(name, known) or self._make(name, key, make)
+            else:
+                tracing.Span(Kind.CACHE, "cache hit", 0, **dict([next(iter(key.items()))])).close()
             self._remember(name, found)
         value: Value = found[0]
         return value

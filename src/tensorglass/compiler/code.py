@@ -20,7 +20,7 @@ _READERS = readers((Code, CompiledKernel))
 
 def compile_kernel(kernel: Kernel, dtypes: tuple[DType, ...], target: Target) -> CompiledKernel:
     def generate() -> CompiledKernel:
-        compiled = codegen.generate_kernel(kernel, dtypes, target, _compile_helper)
+        compiled = codegen.generate_kernel(kernel, dtypes, target, compile_helper)
         logger.debug("Generated %s.", compiled.code.symbol)
         return compiled
 
@@ -33,10 +33,10 @@ def compile_kernel(kernel: Kernel, dtypes: tuple[DType, ...], target: Target) ->
     return shared_cache().get(key, _READERS, generate)
 
 
-def _compile_helper(helper: Helper, target: Target) -> Code:
+def compile_helper(helper: Helper, target: Target) -> Code:
     key = {"helper": helper.symbol, **machine_parts(target)}
     return shared_cache().get(key, _READERS, lambda: codegen.generate_helper(helper, target))
 
 
 def compile_launcher(target: Target) -> Code:
-    return _compile_helper(Launcher(), target)
+    return compile_helper(Launcher(), target)

@@ -24,7 +24,7 @@ class Compilation:
         self.model, self.graph, self.target, self.options = model, graph, target, options
         self.threads = options.thread_count()
         self.compiled = compile_cached(model, graph, signature, target, options)
-        self.runner = make_runner(self.compiled.main, signature, host, options)
+        self.runner = make_runner(model, self.compiled.main, signature, host, options)
 
     def prepare(self, tensors: Tensors, weights: Mapping[str, Any]) -> Pages:
         program, sources = self.compiled.prepare, []

@@ -52,9 +52,9 @@ class Variants(Protocol):
     def release(self) -> None: ...
 
 
-def make_runner(program: Program, signature: Signature, host: Host | None, options: Options) -> Runner:
+def make_runner(model: str, program: Program, signature: Signature, host: Host | None, options: Options) -> Runner:
     """Raises at once if `memory_limit` can never be kept."""
-    runner = Runner(program, signature, host, options.guard, options.memory_limit)
+    runner = Runner(model, program, signature, host, options.guard, options.memory_limit)
     if options.memory_limit is not None:
         if fallbacks := fallbacks_of(program):
             listed = "".join(f"\n  {fallback}" for fallback in fallbacks[:5])

@@ -11,6 +11,8 @@ from tensorglass.compiler.cache import format_key, shared_cache
 from tensorglass.compiler.keys import explain_miss, program_key
 from tensorglass.compiler.options import Options
 from tensorglass.errors import UnsupportedOperator
+from tensorglass.events import tracing
+from tensorglass.events.events import Kind
 from tensorglass.ir.graph import Alias, Graph
 from tensorglass.ir.operators import Full, HostCall, Iota, State, View
 from tensorglass.ir.verifier import verify
@@ -77,6 +79,7 @@ def compile_cached(model: str, graph: Graph, signature: Signature, target: Targe
     return compiled
 
 
+@tracing.span(Kind.COMPILE, "passes")
 def optimize(graph: Graph, target: Target) -> Folded:
     """Every node is followed through the passes under its number, so that any value can be found or recomputed."""
     verify(graph, blame="tracing")

@@ -161,7 +161,7 @@ class Comparison:
 
     def table(self) -> str:
         """Every layer."""
-        return self._table(range(len(self.layers))).text()
+        return self._table(range(len(self.layers))).shown()
 
     def _table(self, shown: range | None = None) -> Table:
         first, count = self.first, len(self.layers)

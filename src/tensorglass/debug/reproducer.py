@@ -11,12 +11,11 @@ import numpy as np
 
 from tensorglass.debug.comparison import Layer
 from tensorglass.debug.side import Array
-from tensorglass.errors import FileError
 from tensorglass.program.abi import Call, Row
 from tensorglass.program.program import KernelStep, Placement
 from tensorglass.runtime.stepping import Observer
 from tensorglass.runtime.tensors import element_offsets
-from tensorglass.system.files import write_bytes
+from tensorglass.system.files import make_folder, write_bytes
 
 
 class StepSaver(Observer):
@@ -72,10 +71,7 @@ class StepSaver(Observer):
                 if x.symbol not in kernels - wanted
             },
         }
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise FileError(f"Can't make the folder '{folder}': {error.strerror}.") from None
+        make_folder(folder)
         np.savez_compressed(data := io.BytesIO(), **arrays)
         write_bytes(folder / "step.npz", data.getvalue())
         write_bytes(folder / "reproduce.py", resources.files(__package__).joinpath("reproduce.txt").read_bytes())

@@ -26,15 +26,16 @@ class Call(IntEnum):
     END = 2
     THREADS = 3
     TEAM = 4
-    TRACE = 5  # Zero, or the address of two words per step that receive its start and end in nanoseconds.
+    TRACE = 5  # Zero, or the address of `Stamp`s by thread and step, all zero to begin with.
     CANCEL = 6  # Another thread may set this to stop the call before its next step.
     FAULT = 7  # Zero, or one more than the number of the check that failed.
     FAULT_VALUE = 8
     FAULT_LIMIT = 9
-    ARENA = 10
-    WEIGHTS = 11
-    STATE = 12
-    TENSORS = 13  # The addresses of the inputs, the outputs and the host's results start here.
+    TRACE_STRIDE = 10  # The bytes from one thread's stamps to the next's.
+    ARENA = 11
+    WEIGHTS = 12
+    STATE = 13
+    TENSORS = 14  # The addresses of the inputs, the outputs and the host's results start here.
 
 
 class Row(IntEnum):
@@ -53,6 +54,14 @@ class Kind(IntEnum):
     HOST = 3
 
 
+class Stamp(IntEnum):
+    """One thread's part in one step, in nanoseconds. Each thread writes only its own, so none takes a lock."""
+
+    START = 0
+    END = 1  # Of its last task.
+    JOINED = 2  # When all the threads had ended. Only the caller writes this.
+
+
 class Team(IntEnum):
     """Words that different threads write lie 128 bytes apart, since processors fetch cache lines in pairs."""
 
@@ -61,6 +70,7 @@ class Team(IntEnum):
     CALL = 17
     ARGUMENTS = 18
     THREADS = 19
+    TRACE = 20  # Zero, or the address of the caller's stamp for the current step.
     REMAINING = 32
     SEATS = 48
 

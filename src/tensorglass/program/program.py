@@ -56,6 +56,10 @@ class KernelStep:
     work: Size  # Roughly, in operations on single elements.
     sources: tuple[Source, ...]
     checks: dict[int, Source]
+    # For profiles: the operator that most of its time belongs to, and the most elements that it touches in one buffer.
+    title: Source
+    flops: Size
+    reach: Size
 
     def workers(self, evaluate: Callable[[Size], int], threads: int) -> int:
         tasks = evaluate(self.tasks)

@@ -51,6 +51,7 @@ class GuardedCall(SteppedCall):
             if buffer.storage in (Storage.INPUT, Storage.WEIGHT, Storage.STATE):
                 ctypes.memmove(self._copies[n], self._originals[n], self._sizes[n])
         super().__init__(executable, host, executable.begin(layout, 0, 0, self._copies, arena=0), layout, arguments)
+        self.frame.words[Call.TRACE] = real.words[Call.TRACE]
 
     def run(self, observers: Sequence[Observer] = ()) -> dict[int, Any]:
         objects, program = super().run(observers), self.program

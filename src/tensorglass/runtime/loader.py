@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -24,6 +25,14 @@ class Library:
         elif code:
             self._linked = _link_with_llvm(code, symbols)
             self._addresses = {symbol: int(self._linked[symbol]) for symbol in symbols}
+        if code and os.environ.get("TENSORGLASS_PERF_MAP", "0") not in ("", "0"):
+            from tensorglass.system.perf import add_to_perf_map
+
+            # LLVM's linker tells no sizes, and no function is larger than its object file.
+            bounds = {
+                part.symbol: (self._addresses[part.symbol], len(part.image)) for part in code if part.symbol in symbols
+            }
+            add_to_perf_map((name, *span) for name, span in getattr(self._linked, "symbols", bounds).items())
 
     def __getitem__(self, symbol: str) -> int:
         return self._addresses[symbol]

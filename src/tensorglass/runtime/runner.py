@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorglass.errors import InputError, OutOfMemory
+from tensorglass.events import tracing
 from tensorglass.memory.views import view
 from tensorglass.program.program import HostStep, Program, Storage
 from tensorglass.program.signature import Signature
@@ -30,6 +31,7 @@ from tensorglass.runtime.lending import (
 )
 from tensorglass.runtime.stepping import Observer, SteppedCall
 from tensorglass.runtime.tensors import Tensors, check_foreign
+from tensorglass.runtime.traced import PyTorchRanges, TracedCall, is_pytorch_profiling
 
 # A plan is a table of some tens of kilobytes, and takes about a millisecond to make again. Each has two keys.
 MAX_PLAN_KEYS = 128
@@ -50,11 +52,17 @@ class CallPlan:
 
 class Runner:
     def __init__(
-        self, program: Program, signature: Signature, host: Host | None, guard: str | None, memory_limit: int | None
+        self,
+        model: str,
+        program: Program,
+        signature: Signature,
+        host: Host | None,
+        guard: str | None,
+        memory_limit: int | None,
     ) -> None:
         self.program, self.signature, self.executable = program, signature, Executable(program)
         self._memory_limit = memory_limit
-        self._host, self._guard = host, guard
+        self._model, self._host, self._guard = model, host, guard
         self._is_stepped = bool(guard) or any(isinstance(step, HostStep) for step in program.steps)
         self._is_native = [program.buffers[n].storage is Storage.OUTPUT for n in program.outputs]
         self._tensor_positions = [n for n, argument in enumerate(signature.arguments) if argument.dtype]
@@ -104,6 +112,9 @@ class Runner:
         executable = self.executable
         inputs = arguments if self._only_tensors else [arguments[n] for n in self._tensor_positions]
         frame = executable.begin(plan.layout, weights, state, [*map(tensors.address, (*inputs, *outputs))], arena)
+        traced = None if tracing.collector is None else TracedCall(self._model, frame, plan.layout)
+        if is_pytorch_profiling():
+            observers = (*observers, PyTorchRanges())
         try:
             if self._is_stepped or observers:
                 parts = executable, self._host, frame, plan.layout, arguments
@@ -115,6 +126,8 @@ class Runner:
                 step = executable.run(frame, step, pause)
             return outputs
         finally:
+            if traced is not None:
+                traced.close()
             if arena is None:
                 executable.idle_frames.append(frame)
 

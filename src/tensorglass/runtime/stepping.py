@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorglass.errors import InvalidGraph
+from tensorglass.events import tracing
+from tensorglass.program.abi import WORD, Call, Stamp
 from tensorglass.program.program import HostStep, Placement, Storage
 from tensorglass.runtime.executable import Executable, Frame
 from tensorglass.runtime.host import Host
@@ -59,7 +61,9 @@ class SteppedCall:
             for observer in observers:
                 observer.before(number)
             if isinstance(step := steps[number], HostStep):
+                self._stamp(number, Stamp.START)
                 self.objects[step.buffers[0]], following = self.run_host(step), number + 1
+                self._stamp(number, Stamp.JOINED)
             else:
                 end = number + 1 if observers else next(pause for pause in self.layout.pauses if pause > number)
                 following = self.run_native(number, end)
@@ -67,6 +71,10 @@ class SteppedCall:
                 observer.after(number)
             self.retire(number, following)
             number = following
+
+    def _stamp(self, step: int, word: Stamp) -> None:
+        if trace := self.frame.words[Call.TRACE]:
+            ctypes.c_int64.from_address(trace + (step * len(Stamp) + word) * WORD).value = tracing.now()
 
     def run_native(self, first: int, end: int) -> int:
         return self.executable.run(self.frame, first, end)

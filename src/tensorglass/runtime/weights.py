@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
+from tensorglass.events import tracing
+from tensorglass.events.events import Kind
 from tensorglass.program.program import Compiled
 from tensorglass.runtime.executable import Executable
 from tensorglass.runtime.guarded import GuardedCall
 from tensorglass.system.pages import Pages
 
 
+@tracing.span(Kind.COMPILE, "prepare the weights")
 def prepare_weights(compiled: Compiled, sources: Sequence[int], threads: int, guard: str | None) -> Pages:
     """Fold, merge and pack the row-major weights at the addresses `sources` into a new block."""
     block, executable = Pages(compiled.weight_bytes), Executable(compiled.prepare)

@@ -26,6 +26,7 @@ from tensorglass.ir.pointwise import ADD, Elementwise
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, stride_along, substitute, typical
 from tensorglass.ir.types import DType
+from tensorglass.schedule.costs import title_of
 from tensorglass.schedule.fusion import Fusion, fold_axis
 from tensorglass.schedule.kernels import (
     Access,
@@ -76,6 +77,7 @@ class Launch:
     checks: dict[int, Source] = field(default_factory=dict)
     # The launch is skipped unless these conditions hold.
     path: Path = ()
+    title: Source | None = None
 
     @property
     def reads(self) -> tuple[Node, ...]:
@@ -127,7 +129,8 @@ class KernelWriter:
     def launch(self, kernel: Kernel) -> Launch:
         # Views and constants are shared between layers, and would bring in the sources of all of them.
         working = [node for node in (*self.fused, self.root) if not isinstance(node.op, View | Full | Iota)]
-        return Launch(kernel, tuple(self.buffers), merged_sources(working or [self.root]), self.checks)
+        working = working or [self.root]
+        return Launch(kernel, tuple(self.buffers), merged_sources(working), self.checks, title=title_of(working))
 
     def pointwise(self, node: Node) -> Launch:
         return self.launch(loop_kernel(self.loops, self.store(node, self.loops)))

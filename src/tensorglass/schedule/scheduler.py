@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from tensorglass.events import tracing
+from tensorglass.events.events import Kind
 from tensorglass.ir.branches import branch_paths
 from tensorglass.ir.builder import GraphBuilder
 from tensorglass.ir.graph import Alias, Graph, Node
@@ -22,6 +24,7 @@ class Schedule:
     homes: Homes
 
 
+@tracing.span(Kind.COMPILE, "schedule")
 def schedule(graph: Graph) -> Schedule:
     graph = _separate_results(graph)
     fusion, paths = fuse(graph), branch_paths(graph)

@@ -33,6 +33,13 @@ def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[B
         raise
 
 
+def make_folder(path: Path) -> None:
+    try:
+        os.makedirs(path, exist_ok=True)
+    except OSError as error:
+        raise FileError(f"Can't make the folder '{os.fspath(path)}': {error.strerror}.") from None
+
+
 def write_bytes(path: Path, data: bytes) -> None:
     try:
         with replacing(path) as file:

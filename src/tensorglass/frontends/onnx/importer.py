@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tensorglass.errors import CaptureError, InvalidGraph, TensorglassError, UnsupportedOperator
+from tensorglass.events import tracing
+from tensorglass.events.events import Kind
 from tensorglass.frontends.onnx import operators  # noqa: F401
 from tensorglass.frontends.onnx.functions import schema_function, why_missing
 from tensorglass.frontends.onnx.lowering import LOWERINGS, Lowering
@@ -45,6 +47,7 @@ class Imported:
     array: Callable[[str], Array]  # Gives each of the graph's weights.
 
 
+@tracing.span(Kind.COMPILE, "import the graph")
 def import_model(
     model: Model,
     weights: Mapping[str, Array],

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from onnx import AttributeProto
 
 from tensorglass.errors import FileError
+from tensorglass.events import tracing
+from tensorglass.events.events import Kind
 from tensorglass.frontends.onnx.tensors import our_dtype, read_tensor
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir.types import TensorType
@@ -98,6 +100,7 @@ class Model:
     weights: dict[str, NDArray[Any]]
 
 
+@tracing.span(Kind.COMPILE, "read the ONNX model")
 def read_model(source: str | os.PathLike[str] | onnx.ModelProto) -> Model:
     if isinstance(source, onnx.ModelProto):
         name, message, path = source.graph.name or "an ONNX model", source, None

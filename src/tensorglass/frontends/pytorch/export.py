@@ -19,6 +19,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from tensorglass.errors import CaptureError, InputError
+from tensorglass.events import tracing
+from tensorglass.events.events import Kind
 from tensorglass.frontends.pytorch.assumptions import (
     guards_of,
     recording_questions,
@@ -52,6 +54,7 @@ class Capture:
     replay: Replay
 
 
+@tracing.span(Kind.COMPILE, "trace with torch.export")
 def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Capture:
     with TRACING.held, recurrent_layers_as_shapes(), _forgetting_generated_source():
         if isinstance(model, ExportedProgram):
@@ -63,7 +66,8 @@ def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
             return _describe(model, model, None, names, None)
         if not callable(model):
             raise CaptureError(
-                f"The model should be an nn.Module, a function, an ExportedProgram or an ONNX path, not a {type(model).__name__}."
+                "The model should be an nn.Module, a function, an ExportedProgram or an ONNX model's path, "
+                f"not a {type(model).__name__}."
             )
         return _trace(getattr(model, "_orig_mod", model), *_examples(args, kwargs), dynamic_shapes)
 

@@ -12,6 +12,8 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.utils._pytree import tree_leaves
 
 from tensorglass.errors import CaptureError
+from tensorglass.events import tracing
+from tensorglass.events.events import Kind
 from tensorglass.frontends.pytorch.conditions import traced_conditions
 from tensorglass.frontends.pytorch.host import CallArgument, HostFunction, Operand, TorchHost
 from tensorglass.frontends.pytorch.lowerings import Lowering
@@ -48,6 +50,7 @@ class Imported:
     foreign: dict[str, Tensor]
 
 
+@tracing.span(Kind.COMPILE, "import the graph")
 def import_graph(module: fx.GraphModule, roles: Roles, policy: Policy) -> Imported:
     return _Importer(module, roles, policy).run()
 

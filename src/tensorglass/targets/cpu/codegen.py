@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from tensorglass.events import tracing
+from tensorglass.events.events import Kind
 from tensorglass.ir.sizes import Size, Symbol
 from tensorglass.ir.types import DType
 from tensorglass.memory.booking import bookings_in
@@ -65,6 +67,7 @@ def helper_module(helper: Helper, target: Target) -> Module:
     return module
 
 
+@tracing.span(Kind.COMPILE, "generate a kernel")
 def generate_kernel(
     kernel: Kernel, dtypes: tuple[DType, ...], target: Target, code_of: Callable[[Helper, Target], Code]
 ) -> CompiledKernel:
@@ -75,5 +78,6 @@ def generate_kernel(
     return CompiledKernel(code, helpers, needs.tasks, needs.work, tuple(frame.symbols), scratch)
 
 
+@tracing.span(Kind.COMPILE, "generate a helper")
 def generate_helper(helper: Helper, target: Target) -> Code:
     return Code(helper.symbol, object_file(helper_module(helper, target)))

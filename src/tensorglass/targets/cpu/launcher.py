@@ -15,11 +15,13 @@ from tensorglass.program.abi import (
     RUN,
     TASK_BITS,
     TRAPPED_RUN,
+    WORD,
     WORKER,
     Call,
     Kind,
     Row,
     Seat,
+    Stamp,
     Team,
     Trap,
 )
@@ -43,7 +45,7 @@ class Launcher(Helper):
     def define(self, module: Module) -> None:
         for symbol, parameters, emit in (
             (_DRAIN, 2, _drain),
-            (_SHARE, 5, _share),
+            (_SHARE, 6, _share),
             (WORKER, 1, _worker),
             (RUN, 1, _run),
             (TRAPPED_RUN, 2, _trapped_run),
@@ -78,17 +80,20 @@ def _drain(b: Builder) -> None:
             leave_if((first >= end) | (me >= word >> 2 * TASK_BITS))
             with b.when(seat.compare_exchange(Seat.TASKS, word, b.where(own, word + 1, word - (1 << TASK_BITS)))):
                 # The step can't end while this task is open, so what is read from here on belongs to it.
+                _stamp(b, _own_stamp(b, team, me), Stamp.START, only_first=True)
                 b.call(team[Team.FUNCTION], team[Team.CALL], team[Team.ARGUMENTS], b.where(own, first, end - 1), me)
                 done.value += 1
         with b.when(done.value > 0):
+            _stamp(b, _own_stamp(b, team, me), Stamp.END)
             team.atomic_add(Team.REMAINING, -done.value)
 
 
 def _share(b: Builder) -> None:
-    """`(call, function, arguments, tasks, threads)`: run one step on the team."""
-    call, function, arguments, tasks, threads = b.parameters
+    """`(call, function, arguments, tasks, threads, stamp)`: run one step on the team."""
+    call, function, arguments, tasks, threads, stamp = b.parameters
     team = b.pointer(b.pointer(call)[Call.TEAM])
     team[Team.FUNCTION], team[Team.CALL], team[Team.ARGUMENTS] = function, call, arguments
+    team[Team.TRACE] = stamp
     team.atomic_store(Team.THREADS, threads, "release")
     team.atomic_store(Team.REMAINING, tasks, "release")
     with b.loop(threads) as number:
@@ -142,16 +147,17 @@ def _run(b: Builder) -> None:
         row = table + step.value * len(Row)
         kind, function, tasks, arguments = row[Row.KIND], row[Row.FUNCTION], row[Row.TASKS], table + row[Row.ARGUMENTS]
         leave_if(b.equal(kind, Kind.HOST))
-        _stamp(b, call, step.value * 2)
+        stamp = b.where(b.equal(call[Call.TRACE], 0), 0, call[Call.TRACE] + step.value * (len(Stamp) * WORD))
+        _stamp(b, stamp, Stamp.START)
         parallel = b.equal(kind, Kind.PARALLEL)
         with b.when(parallel & ~has_team.value):
             has_team.value = team.compare_exchange(Team.BUSY, 0, 1)  # A caller that finds it busy runs alone.
         with b.either(parallel & has_team.value) as (shared, alone):
             with shared:
-                b.call(_SHARE, call, function, arguments, tasks, b.minimum(threads, tasks))
+                b.call(_SHARE, call, function, arguments, tasks, b.minimum(threads, tasks), stamp)
             with alone, b.loop(b.where(b.equal(kind, Kind.BRANCH), 0, tasks)) as task:
                 b.call(function, call, arguments, task, 0)
-        _stamp(b, call, step.value * 2 + 1)
+        _stamp(b, stamp, Stamp.JOINED)
         leave_if(call[Call.FAULT] > 0)
         step.value += 1
         with b.when(b.equal(kind, Kind.BRANCH)):
@@ -162,11 +168,16 @@ def _run(b: Builder) -> None:
     b.result = step.value
 
 
-def _stamp(b: Builder, call: Pointer, slot: Value) -> None:
-    with b.when(~b.equal(call[Call.TRACE], 0), likely=False):
+def _own_stamp(b: Builder, team: Pointer, me: Value) -> Value:
+    stamp = team[Team.TRACE]
+    return b.where(b.equal(stamp, 0), 0, stamp + me * b.pointer(team[Team.CALL])[Call.TRACE_STRIDE])
+
+
+def _stamp(b: Builder, stamp: Value, word: Stamp, only_first: bool = False) -> None:
+    with b.when(~b.equal(stamp, 0), likely=False), b.when(b.equal(b.pointer(stamp)[word], 0) | (not only_first)):
         now = b.stack_array(DType.I64, 2)
         b.call("clock_gettime", time.CLOCK_MONOTONIC, now)
-        b.pointer(call[Call.TRACE])[slot] = now[0] * 10**9 + now[1]
+        b.pointer(stamp)[word] = now[0] * 10**9 + now[1]
 
 
 def _trapped_run(b: Builder) -> None:

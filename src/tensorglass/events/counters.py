@@ -1,0 +1,57 @@
+"""Samples the process's counters as calls and scopes end. A thread of its own would take a core from the kernels."""
+
+import errno
+import itertools
+import resource
+from collections.abc import Mapping
+
+from tensorglass.events.collector import Collector
+from tensorglass.events.events import SamplerRange, Samples
+from tensorglass.events.tracing import now
+from tensorglass.system.perf import HARDWARE, PerfCounters
+
+FIRST_INTERVAL = 2_000_000  # In nanoseconds.
+# Past this many, neighbouring samples merge and the interval doubles, so a long profile stays covered.
+MAX_SAMPLES = 1 << 14
+
+_REASONS = {
+    errno.ENOENT: "this machine does not expose them",
+    errno.EACCES: "kernel.perf_event_paranoid or the container forbids them",
+    errno.EPERM: "kernel.perf_event_paranoid or the container forbids them",
+}
+
+
+class CounterSampler:
+    def __init__(self, events: Mapping[str, tuple[int, int]] = HARDWARE) -> None:
+        self._hardware, self._notes = None, []
+        try:
+            self._hardware = PerfCounters(events)
+        except OSError as error:
+            self._notes.append(f"No hardware counters: {_REASONS.get(error.errno or 0, error.strerror)}.")
+        self._metrics = ("page faults", "context switches", *(events if self._hardware else ()))
+        self._interval, self._totals = FIRST_INTERVAL, [self._read()]
+
+    def _read(self) -> tuple[int, list[float]]:
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        software = [float(usage.ru_minflt + usage.ru_majflt), float(usage.ru_nvcsw + usage.ru_nivcsw)]
+        return now(), software + (self._hardware.read() if self._hardware else [])
+
+    def sample_if_due(self) -> None:
+        if now() - self._totals[-1][0] >= self._interval:
+            self._totals.append(self._read())
+            if len(self._totals) > MAX_SAMPLES:
+                self._interval, self._totals = 2 * self._interval, self._totals[::2]
+
+    def finish(self, collector: Collector) -> None:
+        """Each value is a rate, since the samples are not evenly spaced."""
+        ranges, totals = [], [*self._totals, self._read()]
+        self.close()
+        for number, ((start, before), (end, after)) in enumerate(itertools.pairwise(totals)):
+            rates = tuple((b - a) * 1e9 / max(end - start, 1) for a, b in zip(before, after, strict=True))
+            ranges.append(SamplerRange(number, start, end, rates))
+        collector.add_samples(Samples(tuple(f"{metric} per second" for metric in self._metrics), ranges))
+        collector.trace.notes += self._notes
+
+    def close(self) -> None:
+        if self._hardware:
+            self._hardware.close()

@@ -1,0 +1,1 @@
+"""Profiles: their tables, and reading and writing other tools' formats."""
