@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import json
 import random
@@ -173,10 +174,11 @@ def test_each_way_to_leave_the_numbers(step, message):
         tg.compile(step, (x := torch.ones(2, 3),), check_finite=True)(x)
 
 
-def test_a_weight_that_holds_nan_is_named(checked):
+@pytest.mark.parametrize(("value", "word"), [(torch.nan, "NaN"), (-torch.inf, "minus infinity")])
+def test_a_weight_that_is_not_finite_is_named(checked, value, word):
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
-    model[1].weight[2, 1] = torch.nan
-    with pytest.raises(tg.NotFinite, match=r"weight '1\.weight' holds NaN"):
+    model[1].weight[2, 1] = value
+    with pytest.raises(tg.NotFinite, match=f"weight '1.weight' holds {word}, which reached aten.linear in '1'"):
         checked(model, torch.randn(2, 4))
 
 
@@ -191,3 +193,41 @@ def test_masks_and_what_is_handled_are_no_alarm(checked):
     keep = torch.ones(4, 4).tril().bool()
     args = torch.randn(2, 4, 4), keep, keep.float().log()
     torch.testing.assert_close(checked(attend, *args), attend(*args))
+
+
+def test_a_mask_hides_no_error_and_a_parents_weight_is_named():
+    class Scores(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift, self.scale = nn.Parameter(torch.randn(6)), 1.0
+            self.mask = Risky(lambda x: (x * self.scale).masked_fill(torch.arange(6) > 1, -1e9))
+
+        def forward(self, x):
+            return self.mask(x + self.shift).softmax(-1)
+
+    model, x = nn.Sequential(Scores()), torch.randn(4, 6)
+    engine, model[0].scale = tg.compile(model, (x,)), 2.0
+    assert tg.compare(engine, model, (x,)).first.name == "0.mask"
+    model[0].shift[0] += 1
+    assert list(tg.compare(engine, model, (x,)).first.weights) == ["0.shift"]
+
+
+def test_outputs_whose_order_is_unknown_are_not_guessed_at():
+    model, x = (
+        nn.Sequential(Risky(lambda x: ((y := x.exp()).sin(), y)), Risky(lambda pair: pair[0] - pair[1])),
+        torch.randn(3),
+    )
+    engine = tg.compile(torch.export.export(model, (x,)))
+    assert engine.tensor_names[1:4] == ["0#0", "0#1", "1"] and tg.compare(engine, model, (x,)).first is None
+
+
+def test_dumps_are_compared_by_their_latest_run_and_a_failed_call_diverges(tmp_path):
+    x = torch.ones(3)
+    for folder, check in ("a", False), ("b", False), ("b", True):
+        with (
+            (engine := tg.compile(log_of_negative, (x,), check_finite=check)).dump(tmp_path / folder),
+            contextlib.suppress(tg.NotFinite),
+        ):
+            engine(x)
+    assert tg.compare(tmp_path / "a", tmp_path / "b/run_0").first is None
+    assert "raised NotFinite" in str(tg.compare(tmp_path / "a", tmp_path / "b").first)

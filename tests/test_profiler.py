@@ -1,4 +1,6 @@
+import asyncio
 import collections
+import contextvars
 import gzip
 import itertools
 import json
@@ -67,15 +69,13 @@ def test_workers_record_their_own_part():
 
 def test_the_table(profile):
     rows = {row.name: row for row in profile.rows("module")}
-    assert rows["up"].flops == 5 * 2 * 300 * 256 * 512 and rows["up"].calls == 5 and 0 < rows["up"].roofline <= 1
-    assert (
-        rows["down"].bytes >= 5 * 4 * 300 * 512 and 0 <= rows["up"].imbalance < 1
+    assert rows["up"].flops == 5 * 2 * 300 * 256 * 512 and rows["up"].calls == 5 and rows["up"].roofline > 0
+    assert rows["down"].bytes >= 5 * 4 * 300 * 512 and 0 <= rows["up"].imbalance < 1
     assert [row.name for row in profile.rows() if row.limit == "fallback"] == ["aten.softplus"]
-    )
     assert sum(row.share for row in rows.values()) == pytest.approx(1) and rows["up"].p50 <= rows["up"].p99
     assert {row.name: row.calls for row in profile.rows("operator")} == {"aten.linear": 10, "aten.softplus": 10}
     assert [(row.name, row.calls) for row in profile.rows("scope", depth=1)] == [("serve::all", 20)]
-    assert profile.table().splitlines()[-4] == "Where most time can be won:"
+    assert "Where most time can be won:" in profile.table().splitlines()[-4:]
 
 
 def test_a_gather_is_charged_for_the_rows_that_it_reads():
@@ -111,7 +111,7 @@ def test_profiles_start_and_stop_while_threads_run(network):
                 engine(x)
             trace = profile._finished()
             assert all(0 <= x.start <= x.end <= trace.duration for x in trace.events)
-            assert set(trace.dropped) <= {"outside the profile's window"}
+            assert not trace.dropped
     finally:
         stop.set()
         [thread.join() for thread in threads]
@@ -145,9 +145,9 @@ def test_a_million_events_from_four_threads_stay_within_the_limit():
 
 
 def test_drops_show_in_the_table_and_in_each_export(network, tmp_path):
-    with tg.profile(max_callback_api_events=0, max_activity_api_events=3) as profile, tg.annotate("kept"):
+    with tg.profile(max_callback_api_events=0, max_activity_api_events=9) as profile, tg.annotate("kept"):
         [network[0](network[1]) for _ in range(4)]
-    assert [x.scope for x in profile.events] == [("kept",)] * 3
+    assert {(x.scope, x.correlation) for x in profile.events} == {(("kept",), profile.events[0].correlation)}
     assert len(profile.events) + sum(profile.dropped.values()) == profile._running[0].offered
     warning = "Dropped 5 events: past max_callback_api_events=0."
     assert warning in profile.table()
@@ -329,3 +329,39 @@ def test_the_perf_map_names_the_code():
         run_python(code, env=os.environ | {"TENSORGLASS_PERF_MAP": "1"}, cwd=pathlib.Path(__file__).parents[1])
         == "True\n"
     )
+
+
+def test_a_scope_breaks_no_graph_and_a_broken_graph_counts_as_one_call(dynamo):
+    def model(x):
+        with tg.annotate("inside"):
+            return x.exp() + 1
+
+    def broken(x):
+        y = x.exp()
+        torch._dynamo.graph_break()
+        return y + 1
+
+    for fast, kernels in (dynamo(model, fullgraph=True), 1), (dynamo(broken), 2):
+        fast(x := torch.ones(3))
+        with tg.profile() as profile:
+            fast(x), fast(x), fast(x)
+        assert f"in {3 * kernels} steps of 3 calls" in profile.table()
+
+
+def test_scopes_as_decorators_and_across_contexts():
+    @tg.annotate("outer")
+    async def serve():
+        await asyncio.sleep(0)
+        next(stream)
+
+    def produce():
+        with tg.annotate("stream"):
+            yield
+
+    stream = produce()
+    with tg.profile() as profile:
+        asyncio.run(serve())
+        contextvars.Context().run(next, stream, None)
+    assert {(x.name, x.scope) for x in profile.events} == {("outer", ()), ("stream", ("outer",))}
+    with pytest.raises(tg.OptionError, match="should be a string"):
+        tg.annotate(produce)

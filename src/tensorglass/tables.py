@@ -54,3 +54,7 @@ class Table(NamedTuple):
         notes = "".join(f"<p>{escape(note)}</p>" for note in self.notes)
         # The class keeps Jupyter from reading a dollar sign as mathematics.
         return f'<div class="tex2jax_ignore"><p><b>{escape(self.title)}</b></p><table>{body}</table>{notes}</div>'
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

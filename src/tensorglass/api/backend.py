@@ -14,6 +14,7 @@ from tensorglass.api.live_weights import LiveWeights
 from tensorglass.compiler.compilation import Compilation
 from tensorglass.compiler.instance import Instance
 from tensorglass.compiler.options import Options
+from tensorglass.compiler.precision import with_precision
 from tensorglass.compiler.report import report_on
 from tensorglass.errors import OptionError, TensorglassWarning, UnsupportedOperator
 from tensorglass.frontends.pytorch.dynamo import functionalize
@@ -39,7 +40,9 @@ def backend(
     if mode is not None:
         raise OptionError(f"mode={mode!r} is Inductor's. Tensorglass takes options={{...}} only.")
     parsed = Options.parse(options or {})
-    target, policy = select_target(parsed.target), Policy.parse(parsed.allow, parsed.deny)
+    if parsed.calibration is not None:
+        raise OptionError("Calibrate with tg.compile, and pass its report's float32_layers here as keep_float32.")
+    target, policy = select_target(parsed.target, parsed.precision), Policy.parse(parsed.allow, parsed.deny)
     # Dynamo guards on both of these, so the same model is compiled afresh when it is called without gradients.
     if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in examples):
         return _needs_gradients(module)
@@ -47,7 +50,14 @@ def backend(
     def compile_functional(functional: fx.GraphModule, roles: Roles) -> Callable[[list[Any]], list[Any]]:
         imported = import_graph(functional, roles, policy)
         name = f"a graph of torch.compile in {_first_file(imported.graph)}"
-        compilation = Compilation(name, imported.graph, imported.signature, target, parsed, imported.host)
+        compilation = Compilation(
+            name,
+            with_precision(imported.graph, parsed, is_whole_model=False),
+            imported.signature,
+            target,
+            parsed,
+            imported.host,
+        )
         if logger.isEnabledFor(logging.INFO):
             layout = compilation.runner.executable.layout(imported.signature.example_sizes(), compilation.threads)
             report = report_on(layout, str(target), compilation.compiled.weight_bytes)

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import math
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ from tensorglass.errors import InputError, OptionError
 from tensorglass.memory.views import view
 from tensorglass.runtime.stepping import Observer
 from tensorglass.runtime.tensors import NUMPY
+from tensorglass.tables import counted
 
 
 def compare(
@@ -43,10 +46,11 @@ def compare(
     if not isinstance(subject, Engine) or not (callable(reference) or hasattr(reference, "graph_signature")):
         kinds = " and a ".join(type(x).__name__ for x in (subject, reference))
         raise OptionError(f"compare takes an engine and a model, two engines or two dump folders, not a {kinds}.")
+    args, kwargs = ((), args) if isinstance(args, Mapping) and not kwargs else (args, kwargs)
     args = tuple(args) if isinstance(args, tuple | list) else (args,)
-    ours = _Trial(subject, args, kwargs or {})
+    ours = Trial(subject, args, kwargs or {})
     if isinstance(reference, Engine):
-        theirs = _Trial(reference, args, kwargs or {})
+        theirs = Trial(reference, args, kwargs or {})
         expected, precision = theirs.record(list(theirs.atlas.tensors)), theirs.atlas.options.precision
         results = {n: expected[name] for name, n in theirs.atlas.output_numbers.items()}
         weights: Mapping[str, Array] = theirs.atlas.weights
@@ -63,14 +67,12 @@ def compare(
     known |= {name: results[n] for name, n in ours.atlas.output_numbers.items() if n in results}
     if not known:
         raise InputError("The engine and the reference have no tensor in common.")
-    return _judge(ours, known, weights, functools.partial(_allowed, tolerance, ours.atlas.options.precision, precision))
+    return _judge(
+        ours, known, weights, tolerance, [x for x in (ours.atlas.options.precision, precision) if x != "float32"]
+    )
 
 
-def _allowed(tolerance: float | None, ours: str, theirs: str, *dtypes: str) -> float:
-    return max(tolerance_for(tolerance, dtype, ours, theirs) for dtype in dtypes)
-
-
-class _Trial:
+class Trial:
     """Runs an engine on copies of the arguments and of its state."""
 
     def __init__(self, engine: Engine, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
@@ -91,7 +93,9 @@ class _Trial:
         return {name: arrays[name] for name in names}
 
 
-def _judge(trial: _Trial, expected: dict[str, Array], weights: Mapping[str, Array], allowed: Any) -> Comparison:
+def _judge(
+    trial: Trial, expected: dict[str, Array], weights: Mapping[str, Array], given: float | None, precisions: list[str]
+) -> Comparison:
     atlas, totals, owns = trial.atlas, dict[str, Difference](), dict[str, Difference]()
 
     def measure(into: dict[str, Difference], name: str, got: Array) -> None:
@@ -100,13 +104,21 @@ def _judge(trial: _Trial, expected: dict[str, Array], weights: Mapping[str, Arra
     trial.run(Capture(Selection(atlas, list(expected)), functools.partial(measure, totals)))
     fitting = {name: x for name, x in expected.items() if not totals[name].note}
     trial.run(forcing := Forcing(atlas, fitting, functools.partial(measure, owns)))
-    forced, changed = list(forcing.forced.values()), _changed_weights(atlas, weights, list(expected))
+    forced, changed = list(forcing.forced.values()), _changed_weights(atlas, weights, list(expected), precisions)
     origins, layers = Origins(atlas, forced), []
     for name, value in expected.items():
-        own, tolerance = owns.get(name, totals[name]), allowed(value.dtype.name, atlas.tensors[name].node.dtype.label)
+        own, dtypes = owns.get(name, totals[name]), (value.dtype.name, atlas.tensors[name].node.dtype.label)
+        tolerance = max(tolerance_for(given, dtype, *precisions) for dtype in dtypes)
         layers.append(
             Layer(
-                name, totals[name].error, own.error, tolerance, own, weights=changed.get(name, {}), **origins.of(name)
+                name,
+                totals[name].error,
+                own.error,
+                tolerance,
+                own,
+                weights=changed.get(name, {}),
+                is_output=name in atlas.outputs,
+                **origins.of(name),
             )
         )
 
@@ -123,17 +135,19 @@ def _judge(trial: _Trial, expected: dict[str, Array], weights: Mapping[str, Arra
     return Comparison(layers, notes, reproduce)
 
 
-def _changed_weights(atlas: Atlas, theirs: Mapping[str, Array], layers: list[str]) -> dict[str, dict[str, Difference]]:
+def _changed_weights(
+    atlas: Atlas, theirs: Mapping[str, Array], layers: list[str], precisions: list[str]
+) -> dict[str, dict[str, Difference]]:
     """By the layer that owns them. One input can't show a change in a row or a channel that it does not use."""
     changed: dict[str, dict[str, Difference]] = {}
     for name in (name for name in atlas.weights if name in theirs):
         ours, other = atlas.weights[name], theirs[name]
         difference = Difference.between(ours, other.astype(ours.dtype))
-        if difference.error > (0 if ours.dtype == other.dtype else tolerance_for(None, other.dtype.name)):
-            users = (layer for layer in layers if name.startswith(layer + "."))
-            changed.setdefault(max(users, key=len, default=None) or _first_user(atlas, name, layers), {})[name] = (
-                difference
-            )
+        is_exact = ours.dtype == other.dtype and not precisions
+        if difference.error > (0 if is_exact else tolerance_for(None, other.dtype.name, *precisions)):
+            # A parent ends after its children, so a weight of its own may be felt in one of them first.
+            owner = max((layer for layer in layers if name.startswith(layer + ".")), key=len, default=layers[-1])
+            changed.setdefault(min(owner, _first_user(atlas, name, layers), key=layers.index), {})[name] = difference
     return changed
 
 
@@ -146,14 +160,30 @@ def _first_user(atlas: Atlas, weight: str, layers: list[str]) -> str:
 
 
 def _compare_dumps(ours: Any, theirs: Any, tolerance: float | None) -> Comparison:
-    """Iterations are paired in order, and the first pair that diverges is the result."""
-    found = [find_iterations(folder) for folder in (ours, theirs)]
-    notes = [f"One has {len(found[0])} iterations and the other {len(found[1])}."] * (len(found[0]) != len(found[1]))
-    for left, right in zip(*found, strict=False):
-        comparison = compare_tensors(read_iteration(left), read_iteration(right), tolerance)
+    """The latest runs are paired, then their iterations by rank and number. The first pair that diverges is the result."""
+    runs = [defaultdict[Path, dict[tuple[str, str], Path]](dict) for _ in range(2)]
+    for found, folder in zip(runs, (ours, theirs), strict=True):
+        for path in find_iterations(folder):
+            found[path.parent.parent][path.parent.name, path.name] = path
+    count, pairs = min(map(len, runs)), []
+    for left, right in zip(*(list(found.values())[-count:] for found in runs), strict=True):
+        if not (common := [(left[key], right[key]) for key in left if key in right]) and len(left) == len(right):
+            common = list(zip(left.values(), right.values(), strict=True))  # Two ranks, say, or two iterations.
+        pairs += common
+    if not pairs:
+        raise OptionError("The two dumps have no iteration of the same rank and number.")
+    for paths in pairs:
+        got, expected = map(read_iteration, paths)
+        comparison = compare_tensors(got, expected, tolerance)
+        if got.error != expected.error:
+            how = Difference(
+                math.inf,
+                note=f"the call raised {got.error or 'nothing'}; the reference's raised {expected.error or 'nothing'}",
+            )
+            name = next((name for name in (*got, *expected) if name not in got or name not in expected), "output")
+            comparison.layers.append(Layer(name, math.inf, None, 0, how))
         if comparison.first:
             break
-    shown = f"This is {left} against {right}" + (
-        ", the first pair that diverges." if comparison.first else ", the last pair."
-    )
-    return Comparison(comparison.layers, (*notes, shown, *comparison.notes))
+    which = "the first that diverges" if comparison.first else "the last"
+    shown = f"Of {counted(len(pairs), 'pair')} of iterations, this is {which}: {paths[0]} against {paths[1]}."
+    return Comparison(comparison.layers, (shown, *comparison.notes))

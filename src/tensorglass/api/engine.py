@@ -1,6 +1,7 @@
 """The engine, which `tg.compile` and `tg.load` return."""
 
 import contextlib
+import dataclasses
 import functools
 import operator
 import sys
@@ -175,7 +176,13 @@ class Engine:
     @property
     def report(self) -> Report:
         instance = self._variants.current
-        return report_on(self._layout(()), str(instance.target), instance.weight_block.size)
+        report = report_on(self._layout(()), str(instance.target), instance.weight_block.size)
+        if self._options.precision == "float32":
+            return report
+        from tensorglass.compiler.precision import modules_by_precision
+
+        kept = tuple(modules_by_precision(instance.traced())[1])
+        return dataclasses.replace(report, precision=self._options.precision, float32_layers=kept)
 
     @property
     def tensor_names(self) -> list[str]:

@@ -1,5 +1,6 @@
 """`tg.load`. A service's start time is mostly imports, so the compiler is imported only if it has to run."""
 
+import dataclasses
 import functools
 import os
 import sys
@@ -17,7 +18,7 @@ from tensorglass.program.engine_file import EngineFile, Facts
 from tensorglass.system.files import Path
 from tensorglass.system.pages import Pages
 from tensorglass.system.platform import architecture
-from tensorglass.targets.cpu.isa import select_target, usable_isas
+from tensorglass.targets.cpu.isa import can_run, select_target
 
 
 @tracing.span(Kind.COMPILE, "load an engine")
@@ -29,7 +30,17 @@ def load_engine(path: Path, trust_code: bool, options: Options) -> Engine:
     if options.allow is not None or options.deny:
         raise OptionError("allow and deny choose what PyTorch runs, and a loaded engine runs nothing in PyTorch.")
     file = EngineFile(path)
-    if reason := why_code_cannot_run(file.facts, options.target) if trust_code else "trust_code is False":
+    if options.precision not in ("float32", file.facts.precision) or options.calibration is not None:
+        raise OptionError(f"An engine keeps the precision that it was compiled with, here {file.facts.precision}.")
+    with file.reading("header"):
+        options = dataclasses.replace(options, precision=file.facts.precision)  # type: ignore[arg-type]
+    if (
+        reason := "it is to be tuned"
+        if options.tune
+        else why_code_cannot_run(file.facts, options.target)
+        if trust_code
+        else "trust_code is False"
+    ):
         from tensorglass.api.rebuilding import rebuild
 
         instance = rebuild(file, reason, options)
@@ -45,7 +56,7 @@ def why_code_cannot_run(facts: Facts, requested: str | None = None) -> str | Non
         return f"release {facts.release} had calling convention {facts.calling_convention}, and this has {abi.VERSION}"
     if (facts.system, facts.architecture) != (sys.platform, architecture()):
         return f"its code is for {facts.system} on {facts.architecture}"
-    if facts.target not in [f"cpu:{isa.name}" for isa in usable_isas()]:
+    if not can_run(facts.target):
         return f"its code is for {facts.target}, which this CPU lacks or TENSORGLASS_ISA rules out"
     return None
 

@@ -3,14 +3,17 @@
 import logging
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from tensorglass.api.calibration import calibrate
 from tensorglass.api.engine import Engine
 from tensorglass.compiler.compilation import Compilation
 from tensorglass.compiler.instance import Instance, Watch
 from tensorglass.compiler.options import Options
+from tensorglass.compiler.precision import with_precision
 from tensorglass.errors import CaptureError, InputError, OptionError
 from tensorglass.frontends.onnx.functions import refuse_missing
 from tensorglass.frontends.onnx.importer import import_model
@@ -43,7 +46,16 @@ def compile_model(
         raise OptionError("An ONNX model names its own dynamic dimensions, so it takes no dynamic_shapes.")
     if options.allow is not None or options.deny:
         raise OptionError("allow and deny choose what PyTorch runs, and an ONNX model runs nothing in PyTorch.")
-    cases = _Cases(model := read_model(source), options)
+    model = read_model(source)
+
+    def build(chosen: Options) -> Engine:
+        return _engine(replace(model, weights=dict(model.weights)), args, kwargs, chosen)
+
+    return _engine(model, args, kwargs, options) if options.calibration is None else calibrate(build, options)
+
+
+def _engine(model: Model, args: Any, kwargs: Mapping[str, Any] | None, options: Options) -> Engine:
+    cases = _Cases(model, options)
     names, outputs = tuple(x.name for x in model.inputs), model.body.outputs
     parameters, tensors = (
         Parameters(dict.fromkeys(names, Nest(Form.TENSOR)), names),
@@ -64,7 +76,7 @@ def compile_model(
 
 class _Cases:
     def __init__(self, model: Model, options: Options) -> None:
-        self._model, self._options, self._target = model, options, select_target(options.target)
+        self._model, self._options, self._target = model, options, select_target(options.target, options.precision)
         refuse_missing(model)
         self._dtypes = [*map(input_dtype, model.inputs)]
         self._instances: list[Instance] = []  # The most recently used first.
@@ -161,7 +173,9 @@ class _Cases:
                 raise
             # Some operators take an empty tensor only if it is known to be empty.
             imported = import_model(model, self._weights, arguments_for(model.inputs, shapes, True), values, False)
-        compilation = Compilation(model.name, imported.graph, imported.signature, self._target, self._options)
+        compilation = Compilation(
+            model.name, with_precision(imported.graph, self._options), imported.signature, self._target, self._options
+        )
         instance = compilation.instance(NUMPY, {name: imported.array(name) for name in imported.graph.weights})
         # From now on these weights are read back from where they are packed, so that they are held once.
         if packed := model.weights.keys() & instance.weights.keys():

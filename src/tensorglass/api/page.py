@@ -1,6 +1,7 @@
 """Gathers what the report page shows."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,11 +48,18 @@ def page_of(engine: Engine, comparison: Mapping[str, Any] | None, trace: Trace |
         ],
         "steps": steps,
         "tensors": tensors,
-        "assembly": assembly_of(atlas.graph, instance.target),
+        "assembly": {name: _code_first(text) for name, text in assembly_of(atlas.graph, instance.target).items()},
         "comparison": comparison,
         "profile": trace and _profile(trace),
     }
     return render_page(facts, engine.memory_map().svg())
+
+
+def _code_first(listing: str) -> str:
+    """LLVM starts with the constants, and readers want the instructions."""
+    lines = [x for x in listing.splitlines() if not re.match(r"\s+\.(file|section|text|p2align|globl|type|size)", x)]
+    start = next((n for n, line in enumerate(lines) if re.match(r"(?!\.?[lL]CPI)\w+:", line)), 0)
+    return "\n".join(lines[start:] + lines[:start])
 
 
 def _profile(trace: Trace) -> dict[str, Any]:

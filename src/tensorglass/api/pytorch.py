@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tensorglass.api.calibration import calibrate
 from tensorglass.api.engine import Engine
 from tensorglass.compiler.compilation import Compilation
 from tensorglass.compiler.instance import Instance
 from tensorglass.compiler.options import Options
+from tensorglass.compiler.precision import with_precision
 from tensorglass.errors import InputError, TensorglassWarning, UnsupportedOperator
 from tensorglass.frontends.pytorch.export import capture
 from tensorglass.frontends.pytorch.importer import import_graph
@@ -29,16 +31,23 @@ def compile_model(
     model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, options: Options
 ) -> Engine:
     # Mistakes in the options are found before the seconds that tracing takes.
-    target, policy = select_target(options.target), Policy.parse(options.allow, options.deny)
+    target, policy = select_target(options.target, options.precision), Policy.parse(options.allow, options.deny)
     captured = capture(model, args, kwargs, dynamic_shapes)
     imported = import_graph(captured.module, captured.roles, policy)
     name = getattr(model, "__qualname__", type(getattr(model, "_orig_mod", model)).__qualname__)
-    compilation = Compilation(name, imported.graph, imported.signature, target, options, imported.host)
-    instance = compilation.instance(TORCH, {name: x.detach() for name, x in imported.tensors.items()})
+
+    def build(chosen: Options) -> Engine:
+        graph = with_precision(imported.graph, chosen)
+        compilation = Compilation(name, graph, imported.signature, target, chosen, imported.host)
+        instance = compilation.instance(TORCH, {name: x.detach() for name, x in imported.tensors.items()})
+        return Engine(
+            instance, captured.parameters, captured.result, chosen, _Rerun(instance, captured.replay, imported.foreign)
+        )
+
+    engine = build(options) if options.calibration is None else calibrate(build, options)
     imported.tensors.clear()  # Cycles keep the importer alive for a while, and it must not keep the model's weights.
-    rerun = _Rerun(instance, captured.replay, imported.foreign)
     return_free_heap()
-    return Engine(instance, captured.parameters, captured.result, options, rerun)
+    return engine
 
 
 class _Rerun:

@@ -26,7 +26,7 @@ logger = logging.getLogger("tensorglass")
 @without_full_collections()
 def rebuild(file: EngineFile, reason: str, options: Options) -> Instance:
     logger.info("Compiling '%s' again from its graph, since %s.", file.container.name, reason)
-    target, signature = select_target(options.target), file.interface.signature
+    target, signature = select_target(options.target, options.precision), file.interface.signature
     graph, weight_homes, state_homes = file.graph()
     weights, state = (np.frombuffer(file.container.section(name), np.uint8) for name in ("weights", "state"))
     with file.reading("graph", passing=(OptionError, OutOfMemory)):

@@ -11,7 +11,6 @@ from tensorglass.program.nests import Nest, Parameters
 from tensorglass.program.program import HostStep, Program
 from tensorglass.system.files import Path
 from tensorglass.system.platform import architecture
-from tensorglass.targets.cpu.isa import Target
 from tensorglass.version import RELEASE
 
 
@@ -20,13 +19,22 @@ def save_engine(path: Path, instance: Instance, parameters: Parameters, result: 
         raise FileError(f"An engine is saved to a path, not to a {type(path).__name__}.")
     program, signature, graph = instance.runner.program, instance.runner.signature, instance.traced()
     _refuse_host_steps(program)
-    target = Target(instance.target.isa, instance.target.isa)
+    target = instance.target.as_built()
     if target != instance.target:  # The weights' layout follows the tiles alone, so it suits this code too.
         from tensorglass.compiler.pipeline import compile_cached
 
         program = compile_cached(instance.model, graph, signature, target, instance.options).main
     system = sys.platform if target.architecture == architecture() else "linux"
-    facts = Facts(instance.model, RELEASE, str(target), system, target.architecture, abi.VERSION, len(graph.nodes))
+    facts = Facts(
+        instance.model,
+        RELEASE,
+        str(target),
+        system,
+        target.architecture,
+        abi.VERSION,
+        len(graph.nodes),
+        instance.options.precision,
+    )
     with instance.turn.held:
         state = instance.state_block.tobytes()
     write_engine(

@@ -5,7 +5,7 @@ import os
 import re
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import tensorglass as tg
 from tensorglass.api.engine import Engine, interface_of
@@ -15,6 +15,7 @@ from tensorglass.cli.inspect import summarize
 from tensorglass.cli.models import ModelError, ModelSpec, load_exported
 from tensorglass.cli.terminal import add_json_flag, positive, progress, show
 from tensorglass.errors import FileError
+from tensorglass.ir.operators import Precision
 from tensorglass.program.engine_file import EngineFile
 
 
@@ -27,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--example", metavar="INPUT", nargs="+", default=[], help="inputs for an ONNX model, as for run"
     )
     parser.add_argument("--target", help="cpu:avx512, cpu:avx2, cpu:neon or cpu:generic (default: this machine's best)")
+    parser.add_argument("--precision", choices=get_args(Precision), default="float32")
+    parser.add_argument("--tune", action="store_true", help="time a few forms of each product on this machine")
     add_json_flag(parser)
 
 
@@ -51,6 +54,7 @@ def _default_output(model: str) -> str:
 
 def _compile(arguments: argparse.Namespace, stage: Any) -> Engine:
     name, options = arguments.model, {"strict": True, "target": arguments.target}
+    options |= {"precision": arguments.precision, "tune": arguments.tune}
     spec, exported = ModelSpec(name, arguments.batch, arguments.length), name.lower().endswith(".pt2")
     if (arguments.batch or arguments.length) and (is_onnx(name) or exported or spec.is_function):
         raise ModelError(f"--batch and --length are for Hugging Face models, and '{name}' decides its own shapes.")

@@ -77,7 +77,7 @@ def summarize(file: EngineFile) -> tuple[dict[str, Any], list[str]]:
         f"  saved by   Tensorglass {header.release}, in format {container.version}",
         f"  code       {header.target} for {header.system} on {header.architecture}",
         f"  here       {f'it compiles again when loaded, since {reason}' if reason else 'its code runs as it is'}",
-        f"  weights    {format_bytes(sizes.get('weights', 0))}",
+        f"  weights    {format_bytes(sizes.get('weights', 0))}, with products in {header.precision}",
         *(
             f"  input      {format_tensor(x)}" + (f" = {list(pinned[x['name']])}" if x["name"] in pinned else "")
             for x in inputs

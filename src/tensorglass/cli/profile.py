@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import time
 from typing import Any
 
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.diff:
         return _diff(arguments)
-    is_saved, by = arguments.engine.endswith(_TRACES), arguments.by or "kernel"
+    is_saved, by = arguments.engine.endswith(_TRACES) or os.path.isdir(arguments.engine), arguments.by or "kernel"
     if is_saved and arguments.inputs:
         raise OptionError("A saved profile takes no inputs. To compare two, add --diff.")
     with progress() as stage:
@@ -53,8 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _diff(arguments: argparse.Namespace) -> int:
-    if len(arguments.inputs) != 1:
-        raise OptionError("--diff takes two saved profiles.")
+    if len(arguments.inputs) != 1 or arguments.output or arguments.threads or arguments.calls:
+        raise OptionError("--diff takes two saved profiles, and runs and saves nothing.")
     profiles = [tg.load_profile(path) for path in (arguments.engine, *arguments.inputs)]
     by = arguments.by or ("module" if all(len(x.rows("module")) > 1 for x in profiles) else "kernel")
     before, after = ((trace_of(x), x.rows(by, arguments.depth)) for x in profiles)

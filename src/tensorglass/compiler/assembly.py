@@ -85,12 +85,14 @@ class _Assembler:
             return {name: Placement(self.buffer(at.node), at.view, ready[at.node]) for name, at in stored}
 
         values, weights = {int(name): at for name, at in placements(graph.names).items()}, placements(graph.weights)
+        scales = placements({name: alias for name, alias in graph.rounded.items() if alias})
+        rounded = {name: scales.get(name) for name in graph.rounded}
         for target in graph.updates:
             self.buffer(target)
         code, launcher = tuple(self.code.values()), compile_launcher(self.target)
         arena = self.arena(steps, threads)
         return Program(
-            tuple(self.buffers), tuple(steps), inputs, outputs, mutated, arena, code, launcher, values, weights
+            tuple(self.buffers), tuple(steps), inputs, outputs, mutated, arena, code, launcher, values, weights, rounded
         )
 
     def buffer(self, node: Node) -> int:

@@ -8,7 +8,7 @@ from tensorglass.compiler.options import Options
 from tensorglass.compiler.pipeline import compile_cached
 from tensorglass.ir.graph import Graph
 from tensorglass.memory.views import view
-from tensorglass.program.engine_file import state_homes
+from tensorglass.program.homes import state_homes
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.tensors import Tensors
@@ -36,8 +36,8 @@ class Compilation:
     def instance(self, tensors: Tensors, weights: Mapping[str, Any]) -> Instance:
         """With a snapshot of `weights`, which hold the initial state too."""
         instance = self.instance_over(self.prepare(tensors, weights))
-        for name, (_, kind, _) in state_homes(self.compiled.main).items():
-            instance.state[name][...] = view(tensors.conform(weights[name], kind.dtype)).numpy()
+        for name, home in state_homes(self.compiled.main).items():
+            instance.state[name][...] = view(tensors.conform(weights[name], home.type.dtype)).numpy()
         return instance
 
     def instance_over(self, weights: Pages) -> Instance:

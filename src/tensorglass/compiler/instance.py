@@ -11,7 +11,7 @@ from tensorglass.compiler.report import fallbacks_of, kernels_of
 from tensorglass.errors import OptionError
 from tensorglass.ir.graph import Graph
 from tensorglass.ir.sizes import typical
-from tensorglass.program.engine_file import Homes, state_homes, weight_homes
+from tensorglass.program.homes import Home, Homes, state_homes, weight_homes
 from tensorglass.program.program import Program
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.host import Host
@@ -72,11 +72,15 @@ class StoredTensors(Mapping[str, NDArray[Any]]):
         self._block, self._homes = block, homes
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        offset, kind, view = self._homes[name]
-        if view is not None:
-            return read_view(self._block[offset:], kind, view, {})
-        memory = self._block[offset : offset + typical(kind.nbytes)]
-        return memory.view(kind.dtype.numpy).reshape([*map(typical, kind.shape)])
+        return self._read(self._homes[name])
+
+    def _read(self, home: Home) -> NDArray[Any]:
+        if home.view is None:
+            memory = self._block[home.offset : home.offset + typical(home.type.nbytes)]
+            return memory.view(home.type.dtype.numpy).reshape([*map(typical, home.type.shape)])
+        array = read_view(self._block[home.offset :], home.type, home.view, {})
+        array = array.astype(np.float32) if home.rounded else array
+        return array * self._read(home.scale) if home.scale else array
 
     def __contains__(self, name: object) -> bool:
         return name in self._homes

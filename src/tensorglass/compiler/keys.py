@@ -14,6 +14,7 @@ from tensorglass.compiler.options import Options
 from tensorglass.ir.graph import Graph, merged_sources
 from tensorglass.program.encoding import encode
 from tensorglass.program.signature import Signature
+from tensorglass.system.platform import processor_name
 from tensorglass.targets.cpu.isa import Target
 from tensorglass.version import RELEASE
 
@@ -30,7 +31,7 @@ def _version() -> str:
 
 
 def machine_parts(target: Target) -> Key:
-    features = ",".join(target.machine.features) or "none"
+    features = ",".join(target.features) or "none"
     return {"target": f"{target} on {sys.platform} {target.architecture}", "features": features, "version": _version()}
 
 
@@ -38,7 +39,12 @@ def program_key(model: str, graph: Graph, signature: Signature, target: Target, 
     sources = merged_sources(graph.nodes)
     operators = dict.fromkeys((source.operator, source.module) for source in sources)
     # The other options decide how a program is run, or have had their effect on the graph by now.
-    settings = {"threads": threads, "precision": options.precision, "deterministic": options.deterministic}
+    settings: dict[str, object] = {
+        "threads": threads,
+        "precision": options.precision,
+        "deterministic": options.deterministic,
+    }
+    settings["tune"] = options.tune and processor_name()
     arguments = [x for x in signature.arguments if x.shape is not None]
     return {
         "model": model,

@@ -5,10 +5,11 @@ import difflib
 import numbers
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, get_args
 
 from tensorglass.errors import OptionError
+from tensorglass.ir.operators import Precision
 from tensorglass.memory.guards import check_guard
 from tensorglass.program.abi import MAX_THREADS
 from tensorglass.system.cores import available_cores
@@ -17,7 +18,7 @@ from tensorglass.system.cores import available_cores
 @dataclass(frozen=True)
 class Options:
     strict: bool = False
-    precision: str = "float32"
+    precision: Precision = "float32"
     target: str | None = None
     threads: int | None = None
     guard: str | None = None
@@ -27,10 +28,15 @@ class Options:
     deterministic: bool = False
     memory_limit: int | None = None
     check_finite: bool = False
+    tune: bool = False
+    # For a lower precision: the modules to leave out, or example calls and an error by which to find them.
+    keep_float32: Collection[str] = ()
+    calibration: Collection[Any] | None = field(default=None, repr=False, compare=False)
+    error_budget: float | None = None
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "Options":
-        known = [field.name for field in dataclasses.fields(Options)]
+        known = [option.name for option in dataclasses.fields(Options)]
         for name in given:
             if name not in known:
                 close = "".join(f" Did you mean '{match}'?" for match in difflib.get_close_matches(str(name), known, 1))
@@ -44,11 +50,10 @@ class Options:
         return self.threads or min(available_cores(), MAX_THREADS)
 
     def __post_init__(self) -> None:
-        for name in ("strict", "deterministic", "check_finite"):
+        for name in ("strict", "deterministic", "check_finite", "tune"):
             if not isinstance(getattr(self, name), bool):
                 raise OptionError(f"{name} should be True or False, not {getattr(self, name)!r}.")
-        if self.precision != "float32":
-            raise OptionError(f"precision={self.precision!r} is not available. 'float32' keeps the model's own types.")
+        self._check_precision()
         check_guard(self.guard)
         limit = self.memory_limit
         if limit is not None and (not isinstance(limit, numbers.Integral) or isinstance(limit, bool) or limit < 0):
@@ -60,6 +65,19 @@ class Options:
         for name, names in (("allow", () if self.allow is None else self.allow), ("deny", self.deny)):
             if isinstance(names, str) or not isinstance(names, Collection):
                 raise OptionError(f"{name} should be a list of operators, such as ['aten.gelu'], not {names!r}.")
+
+    def _check_precision(self) -> None:
+        if self.precision not in get_args(Precision):
+            raise OptionError(f"precision={self.precision!r} is not available. Choose among {get_args(Precision)}.")
+        kept, budget = self.keep_float32, self.error_budget
+        if isinstance(kept, str) or not isinstance(kept, Collection) or not all(isinstance(x, str) for x in kept):
+            raise OptionError(f"keep_float32 should be a list of module paths or globs, not {kept!r}.")
+        if (self.calibration is None) != (budget is None) or (budget is not None and self.precision == "float32"):
+            raise OptionError("calibration and error_budget go together, with a precision lower than float32.")
+        if budget is not None and not (isinstance(budget, numbers.Real) and budget >= 0):
+            raise OptionError(f"error_budget should be a relative error, such as 0.01, not {budget!r}.")
+        if budget is not None and not (isinstance(self.calibration, list | tuple) and self.calibration):
+            raise OptionError("calibration should be a list of calls, each a tuple of arguments or a dict of them.")
 
 
 def check_threads(threads: object) -> int:

@@ -10,6 +10,7 @@ from tensorglass.compiler.assembly import assemble, place_in_block
 from tensorglass.compiler.cache import format_key, shared_cache
 from tensorglass.compiler.keys import explain_miss, program_key
 from tensorglass.compiler.options import Options
+from tensorglass.compiler.tuning import tuned
 from tensorglass.errors import UnsupportedOperator
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
@@ -25,6 +26,7 @@ from tensorglass.passes.normalizations import expand_normalizations
 from tensorglass.passes.packing import pack_weights
 from tensorglass.passes.projections import merge_projections
 from tensorglass.passes.simplify import simplify
+from tensorglass.passes.winograd import use_winograd
 from tensorglass.program.program import Compiled
 from tensorglass.program.schema import PROGRAM
 from tensorglass.program.signature import Signature
@@ -41,7 +43,9 @@ verify_each_pass = False
 
 
 def passes(target: Target) -> tuple[Pass, ...]:
-    pack = functools.partial(pack_weights, panel_width=lambda columns: target.isa.tile_for(columns).width)
+    pack = functools.partial(
+        pack_weights, panel_width=lambda columns: target.isa.tile_for(columns).width, operand_type=target.operand_type
+    )
     return (
         drop_dead_nodes,
         simplify,
@@ -50,6 +54,7 @@ def passes(target: Target) -> tuple[Pass, ...]:
         merge_common_subexpressions,  # Lets the projections of one tensor be recognised as siblings.
         drop_dead_nodes,
         merge_projections,
+        use_winograd,
         functools.update_wrapper(pack, pack_weights),  # Follows merging, so that Q, K and V are packed as one.
         expand_normalizations,
         cluster_native_nodes,  # Comes last, since other passes don't keep an order.
@@ -61,7 +66,7 @@ def compile_cached(model: str, graph: Graph, signature: Signature, target: Targe
         _refuse_fallbacks(graph)
     threads = options.thread_count()
     if debug.level():  # What it shows is made along the way.
-        return compile_graph(graph, target, threads)
+        return compile_graph(graph, target, options)
     cache, key, missed = shared_cache(), program_key(model, graph, signature, target, options, threads), False
 
     def make() -> Compiled:
@@ -71,7 +76,7 @@ def compile_cached(model: str, graph: Graph, signature: Signature, target: Targe
             logger.info(
                 "Compiling %s, since %s. Key: %s", model, explain_miss(key, cache.relatives(key)), format_key(key)
             )
-        return compile_graph(graph, target, threads)
+        return compile_graph(graph, target, options)
 
     compiled = cache.get(key, PROGRAM, make)
     if not missed:
@@ -109,13 +114,17 @@ def assembly_of(graph: Graph, target: Target) -> dict[str, str]:
     return texts
 
 
-def compile_graph(graph: Graph, target: Target, threads: int) -> Compiled:
-    """The arena is planned for the example's sizes and for `threads`, and serves any others."""
-    folded = optimize(graph, target)
+def compile_graph(graph: Graph, target: Target, options: Options) -> Compiled:
+    """The arena is planned for the example's sizes and for the options' threads, and serves any others."""
+    folded, threads = optimize(graph, target), options.thread_count()
     weights, weight_bytes = place_in_block(folded.prepared)
     state, state_bytes = place_in_block([node for node in folded.main.nodes if isinstance(node.op, State)])
     prepare = assemble(schedule(folded.prepare), target, {}, threads)
-    main = assemble(schedule(folded.main), target, weights | state, threads)
+    assemble_main = functools.partial(assemble, target=target, offsets=weights | state, threads=threads)
+    steps = schedule(folded.main)
+    if options.tune and target == target.as_built():  # Times on this machine say nothing of another.
+        steps = tuned(steps, target, threads, options.deterministic, assemble_main)
+    main = assemble_main(steps)
     debug.show_program(main, graph)
     return Compiled(main, prepare, tuple(weights.values()), weight_bytes, state_bytes)
 

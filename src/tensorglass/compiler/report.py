@@ -7,7 +7,7 @@ from tensorglass.ir.graph import Graph
 from tensorglass.memory.pictures import format_bytes
 from tensorglass.program.program import BranchStep, HostStep, KernelStep, Program, Step
 from tensorglass.runtime.layout import Layout
-from tensorglass.tables import Table
+from tensorglass.tables import Table, counted
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,9 @@ class Report:
     arena_bytes: int
     lower_bound_bytes: int
     weight_bytes: int
+    precision: str = "float32"
+    # The modules whose products could have had a lower precision, and were kept from it.
+    float32_layers: tuple[str, ...] = ()
 
     @property
     def arena_is_complete(self) -> bool:
@@ -53,14 +56,17 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [
-            f"Engine for {self.target} on {_count(self.threads, 'thread')}",
+            f"Engine for {self.target} on {counted(self.threads, 'thread')}",
             f"  weights  {format_bytes(self.weight_bytes)}",
             f"  arena    {format_bytes(self.arena_bytes)} "
             f"(at most {format_bytes(self.lower_bound_bytes)} is live at once)"
             + ", incomplete: fallbacks allocate their own"
             * (not self.arena_is_complete),
             *format_kernels(self.kernels),
-            _count(len(self.fallbacks), "fallback"),
+            *[f"Products are in {self.precision}, except in {counted(len(self.float32_layers), 'layer')}"]
+            * (self.precision != "float32"),
+            *(f"  {name}" for name in self.float32_layers),
+            counted(len(self.fallbacks), "fallback"),
             *(f"  {fallback}" for fallback in self.fallbacks),
         ]
         return "\n".join(lines)
@@ -78,7 +84,7 @@ class Report:
 def format_kernels(kernels: list[Kernel]) -> list[str]:
     uses, examples = Counter(kernel.name for kernel in kernels), {kernel.name: kernel for kernel in reversed(kernels)}
     return [
-        f"{_count(len(kernels), 'native step')} from {_count(len(uses), 'kernel')}",
+        f"{counted(len(kernels), 'native step')} from {counted(len(uses), 'kernel')}",
         *(f"  {n:4} x {name:26} {_operators(examples[name].operators)}" for name, n in uses.items()),
     ]
 
@@ -124,7 +130,3 @@ def _step(step: Step) -> str:
 
 def _operators(names: tuple[str, ...]) -> str:
     return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in Counter(names).items())
-
-
-def _count(n: int, noun: str) -> str:
-    return f"{n} {noun}{'s' * (n != 1)}"

@@ -14,12 +14,16 @@ from tensorglass.debug.iteration import Statistics
 from tensorglass.debug.side import Array
 from tensorglass.errors import FileError, OptionError
 from tensorglass.system import files
-from tensorglass.tables import Table
+from tensorglass.tables import Table, counted
 
 COMPARISON_VERSION = 1
 # By a tensor's dtype or an engine's precision, whichever is coarser. Each is several times the largest error that a
 # sound layer was seen to make.
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2, "int8": 0.25, "int4": 1.0}
+# Masks use -10,000 and anything below it.
+_LOWEST_ORDINARY = -9000
+# An output may inherit this many times a layer's tolerance.
+INHERITED_FACTOR = 100
 # How many rows a table shows on each side of the first divergence, and in all if there is none.
 _CONTEXT_ROWS, _MAX_ROWS = 8, 24
 
@@ -46,7 +50,7 @@ class Difference:
             a, b = (x.astype("c16" if x.dtype.kind == "c" else "f8") for x in (got, expected))
             # A mask's stand-in for minus infinity would hide every other error.
             sizes = np.abs(b)
-            ordinary = sizes[sizes < 1e30]
+            ordinary = sizes[(sizes < 1e30) & (b.real > _LOWEST_ORDINARY)]
             errors = np.abs(a - b) / (sizes + (math.sqrt(np.square(ordinary).mean()) if ordinary.size else 0))
             errors = np.where(
                 (got == expected) | (np.isnan(a) & np.isnan(b)), 0, np.nan_to_num(errors, nan=math.inf, posinf=math.inf)
@@ -105,6 +109,7 @@ class Layer:
     kernels: tuple[str, ...] = ()
     recomputed: bool = False
     weights: Mapping[str, Difference] = field(default_factory=dict)
+    is_output: bool = False
 
     @property
     def kernel(self) -> str:
@@ -112,11 +117,19 @@ class Layer:
 
     @property
     def diverges(self) -> bool:
-        return bool(self.weights) or not self.worst.error <= self.tolerance
+        is_far_off = self.is_output and self.error > INHERITED_FACTOR * self.tolerance > 0
+        return bool(self.weights) or is_far_off or not self.worst.error <= self.tolerance
 
     def __str__(self) -> str:
         kind = "error" if self.own_error is None else "own error"
         lines = [f"'{self.name}' has an {kind} of {self.worst.error:.2g}, against a tolerance of {self.tolerance:.2g}."]
+        if self.diverges and self.worst.error <= self.tolerance:
+            why = (
+                "has other weights than the reference"
+                if self.weights
+                else f"is off by {self.error:.2g}, though no one layer is to blame"
+            )
+            lines = [f"'{self.name}' {why}."]
         lines += [f"  worst element: {self.worst}" if self.worst.error else ""]
         lines += [f"  weight '{name}' differs: {how}" for name, how in self.weights.items()]
         lines += [f"  source: {self.file}" + f":{self.line}" * bool(self.line) if self.file else ""]
@@ -150,7 +163,11 @@ class Comparison:
     def as_json(self) -> dict[str, Any]:
         layers = [_as_json(dataclasses.asdict(x) | {"diverges": x.diverges}) for x in self.layers]
         first = self.first
-        summary = f"First divergence: {first}" if first else f"All {len(layers)} layers are within their tolerance."
+        summary = (
+            f"First divergence: {first}"
+            if first
+            else f"Compared {counted(len(layers), 'layer')}: all are within their tolerance."
+        )
         return {
             "version": COMPARISON_VERSION,
             "first": first and first.name,
@@ -183,7 +200,9 @@ class Comparison:
             ]
             for n, x in ((n, self.layers[n]) for n in shown)
         ]
-        title = f"{len(shown)} of {count} layers; .table() has them all" if len(shown) < count else f"{count} layers"
+        title = (
+            f"{len(shown)} of {count} layers; .table() has them all" if len(shown) < count else counted(count, "layer")
+        )
         notes = [*self.notes, *self.as_json()["summary"].splitlines()]
         return Table(title, (">", "layer", ">error", ">own error", ">tolerance", ""), rows, notes)
 
@@ -227,4 +246,4 @@ def compare_tensors(got: Mapping[str, Array], expected: Mapping[str, Array], tol
     if not layers:
         raise OptionError("The two have no tensor's name in common.")
     unmatched = len(got) + len(expected) - 2 * len(layers)
-    return Comparison(layers, (f"{unmatched} tensors are on one side only, and were not compared.",) * bool(unmatched))
+    return Comparison(layers, (f"Not compared: {counted(unmatched, 'tensor')} on one side only.",) * bool(unmatched))

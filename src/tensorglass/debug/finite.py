@@ -19,6 +19,8 @@ from tensorglass.ir.operators import Adopt, Attention, Concat, Full, HostCall, L
 from tensorglass.program.program import KernelStep, Placement
 from tensorglass.runtime.stepping import Observer, SteppedCall
 
+_KEEP_MASKS = (pw.ADD, pw.MINIMUM, pw.MULTIPLY, pw.DIVIDE)
+
 
 class Flaws(enum.Flag):
     NAN = enum.auto()
@@ -76,7 +78,7 @@ def _masks(graph: Graph) -> set[Node]:
     users, results, masks = graph.users(), set(graph.results()), set[Node]()
 
     def absorbs(user: Node, x: Node) -> bool:
-        hands_on = isinstance(user.op, View | Concat | pw.Copy | pw.Cast | pw.Where) or user.op in (pw.ADD, pw.MINIMUM)
+        hands_on = isinstance(user.op, View | Concat | pw.Copy | pw.Cast | pw.Where) or user.op in _KEEP_MASKS
         is_mask = isinstance(user.op, Attention) and x not in user.inputs[:3]
         return is_mask or isinstance(user.op, Softmax) or (hands_on and user in masks)
 
@@ -133,9 +135,7 @@ class FiniteCheck(Observer):
                 trail.update(node.inputs)
         for node in (x for x in site.inside if x in trail and x in unknown):
             handed_on = _union(flaws.get(x.base, Flaws(0)) for x in node.inputs)
-            self._judge(
-                site, node, flaws[node] & ~Flaws.MINUS if isinstance(node.op, Weight) else flaws[node].beyond(handed_on)
-            )
+            self._judge(site, node, flaws[node].beyond(handed_on))
         # Fusion may round in another way, so the production kernel can overflow where the recomputation does not.
         self._judge(site, site.node, found.beyond(flaws[site.node]))
 
@@ -145,12 +145,23 @@ class FiniteCheck(Observer):
         steps, source = self.call.program.steps[: site.place.steps], node.sources[0]
         number = max((n for n, step in enumerate(steps) if step.buffers[0] == site.place.buffer), default=None)
         kernel = step.symbol if number is not None and isinstance(step := steps[number], KernelStep) else ""
+        place = (
+            next(
+                (
+                    x.sources[0]
+                    for x in site.inside
+                    if any(y.base is node for y in x.inputs) and not isinstance(x.op, View)
+                ),
+                source,
+            )
+            if isinstance(node.op, Weight)
+            else source
+        )
         if isinstance(node.op, Weight):
-            what = f"The weight '{node.op.name}' holds {made}, which reached {site.node.sources[0]}"
+            what = f"The weight '{node.op.name}' holds {made}, which reached {place}"
         else:
             what = f"{source} made {made} from values that had none"
         error = NotFinite(what + f", in step {number} (kernel {kernel})" * bool(kernel) + ".")
-        place = site.node.sources[0] if isinstance(node.op, Weight) else source
         error.operator, error.module, error.file, error.line = source.operator, source.module, place.file, place.line
         error.kernel = kernel
         raise error

@@ -94,7 +94,7 @@ class Origins:
         home = place or self._fused_into.get(alias.node)
         steps = [atlas.program.steps[n] for n in steps_of(atlas, home, self._forced)] if home else []
         return {
-            "module": re.sub(r"(@\d+)?(:\d+)?$", "", name)
+            "module": re.sub(r"(@\d+)?([:#]\d+)?$", "", name)
             if name in atlas.graph.names and source.line
             else source.module,
             "file": source.file,

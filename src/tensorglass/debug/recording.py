@@ -40,6 +40,8 @@ class Recording(Sequence[Iteration]):
 
     def __getitem__(self, index: Any) -> Any:
         with self._lock.held:
+            if isinstance(index, int) and not -len(self._held) <= index < len(self._held):
+                raise IndexError(f"There is no iteration {index} among the {len(self._held)} that are held.")
             return list(self._held)[index] if isinstance(index, slice) else self._held[index]
 
     def __len__(self) -> int:
@@ -61,7 +63,7 @@ class Recording(Sequence[Iteration]):
         with self._lock.held:
             if atlas not in self._selections:
                 ends = [*atlas.inputs] * config.inputs + [*atlas.outputs] * config.outputs
-                names = atlas.select(config.names or ends, self._missing_ok)
+                names = atlas.select(ends if config.names is None else config.names, self._missing_ok)
                 self._selections[atlas] = Selection(atlas, names)
             return self._selections[atlas]
 

@@ -33,14 +33,14 @@ class Collector:
     """Any thread may add to it. `start` is on the host's clock, and `gpu_start` is the same moment on the GPUs'."""
 
     def __init__(self, limits: Limits, wall_start: int, start: int, gpu_start: int | None = None) -> None:
-        self.limits, self.start, self.offered = limits, start, 0
+        self.limits, self.start, self.offered, self.kept = limits, start, 0, 0
         self.end: int | None = None
         self.lock = Lock()
         self.trace = Trace(wall_start=wall_start)
         self._gpu_start = start if gpu_start is None else gpu_start
         self._room = {name: math.inf if n == NO_LIMIT else n for name, n in dataclasses.asdict(limits).items()}
         self._events: list[Event] = []
-        self._buffers: list[tuple[int, Callable[[], Iterable[Event]]]] = []
+        self._buffers: list[Callable[[], Iterable[Event]]] = []
         self._samples: list[Samples] = []
         # The scope of each launch by its correlation id, and of each node of a GPU graph when it was made.
         self._annotations: dict[tuple[bool, int], Scope] = {}
@@ -52,10 +52,10 @@ class Collector:
                 self._events.append(event)
 
     def add_activity_buffer(self, count: int, decode: Callable[[], Iterable[Event]]) -> bool:
-        """Raw records, which are decoded only once tracing has ended. Returns whether any of them is kept."""
+        """Raw records, which are decoded only once tracing has ended. They are kept whole or not at all."""
         with self.lock.held:
             if kept := self._take("max_activity_api_events", count):
-                self._buffers.append((kept, decode))
+                self._buffers.append(decode)
             return bool(kept)
 
     def annotate(self, number: int, scope: Scope, is_graph_node: bool = False) -> None:
@@ -78,7 +78,8 @@ class Collector:
     def _take(self, limit: str, count: int) -> int:
         if self.end is not None:
             return 0
-        kept = int(min(count, self._room[limit]))
+        kept = count * (count <= self._room[limit])
+        self.kept += kept
         self._room[limit] -= kept
         self.offered += count
         if kept < count:
@@ -89,7 +90,7 @@ class Collector:
         """Decode, label and order the events. One that crosses the window's edge is clipped to it."""
         with self.lock.held:
             self.end = end
-        trace, decoded = self.trace, (itertools.islice(decode(), count) for count, decode in self._buffers)
+        trace, decoded = self.trace, (decode() for decode in self._buffers)
         trace.duration = end - self.start
         for event in itertools.chain(self._events, *decoded):
             origin = self.start if event.device is None else self._gpu_start
@@ -99,7 +100,7 @@ class Collector:
             elif last < 0 or first > trace.duration:
                 self._dropped["outside the profile's window"] += 1
             elif event.device is not None and not 0 <= event.device < self._room["num_gpus"]:
-                self._dropped[f"on a device past num_gpus={self.limits.num_gpus}"] += 1
+                self._dropped["on a device whose number is negative or past num_gpus"] += 1
             else:
                 labels = self._annotations
                 scope = (

@@ -3,11 +3,13 @@
 import contextlib
 import contextvars
 import functools
+import inspect
 import itertools
 import os
+import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from tensorglass.errors import OptionError
@@ -41,8 +43,10 @@ class Span:
         with running.lock.held:
             _open.pop(self, None)
             if running.end is None:
-                running.trace.line_names.setdefault((None, self.event.line), threading.current_thread().name)
+                kept = running.kept
                 self.report(running, now())
+                if running.kept > kept:
+                    running.trace.line_names[None, self.event.line] = threading.current_thread().name
                 if sampler is not None:
                     sampler.sample_if_due()
 
@@ -59,17 +63,48 @@ def span(kind: Kind, name: str, **details: Any) -> Iterator[None]:
         opened.close()
 
 
-@contextlib.contextmanager
-def annotate(name: str) -> Iterator[None]:
+def _is_being_traced() -> bool:
+    """By `torch.compile`, whose graph would break at a clock."""
+    return "torch" in sys.modules and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+
+
+class Annotation:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._entered: list[Span] = []
+
+    def __enter__(self) -> None:
+        if not _is_being_traced():
+            self._entered.append(Span(Kind.SCOPE, self.name))
+            _scope.set((*_scope.get(), self.name))
+
+    def __exit__(self, *_: object) -> None:
+        if not _is_being_traced():
+            # Not `reset`, since a generator may be resumed in another context.
+            _scope.set((opened := self._entered.pop()).event.scope)
+            opened.close()
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        name = self.name
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise OptionError("A generator's work happens after it returns. Put `with tg.annotate(...)` inside it.")
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with Annotation(name):
+                return function(*args, **kwargs)
+
+        async def wait(*args: Any, **kwargs: Any) -> Any:
+            with Annotation(name):
+                return await function(*args, **kwargs)
+
+        return functools.wraps(function)(wait if inspect.iscoroutinefunction(function) else call)
+
+
+def annotate(name: str) -> Annotation:
     """Name a stretch of this thread's work in profiles, as a `with` block or a decorator. Scopes nest."""
     if not isinstance(name, str):
-        raise OptionError(f"A scope's name should be a string, not {name!r}.")
-    opened, token = Span(Kind.SCOPE, name), _scope.set((*_scope.get(), name))
-    try:
-        yield
-    finally:
-        _scope.reset(token)
-        opened.close()
+        raise OptionError(f"A scope's name should be a string, as in @tg.annotate('name'), not {name!r}.")
+    return Annotation(name)
 
 
 def start(new: "Collector", counters: "CounterSampler | None") -> None:

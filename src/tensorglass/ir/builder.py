@@ -152,4 +152,5 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
         {new[target]: new[value] for target, value in graph.updates.items()},
         {name: alias.moved_to(new[alias.node]) for name, alias in graph.names.items()},
         {name: alias.moved_to(new[alias.node]) for name, alias in graph.weights.items()},
+        {name: alias and alias.moved_to(new[alias.node]) for name, alias in graph.rounded.items()},
     )

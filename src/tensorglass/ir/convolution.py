@@ -1,9 +1,9 @@
 """Convolution, with the channels last."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensorglass.ir.indexing import Shape
-from tensorglass.ir.operators import Operator
+from tensorglass.ir.operators import Operator, Precision
 from tensorglass.ir.sizes import Size, at_least, product
 from tensorglass.ir.types import DType, TensorType
 
@@ -38,6 +38,7 @@ class Convolution(Operator):
     """
 
     slides: tuple[Slide, ...]
+    precision: Precision = field(default="float32", kw_only=True)  # As for `MatMul`.
 
     def result_shape(self, x: TensorType, channels: Size) -> Shape:
         return (x.shape[0], *(slide.count for slide in self.slides), channels)
@@ -66,5 +67,5 @@ class PackedConvolution(Convolution):
         x, panels = operands
         depth = 1 if self.depthwise else x.shape[-1] // self.groups
         rows = product(slide.taps for slide in self.slides) * depth
-        self.require(panels.rank == 3 and panels.shape[1] == rows, "panels", operands)
-        return TensorType(self.result_shape(x, self.groups * self.columns), x.dtype)
+        self.require(panels.rank >= 3 and panels.shape[1] * product(panels.shape[3:]) == rows, "panels", operands)
+        return TensorType(self.result_shape(x, self.groups * self.columns), DType.F32)

@@ -85,11 +85,16 @@ class Graph:
     names: dict[str, Alias] = field(default_factory=dict)
     # Each of the model's weights, wherever packing has moved it.
     weights: dict[str, Alias] = field(default_factory=dict)
+    # The float32 weights of which only a rounding is kept there, each with what to multiply that by, if anything.
+    rounded: dict[str, Alias | None] = field(default_factory=dict)
 
     def results(self) -> list[Node]:
         """The nodes that a call must compute."""
         effects = [node for node in self.nodes if isinstance(node.op, HostCall) and node.op.has_effects]
         return [*self.outputs, *self.updates.values(), *effects]
+
+    def weight_homes(self) -> list[Node]:
+        return [alias.node for alias in (*self.weights.values(), *self.rounded.values()) if alias]
 
     def users(self) -> dict[Node, list[Node]]:
         users: dict[Node, list[Node]] = {node: [] for node in self.nodes}

@@ -11,10 +11,11 @@ from typing import Any, Literal
 
 from tensorglass.errors import InvalidGraph
 from tensorglass.ir.indexing import Index, Shape, compose, flatten, identity
-from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, substitute
+from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, product, substitute
 from tensorglass.ir.types import OPAQUE, DType, TensorType
 
 Combine = Literal["sum", "prod", "max", "min"]
+Precision = Literal["float32", "bfloat16", "int8"]
 # What attention gives a query whose weights are not numbers: zeros only if it sees no key, always NaN, or always zeros.
 Undefined = Literal["unseen", "nan", "zero"]
 
@@ -272,7 +273,12 @@ class RmsNorm(Normalization):
 
 @dataclass(frozen=True)
 class MatMul(Operator):
-    """`a[..., K] @ b[K, N]` with an optional `bias[N]`, or `a[..., M, K] @ b[..., K, N]` with equal batches."""
+    """`a[..., K] @ b[K, N]` with an optional `bias[N]`, or `a[..., M, K] @ b[..., K, N]` with equal batches.
+
+    With a lower `precision`, `b` is constant, and the product may be made of roundings of both.
+    """
+
+    precision: Precision = "float32"
 
     def infer(self, *operands: TensorType) -> TensorType:
         a, b, *bias = operands
@@ -285,14 +291,19 @@ class MatMul(Operator):
 
 @dataclass(frozen=True)
 class PackedMatMul(Operator):
-    """`MatMul` whose `b[K, N]` is stored as `[panel, K, width]`, with the last panel padded."""
+    """`MatMul` whose `b[K, N]` is stored as `[panel, K, width]`, with the last panel padded.
+
+    The operands may be narrow, and the result is float32. If one 32-bit word holds several elements of `a`, then
+    `b` is `[panel, K / several, width, several]`.
+    """
 
     columns: int
 
     def infer(self, *operands: TensorType) -> TensorType:
         a, panels, *bias = operands
-        self.require(panels.rank == 3 and at_least(panels.shape[0] * panels.shape[2], self.columns), "panels", operands)
-        return MatMul().infer(a, TensorType((panels.shape[1], self.columns), panels.dtype), *bias)
+        self.require(panels.rank >= 3 and at_least(panels.shape[0] * panels.shape[2], self.columns), "panels", operands)
+        b = TensorType((panels.shape[1] * product(panels.shape[3:]), self.columns), DType.F32)
+        return MatMul().infer(TensorType(a.shape, DType.F32), b, *bias)
 
 
 @dataclass(frozen=True)

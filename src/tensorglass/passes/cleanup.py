@@ -9,9 +9,7 @@ from tensorglass.ir.operators import HostCall, Operator
 
 
 def drop_dead_nodes(graph: Graph) -> Graph:
-    nodes = graph.needed_by(
-        [*graph.results(), *graph.inputs, *graph.updates, *(w.node for w in graph.weights.values())]
-    )
+    nodes = graph.needed_by([*graph.results(), *graph.inputs, *graph.updates, *graph.weight_homes()])
     alive = set(nodes)
     return replace(graph, nodes=nodes, names={name: at for name, at in graph.names.items() if at.node in alive})
 

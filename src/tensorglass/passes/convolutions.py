@@ -17,10 +17,10 @@ def simplify_convolutions(graph: Graph) -> Graph:
         x, slides = _without_padding(inputs[0], list(node.op.slides))
         w, spans = inputs[1], zip(slides, x.shape[1:], strict=False)
         if w.shape[0] != 1 or not all(slide.taps == 1 and slide.stays_within(extent) for slide, extent in spans):
-            return g.add(Convolution(tuple(slides)), x, w)
+            return g.add(replace(node.op, slides=tuple(slides)), x, w)
         for axis, slide in enumerate(slides, 1):
             x = g.slice(x, axis, -slide.before, slide.count, slide.stride)
-        return g.add(MatMul(), x, g.reshape(w, w.shape[-2:]))
+        return g.add(MatMul(node.op.precision), x, g.reshape(w, w.shape[-2:]))
 
     return rewrite(graph, rule)
 

@@ -4,71 +4,119 @@ Packing is an index map, so `graph.weights` can say where each element of a pack
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import GraphBuilder, replaced, rewrite
 from tensorglass.ir.convolution import Convolution, PackedConvolution, Slide
 from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.indexing import Index, compose, flatten, identity, inverted
-from tensorglass.ir.operators import Concat, PackedMatMul, View, Weight
+from tensorglass.ir.operators import Concat, MatMul, Operator, PackedMatMul, Precision, View, Weight
 from tensorglass.ir.pointwise import Copy
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Size, ceil_divide, maximum, product, typical
+from tensorglass.ir.types import DType
 from tensorglass.passes.constants import constant_nodes
+from tensorglass.passes.precision import UNSIGNED_ZERO, quantized
 from tensorglass.passes.projections import has_fixed_weight
 
 # With fewer channels than this, as in a network's first layer, a tap is too short a sum for the tile's loop.
 MIN_CHANNELS_PER_TAP = 16
 
 
-def pack_weights(graph: Graph, panel_width: Callable[[int], int]) -> Graph:
-    constants, packer = constant_nodes(graph), _Packer(panel_width)
+def pack_weights(graph: Graph, panel_width: Callable[[int], int], operand_type: Callable[[Precision], DType]) -> Graph:
+    """`operand_type` is that in which the target's product of some precision takes its activations."""
+    constants, packer = constant_nodes(graph), _Packer(panel_width, operand_type)
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
         if isinstance(node.op, Convolution):
-            return _packed_convolution(g, packer, node.op.slides, *inputs)
+            return _packed_convolution(g, packer, node.op, *inputs)
         if isinstance(node.op, Recurrence):
             x, w, *rest = inputs
-            return g.add(node.op, x, packer.pack(g, g.reshape(w, (1, *w.shape))), *rest)
-        if has_fixed_weight(node, constants):
+            return g.add(node.op, x, packer.pack(g, g.reshape(w, (1, *w.shape))).panels, *rest)
+        if isinstance(node.op, MatMul) and has_fixed_weight(node, constants):
             a, b, *bias = inputs
-            return g.add(PackedMatMul(typical(b.shape[1])), a, packer.pack(g, g.reshape(b, (1, *b.shape))), *bias)
+            op, w = PackedMatMul(typical(b.shape[1])), g.reshape(b, (1, *b.shape))
+            return packer.multiply(g, op, node.op.precision, a, range(a.rank - 1, a.rank), w, bias)
         return None
 
     packed = rewrite(graph, rule)
-    return replace(packed, weights=packed.weights | packer.homes)
+    rounded = {name: scale for name, (_, scale) in packer.rounded.items() if name not in packer.homes}
+    homes = {name: packer.rounded[name][0] for name in rounded} | packer.homes
+    return replace(packed, weights=packed.weights | homes, rounded=rounded)
+
+
+@dataclass(frozen=True)
+class _Packed:
+    """Whole numbers also have each column's `scale` and `sums`."""
+
+    panels: Node
+    scale: Node | None = None
+    sums: Node | None = None
 
 
 class _Packer:
-    def __init__(self, panel_width: Callable[[int], int]) -> None:
-        self.panel_width = panel_width
-        self.packs: dict[Alias, Node] = {}
+    def __init__(self, panel_width: Callable[[int], int], operand_type: Callable[[Precision], DType]) -> None:
+        self.panel_width, self.operand_type = panel_width, operand_type
+        self.packs: dict[tuple[Alias, Precision], _Packed] = {}
         self.homes: dict[str, Alias] = {}
+        self.rounded: dict[str, tuple[Alias, Alias | None]] = {}
 
-    def pack(self, g: GraphBuilder, w: Node) -> Node:
-        """`w[group, *depth, column]` as `[group * panel, depth, width]`."""
-        if (key := Alias.of(w)) not in self.packs:
+    def multiply(
+        self, g: GraphBuilder, op: Operator, precision: Precision, x: Node, alike: range, w: Node, bias: list[Node]
+    ) -> Node:
+        """In int8, the elements of `x` that differ only along the axes `alike` share a scale."""
+        dtype, packed = self.operand_type(precision), self.pack(g, w, precision)
+        x = g.pad(x, -1, 0, -x.shape[-1] % (4 // dtype.size))
+        if packed.scale is None or packed.sums is None:
+            return g.add(op, g.cast(x, dtype), packed.panels, *bias)
+        whole, scale = quantized(g, x, alike, dtype)
+        result = g.add(op, whole, packed.panels)
+        if dtype is DType.U8:
+            result = g.apply(pw.SUBTRACT, result, g.apply(pw.MULTIPLY, packed.sums, UNSIGNED_ZERO))
+        result = g.apply(pw.MULTIPLY, g.apply(pw.MULTIPLY, result, scale), packed.scale)
+        return g.apply(pw.ADD, result, *bias) if bias else result
+
+    def pack(self, g: GraphBuilder, w: Node, precision: Precision = "float32") -> _Packed:
+        """`w[group, *depth, column]` as `[group * panel, depth, width]`, or in words as `PackedMatMul` says."""
+        if (key := (Alias.of(w), precision)) not in self.packs:
             groups, *depths, columns = w.shape
-            width, depth = self.panel_width(typical(columns)), product(depths)
-            panels = ceil_divide(columns, width)
-            padded = g.reshape(g.pad(w, -1, 0, panels * width - columns), (groups, depth, panels, width))
-            self.packs[key] = g.add(Copy(), g.reshape(g.permute(padded, (0, 2, 1, 3)), (groups * panels, depth, width)))
+            width, several = self.panel_width(typical(columns)), 4 // self.operand_type(precision).size
+            panels, words = ceil_divide(columns, width), ceil_divide(product(depths), several)
+            matrix, scale, sums = g.reshape(w, (groups, product(depths), columns)), None, None
+            if precision == "int8":
+                matrix, scale = quantized(g, matrix, range(1, 2), DType.I8)
+                scale, sums = (
+                    g.reshape(x, (columns,)) for x in (scale, g.reduce("sum", g.cast(matrix, DType.F32), [1]))
+                )
+            matrix = g.cast(matrix, DType.BF16) if precision == "bfloat16" else matrix
+            padded = g.pad(g.pad(matrix, 2, 0, panels * width - columns), 1, 0, words * several - product(depths))
+            ordered = g.permute(g.reshape(padded, (groups, words, several, panels, width)), (0, 3, 1, 4, 2))
+            stored = g.add(Copy(), g.reshape(ordered, (groups * panels, words, width, several)[: 3 + (several > 1)]))
+            self.packs[key] = _Packed(stored, scale, sums)
             for weight, (group, *within, column) in _weights_within(w):
-                index = (group * panels + column // width, flatten(within, depths), column % width)
-                self.homes.setdefault(weight.name, Alias(self.packs[key], View(index, weight.type.shape)))
+                depth, shape = flatten(within, depths), weight.type.shape
+                index = (group * panels + column // width, depth // several, column % width, depth % several)
+                home = Alias(stored, View(index[: stored.rank], shape))
+                if precision == "float32":
+                    self.homes.setdefault(weight.name, home)
+                else:
+                    scales = Alias(scale, View((column,), shape)).moved_to(scale) if scale else None
+                    self.rounded.setdefault(weight.name, (home, scales))
         return self.packs[key]
 
 
-def _packed_convolution(g: GraphBuilder, packer: _Packer, slides: tuple[Slide, ...], x: Node, w: Node) -> Node:
-    groups, *taps, depth, columns = w.shape
+def _packed_convolution(g: GraphBuilder, packer: _Packer, op: Convolution, x: Node, w: Node) -> Node:
+    (groups, *taps, depth, columns), slides = w.shape, op.slides
     if depth == 1 and groups != 1:
         shape = replaced(x.shape, -1, groups * columns)
         x = g.view(x, shape, replaced(identity(shape), -1, identity(shape)[-1] // columns))
-        panels = packer.pack(g, g.reshape(g.move_axis(w, 0, -2), (1, *taps, groups * columns)))
+        panels = packer.pack(g, g.reshape(g.move_axis(w, 0, -2), (1, *taps, groups * columns))).panels
         return g.add(PackedConvolution(slides, 1, groups * columns, depthwise=True), x, panels)
     if groups == 1 and slides[-1].dilation == 1 and typical(depth) < MIN_CHANNELS_PER_TAP:
         x, slides = _with_rows_as_taps(g, x, slides[-1]), (*slides[:-1], Slide(slides[-1].count, 1))
-    return g.add(PackedConvolution(slides, groups, columns, depthwise=False), x, packer.pack(g, w))
+    packed = PackedConvolution(slides, groups, columns, depthwise=False)
+    return packer.multiply(g, packed, op.precision, x, range(1, x.rank), w, [])
 
 
 def _with_rows_as_taps(g: GraphBuilder, x: Node, slide: Slide) -> Node:

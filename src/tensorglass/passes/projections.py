@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tensorglass.ir.builder import MAX_FUSED_PIECES, GraphBuilder, rewrite
 from tensorglass.ir.graph import Graph, Node, merged_sources
-from tensorglass.ir.operators import MatMul, View
+from tensorglass.ir.operators import MatMul, Operator, View
 from tensorglass.ir.pointwise import Elementwise
 from tensorglass.passes.constants import constant_nodes
 
@@ -12,11 +12,11 @@ from tensorglass.passes.constants import constant_nodes
 def merge_projections(graph: Graph) -> Graph:
     """Turn matmuls that share their left operand, such as attention's Q, K and V, into one wider matmul."""
     constants, users = constant_nodes(graph), graph.users()
-    siblings: dict[Node, list[Node]] = {}
+    siblings: dict[tuple[Node, Operator], list[Node]] = {}
     for node in graph.nodes:
         fixed = has_fixed_weight(node, constants) and constants.issuperset(node.inputs[2:])
         if fixed and not _has_epilogue(node, users):
-            siblings.setdefault(node.inputs[0], []).append(node)
+            siblings.setdefault((node.inputs[0], node.op), []).append(node)
     groups = [
         nodes[n : n + MAX_FUSED_PIECES] for nodes in siblings.values() for n in range(0, len(nodes), MAX_FUSED_PIECES)
     ]
@@ -32,7 +32,7 @@ def merge_projections(graph: Graph) -> Graph:
             if any(member.inputs[2:] for member in group):
                 biases = [m.inputs[2] if m.inputs[2:] else g.full(m.shape[-1:], 0, m.dtype) for m in group]
                 operands.append(g.concat(biases, 0))
-            merged[node] = g.add(MatMul(), inputs[0], *operands)
+            merged[node] = g.add(node.op, inputs[0], *operands)
             g.sources = node.sources
         start = sum(member.shape[-1] for member in group[: group.index(node)])
         return g.slice(merged[group[0]], -1, start, node.shape[-1])

@@ -19,6 +19,8 @@ _KINDS = {
     **dict.fromkeys(("cpu_op", "operator"), Kind.OPERATOR),
     "user_annotation": Kind.SCOPE,
 }
+# Waits overlap a stream's kernels, and viewers want the events of one line to nest.
+_WAITS_LINE = 1 << 30
 _MODULE = "nn.Module: "
 _KEPT_ARGUMENTS = ("grid", "block", "registers per thread", "shared memory", "est. achieved occupancy %")
 
@@ -36,17 +38,23 @@ def read_kineto(records: Sequence[Mapping[str, Any]], base: int, limits: Limits)
                         samples[event.device, metric].append(
                             SamplerRange(number, event.start, event.end, (float(value),))
                         )
-            elif record["ph"] == "X":
+            elif record["ph"] in ("X", "B"):
                 others += record.get("cat") != "Trace"  # That one is the profile's own window.
             elif record["ph"] == "M" and record["name"] == "thread_name":
-                names[None, _line(record.get("tid"))] = str(record["args"]["name"]).strip()
+                names[None, _host_line(record)] = str(record["args"]["name"]).strip()
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            problem = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+            problem = (
+                f"it has no {error}"
+                if isinstance(error, KeyError)
+                else str(error)
+                if isinstance(error, ValueError)
+                else "a field has the wrong type"
+            )
             raise ValueError(f"event {number} is damaged: {problem}") from None
     start, end = min((x.start for x in events), default=0), max((x.end for x in events), default=0)
     collector = Collector(limits, base + start, start)
-    collector.drop("of kinds that are not read, such as Python functions", others)
-    collector.trace.line_names = names
+    collector.drop("of kinds that are not read, such as Python functions and begin-end pairs", others)
+    collector.trace.line_names = names | {(x.device, x.line): "Waits" for x in events if x.kind is Kind.BARRIER}
     for event in _labelled(events):
         collector.add_event(event)
     for (device, metric), ranges in samples.items():
@@ -60,9 +68,15 @@ def _line(thread: Any) -> int:
     return thread if isinstance(thread, int) and abs(thread) < 2**62 else zlib.crc32(str(thread).encode())
 
 
+def _host_line(record: Mapping[str, Any]) -> int:
+    """Two processes may each have a thread of one number."""
+    process, thread = record.get("pid"), record.get("tid")
+    return _line(thread if process == thread else f"{process}/{thread}")
+
+
 def _nanoseconds(time: Any) -> int:
-    if not math.isfinite(exact := Decimal(time) * 1000) or abs(exact) >= 2**63:
-        raise ValueError(f"{time} is no time")
+    if not isinstance(time, int | Decimal) or not math.isfinite(exact := Decimal(time) * 1000) or abs(exact) >= 2**63:
+        raise ValueError(f"{time!r} is no time")
     return int(exact)
 
 
@@ -72,7 +86,8 @@ def _event(record: Mapping[str, Any]) -> Event | None:
     if (kind := Kind.SCOPE if is_module else _KINDS.get(category)) is None:
         return None
     start, on_device = _nanoseconds(record["ts"]), kind in ACTIVITIES
-    line = _line(arguments.get("stream", record["tid"]) if on_device else record["tid"])
+    line = _line(arguments.get("stream", record["tid"])) if on_device else _host_line(record)
+    line = _WAITS_LINE if kind is Kind.BARRIER else line
     device = int(arguments.get("device", record["pid"])) if on_device else None
     details: dict[str, Any] = {key: str(arguments[key]) for key in _KEPT_ARGUMENTS if key in arguments}
     details |= {key: int(arguments[key]) for key in ("bytes", "flops") if key in arguments}

@@ -51,13 +51,16 @@ class Profile:
         except OptionError:
             sampler.close()
             raise
-        self._running = collector, sampler
+        self._running, self._process = (collector, sampler), os.getpid()
         return self
 
     def stop(self) -> None:
         if self._running and self._running[0].end is None:
             tracing.stop(self._running[0])
-            self._running[1].finish(self._running[0])
+            if os.getpid() == self._process:
+                self._running[1].finish(self._running[0])
+            else:
+                self._running[0].trace.notes.append("This is a forked child, which recorded nothing after the fork.")
 
     __enter__ = start
 
@@ -98,7 +101,11 @@ class Profile:
         if path.name.endswith(".xplane.pb"):
             from tensorglass.profiler.xplane import write_xspace
 
-            files.write_bytes(path, write_xspace(trace))
+            try:
+                data = write_xspace(trace)
+            except ValueError as error:
+                raise FileError(f"An XSpace can't hold this profile's times or ids: {error}.") from None
+            files.write_bytes(path, data)
         elif path.name.endswith((".json", ".json.gz")):
             text = chrome.write_chrome(trace)
             files.write_bytes(path, gzip.compress(text, 3) if path.suffix == ".gz" else text)
@@ -124,12 +131,17 @@ class Profile:
 def trace_of(profile: Profile) -> Trace:
     """The machine's limits are measured when they are first needed, so that doing so is never in a profile."""
     trace = profile._finished()
-    if (
-        profile._is_of_this_machine
-        and trace.roofline is None
-        and (team := max((x.details.get("team", 0) for x in trace.events), default=0))
-    ):
-        trace.roofline = roofline.measure(min(team, available_cores()))
+    kernels = (
+        [x for x in trace.events if "precision" in x.details]
+        if profile._is_of_this_machine and not trace.roofline
+        else []
+    )
+    for _ in range(2 if kernels else 0):
+        threads = min(max(x.details["team"] for x in kernels), available_cores())
+        trace.roofline = roofline.measure(threads, {x.details["precision"] for x in kernels})
+        if not any(row.limit == "arithmetic" and (row.roofline or 0) > 1 for row in rows_of(trace)):
+            break
+        roofline.forget_peaks()  # A kernel beat the peak, so something else was running while that was measured.
     return trace
 
 
@@ -159,11 +171,14 @@ def profile(**limits: int) -> Profile:
 def load_profile(path: files.Path, **limits: int) -> Profile:
     """Open a profile of ours in either format, or a trace of PyTorch's, to which `limits` apply."""
     name, bounds = os.fspath(path), _limits(limits)
+    name = str(max(Path(name).glob("plugins/profile/*/*.xplane.pb"), default=name))  # A log folder's latest run.
     try:
         trace = _parse(_read(name), name, bounds)
         profile_table(trace, rows_of(trace), "kernel", 1)  # So that nonsense is found now, and blamed on the file.
     except FileError:
         raise
+    except (TypeError, AttributeError):
+        raise FileError(f"'{name}' can't be read as a profile: one of its fields has the wrong type.") from None
     except Exception as error:
         problem = (
             f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".") or type(error).__name__

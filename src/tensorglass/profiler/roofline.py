@@ -4,44 +4,65 @@ import ctypes
 import functools
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+from tensorglass.runtime.loader import Library
+from tensorglass.system.pages import Pages
+from tensorglass.targets.cpu.isa import select_target
 
 # For each thread: what fits a core's own cache, what fits the shared one, and what fits neither.
 WORKING_SETS = (192 << 10, 4 << 20, 128 << 20)
 MAX_MEASURED_BYTES = 1 << 30
 # Each limit is the best of this many tries, of some milliseconds each.
-TRIES = 5
+TRIES = 9
 # Not a multiple of a page, so that the read's streams don't fall on the same cache sets.
 _STREAM_GAP = 8 * 576
 
 
-@functools.cache
-def measure(threads: int) -> dict[str, Any]:
-    """`flops` is in operations per second. `bandwidths` pair a number of bytes with how fast so many can be read."""
-    from tensorglass.compiler.code import compile_helper
-    from tensorglass.runtime.loader import Library
-    from tensorglass.system.pages import Pages
-    from tensorglass.targets.cpu import probes
-    from tensorglass.targets.cpu.isa import select_target
+def measure(threads: int, precisions: Iterable[str]) -> dict[str, Any]:
+    """`peaks` are in operations per second. `bandwidths` pair a number of bytes with how fast so many can be read."""
+    peaks = {precision: _peak(threads, precision) for precision in sorted({"float32", *precisions})}
+    return {"target": str(select_target(None)), "threads": threads, "peaks": peaks, "bandwidths": _bandwidths(threads)}
 
-    target = select_target(None)
-    library = Library([compile_helper(probes.Probes(), target)], (probes.MULTIPLY, probes.READ))
-    multiply = ctypes.CFUNCTYPE(None, ctypes.c_int64)(library[probes.MULTIPLY])
-    read = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(library[probes.READ])
-    turns, bandwidths = 1 << 22, []
-    flops = _rate(threads, lambda _: multiply(turns)) * turns * probes.SUMS * target.isa.lanes * 2
-    for size in (min(size, MAX_MEASURED_BYTES // threads) // 4096 * 4096 + _STREAM_GAP for size in WORKING_SETS):
+
+def forget_peaks() -> None:
+    _peak.cache_clear()
+
+
+def _probes(precision: str) -> tuple[Any, Any, int, Library]:
+    """The two loops, the operations in one turn of the first, and what keeps them loaded."""
+    from tensorglass.compiler.code import compile_helper
+    from tensorglass.targets.cpu.probes import READ, SUMS, Probes
+
+    target = select_target(None, precision)
+    probes = Probes(target.operand_type(precision))
+    library = Library([compile_helper(probes, target)], (probes.symbol, READ))
+    multiply, read = (
+        ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * n)(library[x]) for x, n in ((probes.symbol, 1), (READ, 3))
+    )
+    return multiply, read, 2 * SUMS * target.isa.lanes * 4 // probes.operand.size, library
+
+
+@functools.cache
+def _peak(threads: int, precision: str) -> float:
+    (multiply, _, operations, _library), turns = _probes(precision), 1 << 22
+    return _rate(threads, lambda _: multiply(turns)) * turns * operations
+
+
+@functools.cache
+def _bandwidths(threads: int) -> list[list[float]]:
+    _, read, _, _library = _probes("float32")
+
+    def of(size: int) -> list[float]:
         memory, turns = Pages(size * threads), max((256 << 20) // size, 1)
         memory.bytes[:] = 0  # Untouched pages would all be the system's one page of zeros.
-        rate = _rate(
-            threads,
-            functools.partial(
-                lambda at, size, turns, n: read(at + n * size, size // 4, turns), memory.address, size, turns
-            ),
-        )
-        bandwidths.append([size * threads, rate * size * turns])
-    return {"target": str(target), "threads": threads, "flops": flops, "bandwidths": bandwidths}
+        return [
+            size * threads,
+            _rate(threads, lambda n: read(memory.address + n * size, size // 4, turns)) * size * turns,
+        ]
+
+    return [of(min(size, MAX_MEASURED_BYTES // threads) // 4096 * 4096 + _STREAM_GAP) for size in WORKING_SETS]
 
 
 def _rate(threads: int, work: Callable[[int], None]) -> float:
@@ -70,4 +91,5 @@ def least_seconds(roofline: Mapping[str, Any], details: Mapping[str, Any]) -> tu
         return float(size / next((rate for limit, rate in bandwidths if among <= 4 * limit), bandwidths[-1][1]))
 
     weights, others = details["weight_bytes"], details["bytes"] - details["weight_bytes"]
-    return details["flops"] / roofline["flops"], reading(weights, details["model_bytes"]) + reading(others, others)
+    peak = roofline["peaks"][details["precision"]] * min(details["team"] / roofline["threads"], 1)
+    return details["flops"] / peak, reading(weights, details["model_bytes"]) + reading(others, others)

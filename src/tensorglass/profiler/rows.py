@@ -40,7 +40,7 @@ class Row:
 
     @property
     def winnable_seconds(self) -> float:
-        return self.seconds * (1 - (self.roofline or 0))
+        return self.seconds * max(1 - (self.roofline or 0), 0)
 
 
 @dataclass
@@ -56,7 +56,7 @@ class _Run:
 def _runs(trace: Trace) -> Iterator[_Run]:
     steps: dict[tuple[int, int], _Run] = {}
     working = [x for x in trace.events if x.kind in (Kind.KERNEL, Kind.FALLBACK, Kind.COPY)]
-    for event in working:
+    for event in (x for x in working if "clipped" not in x.details):
         run = _Run(event, event.start, event.end)
         if "step" in event.details:
             run = steps.setdefault((event.correlation, event.details["step"]), run)
@@ -66,13 +66,18 @@ def _runs(trace: Trace) -> Iterator[_Run]:
     for event in (x for x in trace.events if x.kind is Kind.BARRIER):
         if waited := steps.get((event.correlation, event.details.get("step", -1))):
             waited.end = max(waited.end, event.end)
-    yield from steps.values() if working else _own_times(trace)
+    yield from steps.values()
+    if all(x.kind is Kind.COPY for x in working):
+        for run in own_times(trace, Kind.OPERATOR):
+            yield _Run(
+                run.first._replace(details={**run.first.details, "operator": run.first.name}), run.start, run.end
+            )
 
 
-def _own_times(trace: Trace) -> list[_Run]:
-    """A trace with no kernels has only PyTorch's operators. Each counts without those that it called."""
+def own_times(trace: Trace, kind: Kind) -> list[_Run]:
+    """Each event of that kind, less the time of those inside it."""
     runs, stacks = [], defaultdict[int, list[tuple[int, _Run]]](list)
-    for event in (x for x in trace.events if x.kind is Kind.OPERATOR):
+    for event in (x for x in trace.events if x.kind is kind):
         stack = stacks[event.line]
         while stack and stack[-1][0] <= event.start:
             stack.pop()
@@ -111,12 +116,17 @@ def _row(name: str, runs: list[_Run], total: int, roofline: Mapping[str, Any] | 
     times, details = np.array([run.end - run.start for run in runs]) / 1e9, [run.first.details for run in runs]
     seconds, (p50, p99) = float(times.sum()), map(float, np.percentile(times, [50, 99]))
     flops, size = (sum(x.get(key, 0) for x in details) or None for key in ("flops", "bytes"))
+    size = (
+        size
+        if all("bytes" in x or run.first.kind is Kind.FALLBACK for x, run in zip(details, runs, strict=True))
+        else None
+    )
     shared = [run for run in runs if run.first.details.get("threads", 1) > 1]
     offered = sum((run.end - run.start) * run.first.details["threads"] for run in shared)
     imbalance = max(1 - sum(run.busy for run in shared) / offered, 0) if offered else None
     share, limit = None, "fallback" * all(run.first.kind is Kind.FALLBACK for run in runs)
     if roofline and seconds and (least := [least_seconds(roofline, x) for x in details if "weight_bytes" in x]):
-        share = min(sum(map(max, least)) / seconds, 1)
+        share = sum(map(max, least)) / seconds
         limit = "arithmetic" if sum(a for a, _ in least) > sum(b for _, b in least) else "memory"
     operators, modules = (
         [*dict.fromkeys(str(x[key]) for x in details if x.get(key))] for key in ("operator", "module")

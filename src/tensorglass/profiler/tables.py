@@ -1,8 +1,11 @@
 """A profile's table, and the difference between two."""
 
+from collections import Counter
+
+from tensorglass.errors import OptionError
 from tensorglass.events.events import Kind, Trace
-from tensorglass.profiler.rows import Row
-from tensorglass.tables import Table
+from tensorglass.profiler.rows import Row, own_times
+from tensorglass.tables import Table, counted
 
 MAX_NAME = 72
 PLACES_TO_WIN = 3
@@ -24,8 +27,15 @@ def _percent(share: float | None) -> str:
 
 
 def calls_in(trace: Trace) -> int:
-    """How many calls have kernels in it, which is fewer than were made if events were dropped."""
-    return len({x.correlation for x in trace.events if "step" in x.details})
+    """Of the program that ran most often, so that a model which `torch.compile` cut into graphs counts once."""
+    calls = {(x.details["program"], x.correlation) for x in trace.events if "program" in x.details}
+    return max(Counter(program for program, _ in calls).values(), default=0)
+
+
+def _checked(limit: int | None) -> int | None:
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise OptionError(f"limit should be a positive whole number or None, not {limit!r}.")
+    return limit
 
 
 def profile_table(trace: Trace, rows: list[Row], by: str, limit: int | None) -> Table:
@@ -46,11 +56,11 @@ def profile_table(trace: Trace, rows: list[Row], by: str, limit: int | None) -> 
             row.where,
         ]
 
-    total, calls, shown = sum(row.seconds for row in rows), calls_in(trace), rows[:limit]
-    title = f"{format_seconds(total)} in {sum(row.calls for row in rows):,} steps" if rows else "Nothing ran"
+    total, calls, shown = sum(row.seconds for row in rows), calls_in(trace), rows[: _checked(limit)]
+    title = f"{format_seconds(total)} in {counted(sum(row.calls for row in rows), 'step')}" if rows else "Nothing ran"
     title += f" of {calls:,} calls, {format_seconds(total / calls)} for each" if calls > 1 else ""
     notes = (
-        [f"{len(rest)} more take {format_seconds(sum(row.seconds for row in rest))}."]
+        [f"The other {counted(len(rest), 'row')}: {format_seconds(sum(row.seconds for row in rest))}."]
         if (rest := rows[len(shown) :])
         else []
     )
@@ -63,16 +73,17 @@ def profile_table(trace: Trace, rows: list[Row], by: str, limit: int | None) -> 
 def _context(trace: Trace) -> list[str]:
     lines = []
     phases: dict[str, int] = {}
-    for event in (x for x in trace.events if x.kind is Kind.COMPILE):
-        phases[event.name] = phases.get(event.name, 0) + event.end - event.start
+    for run in own_times(trace, Kind.COMPILE):
+        phases[run.first.name] = phases.get(run.first.name, 0) + run.end - run.start
     if phases:
         listed = ", ".join(f"{name} {format_seconds(time / 1e9)}" for name, time in phases.items())
         lines.append(f"Getting ready: {listed}; {sum(x.kind is Kind.CACHE for x in trace.events)} cache hits.")
     if roofline := trace.roofline:
+        peaks = ", ".join(f"{peak / 1e9:.0f} GFLOP/s in {name}" for name, peak in roofline["peaks"].items())
         rates = " / ".join(f"{rate / 1e9:.0f}" for _, rate in roofline["bandwidths"])
         lines.append(
-            f"Measured limits of {roofline['target']} on {roofline['threads']} threads: "
-            f"{roofline['flops'] / 1e9:.0f} GFLOP/s, and {rates} GB/s from a core's cache, the shared cache and memory."
+            f"Measured limits of {roofline['target']} on {counted(roofline['threads'], 'thread')}: "
+            f"{peaks}, and {rates} GB/s from a core's cache, the shared cache and memory."
         )
     return lines
 
@@ -82,7 +93,7 @@ def _advice(rows: list[Row], total: float) -> list[str]:
         if row.limit == "fallback":
             return "PyTorch runs it; engine.report says why"
         if row.roofline is None:
-            return f"it takes {row.share:.0%} of the time"
+            return f"{counted(row.calls, 'call')} of about {format_seconds(row.p50)}; how near the limit is not known"
         waiting = f", and its threads wait {_percent(row.imbalance)} of the time" * (
             (row.imbalance or 0) > NOTABLE_IMBALANCE
         )
@@ -124,4 +135,6 @@ def diff_table(before: tuple[Trace, list[Row]], after: tuple[Trace, list[Row]], 
         f"{side}: {line}" for side, (trace, _) in (("Before", before), ("After", after)) for line in trace.warnings()
     ]
     title = f"From {format_seconds(old)} to {format_seconds(new)}{unit}"
-    return Table(title, (by, ">before", ">after", ">change", ">ratio"), [cells(*x) for x in listed[:limit]], notes)
+    return Table(
+        title, (by, ">before", ">after", ">change", ">ratio"), [cells(*x) for x in listed[: _checked(limit)]], notes
+    )

@@ -10,7 +10,7 @@ from tensorglass.events.events import Event, Kind, Trace
 from tensorglass.profiler.chrome import facts_of, trace_from
 from tensorglass.profiler.xplane_schema import xspace_class
 
-_COUNTERS, _COUNTERS_LINE = "_counters_", -1
+_COUNTERS, _COUNTERS_LINE = "_counters_", 1 << 40
 # Our own stats, from which a profile is read back.
 _FACTS, _KIND, _NAME, _SCOPE, _DETAILS = (f"tensorglass_{x}" for x in ("facts", "kind", "name", "scope", "details"))
 

@@ -9,22 +9,19 @@ from typing import Any
 
 from tensorglass.errors import FileError
 from tensorglass.ir.graph import Graph
-from tensorglass.ir.operators import View
-from tensorglass.ir.types import DType, TensorType
+from tensorglass.ir.types import DType
 from tensorglass.program import schema
 from tensorglass.program.container import Container, write_container
 from tensorglass.program.encoding import Readers, decode, encode
+from tensorglass.program.homes import Homes, state_homes, weight_homes
 from tensorglass.program.nests import Nest, Parameters
 from tensorglass.program.portable import from_portable, to_portable
-from tensorglass.program.program import Program, Storage
+from tensorglass.program.program import Program
 from tensorglass.program.signature import Signature
 from tensorglass.system.files import Path
 
 MAX_NODES = 500_000
 MAX_TEXT_BYTES = 1 << 29
-
-# For each of the model's tensors: the offset and the type of a buffer in a block, and the tensor as a view of it.
-Homes = dict[str, tuple[int, TensorType, View | None]]
 
 
 @dataclass(frozen=True)
@@ -38,6 +35,7 @@ class Facts:
     architecture: str
     calling_convention: int
     nodes: int
+    precision: str
 
 
 @dataclass(frozen=True)
@@ -45,15 +43,6 @@ class Interface:
     parameters: Parameters
     result: Nest
     signature: Signature
-
-
-def weight_homes(program: Program) -> Homes:
-    homes = ((name, program.buffers[at.buffer], at.view) for name, at in program.weights.items())
-    return {name: (buffer.offset, buffer.type, view) for name, buffer, view in homes}
-
-
-def state_homes(program: Program) -> Homes:
-    return {x.name: (x.offset, x.type, None) for x in program.buffers if x.storage is Storage.STATE}
 
 
 def write_engine(

@@ -118,6 +118,7 @@ class Program:
     # By the number of a node in the traced graph. What is not here was never stored, and that graph is its recipe.
     values: dict[int, Placement]
     weights: dict[str, Placement]
+    rounded: dict[str, Placement | None]  # As in the graph.
 
 
 def arena_sizes(

@@ -8,6 +8,7 @@ from tensorglass.ir.types import BlockScales, DType, TensorType
 from tensorglass.program import program
 from tensorglass.program.encoding import Readers, readers
 from tensorglass.program.formulas import Condition, Formula
+from tensorglass.program.homes import Home
 from tensorglass.program.nests import Form, Nest, Parameters
 from tensorglass.program.portable import Container, Described
 from tensorglass.program.signature import Argument, Signature
@@ -30,7 +31,7 @@ def graph_readers() -> Readers:
 
     by_name: Readers = {"Formula": lambda name: pw.FORMULAS[name], "Cell": lambda name, **_: CELLS[name]}
     return dict(by_name) | readers(
-        (*_COMMON, Graph, Node, Alias),
+        (*_COMMON, Graph, Node, Alias, Home),
         (op.Input, op.Weight, op.State, op.Full, op.Iota, op.Concat, op.Gather, op.Scatter, op.Choice),
         (op.HostCall, op.Adopt),  # Only where no result needs them.
         (op.Scan, op.Sort, op.Reduce, op.Softmax, op.LayerNorm, op.RmsNorm, op.MatMul, op.Attention),

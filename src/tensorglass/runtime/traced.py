@@ -3,6 +3,7 @@
 import functools
 import itertools
 import sys
+import zlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from tensorglass.events import tracing
 from tensorglass.events.events import Event, Kind
 from tensorglass.events.requests import current_requests
+from tensorglass.ir.types import DType
 from tensorglass.program import abi
 from tensorglass.program.abi import Call, Stamp
 from tensorglass.program.program import BranchStep, KernelStep, Step, Storage
@@ -28,7 +30,7 @@ FIRST_WORKER_LINE = 1 << 23
 
 class TracedCall(tracing.Span):
     def __init__(self, model: str, frame: Frame, layout: Layout) -> None:
-        self._frame, self._layout = frame, layout
+        self._frame, self._layout, self._collector = frame, layout, tracing.collector
         self._stamps = np.zeros((layout.team_size, len(layout.program.steps), len(Stamp)), np.int64)
         frame.words[Call.TRACE], frame.words[Call.TRACE_STRIDE] = self._stamps.ctypes.data, self._stamps.strides[0]
         requests = {"request_ids": list(ids)} if (ids := current_requests()) else {}
@@ -39,9 +41,12 @@ class TracedCall(tracing.Span):
         super().close()
 
     def report(self, to: "Collector", end: int) -> None:
+        if to is not self._collector:  # It began under an earlier profile.
+            return
         super().report(to, end)
         stamps, counts = self._stamps.copy(), _events_per_stamp(self._layout)  # The call may still be running.
-        threads, steps = np.nonzero(stamps[:, :, Stamp.START] * (counts > 0))
+        starts = stamps[:, :, Stamp.START]
+        threads, steps = np.nonzero(starts * (counts > 0) * (starts <= end))
         decode = functools.partial(_decode, self.event, self._layout, threads, steps, stamps[threads, steps], end)
         if to.add_activity_buffer(int(counts[steps].sum()), decode):
             for seat in range(1, len(stamps)):
@@ -64,13 +69,19 @@ def _decode(call: Event, layout: Layout, threads: Any, steps: Any, stamps: Any, 
     details, counts = step_details(layout), _events_per_stamp(layout)
     rows = list(zip(steps.tolist(), threads.tolist(), stamps.tolist(), strict=True))
     joins = {step: stamp[Stamp.JOINED] or cut for step, thread, stamp in rows if not thread}
+    shared = {step for step, _, stamp in rows if stamp[Stamp.END]}
     for number, thread, (start, end, _) in sorted(rows):
         step, line = layout.program.steps[number], FIRST_WORKER_LINE + thread if thread else call.line
         kind, name = (
             (Kind.KERNEL, step.symbol) if isinstance(step, KernelStep) else (Kind.FALLBACK, step.sources[0].operator)
         )
         joined = max(joins.get(number, cut), end, start)
-        yield Event(kind, name, start, end or joined, line, None, call.correlation, (), details[number])
+        described = details[number]
+        if joined >= cut:
+            described = described | {"clipped": True}
+        elif counts[number] > 1 and number not in shared:  # The team was busy, so the caller ran it alone.
+            described = described | {"threads": 1, "team": 1}
+        yield Event(kind, name, start, end or joined, line, None, call.correlation, (), described)
         if counts[number] > 1:
             yield Event(Kind.BARRIER, "wait", end or joined, joined, line, None, call.correlation, (), {"step": number})
 
@@ -82,7 +93,11 @@ def step_details(layout: Layout) -> list[dict[str, Any]]:
         changes[entry.live[0]] += entry.size
         changes[entry.live[1]] -= entry.size
     weights = sum(layout.evaluate(x.type.nbytes) for x in program.buffers if x.storage is Storage.WEIGHT)
-    shared = {"team": layout.threads, "model_bytes": weights}
+    shared = {
+        "team": layout.threads,
+        "model_bytes": weights,
+        "program": zlib.crc32(repr([x.sources for x in program.steps]).encode(errors="replace")),
+    }
     steps = zip(program.steps, itertools.accumulate(changes), strict=False)
     return [
         {"step": n, "live_bytes": live, **shared, **_describe(step, layout)} for n, (step, live) in enumerate(steps)
@@ -102,6 +117,12 @@ def _describe(step: Step, layout: Layout) -> dict[str, Any]:
             "bytes": sum(traffic.values()),
             "weight_bytes": traffic[True],
         }
+        narrow = (
+            buffers[n].type.dtype
+            for n in step.buffers[1:]
+            if buffers[n].storage is Storage.WEIGHT and buffers[n].type.rank > 2
+        )
+        described["precision"] = next((x.label for x in narrow if x in (DType.I8, DType.BF16)), "float32")
         described["threads"] = step.workers(layout.evaluate, layout.threads)
     return described
 

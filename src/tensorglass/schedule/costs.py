@@ -7,6 +7,7 @@ from tensorglass.ir.graph import Node, Source
 from tensorglass.ir.operators import Gather, Reduce
 from tensorglass.ir.pointwise import Cast, Copy
 from tensorglass.ir.sizes import Size, product
+from tensorglass.ir.winograd import POINTS, patches_of, transforms
 from tensorglass.schedule import kernels
 from tensorglass.schedule.operands import WHOLE_OPERATORS
 from tensorglass.schedule.terms import Apply, Fold
@@ -16,6 +17,11 @@ EVERYTHING = 1 << 62
 
 def flops_of(kernel: kernels.Kernel) -> Size:
     """A product counts two for each term, as is usual, and its epilogue nothing."""
+    if isinstance(kernel, kernels.WinogradInputKernel | kernels.WinogradOutputKernel):
+        is_input = isinstance(kernel, kernels.WinogradInputKernel)
+        channel, matrix = getattr(kernel, "channel" if is_input else "column"), transforms()[0 if is_input else 2]
+        terms = sum(map(bool, itertools.chain(*matrix))) * (len(matrix) + POINTS)
+        return product((*patches_of(kernel.results), channel.extent, 2 * terms))
     if isinstance(kernel, kernels.MatMulKernel):
         taps = kernel.taps if isinstance(kernel, kernels.ConvolutionKernel) else ()
         depth = () if isinstance(kernel, kernels.DepthwiseKernel) else (kernel.depth,)
@@ -37,7 +43,10 @@ def flops_of(kernel: kernels.Kernel) -> Size:
 
 
 def reach_of(kernel: kernels.Kernel) -> Size:
-    """A gather reads only a few rows of its table."""
+    """A gather reads only a few rows of its table, and a product may read a slice."""
+    if type(kernel) is kernels.MatMulKernel:
+        rows, columns, depth = (axis.extent for axis in (kernel.row, kernel.column, kernel.depth))
+        return kernel.batch.extent * (rows * columns + (rows + columns) * depth)
     if not isinstance(kernel, kernels.LoopKernel):
         return EVERYTHING
     folds = {term.axis for term in kernel.store.body if isinstance(term, Fold)}

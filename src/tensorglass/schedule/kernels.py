@@ -3,8 +3,9 @@
 Buffer 0 is the one that a kernel writes.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from tensorglass.ir.indexing import Shape
 from tensorglass.ir.operators import Combine, Undefined
 from tensorglass.ir.recurrence import Cell
 from tensorglass.ir.sizes import Axis, Size
@@ -59,6 +60,8 @@ class MatMulKernel:
     b: Access
     panel_width: int | None
     store: Store
+    # Which of the target's ways to cut the product into blocks. Only tuning chooses another than the first.
+    blocking: int = field(default=0, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,22 @@ class ConvolutionKernel(MatMulKernel):
 @dataclass(frozen=True)
 class DepthwiseKernel(ConvolutionKernel):
     """Sums along the taps alone: each column reads `a` at the depth that has its own number."""
+
+
+@dataclass(frozen=True)
+class WinogradOutputKernel(MatMulKernel):
+    """Has a matmul's epilogue, on sums that it makes from the products in `a`. The rows are `results` flattened."""
+
+    results: Shape
+
+
+@dataclass(frozen=True)
+class WinogradInputKernel:
+    pixel: tuple[Axis, ...]
+    channel: Axis
+    x: Access
+    results: Shape
+    before: tuple[Size, Size]
 
 
 @dataclass(frozen=True)
@@ -128,4 +147,4 @@ class RecurrenceKernel:
     panel_width: int
 
 
-Kernel = LoopKernel | MatMulKernel | AttentionKernel | ScanKernel | SortKernel | RecurrenceKernel
+Kernel = LoopKernel | MatMulKernel | AttentionKernel | ScanKernel | SortKernel | RecurrenceKernel | WinogradInputKernel

@@ -26,6 +26,7 @@ from tensorglass.ir.pointwise import ADD, Elementwise
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, stride_along, substitute, typical
 from tensorglass.ir.types import DType
+from tensorglass.ir.winograd import WinogradInput, WinogradOutput
 from tensorglass.schedule.costs import title_of
 from tensorglass.schedule.fusion import Fusion, fold_axis
 from tensorglass.schedule.kernels import (
@@ -39,11 +40,14 @@ from tensorglass.schedule.kernels import (
     ScanKernel,
     SortKernel,
     Store,
+    WinogradInputKernel,
+    WinogradOutputKernel,
 )
 from tensorglass.schedule.loops import loop_kernel
 from tensorglass.schedule.operands import (
     Operand,
     attention_axes,
+    image_axes,
     matmul_axes,
     operands_of,
     position,
@@ -106,6 +110,9 @@ def lower(node: Node, fusion: Fusion) -> list[Launch]:
         return [writer.launch(SortKernel(*scan_axes(node), writer.access(*operands_of(node)), node.op.count))]
     if isinstance(node.op, Recurrence):
         return [writer.recurrence(node.op)]
+    if isinstance(node.op, WinogradInput):
+        (*pixel, channel), x = image_axes(node.inputs[0]), writer.access(*operands_of(node))
+        return [writer.launch(WinogradInputKernel(tuple(pixel), channel, x, node.op.pixels, node.op.before))]
     if isinstance(node.op, Choice):
         condition, *values = node.inputs
         copies = (KernelWriter(node, fusion).pointwise(value) for value in values)
@@ -152,10 +159,12 @@ class KernelWriter:
         matmul = self.fusion.matmuls[self.root]
         batch, row, column, depth = matmul_axes(matmul)
         a, b = map(self.access, operands_of(matmul))
-        width = None if isinstance(matmul.op, MatMul) else typical(matmul.inputs[1].shape[2])
+        width = None if isinstance(matmul.op, MatMul | WinogradOutput) else typical(matmul.inputs[1].shape[2])
         if not isinstance(op := matmul.op, PackedConvolution):
             rows = unflatten(position(batch) * row.extent + position(row), self.root.shape[:-1])
             store = self.store(self.root, (*rows, position(column)))
+            if isinstance(op, WinogradOutput):
+                return self.launch(WinogradOutputKernel(batch, row, column, depth, a, b, width, store, op.pixels))
             return self.launch(MatMulKernel(batch, row, column, depth, a, b, width, store))
         channel = position(batch) * column.extent + position(column)
         store = self.store(self.root, (*unflatten(position(row), self.root.shape[:-1]), channel))

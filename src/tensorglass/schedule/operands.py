@@ -9,10 +9,11 @@ from tensorglass.ir.indexing import Index, along, flatten, unflatten
 from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Scan, Sort, View
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, product, stride_along
+from tensorglass.ir.winograd import WinogradInput, WinogradOutput
 
 # These take an epilogue.
-PRODUCTS = (MatMul, PackedMatMul, PackedConvolution)
-WHOLE_OPERATORS = (*PRODUCTS, Attention, Scan, Sort, Recurrence)
+PRODUCTS = (MatMul, PackedMatMul, PackedConvolution, WinogradOutput)
+WHOLE_OPERATORS = (*PRODUCTS, Attention, Scan, Sort, Recurrence, WinogradInput)
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ def position(axis: Axis) -> Size:
 
 def matmul_axes(node: Node) -> tuple[Axis, Axis, Axis, Axis]:
     """Batch, row, column and depth. With one right operand for all, the whole batch is just more rows."""
+    if isinstance(node.op, WinogradOutput):
+        return Axis("batch", 1), Axis("row", product(node.shape[:-1])), Axis("column", node.shape[-1]), Axis("depth", 1)
     a, b = node.inputs[:2]
     if isinstance(op := node.op, PackedConvolution):
         rows, depth = product(node.shape[:-1]), a.shape[-1] // op.groups
@@ -70,6 +73,10 @@ def scan_axes(node: Node) -> tuple[Axis, Axis]:
     return Axis("row", product(node.shape[:-1])), Axis("column", node.inputs[0].shape[-1])
 
 
+def image_axes(x: Node) -> list[Axis]:
+    return [Axis(*pair) for pair in zip(("image", "y", "x", "channel"), x.shape, strict=True)]
+
+
 def recurrence_axes(node: Node) -> tuple[Axis, Axis]:
     return Axis("time", node.shape[0]), Axis("row", node.shape[1])
 
@@ -85,11 +92,16 @@ def operands_of(node: Node) -> list[Operand]:
         return [Operand(node.inputs[0], (*unflatten(position(row), node.shape[:-1]), position(column)))]
     if isinstance(node.op, Attention):
         return _attention_operands(node)
+    if isinstance(node.op, WinogradInput):
+        axes = image_axes(node.inputs[0])
+        return [Operand(node.inputs[0], tuple(map(position, axes)), axes[-1:], axes[-1:])]
+    if isinstance(node.op, WinogradOutput):
+        return [Operand(node.inputs[0], (0, 0))] * 2
     a, b = node.inputs[:2]
     batch, row, column, depth = matmul_axes(node)
     if isinstance(node.op, PackedConvolution):
         index = (*window_axes(node, node.op)[2], position(batch) * depth.extent + position(depth))
-        return [Operand(a, index, [depth], [depth]), Operand(b, (0, 0, 0))]
+        return [Operand(a, index, [depth], [depth]), Operand(b, (0,) * b.rank)]
     if isinstance(node.op, MatMul) and b.rank > 2:
         batches = unflatten(position(batch), b.shape[:-2])
         rows = (*batches, position(row))
@@ -97,7 +109,7 @@ def operands_of(node: Node) -> list[Operand]:
         batches, rows = (), unflatten(position(row), a.shape[:-1])
     left = Operand(a, (*rows, position(depth)), [depth])
     if isinstance(node.op, PackedMatMul):
-        return [left, Operand(b, (0, 0, 0))]
+        return [left, Operand(b, (0,) * b.rank)]
     return [left, Operand(b, (*batches, position(depth), position(column)), [depth, column], [depth, column])]
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import sys
 
@@ -21,15 +22,28 @@ def architecture() -> str:
     return _ARCHITECTURES[system]
 
 
-def x86_features() -> set[str]:
-    """By LLVM's names. LLVM itself is asked only if Linux won't say, since importing it takes longer than a load."""
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """As Linux names them, or else as LLVM does. LLVM is asked last, since importing it takes longer than a load."""
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         for line in lines:
-            if line.startswith("flags"):
-                return set(line.replace("bmi1", "bmi").split())
+            if line.startswith("flags" if architecture() == "x86_64" else "Features"):
+                return frozenset(line.replace("bmi1", "bmi").split())
+    if sys.platform == "darwin":
+        return frozenset({"dotprod"})  # Every Apple processor has it, and LLVM lists none of their features.
     from llvmlite import binding as llvm
 
-    return {name for name, present in llvm.get_host_cpu_features().items() if present}
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+
+
+@functools.cache
+def processor_name() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        fields = (line.partition(":") for line in itertools.takewhile(str.strip, lines))
+        return " ".join(
+            value.strip() for name, _, value in fields if name.startswith(("model", "cpu family", "CPU part"))
+        )
+    return f"{sys.platform} {architecture()}"
 
 
 @functools.cache

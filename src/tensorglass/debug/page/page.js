@@ -60,7 +60,7 @@ function branches(parent, opened) {
 }
 
 function within(module, path) {
-  const [inner, outer] = [module, path.replace(/(@\d+)?(:\d+)?$/, "")].map((x) => `${x.replaceAll("/", ".").replace(/^\./, "")}.`);
+  const [inner, outer] = [module, path.replace(/(@\d+)?([:#]\d+)?$/, "")].map((x) => `${x.replaceAll("/", ".").replace(/^\./, "")}.`);
   return inner.startsWith(outer) || (path.startsWith("/") && outer.startsWith(inner) && module !== "");
 }
 
@@ -159,7 +159,8 @@ function plotTimeline(events) {
   $("timeline").append(plot);
 }
 
-function plotRoofline(rows, { flops, bandwidths }) {
+function plotRoofline(rows, { peaks, bandwidths }) {
+  const flops = Math.max(...Object.values(peaks));
   const [width, height, left, bottom] = [1200, 320, 60, 284];
   const [x, y] = [logScale(1 / 16, 1024, left, width - 20), logScale(flops / 1000, flops * 2, bottom, 10)];
   const plot = svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "Roofline" });
@@ -167,17 +168,16 @@ function plotRoofline(rows, { flops, bandwidths }) {
   for (const tick of [1, 0.1, 0.01].map((share) => share * flops)) {
     plot.append(rule(left, y(tick), width - 20, y(tick)), label((tick / 1e9).toPrecision(3), left - 6, y(tick) + 4, "end"));
   }
-  bandwidths.forEach(([, rate], n) => {
+  for (const [, rate] of bandwidths) {
     const points = `${x(1 / 16)},${y(rate / 16)} ${x(flops / rate)},${y(flops)} ${x(1024)},${y(flops)}`;
-    const name = `${["own cache", "shared cache", "memory"][n]} ${(rate / 1e9).toFixed(0)} GB/s`;
-    plot.append(svg("polyline", { points, fill: "none", stroke: "#1f2933" }), label(name, x(1 / 15), y(rate / 16) + 13));
-  });
+    plot.append(svg("polyline", { points, fill: "none", stroke: "#1f2933" }));
+  }
   for (const row of rows.filter((row) => row.flops && row.bytes && row.seconds)) {
     plot.append(svg("circle",
       { cx: x(row.flops / row.bytes), cy: y(row.flops / row.seconds), r: 2 + 22 * Math.sqrt(row.share), fill: BLUE, opacity: 0.55, onclick: () => search(row.name) },
       svg("title", {}, `${row.name} ${row.where}: ${(row.flops / row.seconds / 1e9).toFixed(1)} GFLOP/s`)));
   }
-  plot.append(label("Operations for each byte, against GFLOP/s", width / 2, height - 4, "middle"));
+  plot.append(label("GFLOP/s by operations for each byte. The slopes are the own cache, the shared cache and memory.", width / 2, height - 4, "middle"));
   $("roofline").append(plot);
 }
 

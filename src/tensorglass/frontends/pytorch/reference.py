@@ -50,6 +50,8 @@ def run_reference(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) 
             undo.enter_context(module.register_forward_hook(functools.partial(keep, path)))
         for buffer in model.buffers() if isinstance(model, nn.Module) else ():
             undo.callback(_restore, buffer, buffer.clone())
+        for module in model.modules() if isinstance(model, nn.Module) else ():
+            undo.callback(module._buffers.update, dict(module._buffers))  # It may assign new ones.
         args, kwargs = pytree.tree_map(fresh, (args, dict(kwargs)))
         results: list[Any] = []
         Nest.of(model(*args, **kwargs), lambda x: isinstance(x, Tensor), results)

@@ -134,9 +134,11 @@ def _escaping_values(nodes: list[fx.Node]) -> dict[str, fx.Node]:
                 user.op == "output" or key not in user.meta.get("nn_module_stack", {}) for user in node.users
             ):
                 calls.setdefault((key, path), []).append(node)
-    names: dict[str, fx.Node] = {}
+    names: list[tuple[str, fx.Node]] = []
     seen: Counter[str] = Counter()
     for (_, path), outputs in calls.items():
-        names |= {numbered(path, seen[path], number): node for number, node in enumerate(outputs)}
+        # The order in which it returned several is not known, so they get names that no hook would give them.
+        names += [(numbered(path, seen[path], 0) + f"#{n}" * (len(outputs) > 1), x) for n, x in enumerate(outputs)]
         seen[path] += 1
-    return names
+    order = {node: n for n, node in enumerate(nodes)}
+    return dict(sorted(names, key=lambda item: (order[item[1]], -item[0].count("."))))

@@ -23,12 +23,15 @@ from tensorglass.targets.cpu.loops import emit_loops, emit_scan
 from tensorglass.targets.cpu.matmul import emit_matmul
 from tensorglass.targets.cpu.recurrence import emit_recurrence
 from tensorglass.targets.cpu.sorting import emit_sort
+from tensorglass.targets.cpu.winograd import emit_winograd_input, emit_winograd_output
 
 _EMITTERS: dict[type, Callable[[Frame, Any], Needs]] = {
     kernels.LoopKernel: emit_loops,
     kernels.MatMulKernel: emit_matmul,
     kernels.ConvolutionKernel: emit_convolution,
     kernels.DepthwiseKernel: emit_depthwise,
+    kernels.WinogradInputKernel: emit_winograd_input,
+    kernels.WinogradOutputKernel: emit_winograd_output,
     kernels.AttentionKernel: emit_attention,
     kernels.ScanKernel: emit_scan,
     kernels.SortKernel: emit_sort,

@@ -8,10 +8,11 @@ from contextlib import ExitStack
 
 from tensorglass.ir.sizes import Axis, Size, ceil_divide, product, typical
 from tensorglass.ir.types import DType
+from tensorglass.passes.precision import UNSIGNED_ZERO
 from tensorglass.schedule.kernels import ConvolutionKernel, DepthwiseKernel
 from tensorglass.targets.cpu.builder import Integer, Pointer, Value
 from tensorglass.targets.cpu.frame import Frame, Needs
-from tensorglass.targets.cpu.matmul import BLOCK_DEPTH, BlockedProduct, emit_epilogue, even_blocks
+from tensorglass.targets.cpu.matmul import BlockedProduct, emit_epilogue, even_blocks
 from tensorglass.targets.cpu.tiles import DepthwiseTile, TileProduct
 
 # Results in a depthwise task: some microseconds of work, and few enough that a 7 by 7 image is still shared out.
@@ -27,10 +28,11 @@ def _list_taps(frame: Frame, kernel: ConvolutionKernel, group: Integer, first: V
     b, vectors = frame.b, ceil_divide(kernel.depth.extent, frame.b.lanes)
     with frame.part("taps"):
         table = frame.book("addresses", product(tap.extent for tap in kernel.taps) * rows, DType.I64)
-        zeros = frame.book("zeros", vectors * b.lanes) if kernel.guards else table
+        dtype = frame.buffers[kernel.a.buffer].dtype
+        zeros = frame.book("zeros", vectors * b.lanes, dtype) if kernel.guards else table
     if kernel.guards:
         with b.loop(frame.size(vectors)) as vector:
-            zeros.store(vector * b.lanes, 0)
+            zeros.store(vector * b.lanes, UNSIGNED_ZERO * (dtype is DType.U8))
     with b.loop(frame.size(rows)) as row, ExitStack() as loops:
         pixel = b.minimum(first + row, frame.size(kernel.row.extent) - 1)
         positions: dict[Axis, Integer] = {kernel.batch: group, kernel.depth: 0}
@@ -51,7 +53,7 @@ class _Convolution(BlockedProduct):
     def __init__(self, frame: Frame, kernel: ConvolutionKernel) -> None:
         super().__init__(frame, kernel)
         self.taps, self.parts = product(tap.extent for tap in kernel.taps), self.blocks
-        most = max(1, 2 * BLOCK_DEPTH // typical(kernel.depth.extent)) if self.parts == 1 else 1
+        most = max(1, 2 * self.most_depth // typical(kernel.depth.extent)) if self.parts == 1 else 1
         self.tap_blocks, self.block_taps = even_blocks(self.taps, most, 1)
         self.blocks, self.length = self.tap_blocks * self.parts, self.taps * kernel.depth.extent
         self.table = _list_taps(frame, kernel, self.batch, self.first_row, self.block_rows)
@@ -70,7 +72,7 @@ class _Convolution(BlockedProduct):
         (tap, taps, start, depth), step = self._spans(block), self.frame.size(self.block_rows)
         lists = self.table + (tap * step + row - self.first_row)
         for tile in self.tiles_for(row):
-            helper = TileProduct(tile, strided=False, prefetches=self.prefetches(), windowed=True)
+            helper = TileProduct(tile, strided=False, prefetches=self.prefetches(), windowed=True, types=self.types)
             self.b.call(helper, lists, 1, panel, depth, *rest, taps, step, start)
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from tensorglass.errors import OptionError
 from tensorglass.ir.sizes import ceil_divide, typical
-from tensorglass.system.platform import architecture, x86_features
+from tensorglass.ir.types import DType
+from tensorglass.system.platform import architecture, cpu_features
 
 
 @dataclass(frozen=True)
@@ -58,22 +59,50 @@ GENERIC = Isa("generic", 4, ((4, 2), (8, 1)), None, ())
 ISAS = {isa.name: isa for isa in (AVX512, AVX2, NEON, GENERIC)}
 
 
+# For each set, its dot product of each precision: our name for it, LLVM's feature, and the flag that Linux lists.
+DOTS = {
+    ("avx512", "int8"): ("vnni", "avx512vnni", "avx512_vnni"),
+    ("avx512", "bfloat16"): ("bf16", "avx512bf16", "avx512_bf16"),
+    ("avx2", "int8"): ("vnni", "avxvnni", "avx_vnni"),
+    ("neon", "int8"): ("dotprod", "dotprod", "asimddp"),
+    ("neon", "bfloat16"): ("bf16", "bf16", "bf16"),
+}
+
+
 @dataclass(frozen=True)
 class Target:
-    """Kernels are shaped for `isa`, and LLVM may use the instructions of `machine`.
+    """Kernels are shaped for `isa` and its `dot` product, and LLVM may use the instructions of `machine`.
 
-    The two differ when building for another machine. LLVM then splits vectors that are too wide, so the code runs here.
+    The two differ when building for another machine. LLVM then splits vectors that are too wide, and unless
+    `has_dot` that instruction is spelled out in others, so the code runs here.
     """
 
     isa: Isa
     machine: Isa
+    dot: str = ""
+    has_dot: bool = False
 
     @property
     def architecture(self) -> str:
         return self.machine.architecture or architecture()
 
+    @property
+    def features(self) -> tuple[str, ...]:
+        dots = (feature for (isa, _), (name, feature, _) in DOTS.items() if (isa, name) == (self.isa.name, self.dot))
+        return (*self.machine.features, *(dots if self.has_dot else ()))
+
+    def as_built(self) -> "Target":
+        """For the machine that it is meant for."""
+        return Target(self.isa, self.isa, self.dot, bool(self.dot))
+
+    def operand_type(self, precision: str) -> DType:
+        """Of activations. Without a dot product of bytes they take 16 bits, in which no pair of products saturates."""
+        if precision == "int8":
+            return {"vnni": DType.U8, "dotprod": DType.I8}.get(self.dot, DType.I16)
+        return DType.BF16 if (precision, self.dot) == ("bfloat16", "bf16") else DType.F32
+
     def __str__(self) -> str:
-        return f"cpu:{self.isa.name}"
+        return f"cpu:{self.isa.name}" + f"+{self.dot}" * bool(self.dot)
 
 
 @functools.cache
@@ -81,7 +110,7 @@ def host_isas() -> tuple[Isa, ...]:
     """The sets that this machine runs, the widest first."""
     if architecture() == "aarch64":
         return NEON, GENERIC  # Every 64-bit Arm has NEON.
-    features = x86_features()
+    features = cpu_features()
     return *(isa for isa in (AVX512, AVX2) if features.issuperset(isa.features)), GENERIC
 
 
@@ -94,12 +123,24 @@ def usable_isas() -> list[Isa]:
     return [isa for isa in host_isas() if isa in allowed]
 
 
-def select_target(requested: str | None) -> Target:
-    """The set that `requested` names, or else the widest that is usable."""
+def select_target(requested: str | None, precision: str = "float32") -> Target:
+    """What `requested` names, or else the widest set that is usable, with any dot product that `precision` can use."""
+    dots = {f"cpu:{isa}+{name}": (ISAS[isa], name, {feature, flag}) for (isa, _), (name, feature, flag) in DOTS.items()}
     if requested in (None, "cpu"):
-        return Target(usable_isas()[0], usable_isas()[0])
-    named = {f"cpu:{name}": isa for name, isa in ISAS.items()}
+        isa = usable_isas()[0]
+        name, *spellings = DOTS.get((isa.name, precision), ("",))
+        return Target(isa, isa, name, True) if name and cpu_features().intersection(spellings) else Target(isa, isa)
+    named = {f"cpu:{name}": (isa, "", set[str]()) for name, isa in ISAS.items()} | dots
     if requested not in named:
         raise OptionError(f"There is no target {requested!r}. Choose among 'cpu', {', '.join(map(repr, named))}.")
-    isa = named[requested]
-    return Target(isa, isa if isa in host_isas() else host_isas()[0])
+    isa, dot, needed = named[requested]
+    is_here = isa in host_isas()
+    return Target(isa, isa if is_here else host_isas()[0], dot, is_here and bool(dot and cpu_features() & needed))
+
+
+def can_run(built_for: str) -> bool:
+    try:
+        target = select_target(built_for)
+    except OptionError:  # A later release's.
+        return False
+    return target == target.as_built() and target.isa in usable_isas()

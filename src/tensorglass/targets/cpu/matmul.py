@@ -15,8 +15,8 @@ from tensorglass.targets.cpu.tiles import UNROLL, TileProduct, Transpose, row_ad
 
 # A task's rows of `a`, its block of `b` and the block being prefetched come to 240 KiB, which any L2 cache holds.
 # The rows are a multiple of every tile's, and enough that loading `b` from memory hides behind the arithmetic.
-BLOCK_ROWS = 144
-BLOCK_DEPTH = 256
+# Each is a number of rows, and of words along the sum. The others are what tuning tries.
+BLOCKINGS = ((144, 256), (48, 256), (288, 256), (96, 512), (48, 1024), (240, 128))
 CACHE_LINE = 64
 
 Span = tuple[Value, Value]  # The first, and one past the last.
@@ -41,11 +41,15 @@ class BlockedProduct:
         self.frame, self.b, self.kernel = frame, frame.b, kernel
         isa, width = frame.b.target.isa, kernel.panel_width
         self.tile = isa.tile_of_width(width) if width else isa.tile_for(typical(kernel.column.extent))
-        if isinstance(rows := kernel.row.extent, int) and 0 < rows <= BLOCK_ROWS:
+        self.types = frame.buffers[kernel.a.buffer].dtype, frame.buffers[kernel.b.buffer].dtype
+        self.several = 4 // self.types[0].size
+        most_rows, words = BLOCKINGS[kernel.blocking]
+        self.most_depth = words * self.several
+        if isinstance(rows := kernel.row.extent, int) and 0 < rows <= most_rows:
             # A last tile of a row or two waits on its own sums, so 49 rows are better as seven tiles of seven.
             self.tile = replace(self.tile, rows=typical(even_blocks(rows, self.tile.rows, 1)[1]))
-        self.row_blocks, self.block_rows = even_blocks(kernel.row.extent, BLOCK_ROWS, self.tile.rows)
-        self.blocks, self.block_depth = even_blocks(kernel.depth.extent, BLOCK_DEPTH, frame.b.lanes)
+        self.row_blocks, self.block_rows = even_blocks(kernel.row.extent, most_rows, self.tile.rows)
+        self.blocks, self.block_depth = even_blocks(kernel.depth.extent, self.most_depth, frame.b.lanes)
         self.length, self.panels = kernel.depth.extent, ceil_divide(kernel.column.extent, self.tile.width)
         self.batch, row_block, self.panel = frame.split_task(kernel.batch.extent, self.row_blocks, self.panels)
         self.first_row = row_block * frame.size(self.block_rows)
@@ -64,8 +68,8 @@ class BlockedProduct:
             start, depth = self.block_span(block)
             panel = self._panel(start, depth)
             # Packed weights are read once, front to back, so each tile fetches its share of the block that follows.
-            share = depth * (tile.width * 4) // tiles
-            step = share // b.maximum(depth // UNROLL * self.prefetches(), 1)
+            share = depth * (tile.width * self.types[1].size) // tiles
+            step = share // b.maximum(depth // (UNROLL * self.several) * self.prefetches(), 1)
             with b.loop(tiles) as number:
                 row = self.first_row + number * tile.rows
                 c = sums if in_one_go else sums + number * (tile.rows * tile.width)
@@ -89,7 +93,11 @@ class BlockedProduct:
         if not self.kernel.panel_width:
             return 0
         rows = self.block_rows if isinstance(self.kernel.row.extent, int) else 2 * self.tile.rows
-        return typical(ceil_divide(UNROLL * self.tile.width * 4, CACHE_LINE * (rows // self.tile.rows)))
+        return typical(
+            ceil_divide(
+                UNROLL * self.tile.width * self.several * self.types[1].size, CACHE_LINE * (rows // self.tile.rows)
+            )
+        )
 
     def _panel(self, start: Value, depth: Value) -> Pointer:
         """`b[start : start + depth]` for this task's columns, dense."""
@@ -133,7 +141,9 @@ class BlockedProduct:
         step = frame.stride(kernel.a, kernel.depth)
         strided = kernel.depth.extent != 1 and stride_along(kernel.a.offset, kernel.depth) != 1
         for tile in self.tiles_for(row):
-            b.call(TileProduct(tile, strided, self.prefetches()), addresses, step, panel, depth, *rest)
+            b.call(
+                TileProduct(tile, strided, self.prefetches(), types=self.types), addresses, step, panel, depth, *rest
+            )
 
 
 def emit_epilogue(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tensorglass.ir.types import DType
 from tensorglass.targets.cpu.builder import Builder, Helper, Module, Variable
+from tensorglass.targets.cpu.builder.dots import add_dot
 
 F32 = DType.F32
 # Enough independent sums to hide an FMA's latency on any core, and few enough for 16 registers.
@@ -13,20 +14,23 @@ MULTIPLY, READ = "probe_multiply", "probe_read"
 
 @dataclass(frozen=True)
 class Probes(Helper):
-    """`multiply(turns)` does `SUMS` vector FMAs in each turn. `read(address, floats, turns)` adds memory up."""
+    """`multiply(turns)` does `SUMS` dot products in each turn. `read(address, floats, turns)` adds memory up."""
+
+    operand: DType
 
     @property
     def symbol(self) -> str:
-        return MULTIPLY
+        return f"{MULTIPLY}_{self.operand}"
 
     def define(self, module: Module) -> None:
-        with module.function(MULTIPLY, 1) as b:
+        with module.function(self.symbol, 1) as b:
             (turns,) = b.parameters
             small = b.spread(1 / b.convert(turns, F32))
-            sums = [b.variable(small + n) for n in range(SUMS)]
+            words, dtype = b.reinterpret(small, DType.I32), F32 if self.operand.is_float else DType.I32
+            sums = [b.variable(b.convert(small + n, dtype)) for n in range(SUMS)]
             with b.loop(turns):
-                for total in sums:
-                    total.value = b.fma(total.value, small, small)
+                for total in sums:  # Each sum is a factor too, or LLVM would take the product out of the loop.
+                    total.value = add_dot(b, total.value, b.reinterpret(total.value, DType.I32), words, self.operand)
             _use(b, sums)
         with module.function(READ, 3) as b:
             address, floats, turns = b.parameters

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tensorglass.ir.types import DType
 from tensorglass.targets.cpu.builder import Builder, Helper, Integer, Module, Pointer, Value, Variable
+from tensorglass.targets.cpu.builder.dots import add_dot, load_words
 from tensorglass.targets.cpu.isa import Tile
 
 F32 = DType.F32
@@ -21,16 +22,23 @@ class TileProduct(Helper):
 
     If `windowed`, it sums over several such lists, one for each tap of a convolution, while `b` runs on. It then
     also takes how many lists there are, how far apart, and where in each row to start.
+
+    `types` are those of `a` and `b`. Each step takes one word of `a`, and `c` is float32 whatever they are.
     """
 
     tile: Tile
     strided: bool
     prefetches: int = 0
     windowed: bool = False
+    types: tuple[DType, DType] = (F32, F32)
 
     @property
     def symbol(self) -> str:
-        variant = "_strided" * self.strided + "_windowed" * self.windowed
+        variant = (
+            "_strided" * self.strided
+            + "_windowed" * self.windowed
+            + "_{}_{}".format(*self.types) * (self.types != (F32, F32))
+        )
         return f"tile_{self.tile.rows}x{self.tile.width}{variant}_prefetch{self.prefetches}"
 
     def define(self, module: Module) -> None:
@@ -39,17 +47,22 @@ class TileProduct(Helper):
             window: Sequence[Integer] = b.parameters[8:] or (1, 0, 0)
             taps, list_step, start = window
             tile, c, wanted = self.tile, b.pointer(c_address, F32), b.variable(ahead)
-            sums = _zeroed_sums(b, tile)
+            (operand, stored), several = self.types, 4 // self.types[0].size
+            sums, depth = _zeroed_sums(b, tile, F32 if operand.is_float else DType.I32), depth // several
             with b.loop(taps) as tap:
-                rows = [b.pointer(b.pointer(lists)[tap * list_step + r], F32) + start for r in range(tile.rows)]
-                panel = b.pointer(b_address, F32) + tap * depth * tile.width
+                starts = (b.pointer(b.pointer(lists)[tap * list_step + r], operand) + start for r in range(tile.rows))
+                rows = [b.pointer(row.address, DType.I32 if several > 1 else F32) for row in starts]
+                panel = b.pointer(b_address, stored) + tap * depth * (tile.width * several)
 
                 def step(k: Value) -> None:
-                    right = [panel.load(k * tile.width + v * b.lanes) for v in range(tile.vectors)]
+                    right = [
+                        load_words(b, panel + (k * tile.width + v * b.lanes) * several, operand)
+                        for v in range(tile.vectors)
+                    ]
                     for row, totals in zip(rows, sums, strict=True):
                         left = b.spread(row[k * a_step if self.strided else k])
                         for total, vector in zip(totals, right, strict=True):
-                            total.value = b.fma(left, vector, total.value)
+                            total.value = add_dot(b, total.value, left, vector, operand)
 
                 unrolled = depth & -UNROLL
                 with b.loop(unrolled, step=UNROLL) as k:
@@ -62,7 +75,7 @@ class TileProduct(Helper):
                 with b.loop(depth, unrolled) as k:
                     step(k)
 
-            flat = [total for totals in sums for total in totals]
+            flat = [b.variable(b.convert(total.value, F32)) for totals in sums for total in totals]
             with b.when(accumulate > 0):
                 for n, total in enumerate(flat):
                     total.value += c.load(n * b.lanes)
@@ -100,8 +113,8 @@ class DepthwiseTile(Helper):
                 c.store(n * b.lanes, total.value)
 
 
-def _zeroed_sums(b: Builder, tile: Tile) -> list[list[Variable]]:
-    return [[b.variable(b.constant(0, F32, b.lanes)) for _ in range(tile.vectors)] for _ in range(tile.rows)]
+def _zeroed_sums(b: Builder, tile: Tile, dtype: DType = F32) -> list[list[Variable]]:
+    return [[b.variable(b.constant(0, dtype, b.lanes)) for _ in range(tile.vectors)] for _ in range(tile.rows)]
 
 
 def row_addresses(b: Builder, rows: int, first: Value, end: Integer, address: Callable[[Value], Pointer]) -> Pointer:

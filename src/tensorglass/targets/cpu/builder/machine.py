@@ -23,7 +23,7 @@ def _machine(target: Target) -> tuple[Any, Any]:
     # A baseline processor plus named features, so that the code runs wherever those features are.
     # The A72 is the first Arm architecture too, but out of order: scheduled for "generic", the 8x12 tile spills.
     cpu = "x86-64" if target.architecture == "x86_64" else "cortex-a72"
-    features = ",".join(f"+{name}" for name in target.machine.features)
+    features = ",".join(f"+{name}" for name in target.features)
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, 2, "pic", "small")
     return machine, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1))
 

@@ -1,0 +1,58 @@
+"""Lower precision: which products may have it, and the roundings that go around such a product."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from tensorglass.ir import pointwise as pw
+from tensorglass.ir.builder import GraphBuilder, rewrite
+from tensorglass.ir.convolution import Convolution
+from tensorglass.ir.graph import Graph, Node
+from tensorglass.ir.operators import MatMul, Precision
+from tensorglass.ir.sizes import typical
+from tensorglass.ir.types import DType
+from tensorglass.passes.constants import constant_nodes
+from tensorglass.passes.projections import has_fixed_weight
+
+# A shorter sum is quicker than rounding its operands, and has too few terms for their errors to cancel.
+MIN_DEPTH = 16
+# Both operands are symmetric about zero, so -128 is not used.
+INT8_PEAK = 127
+# What is added to activations for an instruction that takes them unsigned.
+UNSIGNED_ZERO = 128
+
+
+def lowerable(graph: Graph) -> list[Node]:
+    constants = constant_nodes(graph)
+
+    def has_weights(node: Node) -> bool:
+        if isinstance(node.op, Convolution):  # A tap's channels must fill whole words.
+            return (
+                node not in constants
+                and (w := node.inputs[1]) in constants
+                and w.shape[0] == 1
+                and w.shape[-2] % 4 == 0
+            )
+        return has_fixed_weight(node, constants)
+
+    return [x for x in graph.nodes if has_weights(x) and typical(x.inputs[1].shape[-2]) >= MIN_DEPTH]
+
+
+def lower_precision(graph: Graph, precision: Precision, kept_modules: Collection[str]) -> Graph:
+    """Marks the traced graph itself, so that whatever is compiled from it later has the same precision."""
+    chosen = {node for node in lowerable(graph) if node.sources[0].module not in kept_modules}
+
+    def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
+        if node in chosen and isinstance(node.op, MatMul | Convolution):
+            return g.add(replace(node.op, precision=precision), *inputs)
+        return None
+
+    return rewrite(graph, rule)
+
+
+def quantized(g: GraphBuilder, x: Node, axes: range, dtype: DType) -> tuple[Node, Node]:
+    """`x` as whole numbers, and the scale of those that differ only along `axes`. A NaN is kept by the scale."""
+    peak = g.reduce("max", g.apply(pw.ABSOLUTE, x), axes)
+    scale = g.apply(pw.MULTIPLY, peak, 1 / INT8_PEAK)
+    steps = g.apply(pw.ROUNDINGS["rint"], g.apply(pw.MULTIPLY, x, g.apply(pw.DIVIDE, 1, scale)))
+    whole = g.cast(steps, DType.I32)
+    return g.cast(g.apply(pw.ADD, whole, UNSIGNED_ZERO) if dtype is DType.U8 else whole, dtype), scale
