@@ -113,7 +113,9 @@ def test_every_operator_that_tracing_makes_can_be_read():
         return [kind, *(leaf for child in kind.__subclasses__() for leaf in leaves(child))]
 
     abstract = {"Operator", "Leaf", "Indexed", "Normalization", "Elementwise"}
-    never_stored = {kind.__name__ for kind in leaves(operators.Operator) if "Packed" in kind.__name__}
+    never_stored = {
+        kind.__name__ for kind in leaves(operators.Operator) if kind.__name__.startswith(("Packed", "Winograd"))
+    }
     assert {
         kind.__name__ for kind in leaves(operators.Operator)
     } - abstract - never_stored <= schema.graph_readers().keys()
@@ -124,7 +126,7 @@ def test_the_calling_convention_has_not_changed_under_its_number():
     """If this fails, raise `abi.VERSION` and add its digest."""
     records = [
         (x.name, x.value)
-        for kind in (abi.Call, abi.Row, abi.Kind, abi.Team, abi.Seat, abi.Trap)
+        for kind in (abi.Call, abi.Row, abi.Kind, abi.Team, abi.Seat, abi.Trap, abi.Stamp)
         for x in kind.__members__.values()
     ]
     fields = [

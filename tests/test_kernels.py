@@ -1,5 +1,6 @@
 """Each kernel against eager PyTorch, under every instruction set's tiling, at sizes that are ragged for all of them."""
 
+import functools
 from math import inf, nan
 
 import pytest
@@ -115,3 +116,12 @@ def test_a_narrowing_store_of_one_last_element_writes_nothing_beyond(dtype):
     memory, x = torch.full((40,), 7, dtype=dtype), torch.arange(17)
     tg.compile(lambda out, x: out.copy_(x + 1).sum(), (memory[:17], x))(memory[:17], x)
     assert memory.tolist() == [*range(1, 18), *[7] * 23]
+
+
+@pytest.mark.usefixtures("each_isa")
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_whose_tasks_share_copies_of_the_keys(causal):
+    q, k, v = torch.randn(3, 8, 197, 10), torch.randn(3, 8, 300, 10), torch.randn(3, 8, 300, 19)
+    mask = [] if causal else [torch.rand(197, 300) > 0.3]
+    attend = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=causal)
+    check(lambda *operands: attend(*operands), q, k, v, *mask, guard="overflow")

@@ -46,6 +46,7 @@ if __name__ == "__main__":
     show("erf(x) / x, in x^2", *fit(x**2, np.vectorize(math.erf)(x) / x, 5, 5))
     r = points(-0.5, 0.5)
     show("(2^r - 1) / r", *fit(r, np.expm1(r * math.log(2)) / r, 5))
+    show("The same, for attention", *fit(r, np.expm1(r * math.log(2)) / r, 4, scale=np.exp2(r) / np.abs(r)))
     x = points(0, 6)
     tail = np.vectorize(math.erfc)(x / math.sqrt(2)) / 2
     # The tail is held to an absolute error where it is large, and to a relative one where it is small.

@@ -160,7 +160,7 @@ def _first_user(atlas: Atlas, weight: str, layers: list[str]) -> str:
 
 
 def _compare_dumps(ours: Any, theirs: Any, tolerance: float | None) -> Comparison:
-    """The latest runs are paired, then their iterations by rank and number. The first pair that diverges is the result."""
+    """Pairs the latest runs' iterations by rank and number. The first pair that diverges is the result."""
     runs = [defaultdict[Path, dict[tuple[str, str], Path]](dict) for _ in range(2)]
     for found, folder in zip(runs, (ours, theirs), strict=True):
         for path in find_iterations(folder):

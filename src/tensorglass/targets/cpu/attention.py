@@ -1,16 +1,20 @@
 """Attention, a block of keys at a time with a running softmax, so that the score matrix is never stored.
 
 A task takes a few vectors of queries, one query to a lane, and works on the transposed problem. Then keys and values
-are read where they lie, and softmax needs no sum across lanes.
+need no transpose, and softmax no sum across lanes.
 """
 
 import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 from tensorglass.ir.sizes import Axis, ceil_divide, minimum, product, stride_along, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import Access, AttentionKernel
 from tensorglass.targets.cpu.builder import Integer, Pointer, Value
 from tensorglass.targets.cpu.frame import Frame, Needs
+from tensorglass.targets.cpu.matmul import MIN_TASKS, even_blocks
 from tensorglass.targets.cpu.tiles import TileProduct, Transpose, row_addresses
 from tensorglass.targets.cpu.vector_math import exp_of_score
 
@@ -19,56 +23,112 @@ F32 = DType.F32
 BLOCK_KEYS = 144
 
 
+# The most tiles of queries that share one copy of a block of keys and values. Their sums stay in a 256 KiB L2 cache.
+MAX_STRIPS = 8
+
+
 def emit_attention(frame: Frame, kernel: AttentionKernel) -> Needs:
     return _Attention(frame, kernel).emit()
+
+
+class _Rows(NamedTuple):
+    """A block of keys or of values: `address(key, feature)`, counted within the block, and each one's stride."""
+
+    address: Callable[[Integer, Integer], Pointer]
+    key_stride: Integer
+    feature_stride: Integer
 
 
 class _Attention:
     def __init__(self, frame: Frame, kernel: AttentionKernel) -> None:
         self.frame, self.b, self.kernel = frame, frame.b, kernel
-        b = frame.b
-        self.tile = tile = b.target.isa.tile_for(typical(kernel.query.extent))
-        self.counts = kernel.batch.extent, kernel.head.extent, ceil_divide(kernel.query.extent, tile.width)
-        batch, head, block = frame.split_task(*self.counts)
-        self.first_query = block * tile.width
-        self.queries = b.minimum(tile.width, frame.size(kernel.query.extent) - self.first_query)
-        self.origin: dict[Axis, Integer] = {kernel.batch: batch, kernel.head: head, kernel.query: self.first_query}
+        self.tile = tile = frame.b.target.isa.tile_for(typical(kernel.query.extent))
+        strips, heads = ceil_divide(kernel.query.extent, tile.width), kernel.batch.extent * kernel.head.extent
+        most = max(1, min(MAX_STRIPS, typical(strips), typical(heads * strips) // MIN_TASKS))
+        groups, self.strips = even_blocks(strips, most, 1)
+        self.counts = kernel.batch.extent, kernel.head.extent, groups
+        batch, head, group = frame.split_task(*self.counts)
+        self.start = group * frame.size(self.strips * tile.width)
+        self.end = frame.b.minimum(self.start + frame.size(self.strips * tile.width), frame.size(kernel.query.extent))
+        self.origin: dict[Axis, Integer] = {kernel.batch: batch, kernel.head: head}
         self.origin |= {kernel.feature: 0, kernel.value_feature: 0}
-        self.value_features = frame.size(kernel.value_feature.extent)
-        self.q = frame.book("queries", kernel.feature.extent * tile.width)
+        self.value_features, self.lanes = frame.size(kernel.value_feature.extent), range(0, tile.width, frame.b.lanes)
         # A tile writes all its rows, even past the last that is wanted.
-        keys, values = (ceil_divide(axis.extent, tile.rows) * tile.rows for axis in (kernel.key, kernel.value_feature))
-        self.scores = frame.book("scores", minimum(keys, BLOCK_KEYS) * tile.width)
-        self.sums = frame.book("sums", values * tile.width)
-        self.lanes = range(0, tile.width, b.lanes)
-        self.peaks = [b.variable(b.constant(-math.inf, F32, b.lanes)) for _ in self.lanes]
-        self.totals = [b.variable(b.constant(0, F32, b.lanes)) for _ in self.lanes]
+        self.scores = frame.book("scores", (minimum(kernel.key.extent, BLOCK_KEYS) + tile.rows) * tile.width)
+        heights = {
+            "queries": kernel.feature.extent,
+            "sums": kernel.value_feature.extent + tile.rows,
+            "peaks": 1,
+            "totals": 1,
+        }
+        self.by_strip = [(frame.book(name, self.strips * n * tile.width), n) for name, n in heights.items()]
+
+    def each_strip(self) -> Iterator[None]:
+        """Emit the caller's code for each tile's width of the task's queries, with this object turned to it."""
+        b, width = self.b, self.tile.width
+        with b.loop(self.end - self.start if self.strips != 1 else 1, step=width) as at:
+            self.first_query = self.start + at
+            self.queries, self.origin[self.kernel.query] = (
+                b.minimum(width, self.end - self.first_query),
+                self.first_query,
+            )
+            self.q, self.sums, self.peaks, self.totals = (x + at * self.frame.size(n) for x, n in self.by_strip)
+            yield
 
     def emit(self) -> Needs:
         b, frame, kernel, width = self.b, self.frame, self.kernel, self.tile.width
         features, keys = frame.size(kernel.feature.extent), frame.size(kernel.key.extent)
-        q, q_stride = frame.at(kernel.q, self.origin), frame.stride(kernel.q, kernel.query)
-        b.call(Transpose(), self.q, width, q, q_stride, self.queries, features, width)
-        if kernel.causal:
-            keys = b.minimum(keys, self.first_query + self.queries)
+        for _ in self.each_strip():
+            q, q_stride = frame.at(kernel.q, self.origin), frame.stride(kernel.q, kernel.query)
+            b.call(Transpose(), self.q, width, q, q_stride, self.queries, features, width)
+            for lane in self.lanes:
+                self.peaks.store(lane, -math.inf)
+                self.totals.store(lane, 0)
+        keys = b.minimum(keys, self.end) if kernel.causal else keys
         with b.loop(keys, step=BLOCK_KEYS) as first:
-            count = b.minimum(BLOCK_KEYS, keys - first)
-            self._multiply(kernel.k, kernel.key, first, count, kernel.feature, 0, features, self.q, self.scores, 0)
-            self._soften(first, count)
-            rows = kernel.value_feature
-            self._multiply(
-                kernel.v, rows, 0, self.value_features, kernel.key, first, count, self.scores, self.sums, first
-            )
+            whole = b.minimum(BLOCK_KEYS, keys - first)
+            k = self._block("keys", kernel.k, kernel.feature, first, whole)
+            v = self._block("values", kernel.v, kernel.value_feature, first, whole)
+            for _ in self.each_strip():
+                count = b.minimum(whole, self.first_query + self.queries - first) if kernel.causal else whole
+                with b.when(count > 0):
+                    self._multiply(
+                        lambda key: k.address(key, 0), count, k.feature_stride, features, self.q, self.scores, 0
+                    )
+                    self._soften(first, count)
+                    rows = self.value_features
+                    self._multiply(
+                        lambda row: v.address(0, row), rows, v.key_stride, count, self.scores, self.sums, first
+                    )
+        for _ in self.each_strip():
+            self._write()
+        depth = kernel.feature.extent + kernel.value_feature.extent
+        return Needs(product(self.counts), product([*self.counts, self.strips, width, kernel.key.extent, depth]))
 
-        zeroed = [self._is_zeroed(total.value) for total in self.totals]
-        factors = [1 / total.value for total in self.totals]
+    def _block(self, name: str, access: Access, feature: Axis, first: Value, count: Value) -> _Rows:
+        """One head's rows lie far apart, and so evict each other from the caches. A dense copy pays if it is reused."""
+        b, frame, key = self.b, self.frame, self.kernel.key
+        origin = {axis: at for axis, at in self.origin.items() if axis != self.kernel.query}
+        strides = frame.stride(access, key), frame.stride(access, feature)
+        rows = _Rows(lambda n, at: frame.at(access, origin | {key: first + n, feature: at}), *strides)
+        if self.strips == 1 or stride_along(access.offset, feature) != 1:
+            return rows
+        copy, length = frame.book(name, minimum(key.extent, BLOCK_KEYS) * feature.extent), frame.size(feature.extent)
+        with b.loop(count) as n:
+            source = rows.address(n, 0)
+            for at, mask in b.vectors(length):
+                copy.store(n * length + at, source.load(at, mask), mask)
+        return _Rows(lambda n, at: copy + (n * length + at), length, 1)
+
+    def _write(self) -> None:
+        b, frame, kernel, width = self.b, self.frame, self.kernel, self.tile.width
+        totals = [self.totals.load(lane) for lane in self.lanes]
+        zeroed, factors = [*map(self._is_zeroed, totals)], [1 / total for total in totals]
         with b.loop(self.value_features) as row:
             for lane, nothing, factor in zip(self.lanes, zeroed, factors, strict=True):
                 self.sums.store(row * width + lane, b.where(nothing, 0, self.sums.load(row * width + lane) * factor))
         out, out_stride = frame.at(kernel.out, self.origin), frame.stride(kernel.out, kernel.query)
         b.call(Transpose(), out, out_stride, self.sums, width, self.value_features, self.queries, self.value_features)
-        depth = kernel.feature.extent + kernel.value_feature.extent
-        return Needs(product(self.counts), product([*self.counts, width, kernel.key.extent, depth]))
 
     def _is_zeroed(self, total: Value) -> Value:
         """`total` is zero for a query that sees no key, and NaN for one that has a NaN among its scores."""
@@ -79,39 +139,42 @@ class _Attention:
 
     def _multiply(
         self,
-        left: Access,
-        rows: Axis,
-        first_row: Integer,
+        address: Callable[[Value], Pointer],
         count: Integer,
-        depth: Axis,
-        start: Integer,
+        stride: Integer,
         length: Integer,
         right: Pointer,
         result: Pointer,
         accumulate: Integer,
     ) -> None:
-        """`result[:count] = left[first_row:][:count, start:][:, :length] @ right`."""
-        b, frame, tile = self.b, self.frame, self.tile
-        helper = TileProduct(tile, strided=stride_along(left.offset, depth) != 1)
-        with b.loop(count, step=tile.rows) as row:
-            addresses = row_addresses(
-                b, tile.rows, row, count, lambda at: frame.at(left, self.origin | {rows: at + first_row, depth: start})
-            )
-            c = result + row * tile.width
-            b.call(helper, addresses, frame.stride(left, depth), right, length, c, accumulate, 0, 0)
+        """`result[:count] = left @ right`, where each row of `left` has an `address` and `length` elements."""
+        b, tile = self.b, self.tile
+        strided, short, row = not isinstance(stride, int) or stride != 1, -(-2 * tile.rows // 3), b.variable(0)
+        # Up to two shorter tiles end it, so that 32 rows in sixes are not computed as 36.
+        with b.when(row.value < count), b.forever() as leave_if:
+            rest, c = count - row.value, result + row.value * tile.width
+            addresses = row_addresses(b, tile.rows, row.value, count, address)
+            with b.either((rest <= short) | ((rest > tile.rows) & (rest <= 2 * short))) as branches:
+                for branch, height in zip(branches, (short, tile.rows), strict=True):
+                    with branch:
+                        helper = TileProduct(replace(tile, rows=height), strided)
+                        b.call(helper, addresses, stride, right, length, c, accumulate, 0, 0)
+                        row.value += height
+            leave_if(row.value >= count)
 
     def _soften(self, first: Value, count: Value) -> None:
         """Turn a block's products into weights relative to the highest score so far, and rescale what came before."""
         b, width = self.b, self.tile.width
-        before = [peak.value for peak in self.peaks]
+        before = [self.peaks.load(lane) for lane in self.lanes]
+        peaks = [*map(b.variable, before)]
         masks = [b.first_lanes(self.queries - lane) for lane in self.lanes]
         with b.loop(count) as row:
-            for lane, peak, mask in zip(self.lanes, self.peaks, masks, strict=True):
+            for lane, peak, mask in zip(self.lanes, peaks, masks, strict=True):
                 score = self._score(self.scores.load(row * width + lane), first + row, lane, mask)
                 self.scores.store(row * width + lane, score)
                 peak.value = b.maximum(score, peak.value)  # A NaN is passed over here, and spreads through the sums.
 
-        shifts = [b.where(b.equal(peak.value, -math.inf), 0, peak.value) for peak in self.peaks]
+        shifts = [b.where(b.equal(peak.value, -math.inf), 0, peak.value) for peak in peaks]
         decays = [exp_of_score(b, old - shift) for old, shift in zip(before, shifts, strict=True)]
         added = [b.variable(b.constant(0, F32, b.lanes)) for _ in self.lanes]
         with b.loop(count) as row:
@@ -119,8 +182,9 @@ class _Attention:
                 weight = exp_of_score(b, self.scores.load(row * width + lane) - shift)
                 self.scores.store(row * width + lane, weight)
                 total.value += weight
-        for total, decay, more in zip(self.totals, decays, added, strict=True):
-            total.value = b.fma(total.value, decay, more.value)
+        for lane, peak, decay, more in zip(self.lanes, peaks, decays, added, strict=True):
+            self.peaks.store(lane, peak.value)
+            self.totals.store(lane, b.fma(self.totals.load(lane), decay, more.value))
         with b.when(first > 0), b.loop(self.value_features) as row:
             for lane, decay in zip(self.lanes, decays, strict=True):
                 self.sums.store(row * width + lane, self.sums.load(row * width + lane) * decay)
@@ -132,7 +196,11 @@ class _Attention:
         else:
             mask = self.frame.at(kernel.mask, self.origin | {kernel.key: key})
             per_key = stride_along(kernel.mask.offset, kernel.query) == 0
-            score = b.fma(products, kernel.scale, mask[0] if per_key else mask.load(lane, inside))
+            score = b.fma(
+                products,
+                kernel.scale,
+                mask[0] if per_key else mask.load(lane, None if kernel.query.extent % self.tile.width == 0 else inside),
+            )
         if kernel.causal:
             score = b.where(b.first_lanes(b.maximum(key - self.first_query - lane, 0)), -math.inf, score)
         return score

@@ -12,7 +12,7 @@ from tensorglass.passes.precision import UNSIGNED_ZERO
 from tensorglass.schedule.kernels import ConvolutionKernel, DepthwiseKernel
 from tensorglass.targets.cpu.builder import Integer, Pointer, Value
 from tensorglass.targets.cpu.frame import Frame, Needs
-from tensorglass.targets.cpu.matmul import BlockedProduct, emit_epilogue, even_blocks
+from tensorglass.targets.cpu.matmul import BlockedProduct, emit_tile_epilogue, even_blocks
 from tensorglass.targets.cpu.tiles import DepthwiseTile, TileProduct
 
 # Results in a depthwise task: some microseconds of work, and few enough that a 7 by 7 image is still shared out.
@@ -68,9 +68,11 @@ class _Convolution(BlockedProduct):
         tap, taps, start, depth = self._spans(block)
         return tap * self.frame.size(self.kernel.depth.extent) + start, taps * depth
 
-    def multiply(self, row: Value, block: Value, panel: Pointer, *rest: Integer | Pointer) -> None:
-        (tap, taps, start, depth), step = self._spans(block), self.frame.size(self.block_rows)
-        lists = self.table + (tap * step + row - self.first_row)
+    def rows_at(self, row: Value, block: Value) -> Pointer:
+        return self.table + (self._spans(block)[0] * self.frame.size(self.block_rows) + row - self.first_row)
+
+    def multiply(self, row: Value, block: Value, lists: Pointer, panel: Pointer, *rest: Integer | Pointer) -> None:
+        (_, taps, start, depth), step = self._spans(block), self.frame.size(self.block_rows)
         for tile in self.tiles_for(row):
             helper = TileProduct(tile, strided=False, prefetches=self.prefetches(), windowed=True, types=self.types)
             self.b.call(helper, lists, 1, panel, depth, *rest, taps, step, start)
@@ -90,6 +92,6 @@ def emit_depthwise(frame: Frame, kernel: DepthwiseKernel) -> Needs:
         end_column = b.minimum(column + tile.width, frame.size(channels))
         panel = frame.at(kernel.b, {}) + column * frame.size(taps)
         b.call(helper, table + (row - first), rows, frame.size(taps), column, end_column - column, panel, sums)
-        emit_epilogue(frame, kernel, 0, (row, b.minimum(row + tile.rows, end)), (column, end_column), sums, tile.width)
+        emit_tile_epilogue(frame, kernel, 0, (row, b.minimum(row + tile.rows, end)), column, sums, tile.width)
     # Each multiplication has a load to itself, and so costs about as much as four of a matmul's.
     return Needs(ceil_divide(kernel.row.extent, rows), kernel.row.extent * channels * taps * 4)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tensorglass.ir.sizes import Size, ceil_divide, maximum, minimum, stride_along, typical
+from tensorglass.ir.sizes import Size, ceil_divide, maximum, minimum, product, stride_along, typical
 from tensorglass.schedule.kernels import MatMulKernel
 from tensorglass.schedule.terms import Product
 from tensorglass.targets.cpu.builder import Integer, Pointer, Value
@@ -18,6 +18,8 @@ from tensorglass.targets.cpu.tiles import UNROLL, TileProduct, Transpose, row_ad
 # Each is a number of rows, and of words along the sum. The others are what tuning tries.
 BLOCKINGS = ((144, 256), (48, 256), (288, 256), (96, 512), (48, 1024), (240, 128))
 CACHE_LINE = 64
+# Panels are not joined into fewer tasks than this, so that a large team has work for all.
+MIN_TASKS = 24
 
 Span = tuple[Value, Value]  # The first, and one past the last.
 
@@ -51,11 +53,23 @@ class BlockedProduct:
         self.row_blocks, self.block_rows = even_blocks(kernel.row.extent, most_rows, self.tile.rows)
         self.blocks, self.block_depth = even_blocks(kernel.depth.extent, self.most_depth, frame.b.lanes)
         self.length, self.panels = kernel.depth.extent, ceil_divide(kernel.column.extent, self.tile.width)
-        self.batch, row_block, self.panel = frame.split_task(kernel.batch.extent, self.row_blocks, self.panels)
+        self.groups, self.group_panels = even_blocks(self.panels, self._panels_per_task(words), 1)
+        self.batch, row_block, self.group = frame.split_task(kernel.batch.extent, self.row_blocks, self.groups)
         self.first_row = row_block * frame.size(self.block_rows)
         self.end_row = self.b.minimum(self.first_row + frame.size(self.block_rows), frame.size(kernel.row.extent))
-        self.first_column = self.panel * self.tile.width
-        self.end_column = self.b.minimum(self.first_column + self.tile.width, frame.size(kernel.column.extent))
+
+    def _panels_per_task(self, words: int) -> int:
+        """A short sum is mostly its stores, which want whole rows. The panels together are no more than one block."""
+        kernel = self.kernel
+        if not kernel.panel_width or not isinstance(self.panels, int):
+            return 1
+        length = typical(kernel.depth.extent * product(tap.extent for tap in getattr(kernel, "taps", ())))
+        others = typical(kernel.batch.extent * self.row_blocks)
+        return (
+            max(1, min(2 * words * self.several // max(length, 1), self.panels * others // MIN_TASKS))
+            if length <= words * self.several
+            else 1
+        )
 
     def emit(self) -> Needs:
         b, frame, kernel, tile = self.b, self.frame, self.kernel, self.tile
@@ -66,19 +80,25 @@ class BlockedProduct:
         blocks = frame.size(maximum(self.blocks, 1))  # A product over nothing still writes its zeros.
         with b.loop(blocks) as block:
             start, depth = self.block_span(block)
-            panel = self._panel(start, depth)
+            first = self.group * frame.size(self.group_panels)
+            end, panels = (
+                b.minimum(first + frame.size(self.group_panels), frame.size(self.panels)),
+                self._panel(first, start, depth),
+            )
             # Packed weights are read once, front to back, so each tile fetches its share of the block that follows.
             share = depth * (tile.width * self.types[1].size) // tiles
             step = share // b.maximum(depth // (UNROLL * self.several) * self.prefetches(), 1)
             with b.loop(tiles) as number:
                 row = self.first_row + number * tile.rows
-                c = sums if in_one_go else sums + number * (tile.rows * tile.width)
-                ahead = (panel + depth * tile.width).address + number * share
-                self.multiply(row, block, panel, c, block, ahead, step)
-                with b.when(b.equal(block, blocks - 1)):
-                    rows = (row, b.minimum(row + tile.rows, self.end_row))
-                    emit_epilogue(frame, kernel, self.batch, rows, (self.first_column, self.end_column), c, tile.width)
-        tasks = kernel.batch.extent * self.row_blocks * self.panels
+                c, a = sums if in_one_go else sums + number * (tile.rows * tile.width), self.rows_at(row, block)
+                with b.loop(1 if self.group_panels == 1 else end - first) as n:
+                    panel, column = panels + n * depth * tile.width, (first + n) * tile.width
+                    ahead = (panel + depth * frame.size(self.group_panels * tile.width)).address + number * share
+                    self.multiply(row, block, a, panel, c, block, ahead, step)
+                    with b.when(b.equal(block, blocks - 1)):
+                        rows = (row, b.minimum(row + tile.rows, self.end_row))
+                        emit_tile_epilogue(frame, kernel, self.batch, rows, column, c, tile.width)
+        tasks = kernel.batch.extent * self.row_blocks * self.groups
         # One row costs about as much as four, since the time goes into loading `b`.
         work = kernel.batch.extent * maximum(kernel.row.extent, 4) * kernel.column.extent * self.length
         return Needs(tasks, work)
@@ -99,15 +119,15 @@ class BlockedProduct:
             )
         )
 
-    def _panel(self, start: Value, depth: Value) -> Pointer:
-        """`b[start : start + depth]` for this task's columns, dense."""
+    def _panel(self, panel: Value, start: Value, depth: Value) -> Pointer:
+        """`b[start : start + depth]` for that panel's columns, dense."""
         b, frame, kernel, width = self.b, self.frame, self.kernel, self.tile.width
         if kernel.panel_width:
-            number = self.batch * frame.size(self.panels) + self.panel
+            number = self.batch * frame.size(self.panels) + panel
             return frame.at(kernel.b, {}) + (number * frame.size(self.length) + start) * width
         scratch = frame.book("panel", minimum(self.block_depth, kernel.depth.extent) * width)
-        source = frame.at(kernel.b, {kernel.batch: self.batch, kernel.depth: start, kernel.column: self.first_column})
-        columns = self.end_column - self.first_column
+        source = frame.at(kernel.b, {kernel.batch: self.batch, kernel.depth: start, kernel.column: panel * width})
+        columns = b.minimum(width, frame.size(kernel.column.extent) - panel * width)
         if kernel.column.extent == 1 or stride_along(kernel.b.offset, kernel.column) == 1:
             masks = {at: b.first_lanes(columns - at) for at in range(0, width, b.lanes)}
             with b.loop(depth) as k:
@@ -129,21 +149,44 @@ class BlockedProduct:
             with self.b.when((left > shorter) & (left <= height)):
                 yield replace(self.tile, rows=height)
 
-    def multiply(self, row: Value, block: Value, panel: Pointer, *rest: Integer | Pointer) -> None:
-        """`rest` are the arguments of `TileProduct` that follow the depth."""
-        b, frame, kernel = self.b, self.frame, self.kernel
-        start, depth = self.block_span(block)
+    def rows_at(self, row: Value, block: Value) -> Pointer:
+        """The list of the addresses of a tile's rows of `a`."""
+        kernel, (start, _) = self.kernel, self.block_span(block)
 
         def address(at: Value) -> Pointer:
-            return frame.at(kernel.a, {kernel.batch: self.batch, kernel.row: at, kernel.depth: start})
+            return self.frame.at(kernel.a, {kernel.batch: self.batch, kernel.row: at, kernel.depth: start})
 
-        addresses = row_addresses(b, self.heights()[-1], row, self.end_row, address)
+        return row_addresses(self.b, self.heights()[-1], row, self.end_row, address)
+
+    def multiply(self, row: Value, block: Value, addresses: Pointer, panel: Pointer, *rest: Integer | Pointer) -> None:
+        """`rest` are the arguments of `TileProduct` that follow the depth."""
+        b, frame, kernel, (_, depth) = self.b, self.frame, self.kernel, self.block_span(block)
         step = frame.stride(kernel.a, kernel.depth)
         strided = kernel.depth.extent != 1 and stride_along(kernel.a.offset, kernel.depth) != 1
         for tile in self.tiles_for(row):
             b.call(
                 TileProduct(tile, strided, self.prefetches(), types=self.types), addresses, step, panel, depth, *rest
             )
+
+
+def emit_tile_epilogue(
+    frame: Frame, kernel: MatMulKernel, batch: Integer, rows: Span, first: Value, sums: Pointer, width: int
+) -> None:
+    """Where no panel is ragged, a row's vectors are written out, and what belongs to a column is loaded once."""
+    b, extent = frame.b, kernel.column.extent
+    if extent % width != 0:
+        emit_epilogue(frame, kernel, batch, rows, (first, b.minimum(first + width, frame.size(extent))), sums, width)
+        return
+    elements, columns = Elements(frame, kernel.store), []
+    product = next(n for n, term in enumerate(kernel.store.body) if isinstance(term, Product))
+    for at in range(0, width, b.lanes):
+        columns.append(elements.enter(Scope({kernel.batch: batch}), kernel.column, first + at, vector=True))
+        elements.hoist(elements.roots, columns[-1], kernel.row)
+    with b.loop(rows[1], rows[0]) as row:
+        for at, scope in zip(range(0, width, b.lanes), columns, strict=True):
+            inner = elements.enter(scope, kernel.row, row)
+            inner.values[product] = sums.load((row - rows[0]) * width + at)
+            elements.write(inner)
 
 
 def emit_epilogue(

@@ -48,9 +48,14 @@ def exp(b: Builder, x: Value) -> Value:
 
 
 def exp_of_score(b: Builder, x: Value) -> Value:
-    """`exp` for x <= 0, for weights that are summed beside a 1. Results under 2**-100 become zero."""
-    series, n = _split_exp(b, b.maximum(-70, x))
-    return b.where(x < -69.5, 0, series * _power_of_two(b, n))
+    """`exp` for x <= 0, for weights that are summed beside a 1: within 2e-7 of that 1. Under 2**-100 it is zero."""
+    shifted = b.fma(x, 1 / math.log(2), ROUNDER + 127)
+    series = polynomial(
+        b,
+        b.fma(x, 1 / math.log(2), (ROUNDER + 127) - shifted),
+        (1, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727),
+    )
+    return b.where(x < -69.5, 0, series * b.reinterpret(b.reinterpret(shifted, I32) << 23, F32))
 
 
 def log(b: Builder, x: Value) -> Value:

@@ -63,7 +63,10 @@ def add_dot(b: Arithmetic, total: Value, activations: Value, weights: Value, ope
         b.ir.bitcast(x.raw, ir.VectorType(element, b.lanes * 4 // operand.size)) for x in (activations, weights)
     ]
     if operand is DType.I16:
-        return total + Value(b, b.call_raw(f"llvm.{name}", total.raw.type, operands), I32, b.lanes)
+        added = (total + Value(b, b.call_raw(f"llvm.{name}", total.raw.type, operands), I32, b.lanes)).raw
+        # Integer sums may be reordered, and LLVM would do that across steps until they no longer fit the registers.
+        pinned = b.ir.asm(ir.FunctionType(added.type, [added.type]), "", "=v,0", [added], side_effect=True)
+        return Value(b, pinned, I32, b.lanes)
     return Value(b, b.call_raw(f"llvm.{name}", total.raw.type, [total.raw, *operands]), total.dtype, b.lanes)
 
 
