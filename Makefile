@@ -26,7 +26,7 @@ lint: $(VENV)/installed
 
 race: $(VENV)/installed
 	$(BIN)/pip install -q $(TORCH) -e ".[peers]"
-	$(BIN)/python benchmarks/yardstick/race.py mlp-1 minilm-1x16 minilm-1x128 bert-1x128 resnet50-1 mobilenetv2-1
+	$(BIN)/python benchmarks/yardstick/race.py
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,26 +1,15 @@
 """ONNX files under Tensorglass and ONNX Runtime, in turns: the largest difference, and the ratio of speeds."""
 
-import statistics
-import sys
 import tempfile
-import time
-import timeit
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import torch
 from huggingface_hub import hf_hub_download
+from turns import build, in_turns, milliseconds, ratio
 
 import tensorglass as tg
 from tensorglass.system.cores import available_cores
-
-sys.path.insert(0, str(Path(__file__).parent / "yardstick"))
-import workloads
-
-ROUNDS, CALLS = 9, 7
-# Long enough for the other's spinning threads to go to sleep.
-SETTLE_SECONDS = 0.3
 
 
 def race(title, path, feeds):
@@ -29,16 +18,11 @@ def race(title, path, feeds):
     session, engine = onnxruntime.InferenceSession(path, options), tg.compile(path)
     for feed in feeds:
         calls = lambda feed=feed: session.run(None, feed)[0], lambda feed=feed: engine(**feed)
-        rounds = []
-        for _ in range(ROUNDS):
-            rounds.append([])
-            for call in calls:
-                time.sleep(SETTLE_SECONDS)
-                rounds[-1].append(statistics.median(timeit.repeat(call, number=1, repeat=CALLS)))
-        theirs, ours = (1e3 * statistics.median(times) for times in zip(*rounds, strict=True))
-        lead, error = statistics.median(a / b for a, b in rounds), np.abs(calls[0]() - calls[1]()).max()
+        theirs, ours = in_turns(calls)
+        error = np.abs(calls[0]() - calls[1]()).max()
         shape = "x".join(map(str, next(iter(feed.values())).shape))
-        print(f"{title} {shape}: ONNX Runtime {theirs:.2f} ms, ours {ours:.2f} ms, {lead:.2f}x, differ by {error:.1e}")
+        times = f"ONNX Runtime {milliseconds(theirs)}, ours {milliseconds(ours)}"
+        print(f"{title} {shape}: {times}, {ratio(theirs, ours):.2f}x, differ by {error:.1e}")
 
 
 def sentences(batch, length):
@@ -52,7 +36,7 @@ def main():
     shapes = [(1, 16), (3, 37), (1, 128), (8, 64), (1, 512)]
     race("MiniLM", hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), [sentences(*x) for x in shapes])
     with tempfile.TemporaryDirectory() as folder:
-        model, (image,) = workloads.build("resnet50-1")
+        model, (image,) = build("resnet50-1")
         torch.onnx.export(model, (image,), path := f"{folder}/model.onnx", input_names=["image"], verbose=False)
         race("ResNet-50", path, [{"image": image.numpy()}])
 

@@ -196,3 +196,35 @@ def test_large_teams_get_even_shares_and_the_same_bits(precision):
         rounds = np.array([(x.tasks / threads, -(-x.tasks // threads), x.flops) for x in steps])
         # The share of the team's time that has a task, if tasks take equally long.
         assert rounds[:, 2].sum() / (rounds[:, 2] * rounds[:, 1] / rounds[:, 0]).sum() > (0.85 if threads < 64 else 0.6)
+
+
+def test_the_report_and_the_options_hide_nothing(dynamo, tmp_path):
+    model, x = nn.Sequential(nn.Conv1d(32, 32, 3, groups=2), nn.Linear(18, 8)), torch.randn(2, 32, 20)
+    engine = tg.compile(model, (x,), precision="int8")
+    assert engine.report.float32_layers == ("0",)
+    engine.save(tmp_path / "a.tg")
+    with pytest.raises(tg.OptionError, match="keeps the precision"):
+        tg.load(tmp_path / "a.tg", precision="float32")
+    with pytest.warns(tg.TensorglassWarning, match="no product that int8"):
+        tg.compile(model[0], (x,), precision="int8")
+    with pytest.warns(tg.TensorglassWarning, match="names 'typo'"):
+        dynamo(model, options={"precision": "int8", "keep_float32": ["typo"]})(x)
+
+
+@pytest.mark.parametrize("finish", [lambda y: y.argmax(-1), lambda y: y.masked_fill(torch.arange(900) < 9, -1e9)])
+def test_calibration_sees_integers_and_is_not_blinded_by_a_mask(finish):
+    layer, x = nn.Linear(32, 900), torch.randn(400, 32)
+    engine = tg.compile(lambda x: finish(layer(x)), (x,), precision="int8", calibration=[(x,)], error_budget=1e-5)
+    assert len(engine.report.float32_layers) == 1
+
+
+def test_int8_does_not_overflow_before_the_result_does():
+    layer, x = nn.Linear(32, 8, bias=False), torch.randn(4, 32) * 1e36
+    assert relative_error(tg.compile(layer, (x,), precision="int8")(x).double(), layer(x).double()) < 0.02
+
+
+def test_without_winograd_a_nan_stays_in_its_window(tmp_path):
+    layer, x = nn.Conv2d(48, 48, 3, padding=1), torch.randn(1, 48, 16, 16)
+    x[:, :, 10:] = torch.nan
+    tg.compile(layer, (x,), winograd=False).save(tmp_path / "a.tg")
+    assert_same(tg.load(tmp_path / "a.tg", trust_code=False)(x), layer(x))

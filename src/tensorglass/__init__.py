@@ -121,9 +121,8 @@ def load(path: str | os.PathLike[str], trust_code: bool = True, **options: Any) 
         options: As for `compile`: `threads`, `target`, `guard`, `memory_limit` and `check_finite`.
     """
     from tensorglass.api.loading import load_engine
-    from tensorglass.compiler.options import Options
 
-    return load_engine(path, trust_code, Options.parse(options))
+    return load_engine(path, trust_code, options)
 
 
 def refresh_weights() -> None:

@@ -1,4 +1,4 @@
-"""Finds the fewest layers to leave in float32 so that a lower precision meets an error budget."""
+"""Finds layers to leave in float32 so that a lower precision meets an error budget."""
 
 import bisect
 import logging
@@ -21,14 +21,14 @@ logger = logging.getLogger("tensorglass")
 
 
 def calibrate(build: Callable[[Options], Engine], options: Options) -> Engine:
-    """The error is the largest relative L2 distance of a floating output from float32's, over the calls."""
+    """The error is the largest relative L2 distance of an output from float32's, over the calls."""
     calls = [
         ((), x) if isinstance(x, Mapping) else (tuple(x) if isinstance(x, tuple | list) else (x,), {})
         for x in options.calibration or ()
     ]
     budget, plain = options.error_budget or 0, replace(options, calibration=None, error_budget=None)
     trying = replace(plain, tune=False)
-    exact, lowered = build(replace(trying, precision="float32")), build(trying)
+    exact, lowered = build(replace(trying, precision="float32", keep_float32=())), build(trying)
     expected = [_outputs(exact, *call) for call in calls]
 
     def error_of(engine: Engine) -> float:
@@ -60,13 +60,15 @@ def calibrate(build: Callable[[Options], Engine], options: Options) -> Engine:
 
 def _outputs(engine: Engine, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
     trial = Trial(engine, args, kwargs)
-    floating = [name for name, at in trial.atlas.outputs.items() if at.node.dtype.is_float]
-    return list(trial.record(floating).values())
+    return list(trial.record(list(trial.atlas.outputs)).values())
 
 
 def _distance(got: Any, want: Any) -> float:
+    """For integers, the share that differ. What is equal, such as a mask's huge filling, is no part of the norm."""
+    if want.dtype.kind in "biu":
+        return float(np.count_nonzero(got != want) / max(want.size, 1))
     with np.errstate(all="ignore"):
         got, want = got.astype(np.float64), want.astype(np.float64)
-        difference = np.linalg.norm(np.where((got == want) | (np.isnan(got) & np.isnan(want)), 0, got - want))
-        distance = float(difference and difference / np.linalg.norm(want[np.isfinite(want)]))
+        differs = (got != want) & ~(np.isnan(got) & np.isnan(want))
+        distance = float(differs.any() and np.linalg.norm((got - want)[differs]) / np.linalg.norm(want[differs]))
     return math.inf if math.isnan(distance) else distance

@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import os
 import sys
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +24,8 @@ from tensorglass.targets.cpu.isa import can_run, select_target
 
 
 @tracing.span(Kind.COMPILE, "load an engine")
-def load_engine(path: Path, trust_code: bool, options: Options) -> Engine:
+def load_engine(path: Path, trust_code: bool, given: Mapping[str, Any]) -> Engine:
+    options = Options.parse(given)
     if not isinstance(path, str | os.PathLike):
         raise FileError(f"An engine is loaded from a path, not from a {type(path).__name__}.")
     if not isinstance(trust_code, bool):
@@ -30,17 +33,13 @@ def load_engine(path: Path, trust_code: bool, options: Options) -> Engine:
     if options.allow is not None or options.deny:
         raise OptionError("allow and deny choose what PyTorch runs, and a loaded engine runs nothing in PyTorch.")
     file = EngineFile(path)
-    if options.precision not in ("float32", file.facts.precision) or options.calibration is not None:
+    settled = {"keep_float32", "calibration", "winograd"}.intersection(given)
+    if settled or given.get("precision", file.facts.precision) != file.facts.precision:
         raise OptionError(f"An engine keeps the precision that it was compiled with, here {file.facts.precision}.")
     with file.reading("header"):
         options = dataclasses.replace(options, precision=file.facts.precision)  # type: ignore[arg-type]
-    if (
-        reason := "it is to be tuned"
-        if options.tune
-        else why_code_cannot_run(file.facts, options.target)
-        if trust_code
-        else "trust_code is False"
-    ):
+    reason = why_code_cannot_run(file.facts, options.target) if trust_code else "trust_code is False"
+    if reason := "it is to be tuned" if options.tune else reason:
         from tensorglass.api.rebuilding import rebuild
 
         instance = rebuild(file, reason, options)

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--example", metavar="INPUT", nargs="+", default=[], help="inputs for an ONNX model, as for run"
     )
-    parser.add_argument("--target", help="cpu:avx512, cpu:avx2, cpu:neon or cpu:generic (default: this machine's best)")
+    parser.add_argument("--target", help="such as cpu:avx2, cpu:avx512+vnni or cpu:neon (default: this machine's best)")
     parser.add_argument("--precision", choices=get_args(Precision), default="float32")
     parser.add_argument("--tune", action="store_true", help="time a few forms of each product on this machine")
     add_json_flag(parser)

@@ -24,11 +24,12 @@ class Options:
     guard: str | None = None
     allow: Collection[Any] | None = None
     deny: Collection[Any] = ()
-    # CPU code always meets this: no task's edges depend on the thread count.
+    # No task's edges depend on the thread count anyway, so this only limits what tuning may try.
     deterministic: bool = False
     memory_limit: int | None = None
     check_finite: bool = False
     tune: bool = False
+    winograd: bool = True
     # For a lower precision: the modules to leave out, or example calls and an error by which to find them.
     keep_float32: Collection[str] = ()
     calibration: Collection[Any] | None = field(default=None, repr=False, compare=False)
@@ -50,7 +51,7 @@ class Options:
         return self.threads or min(available_cores(), MAX_THREADS)
 
     def __post_init__(self) -> None:
-        for name in ("strict", "deterministic", "check_finite", "tune"):
+        for name in ("strict", "deterministic", "check_finite", "tune", "winograd"):
             if not isinstance(getattr(self, name), bool):
                 raise OptionError(f"{name} should be True or False, not {getattr(self, name)!r}.")
         self._check_precision()
@@ -72,6 +73,8 @@ class Options:
         kept, budget = self.keep_float32, self.error_budget
         if isinstance(kept, str) or not isinstance(kept, Collection) or not all(isinstance(x, str) for x in kept):
             raise OptionError(f"keep_float32 should be a list of module paths or globs, not {kept!r}.")
+        if kept and self.precision == "float32":
+            raise OptionError("keep_float32 goes with a precision lower than float32.")
         if (self.calibration is None) != (budget is None) or (budget is not None and self.precision == "float32"):
             raise OptionError("calibration and error_budget go together, with a precision lower than float32.")
         if budget is not None and not (isinstance(budget, numbers.Real) and budget >= 0):

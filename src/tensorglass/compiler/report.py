@@ -46,7 +46,7 @@ class Report:
     lower_bound_bytes: int
     weight_bytes: int
     precision: str = "float32"
-    # The modules whose products could have had a lower precision, and were kept from it.
+    # Under a lower precision, the layers whose products stay in float32.
     float32_layers: tuple[str, ...] = ()
 
     @property

@@ -39,6 +39,8 @@ class Convolution(Operator):
 
     slides: tuple[Slide, ...]
     precision: Precision = field(default="float32", kw_only=True)  # As for `MatMul`.
+    # Whether each result must be summed from its own window, which rules out Winograd's method.
+    direct: bool = field(default=False, kw_only=True)
 
     def result_shape(self, x: TensorType, channels: Size) -> Shape:
         return (x.shape[0], *(slide.count for slide in self.slides), channels)
@@ -68,4 +70,4 @@ class PackedConvolution(Convolution):
         depth = 1 if self.depthwise else x.shape[-1] // self.groups
         rows = product(slide.taps for slide in self.slides) * depth
         self.require(panels.rank >= 3 and panels.shape[1] * product(panels.shape[3:]) == rows, "panels", operands)
-        return TensorType(self.result_shape(x, self.groups * self.columns), DType.F32)
+        return TensorType(self.result_shape(x, self.groups * self.columns), panels.sum_type)

@@ -293,7 +293,7 @@ class MatMul(Operator):
 class PackedMatMul(Operator):
     """`MatMul` whose `b[K, N]` is stored as `[panel, K, width]`, with the last panel padded.
 
-    The operands may be narrow, and the result is float32. If one 32-bit word holds several elements of `a`, then
+    The operands may be narrow, and the result is int32 or float32. If one 32-bit word holds several elements of `a`,
     `b` is `[panel, K / several, width, several]`.
     """
 
@@ -303,7 +303,7 @@ class PackedMatMul(Operator):
         a, panels, *bias = operands
         self.require(panels.rank >= 3 and at_least(panels.shape[0] * panels.shape[2], self.columns), "panels", operands)
         b = TensorType((panels.shape[1] * product(panels.shape[3:]), self.columns), DType.F32)
-        return MatMul().infer(TensorType(a.shape, DType.F32), b, *bias)
+        return TensorType(MatMul().infer(TensorType(a.shape, DType.F32), b, *bias).shape, panels.sum_type)
 
 
 @dataclass(frozen=True)

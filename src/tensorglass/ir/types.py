@@ -84,6 +84,11 @@ class TensorType:
         return product(self.shape)
 
     @property
+    def sum_type(self) -> DType:
+        """Of a product with these weights."""
+        return DType.F32 if self.dtype.is_float or self.scales else DType.I32
+
+    @property
     def nbytes(self) -> Size:
         size = self.count * self.dtype.size
         if scales := self.scales:

@@ -74,7 +74,7 @@ class _Packer:
         result = g.add(op, whole, packed.panels)
         if dtype is DType.U8:
             result = g.apply(pw.SUBTRACT, result, g.apply(pw.MULTIPLY, packed.sums, UNSIGNED_ZERO))
-        result = g.apply(pw.MULTIPLY, g.apply(pw.MULTIPLY, result, scale), packed.scale)
+        result = g.apply(pw.MULTIPLY, g.apply(pw.MULTIPLY, g.cast(result, DType.F32), packed.scale), scale)
         return g.apply(pw.ADD, result, *bias) if bias else result
 
     def pack(self, g: GraphBuilder, w: Node, precision: Precision = "float32") -> _Packed:
@@ -87,7 +87,7 @@ class _Packer:
             if precision == "int8":
                 matrix, scale = quantized(g, matrix, range(1, 2), DType.I8)
                 scale, sums = (
-                    g.reshape(x, (columns,)) for x in (scale, g.reduce("sum", g.cast(matrix, DType.F32), [1]))
+                    g.reshape(x, (columns,)) for x in (scale, g.reduce("sum", g.cast(matrix, DType.I32), [1]))
                 )
             matrix = g.cast(matrix, DType.BF16) if precision == "bfloat16" else matrix
             padded = g.pad(g.pad(matrix, 2, 0, panels * width - columns), 1, 0, words * several - product(depths))

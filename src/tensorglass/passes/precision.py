@@ -8,38 +8,46 @@ from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.convolution import Convolution
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.operators import MatMul, Precision
-from tensorglass.ir.sizes import typical
+from tensorglass.ir.sizes import product, typical
 from tensorglass.ir.types import DType
 from tensorglass.passes.constants import constant_nodes
 from tensorglass.passes.projections import has_fixed_weight
 
 # A shorter sum is quicker than rounding its operands, and has too few terms for their errors to cancel.
 MIN_DEPTH = 16
+# A longer sum of products of bytes might not fit 32 bits.
+MAX_DEPTH = 1 << 17
 # Both operands are symmetric about zero, so -128 is not used.
 INT8_PEAK = 127
 # What is added to activations for an instruction that takes them unsigned.
 UNSIGNED_ZERO = 128
 
 
-def lowerable(graph: Graph) -> list[Node]:
+def products(graph: Graph) -> dict[Node, str]:
+    """Those with a constant weight, each with its layer's name: its module's, or else its weight's."""
     constants = constant_nodes(graph)
 
-    def has_weights(node: Node) -> bool:
-        if isinstance(node.op, Convolution):  # A tap's channels must fill whole words.
-            return (
-                node not in constants
-                and (w := node.inputs[1]) in constants
-                and w.shape[0] == 1
-                and w.shape[-2] % 4 == 0
-            )
-        return has_fixed_weight(node, constants)
+    def layer_of(node: Node) -> str:
+        return node.sources[0].module or getattr(node.inputs[1].base.op, "name", "").removesuffix(".weight")
 
-    return [x for x in graph.nodes if has_weights(x) and typical(x.inputs[1].shape[-2]) >= MIN_DEPTH]
+    return {
+        x: layer_of(x)
+        for x in graph.nodes
+        if has_fixed_weight(x, constants)
+        or (isinstance(x.op, Convolution) and x not in constants and x.inputs[1] in constants)
+    }
 
 
-def lower_precision(graph: Graph, precision: Precision, kept_modules: Collection[str]) -> Graph:
+def _can_lower(node: Node) -> bool:
+    w = node.inputs[1]
+    if isinstance(node.op, Convolution) and (w.shape[0] != 1 or w.shape[-2] % 4 != 0):
+        return False  # A tap's channels must fill whole words.
+    return typical(w.shape[-2]) >= MIN_DEPTH and typical(product(w.shape[:-1])) <= MAX_DEPTH
+
+
+def lower_precision(graph: Graph, precision: Precision, kept_layers: Collection[str]) -> Graph:
     """Marks the traced graph itself, so that whatever is compiled from it later has the same precision."""
-    chosen = {node for node in lowerable(graph) if node.sources[0].module not in kept_modules}
+    chosen = {node for node, layer in products(graph).items() if layer not in kept_layers and _can_lower(node)}
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
         if node in chosen and isinstance(node.op, MatMul | Convolution):

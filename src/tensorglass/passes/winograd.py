@@ -1,5 +1,7 @@
 """Rewrites 3 by 3 convolutions in Winograd's form, where that pays for its transforms and its larger weights."""
 
+from dataclasses import replace
+
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.convolution import Convolution
@@ -36,11 +38,20 @@ def use_winograd(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
+def forbid_winograd(graph: Graph) -> Graph:
+    """Marks the traced graph itself, so that it holds when a saved engine is compiled again."""
+
+    def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
+        return g.add(replace(node.op, direct=True), *inputs) if isinstance(node.op, Convolution) else None
+
+    return rewrite(graph, rule)
+
+
 def _pays(op: Convolution, node: Node) -> bool:
     groups, *_, depth, columns = node.inputs[1].shape
     return (
         [(slide.taps, slide.stride, slide.dilation) for slide in op.slides] == [(TAPS, 1, 1)] * 2
-        and (groups, op.precision) == (1, "float32")
+        and (groups, op.precision, op.direct) == (1, "float32", False)
         and all(isinstance(n, int) and n >= MIN_CHANNELS and n % CHANNEL_MULTIPLE == 0 for n in (depth, columns))
         and typical(product(patches_of(node.shape[:-1]))) >= MIN_PATCHES
     )

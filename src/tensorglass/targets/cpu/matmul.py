@@ -73,9 +73,9 @@ class BlockedProduct:
 
     def emit(self) -> Needs:
         b, frame, kernel, tile = self.b, self.frame, self.kernel, self.tile
-        in_one_go = self.blocks == 1
+        in_one_go, dtype = self.blocks == 1, kernel.store.body[_product_term(kernel)].dtype
         with frame.part("product"):
-            sums = frame.book("sums", (self.heights()[-1] if in_one_go else self.block_rows) * tile.width)
+            sums = frame.book("sums", (self.heights()[-1] if in_one_go else self.block_rows) * tile.width, dtype)
         tiles = (self.end_row - self.first_row + tile.rows - 1) // tile.rows
         blocks = frame.size(maximum(self.blocks, 1))  # A product over nothing still writes its zeros.
         with b.loop(blocks) as block:
@@ -178,7 +178,7 @@ def emit_tile_epilogue(
         emit_epilogue(frame, kernel, batch, rows, (first, b.minimum(first + width, frame.size(extent))), sums, width)
         return
     elements, columns = Elements(frame, kernel.store), []
-    product = next(n for n, term in enumerate(kernel.store.body) if isinstance(term, Product))
+    product = _product_term(kernel)
     for at in range(0, width, b.lanes):
         columns.append(elements.enter(Scope({kernel.batch: batch}), kernel.column, first + at, vector=True))
         elements.hoist(elements.roots, columns[-1], kernel.row)
@@ -194,7 +194,7 @@ def emit_epilogue(
 ) -> None:
     """Runs as a loop over the tile, still in L1: written out for each register, it would take long to compile."""
     b, elements = frame.b, Elements(frame, kernel.store)
-    product = next(n for n, term in enumerate(kernel.store.body) if isinstance(term, Product))
+    product = _product_term(kernel)
     with b.loop(rows[1], rows[0]) as row:
         scope = Scope({kernel.batch: batch, kernel.row: row})
         elements.hoist(elements.roots, scope, kernel.column)
@@ -202,3 +202,7 @@ def emit_epilogue(
             inner = elements.enter(scope, kernel.column, column, vector=True, mask=mask)
             inner.values[product] = sums.load((row - rows[0]) * width + column - columns[0])
             elements.write(inner)
+
+
+def _product_term(kernel: MatMulKernel) -> int:
+    return next(n for n, term in enumerate(kernel.store.body) if isinstance(term, Product))

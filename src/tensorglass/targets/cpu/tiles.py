@@ -23,7 +23,7 @@ class TileProduct(Helper):
     If `windowed`, it sums over several such lists, one for each tap of a convolution, while `b` runs on. It then
     also takes how many lists there are, how far apart, and where in each row to start.
 
-    `types` are those of `a` and `b`. Each step takes one word of `a`, and `c` is float32 whatever they are.
+    `types` are those of `a` and `b`. Each step takes one word of `a`, and `c` is float32 or, for integers, int32.
     """
 
     tile: Tile
@@ -46,9 +46,9 @@ class TileProduct(Helper):
             lists, a_step, b_address, depth, c_address, accumulate, ahead, ahead_step = b.parameters[:8]
             window: Sequence[Integer] = b.parameters[8:] or (1, 0, 0)
             taps, list_step, start = window
-            tile, c, wanted = self.tile, b.pointer(c_address, F32), b.variable(ahead)
             (operand, stored), several = self.types, 4 // self.types[0].size
-            sums, depth = _zeroed_sums(b, tile, F32 if operand.is_float else DType.I32), depth // several
+            tile, c, wanted = self.tile, b.pointer(c_address, F32 if operand.is_float else DType.I32), b.variable(ahead)
+            sums, depth = _zeroed_sums(b, tile, c.dtype), depth // several
             with b.loop(taps) as tap:
                 starts = (b.pointer(b.pointer(lists)[tap * list_step + r], operand) + start for r in range(tile.rows))
                 rows = [b.pointer(row.address, DType.I32 if several > 1 else F32) for row in starts]
@@ -75,7 +75,7 @@ class TileProduct(Helper):
                 with b.loop(depth, unrolled) as k:
                     step(k)
 
-            flat = [b.variable(b.convert(total.value, F32)) for totals in sums for total in totals]
+            flat = [total for totals in sums for total in totals]
             with b.when(accumulate > 0):
                 for n, total in enumerate(flat):
                     total.value += c.load(n * b.lanes)
