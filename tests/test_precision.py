@@ -228,3 +228,25 @@ def test_without_winograd_a_nan_stays_in_its_window(tmp_path):
     x[:, :, 10:] = torch.nan
     tg.compile(layer, (x,), winograd=False).save(tmp_path / "a.tg")
     assert_same(tg.load(tmp_path / "a.tg", trust_code=False)(x), layer(x))
+
+
+@pytest.mark.parametrize("target", [f"cpu:{isa}" for isa in ISAS])
+def test_int4_multiplies_by_the_weights_that_it_stores_and_rounds_better_than_q4_0(target):
+    layer, x = nn.Linear(1101, 50), torch.randn(13, 1101)
+    layer.weight.normal_()
+    x[0], layer.weight[0], layer.weight[1] = 9, -0.5, 0
+    dims = ({0: torch.export.Dim("rows")},)
+    engine = tg.compile(layer, (x,), dynamic_shapes=dims, precision="int4", target=target, guard="overflow")
+    stored = torch.from_numpy(engine._variants.weights["weight"])
+    for rows in 1, 3, 13:
+        assert relative_error(engine(x[:rows]), F.linear(x[:rows], stored, layer.bias)) < 1e-4
+    blocks, ours = (w[2:, :1088].reshape(-1, 32) for w in (layer.weight, stored))
+    scale = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
+    assert relative_error(ours, blocks) < relative_error((blocks / scale).round().clamp(-8, 7) * scale, blocks)
+    assert torch.equal(stored[:2], layer.weight[:2]) and max(len(block.unique()) for block in ours) <= 16
+
+
+def test_int4_keeps_a_nan_to_its_row_or_column():
+    layer, x = nn.Linear(64, 4), torch.randn(3, 64)
+    x[1, 3] = layer.weight[2, 40] = torch.nan
+    assert torch.equal(tg.compile(layer, (x,), precision="int4")(x).isnan(), layer(x).isnan())

@@ -16,6 +16,7 @@ from tensorglass.errors import (
     OptionError,
     OutOfMemory,
     PlanError,
+    RankFailure,
     StrayAccess,
     TensorglassError,
     TensorglassWarning,
@@ -34,8 +35,9 @@ if TYPE_CHECKING:
     from tensorglass.debug.folders import dump_tensors, load_dumps
     from tensorglass.events.requests import request_ids
     from tensorglass.events.tracing import annotate
+    from tensorglass.llm.model import LanguageModel
     from tensorglass.memory.views import View, view
-    from tensorglass.profiler.profile import load_profile, profile
+    from tensorglass.profiler.profile import load_profile, merge_profiles, profile
 
 __version__ = RELEASE
 __all__ = [
@@ -46,10 +48,12 @@ __all__ = [
     "FileError",
     "IndexOutOfRange",
     "InputError",
+    "LanguageModel",
     "NotFinite",
     "OptionError",
     "OutOfMemory",
     "PlanError",
+    "RankFailure",
     "StrayAccess",
     "TensorglassError",
     "TensorglassWarning",
@@ -66,6 +70,7 @@ __all__ = [
     "load_dumps",
     "load_profile",
     "memory",
+    "merge_profiles",
     "profile",
     "refresh_weights",
     "request_ids",
@@ -113,16 +118,21 @@ def compile(
     return engine
 
 
-def load(path: str | os.PathLike[str], trust_code: bool = True, **options: Any) -> "Engine":
-    """Open what `engine.save` wrote. This needs no PyTorch.
+def load(path: str | os.PathLike[str], trust_code: bool = True, **options: Any) -> Any:
+    """Open what `save` wrote, as an `Engine` or a `LanguageModel`. This needs no PyTorch.
 
     Args:
         trust_code: Running the file's machine code is like loading a shared library. False compiles its graph instead.
         options: As for `compile`: `threads`, `target`, `guard`, `memory_limit` and `check_finite`.
     """
-    from tensorglass.api.loading import load_engine
+    from tensorglass.api.loading import load_engine, open_file
+    from tensorglass.program.engine_file import LANGUAGE
 
-    return load_engine(path, trust_code, options)
+    if LANGUAGE in (file := open_file(path)).container.sections:
+        from tensorglass.llm.model import LanguageModel
+
+        return LanguageModel.load(path, trust_code, **options)
+    return load_engine(file, trust_code, options)
 
 
 def refresh_weights() -> None:
@@ -146,6 +156,8 @@ def _import_needing(module: str, package: str, need: str) -> Any:
 # Each name's module is imported when the name is first used.
 _HOMES = {
     "Engine": "api.engine",
+    "LanguageModel": "llm.model",
+    "merge_profiles": "profiler.profile",
     "compare": "api.comparing",
     "DebugConfig": "debug.config",
     "dump_tensors": "debug.folders",

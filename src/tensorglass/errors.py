@@ -67,6 +67,10 @@ class StrayAccess(TensorglassError, RuntimeError):
     """In guard mode, a kernel touched memory outside its buffers. This is a fault in Tensorglass."""
 
 
+class RankFailure(TensorglassError, RuntimeError):
+    """Another rank died, did not answer in time, or was asked for something else."""
+
+
 class Cancelled(TensorglassError):
     """A call's cancel flag was raised before its last step."""
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorglass.compiler.instance import Instance, Variants
 from tensorglass.compiler.options import Options, check_threads
-from tensorglass.compiler.report import Report, fallbacks_of, report_on
+from tensorglass.compiler.report import Report, fallbacks_of, library_steps_of, report_on
 from tensorglass.errors import InputError, OptionError
 from tensorglass.memory.maps import MemoryMap
 from tensorglass.program.nests import Form, Nest, Parameters
@@ -153,7 +153,7 @@ class Engine:
         """The arena that a call needs, given each input tensor's shape, or none for the example's. Nothing runs."""
         layout = self._layout(shapes)
         needed = Bytes(layout.arena_bytes)
-        needed.complete = not fallbacks_of(layout.program)
+        needed.complete = not (fallbacks_of(layout.program) or library_steps_of(layout.program))
         return needed
 
     def memory_map(self, *shapes: Any) -> MemoryMap:

@@ -12,27 +12,41 @@ import numpy as np
 from tensorglass.api.engine import Engine
 from tensorglass.compiler.instance import Instance, make_runner
 from tensorglass.compiler.options import Options
-from tensorglass.errors import FileError, OptionError
+from tensorglass.errors import FileError, OptionError, UnsupportedSystem
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
+from tensorglass.events.requests import rank
 from tensorglass.program import abi
 from tensorglass.program.engine_file import EngineFile, Facts
+from tensorglass.runtime.host import Host
 from tensorglass.system.files import Path
 from tensorglass.system.pages import Pages
 from tensorglass.system.platform import architecture
 from tensorglass.targets.cpu.isa import can_run, select_target
 
 
-@tracing.span(Kind.COMPILE, "load an engine")
-def load_engine(path: Path, trust_code: bool, given: Mapping[str, Any]) -> Engine:
-    options = Options.parse(given)
+def open_file(path: Path) -> EngineFile:
     if not isinstance(path, str | os.PathLike):
         raise FileError(f"An engine is loaded from a path, not from a {type(path).__name__}.")
+    own = path_of_rank(path, rank())
+    return EngineFile(own if os.path.exists(own) and not os.path.exists(path) else path)
+
+
+def path_of_rank(path: Path, number: int) -> str:
+    """Where one rank's share of a model goes."""
+    stem, suffix = os.path.splitext(path)
+    return f"{stem}.rank{number}{suffix}"
+
+
+@tracing.span(Kind.COMPILE, "load an engine")
+def load_engine(
+    file: EngineFile, trust_code: bool, given: Mapping[str, Any], groups: Mapping[str, str] | None = None
+) -> Engine:
+    options, host = Options.parse(given), _library_host(file, groups) if file.facts.has_library_steps else None
     if not isinstance(trust_code, bool):
         raise OptionError(f"trust_code should be True or False, not {trust_code!r}.")
     if options.allow is not None or options.deny:
         raise OptionError("allow and deny choose what PyTorch runs, and a loaded engine runs nothing in PyTorch.")
-    file = EngineFile(path)
     settled = {"keep_float32", "calibration", "winograd"}.intersection(given)
     if settled or given.get("precision", file.facts.precision) != file.facts.precision:
         raise OptionError(f"An engine keeps the precision that it was compiled with, here {file.facts.precision}.")
@@ -42,9 +56,9 @@ def load_engine(path: Path, trust_code: bool, given: Mapping[str, Any]) -> Engin
     if reason := "it is to be tuned" if options.tune else reason:
         from tensorglass.api.rebuilding import rebuild
 
-        instance = rebuild(file, reason, options)
+        instance = rebuild(file, reason, options, host)
     else:
-        instance = _with_stored_code(file, options)
+        instance = _with_stored_code(file, options, host)
     return Engine(instance, file.interface.parameters, file.interface.result, options)
 
 
@@ -60,8 +74,16 @@ def why_code_cannot_run(facts: Facts, requested: str | None = None) -> str | Non
     return None
 
 
-def _with_stored_code(file: EngineFile, options: Options) -> Instance:
-    runner = make_runner(file.facts.model, file.program(), file.interface.signature, None, options)
+def _library_host(file: EngineFile, groups: Mapping[str, str] | None) -> Host:
+    try:
+        from tensorglass.frontends.pytorch.host import TorchHost
+    except ModuleNotFoundError:
+        raise UnsupportedSystem(f"'{file.container.name}' calls collectives, which need PyTorch.") from None
+    return TorchHost(groups)
+
+
+def _with_stored_code(file: EngineFile, options: Options, host: Host | None) -> Instance:
+    runner = make_runner(file.facts.model, file.program(), file.interface.signature, host, options)
     # The weights are not read here: the system fetches each page when a kernel first touches it.
     weights = np.frombuffer(file.container.section("weights", verify=False), np.uint8)
     state = Pages(len(saved := file.container.section("state"))).bytes

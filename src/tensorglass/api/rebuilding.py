@@ -15,6 +15,7 @@ from tensorglass.ir.sizes import evaluate
 from tensorglass.ir.verifier import verify
 from tensorglass.program.engine_file import EngineFile
 from tensorglass.program.signature import Signature
+from tensorglass.runtime.host import Host
 from tensorglass.runtime.tensors import NUMPY
 from tensorglass.system.collector import without_full_collections
 from tensorglass.system.pages import return_free_heap
@@ -24,7 +25,7 @@ logger = logging.getLogger("tensorglass")
 
 
 @without_full_collections()
-def rebuild(file: EngineFile, reason: str, options: Options) -> Instance:
+def rebuild(file: EngineFile, reason: str, options: Options, host: Host | None) -> Instance:
     logger.info("Compiling '%s' again from its graph, since %s.", file.container.name, reason)
     target, signature = select_target(options.target, options.precision), file.interface.signature
     graph, weight_homes, state_homes = file.graph()
@@ -32,7 +33,7 @@ def rebuild(file: EngineFile, reason: str, options: Options) -> Instance:
     with file.reading("graph", passing=(OptionError, OutOfMemory)):
         tensors = {**StoredTensors(weights, weight_homes), **StoredTensors(state, state_homes)}
         _check_agreement(graph, signature, {name: x.shape for name, x in tensors.items()})
-        instance = Compilation(file.facts.model, graph, signature, target, options).instance(NUMPY, tensors)
+        instance = Compilation(file.facts.model, graph, signature, target, options, host).instance(NUMPY, tensors)
     return_free_heap()
     return instance
 
@@ -40,7 +41,9 @@ def rebuild(file: EngineFile, reason: str, options: Options) -> Instance:
 def _check_agreement(graph: Graph, signature: Signature, shapes: dict[str, tuple[int, ...]]) -> None:
     """Kernels trust the types that they are given, so the file's parts must tell the same story."""
     verify(graph, blame="loading")
-    if any(isinstance(node.op, HostCall) for node in graph.needed_by(graph.results())):
+    if any(
+        isinstance(node.op, HostCall) and isinstance(node.op.function, int) for node in graph.needed_by(graph.results())
+    ):
         raise ValueError("it needs PyTorch")
     if [(x.shape, x.dtype) for x in signature.arguments if x.dtype] != [(x.shape, x.dtype) for x in graph.inputs]:
         raise ValueError("its inputs are not the interface's")

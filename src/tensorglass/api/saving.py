@@ -4,6 +4,7 @@ import os
 import sys
 
 from tensorglass.compiler.instance import Instance
+from tensorglass.compiler.report import library_steps_of
 from tensorglass.errors import FileError, UnsupportedOperator
 from tensorglass.program import abi
 from tensorglass.program.engine_file import Facts, Interface, write_engine
@@ -14,7 +15,8 @@ from tensorglass.system.platform import architecture
 from tensorglass.version import RELEASE
 
 
-def save_engine(path: Path, instance: Instance, parameters: Parameters, result: Nest) -> None:
+def save_engine(path: Path, instance: Instance, parameters: Parameters, result: Nest, **more: bytes) -> None:
+    """`more` are further sections."""
     if not isinstance(path, str | os.PathLike):
         raise FileError(f"An engine is saved to a path, not to a {type(path).__name__}.")
     program, signature, graph = instance.runner.program, instance.runner.signature, instance.traced()
@@ -34,16 +36,23 @@ def save_engine(path: Path, instance: Instance, parameters: Parameters, result: 
         abi.VERSION,
         len(graph.nodes),
         instance.options.precision,
+        bool(library_steps_of(program)),
     )
     with instance.turn.held:
         state = instance.state_block.tobytes()
     write_engine(
-        path, facts, Interface(parameters, result, signature), graph, program, instance.weight_block.data, state
+        path,
+        facts,
+        Interface(parameters, result, signature),
+        graph,
+        program,
+        instance.weight_block.data,
+        {"state": state, **more},
     )
 
 
 def _refuse_host_steps(program: Program) -> None:
-    steps = [step for step in program.steps if isinstance(step, HostStep) and step.function is not None]
+    steps = [step for step in program.steps if isinstance(step, HostStep) and isinstance(step.function, int)]
     fallbacks = [f"  {step.sources[0]}: {step.reason}" for step in steps if step.reason]
     lines = fallbacks or [f"  {step.sources[0]}: its value is no tensor that kernels can hold" for step in steps]
     if lines:

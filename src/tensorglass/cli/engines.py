@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorglass as tg
 from tensorglass.api.engine import Engine, interface_of
+from tensorglass.api.loading import load_engine, open_file
 from tensorglass.cli.terminal import positive
 
 
@@ -22,7 +23,9 @@ def add_engine_arguments(parser: argparse.ArgumentParser, kinds: str = "an engin
 def open_engine(arguments: argparse.Namespace, **options: Any) -> Engine:
     if is_onnx(arguments.engine):
         return tg.compile(arguments.engine, threads=arguments.threads, **options)
-    return tg.load(arguments.engine, not arguments.no_trust_code, threads=arguments.threads, **options)
+    return load_engine(
+        open_file(arguments.engine), not arguments.no_trust_code, {"threads": arguments.threads, **options}
+    )
 
 
 def is_onnx(name: str) -> bool:

@@ -16,6 +16,7 @@ from tensorglass.version import RELEASE
 COMMANDS = {
     "compile": "compile a model into an engine file",
     "run": "run an engine or an ONNX model on arrays from files",
+    "generate": "stream a language model's answer to a prompt",
     "inspect": "describe and check an engine file",
     "compare": "find the first tensor at which two dumps differ",
     "profile": "show where the time goes",

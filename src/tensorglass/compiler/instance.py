@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 from tensorglass.compiler.options import Options
 from tensorglass.compiler.report import fallbacks_of, kernels_of
 from tensorglass.errors import OptionError
+from tensorglass.ir.blocks import decode_blocks
 from tensorglass.ir.graph import Graph
 from tensorglass.ir.sizes import typical
+from tensorglass.ir.types import DType, TensorType
 from tensorglass.program.homes import Home, Homes, state_homes, weight_homes
 from tensorglass.program.program import Program
 from tensorglass.program.signature import Signature
@@ -78,6 +80,9 @@ class StoredTensors(Mapping[str, NDArray[Any]]):
         if home.view is None:
             memory = self._block[home.offset : home.offset + typical(home.type.nbytes)]
             return memory.view(home.type.dtype.numpy).reshape([*map(typical, home.type.shape)])
+        if home.type.scales:
+            elements = decode_blocks(self._block[home.offset :], home.type).view(np.uint8)
+            return read_view(elements, TensorType(home.type.shape, DType.F32), home.view, {})
         array = read_view(self._block[home.offset :], home.type, home.view, {})
         array = array.astype(np.float32) if home.rounded else array
         return array * self._read(home.scale) if home.scale else array

@@ -48,11 +48,13 @@ class Report:
     precision: str = "float32"
     # Under a lower precision, the layers whose products stay in float32.
     float32_layers: tuple[str, ...] = ()
+    # The collectives that PyTorch runs between the native steps.
+    library_steps: tuple[str, ...] = ()
 
     @property
     def arena_is_complete(self) -> bool:
-        """Fallbacks allocate memory of their own, which no plan knows of."""
-        return not self.fallbacks
+        """Fallbacks and library steps allocate memory of their own, which no plan knows of."""
+        return not (self.fallbacks or self.library_steps)
 
     def __repr__(self) -> str:
         lines = [
@@ -60,12 +62,14 @@ class Report:
             f"  weights  {format_bytes(self.weight_bytes)}",
             f"  arena    {format_bytes(self.arena_bytes)} "
             f"(at most {format_bytes(self.lower_bound_bytes)} is live at once)"
-            + ", incomplete: fallbacks allocate their own"
+            + f", incomplete: {'fallbacks' if self.fallbacks else 'library steps'} allocate their own"
             * (not self.arena_is_complete),
             *format_kernels(self.kernels),
             *[f"Products are in {self.precision}, except in {counted(len(self.float32_layers), 'layer')}"]
             * (self.precision != "float32"),
             *(f"  {name}" for name in self.float32_layers),
+            *[counted(len(self.library_steps), "library step")] * bool(self.library_steps),
+            *(f"  {n:4} x {name}" for name, n in Counter(self.library_steps).items()),
             counted(len(self.fallbacks), "fallback"),
             *(f"  {fallback}" for fallback in self.fallbacks),
         ]
@@ -91,7 +95,14 @@ def format_kernels(kernels: list[Kernel]) -> list[str]:
 
 def report_on(layout: Layout, target: str, weight_bytes: int) -> Report:
     memory = layout.arena_bytes, layout.memory_map().lower_bound, weight_bytes
-    return Report(target, layout.threads, kernels_of(layout.program), fallbacks_of(layout.program), *memory)
+    return Report(
+        target,
+        layout.threads,
+        kernels_of(layout.program),
+        fallbacks_of(layout.program),
+        *memory,
+        library_steps=library_steps_of(layout.program),
+    )
 
 
 def kernels_of(program: Program) -> list[Kernel]:
@@ -106,6 +117,10 @@ def _kernel(step: KernelStep) -> Kernel:
 def fallbacks_of(program: Program) -> list[Fallback]:
     reasons = [(step.sources[0], step.reason) for step in program.steps if isinstance(step, HostStep) and step.reason]
     return [Fallback(at.operator, reason, at.module, at.file, at.line) for at, reason in reasons]
+
+
+def library_steps_of(program: Program) -> tuple[str, ...]:
+    return tuple(x.sources[0].operator for x in program.steps if isinstance(x, HostStep) and x.is_library)
 
 
 def format_steps(program: Program, traced: Graph) -> str:

@@ -80,6 +80,8 @@ class DumpWriter:
         for name, value in iteration.items():
             statistics = value if isinstance(value, Statistics) else Statistics.of(value)
             entries.append({"name": name, "recomputed": name in iteration.recomputed, **dataclasses.asdict(statistics)})
+            if name in iteration.rows:
+                entries[-1]["rows"] = iteration.rows[name]
             if isinstance(value, np.ndarray):
                 stem = _file_stem(name, taken)
                 entries[-1]["file"] = f"{stem}.npy"
@@ -169,7 +171,8 @@ def read_iteration(folder: Path) -> Iteration:
         entries = {str(entry["name"]): entry for entry in facts["tensors"]}
         recomputed = frozenset(name for name, entry in entries.items() if entry["recomputed"])
         ids, omitted = tuple(facts["request_ids"]), tuple(facts["omitted"])
-        return Iteration(facts["iteration"], ids, _Files(folder, entries), recomputed, omitted, facts["error"])
+        rows = {name: (int(x["rows"][0]), [*map(int, x["rows"][1])]) for name, x in entries.items() if "rows" in x}
+        return Iteration(facts["iteration"], ids, _Files(folder, entries), recomputed, omitted, facts["error"], rows)
     except FileError:
         raise
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:

@@ -1,7 +1,7 @@
 """The tensors of one call."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +50,7 @@ class Iteration(Mapping[str, Any]):
         recomputed: The names that fusion never stored, which were computed on the side from real buffers.
         omitted: The names that did not fit the byte budget.
         error: What the call raised. Then there is only what it had stored by then.
+        rows: For a language model's tensors, the axis that runs over tokens, and how many each request has.
     """
 
     number: int
@@ -58,6 +59,17 @@ class Iteration(Mapping[str, Any]):
     recomputed: frozenset[str] = frozenset()
     omitted: tuple[str, ...] = ()
     error: str | None = None
+    rows: Mapping[str, tuple[int, Sequence[int]]] = field(default_factory=dict)
+
+    def for_request(self, request_id: int | str) -> "Iteration":
+        """That request's rows of each tensor that has rows for tokens."""
+        if request_id not in self.request_ids:
+            raise UnknownKey(f"Iteration {self.number} served {list(self.request_ids)}, and not {request_id!r}.")
+        place, own = self.request_ids.index(request_id), {}
+        for name, (axis, counts) in self.rows.items():
+            if isinstance(whole := self.get(name), np.ndarray):
+                own[name] = whole.take(range(sum(counts[:place]), sum(counts[: place + 1])), axis)
+        return Iteration(self.number, (request_id,), own, self.recomputed, error=self.error)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.tensors:

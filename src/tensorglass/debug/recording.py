@@ -5,7 +5,7 @@ import itertools
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from tensorglass.debug.folders import DumpWriter
 from tensorglass.debug.iteration import Iteration, Statistics
 from tensorglass.debug.side import Array
 from tensorglass.errors import TensorglassWarning
-from tensorglass.events.requests import current_requests
+from tensorglass.events.requests import Batch, current_batch, current_requests
 from tensorglass.runtime.stepping import Observer, SteppedCall
 from tensorglass.system.locks import Lock
 
@@ -120,7 +120,7 @@ class Recorder(Observer):
 
     def __init__(self, recording: Recording, atlas: Atlas) -> None:
         self._recording, self._selection = recording, recording._selection(atlas)
-        self._tensors: dict[str, Any] = {}
+        self._atlas, self._tensors = atlas, dict[str, Any]()
         self._capture: Observer = Observer()
 
     def begin(self, call: SteppedCall) -> None:
@@ -137,9 +137,16 @@ class Recorder(Observer):
         if self._number is not None:
             tensors = {name: self._tensors[name] for name in self._selection.names if name in self._tensors}
             recomputed, failure = frozenset(self._selection.recomputed), error and f"{type(error).__name__}: {error}"
-            self._recording._add(
-                Iteration(self._number, current_requests(), tensors, recomputed, error=failure or None)
-            )
+            iteration = Iteration(self._number, current_requests(), tensors, recomputed, error=failure or None)
+            if batch := current_batch():
+                iteration.number, iteration.rows = batch.iteration, self._rows(batch, tensors)
+            self._recording._add(iteration)
+
+    def _rows(self, batch: Batch, names: Iterable[str]) -> dict[str, tuple[int, Sequence[int]]]:
+        """An axis runs over the requests' rows if its symbolic size is that of an input that does."""
+        counts = {self._atlas.inputs[name].view.shape[0]: own for name, own in batch.rows.items()}
+        axes = ((name, enumerate(self._atlas.tensors[name].view.shape)) for name in names)
+        return {name: (axis, counts[extent]) for name, shape in axes for axis, extent in shape if extent in counts}
 
 
 def _keep(tensors: dict[str, Any], config: DebugConfig, name: str, array: Array) -> None:

@@ -5,7 +5,8 @@ import contextvars
 import numbers
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from tensorglass.errors import OptionError
 
@@ -26,6 +27,27 @@ def request_ids(ids: Iterable[int | str]) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+class Batch(NamedTuple):
+    """One iteration of a language model. `rows` gives, for some inputs, how many rows each request has in it."""
+
+    iteration: int
+    rows: Mapping[str, tuple[int, ...]]
+
+
+_batch: contextvars.ContextVar[Batch | None] = contextvars.ContextVar("batch", default=None)
+current_batch = _batch.get
+
+
+@contextlib.contextmanager
+def serving(ids: RequestIds, batch: Batch) -> Iterator[None]:
+    outer_ids, outer_batch = _current.set(ids), _batch.set(batch)
+    try:
+        yield
+    finally:
+        _current.reset(outer_ids)
+        _batch.reset(outer_batch)
 
 
 def rank() -> int:

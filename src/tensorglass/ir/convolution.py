@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tensorglass.ir.indexing import Shape
-from tensorglass.ir.operators import Operator, Precision
+from tensorglass.ir.operators import Operator, Rounding
 from tensorglass.ir.sizes import Size, at_least, product
 from tensorglass.ir.types import DType, TensorType
 
@@ -38,7 +38,7 @@ class Convolution(Operator):
     """
 
     slides: tuple[Slide, ...]
-    precision: Precision = field(default="float32", kw_only=True)  # As for `MatMul`.
+    precision: Rounding = field(default="float32", kw_only=True)  # As for `MatMul`.
     # Whether each result must be summed from its own window, which rules out Winograd's method.
     direct: bool = field(default=False, kw_only=True)
 

@@ -15,7 +15,9 @@ from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, product, substit
 from tensorglass.ir.types import OPAQUE, DType, TensorType
 
 Combine = Literal["sum", "prod", "max", "min"]
-Precision = Literal["float32", "bfloat16", "int8"]
+Precision = Literal["float32", "bfloat16", "int8", "int4"]
+# What one product does. In blocks, as int4 always is, its activations keep 16 bits.
+Rounding = Precision | Literal["int8 blocks"]
 # What attention gives a query whose weights are not numbers: zeros only if it sees no key, always NaN, or always zeros.
 Undefined = Literal["unseen", "nan", "zero"]
 
@@ -278,7 +280,7 @@ class MatMul(Operator):
     With a lower `precision`, `b` is constant, and the product may be made of roundings of both.
     """
 
-    precision: Precision = "float32"
+    precision: Rounding = "float32"
 
     def infer(self, *operands: TensorType) -> TensorType:
         a, b, *bias = operands
@@ -347,14 +349,23 @@ class Choice(Operator):
 
 
 @dataclass(frozen=True)
-class HostCall(Operator):
-    """Calls the frontend's function number `function`. The result is a Python object that the host keeps.
+class LibraryCall:
+    """A collective among the ranks of `group`. It is plain data, so unlike a fallback it can be saved."""
 
-    `reason` says why no kernel does this, and is empty for mere plumbing such as unpacking a tuple.
+    operator: str
+    settings: tuple[Any, ...]
+    group: str
+
+
+@dataclass(frozen=True)
+class HostCall(Operator):
+    """Calls the frontend's function of that number, or a library. The result is an object that the host keeps.
+
+    `reason` says why no kernel does this, and is empty for a library and for plumbing such as unpacking a tuple.
     """
 
     name: str
-    function: int = field(repr=False)
+    function: int | LibraryCall = field(repr=False)
     reason: str = field(repr=False)
     has_effects: bool = field(repr=False)
 

@@ -61,12 +61,13 @@ class DType(enum.Enum):
 class BlockScales:
     """A weight stands for its elements times a scale, one for each `block` elements along `axis`.
 
-    The scales follow the elements in the same buffer.
+    The scales are in the same buffer. With `bits`, each element takes only that many: `blocks.py` has the layout.
     """
 
     axis: int
     block: int
     dtype: DType = DType.F32
+    bits: int = 0
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ class TensorType:
     def nbytes(self) -> Size:
         size = self.count * self.dtype.size
         if scales := self.scales:
+            size = self.count * scales.bits // 8 if scales.bits else size
             blocks = (ceil_divide(e, scales.block) if n == scales.axis else e for n, e in enumerate(self.shape))
             size = (ceil_divide(size, scales.dtype.size) + product(blocks)) * scales.dtype.size
         return size

@@ -1,6 +1,7 @@
 """Checks a graph against the IR's rules."""
 
 from tensorglass.errors import InvalidGraph
+from tensorglass.ir.blocks import RoundToBlocks
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.operators import Adopt, HostCall, Input, State, View, Weight
 
@@ -29,7 +30,7 @@ def _verify_node(node: Node, defined: set[Node]) -> None:
         raise InvalidGraph(f"{what} is marked {node.type} but computes {inferred}")
     if isinstance(node.op, View) and isinstance(node.base.op, View):
         raise InvalidGraph(f"{what} is a view of a view")
-    if node.type.scales and not isinstance(node.op, Weight):
+    if node.type.scales and not isinstance(node.op, Weight | RoundToBlocks):
         raise InvalidGraph(f"{what} has block scales but is not a weight")
     if not isinstance(node.op, HostCall | Adopt) and any(isinstance(x.op, HostCall) for x in node.inputs):
         raise InvalidGraph(f"{what} reads a host value that was not adopted")

@@ -7,24 +7,25 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from tensorglass.ir import pointwise as pw
+from tensorglass.ir.blocks import BITS, BLOCK, RoundToBlocks
 from tensorglass.ir.builder import GraphBuilder, replaced, rewrite
 from tensorglass.ir.convolution import Convolution, PackedConvolution, Slide
 from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.indexing import Index, compose, flatten, identity, inverted
-from tensorglass.ir.operators import Concat, MatMul, Operator, PackedMatMul, Precision, View, Weight
-from tensorglass.ir.pointwise import Copy
+from tensorglass.ir.operators import Concat, MatMul, Operator, PackedMatMul, Rounding, View, Weight
+from tensorglass.ir.pointwise import Cast, Copy
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Size, ceil_divide, maximum, product, typical
 from tensorglass.ir.types import DType
 from tensorglass.passes.constants import constant_nodes
-from tensorglass.passes.precision import UNSIGNED_ZERO, quantized
+from tensorglass.passes.precision import INT16_PEAK, UNSIGNED_ZERO, quantized
 from tensorglass.passes.projections import has_fixed_weight
 
 # With fewer channels than this, as in a network's first layer, a tap is too short a sum for the tile's loop.
 MIN_CHANNELS_PER_TAP = 16
 
 
-def pack_weights(graph: Graph, panel_width: Callable[[int], int], operand_type: Callable[[Precision], DType]) -> Graph:
+def pack_weights(graph: Graph, panel_width: Callable[[int], int], operand_type: Callable[[Rounding], DType]) -> Graph:
     """`operand_type` is that in which the target's product of some precision takes its activations."""
     constants, packer = constant_nodes(graph), _Packer(panel_width, operand_type)
 
@@ -56,18 +57,22 @@ class _Packed:
 
 
 class _Packer:
-    def __init__(self, panel_width: Callable[[int], int], operand_type: Callable[[Precision], DType]) -> None:
+    def __init__(self, panel_width: Callable[[int], int], operand_type: Callable[[Rounding], DType]) -> None:
         self.panel_width, self.operand_type = panel_width, operand_type
-        self.packs: dict[tuple[Alias, Precision], _Packed] = {}
+        self.packs: dict[tuple[Alias, Rounding, bool], _Packed] = {}
         self.homes: dict[str, Alias] = {}
         self.rounded: dict[str, tuple[Alias, Alias | None]] = {}
 
     def multiply(
-        self, g: GraphBuilder, op: Operator, precision: Precision, x: Node, alike: range, w: Node, bias: list[Node]
+        self, g: GraphBuilder, op: Operator, precision: Rounding, x: Node, alike: range, w: Node, bias: list[Node]
     ) -> Node:
         """In int8, the elements of `x` that differ only along the axes `alike` share a scale."""
-        dtype, packed = self.operand_type(precision), self.pack(g, w, precision)
-        x = g.pad(x, -1, 0, -x.shape[-1] % (4 // dtype.size))
+        dtype, packed = self.operand_type(precision), self.pack(g, w, precision, _is_widened_bfloat16(w))
+        x = g.pad(x, -1, 0, -x.shape[-1] % (BLOCK if precision in BITS else 4 // dtype.size))
+        if precision in BITS:
+            whole, scale = quantized(g, x, alike, dtype, INT16_PEAK)
+            result = g.apply(pw.MULTIPLY, g.add(op, whole, packed.panels), scale)
+            return g.apply(pw.ADD, result, *bias) if bias else result
         if packed.scale is None or packed.sums is None:
             return g.add(op, g.cast(x, dtype), packed.panels, *bias)
         whole, scale = quantized(g, x, alike, dtype)
@@ -77,33 +82,47 @@ class _Packer:
         result = g.apply(pw.MULTIPLY, g.apply(pw.MULTIPLY, g.cast(result, DType.F32), packed.scale), scale)
         return g.apply(pw.ADD, result, *bias) if bias else result
 
-    def pack(self, g: GraphBuilder, w: Node, precision: Precision = "float32") -> _Packed:
+    def pack(self, g: GraphBuilder, w: Node, precision: Rounding = "float32", fits_bfloat16: bool = False) -> _Packed:
         """`w[group, *depth, column]` as `[group * panel, depth, width]`, or in words as `PackedMatMul` says."""
-        if (key := (Alias.of(w), precision)) not in self.packs:
-            groups, *depths, columns = w.shape
-            width, several = self.panel_width(typical(columns)), 4 // self.operand_type(precision).size
-            panels, words = ceil_divide(columns, width), ceil_divide(product(depths), several)
-            matrix, scale, sums = g.reshape(w, (groups, product(depths), columns)), None, None
-            if precision == "int8":
-                matrix, scale = quantized(g, matrix, range(1, 2), DType.I8)
-                scale, sums = (
-                    g.reshape(x, (columns,)) for x in (scale, g.reduce("sum", g.cast(matrix, DType.I32), [1]))
-                )
-            matrix = g.cast(matrix, DType.BF16) if precision == "bfloat16" else matrix
-            padded = g.pad(g.pad(matrix, 2, 0, panels * width - columns), 1, 0, words * several - product(depths))
-            ordered = g.permute(g.reshape(padded, (groups, words, several, panels, width)), (0, 3, 1, 4, 2))
-            stored = g.add(Copy(), g.reshape(ordered, (groups * panels, words, width, several)[: 3 + (several > 1)]))
-            self.packs[key] = _Packed(stored, scale, sums)
-            for weight, (group, *within, column) in _weights_within(w):
-                depth, shape = flatten(within, depths), weight.type.shape
-                index = (group * panels + column // width, depth // several, column % width, depth % several)
-                home = Alias(stored, View(index[: stored.rank], shape))
-                if precision == "float32":
-                    self.homes.setdefault(weight.name, home)
-                else:
-                    scales = Alias(scale, View((column,), shape)).moved_to(scale) if scale else None
-                    self.rounded.setdefault(weight.name, (home, scales))
+        is_narrow = fits_bfloat16 and precision in ("float32", "bfloat16")
+        if (key := (Alias.of(w), precision, is_narrow)) in self.packs:
+            return self.packs[key]
+        groups, *depths, columns = w.shape
+        width, bits = self.panel_width(typical(columns)), BITS.get(precision)
+        several = 1 if bits else 4 // self.operand_type(precision).size
+        matrix, scale, sums = g.reshape(w, (groups, product(depths), columns)), None, None
+        if precision == "int8":
+            matrix, scale = quantized(g, matrix, range(1, 2), DType.I8)
+            scale, sums = (g.reshape(x, (columns,)) for x in (scale, g.reduce("sum", g.cast(matrix, DType.I32), [1])))
+        elif precision == "bfloat16" or is_narrow:
+            matrix = g.cast(matrix, DType.BF16)
+        stored = _in_panels(g, g.pad(matrix, 1, 0, -product(depths) % (BLOCK if bits else several)), width, several)
+        stored = g.add(RoundToBlocks(bits), stored) if bits else stored
+        self.packs[key] = _Packed(stored, scale, sums)
+        for weight, (group, *within, column) in _weights_within(w, is_narrow):
+            depth, shape = flatten(within, depths), weight.type.shape
+            panel = group * ceil_divide(columns, width) + column // width
+            home = Alias(stored, View((panel, depth // several, column % width, depth % several)[: stored.rank], shape))
+            if precision == "float32" or is_narrow:
+                self.homes.setdefault(weight.name, home)
+            else:
+                scales = Alias(scale, View((column,), shape)).moved_to(scale) if scale else None
+                self.rounded.setdefault(weight.name, (home, scales))
         return self.packs[key]
+
+
+def _in_panels(g: GraphBuilder, matrices: Node, width: int, several: int) -> Node:
+    groups, depth, columns = matrices.shape
+    panels, words = ceil_divide(columns, width), depth // several
+    padded = g.reshape(g.pad(matrices, 2, 0, panels * width - columns), (groups, words, several, panels, width))
+    shape = (groups * panels, words, width, several)[: 3 + (several > 1)]
+    return g.add(Copy(), g.reshape(g.permute(padded, (0, 3, 1, 4, 2)), shape))
+
+
+def _is_widened_bfloat16(node: Node) -> bool:
+    if isinstance(node.op, View | Concat):
+        return all(map(_is_widened_bfloat16, node.inputs))
+    return isinstance(node.op, Cast) and node.inputs[0].dtype is DType.BF16
 
 
 def _packed_convolution(g: GraphBuilder, packer: _Packer, op: Convolution, x: Node, w: Node) -> Node:
@@ -128,16 +147,19 @@ def _with_rows_as_taps(g: GraphBuilder, x: Node, slide: Slide) -> Node:
     return g.view(padded, shape, (*outer, slide.position(result, within // channels) + before, within % channels))
 
 
-def _weights_within(node: Node) -> Iterator[tuple[Weight, Index]]:
+def _weights_within(node: Node, widened: bool) -> Iterator[tuple[Weight, Index]]:
     """The weights that lie whole within `node`, each with the node's index of its element `(i0, i1, ...)`."""
     if isinstance(node.op, Weight):
         yield node.op, identity(node.shape)
     elif isinstance(node.op, View):
         if (back := inverted(node.op.index, node.shape, node.base.shape)) is not None:
-            yield from ((weight, compose(back, node.base.shape, index)) for weight, index in _weights_within(node.base))
+            for weight, index in _weights_within(node.base, widened):
+                yield weight, compose(back, node.base.shape, index)
+    elif widened and isinstance(node.op, Cast) and node.inputs[0].dtype is DType.BF16:
+        yield from _weights_within(node.inputs[0], widened=False)
     elif isinstance(node.op, Concat):
         start: Size = 0
         for piece in node.inputs:
-            for weight, index in _weights_within(piece):
+            for weight, index in _weights_within(piece, widened):
                 yield weight, replaced(index, node.op.axis, index[node.op.axis] + start)
             start += piece.shape[node.op.axis]

@@ -4,10 +4,11 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from tensorglass.ir import pointwise as pw
+from tensorglass.ir.blocks import BITS
 from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.convolution import Convolution
-from tensorglass.ir.graph import Graph, Node
-from tensorglass.ir.operators import MatMul, Precision
+from tensorglass.ir.graph import Alias, Graph, Node
+from tensorglass.ir.operators import Gather, MatMul, Rounding, Weight
 from tensorglass.ir.sizes import product, typical
 from tensorglass.ir.types import DType
 from tensorglass.passes.constants import constant_nodes
@@ -18,7 +19,7 @@ MIN_DEPTH = 16
 # A longer sum of products of bytes might not fit 32 bits.
 MAX_DEPTH = 1 << 17
 # Both operands are symmetric about zero, so -128 is not used.
-INT8_PEAK = 127
+INT8_PEAK, INT16_PEAK = 127, 32767
 # What is added to activations for an instruction that takes them unsigned.
 UNSIGNED_ZERO = 128
 
@@ -38,16 +39,20 @@ def products(graph: Graph) -> dict[Node, str]:
     }
 
 
-def _can_lower(node: Node) -> bool:
+def _can_lower(node: Node, precision: Rounding) -> bool:
     w = node.inputs[1]
+    if precision in BITS:
+        return isinstance(node.op, MatMul) and typical(w.shape[0]) >= MIN_DEPTH
     if isinstance(node.op, Convolution) and (w.shape[0] != 1 or w.shape[-2] % 4 != 0):
         return False  # A tap's channels must fill whole words.
     return typical(w.shape[-2]) >= MIN_DEPTH and typical(product(w.shape[:-1])) <= MAX_DEPTH
 
 
-def lower_precision(graph: Graph, precision: Precision, kept_layers: Collection[str]) -> Graph:
+def lower_precision(graph: Graph, precision: Rounding, kept_layers: Collection[str]) -> Graph:
     """Marks the traced graph itself, so that whatever is compiled from it later has the same precision."""
-    chosen = {node for node, layer in products(graph).items() if layer not in kept_layers and _can_lower(node)}
+    chosen = {
+        node for node, layer in products(graph).items() if layer not in kept_layers and _can_lower(node, precision)
+    }
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
         if node in chosen and isinstance(node.op, MatMul | Convolution):
@@ -57,10 +62,26 @@ def lower_precision(graph: Graph, precision: Precision, kept_layers: Collection[
     return rewrite(graph, rule)
 
 
-def quantized(g: GraphBuilder, x: Node, axes: range, dtype: DType) -> tuple[Node, Node]:
+def narrow_weights(graph: Graph, names: Collection[str]) -> Graph:
+    """Declares these float32 weights to be bfloat16, which the caller knows to hold each of their values exactly."""
+    narrow: dict[Node, Node] = {}
+
+    def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
+        if isinstance(node.op, Weight) and node.op.name in names:
+            narrow[node] = g.add(Weight(node.op.name, replace(node.type, dtype=DType.BF16)))
+            return g.cast(narrow[node], DType.F32)
+        if isinstance(node.op, Gather) and node.inputs[0] in narrow:  # Or else the whole table would be widened.
+            return g.cast(g.add(node.op, narrow[node.inputs[0]], *inputs[1:]), DType.F32)
+        return None
+
+    result = rewrite(graph, rule)
+    return replace(result, weights=result.weights | {x: Alias.of(narrow[graph.weights[x].node]) for x in names})
+
+
+def quantized(g: GraphBuilder, x: Node, axes: range, dtype: DType, most: int = INT8_PEAK) -> tuple[Node, Node]:
     """`x` as whole numbers, and the scale of those that differ only along `axes`. A NaN is kept by the scale."""
     peak = g.reduce("max", g.apply(pw.ABSOLUTE, x), axes)
-    scale = g.apply(pw.MULTIPLY, peak, 1 / INT8_PEAK)
+    scale = g.apply(pw.MULTIPLY, peak, 1 / most)
     steps = g.apply(pw.ROUNDINGS["rint"], g.apply(pw.MULTIPLY, x, g.apply(pw.DIVIDE, 1, scale)))
     whole = g.cast(steps, DType.I32)
     return g.cast(g.apply(pw.ADD, whole, UNSIGNED_ZERO) if dtype is DType.U8 else whole, dtype), scale

@@ -8,6 +8,7 @@ import os
 import socket
 import time
 import zlib
+from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +19,7 @@ from tensorglass.events.collector import Collector, Limits
 from tensorglass.events.counters import CounterSampler
 from tensorglass.events.events import Event, Kind, Trace
 from tensorglass.profiler import chrome, kineto, roofline
+from tensorglass.profiler.merging import merge_traces
 from tensorglass.profiler.rows import Row, rows_of
 from tensorglass.profiler.tables import diff_table, profile_table
 from tensorglass.system import files
@@ -185,6 +187,19 @@ def load_profile(path: files.Path, **limits: int) -> Profile:
         )
         raise FileError(f"'{name}' can't be read as a profile: {problem}.") from None
     return Profile(bounds, trace)
+
+
+def merge_profiles(profiles: Sequence[Profile | files.Path]) -> Profile:
+    """One timeline from each rank's profile or its file, given in the order of the ranks."""
+    if (
+        not isinstance(profiles, list | tuple)
+        or not profiles
+        or not all(isinstance(x, Profile | str | os.PathLike) for x in profiles)
+    ):
+        raise OptionError("merge_profiles takes a list of profiles, or of their paths.")
+    return Profile(
+        Limits(), merge_traces([trace_of(x if isinstance(x, Profile) else load_profile(x)) for x in profiles])
+    )
 
 
 def _read(name: str) -> bytes:

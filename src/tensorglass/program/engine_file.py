@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,8 @@ from tensorglass.program.signature import Signature
 from tensorglass.system.files import Path
 
 MAX_NODES = 500_000
+# The section that makes a file a language model's.
+LANGUAGE = "language"
 MAX_TEXT_BYTES = 1 << 29
 
 
@@ -36,6 +38,7 @@ class Facts:
     calling_convention: int
     nodes: int
     precision: str
+    has_library_steps: bool
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,13 @@ class Interface:
 
 
 def write_engine(
-    path: Path, facts: Facts, interface: Interface, graph: Graph, program: Program, weights: memoryview, state: bytes
+    path: Path,
+    facts: Facts,
+    interface: Interface,
+    graph: Graph,
+    program: Program,
+    weights: memoryview,
+    raw: Mapping[str, bytes],
 ) -> None:
     if len(graph.nodes) > MAX_NODES:
         raise FileError(f"The graph has {len(graph.nodes):,} nodes, and an engine file holds at most {MAX_NODES:,}.")
@@ -56,7 +65,7 @@ def write_engine(
         "interface": encode((parameters, to_portable(interface.result), interface.signature)),
         "graph": encode((graph, weight_homes(program), state_homes(program))),
         "code": encode(program),
-        "state": state,
+        **raw,
         "weights": weights,
     }
     write_container(path, dataclasses.asdict(facts), sections)

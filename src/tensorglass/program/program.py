@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tensorglass.ir.graph import Source
-from tensorglass.ir.operators import View
+from tensorglass.ir.operators import LibraryCall, View
 from tensorglass.ir.sizes import Size, Symbol
 from tensorglass.ir.types import TensorType
 from tensorglass.memory.planner import Lifetime, aligned
@@ -71,10 +71,14 @@ class KernelStep:
 class HostStep:
     """Sets `buffers[0]` to the host's `function` of the other buffers. With no function, adopts a tensor."""
 
-    function: int | None
+    function: int | LibraryCall | None
     buffers: tuple[int, ...]
     reason: str
     sources: tuple[Source, ...]
+
+    @property
+    def is_library(self) -> bool:
+        return isinstance(self.function, LibraryCall)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from tensorglass.program.nests import Form, Nest, Parameters
 from tensorglass.program.portable import Container, Described
 from tensorglass.program.signature import Argument, Signature
 
-_COMMON = (DType, TensorType, BlockScales, Source, op.View)
+_COMMON = (DType, TensorType, BlockScales, Source, op.View, op.LibraryCall)
 INTERFACE = readers(_COMMON, (Argument, Signature, Formula, Condition, Form, Nest, Parameters, Container, Described))
 PROGRAM = readers(
     _COMMON,
@@ -27,13 +27,14 @@ def graph_readers() -> Readers:
     """Most loads never read the graph, and so need not import these."""
     from tensorglass.ir import pointwise as pw
     from tensorglass.ir.convolution import Convolution, Slide
+    from tensorglass.ir.paging import PagedAttention
     from tensorglass.ir.recurrence import CELLS, Recurrence
 
     by_name: Readers = {"Formula": lambda name: pw.FORMULAS[name], "Cell": lambda name, **_: CELLS[name]}
     return dict(by_name) | readers(
         (*_COMMON, Graph, Node, Alias, Home),
         (op.Input, op.Weight, op.State, op.Full, op.Iota, op.Concat, op.Gather, op.Scatter, op.Choice),
-        (op.HostCall, op.Adopt),  # Only where no result needs them.
+        (op.HostCall, op.Adopt),  # Library steps, and fallbacks that no result needs.
         (op.Scan, op.Sort, op.Reduce, op.Softmax, op.LayerNorm, op.RmsNorm, op.MatMul, op.Attention),
-        (pw.Copy, pw.Cast, pw.Bitcast, pw.Where, Convolution, Slide, Recurrence),
+        (pw.Copy, pw.Cast, pw.Bitcast, pw.Where, Convolution, Slide, Recurrence, PagedAttention),
     )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from tensorglass.ir.operators import LibraryCall
 from tensorglass.ir.sizes import Symbol
 from tensorglass.ir.types import DType
 from tensorglass.runtime.tensors import Tensors
@@ -16,7 +17,9 @@ class Host(Protocol):
     def borrow(self, address: int, shape: tuple[int, ...], dtype: DType) -> Any:
         """A tensor over our memory, for the length of one step."""
 
-    def call(self, function: int, operands: list[Any], sizes: dict[Symbol, int], arguments: Sequence[Any]) -> Any: ...
+    def call(
+        self, function: int | LibraryCall, operands: list[Any], sizes: dict[Symbol, int], arguments: Sequence[Any]
+    ) -> Any: ...
 
     def detach(self, result: Any, borrowed: list[Any]) -> Any:
         """`result`, with a copy in place of any tensor that shares memory with one of `borrowed`."""

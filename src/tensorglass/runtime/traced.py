@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tensorglass.events import tracing
 from tensorglass.events.events import Event, Kind
-from tensorglass.events.requests import current_requests
+from tensorglass.events.requests import current_batch, current_requests
 from tensorglass.ir.types import DType
 from tensorglass.program import abi
 from tensorglass.program.abi import Call, Stamp
@@ -33,7 +33,9 @@ class TracedCall(tracing.Span):
         self._frame, self._layout, self._collector = frame, layout, tracing.collector
         self._stamps = np.zeros((layout.team_size, len(layout.program.steps), len(Stamp)), np.int64)
         frame.words[Call.TRACE], frame.words[Call.TRACE_STRIDE] = self._stamps.ctypes.data, self._stamps.strides[0]
-        requests = {"request_ids": list(ids)} if (ids := current_requests()) else {}
+        requests: dict[str, Any] = {"request_ids": list(ids)} if (ids := current_requests()) else {}
+        if batch := current_batch():
+            requests["iteration"] = batch.iteration
         super().__init__(Kind.CALL, model, next(tracing.correlation_ids), **requests)
 
     def close(self) -> None:
@@ -60,7 +62,9 @@ def _events_per_stamp(layout: Layout) -> NDArray[np.int64]:
     """A step that the team shares is a kernel and a wait on each thread. Branches and plumbing are no events."""
     steps = layout.program.steps
     kinds = layout.table[abi.Row.KIND : len(steps) * len(abi.Row) : len(abi.Row)]
-    shown = [isinstance(x, KernelStep) or (not isinstance(x, BranchStep) and bool(x.reason)) for x in steps]
+    shown = [
+        isinstance(x, KernelStep) or (not isinstance(x, BranchStep) and bool(x.reason or x.is_library)) for x in steps
+    ]
     counts: NDArray[np.int64] = np.array(shown, np.int64) + (kinds == abi.Kind.PARALLEL)
     return counts
 
@@ -72,9 +76,9 @@ def _decode(call: Event, layout: Layout, threads: Any, steps: Any, stamps: Any, 
     shared = {step for step, _, stamp in rows if stamp[Stamp.END]}
     for number, thread, (start, end, _) in sorted(rows):
         step, line = layout.program.steps[number], FIRST_WORKER_LINE + thread if thread else call.line
-        kind, name = (
-            (Kind.KERNEL, step.symbol) if isinstance(step, KernelStep) else (Kind.FALLBACK, step.sources[0].operator)
-        )
+        kind, name = Kind.COPY if getattr(step, "is_library", False) else Kind.FALLBACK, step.sources[0].operator
+        if isinstance(step, KernelStep):
+            kind, name = Kind.KERNEL, step.symbol
         joined = max(joins.get(number, cut), end, start)
         described = details[number]
         if joined >= cut:
@@ -110,7 +114,7 @@ def _describe(step: Step, layout: Layout) -> dict[str, Any]:
     if isinstance(step, KernelStep):
         buffers, traffic = layout.program.buffers, {True: 0, False: 0}
         for buffer in (buffers[n] for n in step.buffers):
-            touched = min(layout.evaluate(buffer.type.count), layout.evaluate(step.reach)) * buffer.type.dtype.size
+            touched = min(layout.evaluate(buffer.type.nbytes), layout.evaluate(step.reach) * buffer.type.dtype.size)
             traffic[buffer.storage is Storage.WEIGHT] += touched
         described |= {
             "flops": layout.evaluate(step.flops),

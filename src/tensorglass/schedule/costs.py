@@ -29,6 +29,8 @@ def flops_of(kernel: kernels.Kernel) -> Size:
     if isinstance(kernel, kernels.AttentionKernel):
         pairs = product(axis.extent for axis in (kernel.batch, kernel.head, kernel.query, kernel.key))
         return pairs * (kernel.feature.extent + kernel.value_feature.extent) * (1 if kernel.causal else 2)
+    if isinstance(kernel, kernels.PagedAttentionKernel | kernels.RoundingKernel):
+        return 0  # It depends on the data, or is no part of a call.
     if isinstance(kernel, kernels.RecurrenceKernel):
         return 2 * kernel.time.extent * kernel.row.extent * kernel.cell.gates * kernel.features * kernel.features
     if isinstance(kernel, kernels.LoopKernel):
@@ -44,6 +46,8 @@ def flops_of(kernel: kernels.Kernel) -> Size:
 
 def reach_of(kernel: kernels.Kernel) -> Size:
     """A gather reads only a few rows of its table, and a product may read a slice."""
+    if isinstance(kernel, kernels.PagedAttentionKernel):
+        return kernel.token.extent * kernel.head.extent * kernel.feature.extent
     if type(kernel) is kernels.MatMulKernel:
         rows, columns, depth = (axis.extent for axis in (kernel.row, kernel.column, kernel.depth))
         return kernel.batch.extent * (rows * columns + (rows + columns) * depth)

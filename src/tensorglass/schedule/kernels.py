@@ -65,6 +65,21 @@ class MatMulKernel:
 
 
 @dataclass(frozen=True)
+class BlockMatMulKernel(MatMulKernel):
+    """`a` is int16, and `b` is as `ir/blocks.py` lays it out."""
+
+    bits: int
+
+
+@dataclass(frozen=True)
+class RoundingKernel:
+    """Makes such a `b` from the dense panels in buffer 1."""
+
+    shape: Shape
+    bits: int
+
+
+@dataclass(frozen=True)
 class ConvolutionKernel(MatMulKernel):
     """A matmul whose batches are groups, whose rows are `pixels` flattened, and which sums along `taps` as well.
 
@@ -116,6 +131,29 @@ class AttentionKernel:
 
 
 @dataclass(frozen=True)
+class PagedAttentionKernel:
+    """`entry` runs along the page table, and `slot` along a page."""
+
+    token: Axis
+    head: Axis
+    feature: Axis
+    value_feature: Axis
+    page: Axis
+    cache_head: Axis
+    slot: Axis
+    entry: Axis
+    q: Access
+    keys: Access
+    values: Access
+    positions: Access
+    starts: Access
+    table: Access
+    layer: Access
+    scale: float = field(kw_only=True)
+    window: int | None = field(kw_only=True)
+
+
+@dataclass(frozen=True)
 class ScanKernel:
     row: Axis
     column: Axis
@@ -147,4 +185,14 @@ class RecurrenceKernel:
     panel_width: int
 
 
-Kernel = LoopKernel | MatMulKernel | AttentionKernel | ScanKernel | SortKernel | RecurrenceKernel | WinogradInputKernel
+Kernel = (
+    LoopKernel
+    | MatMulKernel
+    | AttentionKernel
+    | ScanKernel
+    | SortKernel
+    | RecurrenceKernel
+    | WinogradInputKernel
+    | PagedAttentionKernel
+    | RoundingKernel
+)

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from tensorglass.ir.blocks import RoundToBlocks
 from tensorglass.ir.branches import Path
 from tensorglass.ir.convolution import PackedConvolution
 from tensorglass.ir.graph import Alias, Node, Source, merged_sources
@@ -22,6 +24,7 @@ from tensorglass.ir.operators import (
     Sort,
     View,
 )
+from tensorglass.ir.paging import PagedAttention
 from tensorglass.ir.pointwise import ADD, Elementwise
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, stride_along, substitute, typical
@@ -32,11 +35,14 @@ from tensorglass.schedule.fusion import Fusion, fold_axis
 from tensorglass.schedule.kernels import (
     Access,
     AttentionKernel,
+    BlockMatMulKernel,
     ConvolutionKernel,
     DepthwiseKernel,
     Kernel,
     MatMulKernel,
+    PagedAttentionKernel,
     RecurrenceKernel,
+    RoundingKernel,
     ScanKernel,
     SortKernel,
     Store,
@@ -50,6 +56,7 @@ from tensorglass.schedule.operands import (
     image_axes,
     matmul_axes,
     operands_of,
+    paged_attention_axes,
     position,
     recurrence_axes,
     scan_axes,
@@ -103,6 +110,11 @@ def lower(node: Node, fusion: Fusion) -> list[Launch]:
     writer = KernelWriter(node, fusion)
     if isinstance(node.op, Attention):
         return [writer.attention(node.op)]
+    if isinstance(node.op, PagedAttention):
+        return [writer.paged_attention(node.op)]
+    if isinstance(node.op, RoundToBlocks):
+        writer.access(*operands_of(node))
+        return [writer.launch(RoundingKernel(node.shape, node.op.bits))]
     if isinstance(node.op, Scan):
         kernel = ScanKernel(*scan_axes(node), writer.access(*operands_of(node)), node.dtype, node.op.combine)
         return [writer.launch(kernel)]
@@ -165,6 +177,8 @@ class KernelWriter:
             store = self.store(self.root, (*rows, position(column)))
             if isinstance(op, WinogradOutput):
                 return self.launch(WinogradOutputKernel(batch, row, column, depth, a, b, width, store, op.pixels))
+            if scales := matmul.inputs[1].type.scales:
+                return self.launch(BlockMatMulKernel(batch, row, column, depth, a, b, width, store, scales.bits))
             return self.launch(MatMulKernel(batch, row, column, depth, a, b, width, store))
         channel = position(batch) * column.extent + position(column)
         store = self.store(self.root, (*unflatten(position(row), self.root.shape[:-1]), channel))
@@ -180,6 +194,11 @@ class KernelWriter:
         out = Access(0, flatten([position(axis) for axis in (batch, query, head, value_feature)], self.root.shape))
         axes, mask = (batch, head, query, key, feature, value_feature), masks[0] if masks else None
         return self.launch(AttentionKernel(*axes, q, k, v, mask, out, op.scale, op.causal, op.undefined))
+
+    def paged_attention(self, op: PagedAttention) -> Launch:
+        parts: list[Any] = [*paged_attention_axes(self.root), *map(self.access, operands_of(self.root))]
+        self.checks[0] = self.root.sources[0]
+        return self.launch(PagedAttentionKernel(*parts, scale=op.scale, window=op.window))
 
     def recurrence(self, op: Recurrence) -> Launch:
         (time, row), (_, features, width) = recurrence_axes(self.root), self.root.inputs[1].shape

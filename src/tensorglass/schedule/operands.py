@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tensorglass.ir.blocks import RoundToBlocks
 from tensorglass.ir.convolution import PackedConvolution
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, along, flatten, unflatten
 from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Scan, Sort, View
+from tensorglass.ir.paging import PagedAttention
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, product, stride_along
 from tensorglass.ir.winograd import WinogradInput, WinogradOutput
 
 # These take an epilogue.
 PRODUCTS = (MatMul, PackedMatMul, PackedConvolution, WinogradOutput)
-WHOLE_OPERATORS = (*PRODUCTS, Attention, Scan, Sort, Recurrence, WinogradInput)
+WHOLE_OPERATORS = (*PRODUCTS, Attention, Scan, Sort, Recurrence, WinogradInput, PagedAttention, RoundToBlocks)
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,14 @@ def attention_axes(node: Node) -> list[Axis]:
     return [Axis(*pair) for pair in zip(names, (*q.shape[:3], *k.shape[2:], v.shape[3]), strict=True)]
 
 
+def paged_attention_axes(node: Node) -> list[Axis]:
+    q, _, values, *_, table, _ = node.inputs
+    names = ("token", "head", "feature", "value_feature", "page", "cache_head", "slot", "entry")
+    return [
+        Axis(*pair) for pair in zip(names, (*q.shape, values.shape[3], *values.shape[:3], *table.shape), strict=True)
+    ]
+
+
 def scan_axes(node: Node) -> tuple[Axis, Axis]:
     return Axis("row", product(node.shape[:-1])), Axis("column", node.inputs[0].shape[-1])
 
@@ -92,6 +102,13 @@ def operands_of(node: Node) -> list[Operand]:
         return [Operand(node.inputs[0], (*unflatten(position(row), node.shape[:-1]), position(column)))]
     if isinstance(node.op, Attention):
         return _attention_operands(node)
+    if isinstance(node.op, PagedAttention):
+        token, head, feature, value_feature, page, cache_head, slot, entry = paged_attention_axes(node)
+        arrays = (token, head, feature), (page, cache_head, feature, slot), (page, cache_head, slot, value_feature)
+        pairs = zip(node.inputs, (*arrays, (token,), (token,), (entry,), ()), strict=True)
+        return [Operand(x, tuple(map(position, axes)), axes, axes[-1:]) for x, axes in pairs]
+    if isinstance(node.op, RoundToBlocks):
+        return [Operand(node.inputs[0], (0, 0, 0))]
     if isinstance(node.op, WinogradInput):
         axes = image_axes(node.inputs[0])
         return [Operand(node.inputs[0], tuple(map(position, axes)), axes[-1:], axes[-1:])]

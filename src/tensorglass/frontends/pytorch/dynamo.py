@@ -13,6 +13,7 @@ from torch._export.utils import _is_preservable_cia_op
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._ops import OpOverload
 from torch.export.exported_program import _override_composite_implicit_decomp
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from tensorglass.frontends.pytorch.decompositions import DECOMPOSITIONS
 from tensorglass.frontends.pytorch.lowerings import LOWERINGS
@@ -58,7 +59,9 @@ def functionalize(
         fw_compiler=for_training, inference_compiler=for_inference, keep_inference_input_mutations=True
     )
     with ExitStack() as keeping_whole:
-        keeping_whole.enter_context(_override_composite_implicit_decomp(dict.fromkeys(_kept_whole(policy), _keep)))
+        # A subclass such as DTensor has rules only for the operators that PyTorch splits the others into.
+        whole = [] if any(map(is_traceable_wrapper_subclass, examples)) else _kept_whole(policy)
+        keeping_whole.enter_context(_override_composite_implicit_decomp(dict.fromkeys(whole, _keep)))
         compiled: Callable[..., Any] = compile_(module, examples)
     return compiled
 
@@ -85,16 +88,16 @@ def _roles(module: fx.GraphModule, originals: list[tuple[fx.Node, Any]]) -> Role
     placeholders = module.graph.find_nodes(op="placeholder")
     copies = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
     updates = {node.args[0]: node.args[1] for node in copies if node.args[0] in placeholders}
-    names, weights = {node: node.name for node in placeholders}, {}
+    names, weights = {node: node.name for node in placeholders}, dict[fx.Node, Any]()
+    origins = [_origin(node.meta.get("desc")) for node in placeholders]
     # AOTAutograd merges arguments that share memory. Then nothing can be matched up, and all are plain arguments.
-    matched = len(placeholders) == len(originals) and all(
-        getattr(node.meta.get("desc"), "idx", None) == n for n, node in enumerate(placeholders)
-    )
-    for node, (original, example) in zip(placeholders, originals, strict=False) if matched else ():
-        path = _path_of(original)
+    matched = {number for number, _ in origins} == set(range(len(originals)))
+    for node, (number, attribute) in zip(placeholders, origins, strict=True) if matched else ():
+        original, example = originals[number]
+        path, held = _path_of(original), getattr(example, attribute, None) if attribute else example
         names[node] = path if path not in names.values() else node.name
-        if node not in updates and _is_weight(original, example, node.meta.get("val")):
-            weights[node] = example
+        if node not in updates and _can_pack(held, node.meta.get("val")) and _is_weight(original, example):
+            weights[node] = held
     arguments = [node for node in placeholders if node not in weights]
     outputs: Any = module.graph.output_node().args[0]
     return Roles(names, arguments, weights, {}, updates, list(outputs))
@@ -107,10 +110,19 @@ def _path_of(node: fx.Node) -> str:
     return plain_path(re.sub(r"\._(parameters|buffers)(?=\[)", "", spelled or "")) or str(node.target).strip("L_")
 
 
-def _is_weight(node: fx.Node, example: Any, fake: Any) -> bool:
-    plain = type(example) in (Tensor, torch.nn.Parameter) and example.is_cpu and example.layout is torch.strided
-    if not plain or example.dtype not in DTYPES or not all(isinstance(size, int) for size in fake.shape):
-        return False
+def _origin(description: Any) -> tuple[int, str]:
+    """Which of Dynamo's arguments it is, or -1, and for a part of a subclass such as DTensor, which attribute."""
+    if hasattr(description, "base"):
+        return getattr(description.base, "idx", -1), getattr(description, "attr", "shape")
+    return getattr(description, "idx", -1), ""
+
+
+def _can_pack(x: Any, fake: Any) -> bool:
+    plain = type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and x.layout is torch.strided
+    return plain and x.dtype in DTYPES and all(isinstance(size, int) for size in fake.shape)
+
+
+def _is_weight(node: fx.Node, example: Any) -> bool:
     # A buffer that was made in inference mode has no version to watch, so it is read afresh on each call.
     is_buffer = "._buffers[" in str(getattr(getattr(node, "_dynamo_source", None), "name", ""))
     return isinstance(example, torch.nn.Parameter) or (is_buffer and not example.is_inference())

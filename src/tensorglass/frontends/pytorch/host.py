@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from tensorglass.frontends.pytorch.collectives import run_collective
 from tensorglass.frontends.pytorch.symbols import Computed
 from tensorglass.frontends.pytorch.tensors import TORCH, TORCH_DTYPES, from_numpy
+from tensorglass.ir.operators import LibraryCall
 from tensorglass.ir.sizes import Expr, Symbol, evaluate
 from tensorglass.ir.types import DType
 from tensorglass.runtime.tensors import Tensors
@@ -40,7 +42,9 @@ class HostFunction:
 
 
 class TorchHost:
-    def __init__(self) -> None:
+    def __init__(self, groups: Mapping[str, str] | None = None) -> None:
+        """`groups` gives PyTorch's name for a process group that the program knows by another."""
+        self.groups: Mapping[str, str] = groups or {}
         self.tensors: Tensors = TORCH
         self.functions: list[HostFunction] = []
 
@@ -50,7 +54,12 @@ class TorchHost:
         memory = (ctypes.c_uint8 * (math.prod(shape) * dtype.size)).from_address(address)
         return torch.frombuffer(memory, dtype=TORCH_DTYPES[dtype]).view(shape)
 
-    def call(self, function: int, operands: list[Any], sizes: dict[Symbol, int], arguments: Sequence[Any]) -> Any:
+    def call(
+        self, function: int | LibraryCall, operands: list[Any], sizes: dict[Symbol, int], arguments: Sequence[Any]
+    ) -> Any:
+        if isinstance(function, LibraryCall):
+            return run_collective(function, operands[0], self.groups)
+
         def fill(x: Any) -> Any:
             if isinstance(x, list | tuple):
                 return [fill(item) for item in x] if isinstance(x, list) else tuple(map(fill, x))

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from tensorglass.errors import CaptureError
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
+from tensorglass.frontends.pytorch.collectives import WAITS, library_call
 from tensorglass.frontends.pytorch.conditions import traced_conditions
 from tensorglass.frontends.pytorch.host import CallArgument, HostFunction, Operand, TorchHost
 from tensorglass.frontends.pytorch.lowerings import Lowering
@@ -71,6 +72,7 @@ class _Importer:
         self.leaves: dict[str, Node] = {}
         self.tensors: dict[str, Tensor] = {}
         self.foreign: dict[str, Tensor] = {}
+        self.finished: set[fx.Node] = set()  # The collectives that need no waiting for.
         self.assumed = dict(roles.assumed)
 
     def run(self) -> Imported:
@@ -176,6 +178,13 @@ class _Importer:
         if (base := unfolded_base(node)) and _is_tensor(table := self.values[base]) and _is_tensor(args[0]):
             index = window_index(args[0].shape, args[2], args[4])
             return self.g.add(Scatter(index, (), wraps=False), table, self.g.cast(args[0], table.dtype))
+        if operator_name(target) in WAITS and isinstance(args[0], Node):
+            if node.all_input_nodes[0] in self.finished:
+                self.finished.add(node)
+                return args[0]
+        elif (collective := library_call(operator_name(target), args)) and _is_tensor(args[0]):
+            self.finished.add(node)
+            return self._adopt(self.g.add(HostCall(operator_name(target), collective, "", True), args[0]), fake)
         mark, reason = len(self.g.nodes), ""
         try:
             if isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool):

@@ -14,6 +14,7 @@ from tensorglass.program.program import Code
 from tensorglass.schedule import kernels
 from tensorglass.schedule.kernels import Kernel
 from tensorglass.targets.cpu.attention import emit_attention
+from tensorglass.targets.cpu.block_matmul import emit_block_matmul
 from tensorglass.targets.cpu.builder import Helper, Module
 from tensorglass.targets.cpu.builder.machine import object_file
 from tensorglass.targets.cpu.convolution import emit_convolution, emit_depthwise
@@ -21,7 +22,9 @@ from tensorglass.targets.cpu.frame import Frame, Needs
 from tensorglass.targets.cpu.isa import Target
 from tensorglass.targets.cpu.loops import emit_loops, emit_scan
 from tensorglass.targets.cpu.matmul import emit_matmul
+from tensorglass.targets.cpu.paged_attention import emit_paged_attention
 from tensorglass.targets.cpu.recurrence import emit_recurrence
+from tensorglass.targets.cpu.rounding import emit_rounding
 from tensorglass.targets.cpu.sorting import emit_sort
 from tensorglass.targets.cpu.winograd import emit_winograd_input, emit_winograd_output
 
@@ -33,6 +36,9 @@ _EMITTERS: dict[type, Callable[[Frame, Any], Needs]] = {
     kernels.WinogradInputKernel: emit_winograd_input,
     kernels.WinogradOutputKernel: emit_winograd_output,
     kernels.AttentionKernel: emit_attention,
+    kernels.PagedAttentionKernel: emit_paged_attention,
+    kernels.BlockMatMulKernel: emit_block_matmul,
+    kernels.RoundingKernel: emit_rounding,
     kernels.ScanKernel: emit_scan,
     kernels.SortKernel: emit_sort,
     kernels.RecurrenceKernel: emit_recurrence,

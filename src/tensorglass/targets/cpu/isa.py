@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 
 from tensorglass.errors import OptionError
+from tensorglass.ir.blocks import BITS
 from tensorglass.ir.sizes import ceil_divide, typical
 from tensorglass.ir.types import DType
 from tensorglass.system.platform import architecture, cpu_features
@@ -97,6 +98,8 @@ class Target:
 
     def operand_type(self, precision: str) -> DType:
         """Of activations. Without a dot product of bytes they take 16 bits, in which no pair of products saturates."""
+        if precision in BITS:
+            return DType.I16
         if precision == "int8":
             return {"vnni": DType.U8, "dotprod": DType.I8}.get(self.dot, DType.I16)
         return DType.BF16 if (precision, self.dot) == ("bfloat16", "bf16") else DType.F32

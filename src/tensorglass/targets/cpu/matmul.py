@@ -39,19 +39,21 @@ def even_blocks(total: Size, most: int, multiple: int) -> tuple[Size, Size]:
 class BlockedProduct:
     """The sum of `length` terms is made in `blocks` parts. A subclass may change what they are, and how `a` is read."""
 
-    def __init__(self, frame: Frame, kernel: MatMulKernel) -> None:
+    def __init__(self, frame: Frame, kernel: MatMulKernel, granule: int = 0) -> None:
+        """A part is a multiple of `granule` terms. Weights that need one are small, so their parts are longer."""
         self.frame, self.b, self.kernel = frame, frame.b, kernel
         isa, width = frame.b.target.isa, kernel.panel_width
         self.tile = isa.tile_of_width(width) if width else isa.tile_for(typical(kernel.column.extent))
         self.types = frame.buffers[kernel.a.buffer].dtype, frame.buffers[kernel.b.buffer].dtype
         self.several = 4 // self.types[0].size
         most_rows, words = BLOCKINGS[kernel.blocking]
+        words *= 2 if granule else 1
         self.most_depth = words * self.several
         if isinstance(rows := kernel.row.extent, int) and 0 < rows <= most_rows:
             # A last tile of a row or two waits on its own sums, so 49 rows are better as seven tiles of seven.
             self.tile = replace(self.tile, rows=typical(even_blocks(rows, self.tile.rows, 1)[1]))
         self.row_blocks, self.block_rows = even_blocks(kernel.row.extent, most_rows, self.tile.rows)
-        self.blocks, self.block_depth = even_blocks(kernel.depth.extent, self.most_depth, frame.b.lanes)
+        self.blocks, self.block_depth = even_blocks(kernel.depth.extent, self.most_depth, granule or frame.b.lanes)
         self.length, self.panels = kernel.depth.extent, ceil_divide(kernel.column.extent, self.tile.width)
         self.groups, self.group_panels = even_blocks(self.panels, self._panels_per_task(words), 1)
         self.batch, row_block, self.group = frame.split_task(kernel.batch.extent, self.row_blocks, self.groups)
@@ -86,14 +88,15 @@ class BlockedProduct:
                 self._panel(first, start, depth),
             )
             # Packed weights are read once, front to back, so each tile fetches its share of the block that follows.
-            share = depth * (tile.width * self.types[1].size) // tiles
-            step = share // b.maximum(depth // (UNROLL * self.several) * self.prefetches(), 1)
+            span = self.elements_of(depth)
+            share = span * self.types[1].size // tiles
+            step = share // b.maximum(self.turns(depth) * self.prefetches(), 1)
             with b.loop(tiles) as number:
                 row = self.first_row + number * tile.rows
                 c, a = sums if in_one_go else sums + number * (tile.rows * tile.width), self.rows_at(row, block)
                 with b.loop(1 if self.group_panels == 1 else end - first) as n:
-                    panel, column = panels + n * depth * tile.width, (first + n) * tile.width
-                    ahead = (panel + depth * frame.size(self.group_panels * tile.width)).address + number * share
+                    panel, column = panels + n * span, (first + n) * tile.width
+                    ahead = (panel + span * frame.size(self.group_panels)).address + number * share
                     self.multiply(row, block, a, panel, c, block, ahead, step)
                     with b.when(b.equal(block, blocks - 1)):
                         rows = (row, b.minimum(row + tile.rows, self.end_row))
@@ -108,11 +111,18 @@ class BlockedProduct:
         size = self.frame.size(self.block_depth)
         return block * size, self.b.minimum(size, self.frame.size(self.kernel.depth.extent) - block * size)
 
+    def elements_of(self, depth: Value) -> Value:
+        """What so many terms take in a panel of `b`."""
+        return depth * self.tile.width
+
+    def turns(self, depth: Value) -> Value:
+        return depth // (UNROLL * self.several)
+
     def prefetches(self) -> int:
         """Lines to ask for in each turn of the tile's loop, so that a task's tiles cover a block between them."""
         if not self.kernel.panel_width:
             return 0
-        rows = self.block_rows if isinstance(self.kernel.row.extent, int) else 2 * self.tile.rows
+        rows = self.block_rows if isinstance(self.kernel.row.extent, int) else self.tile.rows
         return typical(
             ceil_divide(
                 UNROLL * self.tile.width * self.several * self.types[1].size, CACHE_LINE * (rows // self.tile.rows)
@@ -124,7 +134,7 @@ class BlockedProduct:
         b, frame, kernel, width = self.b, self.frame, self.kernel, self.tile.width
         if kernel.panel_width:
             number = self.batch * frame.size(self.panels) + panel
-            return frame.at(kernel.b, {}) + (number * frame.size(self.length) + start) * width
+            return frame.at(kernel.b, {}) + self.elements_of(number * frame.size(self.length) + start)
         scratch = frame.book("panel", minimum(self.block_depth, kernel.depth.extent) * width)
         source = frame.at(kernel.b, {kernel.batch: self.batch, kernel.depth: start, kernel.column: panel * width})
         columns = b.minimum(width, frame.size(kernel.column.extent) - panel * width)

@@ -76,3 +76,13 @@ def _element(b: Arithmetic, words: Value, number: int, dtype: DType) -> Value:
     if dtype.is_float:
         return b.reinterpret(at_top & -(1 << 16), DType.F32)
     return at_top >> (32 - bits) if dtype.is_signed else (at_top >> (32 - bits)) & 0xFF
+
+
+def field_pairs(b: Arithmetic, words: Value, number: int, bits: int) -> Value:
+    """Each half of each word replaced by the signed value of its field of that `number`."""
+
+    def amount(count: int) -> Any:
+        return b.constant(count, DType.I16, 2 * b.lanes).raw
+
+    at_top = b.ir.shl(b.ir.bitcast(words.raw, llvm_type(DType.I16, 2 * b.lanes)), amount(16 - bits * (number + 1)))
+    return Value(b, b.ir.bitcast(b.ir.ashr(at_top, amount(16 - bits)), words.raw.type), I32, b.lanes)

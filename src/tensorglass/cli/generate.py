@@ -1,0 +1,96 @@
+"""Stream a language model's answer to a prompt, then print its speed."""
+
+import argparse
+import contextlib
+import os
+import re
+import sys
+import time
+from typing import get_args
+
+from tensorglass.cli.terminal import add_json_flag, positive, progress, show
+from tensorglass.errors import OptionError
+from tensorglass.events.requests import rank
+from tensorglass.ir.operators import Precision
+from tensorglass.llm.model import CACHE_BYTES, LanguageModel
+from tensorglass.llm.settings import Settings
+from tensorglass.tables import printable
+
+# A model's text must not send the terminal commands.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or folder, or a saved model")
+    parser.add_argument(
+        "prompt", metavar="PROMPT", help="a user's message if the model has a chat template; - reads it"
+    )
+    parser.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
+    parser.add_argument("--precision", choices=get_args(Precision), help="(default: float32)")
+    parser.add_argument("-n", "--max-new-tokens", type=positive, default=256, help="(default: 256)")
+    parser.add_argument("--temperature", type=float, default=0, help="(default: 0, which is greedy)")
+    parser.add_argument("--top-k", type=positive)
+    parser.add_argument("--top-p", type=float)
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    parser.add_argument(
+        "--cache-bytes", type=positive, default=CACHE_BYTES, help="for keys and values (default: 1 GiB)"
+    )
+    parser.add_argument("--threads", type=positive, help="(default: the cores available)")
+    parser.add_argument("--tensor-parallel", type=positive, help="under torchrun, the ranks that share each layer")
+    parser.add_argument("--pipeline-parallel", type=positive, help="under torchrun, the stages")
+    parser.add_argument("--save", metavar="FILE", help="also save the compiled model, which then needs no PyTorch")
+    parser.add_argument("--no-trust-code", action="store_true", help="compile a saved model's graph again")
+    add_json_flag(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    Settings.parse(settings := {name: getattr(arguments, name) for name in _SETTINGS})
+    text = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
+    with progress() as stage:
+        stage(f"Preparing {arguments.model}")
+        model = _open(arguments)
+        if arguments.save:
+            model.save(arguments.save)
+    is_chat, is_shown = model.has_chat_template and not arguments.raw, rank() == 0 and not arguments.json
+    request = model.submit([{"role": "user", "content": text}] if is_chat else text, **settings)
+    start = time.perf_counter()
+    while not request.tokens and model.step():
+        pass
+    first = time.perf_counter()
+    for piece in request:
+        if is_shown:
+            print(_CONTROL.sub(lambda found: printable(found[0]), piece), end="", flush=True)
+    read, made = len(request.prompt_tokens), len(request.tokens)
+    speeds = read / (first - start), max(made - 1, 0) / (time.perf_counter() - first)
+    if is_shown:
+        print(flush=True)
+        print(
+            f"Prompt: {read} tokens, {speeds[0]:.1f} tokens/s. Answer: {made} tokens, {speeds[1]:.1f} tokens/s.",
+            file=sys.stderr,
+        )
+    elif rank() == 0:
+        facts = {
+            "text": request.result(),
+            "tokens": request.tokens,
+            "finish_reason": request.finish_reason,
+            "prompt_tokens": read,
+        }
+        show(arguments, facts | {"prompt_tokens_per_second": speeds[0], "tokens_per_second": speeds[1]}, [])
+    return 0
+
+
+def _open(arguments: argparse.Namespace) -> LanguageModel:
+    names = ("precision", "cache_bytes", "threads", "tensor_parallel", "pipeline_parallel")
+    given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    if os.path.isfile(arguments.model) or arguments.model.endswith(".tg"):
+        if arguments.tensor_parallel or arguments.pipeline_parallel:
+            raise OptionError("A saved model keeps the ranks that it was compiled for.")
+        return LanguageModel.load(arguments.model, not arguments.no_trust_code, **given)
+    with contextlib.suppress(ModuleNotFoundError):  # The model says what is missing.
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        transformers.logging.set_verbosity_error()
+    return LanguageModel(arguments.model, **given)

@@ -1,0 +1,32 @@
+"""Attention over a paged cache of keys and values."""
+
+from dataclasses import dataclass
+
+from tensorglass.ir.operators import Operator
+from tensorglass.ir.types import DType, TensorType
+
+# Tokens in a page. A page's keys for one feature fill whole vectors on every set.
+PAGE = 16
+
+
+@dataclass(frozen=True)
+class PagedAttention(Operator):
+    """`(q[token, head, feature], keys, values, positions[token], starts[token], table[entry], layer[])`.
+
+    A token attends to its own sequence up to its position, or to the last `window` of that. The sequence's key at
+    position `p` is `keys[table[start + p // PAGE] + layer, head, :, p % PAGE]`, and its value is at
+    `values[the same page, head, p % PAGE]`. Neighbouring heads share one of the cache's. Tokens with one start are
+    neighbours, in the order of their positions.
+    """
+
+    scale: float
+    window: int | None
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        q, keys, values, positions, starts, *_ = operands
+        self.require([x.dtype for x in operands] == [DType.F32] * 3 + [DType.I64] * 4, "float32 and int64", operands)
+        self.require([x.rank for x in operands] == [3, 4, 4, 1, 1, 1, 0], "other ranks", operands)
+        self.require(keys.shape[2:] == (q.shape[2], PAGE) and q.shape[1] % keys.shape[1] == 0, "keys for q", operands)
+        self.require(values.shape[:3] == (*keys.shape[:2], PAGE), "a value for each key", operands)
+        self.require(positions.shape == starts.shape == q.shape[:1], "a position and a start for each token", operands)
+        return TensorType((*q.shape[:2], values.shape[3]), DType.F32)

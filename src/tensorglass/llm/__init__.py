@@ -1,0 +1,1 @@
+"""Generating text: the cache of keys and values, batching, sampling and ranks."""
