@@ -41,7 +41,8 @@ def saved(tmp_path):
 def rewrite(path, facts=(), **sections):
     """With checksums that hold."""
     old = Container(path)
-    write_container(path, old.facts | dict(facts), {name: bytes(old.section(name)) for name in old.sections} | sections)
+    whole = {name: bytes(old.section(name)) for name in old.sections} | sections
+    write_container(path, old.facts | dict(facts), {name: [data] for name, data in whole.items()})
 
 
 def test_loading_imports_neither_pytorch_nor_the_compiler(saved, tmp_path):

@@ -1,12 +1,13 @@
 """The engine file's outer layer: a header, and sections with checksums. docs/deployment.md gives the format."""
 
+import functools
 import json
 import mmap
 import os
 import stat
 import struct
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorglass.errors import FileError
@@ -21,20 +22,23 @@ MAX_HEADER_BYTES = 1 << 20
 SECTION_ALIGNMENT = 64
 
 
-def write_container(path: Path, facts: Mapping[str, Any], sections: Mapping[str, bytes | memoryview]) -> None:
+def write_container(path: Path, facts: Mapping[str, Any], sections: Mapping[str, Sequence[bytes | memoryview]]) -> None:
+    """Each section is given as the pieces in which it is to be written."""
     table, end = {}, 0
-    for name, data in sections.items():
+    for name, pieces in sections.items():
         end += -end % SECTION_ALIGNMENT
-        table[name] = {"offset": end, "bytes": len(data), "crc32": zlib.crc32(data)}
-        end += len(data)
+        checksum = functools.reduce(lambda so_far, piece: zlib.crc32(piece, so_far), pieces, 0)
+        table[name] = {"offset": end, "bytes": (size := sum(map(len, pieces))), "crc32": checksum}
+        end += size
     header = json.dumps({**facts, "sections": table}).encode()
     header += b" " * (-(_PREAMBLE.size + len(header)) % SECTION_ALIGNMENT)
     try:
         with replacing(path) as file:
             file.write(_PREAMBLE.pack(MAGIC, FORMAT_VERSION, len(header), zlib.crc32(header)) + header)
-            for data in sections.values():
+            for pieces in sections.values():
                 file.write(bytes(-file.tell() % SECTION_ALIGNMENT))
-                file.write(data)
+                for piece in pieces:
+                    file.write(piece)
     except OSError as error:
         raise FileError(f"Can't write '{os.fspath(path)}': {error.strerror}.") from None
 

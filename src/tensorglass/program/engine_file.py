@@ -9,6 +9,7 @@ from typing import Any
 
 from tensorglass.errors import FileError
 from tensorglass.ir.graph import Graph
+from tensorglass.ir.sizes import typical
 from tensorglass.ir.types import DType
 from tensorglass.program import schema
 from tensorglass.program.container import Container, write_container
@@ -16,7 +17,7 @@ from tensorglass.program.encoding import Readers, decode, encode
 from tensorglass.program.homes import Homes, state_homes, weight_homes
 from tensorglass.program.nests import Nest, Parameters
 from tensorglass.program.portable import from_portable, to_portable
-from tensorglass.program.program import Program
+from tensorglass.program.program import KernelStep, Program, Storage
 from tensorglass.program.signature import Signature
 from tensorglass.system.files import Path
 
@@ -24,6 +25,7 @@ MAX_NODES = 500_000
 # The section that makes a file a language model's.
 LANGUAGE = "language"
 MAX_TEXT_BYTES = 1 << 29
+TABLE_PIECE_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -61,14 +63,24 @@ def write_engine(
         raise FileError(f"The graph has {len(graph.nodes):,} nodes, and an engine file holds at most {MAX_NODES:,}.")
     nests = {name: to_portable(nest) for name, nest in interface.parameters.nests.items()}
     parameters = dataclasses.replace(interface.parameters, nests=nests)
-    sections: dict[str, bytes | memoryview] = {
+    texts = {
         "interface": encode((parameters, to_portable(interface.result), interface.signature)),
         "graph": encode((graph, weight_homes(program), state_homes(program))),
         "code": encode(program),
-        **raw,
-        "weights": weights,
     }
-    write_container(path, dataclasses.asdict(facts), sections)
+    sections = {name: [data] for name, data in (*texts.items(), *raw.items())}
+    write_container(path, dataclasses.asdict(facts), {**sections, "weights": _pieces(weights, program)})
+
+
+def _pieces(weights: memoryview, program: Program) -> list[memoryview]:
+    """Linux caches a large write in huge pages. That suits a matrix, but a table's few rows would pull in all of it."""
+    reach = dict.fromkeys((n for n, x in enumerate(program.buffers) if x.storage is Storage.WEIGHT), 0)
+    for step in (x for x in program.steps if isinstance(x, KernelStep)):
+        reach.update({n: max(reach[n], typical(step.reach)) for n in step.buffers if n in reach})
+    cuts = {0, len(weights)}
+    for buffer in (x for n, most in reach.items() if typical((x := program.buffers[n]).type.count) > 2 * most):
+        cuts.update(range(buffer.offset, buffer.offset + typical(buffer.type.nbytes), TABLE_PIECE_BYTES))
+    return [weights[start:end] for start, end in itertools.pairwise(sorted(cuts))]
 
 
 class EngineFile:

@@ -50,7 +50,7 @@ def _to_bfloat16(b: Builder, x: Value) -> Value:
 
 
 def _best_scale(b: Builder, weight: Column, bits: int) -> Value:
-    """Each candidate is refitted by least squares. Large weights count for more, since a model leans on them."""
+    """Each candidate is refitted by least squares, and the one with the least squared error wins."""
     zero = b.constant(0, F32, b.lanes)
     extreme, poison = b.variable(zero), b.variable(zero)
     with b.loop(BLOCK) as k:
@@ -63,11 +63,11 @@ def _best_scale(b: Builder, weight: Column, bits: int) -> Value:
         with b.loop(BLOCK) as k:  # In units of the extreme, so that no square overflows.
             x = weight(k) / extreme.value
             whole = _level(b, x, zero - 1 / level, bits)
-            fit.value += x * x * x * whole
-            norm.value += x * x * whole * whole
+            fit.value += x * whole
+            norm.value += whole * whole
         scale = _to_bfloat16(b, fit.value / norm.value * extreme.value)
         with b.loop(BLOCK) as k:
-            miss = (weight(k) - _level(b, weight(k), scale, bits) * scale) / extreme.value * (weight(k) / extreme.value)
+            miss = (weight(k) - _level(b, weight(k), scale, bits) * scale) / extreme.value
             error.value += miss * miss
         best.value = b.where(error.value < least.value, scale, best.value)  # A block of zeros has no number to win.
         least.value = b.minimum(error.value, least.value)
