@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Pinned here and not in the package: an unpinned torch, or uv, may pull several GB of CUDA.
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-long lint race
+.PHONY: demo test test-long test-cuda test-cuda-long gpu-check lint race
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/embed_sentences.py
@@ -17,6 +17,17 @@ test-long: $(VENV)/installed
 	$(BIN)/python tests/catalogue.py float32 int64 bool --samples 100
 	$(BIN)/python tests/catalogue.py float32 int64 bool float16 --samples 5 --guard overflow underflow
 	$(BIN)/python tests/catalogue.py float64 float16 bfloat16 int32 int16 int8 uint8 --samples 5
+
+# Triton decides when it is imported whether it interprets, so its compiler needs a run of its own.
+test-cuda: $(VENV)/cuda
+	TRITON_INTERPRET=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal tests/gpu
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal tests/gpu/test_cuda_cubins.py
+
+test-cuda-long:
+	TENSORGLASS_LONG_TESTS=1 $(MAKE) test-cuda
+
+gpu-check:
+	$(PYTHON) tools/gpu_check.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -32,4 +43,9 @@ $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q $(TORCH)
 	$(BIN)/pip install -q $(TORCH) -e ".[transformers,onnx,dev]"
+	touch $@
+
+# Without their dependencies, which are gigabytes of CUDA that nothing here runs.
+$(VENV)/cuda: $(VENV)/installed
+	$(BIN)/pip install -q --no-deps triton cupti-python cuda-bindings cuda-pathfinder pyelftools
 	touch $@

@@ -1,6 +1,6 @@
 """PyTorch's own catalogue of operators and sample inputs, run against eager.
 
-    python tests/catalogue.py [DTYPE ...] [--samples N] [--only NAME ...] [--guard MODE ...]
+    python tests/catalogue.py [DTYPE ...] [--samples N] [--only NAME ...] [--guard MODE ...] [--target TARGET]
 
 prints each operator that is not native and right, and the share that is.
 """
@@ -58,8 +58,8 @@ def samples_of(name, dtype, count):
     return random.Random(0).sample(samples, min(count, len(samples)))
 
 
-def judge(name, sample, **options):
-    """Returns a verdict and its detail, or raises if Tensorglass is wrong."""
+def judge(name, sample, device="cpu", **options):
+    """Returns a verdict and its detail, or raises if Tensorglass is wrong. The oracle runs on the CPU."""
     op = operators()[name]
     leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
     tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
@@ -69,18 +69,20 @@ def judge(name, sample, **options):
         args, kwargs = tree_unflatten([next(given) if isinstance(x, torch.Tensor) else x for x in leaves], structure)
         return op.op(*args, **kwargs)
 
-    def copies():
-        return tree_map_only(torch.Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), tensors)
+    def copies(device="cpu"):
+        return tree_map_only(
+            torch.Tensor, lambda x: x.to(device, copy=True, memory_format=torch.contiguous_format), tensors
+        )
 
     try:
         want = model(*(theirs := copies()))
     except Exception:
         return "eager fails", ""
     try:
-        engine = tg.compile(model, tuple(copies()), **options)
+        engine = tg.compile(model, tuple(copies(device)), **options)
     except tg.CaptureError as error:
         return "does not export", str(error).splitlines()[-2:][0]
-    got = engine(*(ours := copies()))
+    got, ours = tree_map_only(torch.Tensor, torch.Tensor.cpu, (engine(*(ours := copies(device))), ours))
     if any("random" in fallback.reason for fallback in engine.report.fallbacks):
         return "random", ""
     if op.name in ("sort", "argsort") and not sample.kwargs.get("stable"):
@@ -126,13 +128,13 @@ def _assert_close(got, want):
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance * max([1, *largest]), equal_nan=True)
 
 
-def judge_operator(name, dtype, count, guards=(None,)):
+def judge_operator(name, dtype, count, guards=(None,), **options):
     verdicts = {}
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for sample, guard in itertools.product(samples_of(name, dtype, count), guards):
             try:
-                verdict, detail = judge(name, sample, guard=guard)
+                verdict, detail = judge(name, sample, guard=guard, **options)
             except Exception as error:
                 verdict, detail = "WRONG", f"{type(error).__name__}: {error} {sample.summary()}"
             verdicts.setdefault(verdict, " ".join(detail.split()))
@@ -153,6 +155,7 @@ def main():
     parser.add_argument("--samples", type=int, default=10)
     parser.add_argument("--only", nargs="+")
     parser.add_argument("--guard", nargs="+", default=[None], choices=("overflow", "underflow"))
+    parser.add_argument("--target", help="cuda needs TRITON_INTERPRET=1 and TENSORGLASS_CUDA_CHECK=0")
     options = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.CRITICAL)
@@ -162,7 +165,10 @@ def main():
         tally = collections.Counter()
         with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
             verdicts = pool.map(
-                functools.partial(judge_operator, dtype=dtype, count=options.samples, guards=options.guard), names
+                functools.partial(
+                    judge_operator, dtype=dtype, count=options.samples, guards=options.guard, target=options.target
+                ),
+                names,
             )
             for name, (verdict, detail) in zip(names, verdicts, strict=True):
                 tally[verdict] += 1

@@ -47,7 +47,7 @@ def each_isa(request, monkeypatch):
     """Compile with each set's tiling and masks. A set that this machine lacks runs on the widest that it has."""
     isa = ISAS[request.param]
     target = Target(isa, isa if isa in host_isas() else host_isas()[0])
-    monkeypatch.setattr(pytorch, "select_target", lambda *requested: target)
+    monkeypatch.setattr(pytorch, "choose_target", lambda *requested: target)
     return target
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_same
+from helpers import assert_same, relative_error
 from language_models import build, greedy, prompts_of
 from torch import nn
 from torch.distributed import _functional_collectives as collectives
@@ -42,6 +42,13 @@ def tensor(folder):
     assert len(llm.report.library_steps) == 3 * 2 + 3 and llm.usage.page_bytes == 3 * 16 * 64 * 4
     with pytest.raises(tg.RankFailure, match="different requests"):
         llm.generate([1] * (RANK + 1))
+    with pytest.raises(tg.RankFailure, match="different requests"):
+        llm.generate([1], temperature=RANK)
+    model = build("llama", num_hidden_layers=1)
+    with pytest.raises(tg.RankFailure, match="different models"):
+        tg.LanguageModel(model, ("int4", "int8")[RANK], tensor_parallel=2)
+    split, whole = (tg.LanguageModel(model, "int4", tensor_parallel=n, deny=["aten.silu"]) for n in (2, 1))
+    assert relative_error(*(torch.from_numpy(x.logits([1, 2, 3])) for x in (split, whole))) < 1e-3
     check_split(build("mistral"), folder, "mistral", tensor_parallel=2)  # Its three groups of heads split unevenly.
 
 

@@ -57,6 +57,7 @@ def test_real_models_say_what_transformers_says(name):
     ("kind", "changes", "reason"),
     [
         ("gemma2", {}, "caps its scores"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope scaling"),
         ("bloom", {}, "attention interface"),
         ("bert", {}, "not causal"),
         ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}, "type conv"),
@@ -117,7 +118,7 @@ def test_requests_join_and_leave_between_iterations(llama):
     with llm.record() as recording:
         first = llm.submit(short, max_new_tokens=20)
         llm.step()
-        second, third = llm.submit(long, "long", max_new_tokens=2), llm.submit(short, "never")
+        second, third = llm.submit(long, request_id="long", max_new_tokens=2), llm.submit(short, request_id="never")
         third.cancel()
         assert list(second) == greedy(model, long, 2)
         first.cancel()
@@ -155,13 +156,14 @@ def test_an_interrupted_iteration_loses_nothing(llama, monkeypatch):
     assert [x.result() for x in requests] == [greedy(llama[0], prompt, 4) for prompt in prompts]
 
 
-def test_a_request_whose_logits_are_nan_fails_alone():
+@pytest.mark.parametrize("check_finite", [False, True])
+def test_a_request_that_makes_nan_fails_alone(check_finite):
     model = build("qwen2", num_hidden_layers=1)
     model.model.embed_tokens.weight[7] = torch.nan
-    llm = tg.LanguageModel(model)
+    llm = tg.LanguageModel(model, check_finite=check_finite)
     bad, good = llm.submit([7] * 20), llm.submit([1, 2], max_new_tokens=20)
     assert good.result() == greedy(model, [1, 2], 20)  # It takes over the page that the other one filled with NaN.
-    with pytest.raises(tg.NotFinite, match="request 0"):
+    with pytest.raises(tg.NotFinite, match="embed_tokens" if check_finite else "request 0"):
         bad.result()
 
 
@@ -274,3 +276,34 @@ def test_lower_precisions_shrink_and_survive_a_rebuild(precision, share, error, 
         relative_error(torch.from_numpy(tg.load(tmp_path / "a.tg", target="cpu:generic").logits(prompt)), logits)
         < error / 10
     )
+
+
+def test_a_window_counts_only_if_the_model_uses_it():
+    model, (prompt,) = build("llama", sliding_window=8, num_hidden_layers=1), prompts_of(45)
+    assert_same(torch.from_numpy(tg.LanguageModel(model).logits(prompt)), model(torch.tensor([prompt])).logits[0], 1e-4)
+
+
+def test_a_model_that_counts_its_own_tokens_is_refused():
+    model = build("llama", num_hidden_layers=1)
+    model.model.norm.register_forward_hook(lambda module, args, y: y * (1 + torch.arange(y.shape[1]) // 99)[:, None])
+    with pytest.raises(tg.CaptureError, match="position_ids"):
+        tg.LanguageModel(model)
+
+
+def test_a_checkpoint_without_a_head_is_refused(tmp_path):
+    build("qwen2").model.save_pretrained(tmp_path)
+    with pytest.raises(tg.FileError, match="lm_head"):
+        tg.LanguageModel(tmp_path)
+
+
+def test_ids_are_unique_and_cancelling_keeps_the_text_that_was_held_back(llama):
+    llm = llama[1]()
+    text = llm.generate("abc", 9)
+    request = llm.submit("abc", request_id=1, stop=text + "never")
+    with pytest.raises(tg.OptionError, match="request 1 has not finished"):
+        llm.submit("abc", request_id=1)
+    assert llm.submit("abc", 9).id == 2
+    while len(request.tokens) < 9:
+        llm.step()
+    request.cancel()
+    assert request.result() == text.rstrip("\N{REPLACEMENT CHARACTER}")

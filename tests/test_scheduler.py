@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from hypothesis import given, settings
@@ -71,3 +72,11 @@ def test_streamed_text_is_whole_and_ends_before_the_first_stop(text, stops):
             break
     assert text.startswith(shown) and not any(stop in shown for stop in stops)
     assert text[len(shown) :].startswith(tuple(stops)) if any(stop in text for stop in stops) else shown == text
+
+
+def test_a_prompt_that_ends_in_split_characters_leaves_no_trace_in_the_answer():
+    vocabulary = {f"<0x{n:02X}>": n for n in range(256)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = tokenizers.decoders.ByteFallback()
+    stream = TextStream(tokenizer, list("鬱龘😀\n".encode()), ())
+    assert "".join(stream.add(byte, False) for byte in "\né x".encode()) == "\né x"

@@ -24,6 +24,7 @@ from tensorglass.errors import (
     UnsupportedOperator,
     UnsupportedSystem,
     ViewError,
+    WrongResult,
 )
 from tensorglass.version import RELEASE
 
@@ -62,6 +63,7 @@ __all__ = [
     "UnsupportedSystem",
     "View",
     "ViewError",
+    "WrongResult",
     "annotate",
     "compare",
     "compile",
@@ -97,7 +99,7 @@ def compile(
     Args:
         dynamic_shapes: Which dimensions may vary from call to call, as `torch.export.export` takes it.
         strict: Raise `UnsupportedOperator` where PyTorch would have to run an operator.
-        target: "cpu", or one vector set, such as "cpu:avx2". It may be another machine's.
+        target: By default, where the tensors are. "cpu:avx2" or "cuda:sm_90", say, may be another machine's.
         threads: By default, as many as the CPU affinity and the cgroup quota allow.
         guard: "overflow" or "underflow" runs slowly, with a protected page beside each buffer.
         options: `allow` and `deny` list the operators, such as "aten.gelu", that may and may not be native.

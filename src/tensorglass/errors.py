@@ -71,6 +71,10 @@ class RankFailure(TensorglassError, RuntimeError):
     """Another rank died, did not answer in time, or was asked for something else."""
 
 
+class WrongResult(TensorglassError, RuntimeError):
+    """A CUDA engine's first result is not PyTorch's."""
+
+
 class Cancelled(TensorglassError):
     """A call's cancel flag was raised before its last step."""
 

@@ -1,22 +1,27 @@
 """The backend for `torch.compile`, which finds it through the package's entry point."""
 
+import functools
 import logging
 import os
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from tensorglass.api.first_result import check_first_result
 from tensorglass.api.live_weights import LiveWeights
 from tensorglass.compiler.compilation import Compilation
 from tensorglass.compiler.instance import Instance
 from tensorglass.compiler.options import Options
 from tensorglass.compiler.precision import with_precision
 from tensorglass.compiler.report import report_on
+from tensorglass.compiler.targets import choose_target
 from tensorglass.errors import OptionError, TensorglassWarning, UnsupportedOperator
+from tensorglass.frontends.pytorch.cuda.tensors import gpu_of
 from tensorglass.frontends.pytorch.dynamo import functionalize
 from tensorglass.frontends.pytorch.importer import import_graph
 from tensorglass.frontends.pytorch.policy import Policy
@@ -25,9 +30,10 @@ from tensorglass.frontends.pytorch.sources import users_stack_level
 from tensorglass.frontends.pytorch.tensors import TORCH
 from tensorglass.ir.graph import Graph, merged_sources
 from tensorglass.runtime.runner import NeedsHost
+from tensorglass.runtime.team import shared_team
 from tensorglass.system.collector import without_full_collections
 from tensorglass.system.pages import Pages
-from tensorglass.targets.cpu.isa import select_target
+from tensorglass.targets.cuda.target import CudaTarget
 
 logger = logging.getLogger("tensorglass")
 _warned_of_gradients = False
@@ -42,12 +48,14 @@ def backend(
     parsed = Options.parse(options or {})
     if parsed.calibration is not None:
         raise OptionError("Calibrate with tg.compile, and pass its report's float32_layers here as keep_float32.")
-    target, policy = select_target(parsed.target, parsed.precision), Policy.parse(parsed.allow, parsed.deny)
+    target, policy = choose_target(parsed, gpu := gpu_of(examples)), Policy.parse(parsed.allow, parsed.deny)
     # Dynamo guards on both of these, so the same model is compiled afresh when it is called without gradients.
     if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in examples):
         return _needs_gradients(module)
 
     def compile_functional(functional: fx.GraphModule, roles: Roles) -> Callable[[list[Any]], list[Any]]:
+        if isinstance(target, CudaTarget):  # Kernels read the live weights where they are.
+            roles = replace(roles, arguments=functional.graph.find_nodes(op="placeholder"), weights={})
         imported = import_graph(functional, roles, policy)
         name = f"a graph of torch.compile in {_first_file(imported.graph)}"
         compilation = Compilation(
@@ -62,6 +70,9 @@ def backend(
             layout = compilation.runner.executable.layout(imported.signature.example_sizes(), compilation.threads)
             report = report_on(layout, str(target), compilation.compiled.weight_bytes)
             logger.info("Compiled a graph for torch.compile.\n%s", report)
+        if isinstance(target, CudaTarget):
+            device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+            check_first_result(compilation.runner, lambda given: functools.partial(functional, *given), device)
         tensors = dict(imported.tensors)
         imported.tensors.clear()  # Cycles keep the importer alive for a while.
         return CompiledGraph(functional, roles, compilation, tensors)
@@ -118,9 +129,9 @@ class CompiledGraph:
 
         def prepare(weights: Sequence[Tensor]) -> Any:
             given = constants | dict(zip(live, weights, strict=True))
-            return compilation.prepare(TORCH, {name: x.detach() for name, x in given.items()})
+            return compilation.prepare(TORCH, {name: x.detach().cpu() for name, x in given.items()})
 
-        self._weights = LiveWeights(prepare, compilation.runner.executable.team.fingerprint)
+        self._weights = LiveWeights(prepare, shared_team(compilation.compiled.prepare.launcher).fingerprint)
         self._watcher: Any = None
         if compilation.options.wants_watching():
             from tensorglass.debug.watching import Watcher

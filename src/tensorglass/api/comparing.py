@@ -24,6 +24,7 @@ from tensorglass.memory.views import view
 from tensorglass.runtime.stepping import Observer
 from tensorglass.runtime.tensors import NUMPY
 from tensorglass.tables import counted
+from tensorglass.targets.cuda.target import CudaTarget
 
 
 def compare(
@@ -77,9 +78,11 @@ class Trial:
 
     def __init__(self, engine: Engine, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         given = interface_of(engine)[0].take(args, kwargs)
-        self._arguments = [np.array(view(x.detach()).numpy()) if hasattr(x, "detach") else copy.copy(x) for x in given]
+        self._arguments = [
+            np.array(view(x.detach().cpu()).numpy()) if hasattr(x, "detach") else copy.copy(x) for x in given
+        ]
         self._instance, self._threads = variants_of(engine).for_arguments(NUMPY, self._arguments), engine.threads
-        self.atlas = atlas_for(engine, self._instance)
+        self.atlas, self.is_on_gpu = atlas_for(engine, self._instance), isinstance(self._instance.target, CudaTarget)
         with self._instance.turn.held:
             self._state = self._instance.state_block.copy()
 
@@ -123,6 +126,10 @@ def _judge(
         )
 
     def reproduce(folder: Path) -> Path:
+        if trial.is_on_gpu:
+            raise OptionError(
+                "Only a step on the CPU can be written as a script. The report page has a GPU kernel's source."
+            )
         wrong = (x for x in layers if x.worst.error > x.tolerance and x.name in forcing.forced and x.kernels)
         if (layer := next(wrong, None)) is None:
             raise OptionError("No kernel's result is past its tolerance, so there is no step to reproduce.")

@@ -23,6 +23,7 @@ from tensorglass.system.files import Path
 from tensorglass.system.pages import Pages
 from tensorglass.system.platform import architecture
 from tensorglass.targets.cpu.isa import can_run, select_target
+from tensorglass.targets.cuda.target import is_cuda
 
 
 def open_file(path: Path) -> EngineFile:
@@ -52,6 +53,8 @@ def load_engine(
         raise OptionError(f"An engine keeps the precision that it was compiled with, here {file.facts.precision}.")
     with file.reading("header"):
         options = dataclasses.replace(options, precision=file.facts.precision)  # type: ignore[arg-type]
+    if is_cuda(file.facts.target) and options.target is None:
+        options = dataclasses.replace(options, target="cuda")
     reason = why_code_cannot_run(file.facts, options.target) if trust_code else "trust_code is False"
     if reason := "it is to be tuned" if options.tune else reason:
         from tensorglass.api.rebuilding import rebuild
@@ -63,6 +66,8 @@ def load_engine(
 
 
 def why_code_cannot_run(facts: Facts, requested: str | None = None) -> str | None:
+    if is_cuda(facts.target) or is_cuda(requested):
+        return "code for a GPU is kept in Triton's cache, and not in the file"
     if requested not in (None, "cpu") and str(select_target(requested)) != facts.target:
         return f"its code is for {facts.target}, and {requested} was asked for"
     if facts.calling_convention != abi.VERSION:
@@ -83,10 +88,11 @@ def _library_host(file: EngineFile, groups: Mapping[str, str] | None) -> Host:
 
 
 def _with_stored_code(file: EngineFile, options: Options, host: Host | None) -> Instance:
-    runner = make_runner(file.facts.model, file.program(), file.interface.signature, host, options)
+    target = select_target(file.facts.target)
+    runner = make_runner(file.facts.model, file.program(), file.interface.signature, host, options, target)
     # The weights are not read here: the system fetches each page when a kernel first touches it.
     weights = np.frombuffer(file.container.section("weights", verify=False), np.uint8)
     state = Pages(len(saved := file.container.section("state"))).bytes
     state.data[:] = saved
     traced = functools.cache(lambda: file.graph()[0])
-    return Instance(file.facts.model, traced, runner, select_target(file.facts.target), options, weights, state)
+    return Instance(file.facts.model, traced, runner, target, options, weights, state)

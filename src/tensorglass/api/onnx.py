@@ -14,6 +14,7 @@ from tensorglass.compiler.compilation import Compilation
 from tensorglass.compiler.instance import Instance, Watch
 from tensorglass.compiler.options import Options
 from tensorglass.compiler.precision import with_precision
+from tensorglass.compiler.targets import choose_target
 from tensorglass.errors import CaptureError, InputError, OptionError
 from tensorglass.frontends.onnx.functions import refuse_missing
 from tensorglass.frontends.onnx.importer import import_model
@@ -30,7 +31,6 @@ from tensorglass.runtime.tensors import NUMPY, Tensors
 from tensorglass.system.collector import without_full_collections
 from tensorglass.system.locks import Lock
 from tensorglass.system.pages import return_free_heap
-from tensorglass.targets.cpu.isa import select_target
 
 # Each case has its own copy of the weights.
 MAX_CASES = 8
@@ -76,7 +76,7 @@ def _engine(model: Model, args: Any, kwargs: Mapping[str, Any] | None, options: 
 
 class _Cases:
     def __init__(self, model: Model, options: Options) -> None:
-        self._model, self._options, self._target = model, options, select_target(options.target, options.precision)
+        self._model, self._options, self._target = model, options, choose_target(options)
         refuse_missing(model)
         self._dtypes = [*map(input_dtype, model.inputs)]
         self._instances: list[Instance] = []  # The most recently used first.

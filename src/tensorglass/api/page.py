@@ -13,6 +13,7 @@ from tensorglass.ir.types import TensorType
 from tensorglass.profiler.rows import rows_of
 from tensorglass.profiler.tables import profile_table
 from tensorglass.program.program import BranchStep, KernelStep
+from tensorglass.targets.cuda.target import CudaTarget
 
 # The timeline is of one call, or of a trace's start, and a browser draws this many shapes without a pause.
 MAX_TIMELINE_EVENTS = 6000
@@ -41,6 +42,10 @@ def page_of(engine: Engine, comparison: Mapping[str, Any] | None, trace: Trace |
         {"name": name, "type": str(TensorType(at.view.shape, at.node.dtype)), "stored": atlas.place_of(at) is not None}
         for name, at in atlas.tensors.items()
     ]
+    if isinstance(instance.target, CudaTarget):
+        listings = {code.symbol: code.image.decode() for code in program.code}
+    else:
+        listings = {name: _code_first(text) for name, text in assembly_of(atlas.graph, instance.target).items()}
     facts = {
         "model": instance.model,
         "summary": [" ".join(line.split()) for line in repr(engine.report).splitlines() if not line.startswith("   ")][
@@ -48,7 +53,7 @@ def page_of(engine: Engine, comparison: Mapping[str, Any] | None, trace: Trace |
         ],
         "steps": steps,
         "tensors": tensors,
-        "assembly": {name: _code_first(text) for name, text in assembly_of(atlas.graph, instance.target).items()},
+        "assembly": listings,
         "comparison": comparison,
         "profile": trace and _profile(trace),
     }

@@ -1,29 +1,34 @@
 """`tg.compile` for a PyTorch model."""
 
+import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from tensorglass.api.calibration import calibrate
 from tensorglass.api.engine import Engine
+from tensorglass.api.first_result import check_first_result
 from tensorglass.compiler.compilation import Compilation
 from tensorglass.compiler.instance import Instance
 from tensorglass.compiler.options import Options
 from tensorglass.compiler.precision import with_precision
+from tensorglass.compiler.targets import choose_target
 from tensorglass.errors import InputError, TensorglassWarning, UnsupportedOperator
+from tensorglass.frontends.pytorch.cuda.tensors import gpu_of
 from tensorglass.frontends.pytorch.export import capture
 from tensorglass.frontends.pytorch.importer import import_graph
 from tensorglass.frontends.pytorch.policy import Policy
 from tensorglass.frontends.pytorch.replay import Replay
-from tensorglass.frontends.pytorch.tensors import TORCH, from_numpy
+from tensorglass.frontends.pytorch.tensors import TORCH, from_numpy, to_numpy
 from tensorglass.runtime.tensors import NeedsGradients
 from tensorglass.system.collector import without_full_collections
 from tensorglass.system.pages import return_free_heap
-from tensorglass.targets.cpu.isa import select_target
+from tensorglass.targets.cuda.target import CudaTarget
 
 
 @without_full_collections()
@@ -31,7 +36,12 @@ def compile_model(
     model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, options: Options
 ) -> Engine:
     # Mistakes in the options are found before the seconds that tracing takes.
-    target, policy = select_target(options.target, options.precision), Policy.parse(options.allow, options.deny)
+    owned = [*model.parameters(), *model.buffers()] if isinstance(model, torch.nn.Module) else []
+    if isinstance(model, torch.export.ExportedProgram):
+        owned = [node.meta.get("val") for node in model.graph.nodes]
+    gpu = gpu_of([*owned, *tree_leaves((args, dict(kwargs) if isinstance(kwargs, Mapping) else None))])
+    device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+    target, policy = choose_target(options, gpu), Policy.parse(options.allow, options.deny)
     captured = capture(model, args, kwargs, dynamic_shapes)
     imported = import_graph(captured.module, captured.roles, policy)
     name = getattr(model, "__qualname__", type(getattr(model, "_orig_mod", model)).__qualname__)
@@ -39,10 +49,11 @@ def compile_model(
     def build(chosen: Options) -> Engine:
         graph = with_precision(imported.graph, chosen)
         compilation = Compilation(name, graph, imported.signature, target, chosen, imported.host)
-        instance = compilation.instance(TORCH, {name: x.detach() for name, x in imported.tensors.items()})
-        return Engine(
-            instance, captured.parameters, captured.result, chosen, _Rerun(instance, captured.replay, imported.foreign)
-        )
+        instance = compilation.instance(TORCH, {name: x.detach().cpu() for name, x in imported.tensors.items()})
+        rerun = _Rerun(instance, captured.replay, imported.foreign, device)
+        if isinstance(target, CudaTarget):
+            check_first_result(instance.runner, rerun.as_reference, device)
+        return Engine(instance, captured.parameters, captured.result, chosen, rerun)
 
     engine = build(options) if options.calibration is None else calibrate(build, options)
     imported.tensors.clear()  # Cycles keep the importer alive for a while, and it must not keep the model's weights.
@@ -53,7 +64,8 @@ def compile_model(
 class _Rerun:
     """Runs a whole call in PyTorch, where native code can't serve it."""
 
-    def __init__(self, instance: Instance, replay: Replay, foreign: dict[str, Tensor]) -> None:
+    def __init__(self, instance: Instance, replay: Replay, foreign: dict[str, Tensor], device: torch.device) -> None:
+        self._device = device
         self._instance, self._replay, self._foreign = instance, replay, foreign
         self._warned: set[type] = set()
 
@@ -72,7 +84,21 @@ class _Rerun:
             warnings.warn(
                 f"This call runs in PyTorch, since {reason}. {advice} to run the compiled code.", TensorglassWarning, 3
             )
-        arrays = {**instance.state, **instance.weights}
-        tensors = {name: from_numpy(array) for name, array in arrays.items()} | self._foreign
         with instance.turn.held:
-            return self._replay([from_numpy(x) if isinstance(x, np.ndarray) else x for x in arguments], tensors)
+            tensors = self._tensors()
+            results = self._replay(
+                [from_numpy(x).to(self._device) if isinstance(x, np.ndarray) else x for x in arguments], tensors
+            )
+            for name, array in instance.state.items() if self._device.type != "cpu" else ():
+                array[...] = to_numpy(tensors[name])
+        return results
+
+    def as_reference(self, arguments: list[Any]) -> Callable[[], list[Any]]:
+        tensors = self._tensors()
+        return functools.partial(
+            self._replay, arguments, tensors | {x: tensors[x].clone() for x in self._instance.state}
+        )
+
+    def _tensors(self) -> dict[str, Tensor]:
+        arrays = {**self._instance.state, **self._instance.weights}
+        return {name: from_numpy(array).to(self._device) for name, array in arrays.items()} | self._foreign

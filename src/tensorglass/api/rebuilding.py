@@ -7,6 +7,7 @@ import numpy as np
 from tensorglass.compiler.compilation import Compilation
 from tensorglass.compiler.instance import Instance, StoredTensors
 from tensorglass.compiler.options import Options
+from tensorglass.compiler.targets import choose_target
 from tensorglass.errors import OptionError, OutOfMemory
 from tensorglass.frontends.shared.conditions import bounds_conditions
 from tensorglass.ir.graph import Graph
@@ -19,7 +20,6 @@ from tensorglass.runtime.host import Host
 from tensorglass.runtime.tensors import NUMPY
 from tensorglass.system.collector import without_full_collections
 from tensorglass.system.pages import return_free_heap
-from tensorglass.targets.cpu.isa import select_target
 
 logger = logging.getLogger("tensorglass")
 
@@ -27,7 +27,7 @@ logger = logging.getLogger("tensorglass")
 @without_full_collections()
 def rebuild(file: EngineFile, reason: str, options: Options, host: Host | None) -> Instance:
     logger.info("Compiling '%s' again from its graph, since %s.", file.container.name, reason)
-    target, signature = select_target(options.target, options.precision), file.interface.signature
+    target, signature = choose_target(options), file.interface.signature
     graph, weight_homes, state_homes = file.graph()
     weights, state = (np.frombuffer(file.container.section(name), np.uint8) for name in ("weights", "state"))
     with file.reading("graph", passing=(OptionError, OutOfMemory)):

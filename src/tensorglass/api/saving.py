@@ -4,7 +4,6 @@ import os
 import sys
 
 from tensorglass.compiler.instance import Instance
-from tensorglass.compiler.report import library_steps_of
 from tensorglass.errors import FileError, UnsupportedOperator
 from tensorglass.program import abi
 from tensorglass.program.engine_file import Facts, Interface, write_engine
@@ -36,7 +35,7 @@ def save_engine(path: Path, instance: Instance, parameters: Parameters, result: 
         abi.VERSION,
         len(graph.nodes),
         instance.options.precision,
-        bool(library_steps_of(program)),
+        any(isinstance(step, HostStep) for step in program.steps),
     )
     with instance.turn.held:
         state = instance.state_block.tobytes()

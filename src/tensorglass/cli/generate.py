@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
     parser.add_argument("--precision", choices=get_args(Precision), help="(default: float32)")
     parser.add_argument("-n", "--max-new-tokens", type=positive, default=256, help="(default: 256)")
-    parser.add_argument("--temperature", type=float, default=0, help="(default: 0, which is greedy)")
+    parser.add_argument("--temperature", type=float, help="(default: 0, which is greedy, or 1 with --top-k or --top-p)")
     parser.add_argument("--top-k", type=positive)
     parser.add_argument("--top-p", type=float)
     parser.add_argument("--seed", type=int)
@@ -66,6 +66,9 @@ def run(arguments: argparse.Namespace) -> int:
     speeds = read / (first - start), max(made - 1, 0) / (time.perf_counter() - first)
     if is_shown:
         print(flush=True)
+        if request.finish_reason == "length":
+            limit = "--max-new-tokens" if made == arguments.max_new_tokens else f"the context of {model.context_length}"
+            print(f"The answer was cut off by {limit}.", file=sys.stderr)
         print(
             f"Prompt: {read} tokens, {speeds[0]:.1f} tokens/s. Answer: {made} tokens, {speeds[1]:.1f} tokens/s.",
             file=sys.stderr,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tensorglass.compiler import debug
 from tensorglass.compiler.code import compile_kernel, compile_launcher
+from tensorglass.compiler.targets import AnyTarget
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
 from tensorglass.ir.graph import Alias, Node
@@ -28,8 +29,7 @@ from tensorglass.schedule.costs import flops_of, reach_of
 from tensorglass.schedule.kernels import Kernel
 from tensorglass.schedule.lowering import Launch
 from tensorglass.schedule.scheduler import Schedule
-from tensorglass.targets.cpu.codegen import CompiledKernel
-from tensorglass.targets.cpu.isa import Target
+from tensorglass.targets.compiled import CompiledKernel
 
 _STORAGE: dict[type, Storage] = {
     Input: Storage.INPUT,
@@ -51,12 +51,12 @@ def place_in_block(leaves: Sequence[Node]) -> tuple[dict[Leaf, int], int]:
 
 
 @tracing.span(Kind.COMPILE, "assemble")
-def assemble(schedule: Schedule, target: Target, offsets: dict[Leaf, int], threads: int) -> Program:
+def assemble(schedule: Schedule, target: AnyTarget, offsets: dict[Leaf, int], threads: int) -> Program:
     return _Assembler(schedule, target, offsets).program(threads)
 
 
 class _Assembler:
-    def __init__(self, schedule: Schedule, target: Target, offsets: dict[Leaf, int]) -> None:
+    def __init__(self, schedule: Schedule, target: AnyTarget, offsets: dict[Leaf, int]) -> None:
         self.schedule, self.graph, self.target, self.offsets = schedule, schedule.graph, target, offsets
         self.buffers: list[Buffer] = []
         self.numbers: dict[Node, int] = {}

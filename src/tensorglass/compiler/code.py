@@ -4,28 +4,34 @@ import logging
 
 from tensorglass.compiler.cache import digest, shared_cache
 from tensorglass.compiler.keys import machine_parts
+from tensorglass.compiler.targets import AnyTarget
 from tensorglass.ir.types import DType
 from tensorglass.program.encoding import encode, readers
 from tensorglass.program.program import Code
 from tensorglass.schedule.kernels import Kernel
+from tensorglass.targets.compiled import CompiledKernel, kind_of
 from tensorglass.targets.cpu import codegen
 from tensorglass.targets.cpu.builder import Helper
-from tensorglass.targets.cpu.codegen import CompiledKernel
 from tensorglass.targets.cpu.isa import Target
 from tensorglass.targets.cpu.launcher import Launcher
+from tensorglass.targets.cuda import codegen as cuda_codegen
+from tensorglass.targets.cuda.target import CudaTarget
 
 logger = logging.getLogger("tensorglass")
 _READERS = readers((Code, CompiledKernel))
 
 
-def compile_kernel(kernel: Kernel, dtypes: tuple[DType, ...], target: Target) -> CompiledKernel:
+def compile_kernel(kernel: Kernel, dtypes: tuple[DType, ...], target: AnyTarget) -> CompiledKernel:
     def generate() -> CompiledKernel:
-        compiled = codegen.generate_kernel(kernel, dtypes, target, compile_helper)
+        if isinstance(target, CudaTarget):
+            compiled = cuda_codegen.generate_kernel(kernel, dtypes, target)
+        else:
+            compiled = codegen.generate_kernel(kernel, dtypes, target, compile_helper)
         logger.debug("Generated %s.", compiled.code.symbol)
         return compiled
 
     key = {
-        "kernel": codegen.kind_of(kernel),
+        "kernel": kind_of(kernel),
         "dtypes": " ".join(map(str, dtypes)),
         "attributes": digest(encode(kernel)),
         **machine_parts(target),
@@ -38,5 +44,5 @@ def compile_helper(helper: Helper, target: Target) -> Code:
     return shared_cache().get(key, _READERS, lambda: codegen.generate_helper(helper, target))
 
 
-def compile_launcher(target: Target) -> Code:
-    return compile_helper(Launcher(), target)
+def compile_launcher(target: AnyTarget) -> Code:
+    return Code("", b"") if isinstance(target, CudaTarget) else compile_helper(Launcher(), target)

@@ -6,6 +6,7 @@ from typing import Any
 from tensorglass.compiler.instance import Instance, make_runner
 from tensorglass.compiler.options import Options
 from tensorglass.compiler.pipeline import compile_cached
+from tensorglass.compiler.targets import AnyTarget
 from tensorglass.ir.graph import Graph
 from tensorglass.memory.views import view
 from tensorglass.program.homes import state_homes
@@ -14,17 +15,22 @@ from tensorglass.runtime.host import Host
 from tensorglass.runtime.tensors import Tensors
 from tensorglass.runtime.weights import prepare_weights
 from tensorglass.system.pages import Pages
-from tensorglass.targets.cpu.isa import Target
 
 
 class Compilation:
     def __init__(
-        self, model: str, graph: Graph, signature: Signature, target: Target, options: Options, host: Host | None = None
+        self,
+        model: str,
+        graph: Graph,
+        signature: Signature,
+        target: AnyTarget,
+        options: Options,
+        host: Host | None = None,
     ) -> None:
         self.model, self.graph, self.target, self.options = model, graph, target, options
         self.threads = options.thread_count()
         self.compiled = compile_cached(model, graph, signature, target, options)
-        self.runner = make_runner(model, self.compiled.main, signature, host, options)
+        self.runner = make_runner(model, self.compiled.main, signature, host, options, target)
 
     def prepare(self, tensors: Tensors, weights: Mapping[str, Any]) -> Pages:
         program, sources = self.compiled.prepare, []

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Collection
 
 from tensorglass.compiler.report import format_steps
+from tensorglass.compiler.targets import AnyTarget
 from tensorglass.errors import OptionError
 from tensorglass.ir.graph import Graph
 from tensorglass.ir.printer import format_graph
@@ -14,6 +15,8 @@ from tensorglass.schedule.kernels import Kernel
 from tensorglass.targets.cpu.builder.machine import assembly, llvm_ir
 from tensorglass.targets.cpu.codegen import helper_module, kernel_module
 from tensorglass.targets.cpu.isa import Target
+from tensorglass.targets.cuda.codegen import generate_kernel
+from tensorglass.targets.cuda.target import CudaTarget
 
 STEPS, GRAPHS, LLVM_IR, ASSEMBLY = 1, 2, 3, 4
 
@@ -39,8 +42,11 @@ def show_graph(title: str, graph: Graph, before: Graph | None = None) -> None:
         _show(f"graph {title}", "unchanged" if before and before.nodes == graph.nodes else format_graph(graph))
 
 
-def show_code(kernel: Kernel, dtypes: tuple[DType, ...], shown: Collection[str], target: Target) -> None:
-    if level() >= LLVM_IR:
+def show_code(kernel: Kernel, dtypes: tuple[DType, ...], shown: Collection[str], target: AnyTarget) -> None:
+    if level() >= LLVM_IR and isinstance(target, CudaTarget):
+        code = generate_kernel(kernel, dtypes, target).code
+        _show(f"source of {code.symbol}", code.image.decode())
+    elif level() >= LLVM_IR and isinstance(target, Target):
         module, symbol, *_ = kernel_module(kernel, dtypes, target)
         modules = {x.symbol: helper_module(x, target) for x in module.helpers if x.symbol not in shown} | {
             symbol: module

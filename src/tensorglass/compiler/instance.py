@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tensorglass.compiler.options import Options
 from tensorglass.compiler.report import fallbacks_of, kernels_of
+from tensorglass.compiler.targets import AnyTarget
 from tensorglass.errors import OptionError
 from tensorglass.ir.blocks import decode_blocks
 from tensorglass.ir.graph import Graph
@@ -22,7 +23,7 @@ from tensorglass.runtime.runner import Runner
 from tensorglass.runtime.stepping import Observer
 from tensorglass.runtime.tensors import Tensors, read_view
 from tensorglass.system.locks import Lock
-from tensorglass.targets.cpu.isa import Target
+from tensorglass.targets.cuda.target import CudaTarget
 
 Block = NDArray[np.uint8]
 # Gives the observers of a call that is about to run.
@@ -54,9 +55,16 @@ class Variants(Protocol):
     def release(self) -> None: ...
 
 
-def make_runner(model: str, program: Program, signature: Signature, host: Host | None, options: Options) -> Runner:
+def make_runner(
+    model: str, program: Program, signature: Signature, host: Host | None, options: Options, target: AnyTarget
+) -> Runner:
     """Raises at once if `memory_limit` can never be kept."""
-    runner = Runner(model, program, signature, host, options.guard, options.memory_limit)
+    if isinstance(target, CudaTarget):
+        from tensorglass.compiler.cuda import make_device_runner
+
+        runner: Runner = make_device_runner(model, program, signature, host, options.memory_limit, target)
+    else:
+        runner = Runner(model, program, signature, host, options.guard, options.memory_limit)
     if options.memory_limit is not None:
         if fallbacks := fallbacks_of(program):
             listed = "".join(f"\n  {fallback}" for fallback in fallbacks[:5])
@@ -107,7 +115,7 @@ class Instance:
         model: str,
         traced: Callable[[], Graph],
         runner: Runner,
-        target: Target,
+        target: AnyTarget,
         options: Options,
         weights: Block,
         state: Block,

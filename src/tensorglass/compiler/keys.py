@@ -11,11 +11,11 @@ import llvmlite
 from tensorglass.compiler.cache import digest
 from tensorglass.compiler.cache_folder import Key
 from tensorglass.compiler.options import Options
+from tensorglass.compiler.targets import AnyTarget
 from tensorglass.ir.graph import Graph, merged_sources
 from tensorglass.program.encoding import encode
 from tensorglass.program.signature import Signature
 from tensorglass.system.platform import processor_name
-from tensorglass.targets.cpu.isa import Target
 from tensorglass.version import RELEASE
 
 
@@ -30,12 +30,14 @@ def _version() -> str:
     return f"{RELEASE}+{source} with llvmlite {llvmlite.__version__}"
 
 
-def machine_parts(target: Target) -> Key:
+def machine_parts(target: AnyTarget) -> Key:
     features = ",".join(target.features) or "none"
     return {"target": f"{target} on {sys.platform} {target.architecture}", "features": features, "version": _version()}
 
 
-def program_key(model: str, graph: Graph, signature: Signature, target: Target, options: Options, threads: int) -> Key:
+def program_key(
+    model: str, graph: Graph, signature: Signature, target: AnyTarget, options: Options, threads: int
+) -> Key:
     sources = merged_sources(graph.nodes)
     operators = dict.fromkeys((source.operator, source.module) for source in sources)
     # The other options decide how a program is run, or have had their effect on the graph by now.

@@ -10,6 +10,7 @@ from tensorglass.compiler.assembly import assemble, place_in_block
 from tensorglass.compiler.cache import format_key, shared_cache
 from tensorglass.compiler.keys import explain_miss, program_key
 from tensorglass.compiler.options import Options
+from tensorglass.compiler.targets import AnyTarget, host_of
 from tensorglass.compiler.tuning import tuned
 from tensorglass.errors import UnsupportedOperator
 from tensorglass.events import tracing
@@ -22,6 +23,7 @@ from tensorglass.passes.clusters import cluster_native_nodes
 from tensorglass.passes.constants import Folded, fold_constants
 from tensorglass.passes.convolutions import simplify_convolutions
 from tensorglass.passes.layouts import choose_layouts
+from tensorglass.passes.libraries import use_libraries
 from tensorglass.passes.normalizations import expand_normalizations
 from tensorglass.passes.packing import pack_weights
 from tensorglass.passes.projections import merge_projections
@@ -42,10 +44,14 @@ Pass = Callable[[Graph], Graph]
 verify_each_pass = False
 
 
-def passes(target: Target) -> tuple[Pass, ...]:
-    pack = functools.partial(
-        pack_weights, panel_width=lambda columns: target.isa.tile_for(columns).width, operand_type=target.operand_type
-    )
+def passes(target: AnyTarget) -> tuple[Pass, ...]:
+    products: tuple[Pass, ...] = (use_libraries,)
+    if isinstance(target, Target):
+        isa = target.isa
+        pack = functools.partial(
+            pack_weights, panel_width=lambda n: isa.tile_for(n).width, operand_type=target.operand_type
+        )
+        products = use_winograd, functools.update_wrapper(pack, pack_weights)
     return (
         drop_dead_nodes,
         simplify,
@@ -54,14 +60,13 @@ def passes(target: Target) -> tuple[Pass, ...]:
         merge_common_subexpressions,  # Lets the projections of one tensor be recognised as siblings.
         drop_dead_nodes,
         merge_projections,
-        use_winograd,
-        functools.update_wrapper(pack, pack_weights),  # Follows merging, so that Q, K and V are packed as one.
+        *products,  # Follow merging, so that Q, K and V are one product.
         expand_normalizations,
         cluster_native_nodes,  # Comes last, since other passes don't keep an order.
     )
 
 
-def compile_cached(model: str, graph: Graph, signature: Signature, target: Target, options: Options) -> Compiled:
+def compile_cached(model: str, graph: Graph, signature: Signature, target: AnyTarget, options: Options) -> Compiled:
     if options.strict:
         _refuse_fallbacks(graph)
     threads = options.thread_count()
@@ -85,7 +90,7 @@ def compile_cached(model: str, graph: Graph, signature: Signature, target: Targe
 
 
 @tracing.span(Kind.COMPILE, "passes")
-def optimize(graph: Graph, target: Target) -> Folded:
+def optimize(graph: Graph, target: AnyTarget) -> Folded:
     """Every node is followed through the passes under its number, so that any value can be found or recomputed."""
     verify(graph, blame="tracing")
     debug.show_graph("as traced", graph)
@@ -114,15 +119,17 @@ def assembly_of(graph: Graph, target: Target) -> dict[str, str]:
     return texts
 
 
-def compile_graph(graph: Graph, target: Target, options: Options) -> Compiled:
+def compile_graph(graph: Graph, target: AnyTarget, options: Options) -> Compiled:
     """The arena is planned for the example's sizes and for the options' threads, and serves any others."""
     folded, threads = optimize(graph, target), options.thread_count()
     weights, weight_bytes = place_in_block(folded.prepared)
     state, state_bytes = place_in_block([node for node in folded.main.nodes if isinstance(node.op, State)])
-    prepare = assemble(schedule(folded.prepare), target, {}, threads)
+    prepare = assemble(schedule(folded.prepare), host_of(target), {}, threads)
     assemble_main = functools.partial(assemble, target=target, offsets=weights | state, threads=threads)
     steps = schedule(folded.main)
-    if options.tune and target == target.as_built():  # Times on this machine say nothing of another.
+    if (
+        options.tune and isinstance(target, Target) and target == target.as_built()
+    ):  # Times on this machine say nothing of another.
         steps = tuned(steps, target, threads, options.deterministic, assemble_main)
     main = assemble_main(steps)
     debug.show_program(main, graph)

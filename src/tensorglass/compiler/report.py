@@ -48,7 +48,7 @@ class Report:
     precision: str = "float32"
     # Under a lower precision, the layers whose products stay in float32.
     float32_layers: tuple[str, ...] = ()
-    # The collectives that PyTorch runs between the native steps.
+    # What PyTorch is asked to run in collectives, cuBLAS and cuDNN, between the native steps.
     library_steps: tuple[str, ...] = ()
 
     @property
@@ -58,7 +58,7 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [
-            f"Engine for {self.target} on {counted(self.threads, 'thread')}",
+            f"Engine for {self.target}" + f" on {counted(self.threads, 'thread')}" * self.target.startswith("cpu"),
             f"  weights  {format_bytes(self.weight_bytes)}",
             f"  arena    {format_bytes(self.arena_bytes)} "
             f"(at most {format_bytes(self.lower_bound_bytes)} is live at once)"
@@ -106,7 +106,7 @@ def report_on(layout: Layout, target: str, weight_bytes: int) -> Report:
 
 
 def kernels_of(program: Program) -> list[Kernel]:
-    return [_kernel(step) for step in program.steps if isinstance(step, KernelStep)]
+    return [_kernel(step) for step in program.steps if isinstance(step, KernelStep) and not step.is_library]
 
 
 def _kernel(step: KernelStep) -> Kernel:
@@ -120,7 +120,11 @@ def fallbacks_of(program: Program) -> list[Fallback]:
 
 
 def library_steps_of(program: Program) -> tuple[str, ...]:
-    return tuple(x.sources[0].operator for x in program.steps if isinstance(x, HostStep) and x.is_library)
+    steps = (x for x in program.steps if not isinstance(x, BranchStep) and x.is_library)
+    return tuple(
+        f"{x.title.operator} by {x.symbol.partition('_')[0]}" if isinstance(x, KernelStep) else x.sources[0].operator
+        for x in steps
+    )
 
 
 def format_steps(program: Program, traced: Graph) -> str:

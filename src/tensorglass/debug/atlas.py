@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from tensorglass.compiler.instance import Instance
+from tensorglass.compiler.targets import host_of
 from tensorglass.debug.side import SideProgram
 from tensorglass.errors import UnknownKey
 from tensorglass.ir.graph import Alias, Node
@@ -29,7 +30,7 @@ class Atlas:
 
     def __init__(self, instance: Instance, output_names: Sequence[str]) -> None:
         self.model, self.graph, self.program = instance.model, instance.traced(), instance.runner.program
-        self.weights, self.target, self.options = instance.weights, instance.target, instance.options
+        self.weights, self.target, self.options = instance.weights, host_of(instance.target), instance.options
         graph, program = self.graph, self.program
         self.order = {node: n for n, node in enumerate(graph.nodes)}
         branches = [(n, step.target) for n, step in enumerate(program.steps) if isinstance(step, BranchStep)]

@@ -75,6 +75,11 @@ class Collector:
             self.offered += count
             self._dropped[reason] += count
 
+    def lose(self, what: str, count: int) -> None:
+        """For what was lost and is no event."""
+        with self.lock.held:
+            self._lost[what] += count
+
     def _take(self, limit: str, count: int) -> int:
         if self.end is not None:
             return 0

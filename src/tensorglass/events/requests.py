@@ -6,7 +6,7 @@ import numbers
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorglass.errors import OptionError
 
@@ -48,6 +48,12 @@ def serving(ids: RequestIds, batch: Batch) -> Iterator[None]:
     finally:
         _current.reset(outer_ids)
         _batch.reset(outer_batch)
+
+
+def call_details() -> dict[str, Any]:
+    """What a profile says of a call that is made now."""
+    details: dict[str, Any] = {"request_ids": list(ids)} if (ids := current_requests()) else {}
+    return details | {"iteration": batch.iteration} if (batch := current_batch()) else details
 
 
 def rank() -> int:

@@ -18,9 +18,11 @@ from tensorglass.events.events import Event, Kind, Scope
 if TYPE_CHECKING:
     from tensorglass.events.collector import Collector
     from tensorglass.events.counters import CounterSampler
+    from tensorglass.events.gpu import GpuTracer
 
 collector: "Collector | None" = None
 sampler: "CounterSampler | None" = None
+gpu: "GpuTracer | None" = None
 # The clock that generated code reads too.
 now = functools.partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
 correlation_ids = itertools.count(1)
@@ -107,11 +109,11 @@ def annotate(name: str) -> Annotation:
     return Annotation(name)
 
 
-def start(new: "Collector", counters: "CounterSampler | None") -> None:
-    global collector, sampler
+def start(new: "Collector", counters: "CounterSampler | None", gpus: "GpuTracer | None" = None) -> None:
+    global collector, sampler, gpu
     if _running.setdefault(None, new) is not new:
         raise OptionError("A profile is already running in this process. End it before starting another.")
-    collector, sampler = new, counters
+    collector, sampler, gpu = new, counters, gpus
 
 
 def stop(running: "Collector") -> int:
@@ -127,8 +129,8 @@ def stop(running: "Collector") -> int:
 
 
 def _forget() -> None:
-    global collector, sampler
-    collector = sampler = None
+    global collector, sampler, gpu
+    collector = sampler = gpu = None
     _running.clear()
 
 

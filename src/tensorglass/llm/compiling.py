@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import os
+import warnings
+import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,17 +17,20 @@ from tensorglass.api.engine import Engine
 from tensorglass.compiler.compilation import Compilation
 from tensorglass.compiler.options import Options
 from tensorglass.compiler.precision import with_precision
-from tensorglass.errors import CaptureError, FileError, OptionError
+from tensorglass.errors import CaptureError, FileError, OptionError, TensorglassWarning
 from tensorglass.frontends.pytorch.causal_lm import PagedStep, survey, unsupported
 from tensorglass.frontends.pytorch.export import TRACING, Capture, capture
 from tensorglass.frontends.pytorch.importer import import_graph
 from tensorglass.frontends.pytorch.policy import Policy
 from tensorglass.frontends.pytorch.tensors import TORCH
+from tensorglass.ir.blocks import BLOCK
 from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.graph import Graph, Node
-from tensorglass.ir.operators import Gather, MatMul, Weight
+from tensorglass.ir.operators import Gather, Iota, MatMul, Weight
+from tensorglass.ir.sizes import axes_in
 from tensorglass.llm.description import Description
 from tensorglass.llm.ranks import Ranks
+from tensorglass.llm.stepper import CACHES
 from tensorglass.passes.cleanup import drop_dead_nodes
 from tensorglass.passes.precision import narrow_weights
 from tensorglass.passes.sharding import shard
@@ -40,7 +45,7 @@ def compile_language_model(given: Any, tokenizer: Any, options: Options, ranks: 
     # Blocks use no instruction for bytes, so an int8 model needs no more of a CPU than an int4 one.
     target = select_target(options.target, "int4" if options.precision == "int8" else options.precision)
     policy, model = Policy.parse(options.allow, options.deny), _open_model(given)
-    description = _describe(model, _open_tokenizer(given, tokenizer), ranks)
+    description = _describe(model, _open_tokenizer(given, tokenizer), options, ranks)
     with TRACING.held, torch.no_grad(), _evaluating(model):
         layers = survey(model)
         if len(layers) < ranks.stages:
@@ -51,10 +56,11 @@ def compile_language_model(given: Any, tokenizer: Any, options: Options, ranks: 
     graph = _own_part(imported.graph, step)
     tensors = {name: imported.tensors[name].detach() for name in graph.weights}
     if ranks.shares > 1:
-        part = shard(graph, ranks.share, ranks.shares)
+        part = shard(graph, ranks.share, ranks.shares, BLOCK if options.precision.startswith("int") else 1)
         graph, tensors = part.graph, {name: tensors[whole][index] for name, (whole, index) in part.pieces.items()}
+    head = next((path for path, x in model.named_modules() if x is model.get_output_embeddings()), None)
     narrow = _exactly_bfloat16(graph, tensors, tables_only=options.precision != "float32")
-    graph = _in_blocks(with_precision(narrow_weights(graph, list(narrow)), options), description.vocabulary)
+    graph = _in_blocks(with_precision(narrow_weights(graph, list(narrow)), options), head)
     arguments = (
         replace(x, shape=node.shape) for x, node in zip(imported.signature.arguments, graph.inputs, strict=True)
     )
@@ -72,10 +78,15 @@ def compile_language_model(given: Any, tokenizer: Any, options: Options, ranks: 
 def _open_model(given: Any) -> Any:
     if isinstance(given, str | os.PathLike):
         try:
-            return transformers.AutoModelForCausalLM.from_pretrained(os.fspath(given), dtype=torch.float32)
+            model, facts = transformers.AutoModelForCausalLM.from_pretrained(
+                os.fspath(given), dtype=torch.float32, output_loading_info=True
+            )
         except Exception as error:  # The hub's client raises many kinds, for a wrong name as for a lost connection.
             cause = str(error).strip().partition("\n")[0]
             raise FileError(f"Can't load '{os.fspath(given)}' as a causal language model: {cause}") from None
+        if missing := sorted(facts["missing_keys"]):
+            raise FileError(f"'{os.fspath(given)}' lacks weights that a language model needs, such as {missing[0]}.")
+        return model
     if not isinstance(given, transformers.PreTrainedModel):
         raise CaptureError(
             f"A LanguageModel is made from a name, a folder or a Transformers model, not a {type(given).__name__}."
@@ -96,19 +107,23 @@ def _open_tokenizer(model: Any, given: Any) -> Any:
     try:
         found: Any = transformers.AutoTokenizer.from_pretrained(os.fspath(source)) if source else None
     except Exception as error:
+        problem = f"Can't load the tokenizer of '{source}': " + str(error).strip().partition("\n")[0]
         if given:
-            raise FileError(f"Can't load the tokenizer '{given}': {str(error).strip().partition(chr(10))[0]}") from None
+            raise FileError(problem) from None
+        warnings.warn(f"{problem} Prompts must be token ids.", TensorglassWarning, stacklevel=2)
         return None
     # From a folder with no tokenizer, Transformers makes one that knows only its special tokens.
     return found if hasattr(found, "backend_tokenizer") and len(found) > len(found.all_special_ids) else None
 
 
-def _describe(model: Any, tokenizer: Any, ranks: Ranks) -> Description:
+def _describe(model: Any, tokenizer: Any, options: Options, ranks: Ranks) -> Description:
+    config, samples = model.config.get_text_config(), [x.flatten()[:8].tolist() for x in model.parameters()]
+    limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_target_positions"))
     ends = getattr(model.generation_config, "eos_token_id", None)
     template = getattr(tokenizer, "chat_template", None)
     return Description(
         vocabulary=model.get_input_embeddings().num_embeddings,
-        context_length=getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0,
+        context_length=next(filter(None, limits), 0),
         layers=0,
         stop_tokens=[ends] if isinstance(ends, int) else list(ends or ()),
         tokenizer=tokenizer.backend_tokenizer.to_str() if tokenizer else "",
@@ -117,6 +132,7 @@ def _describe(model: Any, tokenizer: Any, ranks: Ranks) -> Description:
         tensor_parallel=ranks.shares,
         pipeline_parallel=ranks.stages,
         rank=ranks.rank,
+        fingerprint=zlib.crc32(repr([options.precision, sorted(options.keep_float32), samples]).encode()),
     )
 
 
@@ -150,10 +166,14 @@ def _trace(step: PagedStep) -> Capture:
 def _own_part(graph: Graph, step: PagedStep) -> Graph:
     """The caches become updates in place, and what only other ranks' layers need is dropped."""
     result, *caches = graph.outputs
-    updates = dict(zip(graph.inputs[5:7], caches, strict=True))
+    inputs = {getattr(node.op, "name", ""): node for node in graph.inputs}
+    updates = {inputs[name]: cache for name, cache in zip(CACHES, caches, strict=True)}
     kept = drop_dead_nodes(replace(graph, outputs=[result], updates=graph.updates | updates, weights={}))
     if graph.updates:
         raise unsupported(step.original, "it changes its own buffers on each call")
+    counted = axes_in(*(node.op.value for node in kept.nodes if isinstance(node.op, Iota)))
+    if any(axis.extent == inputs["tokens"].shape[0] for axis in counted):
+        raise unsupported(step.original, "it counts its tokens itself, and does not go by position_ids")
     needed = [node.op.name for node in kept.nodes if isinstance(node.op, Weight)]
     if len(step.own) < len(step.attention_layers):
         path, blocks = step.blocks()
@@ -171,11 +191,11 @@ def _exactly_bfloat16(graph: Graph, tensors: dict[str, Tensor], tables_only: boo
     return {name: narrow for name, x, narrow in rounded if torch.equal(narrow.float(), x)}
 
 
-def _in_blocks(graph: Graph, vocabulary: int) -> Graph:
+def _in_blocks(graph: Graph, head: str | None) -> Graph:
     """A language model's activations have outliers that 8 bits can't hold. Its head is too sensitive for 4."""
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
-        op, is_head = node.op, node.shape[-1:] == (vocabulary,)
+        op, is_head = node.op, node.sources[0].module == head
         if isinstance(op, MatMul) and (op.precision == "int8" or (op.precision == "int4" and is_head)):
             return g.add(MatMul("int8 blocks"), *inputs)
         return None

@@ -23,6 +23,7 @@ class Description:
     tensor_parallel: int
     pipeline_parallel: int
     rank: int
+    fingerprint: int  # Of the whole model and its precision, by which ranks know that they hold the same.
 
     def encode(self) -> bytes:
         return json.dumps(dataclasses.asdict(self)).encode()

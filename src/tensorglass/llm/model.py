@@ -1,6 +1,5 @@
 """`tg.LanguageModel`."""
 
-import itertools
 import math
 import numbers
 import os
@@ -115,10 +114,8 @@ class LanguageModel:
 
     def _start(self, engine: Engine, description: Description, ranks: Ranks, cache_bytes: int, batch: int) -> None:
         self._engine, self._description, self._tokenizer = engine, description, Tokenizer(description)
-        self._loop, self._ids = (
-            Loop(Stepper(engine, description, ranks, int(cache_bytes)), int(batch)),
-            itertools.count(),
-        )
+        stepper = Stepper(engine, description, ranks, int(cache_bytes))
+        self._loop = Loop(stepper, int(batch), is_alone=ranks.shares == ranks.stages == 1)
 
     def save(self, path: Path) -> None:
         """One file, with the tokenizer. Each rank of several writes its own, as `model.rank0.tg` for `model.tg`."""
@@ -137,31 +134,29 @@ class LanguageModel:
             settings: `temperature` (0 is greedy), `top_k`, `top_p`, `stop` (strings), `stop_tokens`, and `seed`, which
                 may be a list with one for each prompt.
         """
-        prompts, seed = forms.as_plain(prompts), settings.pop("seed", None)
+        prompts, seed = forms.as_plain(prompts), forms.as_plain(settings.pop("seed", None))
         listed = prompts if forms.is_several(prompts) else [prompts]
         seeds = seed if isinstance(seed, list | tuple) else [seed] * len(listed)
         if len(seeds) != len(listed):
             raise OptionError(f"There are {len(seeds)} seeds for {len(listed)} prompts.")
         settings["max_new_tokens"] = max_new_tokens
         # All are checked before any is queued.
-        prepared = [self._prepare(x, settings | {"seed": own}) for x, own in zip(listed, seeds, strict=True)]
+        prepared = [self._prepare(x, seed=own, **settings) for x, own in zip(listed, seeds, strict=True)]
         results = self._finish(prepared)
         return results if forms.is_several(prompts) else results[0]
 
-    def submit(self, prompt: Any, request_id: int | str | None = None, **settings: Any) -> Request:
-        """Queue one prompt, with the settings of `generate`. It advances whenever any thread waits for any request."""
-        if not isinstance(request_id, int | str | None):
-            raise OptionError(f"request_id should be a whole number or a string, not {request_id!r}.")
-        sequence, request = self._prepare(prompt, settings, request_id)
-        self._loop.scheduler.waiting.append(sequence)
+    def submit(self, prompt: Any, max_new_tokens: int = Settings.max_new_tokens, **settings: Any) -> Request:
+        """Queue one prompt, with the settings of `generate` and a `request_id`. It advances while any thread waits."""
+        sequence, request = self._prepare(prompt, max_new_tokens=max_new_tokens, **settings)
+        self._loop.queue(sequence)
         return request
 
-    def stream(self, prompt: Any, **settings: Any) -> Iterator[Any]:
+    def stream(self, prompt: Any, max_new_tokens: int = Settings.max_new_tokens, **settings: Any) -> Iterator[Any]:
         """As iterating over `submit`'s result, but the request is cancelled if the loop is left early."""
-        sequence, request = self._prepare(prompt, settings)
+        sequence, request = self._prepare(prompt, max_new_tokens=max_new_tokens, **settings)
 
         def pieces() -> Iterator[Any]:
-            self._loop.scheduler.waiting.append(sequence)
+            self._loop.queue(sequence)
             try:
                 yield from request
             finally:
@@ -175,7 +170,7 @@ class LanguageModel:
 
     def logits(self, prompt: Any) -> NDArray[np.float32]:
         """For the token after each of the prompt's, as `[position, vocabulary]`."""
-        sequence, request = self._prepare(prompt, {})
+        sequence, request = self._prepare(prompt)
         sequence.logits, sequence.finish_reason = [], None
         self._finish([(sequence, request)])
         return np.stack(sequence.logits)
@@ -219,7 +214,9 @@ class LanguageModel:
     def __reduce__(self) -> Any:
         raise TypeError("A LanguageModel holds machine code and can't be pickled or copied. Use save and tg.load.")
 
-    def _prepare(self, prompt: Any, given: Mapping[str, Any], id: int | str | None = None) -> tuple[Sequence, Request]:
+    def _prepare(self, prompt: Any, /, request_id: int | str | None = None, **given: Any) -> tuple[Sequence, Request]:
+        if not isinstance(request_id, int | str | None):
+            raise OptionError(f"request_id should be a whole number or a string, not {request_id!r}.")
         settings, prompt, model, limit = (
             Settings.parse(given),
             forms.as_plain(prompt),
@@ -227,9 +224,11 @@ class LanguageModel:
             self.context_length,
         )
         limit_name = "the context length" if limit == model.context_length else "what cache_bytes holds, a context"
-        tokens = forms.tokens_of(prompt, self._tokenizer, model.vocabulary, limit, limit_name)
+        tokens = forms.tokens_of(prompt, self._tokenizer, settings.chat_variables, model.vocabulary, limit, limit_name)
+        if not all(0 <= token < model.vocabulary for token in settings.stop_tokens or ()):
+            raise OptionError(f"stop_tokens should be from 0 to {model.vocabulary - 1}, not {settings.stop_tokens}.")
         sequence = Sequence(
-            next(self._ids) if id is None else id,
+            self._loop.new_id() if request_id is None else request_id,
             tokens,
             len(tokens),
             min(len(tokens) + settings.max_new_tokens, limit),
@@ -239,12 +238,13 @@ class LanguageModel:
             if forms.is_text(prompt) or settings.stop
             else None,
         )
+        sequence.fingerprint = settings.fingerprint()
         sequence.finish_reason = "length" if sequence.max_length == len(tokens) else None
         return sequence, Request(self._loop, sequence, forms.is_text(prompt))
 
     def _finish(self, prepared: list[tuple[Sequence, Request]]) -> list[Any]:
         try:
-            self._loop.scheduler.waiting.extend([sequence for sequence, _ in prepared])
+            self._loop.queue(*(sequence for sequence, _ in prepared))
             return [request.result() for _, request in prepared]
         finally:
             for _, request in prepared:

@@ -27,7 +27,9 @@ def is_text(prompt: Any) -> bool:
     )
 
 
-def tokens_of(prompt: Any, tokenizer: Tokenizer, vocabulary: int, limit: int, limit_name: str) -> list[int]:
+def tokens_of(
+    prompt: Any, tokenizer: Tokenizer, chat: Mapping[str, Any], vocabulary: int, limit: int, limit_name: str
+) -> list[int]:
     if not isinstance(prompt, str | list | tuple):
         raise InputError(
             f"A prompt should be a string, a list of messages or a list of token ids, not a {type(prompt).__name__}."
@@ -38,7 +40,7 @@ def tokens_of(prompt: Any, tokenizer: Tokenizer, vocabulary: int, limit: int, li
             limit, 1024
         ) * MAX_CHARACTERS_PER_TOKEN:
             raise InputError(f"The prompt has {size:,} characters, far past {limit_name} of {limit} tokens.")
-        tokens = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
+        tokens = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt, chat)
     if len(tokens) > limit:
         raise InputError(f"The prompt has {len(tokens)} tokens, past {limit_name} of {limit}.")
     if not tokens:

@@ -38,6 +38,8 @@ class Request:
         self._loop.run_until(lambda: self._sequence.finish_reason)
         if self._sequence.error:
             raise self._sequence.error
+        if self.finish_reason == "cancelled" and self._is_text and (stream := self._sequence.stream):
+            return "".join(self._sequence.pieces) + stream.held
         return "".join(self._sequence.pieces) if self._is_text else self.tokens
 
     def cancel(self) -> None:

@@ -37,13 +37,14 @@ class Scheduler:
         while budget and (len(chunks) < len(self.running) or self._admit()):
             sequence = self.running[len(chunks)]
             end = min(len(sequence.tokens), sequence.cached + budget)
-            if not self._grow(sequence, end):
+            if (sequence.is_suspect and chunks) or not self._grow(sequence, end):
                 break
             chunks.append(Chunk(sequence, sequence.cached, end))
             # Each layer writes all its keys before it reads any, so even this iteration's requests can share these.
             for number in range(sequence.cached // PAGE, end // PAGE):
                 self.pool.publish(sequence.pages[number], self._digest(sequence, number))
             budget, sequence.cached = budget - (end - sequence.cached), end
+            budget *= not sequence.is_suspect
         return chunks
 
     def retire(self) -> None:

@@ -24,6 +24,10 @@ class Sequence:
     stream: TextStream | None = None
     # If this is a list, it gets the logits at each of the prompt's positions, and nothing is generated.
     logits: list[NDArray[np.float32]] | None = None
+    # The ranks compare this digest of its settings.
+    fingerprint: int = 0
+    # It was in an iteration that failed, and so runs alone until its next token.
+    is_suspect: bool = False
     pieces: list[str] = field(default_factory=list)
     finish_reason: str | None = None
     error: Exception | None = None
@@ -39,6 +43,7 @@ class Sequence:
             self.finish_reason = "error"
             return
         self.tokens.append(token)
+        self.is_suspect = False
         reason = "stop" if token in self.stop_tokens else "length" if len(self.tokens) >= self.max_length else None
         if self.stream:
             piece = self.stream.add(None if reason == "stop" else token, is_last=reason is not None)

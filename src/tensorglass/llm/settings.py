@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import math
 import numbers
+import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ class Settings:
     seed: int | None = None
     stop: Collection[str] = ()
     stop_tokens: Collection[int] | None = None  # By default, the model's own.
+    chat_variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "Settings":
@@ -34,7 +36,14 @@ class Settings:
             close = "".join(f" Did you mean '{match}'?" for match in difflib.get_close_matches(name, known, 1))
             raise OptionError(f"There is no setting {name!r}.{close} The settings are {', '.join(known)}.")
         stop = given.get("stop")
+        if given.get("temperature") is None:
+            given = {**given, "temperature": int(bool(given.get("top_k") or given.get("top_p")))}
         return Settings(**{**given, "stop": (stop,) if isinstance(stop, str) else () if stop is None else stop})
+
+    def fingerprint(self) -> int:
+        """Of those that a prompt's tokens don't show. A set's order differs between processes."""
+        sampling = self.max_new_tokens, float(self.temperature), self.top_k, self.top_p, self.seed
+        return zlib.crc32(ascii([sampling, sorted(self.stop), self.stop_tokens and sorted(self.stop_tokens)]).encode())
 
     def __post_init__(self) -> None:
         check_count("max_new_tokens", self.max_new_tokens, 0)
@@ -50,3 +59,5 @@ class Settings:
         ends = () if self.stop_tokens is None else self.stop_tokens
         if not isinstance(ends, Collection) or not all(isinstance(x, numbers.Integral) for x in ends):
             raise OptionError(f"stop_tokens should be a list of token ids, not {self.stop_tokens!r}.")
+        if not isinstance(self.chat_variables, Mapping):
+            raise OptionError(f"chat_variables should be a dict, not {self.chat_variables!r}.")

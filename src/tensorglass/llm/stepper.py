@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tensorglass.api.engine import Engine, variants_of
-from tensorglass.errors import OptionError
+from tensorglass.errors import OptionError, RankFailure
 from tensorglass.events.requests import Batch, serving
 from tensorglass.ir.paging import PAGE
 from tensorglass.ir.sizes import typical
@@ -33,6 +33,8 @@ class Stepper:
         sizes = [self._layers * math.prod(self._shapes[name]) * 4 for name in CACHES]
         self.page_bytes, self.iterations = sum(sizes), 0
         self.pages = ranks.least(cache_bytes // self.page_bytes)
+        if ranks.least(description.fingerprint) != -ranks.least(-description.fingerprint):
+            raise RankFailure("The ranks have different models or precisions.")
         if not self.pages:
             raise OptionError(
                 f"cache_bytes is {cache_bytes:,}, and one page of {PAGE} tokens takes {self.page_bytes:,}."
@@ -43,18 +45,18 @@ class Stepper:
     def run(self, chunks: list[Chunk], touched_pages: int) -> None:
         wanted = [self._wanted(chunk) for chunk in chunks]
         inputs, ranks = self._inputs(chunks, wanted), self._ranks
-        ranks.check_agreement(*inputs)
+        ranks.check_agreement(*inputs, np.array([x.sequence.fingerprint for x in chunks]))
         inputs += [cache[: _rounded_up(touched_pages) * self._layers] for cache in self._caches]
-        if ranks.stage:
-            inputs.append(np.empty((len(inputs[0]), *self._shapes["hidden"]), np.float32))
-            ranks.receive(inputs[-1])
         rows = {"tokens": tuple(x.end - x.start for x in chunks), "wanted": tuple(map(len, wanted))}
+        if ranks.stage:
+            inputs.append(np.empty((sum(rows["tokens"]), *self._shapes["hidden"]), np.float32))
+            ranks.receive(inputs[-1])
         self.iterations += 1
         with serving(tuple(x.sequence.id for x in chunks), Batch(self.iterations - 1, rows)):
             result = self._engine(*inputs)
         if ranks.stage < ranks.stages - 1:
             ranks.send(result)
-            result = np.empty((len(inputs[4]), self._vocabulary), np.float32)
+            result = np.empty((max(sum(rows["wanted"]), 1), self._vocabulary), np.float32)
         self._hand_out(chunks, wanted, result)
 
     @staticmethod

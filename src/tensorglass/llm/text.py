@@ -11,7 +11,7 @@ from tensorglass.errors import FileError, InputError, UnsupportedSystem
 from tensorglass.llm.description import Description
 
 # A token's text can depend on those just before it, as a word's leading space does.
-CONTEXT_TOKENS = 4
+CONTEXT_TOKENS = 8
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -39,14 +39,16 @@ class Tokenizer:
         tokens: list[int] = self.backend.encode(text, add_special_tokens=add_special_tokens).ids
         return tokens
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> list[int]:
         if not all(
             isinstance(x, Mapping) and "role" in x and isinstance(x.get("content"), str | list) for x in messages
         ):
             raise InputError("Each message of a chat should be a dict with a 'role' and a 'content'.")
         template, names = self._template, self._description.special_tokens
         try:
-            text = template.render(names | {"messages": messages, "add_generation_prompt": True, "tools": None})
+            text = template.render(
+                names | {"add_generation_prompt": True, "tools": None, **variables, "messages": messages}
+            )
         except InputError:
             raise
         except Exception as error:  # A template is a program.
@@ -99,7 +101,9 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Collection[str]) -> None:
         self._decode, self._stops = tokenizer.decode, stops
-        self._before, self._fresh, self._held = list(prompt[-CONTEXT_TOKENS:]), list[int](), ""
+        self._before, self._fresh, self.held = list(prompt[-CONTEXT_TOKENS:]), list[int](), ""
+        while self._decode(self._before).startswith(_INCOMPLETE):  # Some decoders spoil a whole run of bytes.
+            del self._before[0]
         self._known = len(self._decode(self._before).rstrip(_INCOMPLETE))
         self.has_stopped = False
 
@@ -107,14 +111,14 @@ class TextStream:
         self._fresh += [] if token is None else [token]
         text = self._decode(self._before + self._fresh)
         if len(text) > self._known and (is_last or not text.endswith(_INCOMPLETE)):
-            self._held += text[self._known :]
+            self.held += text[self._known :]
             self._before, self._fresh = self._fresh, []
             self._known = len(self._decode(self._before))
-        held = self._held
+        held = self.held
         found = [at for stop in self._stops if (at := held.find(stop)) >= 0]
         self.has_stopped = bool(found)
         if not found and not is_last:
             found = [at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in self._stops)]
         end = min(found, default=len(held))
-        self._held = held[end:]
+        self.held = held[end:]
         return held[:end]

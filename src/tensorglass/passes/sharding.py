@@ -48,9 +48,9 @@ class Shard:
     pieces: dict[str, tuple[str, tuple[slice, ...]]]
 
 
-def shard(graph: Graph, rank: int, ranks: int) -> Shard:
-    """An input that the graph updates, such as a cache, may shrink to this rank's part as well."""
-    return _Sharding(graph, rank, ranks).run()
+def shard(graph: Graph, rank: int, ranks: int, granule: int = 1) -> Shard:
+    """Cuts fall on multiples of `granule`. An input that the graph updates, such as a cache, may be cut as well."""
+    return _Sharding(graph, rank, ranks, granule).run()
 
 
 def _whole(node: Node) -> Box:
@@ -87,8 +87,8 @@ def _straight_axes(node: Node) -> dict[int, int]:
 
 
 class _Sharding:
-    def __init__(self, graph: Graph, rank: int, ranks: int) -> None:
-        self.graph, self.rank, self.ranks = graph, rank, ranks
+    def __init__(self, graph: Graph, rank: int, ranks: int, granule: int) -> None:
+        self.graph, self.rank, self.ranks, self.granule = graph, rank, ranks, granule
         self.constants, self.g = constant_nodes(graph), GraphBuilder()
         self.needs: dict[Node, list[Box]] = defaultdict(list)
         self.made: dict[Node, dict[Box, Node]] = defaultdict(dict)
@@ -147,9 +147,9 @@ class _Sharding:
             extent = typical(node.shape[-1]) if is_embedding else 0
         else:
             return None
-        return (
-            (extent * self.rank // self.ranks, extent * (self.rank + 1) // self.ranks) if extent >= self.ranks else None
-        )
+        units = -(-extent // self.granule)
+        start, end = (min(units * n // self.ranks * self.granule, extent) for n in (self.rank, self.rank + 1))
+        return (start, end) if units >= self.ranks else None
 
     def _operand_boxes(self, node: Node, box: Box) -> list[Box]:
         op, boxes = node.op, [*map(_whole, node.inputs)]
@@ -205,6 +205,8 @@ class _Sharding:
 
     def _read(self, node: Node, box: Box, index: Index, shape: Shape) -> Node:
         """`node[index]`, which lies within `box`."""
+        if isinstance(node.op, HostCall):
+            return self.made[node][box]
         held = next(x for x in self.made[node] if _overlap(x, box))
         within = tuple(at - (span[0] if span else 0) for at, span in zip(index, held, strict=True))
         return self.g.view(self.made[node][held], shape, within)

@@ -19,6 +19,7 @@ from tensorglass.events.collector import Collector, Limits
 from tensorglass.events.counters import CounterSampler
 from tensorglass.events.events import Event, Kind, Trace
 from tensorglass.profiler import chrome, kineto, roofline
+from tensorglass.profiler.gpu import GpuTracing
 from tensorglass.profiler.merging import merge_traces
 from tensorglass.profiler.rows import Row, rows_of
 from tensorglass.profiler.tables import diff_table, profile_table
@@ -49,16 +50,20 @@ class Profile:
             raise OptionError("A profile is started only once. Make another with tg.profile().")
         sampler, collector = CounterSampler(), Collector(self._limits, time.time_ns(), tracing.now())
         try:
-            tracing.start(collector, sampler)
+            tracing.start(collector, sampler, gpus := GpuTracing(collector))
         except OptionError:
             sampler.close()
             raise
-        self._running, self._process = (collector, sampler), os.getpid()
+        self._running, self._gpus, self._process = (collector, sampler), gpus, os.getpid()
         return self
 
     def stop(self) -> None:
         if self._running and self._running[0].end is None:
-            tracing.stop(self._running[0])
+            try:
+                if os.getpid() == self._process:
+                    self._gpus.finish()
+            finally:
+                tracing.stop(self._running[0])
             if os.getpid() == self._process:
                 self._running[1].finish(self._running[0])
             else:

@@ -13,6 +13,8 @@ from tensorglass.program.abi import TASK_BITS
 
 # Less work than this takes a few microseconds, which is about what handing it to the team and waiting costs.
 MIN_PARALLEL_WORK = 1 << 18
+# How the symbols of the steps start that are calls of a GPU's library.
+LIBRARIES = ("cublas_", "cudnn_")
 
 
 class Storage(enum.Enum):
@@ -38,7 +40,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Code:
-    """A relocatable object file that defines `symbol`. A kernel's symbol is its kind and a digest of what it does."""
+    """An object file, or for a GPU a source, that defines `symbol`: a kernel's kind and a digest of what it does."""
 
     symbol: str
     image: bytes = field(repr=False)
@@ -60,6 +62,10 @@ class KernelStep:
     title: Source
     flops: Size
     reach: Size
+
+    @property
+    def is_library(self) -> bool:
+        return self.symbol.startswith(LIBRARIES)
 
     def workers(self, evaluate: Callable[[Size], int], threads: int) -> int:
         tasks = evaluate(self.tasks)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tensorglass.errors import Cancelled, DivisionByZero, IndexOutOfRange, TensorglassError
 from tensorglass.ir.sizes import Symbol
 from tensorglass.program.abi import Call
-from tensorglass.program.program import KernelStep, Program
+from tensorglass.program.program import KernelStep, Program, Step
 from tensorglass.runtime.layout import Layout
 from tensorglass.runtime.loader import Library
 from tensorglass.runtime.team import shared_team
@@ -85,8 +85,13 @@ class Executable:
         words[Call.FAULT] = words[Call.CANCEL] = 0
         if not fault:
             return Cancelled(f"The call was cancelled before step {stopped}.")
-        assert isinstance(step, KernelStep)
-        source = step.checks[fault - 1]
-        if extent < 0:
-            return DivisionByZero(f"Integer division by zero, in {source}.")
-        return IndexOutOfRange(f"Index {index} is out of range for a dimension of size {extent}, in {source}.")
+        return fault_in(step, fault, index, extent)
+
+
+def fault_in(step: Step, check: int, index: int, extent: int) -> TensorglassError:
+    """What a kernel's record of a failed check means. Checks count from 1."""
+    assert isinstance(step, KernelStep)
+    source = step.checks[check - 1]
+    if extent < 0:
+        return DivisionByZero(f"Integer division by zero, in {source}.")
+    return IndexOutOfRange(f"Index {index} is out of range for a dimension of size {extent}, in {source}.")

@@ -59,8 +59,9 @@ class Runner:
         host: Host | None,
         guard: str | None,
         memory_limit: int | None,
+        executable: Executable | None = None,
     ) -> None:
-        self.program, self.signature, self.executable = program, signature, Executable(program)
+        self.program, self.signature, self.executable = program, signature, executable or Executable(program)
         self._memory_limit = memory_limit
         self._model, self._host, self._guard = model, host, guard
         self._is_stepped = bool(guard) or any(isinstance(step, HostStep) for step in program.steps)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tensorglass.errors import InvalidGraph
 from tensorglass.events import tracing
+from tensorglass.ir.types import DType
 from tensorglass.program.abi import WORD, Call, Stamp
 from tensorglass.program.program import HostStep, Placement, Storage
 from tensorglass.runtime.executable import Executable, Frame
@@ -89,19 +90,24 @@ class SteppedCall:
         assert host is not None
         if step.function is None:
             name, tensor, expected = f"the result of {step.sources[0]}", self.objects[operands[0]], self.shape(result)
-            host.tensors.validate(tensor, name, buffers[result].type.dtype, written=False)
-            tensor = host.tensors.conform(tensor, buffers[result].type.dtype)
+            tensor = self.adopt(result, tensor, name, buffers[result].type.dtype)
             if tuple(tensor.shape) != expected:
                 raise InvalidGraph(f"Tracing gave {name} the shape {list(expected)}, but it is {list(tensor.shape)}.")
-            self.frame.words[self.layout.slots[result]] = host.tensors.address(tensor)
             return tensor
-        borrowed = {
-            n: host.borrow(self.address(n), self.shape(n), buffers[n].type.dtype)
-            for n in operands
-            if buffers[n].storage is not Storage.OBJECT
-        }
+        borrowed = {n: self.borrow(n) for n in operands if buffers[n].storage is not Storage.OBJECT}
         values = [borrowed[n] if n in borrowed else self.objects[n] for n in operands]
         return host.detach(host.call(step.function, values, self.layout.sizes, self.arguments), list(borrowed.values()))
+
+    def adopt(self, buffer: int, tensor: Any, name: str, dtype: DType) -> Any:
+        assert self.host is not None
+        tensors = self.host.tensors
+        tensors.validate(tensor, name, dtype, written=False)
+        self.frame.words[self.layout.slots[buffer]] = tensors.address(tensor := tensors.conform(tensor, dtype))
+        return tensor
+
+    def borrow(self, buffer: int) -> Any:
+        assert self.host is not None
+        return self.host.borrow(self.address(buffer), self.shape(buffer), self.program.buffers[buffer].type.dtype)
 
     def shape(self, buffer: int) -> tuple[int, ...]:
         return tuple(map(self.layout.evaluate, self.program.buffers[buffer].type.shape))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tensorglass.events import tracing
 from tensorglass.events.events import Event, Kind
-from tensorglass.events.requests import current_batch, current_requests
+from tensorglass.events.requests import call_details
 from tensorglass.ir.types import DType
 from tensorglass.program import abi
 from tensorglass.program.abi import Call, Stamp
@@ -33,10 +33,7 @@ class TracedCall(tracing.Span):
         self._frame, self._layout, self._collector = frame, layout, tracing.collector
         self._stamps = np.zeros((layout.team_size, len(layout.program.steps), len(Stamp)), np.int64)
         frame.words[Call.TRACE], frame.words[Call.TRACE_STRIDE] = self._stamps.ctypes.data, self._stamps.strides[0]
-        requests: dict[str, Any] = {"request_ids": list(ids)} if (ids := current_requests()) else {}
-        if batch := current_batch():
-            requests["iteration"] = batch.iteration
-        super().__init__(Kind.CALL, model, next(tracing.correlation_ids), **requests)
+        super().__init__(Kind.CALL, model, next(tracing.correlation_ids), **call_details())
 
     def close(self) -> None:
         self._frame.words[Call.TRACE] = 0
@@ -105,6 +102,17 @@ def step_details(layout: Layout) -> list[dict[str, Any]]:
     steps = zip(program.steps, itertools.accumulate(changes), strict=False)
     return [
         {"step": n, "live_bytes": live, **shared, **_describe(step, layout)} for n, (step, live) in enumerate(steps)
+    ]
+
+
+@functools.lru_cache(maxsize=16)
+def device_steps(layout: Layout) -> list[tuple[str, dict[str, Any]]]:
+    """Each step's name and details, less those that would be held against the CPU's limits."""
+    names = [x.symbol if isinstance(x, KernelStep) else x.sources[0].operator for x in layout.program.steps]
+    left_out = ("team", "threads", "precision", "weight_bytes")
+    return [
+        (name, {k: v for k, v in x.items() if k not in left_out})
+        for name, x in zip(names, step_details(layout), strict=True)
     ]
 
 

@@ -154,6 +154,28 @@ class PagedAttentionKernel:
 
 
 @dataclass(frozen=True)
+class Strided:
+    """A tensor within buffer number `buffer`. The offset and the strides count elements."""
+
+    buffer: int
+    shape: Shape
+    strides: Shape
+    offset: Size
+
+
+@dataclass(frozen=True)
+class LibraryKernel:
+    """For "cublas", the tensors are the result and the operands, each with a batch, and perhaps a bias.
+
+    For "cudnn" they have their channels last, and `settings` has each axis's padding, stride and dilation.
+    """
+
+    library: str
+    tensors: tuple[Strided, ...]
+    settings: tuple[Shape, ...] = ()
+
+
+@dataclass(frozen=True)
 class ScanKernel:
     row: Axis
     column: Axis
@@ -195,4 +217,5 @@ Kernel = (
     | WinogradInputKernel
     | PagedAttentionKernel
     | RoundingKernel
+    | LibraryKernel
 )

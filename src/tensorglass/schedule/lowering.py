@@ -39,6 +39,7 @@ from tensorglass.schedule.kernels import (
     ConvolutionKernel,
     DepthwiseKernel,
     Kernel,
+    LibraryKernel,
     MatMulKernel,
     PagedAttentionKernel,
     RecurrenceKernel,
@@ -46,11 +47,13 @@ from tensorglass.schedule.kernels import (
     ScanKernel,
     SortKernel,
     Store,
+    Strided,
     WinogradInputKernel,
     WinogradOutputKernel,
 )
 from tensorglass.schedule.loops import loop_kernel
 from tensorglass.schedule.operands import (
+    LIBRARY_OPERATORS,
     Operand,
     attention_axes,
     image_axes,
@@ -110,6 +113,8 @@ def lower(node: Node, fusion: Fusion) -> list[Launch]:
     writer = KernelWriter(node, fusion)
     if isinstance(node.op, Attention):
         return [writer.attention(node.op)]
+    if isinstance(node.op, LIBRARY_OPERATORS):
+        return [writer.library()]
     if isinstance(node.op, PagedAttention):
         return [writer.paged_attention(node.op)]
     if isinstance(node.op, RoundToBlocks):
@@ -200,6 +205,15 @@ class KernelWriter:
         self.checks[0] = self.root.sources[0]
         return self.launch(PagedAttentionKernel(*parts, scale=op.scale, window=op.window))
 
+    def library(self) -> Launch:
+        root, operands = self.root, operands_of(self.root)
+        slides = getattr(root.op, "slides", ())
+        axes = [Axis(f"i{n}", extent) for n, extent in enumerate(root.shape)] if slides else matmul_axes(root)[:3]
+        result = Access(0, flatten([*map(position, axes)], [axis.extent for axis in axes]))
+        tensors = (_strided(result, axes), *(_strided(self.access(x), x.even) for x in operands))
+        settings = tuple((slide.before, slide.stride, slide.dilation) for slide in slides)
+        return self.launch(LibraryKernel("cudnn" if slides else "cublas", tensors, settings))
+
     def recurrence(self, op: Recurrence) -> Launch:
         (time, row), (_, features, width) = recurrence_axes(self.root), self.root.inputs[1].shape
         accesses = (self.access(operand) for operand in operands_of(self.root))
@@ -282,6 +296,12 @@ class KernelWriter:
             self.checks[self.add(Lookup(DType.I64, (value,), axis=axis, wraps=op.wraps))] = node.sources[0]
             positions.append(axis.expr)
         return positions
+
+
+def _strided(access: Access, axes: Sequence[Axis]) -> Strided:
+    strides = tuple(stride_along(access.offset, axis) or 0 for axis in axes)
+    start = substitute(access.offset, dict.fromkeys(axes, 0))
+    return Strided(access.buffer, tuple(axis.extent for axis in axes), strides, start)
 
 
 def _repeats(offset: Size, loops: Index) -> bool:

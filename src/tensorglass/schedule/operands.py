@@ -7,15 +7,27 @@ from tensorglass.ir.blocks import RoundToBlocks
 from tensorglass.ir.convolution import PackedConvolution
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, along, flatten, unflatten
+from tensorglass.ir.library import LibraryConvolution, LibraryMatMul
 from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Scan, Sort, View
 from tensorglass.ir.paging import PagedAttention
 from tensorglass.ir.recurrence import Recurrence
-from tensorglass.ir.sizes import Axis, Size, product, stride_along
+from tensorglass.ir.sizes import Axis, Size, at_least, product, stride_along
 from tensorglass.ir.winograd import WinogradInput, WinogradOutput
 
 # These take an epilogue.
 PRODUCTS = (MatMul, PackedMatMul, PackedConvolution, WinogradOutput)
-WHOLE_OPERATORS = (*PRODUCTS, Attention, Scan, Sort, Recurrence, WinogradInput, PagedAttention, RoundToBlocks)
+LIBRARY_OPERATORS = (LibraryMatMul, LibraryConvolution)
+WHOLE_OPERATORS = (
+    *PRODUCTS,
+    Attention,
+    Scan,
+    Sort,
+    Recurrence,
+    WinogradInput,
+    PagedAttention,
+    RoundToBlocks,
+    *LIBRARY_OPERATORS,
+)
 
 
 @dataclass(frozen=True)
@@ -28,12 +40,14 @@ class Operand:
     even: Sequence[Axis] = ()
     dense: Sequence[Axis] = ()
     dense_strides: Sequence[int] = (1,)
+    forwards: bool = False  # Whether no stride may be negative.
 
     def offset_in_base(self) -> Size | None:
         """The offset in the buffer under a view, or None if the kernel can't read it there and needs a copy."""
         node = self.node
         offset = flatten(node.op.source_index(self.index) if isinstance(node.op, View) else self.index, node.base.shape)
-        even = all(stride_along(offset, axis) is not None for axis in self.even)
+        strides = (stride_along(offset, axis) for axis in self.even)
+        even = all(x is not None and (not self.forwards or at_least(x, 0)) for x in strides)
         dense = not self.dense or any(
             a.extent == 1 or stride_along(offset, a) in self.dense_strides for a in self.dense
         )
@@ -52,7 +66,7 @@ def matmul_axes(node: Node) -> tuple[Axis, Axis, Axis, Axis]:
     if isinstance(op := node.op, PackedConvolution):
         rows, depth = product(node.shape[:-1]), a.shape[-1] // op.groups
         return Axis("batch", op.groups), Axis("row", rows), Axis("column", op.columns), Axis("depth", depth)
-    batched = a.rank - 2 if isinstance(node.op, MatMul) and b.rank > 2 else 0
+    batched = a.rank - 2 if isinstance(node.op, MatMul | LibraryMatMul) and b.rank > 2 else 0
     batch, row = Axis("batch", product(a.shape[:batched])), Axis("row", product(a.shape[batched:-1]))
     return batch, row, Axis("column", node.shape[-1]), Axis("depth", a.shape[-1])
 
@@ -93,6 +107,8 @@ def recurrence_axes(node: Node) -> tuple[Axis, Axis]:
 
 def operands_of(node: Node) -> list[Operand]:
     """What one of `WHOLE_OPERATORS` reads itself. A matmul's bias is left to its epilogue."""
+    if isinstance(node.op, LIBRARY_OPERATORS):
+        return _library_operands(node)
     if isinstance(node.op, Recurrence):
         (time, sequence), (inputs, weights, bias, initial) = map(position, recurrence_axes(node)), node.inputs
         packed = Operand(weights, (0, 0, 0))
@@ -128,6 +144,25 @@ def operands_of(node: Node) -> list[Operand]:
     if isinstance(node.op, PackedMatMul):
         return [left, Operand(b, (0,) * b.rank)]
     return [left, Operand(b, (*batches, position(depth), position(column)), [depth, column], [depth, column])]
+
+
+def _library_operands(node: Node) -> list[Operand]:
+    def whole(x: Node) -> Operand:
+        axes = [Axis(f"i{n}", extent) for n, extent in enumerate(x.shape)]
+        return Operand(x, tuple(map(position, axes)), axes, axes[-1:], forwards=True)
+
+    if isinstance(node.op, LibraryConvolution):
+        return [*map(whole, node.inputs)]
+    (a, b, *bias), (batch, row, column, depth) = node.inputs, matmul_axes(node)
+    rows = unflatten(position(batch) * row.extent + position(row), a.shape[:-1])
+    batches = unflatten(position(batch), b.shape[:-2])
+    return [
+        Operand(a, (*rows, position(depth)), [batch, row, depth], [row, depth], forwards=True),
+        Operand(
+            b, (*batches, position(depth), position(column)), [batch, depth, column], [depth, column], forwards=True
+        ),
+        *map(whole, bias),
+    ]
 
 
 def _dense_rows(x: Node, *outer: Size) -> Operand:

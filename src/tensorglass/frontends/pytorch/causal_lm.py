@@ -14,7 +14,10 @@ from tensorglass.errors import CaptureError
 from tensorglass.frontends.pytorch.paged_attention import paged_attention
 from tensorglass.ir.paging import PAGE
 
-_INTERFACE = "tensorglass_paged"
+# Only under the second name does Transformers ask for masks.
+_INTERFACE, _SURVEY = "tensorglass_paged", "tensorglass_survey"
+# These recompute their frequencies from the longest sequence in a batch.
+_MOVING_ROPES = ("dynamic", "longrope")
 # What a model may ask of its attention function, and ours does not do.
 _REFUSED = {"softcap": "caps its scores", "s_aux": "has sinks", "position_bias": "adds a bias", "alibi": "adds a bias"}
 _LAYER_TYPES = ("full_attention", "sliding_attention")
@@ -36,37 +39,44 @@ def unsupported(model: Any, reason: str) -> CaptureError:
 
 
 @contextlib.contextmanager
-def _attending(model: Any, function: Callable[..., Any]) -> Iterator[None]:
+def _attending(model: Any, function: Callable[..., Any], name: str = _INTERFACE) -> Iterator[None]:
     before = model.config._attn_implementation
-    transformers.AttentionInterface.register(_INTERFACE, function)
-    model.config._attn_implementation = _INTERFACE
+    transformers.AttentionInterface.register(name, function)
+    model.config._attn_implementation = name
     try:
         yield
     finally:
         model.config._attn_implementation = before
-        transformers.AttentionInterface.register(_INTERFACE, None)  # So that it does not keep the model alive.
+        transformers.AttentionInterface.register(name, None)  # So that it does not keep the model alive.
+
+
+def _mask(*, local_size: int | None = None, **_: Any) -> Tensor:
+    """Stands for a causal mask. It says what window the model asked for, which its configuration may not."""
+    vars(mask := torch.ones(1, 1, 2, 2, dtype=torch.bool).tril())["window"] = local_size
+    return mask
 
 
 def survey(model: Any) -> list[Layer]:
     """Runs the model to find its layers, and checks that it gives the same when attention is all that it remembers."""
     config, layers = model.config.get_text_config(), list[Layer]()
-    kinds = getattr(config, "layer_types", None) or ()
-    if others := sorted(set(kinds) - set(_LAYER_TYPES)):
+    if others := sorted(set(getattr(config, "layer_types", None) or ()) - set(_LAYER_TYPES)):
         raise unsupported(model, f"it has layers of the type {others[0]}")
+    if ropes := [kind for x in model.modules() if (kind := getattr(x, "rope_type", None)) in _MOVING_ROPES]:
+        raise unsupported(model, f"its rope scaling, '{ropes[0]}', changes with the length of the batch")
 
     def note(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any = None, **settings: Any) -> Any:
         reasons = [reason for name, reason in _REFUSED.items() if settings.get(name) is not None]
         reasons += ["is not causal"] * (False in (settings.get("is_causal"), getattr(module, "is_causal", True)))
-        reasons += ["has a mask of its own"] * (mask is not None or settings.get("attention_mask") is not None)
+        mask = settings.get("attention_mask", mask)
+        reasons += ["has a mask of its own"] * (mask is not None and not hasattr(mask, "window"))
         if reasons:
             raise unsupported(model, f"its attention {reasons[0]}")
-        slides = not kinds or kinds[len(layers) % len(kinds)] == "sliding_attention"
-        window = settings.get("sliding_window", getattr(config, "sliding_window", None) if slides else None)
-        layers.append(Layer(module, (k.shape[1], k.shape[3], v.shape[3]), window or None))
+        layers.append(Layer(module, (k.shape[1], k.shape[3], v.shape[3]), getattr(mask, "window", None)))
         return q.new_zeros(1, q.shape[2], q.shape[1], v.shape[3]), None
 
     try:
-        with _attending(model, note):
+        transformers.AttentionMaskInterface.register(_SURVEY, _mask)
+        with _attending(model, note, _SURVEY):
             model(input_ids=torch.zeros(1, 2, dtype=torch.int64), use_cache=False)
         if not layers:
             raise unsupported(model, "it does not use Transformers' attention interface")

@@ -171,9 +171,11 @@ def _examples(args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, .
         x = from_numpy(x.astype(x.dtype.newbyteorder("="))) if isinstance(x, np.ndarray) else x
         if not isinstance(x, Tensor):
             return x
-        if not x.is_cpu:
+        if not (x.is_cpu or x.is_cuda):
             name = ("args", "kwargs")[path[0].idx] + pytree.keystr(path[1:]) if hasattr(path[0], "idx") else path
-            raise InputError(f"The example {name} should be on the CPU, but is on {x.device}. Move it with .cpu().")
+            raise InputError(
+                f"The example {name} should be on the CPU or a GPU, but is on {x.device}. Move it with .cpu()."
+            )
         return x.detach().clone(memory_format=torch.contiguous_format) if x.layout is torch.strided else x
 
     with torch.inference_mode(False):
@@ -315,7 +317,7 @@ def _weights(
     for node, spec in placeholders.items():
         if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
             x = program.state_dict[spec.target] if spec.target in program.state_dict else program.constants[spec.target]
-            if not x.is_cpu:
+            if not (x.is_cpu or x.is_cuda):
                 raise CaptureError(f"The weight '{spec.target}' is on {x.device}. Move the model with .cpu().")
             place = (x.data_ptr(), x.dtype, x.shape, x.stride()) if x.layout is torch.strided else id(x)
             weights[node], labels[node] = x, first_names.setdefault(place, spec.target)

@@ -72,7 +72,7 @@ class TorchHost:
 
         called = self.functions[function]
         # The graph already has whatever casts tracing asked for.
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.no_grad(), torch._C._DisableAutocast():
             return called.target(*fill(called.args), **{name: fill(x) for name, x in called.kwargs.items()})
 
     def detach(self, result: Any, borrowed: list[Any]) -> Any:

@@ -63,8 +63,9 @@ def _same(value: Any) -> Any:
 class _Importer:
     def __init__(self, module: fx.GraphModule, roles: Roles, policy: Policy) -> None:
         self.module, self.roles, self.policy = module, roles, policy
-        self.g, self.symbols, self.host = Lowering(), Symbols(roles.minimums), TorchHost()
         fakes = [node.meta.get("val") for node in module.graph.nodes]
+        device = "cuda" if any(getattr(fake, "is_cuda", False) for fake in fakes) else "cpu"
+        self.g, self.symbols, self.host = Lowering(), Symbols(roles.minimums, device), TorchHost()
         modes = [fake.fake_mode for fake in fakes if hasattr(fake, "fake_mode")]
         self.translator = Translator(self.g, self.symbols, modes[-1] if modes else None)
         self.values: dict[fx.Node, Any] = {}

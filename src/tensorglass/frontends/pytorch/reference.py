@@ -70,4 +70,4 @@ def weights_of(model: Any) -> Arrays:
     if not isinstance(model, nn.Module):
         return {}
     named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
-    return {name: to_numpy(x.cpu()) for name, x in named if _is_plain(x)}
+    return {name: to_numpy(x) for name, x in named if _is_plain(x)}

@@ -62,7 +62,8 @@ _LOWEST = -(2**63)
 class Symbols:
     """The symbols that the arguments decide, and those derived from them. Any other depends on the data."""
 
-    def __init__(self, stated_minimums: Mapping[Any, int]) -> None:
+    def __init__(self, stated_minimums: Mapping[Any, int], device: str = "cpu") -> None:
+        self.device = device  # The kind that kernels hold tensors of.
         self._minimums = stated_minimums
         self._known: dict[Any, Symbol] = {}
         self.derived: dict[Formula, Symbol] = {}
@@ -135,7 +136,7 @@ class Symbols:
         return self._derive(formula, 0 if _never_negative(formula) else _LOWEST).expr
 
     def type(self, x: Tensor) -> TensorType:
-        if x.device.type != "cpu":
+        if x.device.type != self.device and not (x.is_cpu and x.dim() == 0):
             raise Unsupported(f"a tensor is on {x.device}")
         if x.layout is not torch.strided or x.is_nested:
             raise Unsupported("a tensor is not dense")

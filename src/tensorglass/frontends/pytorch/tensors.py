@@ -39,8 +39,7 @@ class TorchTensors:
     def validate(self, x: Any, name: str, dtype: DType, written: bool) -> None:
         if not isinstance(x, Tensor):
             raise InputError(f"Input '{name}' should be a tensor, but is a {type(x).__name__}.")
-        if not x.is_cpu:
-            raise InputError(f"Input '{name}' should be on the CPU, but is on {x.device}. Move it with .cpu().")
+        self.check_device(x, name)
         if x.layout is not _STRIDED or x.is_nested:
             layout = "nested" if x.is_nested else x.layout
             raise InputError(f"Input '{name}' should be a dense tensor, but is {layout}. Make it dense first.")
@@ -54,8 +53,12 @@ class TorchTensors:
             given = str(x.dtype).removeprefix("torch.")
             if not (dtype.is_integer and x.dtype in _INTEGERS) or written:
                 raise wrong_dtype(name, dtype, given, f".to(torch.{dtype})")
-            values = x.numpy()
+            values = x.cpu().numpy()
             check_integers_fit(name, dtype, given, (int(values.min(initial=0)), int(values.max(initial=0))))
+
+    def check_device(self, x: Tensor, name: str) -> None:
+        if not x.is_cpu:
+            raise InputError(f"Input '{name}' should be on the CPU, but is on {x.device}. Move it with .cpu().")
 
     def conform(self, x: Any, dtype: DType) -> Any:
         plain = x if type(x) in _PLAIN else x.as_subclass(Tensor)
@@ -109,5 +112,5 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
 
 
 def to_numpy(x: Tensor) -> NDArray[Any]:
-    x = x.detach()
+    x = x.detach().cpu()
     return x.view(torch.int16).numpy().view(DType.BF16.numpy) if x.dtype is torch.bfloat16 else x.numpy()

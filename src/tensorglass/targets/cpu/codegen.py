@@ -2,17 +2,16 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
-from tensorglass.ir.sizes import Size, Symbol
 from tensorglass.ir.types import DType
 from tensorglass.memory.booking import bookings_in
 from tensorglass.program.program import Code
 from tensorglass.schedule import kernels
 from tensorglass.schedule.kernels import Kernel
+from tensorglass.targets.compiled import CompiledKernel, kind_of
 from tensorglass.targets.cpu.attention import emit_attention
 from tensorglass.targets.cpu.block_matmul import emit_block_matmul
 from tensorglass.targets.cpu.builder import Helper, Module
@@ -43,20 +42,6 @@ _EMITTERS: dict[type, Callable[[Frame, Any], Needs]] = {
     kernels.SortKernel: emit_sort,
     kernels.RecurrenceKernel: emit_recurrence,
 }
-
-
-@dataclass(frozen=True)
-class CompiledKernel:
-    code: Code
-    helpers: tuple[Code, ...]
-    tasks: Size
-    work: Size
-    symbols: tuple[Symbol, ...]
-    scratch: dict[tuple[str, ...], Size]  # The bytes for each thread, by key.
-
-
-def kind_of(kernel: Kernel) -> str:
-    return type(kernel).__name__.removesuffix("Kernel").lower()
 
 
 def kernel_module(kernel: Kernel, dtypes: tuple[DType, ...], target: Target) -> tuple[Module, str, Frame, Needs]:

@@ -1,0 +1,1 @@
+"""A GPU, by way of PyTorch: its memory, streams, graphs and libraries."""

@@ -1,0 +1,1 @@
+"""Running a program on a GPU, through a driver that is handed in."""

@@ -1,0 +1,1 @@
+"""Kernels as Triton's source, for NVIDIA GPUs."""
