@@ -21,8 +21,10 @@ def main(workload):
     engine, seen = tg.compile(model, inputs), hooked(model, *inputs)
     with engine.record("*") as recording:
         recorded = engine(*inputs)
-    error = max(np.abs(recording[-1][name] - x.numpy()).max() for name, x in seen.items())
-    print(f"{workload}: {len(seen)} outputs within {error:.1e}, same bits: {torch.equal(recorded, engine(*inputs))}")
+    pairs = [(np.abs(recording[-1][name] - x.numpy()), np.abs(x.numpy())) for name, x in seen.items()]
+    error, scaled = max(gap.max() for gap, _ in pairs), max((gap / (1 + size)).max() for gap, size in pairs)
+    print(f"{workload}: {len(seen)} outputs differ by {error:.1e}, and by {scaled:.1e} of one plus their size")
+    print(f"{workload}: the same bits when recording: {torch.equal(recorded, engine(*inputs))}")
     draw, found = random.Random(0), 0
     used = [
         (name, x) for name, x in model.named_parameters() if name.rpartition(".")[0] in seen and "pooler" not in name

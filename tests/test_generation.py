@@ -1,4 +1,6 @@
 import json
+import pathlib
+import runpy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +15,8 @@ import tensorglass as tg
 from tensorglass.cli.main import main
 from tensorglass.events.events import Kind
 from tensorglass.program.program import Storage
+
+ROOT = pathlib.Path(__file__).parents[1]
 
 
 @pytest.fixture(scope="module")
@@ -307,3 +311,11 @@ def test_ids_are_unique_and_cancelling_keeps_the_text_that_was_held_back(llama):
         llm.step()
     request.cancel()
     assert request.result() == text.rstrip("\N{REPLACEMENT CHARACTER}")
+
+
+@pytest.mark.parametrize("trust_code", [True, False])
+@pytest.mark.parametrize("path", sorted((ROOT / "tests/fixtures").glob("language-*.tg")), ids=lambda path: path.name)
+def test_every_formats_language_model_still_opens(path, trust_code):
+    model, llm = runpy.run_path(str(ROOT / "tools/engine_fixture.py"))["language_model"](), tg.load(path, trust_code)
+    assert relative_error(torch.from_numpy(llm.logits("bad")), model(torch.tensor([[1, 0, 3]])).logits[0]) < 0.02
+    assert len(llm.generate("bad")) == 5

@@ -1,10 +1,13 @@
-"""Writes tests/fixtures/format-N.tg for the current format. A released format's file is never written again."""
+"""Writes tests/fixtures/ for the current format. A released format's files are never written again."""
 
 import pathlib
 
+import tokenizers
 import torch
+import transformers
 
 import tensorglass as tg
+from tensorglass.frontends.pytorch import sources
 from tensorglass.program.container import FORMAT_VERSION
 
 # It has every kind of operator that a graph can hold. It is built from text so that the file names no real path.
@@ -36,7 +39,25 @@ def model():
     return scope["Fixture"]().eval()
 
 
+def language_model():
+    config = transformers.GPT2Config(vocab_size=4, n_embd=16, n_inner=16, n_layer=1, n_head=1, n_positions=8)
+    config.bos_token_id = config.eos_token_id = None
+    made = transformers.GPT2LMHeadModel(config).eval()
+    for number, weight in enumerate(made.parameters()):  # Each block of these is exact in four bits.
+        weight.data.copy_(torch.arange(weight.numel()).add(number).square().remainder(3).sub(0.5).view_as(weight) / 4)
+    return made
+
+
+def save_language_model(path):
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate("abcd")}, []))
+    letters.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters)
+    sources.users_line = lambda trace: ("fixture.py", 1)  # So that this file too names no real path.
+    tg.LanguageModel(language_model(), "int4", tokenizer=tokenizer, target="cpu:avx2").save(path)
+
+
 if __name__ == "__main__":
     path = pathlib.Path(__file__).parents[1] / f"tests/fixtures/format-{FORMAT_VERSION}.tg"
     example, shapes = (torch.ones(2, 3, dtype=torch.int64),), ({0: torch.export.Dim("batch")},)
     tg.compile(model(), example, dynamic_shapes=shapes, target="cpu:avx2").save(path)
+    save_language_model(path.with_name(f"language-{FORMAT_VERSION}.tg"))

@@ -77,7 +77,7 @@ def build(name, device):
 
 
 def race(name, device):
-    """In a process of its own, with empty caches. Tensorglass goes first, and so pays for starting Triton."""
+    """In its own process, with empty caches. Tensorglass goes first, and pays for starting Triton and its check."""
     import torch
 
     import tensorglass as tg

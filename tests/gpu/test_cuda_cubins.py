@@ -13,7 +13,8 @@ from torch import nn
 import tensorglass as tg
 from tensorglass.compiler.cuda import cubins_of
 from tensorglass.ir import pointwise as pw
-from tensorglass.targets.cuda.loading import is_interpreting
+from tensorglass.ir.types import DType
+from tensorglass.targets.cuda.loading import compile_cubin, is_interpreting
 
 sys.path.insert(0, str(pathlib.Path(__file__).parents[2] / "benchmarks/yardstick"))
 import workloads
@@ -97,3 +98,11 @@ def test_with_no_gpu_an_engine_compiles_and_saves_but_does_not_run(tmp_path):
         engine(x)
     engine.save(tmp_path / "a.tg")
     torch.testing.assert_close(tg.load(tmp_path / "a.tg", target="cpu")(x), model(x))
+
+
+def test_products_are_not_fused_into_sums_and_subnormals_are_kept():
+    program = tg.compile(
+        lambda x: (x * 0.3 - x.amax()).ceil(), (torch.ones(9),), target="cuda"
+    )._variants.runner.program
+    ptx = "".join(compile_cubin(code, [DType.F32] * 2, 90).asm["ptx"] for code in program.code)
+    assert "cvt.rpi" in ptx and "fma." not in ptx and ".ftz" not in ptx

@@ -1,4 +1,5 @@
 import random
+import warnings
 
 import catalogue
 import numpy as np
@@ -14,6 +15,7 @@ from tensorglass.compiler import cuda
 from tensorglass.targets.cuda import arithmetic
 
 pytestmark = [runs_kernels, pytest.mark.filterwarnings("ignore:The CUDA target is experimental")]
+SLOW_TO_INTERPRET = ("nn.functional.conv_transpose3d", "grid_sampler_3d", "msort", "sort", "argsort", "mode")
 SHARES = {torch.float32: 120, torch.int64: 30, torch.bool: 20, torch.float16: 20, torch.bfloat16: 20, torch.uint8: 10}
 
 
@@ -35,7 +37,7 @@ def randn(*shape, dtype=torch.float32):
 @pytest.mark.parametrize("dtype", SHARES, ids=str)
 def test_the_catalogue(dtype, part, monkeypatch):
     monkeypatch.setenv("TENSORGLASS_CUDA_CHECK", "0")  # It has results that are unset memory, and its own oracle.
-    names = catalogue.names_for(dtype)
+    names = [name for name in catalogue.names_for(dtype) if LONG or name not in SLOW_TO_INTERPRET]
     names = random.Random(str(dtype)).sample(names, len(names) if LONG else SHARES[dtype])[part::2]
     verdicts = {name: catalogue.judge_operator(name, dtype, 1, target="cuda", device=DEVICE) for name in names}
     assert not {name: detail for name, (verdict, detail) in verdicts.items() if verdict == "WRONG"}
@@ -173,3 +175,17 @@ def test_an_engine_warns_once_and_checks_its_first_result(empty_cache, monkeypat
 def test_options_that_a_gpu_lacks_are_refused(options):
     with pytest.raises(tg.OptionError, match=r"only for the CPU|no target"):
         tg.compile(torch.sin, (randn(3),), **{"target": "cuda"} | options)
+
+
+def test_a_half_product_is_scaled_before_it_is_rounded():
+    def scaled(a):
+        return torch.addmm(a[:, :2] * 0, a, a.T, alpha=1 / 64)
+
+    a = torch.full((2, 64), 40.0, device=DEVICE).half()
+    assert on_gpu(scaled, a)(a).tolist() == [[1600] * 2] * 2
+
+
+def test_ties_do_not_fail_the_first_result():
+    x = randn(4, 24)
+    with warnings.catch_warnings(action="ignore"):
+        assert_same(x.gather(1, on_gpu(lambda x: x.relu().topk(20)[1], x)(x)).relu(), x.relu().topk(20)[0])

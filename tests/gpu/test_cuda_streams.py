@@ -71,14 +71,14 @@ def test_streams_that_run_at_once_share_no_arena(queued):
 def test_graphs_are_bounded_and_follow_the_arena_and_the_settings(queued):
     model, results = network(), []
     engine, gpu = queued(model, torch.randn(4, 80), dynamic_shapes=({0: torch.export.Dim("rows")},))
-    for rows in (2, 2, 40, 2, *range(3, 3 + MAX_GRAPHS), 2, 2):
+    for rows in (2, 2, 40, 2, *(many := range(3, 4 + MAX_GRAPHS)), 2, *many):
         results.append((engine(x := torch.randn(rows, 80)), model(x)))
     (workspace,) = engine._variants.runner._workspaces.values()
-    assert len(workspace.graphs) == MAX_GRAPHS and gpu.captures == 3
+    assert len(workspace.graphs) == MAX_GRAPHS and gpu.captures == 2 + len(many)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         engine(x), engine(x)
     gpu.synchronize()
-    assert gpu.captures == 4
+    assert gpu.captures == 3 + len(many)
     assert_same(*zip(*results, strict=True))
 
 
@@ -134,6 +134,8 @@ def test_the_driver_calls_pytorch_as_it_is_defined(monkeypatch):
             monkeypatch.setattr(torch.cuda, name, mock.create_autospec(real, return_value=result))
     for name, part in ("caller", caller), ("side", side), ("graph", graph):
         calls.attach_mock(part, name)
+    assert "def _cuda_clearCublasWorkspaces()" in (pathlib.Path(torch.__file__).parent / "_C/__init__.pyi").read_text()
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", calls.clear, raising=False)
     driver._side_stream.cache_clear()
     gpu, event.elapsed_time.return_value = driver.CudaDriver(torch.device("cuda", 1), False, None), 0.5
     with gpu.using():
@@ -141,12 +143,13 @@ def test_the_driver_calls_pytorch_as_it_is_defined(monkeypatch):
         gpu.wait_for(mark := gpu.mark())
         gpu.synchronize()
         assert gpu.nanoseconds_between(mark, mark) == 500_000
-    order = "side.wait_stream work side.synchronize graph.capture_begin work graph.capture_end caller.wait_stream"
+    order = "side.wait_stream work side.synchronize clear graph.capture_begin work graph.capture_end clear "
+    order += "caller.wait_stream"
     assert [call[0] for call in calls.mock_calls] == order.split()
     calls.reset_mock()
     with pytest.raises(KeyError):
         gpu.capture(mock.Mock(side_effect=[None, KeyError]))
-    assert [call[0] for call in calls.mock_calls][-2:] == order.split()[-2:]
+    assert [call[0] for call in calls.mock_calls][-3:] == order.split()[-3:]
     driver._side_stream.cache_clear()
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tensorglass.compiler.report import fallbacks_of
-from tensorglass.errors import WrongResult
+from tensorglass.errors import TensorglassWarning, WrongResult
 from tensorglass.frontends.pytorch.tensors import from_numpy
 from tensorglass.runtime.device.runner import DeviceRunner
 from tensorglass.runtime.runner import Runner
@@ -52,9 +53,15 @@ def _supervise(
     with torch.no_grad(), torch._C._DisableAutocast():
         for number, (got, want) in enumerate(zip(map(_as_tensor, results), compute(), strict=True)):
             if isinstance(got, Tensor) and not (error := _distance(got.cpu(), want.cpu())) <= tolerance:
+                if not got.is_floating_point():
+                    message = (
+                        f"{error:.0%} of output {number} differs from PyTorch's, as it may if it ranks equal values."
+                    )
+                    warnings.warn(message, TensorglassWarning, stacklevel=2)
+                    continue
                 raise WrongResult(
                     f"On the GPU, output {number} differs from PyTorch's by {error:.2g}. tg.compare finds the layer. "
-                    "If the model's result is not meant to be repeatable, set TENSORGLASS_CUDA_CHECK=0."
+                    "If that output is mostly rounding or unset memory, set TENSORGLASS_CUDA_CHECK=0."
                 )
     return results
 

@@ -20,7 +20,12 @@ from tensorglass.targets.cpu.isa import host_isas, select_target
 from tensorglass.version import RELEASE
 
 _REQUIRED = ("numpy", "llvmlite", "ml_dtypes")
-_OPTIONAL = {"torch": "PyTorch models", "transformers": "Hugging Face names", "onnx": "ONNX models"}
+_OPTIONAL = {
+    "torch": "PyTorch models",
+    "transformers": "Hugging Face names",
+    "onnx": "ONNX models",
+    "triton": "for a GPU",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

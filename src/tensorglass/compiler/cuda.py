@@ -13,7 +13,7 @@ from tensorglass.program.signature import Signature
 from tensorglass.runtime.device.driver import Driver, Launcher
 from tensorglass.runtime.device.runner import DeviceRunner
 from tensorglass.runtime.host import Host
-from tensorglass.targets.cuda.loading import compile_cubin, import_triton, is_interpreting, load_function
+from tensorglass.targets.cuda.loading import OPTIONS, compile_cubin, import_triton, is_interpreting, load_function
 from tensorglass.targets.cuda.target import PROVEN_ON_HARDWARE, CudaTarget
 from tensorglass.targets.cuda.writer import stored_as
 
@@ -63,7 +63,7 @@ def load_kernel(code: Code, dtypes: Sequence[DType]) -> Launcher:
 
     def launch(buffers: Sequence[Any], faults: Any, sizes: dict[Symbol, int], tasks: int) -> None:
         function[(tasks,)](
-            *(x.view(dtype) for x, dtype in zip((*buffers, faults), types, strict=True)), *sizes.values()
+            *(x.view(dtype) for x, dtype in zip((*buffers, faults), types, strict=True)), *sizes.values(), **OPTIONS
         )
 
     return launch

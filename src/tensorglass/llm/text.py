@@ -65,14 +65,14 @@ class Tokenizer:
         try:
             import tokenizers
 
-            backend = tokenizers.Tokenizer.from_str(self._description.tokenizer)
+            # The library's own way to turn these off differs between its versions.
+            stored = json.loads(self._description.tokenizer) | {"truncation": None, "padding": None}
+            backend: Any = tokenizers.Tokenizer.from_str(json.dumps(stored))
+            return backend.compile() if hasattr(backend, "compile") else backend  # Version 1 has a second step.
         except ModuleNotFoundError as error:
             raise _missing(error) from None
         except Exception as error:  # The library raises nothing more exact.
             raise FileError(f"The model's tokenizer can't be read: {error}.") from None
-        backend.no_truncation()
-        backend.no_padding()
-        return backend
 
     @functools.cached_property
     def _template(self) -> Any:

@@ -7,7 +7,7 @@ from tensorglass.ir.convolution import Convolution, Slide
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.library import LibraryConvolution, LibraryMatMul, NarrowAttention
 from tensorglass.ir.operators import Attention, Concat, Full, MatMul, View
-from tensorglass.ir.pointwise import Cast, Copy
+from tensorglass.ir.pointwise import MULTIPLY, Cast, Copy
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import at_least, maximum
 from tensorglass.ir.types import DType
@@ -19,7 +19,11 @@ MAX_FUSED_DEPTH = 64
 
 def use_libraries(graph: Graph) -> Graph:
     """What depends on weights alone is left as it is, since the CPU computes it."""
-    constants = constant_nodes(graph)
+    constants, users = constant_nodes(graph), graph.users()
+
+    def is_scaled(node: Node) -> bool:
+        """As by `addmm`'s alpha, before which it may not fit 16 bits."""
+        return any(is_scaled(x) if isinstance(x.op, View) else x.op == MULTIPLY for x in users[node])
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
         op = node.op
@@ -30,7 +34,7 @@ def use_libraries(graph: Graph) -> Graph:
         if isinstance(op, Recurrence):
             return g.add(op, inputs[0], g.add(Copy(), g.reshape(inputs[1], (1, *inputs[1].shape))), *inputs[2:])
         kinds = set().union(*map(_half_types, inputs[:3]))
-        dtype = kinds.pop() if len(kinds) == 1 else DType.F32
+        dtype = kinds.pop() if len(kinds) == 1 and not is_scaled(node) else DType.F32
         operands = [_narrowed(g, x, dtype) if dtype.is_half else x for x in inputs[:3]]
         if isinstance(op, Convolution):
             result = _convolution(g, op.slides, *operands)

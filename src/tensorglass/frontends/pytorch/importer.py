@@ -279,6 +279,8 @@ class _Importer:
         if isinstance(value.op, HostCall):
             return value, ()
         fake, order = result.meta["val"], list(range(value.rank))
+        if fake.device.type != self.symbols.device:  # Kernels hold a single number for the CPU too.
+            return self._host_call(Tensor.cpu, [value], {}, "its result is to be on the CPU"), ()
         strides = [typical(self.symbols.size(stride)) for stride in fake.stride()]
         moving = [axis for axis in order if value.shape[axis] != 1 and strides[axis]]
         for place, axis in zip(moving, sorted(moving, key=lambda axis: -strides[axis]), strict=True):

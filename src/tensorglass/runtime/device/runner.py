@@ -80,7 +80,7 @@ class DeviceRunner(Runner):
             with driver.using():
                 return Runner.__call__(self, tensors, given, weights, state, threads, None, observers)
 
-        if (supervise := self.first_call) is None or observers:
+        if (supervise := self.first_call) is None or observers or driver.is_capturing():
             return call()
         self.check(tensors, given, threads)
         results, self.first_call = supervise(given, call), None
@@ -125,8 +125,8 @@ class DeviceRunner(Runner):
             # A graph's nodes get their labels as they are made, so a profile needs graphs of its own.
             key = layout, driver.settings(), getattr(watch and tracing.gpu, "number", 0), *fixed.items()
             may_replay &= self._is_one_graph and not observers and driver.can_capture() and not driver.is_capturing()
-            if may_replay and key in workspace.graphs:
-                captured = workspace.graphs[key] or self._capture(
+            if may_replay and key in workspace.seen:
+                captured = workspace.graphs.get(key) or self._capture(
                     workspace, layout, moving, {n: given[n] for n in fixed}, watch
                 )
                 workspace.remember(key, captured)

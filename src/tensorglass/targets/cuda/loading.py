@@ -16,6 +16,8 @@ from tensorglass.targets.cuda.writer import stored_as
 
 # Triton keeps each function's binaries, so this bounds those that no engine holds.
 MAX_IDLE_FUNCTIONS = 1024
+# Fused, `x * scale - max(x * scale)` is not zero at the maximum, which makes a masked softmax NaN. Subnormals are kept.
+OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 
 def is_interpreting() -> bool:
@@ -56,4 +58,4 @@ def compile_cubin(code: Code, dtypes: Sequence[DType], capability: int) -> Any:
     signature = dict(zip(function.arg_names, pointers + ["i64"] * len(function.arg_names), strict=False))
     aligned = {(n,): [["tt.divisibility", 16]] for n in range(len(pointers))}
     target = import_triton("triton.backends.compiler").GPUTarget("cuda", capability, 32)
-    return triton.compile(triton.compiler.ASTSource(function, signature, attrs=aligned), target=target)
+    return triton.compile(triton.compiler.ASTSource(function, signature, attrs=aligned), target=target, options=OPTIONS)

@@ -1,5 +1,6 @@
 """The only place that calls `torch.cuda`, and its stand-in for Triton's interpreter, which runs on the CPU."""
 
+import abc
 import contextlib
 import functools
 import warnings
@@ -28,8 +29,8 @@ KernelLoader = Callable[[Code, Sequence[DType]], Launcher]
 _ONE_AT_A_TIME = Lock()
 
 
-class InterpretedDriver:
-    """Work is done as soon as it is asked for."""
+class _TorchDriver(Driver):
+    """What is the same on any of PyTorch's devices."""
 
     def __init__(self, place: torch.device, deterministic: bool, load_kernel: KernelLoader) -> None:
         self.device, self._place, self._deterministic, self._load_kernel = (
@@ -39,15 +40,6 @@ class InterpretedDriver:
             load_kernel,
         )
         self.tensors: Tensors = DeviceTensors(place)
-
-    @contextlib.contextmanager
-    def using(self) -> Iterator[None]:
-        with _ONE_AT_A_TIME.held, np.errstate(all="ignore"), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
-            yield
-
-    def stream(self) -> int:
-        return 0
 
     def settings(self) -> Hashable:
         matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
@@ -61,9 +53,6 @@ class InterpretedDriver:
                 return torch.empty(size, dtype=torch.uint8, device=self._place)
         except torch.OutOfMemoryError as error:
             raise OutOfMemory(f"The GPU has no room for {size:,} more bytes.") from error
-
-    def share(self, memory: Tensor) -> None:
-        pass
 
     def bytes_of(self, tensor: Tensor) -> Tensor:
         return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
@@ -97,15 +86,35 @@ class InterpretedDriver:
         data: Bytes = staging.numpy()
         return data
 
-    def _staging(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device="cpu")
-
     def load(self, code: Code, dtypes: Sequence[DType]) -> Launcher:
         return (
             LibraryLauncher(code, self._deterministic)
             if code.symbol.startswith(LIBRARIES)
             else self._load_kernel(code, dtypes)
         )
+
+    @abc.abstractmethod
+    def _staging(self, size: int) -> Tensor:
+        """Memory on the host, on its way to or from the device."""
+
+
+class InterpretedDriver(_TorchDriver):
+    """Work is done as soon as it is asked for."""
+
+    @contextlib.contextmanager
+    def using(self) -> Iterator[None]:
+        with _ONE_AT_A_TIME.held, np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
+            yield
+
+    def stream(self) -> int:
+        return 0
+
+    def share(self, memory: Tensor) -> None:
+        pass
+
+    def _staging(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
 
     def can_capture(self) -> bool:
         return False
@@ -129,7 +138,7 @@ class InterpretedDriver:
         pass
 
 
-class CudaDriver(InterpretedDriver):
+class CudaDriver(_TorchDriver):
     @contextlib.contextmanager
     def using(self) -> Iterator[None]:
         with torch.cuda.device(self.device):
@@ -152,23 +161,22 @@ class CudaDriver(InterpretedDriver):
         return bool(torch.cuda.is_current_stream_capturing())
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """The default stream can't capture. The warm-up gives the libraries their scratch space for the side stream."""
-        caller, side, graph = (
-            torch.cuda.current_stream(self.device),
-            _side_stream(self.device, self.stream()),
-            torch.cuda.CUDAGraph(),
-        )
+        """The default stream can't capture, and the libraries can't start up under a capture."""
+        caller, side, graph = torch.cuda.current_stream(self.device), _side_stream(self.device), torch.cuda.CUDAGraph()
         with _ONE_AT_A_TIME.held, torch.cuda.stream(side):
             side.wait_stream(caller)
             try:
                 work()
                 side.synchronize()
+                # cuBLAS's scratch space must come from this graph's own pool. Any other may be freed, or shared.
+                torch._C._cuda_clearCublasWorkspaces()
                 graph.capture_begin(capture_error_mode="thread_local")
                 try:
                     work()
                 finally:
                     graph.capture_end()
             finally:
+                torch._C._cuda_clearCublasWorkspaces()
                 caller.wait_stream(side)
         return graph.replay
 
@@ -188,8 +196,7 @@ class CudaDriver(InterpretedDriver):
 
 
 @functools.cache
-def _side_stream(device: int, caller: int) -> torch.cuda.Stream:
-    """cuBLAS has scratch space for each stream, which graphs that may run at once must not share."""
+def _side_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
