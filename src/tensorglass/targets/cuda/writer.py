@@ -222,6 +222,8 @@ class Writer:
     ) -> None:
         """To buffer 0."""
         mask, value = self.all_of(*masks), self.cast(value, DType.U8) if value.dtype is BOOL else value
+        if add:  # Triton 3.6's interpreter reads past a value that it has only broadcast.
+            value += self.constant(-0.0, value.dtype, shape)
         target = f"tl.broadcast_to({self.address(0, offset)}, {tuple(shape)})"
         self.lines.append(
             f'tl.atomic_add({target}, {value}, {mask}, "relaxed")' if add else f"tl.store({target}, {value}, {mask})"
