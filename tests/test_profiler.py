@@ -17,10 +17,12 @@ from torch import nn
 
 import tensorglass as tg
 from tensorglass.cli.main import main
-from tensorglass.events import counters
+from tensorglass.events import counters, tracing
 from tensorglass.events.collector import Collector, Limits
 from tensorglass.events.events import Event, Kind, SamplerRange, Samples
 from tensorglass.profiler.profile import trace_of
+from tensorglass.program.abi import Stamp
+from tensorglass.runtime.traced import TracedCall
 
 GPU_TRACES = pathlib.Path(__file__).parents[2] / "shared/data/gpu-traces"
 
@@ -119,6 +121,21 @@ def test_profiles_start_and_stop_while_threads_run(network):
     with tg.profile() as running, pytest.raises(tg.OptionError, match="already running"):
         tg.profile().start()
     assert running.events == [] and running.table().startswith("Nothing ran")
+
+
+def test_a_profile_that_ends_inside_a_kernel_clips_it_and_drops_nothing(network, monkeypatch):
+    (engine, x), close = network, TracedCall.close
+
+    def end_the_profile_in_the_first_kernel(call):
+        starts = call._stamps[:, :, Stamp.START]
+        monkeypatch.setattr(tracing, "now", lambda: int(starts[starts > 0].min()) + 1)
+        profile.stop()
+        close(call)
+
+    monkeypatch.setattr(TracedCall, "close", end_the_profile_in_the_first_kernel)
+    with tg.profile() as profile:
+        engine(x)
+    assert {event.details["clipped"] for event in of_kind(profile, Kind.KERNEL)} == {True} and not profile.dropped
 
 
 def test_a_million_events_from_four_threads_stay_within_the_limit():

@@ -46,7 +46,8 @@ class TracedCall(tracing.Span):
         stamps, counts = self._stamps.copy(), _events_per_stamp(self._layout)  # The call may still be running.
         starts = stamps[:, :, Stamp.START]
         threads, steps = np.nonzero(starts * (counts > 0) * (starts <= end))
-        decode = functools.partial(_decode, self.event, self._layout, threads, steps, stamps[threads, steps], end)
+        clipped = np.minimum(stamps[threads, steps], end)  # Or a wait would begin after the profile.
+        decode = functools.partial(_decode, self.event, self._layout, threads, steps, clipped, end)
         if to.add_activity_buffer(int(counts[steps].sum()), decode):
             for seat in range(1, len(stamps)):
                 to.trace.line_names[None, FIRST_WORKER_LINE + seat] = f"Tensorglass worker {seat}"
