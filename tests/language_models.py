@@ -3,10 +3,13 @@
 import functools
 import random
 
+import pytest
 import tokenizers
 import torch
 import transformers
 
+DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXTS = ["Once", "The three primary colours of light are", "A compiler reads a program and checks it. " * 5 + "Then"]
 VOCABULARY = 300
 _SIZES = {
     "vocab_size": VOCABULARY,
@@ -36,6 +39,14 @@ def build(kind, **changes):
     ends = {"eos_token_id": None, "bos_token_id": None, "pad_token_id": None, "initializer_range": 0.15}
     config = transformers.AutoConfig.for_model(kind, **(CONFIGS.get(kind, _SIZES) | ends | changes))
     return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def pretrained(name):
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return model, transformers.AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"the hub can't be reached: {error}")
 
 
 def prompts_of(*lengths, seed=0):

@@ -1,5 +1,6 @@
 """What each rank runs for test_ranks.py: `on_ranks.py SCENARIO FOLDER`."""
 
+import json
 import os
 import signal
 import sys
@@ -54,6 +55,13 @@ def tensor(folder):
 
 def pipeline(folder):
     check_split(build("qwen2", num_hidden_layers=4), folder, "qwen2", pipeline_parallel=2, tensor_parallel=RANKS // 2)
+
+
+def real_model(folder, name, split):
+    llm = tg.LanguageModel(name, strict=True, **{split: RANKS})
+    with llm.dump(folder / "dumps", ["*.c_fc", "*.up_proj"], iterations=range(1)):
+        made = llm.generate(json.loads((folder / "prompts.json").read_text()), 64)
+    (folder / f"made{RANK}.json").write_text(json.dumps(made))
 
 
 def backend(folder):

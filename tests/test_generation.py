@@ -7,9 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-import transformers
 from helpers import assert_same, relative_error, run_python
-from language_models import CONFIGS, VOCABULARY, build, byte_tokenizer, greedy, prompts_of
+from language_models import (
+    CONFIGS,
+    DISTILGPT2,
+    SMOLLM2,
+    TEXTS,
+    VOCABULARY,
+    build,
+    byte_tokenizer,
+    greedy,
+    pretrained,
+    prompts_of,
+)
 
 import tensorglass as tg
 from tensorglass.cli.main import main
@@ -39,22 +49,13 @@ def test_greedy_output_is_that_of_transformers_alone_and_in_a_batch(kind):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("name", [DISTILGPT2, SMOLLM2])
 def test_real_models_say_what_transformers_says(name):
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    except OSError as error:
-        pytest.skip(f"the hub can't be reached: {error}")
-    tokenizer, llm = transformers.AutoTokenizer.from_pretrained(name), tg.LanguageModel(model, strict=True)
-    texts = [
-        "Once",
-        "The three primary colours of light are",
-        "A compiler reads a program and checks it. " * 5 + "Then",
-    ]
-    prompts = tokenizer(texts).input_ids
+    model, tokenizer = pretrained(name)
+    llm, prompts = tg.LanguageModel(model, strict=True), tokenizer(TEXTS).input_ids
     expected = [greedy(model, prompt, 64) for prompt in prompts]
     assert [llm.generate(prompt) for prompt in prompts] == expected == llm.generate(prompts)
-    assert llm.generate(texts) == tokenizer.batch_decode(expected, skip_special_tokens=True)
+    assert llm.generate(TEXTS) == tokenizer.batch_decode(expected, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize(

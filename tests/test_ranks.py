@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import socket
 import subprocess
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from language_models import build
+from language_models import DISTILGPT2, SMOLLM2, TEXTS, build, greedy, pretrained
 
 import tensorglass as tg
 from tensorglass.events.events import Kind
@@ -50,6 +51,19 @@ def test_a_pipeline_of_whole_or_split_layers(tmp_path, count):
     run_ranks(count, "pipeline", tmp_path)
     layers = [{name.split(".")[2] for name in x} for x in tg.load_dumps(tmp_path / "qwen2")]
     assert layers[0] == {"0", "1"} and layers[-1] == {"2", "3"} and len(layers) == count
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(("name", "split"), [(DISTILGPT2, "tensor_parallel"), (SMOLLM2, "pipeline_parallel")])
+def test_real_models_say_the_same_on_two_ranks(tmp_path, name, split):
+    model, tokenizer = pretrained(name)
+    prompts = tokenizer(TEXTS).input_ids
+    (tmp_path / "prompts.json").write_text(json.dumps(prompts))
+    run_ranks(2, "real_model", tmp_path, name, split)
+    expected = [greedy(model, prompt, 64) for prompt in prompts]
+    assert [json.loads((tmp_path / f"made{rank}.json").read_text()) for rank in range(2)] == [expected] * 2
+    first, second = tg.load_dumps(tmp_path / "dumps")
+    assert first and second and not any(np.array_equal(first[x], second[x]) for x in first.keys() & second.keys())
 
 
 def test_collectives_are_library_steps(tmp_path):
