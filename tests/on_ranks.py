@@ -59,7 +59,7 @@ def pipeline(folder):
 
 def real_model(folder, name, split):
     llm = tg.LanguageModel(name, strict=True, **{split: RANKS})
-    with llm.dump(folder / "dumps", ["*.c_fc", "*.up_proj"], iterations=range(1)):
+    with llm.dump(folder / "dumps", "*.mlp.*", iterations=range(1)):
         made = llm.generate(json.loads((folder / "prompts.json").read_text()), 64)
     (folder / f"made{RANK}.json").write_text(json.dumps(made))
 

@@ -63,7 +63,8 @@ def test_real_models_say_the_same_on_two_ranks(tmp_path, name, split):
     expected = [greedy(model, prompt, 64) for prompt in prompts]
     assert [json.loads((tmp_path / f"made{rank}.json").read_text()) for rank in range(2)] == [expected] * 2
     first, second = tg.load_dumps(tmp_path / "dumps")
-    assert first and second and not any(np.array_equal(first[x], second[x]) for x in first.keys() & second.keys())
+    own = [name for name in first if name.endswith(("c_fc", "up_proj"))]
+    assert own and second and not any(np.array_equal(first[name], second.get(name)) for name in own)
 
 
 def test_collectives_are_library_steps(tmp_path):
