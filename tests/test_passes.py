@@ -24,6 +24,17 @@ def test_q_k_and_v_become_one_matmul_that_keeps_all_three_sources():
     assert engine.report.kernels[0].modules == ("q", "k", "v")
 
 
+@pytest.mark.parametrize(("least", "is_dropped"), [(0, True), (3, False), (9, False)])
+def test_a_mask_that_hides_nothing_is_dropped(least, is_dropped):
+    def model(x):
+        return F.scaled_dot_product_attention(x, x, x, (torch.arange(9) >= least).expand(2, 1, 9, 9))
+
+    x = torch.randn(2, 4, 9, 8)
+    unmasked = check(lambda x: F.scaled_dot_product_attention(x, x, x), x)
+    symbols = [[kernel.name for kernel in engine.report.kernels] for engine in (check(model, x), unmasked)]
+    assert (symbols[0] == symbols[1]) is is_dropped
+
+
 def test_work_on_weights_alone_is_folded():
     weight = torch.randn(24, 24)
     engine = check(
