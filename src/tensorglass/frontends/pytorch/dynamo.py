@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from tensorglass.frontends.pytorch.decompositions import DECOMPOSITIONS
 from tensorglass.frontends.pytorch.lowerings import LOWERINGS
 from tensorglass.frontends.pytorch.policy import Policy, find_operator
+from tensorglass.frontends.pytorch.repairs import idle_dropout_as_alias, splits_as_views
 from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.sources import plain_path
 from tensorglass.frontends.pytorch.tensors import DTYPES
@@ -62,6 +63,8 @@ def functionalize(
         # A subclass such as DTensor has rules only for the operators that PyTorch splits the others into.
         whole = [] if any(map(is_traceable_wrapper_subclass, examples)) else _kept_whole(policy)
         keeping_whole.enter_context(_override_composite_implicit_decomp(dict.fromkeys(whole, _keep)))
+        keeping_whole.enter_context(idle_dropout_as_alias())
+        keeping_whole.enter_context(splits_as_views(module))
         compiled: Callable[..., Any] = compile_(module, examples)
     return compiled
 

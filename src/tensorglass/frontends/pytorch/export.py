@@ -28,8 +28,10 @@ from tensorglass.frontends.pytorch.assumptions import (
     small_size_conditions,
     stated_minimums,
 )
+from tensorglass.frontends.pytorch.in_place import remove_unobserved_writes
 from tensorglass.frontends.pytorch.probe import Probe
 from tensorglass.frontends.pytorch.recurrent import recurrent_layers_as_shapes
+from tensorglass.frontends.pytorch.repairs import idle_dropout_as_alias, splits_as_views
 from tensorglass.frontends.pytorch.replay import MUTATIONS, Replay
 from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.sources import annotating, is_users, operator_name, tensors_in, users_line
@@ -56,7 +58,7 @@ class Capture:
 
 @tracing.span(Kind.COMPILE, "trace with torch.export")
 def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Capture:
-    with TRACING.held, recurrent_layers_as_shapes(), _forgetting_generated_source():
+    with TRACING.held, recurrent_layers_as_shapes(), idle_dropout_as_alias(), _forgetting_generated_source():
         if isinstance(model, ExportedProgram):
             if dynamic_shapes is not None:
                 raise CaptureError(
@@ -102,6 +104,7 @@ def _trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_sh
         raise
     except Exception as error:
         raise _explain(error, model) from error
+    remove_unobserved_writes(program.graph_module)
     captured = _describe(model, program, results[-1] if results else None, names, dynamic_shapes)
     roles, fakes = captured.roles, [node.meta["val"] for node in _user_inputs(program)]
     probe = Probe(module, (args, kwargs), fakes, captured.parameters, roles, captured.replay)
@@ -266,7 +269,7 @@ def _describe(
     program = traced
     if not _is_functional(traced):  # This traces again, so only models that need it pay for it.
         try:
-            with torch.no_grad(), warnings.catch_warnings():
+            with torch.no_grad(), splits_as_views(traced.graph_module), warnings.catch_warnings():
                 warnings.simplefilter("ignore", FutureWarning)
                 program = traced.run_decompositions(_splitting_hidden_writes(traced))
         except Exception as error:

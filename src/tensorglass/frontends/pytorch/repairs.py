@@ -1,11 +1,54 @@
 """Mends the places where PyTorch's tracing gives a graph that is not what eager does."""
 
 import operator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
+
+from tensorglass.frontends.pytorch.overrides import overriding
 
 aten = torch.ops.aten
+# As export spells them, and as Dynamo does: a function, or a method's name.
+_SAFE_SPLITS: dict[Any, Any] = {
+    aten.unsafe_chunk.default: aten.chunk.default,
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+    torch.unsafe_chunk: aten.chunk,
+    torch.unsafe_split: aten.split,
+    torch.unsafe_split_with_sizes: aten.split_with_sizes,
+    **{f"unsafe_{name}": name for name in ("chunk", "split", "split_with_sizes")},
+}
+
+
+def idle_dropout_as_alias() -> AbstractContextManager[None]:
+    """Dropout that is off returns its input, but is traced as a copy, which a later write to either would miss."""
+
+    def dropout(original: Callable[..., Any], x: Tensor, p: float, train: bool | None) -> Any:
+        return original(x, p, train) if train and p != 0 else aten.alias.default(x)
+
+    return overriding([aten.dropout.default], dropout)
+
+
+@contextmanager
+def splits_as_views(module: fx.GraphModule) -> Iterator[None]:
+    """Functionalization takes the parts of an `unsafe_split` for copies, and loses what is written to them."""
+    calls = (node for node in module.graph.nodes if node.op in ("call_function", "call_method"))
+    unsafe = {node: node.target for node in calls if node.target in _SAFE_SPLITS}
+
+    def retarget(targets: dict[fx.Node, Any]) -> None:
+        for node, target in targets.items():
+            node.target = target
+        if targets:
+            module.recompile()
+
+    retarget({node: _SAFE_SPLITS[target] for node, target in unsafe.items()})
+    try:
+        yield
+    finally:
+        retarget(unsafe)
 
 
 def is_mistaken_bound(node: fx.Node) -> bool:

@@ -1,0 +1,33 @@
+"""Replaces PyTorch's Python kernels for some operators, while this thread traces."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+
+
+@contextmanager
+def overriding(ops: Sequence[OpOverload], replacement: Callable[..., Any]) -> Iterator[None]:
+    """`replacement` takes the original kernel, and then its arguments."""
+    places: list[tuple[Any, Any]] = [(op.py_kernels, key) for op in ops for key in op.py_kernels]
+    places += [(decomposition_table, op) for op in ops if op in decomposition_table]
+    originals, tracer = [table[key] for table, key in places], threading.get_ident()
+
+    def kernel(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs) if threading.get_ident() == tracer else original(*args, **kwargs)
+
+    def install(functions: Iterable[Any]) -> None:
+        for (table, key), function in zip(places, functions, strict=True):
+            table[key] = function
+        for op in ops:
+            op._dispatch_cache.clear()
+
+    install(functools.partial(kernel, original) for original in originals)
+    try:
+        yield
+    finally:
+        install(originals)
