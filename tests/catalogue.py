@@ -58,16 +58,21 @@ def samples_of(name, dtype, count):
     return random.Random(0).sample(samples, min(count, len(samples)))
 
 
-def judge(name, sample, device="cpu", **options):
-    """Returns a verdict and its detail, or raises if Tensorglass is wrong. The oracle runs on the CPU."""
-    op = operators()[name]
+def as_model(name, sample):
+    """A function of the sample's tensors alone, and those tensors."""
     leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
-    tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
 
     def model(*given):
         given = iter(given)
         args, kwargs = tree_unflatten([next(given) if isinstance(x, torch.Tensor) else x for x in leaves], structure)
-        return op.op(*args, **kwargs)
+        return operators()[name].op(*args, **kwargs)
+
+    return model, [x for x in leaves if isinstance(x, torch.Tensor)]
+
+
+def judge(name, sample, device="cpu", **options):
+    """Returns a verdict and its detail, or raises if Tensorglass is wrong. The oracle runs on the CPU."""
+    op, (model, tensors) = operators()[name], as_model(name, sample)
 
     def copies(device="cpu"):
         return tree_map_only(
