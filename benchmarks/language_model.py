@@ -1,4 +1,4 @@
-"""SmolLM2's perplexity in each precision and under Q4_0's rounding, and its speed with eight requests and with one."""
+"""SmolLM2's perplexity in each precision and under Q4_0's rounding, and its speed of decoding."""
 
 import pydoc_data.topics
 import random
@@ -7,9 +7,11 @@ from pathlib import Path
 
 import torch
 import transformers
-from turns import in_turns, ratio, workloads
+from turns import in_turns, median_seconds, ratio, workloads
 
 import tensorglass as tg
+from tensorglass.profiler import roofline
+from tensorglass.system.cores import available_cores
 
 NAME, WINDOW, WINDOWS = "HuggingFaceTB/SmolLM2-135M-Instruct", 512, 12
 
@@ -46,11 +48,26 @@ def eight_against_one(llm):
     print(f"Eight requests make {8 * ratio(one, eight):.2f}x the tokens per second of one")
 
 
+def decoding_against_memory(llm, precision):
+    """The bytes that a token's kernels touch over its whole time, Python included, beside a plain read of memory."""
+    request = llm.submit([1000], max_new_tokens=200, stop_tokens=[])
+    llm.step()
+    with tg.profile() as profile:
+        llm.step()
+    touched = sum(row.bytes or 0 for row in profile.rows())
+    rate = touched / median_seconds(llm.step, repeat=100)
+    request.cancel()
+    _, bandwidth = max(roofline.measure(available_cores(), ())["bandwidths"])
+    print(f"{precision}: a token reads {touched / 1e6:.0f} MB at {rate / 1e9:.1f} of {bandwidth / 1e9:.1f} GB/s")
+
+
 def main():
     model, windows = workloads.pretrained(NAME, "AutoModelForCausalLM"), english()
-    eight_against_one(exact := tg.LanguageModel(model))
-    figures = {"float32": perplexity(exact.logits, windows)}
-    figures |= {name: perplexity(tg.LanguageModel(model, name).logits, windows) for name in ("int8", "int4")}
+    models = {name: tg.LanguageModel(model, name) for name in ("float32", "int8", "int4")}
+    eight_against_one(models["float32"])
+    for name, llm in models.items():
+        decoding_against_memory(llm, name)
+    figures = {name: perplexity(llm.logits, windows) for name, llm in models.items()}
     for layer in model.model.layers.modules():  # The head stays exact, which favours Q4_0.
         if isinstance(layer, torch.nn.Linear):
             round_as_q4_0(layer.weight)

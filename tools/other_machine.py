@@ -4,10 +4,11 @@
     python tools/other_machine.py check FOLDER           # there, with only the package's own dependencies
 
 `pack` saves engines for the target, and the results of the same kernels in this machine's instructions, which the tests
-hold to eager PyTorch. `check` runs the stored code, and fails if a result differs or the code is not for this CPU.
+hold to eager PyTorch. `check` runs the stored code, and fails if a result differs or this CPU can run none of it.
 """
 
 import argparse
+import itertools
 import logging
 import sys
 import warnings
@@ -57,9 +58,12 @@ def operator_cases(target):
                 model, tensors = catalogue.as_model(name, sample)
                 try:
                     inputs = [x.contiguous().numpy() for x in tensors]
-                    model(*(x.clone() for x in tensors))
+                    model(*map(torch.tensor, inputs))
+                except Exception:  # Eager refuses it, or NumPy can't hold it.
+                    continue
+                try:
                     engine = tg.compile(model, tuple(map(torch.tensor, inputs)), target=target)
-                except (tg.CaptureError, RuntimeError, TypeError, AssertionError):  # Eager or export refuses it.
+                except tg.CaptureError:  # It does not export.
                     continue
                 if not engine.report.fallbacks:
                     yield f"{name} {dtype}", engine, inputs
@@ -82,18 +86,15 @@ def model_cases(target):
                 engine = tg.compile(by_position, tuple(inputs.values()), target=each, precision=precision)
                 yield f"{name} {precision} {each[4:]}", engine, [x.numpy() for x in inputs.values()]
     for precision in "float32", "bfloat16", "int8", "int4":
-        for name in "llama", "mistral":
-            yield (
-                f"generating {name} {precision}",
-                tg.LanguageModel(language_models.build(name), precision, target=target),
-                [],
-            )
+        for name, each in itertools.product(("llama", "mistral"), targets_for(target, precision)):
+            llm = tg.LanguageModel(language_models.build(name), precision, target=each)
+            yield f"generating {name} {precision} {each[4:]}", llm, []
 
 
 def pack(folder, target):
     import torch
 
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     with torch.no_grad():
@@ -106,24 +107,24 @@ def pack(folder, target):
 
 
 def assert_close(got, want):
-    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    np.testing.assert_equal((got.dtype, got.shape), (want.dtype, want.shape))
     if (tolerance := TOLERANCES.get(want.dtype.name)) is None:
         return np.testing.assert_array_equal(got, want)
     np.testing.assert_allclose(got, want, tolerance, tolerance * np.abs(want[np.isfinite(want)]).max(initial=1))
 
 
 def check(folder):
-    paths, wrong = sorted(folder.glob("*.tg")), 0
+    packed, wrong = sorted(folder.glob("*.tg")), 0
+    paths = [path for path in packed if not why_code_cannot_run(EngineFile(path).facts)]
     for path in paths:
         inputs, results = (np.load(path.with_suffix(f".{part}.npz")).values() for part in ("inputs", "results"))
         try:
-            assert not (reason := why_code_cannot_run(EngineFile(path).facts)), reason
             for got, want in zip(results_of(tg.load(path), inputs), results, strict=True):
                 assert_close(got, want)
         except (AssertionError, tg.TensorglassError) as error:
             wrong += 1
             print(f"{path.stem}: {' '.join(str(error).split())[:400]}", flush=True)
-    print(f"{len(paths) - wrong} of {len(paths)} engines agree.")
+    print(f"{len(paths) - wrong} of {len(paths)} engines agree, and this CPU can't run {len(packed) - len(paths)}.")
     return bool(wrong or not paths)
 
 
@@ -131,6 +132,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", choices=("pack", "check"))
     parser.add_argument("folder", type=Path)
-    parser.add_argument("target", nargs="?", default="cpu:neon")
+    parser.add_argument("target", nargs="?", default="cpu:neon", help="what to pack for")
     options = parser.parse_args()
     sys.exit(pack(options.folder, options.target) if options.action == "pack" else check(options.folder))

@@ -4,6 +4,7 @@ It records most as guards. But it takes every dynamic size to be at least 2, so 
 its answer with no guard. The model's own such questions are recorded here, and tried at size 1.
 """
 
+import functools
 import itertools
 import sys
 import threading
@@ -13,11 +14,12 @@ from typing import Any
 
 import sympy
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from tensorglass.frontends.pytorch.sources import is_users
+from tensorglass.frontends.pytorch.in_place import is_view_at
+from tensorglass.frontends.pytorch.sources import is_users, users_line
 
 # For each of PyTorch's expressions that held while tracing, words on where it was asked.
 Assumed = dict[Any, str]
@@ -87,8 +89,7 @@ def small_size_conditions(asked: Assumed, fakes: Sequence[Any], agree: Callable[
 
     A question about 0 is settled before it can be recorded, so that size is tried for every symbol.
     """
-    environment = shape_environment(fakes)
-    hints = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
+    environment, hints = shape_environment(fakes), _example_sizes(fakes)
     kept, guards = {environment.replace(expr): place for expr, place in asked.items()}, guards_of(environment)
     doubtful = {symbol for expr in kept for symbol in expr.free_symbols if _fails(expr, {**hints, symbol: sympy.S.One})}
     symbols, harmless = sorted(doubtful & hints.keys(), key=str)[:MAX_SYMBOLS_TRIED], []
@@ -105,6 +106,28 @@ def small_size_conditions(asked: Assumed, fakes: Sequence[Any], agree: Callable[
         if environment.var_to_range[symbol].lower <= 2 and not agree({**hints, symbol: sympy.S.Zero}):
             conditions[sympy.Ne(symbol, 0, evaluate=False)] = ", and does something else at 0"
     return conditions
+
+
+def copying_conditions(
+    copies: Sequence[fx.Node], fakes: Sequence[Any], agree: Callable[[Mapping[Any, Any]], bool]
+) -> Assumed:
+    """Rules out the sizes of 1 at which one of `copies` is a view, if the model and its graph then don't `agree`."""
+    hints, conditions = _example_sizes(fakes), {}
+    agrees_with = functools.cache(lambda ones: agree(hints | dict.fromkeys(ones, sympy.S.One)))
+    for copy in copies:
+        sizes = _dynamic_sizes([copy.all_input_nodes[0].meta["val"]])
+        symbols = sorted({symbol for size in sizes for symbol in size.node.expr.free_symbols}, key=str)
+        place = ", since at 1 a write would pass through the copy at {}:{}".format(*users_line(copy.stack_trace or ""))
+        for count in range(1, len(symbols) + 1) if hints.keys() >= {*symbols} else ():
+            for ones in itertools.combinations(symbols, count):
+                if is_view_at(copy, hints | dict.fromkeys(ones, sympy.S.One)) and not agrees_with(ones):
+                    conditions[sympy.Or(*(sympy.Ne(symbol, 1) for symbol in ones))] = place
+    return conditions
+
+
+def _example_sizes(fakes: Sequence[Any]) -> dict[Any, Any]:
+    environment = shape_environment(fakes)
+    return dict(getattr(environment, "backed_var_to_val", None) or environment.var_to_val)
 
 
 def _fails(expr: Any, sizes: Mapping[Any, Any]) -> bool:

@@ -26,8 +26,8 @@ from tensorglass.runtime.runner import NeedsHost
 
 _REBINDING = (torch.ops.aten.set_.source_Tensor,)
 
-# Whole, its update of the running statistics would go unseen.
-_HIDES_WRITES = torch.ops.aten.instance_norm.default
+# Whole, the first's update of the running statistics would go unseen, and so would a write to the second's result.
+_HIDE_WRITES = (torch.ops.aten.instance_norm.default, torch.ops.aten.type_as.default)
 
 Compiler = Callable[[fx.GraphModule, Roles], Callable[[list[Any]], list[Any]]]
 
@@ -84,7 +84,7 @@ def _kept_whole(policy: Policy) -> list[OpOverload]:
     for name in (*LOWERINGS, *DECOMPOSITIONS, *policy.deny, *(policy.allow or ())):
         if (found := find_operator(name.split("."))) is not None:
             overloads += [found] if isinstance(found, OpOverload) else [getattr(found, o) for o in found.overloads()]
-    return [op for op in dict.fromkeys(overloads) if _is_preservable_cia_op(op) and op is not _HIDES_WRITES]
+    return [op for op in dict.fromkeys(overloads) if _is_preservable_cia_op(op) and op not in _HIDE_WRITES]
 
 
 def _roles(module: fx.GraphModule, originals: list[tuple[fx.Node, Any]]) -> Roles:

@@ -22,13 +22,19 @@ from tensorglass.errors import CaptureError, InputError
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
 from tensorglass.frontends.pytorch.assumptions import (
+    copying_conditions,
     guards_of,
     recording_questions,
     shape_environment,
     small_size_conditions,
     stated_minimums,
 )
-from tensorglass.frontends.pytorch.in_place import remove_unobserved_writes
+from tensorglass.frontends.pytorch.in_place import (
+    copies_that_writes_rely_on,
+    is_opaque,
+    is_write,
+    remove_unobserved_writes,
+)
 from tensorglass.frontends.pytorch.probe import Probe
 from tensorglass.frontends.pytorch.recurrent import recurrent_layers_as_shapes
 from tensorglass.frontends.pytorch.repairs import idle_dropout_as_alias, splits_as_views
@@ -39,10 +45,13 @@ from tensorglass.frontends.pytorch.tensors import from_numpy
 from tensorglass.program.nests import Nest, Parameters
 from tensorglass.system.locks import Lock
 
+aten = torch.ops.aten
 # Export keeps its state in globals, so one thread traces at a time.
 TRACING = Lock()
 # These update their running statistics when they train, though their schemas don't say so.
 _NORMS_WITH_STATE = ("aten.batch_norm", "aten.instance_norm", "aten.native_batch_norm", "aten._batch_norm_impl_index")
+# These may return their argument's memory, though their schemas don't say so.
+_GIVE_VIEWS = (aten.type_as.default, aten.meshgrid.default, aten.meshgrid.indexing)
 
 
 @dataclass(frozen=True)
@@ -65,7 +74,7 @@ def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
                     "An ExportedProgram's shapes are already decided. Give dynamic_shapes to torch.export."
                 )
             names = getattr(model.module_call_graph[0].signature, "forward_arg_names", None)
-            return _describe(model, model, None, names, None)
+            return _describe(model, _functionalized(model, model), None, names, None)
         if not callable(model):
             raise CaptureError(
                 "The model should be an nn.Module, a function, an ExportedProgram or an ONNX model's path, "
@@ -104,12 +113,19 @@ def _trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_sh
         raise
     except Exception as error:
         raise _explain(error, model) from error
-    remove_unobserved_writes(program.graph_module)
-    captured = _describe(model, program, results[-1] if results else None, names, dynamic_shapes)
+    copies = copies_that_writes_rely_on(program.graph_module)
+    # The fake of a plain tensor attribute shares no storage with its views, so a write to it would seem unobserved.
+    if not any(spec.kind is InputKind.CONSTANT_TENSOR for spec in program.graph_signature.input_specs):
+        remove_unobserved_writes(program.graph_module)
+    functional = _functionalized(model, program)
+    captured = _describe(program, functional, results[-1] if results else None, names, dynamic_shapes)
     roles, fakes = captured.roles, [node.meta["val"] for node in _user_inputs(program)]
     probe = Probe(module, (args, kwargs), fakes, captured.parameters, roles, captured.replay)
     if shape_environment(fakes) is not None:
-        roles = replace(roles, assumed={**roles.assumed, **small_size_conditions(asked, fakes, probe.agrees_at)})
+        always_copying = replace(probe, replay=Replay(functional, functional, roles))
+        conditions = small_size_conditions(asked, fakes, probe.agrees_at)
+        conditions |= copying_conditions(copies, fakes, always_copying.agrees_at)
+        roles = replace(roles, assumed={**roles.assumed, **conditions})
     if any(node in roles.updates for node in roles.arguments):
         roles = replace(roles, row_major=probe.inputs_whose_strides_matter())
     return replace(captured, roles=roles)
@@ -238,24 +254,19 @@ def _updates_statistics(node: fx.Node) -> bool:
 
 
 def _splitting_hidden_writes(program: ExportedProgram) -> dict[Any, Any]:
-    """Functionalization splits batch norm up by itself, but would leave instance norm whole and miss its update."""
-    norm = torch.ops.aten.instance_norm.default
-    updating = any(map(_updates_statistics, program.graph.find_nodes(op="call_function", target=norm)))
-    return {norm: _get_decomp_for_cia(norm)} if updating else {}
+    """Left whole, instance norm would hide its update from functionalization, and the others that they give a view."""
+    hiding = (
+        node.target
+        for node in program.graph.nodes
+        if (node.target is aten.instance_norm.default and _updates_statistics(node))
+        or (node.target is aten.einsum.default and len(node.args[1]) == 1)
+        or node.target in _GIVE_VIEWS
+    )
+    return {target: _get_decomp_for_cia(target) for target in hiding}
 
 
 def _is_functional(program: ExportedProgram) -> bool:
-    for node in program.graph.nodes:
-        target = node.target
-        if isinstance(target, torch._ops.HigherOrderOperator) or "_functorch" in (
-            getattr(target, "__module__", "") or ""
-        ):
-            return False
-        if isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable:
-            return False
-        if _updates_statistics(node):
-            return False
-    return True
+    return not any(is_opaque(node) or is_write(node) or _updates_statistics(node) for node in program.graph.nodes)
 
 
 def _user_inputs(program: ExportedProgram) -> list[fx.Node]:
@@ -263,19 +274,29 @@ def _user_inputs(program: ExportedProgram) -> list[fx.Node]:
     return [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
 
 
+def _functionalized(model: Any, traced: ExportedProgram) -> ExportedProgram:
+    """This traces again, so only models that need it pay for it."""
+    if _is_functional(traced):
+        return traced
+    try:
+        with torch.no_grad(), splits_as_views(traced.graph_module), warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            program: ExportedProgram = traced.run_decompositions(_splitting_hidden_writes(traced))
+    except Exception as error:
+        raise _explain(error, model) from error
+    for before, after in zip(_user_inputs(traced), _user_inputs(program), strict=True):
+        after.meta["custom"] = before.meta.get("custom", {})  # A module may return an input as it is.
+    return program
+
+
 def _describe(
-    model: Any, traced: ExportedProgram, result: Nest | None, positional: Sequence[str] | None, dynamic_shapes: Any
+    traced: ExportedProgram,
+    program: ExportedProgram,
+    result: Nest | None,
+    positional: Sequence[str] | None,
+    dynamic_shapes: Any,
 ) -> Capture:
-    program = traced
-    if not _is_functional(traced):  # This traces again, so only models that need it pay for it.
-        try:
-            with torch.no_grad(), splits_as_views(traced.graph_module), warnings.catch_warnings():
-                warnings.simplefilter("ignore", FutureWarning)
-                program = traced.run_decompositions(_splitting_hidden_writes(traced))
-        except Exception as error:
-            raise _explain(error, model) from error
-        for before, after in zip(_user_inputs(traced), _user_inputs(program), strict=True):
-            after.meta["custom"] = before.meta.get("custom", {})  # A module may return an input as it is.
+    """`program` is the functional form of `traced`."""
     placeholders = dict(
         zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     )

@@ -11,16 +11,6 @@ from torch import Tensor, fx
 from tensorglass.frontends.pytorch.overrides import overriding
 
 aten = torch.ops.aten
-# As export spells them, and as Dynamo does: a function, or a method's name.
-_SAFE_SPLITS: dict[Any, Any] = {
-    aten.unsafe_chunk.default: aten.chunk.default,
-    aten.unsafe_split.Tensor: aten.split.Tensor,
-    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
-    torch.unsafe_chunk: aten.chunk,
-    torch.unsafe_split: aten.split,
-    torch.unsafe_split_with_sizes: aten.split_with_sizes,
-    **{f"unsafe_{name}": name for name in ("chunk", "split", "split_with_sizes")},
-}
 
 
 def idle_dropout_as_alias() -> AbstractContextManager[None]:
@@ -30,6 +20,18 @@ def idle_dropout_as_alias() -> AbstractContextManager[None]:
         return original(x, p, train) if train and p != 0 else aten.alias.default(x)
 
     return overriding([aten.dropout.default], dropout)
+
+
+def _spellings(name: str, overload: str) -> tuple[Any, ...]:
+    """As a graph may hold an operator: a method's name, a function, the operator itself, or its overload."""
+    return name, getattr(torch._C._VariableFunctions, name), getattr(aten, name), getattr(getattr(aten, name), overload)
+
+
+_SAFE_SPLITS = {
+    unsafe: safe
+    for name, overload in (("chunk", "default"), ("split", "Tensor"), ("split_with_sizes", "default"))
+    for unsafe, safe in zip(_spellings(f"unsafe_{name}", overload), _spellings(name, overload), strict=True)
+}
 
 
 @contextmanager

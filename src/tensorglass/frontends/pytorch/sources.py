@@ -103,6 +103,9 @@ def annotating(model: torch.nn.Module) -> Iterator[None]:
             return
         for number, tensor in enumerate(tensors_in(output)):
             if (slot := get_proxy_slot(tensor, mode.tracer, None)) is not None:
+                if not tensor.is_inference() and tensor._version:
+                    # Its node may predate a write through a view, or turn into that view's base when functionalized.
+                    slot.proxy = get_proxy_slot(torch.ops.aten.alias.default(tensor), mode.tracer).proxy
                 meta = slot.proxy.node.meta
                 names = (*meta.get("custom", {}).get(_TAG, ()), numbered(path, calls[path], number))
                 meta["custom"] = {**meta.get("custom", {}), _TAG: names}
