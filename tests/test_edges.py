@@ -121,6 +121,7 @@ def test_ctrl_c_ends_a_long_call_early_and_the_engine_lives():
         import signal, torch, tensorglass as tg
         from tensorglass.runtime import executable, layout
         layout.WORK_BETWEEN_PAUSES = 1
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
         def model(x):
             for _ in range(9):
                 x = (x @ x).tanh()

@@ -277,10 +277,12 @@ def test_lower_precisions_shrink_and_survive_a_rebuild(precision, share, error, 
     table = model.model.embed_tokens.weight.nbytes
     assert llm.report.weight_bytes - table < share * (sum(x.nbytes for x in model.parameters()) - table)
     llm.save(tmp_path / "a.tg")
-    assert (
-        relative_error(torch.from_numpy(tg.load(tmp_path / "a.tg", target="cpu:generic").logits(prompt)), logits)
-        < error / 10
-    )
+    # Whether bfloat16 rounds activations depends on the target, so the rebuild is held to a fresh build for its own.
+    rebuilt = tg.load(tmp_path / "a.tg", target="cpu:generic").logits(prompt)
+    fresh = tg.LanguageModel(model, precision, target="cpu:generic").logits(prompt)
+    assert relative_error(torch.from_numpy(rebuilt), torch.from_numpy(fresh)) < error / 10
+    if precision != "bfloat16":
+        assert relative_error(torch.from_numpy(rebuilt), logits) < error / 10
 
 
 def test_a_window_counts_only_if_the_model_uses_it():
