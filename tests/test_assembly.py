@@ -30,11 +30,11 @@ def innermost_loops(text):
     return [match.group(0) for label, body in blocks if (match := re.match(rf".*{re.escape(label)}\b", body, re.S))]
 
 
-@pytest.mark.parametrize("strided", [False, True])
+@pytest.mark.parametrize(("strided", "known_step"), [(False, 0), (True, 0), (True, 64)])
 @pytest.mark.parametrize(("name", "shape"), [(name, shape) for name, isa in ISAS.items() for shape in isa.tiles])
-def test_the_tile_is_all_multiply_adds_and_spills_nothing(name, shape, strided):
+def test_the_tile_is_all_multiply_adds_and_spills_nothing(name, shape, strided, known_step):
     isa = ISAS[name]
-    product = TileProduct(Tile(*shape, isa.lanes), strided, prefetches=int(not strided))
+    product = TileProduct(Tile(*shape, isa.lanes), strided, prefetches=int(not strided), known_step=known_step)
     loop = max(innermost_loops(assembly(helper_module(product, Target(isa, isa)))), key=len)
     assert len(re.findall(FMA[isa], loop)) == shape[0] * shape[1] * UNROLL
     assert not re.search(VECTOR_ON_STACK, loop)

@@ -198,6 +198,15 @@ def test_large_teams_get_even_shares_and_the_same_bits(precision):
         assert rounds[:, 2].sum() / (rounds[:, 2] * rounds[:, 1] / rounds[:, 0]).sum() > (0.85 if threads < 64 else 0.6)
 
 
+@pytest.mark.usefixtures("each_isa")
+@pytest.mark.parametrize("rows", [49, 97, 143, 197])
+def test_a_narrow_product_is_shared_out_by_rows(rows):
+    model, x = nn.Linear(300, 8), torch.randn(rows, 300)
+    engine = tg.compile(lambda x: model(x) + x[:, :8], (x,), strict=True, guard="overflow")
+    torch.testing.assert_close(engine(x), model(x) + x[:, :8], atol=1e-5, rtol=1e-5)
+    assert max(step.tasks for step in engine._variants.runner.program.steps) > rows // 48
+
+
 def test_the_report_and_the_options_hide_nothing(dynamo, tmp_path):
     model, x = nn.Sequential(nn.Conv1d(32, 32, 3, groups=2), nn.Linear(18, 8)), torch.randn(2, 32, 20)
     engine = tg.compile(model, (x,), precision="int8")

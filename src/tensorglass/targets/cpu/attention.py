@@ -13,7 +13,8 @@ from tensorglass.ir.sizes import Axis, ceil_divide, minimum, product, stride_alo
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import Access, AttentionKernel
 from tensorglass.targets.cpu.builder import Integer, Pointer, Value
-from tensorglass.targets.cpu.frame import Frame, Needs
+from tensorglass.targets.cpu.frame import Frame, Needs, Positions
+from tensorglass.targets.cpu.isa import CACHE_LINE
 from tensorglass.targets.cpu.matmul import MIN_TASKS, even_blocks
 from tensorglass.targets.cpu.tiles import TileProduct, Transpose, row_addresses
 from tensorglass.targets.cpu.vector_math import exp_of_score
@@ -21,10 +22,10 @@ from tensorglass.targets.cpu.vector_math import exp_of_score
 F32 = DType.F32
 # A block's scores, with the queries and the sums, should stay in a 32 KiB L1 cache. A multiple of every tile's rows.
 BLOCK_KEYS = 144
-
-
 # The most tiles of queries that share one copy of a block of keys and values. Their sums stay in a 256 KiB L2 cache.
 MAX_STRIPS = 8
+# Past this many, the processor sees a row as a stream and fetches the rest itself.
+MAX_FETCHED_FEATURES = 128
 
 
 def emit_attention(frame: Frame, kernel: AttentionKernel) -> Needs:
@@ -37,6 +38,15 @@ class _Rows(NamedTuple):
     address: Callable[[Integer, Integer], Pointer]
     key_stride: Integer
     feature_stride: Integer
+
+
+class _Coming(NamedTuple):
+    """Rows that are needed soon. They lie too far apart for the processor to foresee."""
+
+    start: Pointer
+    stride: Integer
+    last: Integer
+    length: int
 
 
 class _Attention:
@@ -67,7 +77,7 @@ class _Attention:
         """Emit the caller's code for each tile's width of the task's queries, with this object turned to it."""
         b, width = self.b, self.tile.width
         with b.loop(self.end - self.start if self.strips != 1 else 1, step=width) as at:
-            self.first_query = self.start + at
+            self.strip, self.first_query = at // width, self.start + at
             self.queries, self.origin[self.kernel.query] = (
                 b.minimum(width, self.end - self.first_query),
                 self.first_query,
@@ -89,13 +99,14 @@ class _Attention:
             whole = b.minimum(BLOCK_KEYS, keys - first)
             k = self._block("keys", kernel.k, kernel.feature, first, whole)
             v = self._block("values", kernel.v, kernel.value_feature, first, whole)
+            coming = self._coming_rows(first, is_last=first + BLOCK_KEYS >= keys)
             for _ in self.each_strip():
                 count = b.minimum(whole, self.first_query + self.queries - first) if kernel.causal else whole
                 with b.when(count > 0):
                     self._multiply(
                         lambda key: k.address(key, 0), count, k.feature_stride, features, self.q, self.scores, 0
                     )
-                    self._soften(first, count)
+                    self._soften(first, count, coming)
                     rows = self.value_features
                     self._multiply(
                         lambda row: v.address(0, row), rows, v.key_stride, count, self.scores, self.sums, first
@@ -119,6 +130,35 @@ class _Attention:
             for at, mask in b.vectors(length):
                 copy.store(n * length + at, source.load(at, mask), mask)
         return _Rows(lambda n, at: copy + (n * length + at), length, 1)
+
+    def _coming_rows(self, first: Value, is_last: Value) -> list[_Coming]:
+        """The next block's keys and values, or else the next task's. Also that task's queries, and our own results."""
+        b, frame, kernel, height = self.b, self.frame, self.kernel, self.strips * self.tile.width
+        batch, head, group = frame.split(frame.task + 1, *self.counts)
+        last_query = self.end - self.start - 1
+        query = b.minimum(first, last_query)  # Each block of keys takes its turn of the queries.
+        own = self.origin | {kernel.key: first + BLOCK_KEYS, kernel.query: self.start + query}
+        following: dict[Axis, Integer] = {**own, kernel.batch: batch, kernel.head: head, kernel.key: 0}
+        following[kernel.query] = group * frame.size(height) + query
+        block = {axis: b.where(is_last, following[axis], own[axis]) for axis in own}
+        wanted: list[tuple[Access, Positions, Axis, Axis, Integer]] = [
+            (kernel.k, block, kernel.key, kernel.feature, BLOCK_KEYS),
+            (kernel.v, block, kernel.key, kernel.value_feature, BLOCK_KEYS),
+        ]
+        if self.strips != 1:
+            wanted.append((kernel.q, following, kernel.query, kernel.feature, last_query - query))
+            wanted.append((kernel.out, own, kernel.query, kernel.value_feature, last_query - query))
+        return [
+            _Coming(frame.at(access, at), frame.stride(access, axis), last, typical(feature.extent))
+            for access, at, axis, feature, last in wanted
+            if stride_along(access.offset, feature) == 1
+        ]
+
+    def _share_of_lines(self, length: int) -> list[Value]:
+        """Where in a row those cache lines lie that this strip asks for."""
+        lines = math.ceil(min(length, MAX_FETCHED_FEATURES) * F32.size / CACHE_LINE)
+        each = math.ceil(lines / max(typical(self.strips), 1))
+        return [(self.strip * each + n) % lines * (CACHE_LINE // F32.size) for n in range(each)]
 
     def _write(self) -> None:
         b, frame, kernel, width = self.b, self.frame, self.kernel, self.tile.width
@@ -150,6 +190,7 @@ class _Attention:
         """`result[:count] = left @ right`, where each row of `left` has an `address` and `length` elements."""
         b, tile = self.b, self.tile
         strided, short, row = not isinstance(stride, int) or stride != 1, -(-2 * tile.rows // 3), b.variable(0)
+        known = stride if isinstance(stride, int) and strided else 0
         # Up to two shorter tiles end it, so that 32 rows in sixes are not computed as 36.
         with b.when(row.value < count), b.forever() as leave_if:
             rest, c = count - row.value, result + row.value * tile.width
@@ -157,12 +198,12 @@ class _Attention:
             with b.either((rest <= short) | ((rest > tile.rows) & (rest <= 2 * short))) as branches:
                 for branch, height in zip(branches, (short, tile.rows), strict=True):
                     with branch:
-                        helper = TileProduct(replace(tile, rows=height), strided)
+                        helper = TileProduct(replace(tile, rows=height), strided, known_step=known)
                         b.call(helper, addresses, stride, right, length, c, accumulate, 0, 0)
                         row.value += height
             leave_if(row.value >= count)
 
-    def _soften(self, first: Value, count: Value) -> None:
+    def _soften(self, first: Value, count: Value, coming: list[_Coming]) -> None:
         """Turn a block's products into weights relative to the highest score so far, and rescale what came before."""
         b, width = self.b, self.tile.width
         before = [self.peaks.load(lane) for lane in self.lanes]
@@ -177,7 +218,11 @@ class _Attention:
         shifts = [b.where(b.equal(peak.value, -math.inf), 0, peak.value) for peak in peaks]
         decays = [exp_of_score(b, old - shift) for old, shift in zip(before, shifts, strict=True)]
         added = [b.variable(b.constant(0, F32, b.lanes)) for _ in self.lanes]
+        shares = [(rows, self._share_of_lines(rows.length)) for rows in coming]
         with b.loop(count) as row:
+            for rows, offsets in shares:  # This loop is all arithmetic, and leaves the memory idle.
+                for offset in offsets:
+                    (rows.start + offset).prefetch(b.minimum(row, rows.last) * rows.stride)
             for lane, shift, total in zip(self.lanes, shifts, added, strict=True):
                 weight = exp_of_score(b, self.scores.load(row * width + lane) - shift)
                 self.scores.store(row * width + lane, weight)

@@ -8,8 +8,8 @@ from tensorglass.schedule.kernels import BlockMatMulKernel
 from tensorglass.targets.cpu.builder import Helper, Integer, Module, Pointer, Value
 from tensorglass.targets.cpu.builder.dots import add_dot, field_pairs, load_words
 from tensorglass.targets.cpu.frame import Frame, Needs
-from tensorglass.targets.cpu.isa import Tile
-from tensorglass.targets.cpu.matmul import CACHE_LINE, BlockedProduct
+from tensorglass.targets.cpu.isa import CACHE_LINE, Tile
+from tensorglass.targets.cpu.matmul import BlockedProduct
 
 F32, I32 = DType.F32, DType.I32
 

@@ -4,6 +4,8 @@ A task first lists, for each of its pixels and each tap, where that tap's channe
 of zeros. So the tile knows nothing of rank, stride, dilation or edges, and no patch of the image is ever copied.
 """
 
+import itertools
+from collections.abc import Iterator
 from contextlib import ExitStack
 
 from tensorglass.ir.sizes import Axis, Size, ceil_divide, product, typical
@@ -11,12 +13,14 @@ from tensorglass.ir.types import DType
 from tensorglass.passes.precision import UNSIGNED_ZERO
 from tensorglass.schedule.kernels import ConvolutionKernel, DepthwiseKernel
 from tensorglass.targets.cpu.builder import Integer, Pointer, Value
+from tensorglass.targets.cpu.epilogue import emit_tile_epilogue
 from tensorglass.targets.cpu.frame import Frame, Needs
-from tensorglass.targets.cpu.matmul import BlockedProduct, emit_tile_epilogue, even_blocks
+from tensorglass.targets.cpu.matmul import BlockedProduct, even_blocks
 from tensorglass.targets.cpu.tiles import DepthwiseTile, TileProduct
 
 # Results in a depthwise task: some microseconds of work, and few enough that a 7 by 7 image is still shared out.
 DEPTHWISE_TASK_ELEMENTS = 8192
+MAX_WRITTEN_TAPS = 9
 
 
 def emit_convolution(frame: Frame, kernel: ConvolutionKernel) -> Needs:
@@ -33,18 +37,29 @@ def _list_taps(frame: Frame, kernel: ConvolutionKernel, group: Integer, first: V
     if kernel.guards:
         with b.loop(frame.size(vectors)) as vector:
             zeros.store(vector * b.lanes, UNSIGNED_ZERO * (dtype is DType.U8))
-    with b.loop(frame.size(rows)) as row, ExitStack() as loops:
+    with b.loop(frame.size(rows)) as row:
         pixel = b.minimum(first + row, frame.size(kernel.row.extent) - 1)
         positions: dict[Axis, Integer] = {kernel.batch: group, kernel.depth: 0}
         positions.update(zip(kernel.pixels, frame.split(pixel, *(axis.extent for axis in kernel.pixels)), strict=True))
         slot = b.variable(row)
-        positions.update((tap, loops.enter_context(b.loop(frame.size(tap.extent)))) for tap in kernel.taps)
-        address = frame.at(kernel.a, positions).address
-        for guard in kernel.guards:
-            address = b.where(b.binary("<", frame.size(guard, positions), 0), zeros.address, address)
-        table[slot.value] = address
-        slot.value += frame.size(rows)
+        for taps in _each_tap(frame, kernel.taps):
+            address = frame.at(kernel.a, positions | taps).address
+            for guard in kernel.guards:
+                address = b.where(b.binary("<", frame.size(guard, positions | taps), 0), zeros.address, address)
+            table[slot.value] = address
+            slot.value += frame.size(rows)
     return table
+
+
+def _each_tap(frame: Frame, taps: tuple[Axis, ...]) -> Iterator[dict[Axis, Integer]]:
+    """Emit the caller's code for each tap. A small window is written out, so that its taps share their arithmetic."""
+    count = product(tap.extent for tap in taps)
+    if isinstance(count, int) and count <= MAX_WRITTEN_TAPS:
+        for place in itertools.product(*(range(typical(tap.extent)) for tap in taps)):
+            yield dict(zip(taps, place, strict=True))
+        return
+    with ExitStack() as loops:
+        yield {tap: loops.enter_context(frame.b.loop(frame.size(tap.extent))) for tap in taps}
 
 
 class _Convolution(BlockedProduct):

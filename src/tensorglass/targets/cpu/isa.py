@@ -10,6 +10,8 @@ from tensorglass.ir.sizes import ceil_divide, typical
 from tensorglass.ir.types import DType
 from tensorglass.system.platform import architecture, cpu_features
 
+CACHE_LINE = 64
+
 
 @dataclass(frozen=True)
 class Tile:

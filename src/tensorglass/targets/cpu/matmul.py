@@ -1,27 +1,26 @@
 """Matrix products. A task multiplies a block of rows by one panel of columns, and ends with the fused epilogue."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from tensorglass.ir.sizes import Size, ceil_divide, maximum, minimum, product, stride_along, typical
 from tensorglass.schedule.kernels import MatMulKernel
-from tensorglass.schedule.terms import Product
 from tensorglass.targets.cpu.builder import Integer, Pointer, Value
-from tensorglass.targets.cpu.elements import Elements, Scope
+from tensorglass.targets.cpu.epilogue import emit_tile_epilogue, prefetch_for_epilogue, product_term
 from tensorglass.targets.cpu.frame import Frame, Needs
-from tensorglass.targets.cpu.isa import Tile
+from tensorglass.targets.cpu.isa import CACHE_LINE, Tile
 from tensorglass.targets.cpu.tiles import UNROLL, TileProduct, Transpose, row_addresses
 
 # A task's rows of `a`, its block of `b` and the block being prefetched come to 240 KiB, which any L2 cache holds.
 # The rows are a multiple of every tile's, and enough that loading `b` from memory hides behind the arithmetic.
 # Each is a number of rows, and of words along the sum. The others are what tuning tries.
 BLOCKINGS = ((144, 256), (48, 256), (288, 256), (96, 512), (48, 1024), (240, 128))
-CACHE_LINE = 64
 # Panels are not joined into fewer tasks than this, so that a large team has work for all.
 MIN_TASKS = 24
-
-Span = tuple[Value, Value]  # The first, and one past the last.
+# To reach that, rows are cut finer too, but not below this many, which still hide the loading of `b`.
+MIN_BLOCK_ROWS = 24
 
 
 def emit_matmul(frame: Frame, kernel: MatMulKernel) -> Needs:
@@ -52,13 +51,24 @@ class BlockedProduct:
         if isinstance(rows := kernel.row.extent, int) and 0 < rows <= most_rows:
             # A last tile of a row or two waits on its own sums, so 49 rows are better as seven tiles of seven.
             self.tile = replace(self.tile, rows=typical(even_blocks(rows, self.tile.rows, 1)[1]))
+        self.length, self.panels = kernel.depth.extent, ceil_divide(kernel.column.extent, self.tile.width)
+        most_rows = self._rows_per_task(most_rows)
         self.row_blocks, self.block_rows = even_blocks(kernel.row.extent, most_rows, self.tile.rows)
         self.blocks, self.block_depth = even_blocks(kernel.depth.extent, self.most_depth, granule or frame.b.lanes)
-        self.length, self.panels = kernel.depth.extent, ceil_divide(kernel.column.extent, self.tile.width)
         self.groups, self.group_panels = even_blocks(self.panels, self._panels_per_task(words), 1)
         self.batch, row_block, self.group = frame.split_task(kernel.batch.extent, self.row_blocks, self.groups)
         self.first_row = row_block * frame.size(self.block_rows)
         self.end_row = self.b.minimum(self.first_row + frame.size(self.block_rows), frame.size(kernel.row.extent))
+
+    def _rows_per_task(self, most: int) -> int:
+        """With few tasks, the others wait long for the thread that has the last."""
+        rows, others = self.kernel.row.extent, self.kernel.batch.extent * self.panels
+        if not isinstance(rows, int) or not isinstance(others, int) or not rows:
+            return most
+        blocks = math.ceil(rows / most)
+        while blocks * others < MIN_TASKS and rows // (2 * blocks) >= MIN_BLOCK_ROWS:
+            blocks *= 2
+        return math.ceil(rows / blocks)
 
     def _panels_per_task(self, words: int) -> int:
         """A short sum is mostly its stores, which want whole rows. The panels together are no more than one block."""
@@ -75,7 +85,7 @@ class BlockedProduct:
 
     def emit(self) -> Needs:
         b, frame, kernel, tile = self.b, self.frame, self.kernel, self.tile
-        in_one_go, dtype = self.blocks == 1, kernel.store.body[_product_term(kernel)].dtype
+        in_one_go, dtype = self.blocks == 1, kernel.store.body[product_term(kernel)].dtype
         with frame.part("product"):
             sums = frame.book("sums", (self.heights()[-1] if in_one_go else self.block_rows) * tile.width, dtype)
         tiles = (self.end_row - self.first_row + tile.rows - 1) // tile.rows
@@ -97,9 +107,11 @@ class BlockedProduct:
                 with b.loop(1 if self.group_panels == 1 else end - first) as n:
                     panel, column = panels + n * span, (first + n) * tile.width
                     ahead = (panel + span * frame.size(self.group_panels)).address + number * share
+                    rows, is_last = (row, b.minimum(row + tile.rows, self.end_row)), b.equal(block, blocks - 1)
+                    with b.when(is_last):
+                        prefetch_for_epilogue(frame, kernel, self.batch, rows, column, tile.width)
                     self.multiply(row, block, a, panel, c, block, ahead, step)
-                    with b.when(b.equal(block, blocks - 1)):
-                        rows = (row, b.minimum(row + tile.rows, self.end_row))
+                    with b.when(is_last):
                         emit_tile_epilogue(frame, kernel, self.batch, rows, column, c, tile.width)
         tasks = kernel.batch.extent * self.row_blocks * self.groups
         # One row costs about as much as four, since the time goes into loading `b`.
@@ -177,42 +189,3 @@ class BlockedProduct:
             b.call(
                 TileProduct(tile, strided, self.prefetches(), types=self.types), addresses, step, panel, depth, *rest
             )
-
-
-def emit_tile_epilogue(
-    frame: Frame, kernel: MatMulKernel, batch: Integer, rows: Span, first: Value, sums: Pointer, width: int
-) -> None:
-    """Where no panel is ragged, a row's vectors are written out, and what belongs to a column is loaded once."""
-    b, extent = frame.b, kernel.column.extent
-    if extent % width != 0:
-        emit_epilogue(frame, kernel, batch, rows, (first, b.minimum(first + width, frame.size(extent))), sums, width)
-        return
-    elements, columns = Elements(frame, kernel.store), []
-    product = _product_term(kernel)
-    for at in range(0, width, b.lanes):
-        columns.append(elements.enter(Scope({kernel.batch: batch}), kernel.column, first + at, vector=True))
-        elements.hoist(elements.roots, columns[-1], kernel.row)
-    with b.loop(rows[1], rows[0]) as row:
-        for at, scope in zip(range(0, width, b.lanes), columns, strict=True):
-            inner = elements.enter(scope, kernel.row, row)
-            inner.values[product] = sums.load((row - rows[0]) * width + at)
-            elements.write(inner)
-
-
-def emit_epilogue(
-    frame: Frame, kernel: MatMulKernel, batch: Integer, rows: Span, columns: Span, sums: Pointer, width: int
-) -> None:
-    """Runs as a loop over the tile, still in L1: written out for each register, it would take long to compile."""
-    b, elements = frame.b, Elements(frame, kernel.store)
-    product = _product_term(kernel)
-    with b.loop(rows[1], rows[0]) as row:
-        scope = Scope({kernel.batch: batch, kernel.row: row})
-        elements.hoist(elements.roots, scope, kernel.column)
-        for column, mask in b.vectors(columns[1], columns[0], ragged=kernel.column.extent % b.lanes != 0):
-            inner = elements.enter(scope, kernel.column, column, vector=True, mask=mask)
-            inner.values[product] = sums.load((row - rows[0]) * width + column - columns[0])
-            elements.write(inner)
-
-
-def _product_term(kernel: MatMulKernel) -> int:
-    return next(n for n, term in enumerate(kernel.store.body) if isinstance(term, Product))

@@ -18,6 +18,7 @@ class TileProduct(Helper):
     """`c[rows, width] = a[rows, depth] @ b[depth, width]`, or `+=`, with `b` and `c` dense.
 
     `a` is a list of row addresses, so its rows may lie anywhere, and `strided` lets its elements lie apart too.
+    A `known_step` between them becomes part of the instructions, which saves a quarter of them.
     Each turn of the loop also asks the cache for `prefetches` lines that a later tile will need.
 
     If `windowed`, it sums over several such lists, one for each tap of a convolution, while `b` runs on. It then
@@ -31,11 +32,12 @@ class TileProduct(Helper):
     prefetches: int = 0
     windowed: bool = False
     types: tuple[DType, DType] = (F32, F32)
+    known_step: int = 0
 
     @property
     def symbol(self) -> str:
         variant = (
-            "_strided" * self.strided
+            f"_strided{self.known_step or ''}" * self.strided
             + "_windowed" * self.windowed
             + "_{}_{}".format(*self.types) * (self.types != (F32, F32))
         )
@@ -60,7 +62,7 @@ class TileProduct(Helper):
                         for v in range(tile.vectors)
                     ]
                     for row, totals in zip(rows, sums, strict=True):
-                        left = b.spread(row[k * a_step if self.strided else k])
+                        left = b.spread(row[k * (self.known_step or a_step) if self.strided else k])
                         for total, vector in zip(totals, right, strict=True):
                             total.value = add_dot(b, total.value, left, vector, operand)
 

@@ -7,8 +7,8 @@ from tensorglass.ir.types import DType
 from tensorglass.ir.winograd import POINTS, RESULTS, Matrix, patches_of, transforms
 from tensorglass.schedule.kernels import WinogradInputKernel, WinogradOutputKernel
 from tensorglass.targets.cpu.builder import Builder, Pointer, Value
+from tensorglass.targets.cpu.epilogue import emit_epilogue
 from tensorglass.targets.cpu.frame import Frame, Needs
-from tensorglass.targets.cpu.matmul import emit_epilogue
 
 # Channels in a task, over all its patches: some microseconds of work.
 TASK_CHANNELS = 256
