@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Pinned here and not in the package: an unpinned torch, or uv, may pull several GB of CUDA.
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-long test-cuda test-cuda-long gpu-check lint race
+.PHONY: demo test test-long test-cuda test-cuda-long gpu-check lint replay race
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/embed_sentences.py
@@ -34,6 +34,11 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Compares what the working tree generates with what the commit BASE does.
+BASE ?= HEAD
+replay: $(VENV)/cuda
+	$(BIN)/python -m tools.replay $(BASE)
 
 race: $(VENV)/installed
 	$(BIN)/pip install -q $(TORCH) -e ".[peers]"
