@@ -14,7 +14,7 @@ from tensorglass.compiler.report import format_kernels, kernels_of
 from tensorglass.errors import OptionError
 from tensorglass.memory.pictures import format_bytes
 from tensorglass.program import abi
-from tensorglass.program.engine_file import EngineFile
+from tensorglass.program.engine_file import HEADER, EngineFile
 from tensorglass.system.files import write_text
 
 
@@ -70,7 +70,7 @@ def summarize(file: EngineFile) -> tuple[dict[str, Any], list[str]]:
         ]
         pinned = {x.name: x.pinned for x in interface.signature.arguments if x.pinned is not None}
     sizes, reason = {name: size for name, (_, size, _) in container.sections.items()}, why_code_cannot_run(header)
-    facts = {"file": container.name, "bytes": container.size, "format": container.version, **dataclasses.asdict(header)}
+    facts = {"file": container.name, "bytes": container.size, "format": container.version, **HEADER.write(header)}
     facts |= {"sections": sizes, "inputs": inputs, "outputs": outputs, "pinned": pinned, "compiles_again_since": reason}
     return facts, [
         f"{container.name}: {header.model}, {format_bytes(container.size)}",

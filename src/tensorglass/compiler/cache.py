@@ -15,7 +15,7 @@ from tensorglass.compiler.cache_folder import CacheFolder, Key, cache_path, max_
 from tensorglass.errors import TensorglassWarning
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
-from tensorglass.program.encoding import Readers, decode, encode
+from tensorglass.program.encoding import Schema, decode, encode
 from tensorglass.system.locks import Lock
 
 # Counted as the entries' size on disk. It holds a few large models, or a thousand kernels.
@@ -49,7 +49,7 @@ class Cache:
                 self._readable = False
                 self._warn(error)
 
-    def get(self, key: Key, known: Readers, make: Callable[[], Value]) -> Value:
+    def get(self, key: Key, known: Schema, make: Callable[[], Value]) -> Value:
         """The value under `key`, which is made once however many threads and processes ask.
 
         The key's first part names a family, such as the versions of one model.
@@ -75,7 +75,7 @@ class Cache:
             return [other for other in keys if other]
         return []
 
-    def _read(self, name: str, known: Readers) -> tuple[Any, int] | None:
+    def _read(self, name: str, known: Schema) -> tuple[Any, int] | None:
         try:
             contents = self._folder.read(name) if self._readable else None
             return None if contents is None else (decode(contents, known), len(contents))

@@ -6,7 +6,7 @@ from tensorglass.compiler.cache import digest, shared_cache
 from tensorglass.compiler.keys import machine_parts
 from tensorglass.compiler.targets import AnyTarget
 from tensorglass.ir.types import DType
-from tensorglass.program.encoding import encode, readers
+from tensorglass.program.encoding import encode, reflected
 from tensorglass.program.program import Code
 from tensorglass.schedule.kernels import Kernel
 from tensorglass.targets.compiled import CompiledKernel, kind_of
@@ -18,7 +18,7 @@ from tensorglass.targets.cuda import codegen as cuda_codegen
 from tensorglass.targets.cuda.target import CudaTarget
 
 logger = logging.getLogger("tensorglass")
-_READERS = readers((Code, CompiledKernel))
+_SCHEMA = (reflected(Code), reflected(CompiledKernel))
 
 
 def compile_kernel(kernel: Kernel, dtypes: tuple[DType, ...], target: AnyTarget) -> CompiledKernel:
@@ -36,12 +36,12 @@ def compile_kernel(kernel: Kernel, dtypes: tuple[DType, ...], target: AnyTarget)
         "attributes": digest(encode(kernel)),
         **machine_parts(target),
     }
-    return shared_cache().get(key, _READERS, generate)
+    return shared_cache().get(key, _SCHEMA, generate)
 
 
 def compile_helper(helper: Helper, target: Target) -> Code:
     key = {"helper": helper.symbol, **machine_parts(target)}
-    return shared_cache().get(key, _READERS, lambda: codegen.generate_helper(helper, target))
+    return shared_cache().get(key, _SCHEMA, lambda: codegen.generate_helper(helper, target))
 
 
 def compile_launcher(target: AnyTarget) -> Code:

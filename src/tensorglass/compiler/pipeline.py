@@ -29,8 +29,9 @@ from tensorglass.passes.packing import pack_weights
 from tensorglass.passes.projections import merge_projections
 from tensorglass.passes.simplify import simplify
 from tensorglass.passes.winograd import use_winograd
+from tensorglass.program.encoding import reflected
 from tensorglass.program.program import Compiled
-from tensorglass.program.schema import PROGRAM
+from tensorglass.program.schema import CODE
 from tensorglass.program.signature import Signature
 from tensorglass.schedule.scheduler import schedule
 from tensorglass.targets.cpu.builder.machine import assembly
@@ -83,7 +84,7 @@ def compile_cached(model: str, graph: Graph, signature: Signature, target: AnyTa
             )
         return compile_graph(graph, target, options)
 
-    compiled = cache.get(key, PROGRAM, make)
+    compiled = cache.get(key, [reflected(Compiled), *(reflected(kind.cls) for kind in CODE)], make)
     if not missed:
         logger.info("Found %s in the cache. Key: %s", model, format_key(key))
     return compiled

@@ -58,7 +58,7 @@ def tuned(
             "attributes": digest(encode(identity)),
             "options": f"threads={threads} among {candidates}",
         }
-        winners[identity] = shared_cache().get(key | machine_parts(target), {}, functools.partial(race, launches))
+        winners[identity] = shared_cache().get(key | machine_parts(target), (), functools.partial(race, launches))
     chosen = [_blocked(x, winners[_identity(x)]) if _identity(x) in winners else x for x in schedule.launches]
     return replace(schedule, launches=chosen)
 

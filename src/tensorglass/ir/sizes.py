@@ -39,8 +39,9 @@ class Atom:
 class Variable(Atom):
     """An atom that is given a value from outside."""
 
-    def __init__(self, text: str, key: str) -> None:
-        self.text, self.key = text, key
+    def __init__(self, name: str, key: str) -> None:
+        self.name = self.text = name
+        self.key = key
         self.variables = frozenset([self])
 
 

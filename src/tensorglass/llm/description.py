@@ -1,11 +1,10 @@
 """What generating needs to know besides the engine. It is a file's `language` section, as JSON."""
 
-import dataclasses
 import json
-import typing
 from dataclasses import dataclass
 
 from tensorglass.errors import FileError
+from tensorglass.program.encoding import read_checked, record
 from tensorglass.program.engine_file import LANGUAGE, EngineFile
 
 
@@ -26,17 +25,34 @@ class Description:
     fingerprint: int  # Of the whole model and its precision, by which ranks know that they hold the same.
 
     def encode(self) -> bytes:
-        return json.dumps(dataclasses.asdict(self)).encode()
+        return json.dumps(_RECORD.write(self)).encode()
 
     @staticmethod
     def read(file: EngineFile) -> "Description":
         if LANGUAGE not in file.container.sections:
             raise FileError(f"'{file.container.name}' is an engine, but not a language model. Open it with tg.load.")
         with file.reading(LANGUAGE):
-            found = Description(**json.loads(bytes(file.container.section(LANGUAGE))))
-            for field in dataclasses.fields(found):
-                if type(getattr(found, field.name)) is not (typing.get_origin(field.type) or field.type):
-                    raise ValueError(f"its {field.name} has the wrong type")
+            found: Description = read_checked(_RECORD, json.loads(bytes(file.container.section(LANGUAGE))))
             if min(found.vocabulary, found.layers, found.tensor_parallel, found.pipeline_parallel) < 1:
                 raise ValueError("one of its counts is not positive")
             return found
+
+
+# These keys are the file format.
+_RECORD = record(
+    LANGUAGE,
+    Description,
+    [
+        "vocabulary",
+        "context_length",
+        "layers",
+        "stop_tokens",
+        "tokenizer",
+        "chat_template",
+        "special_tokens",
+        "tensor_parallel",
+        "pipeline_parallel",
+        "rank",
+        "fingerprint",
+    ],
+)

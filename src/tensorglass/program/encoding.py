@@ -1,58 +1,118 @@
-"""Our own plain objects as JSON. Reading builds only the classes that it is given, and runs nothing else.
+"""Writes the compiler's objects as JSON records, and reads them back. Reading builds only what its schema lists.
 
-The text is `{"records": [...], "root": value}`. A record is `{"$": class, field: value, ...}`, and `{"@": n}` stands
-for the record of that number, which comes earlier. So what is shared is stored once, and no graph nests deeply.
+The text is `{"records": [...], "root": value}`. A record is `{"$": tag, key: value, ...}`, and `{"@": n}` stands for
+the record of that number, which comes earlier. So what is shared is stored once, and no graph nests deeply.
 """
 
 import binascii
 import dataclasses
 import enum
+import functools
 import json
-from collections.abc import Callable, Iterable, Mapping
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tensorglass.ir.graph import Node
 from tensorglass.ir.sizes import Axis, Call, Expr, Symbol
 
-Readers = Mapping[str, Callable[..., Any]]
+
+@dataclass(frozen=True)
+class RecordType:
+    """How one class is stored. `write` gives an object's keys and values, and `read` takes them by keyword."""
+
+    tag: str
+    cls: type
+    write: Callable[[Any], dict[str, Any]]
+    read: Callable[..., Any]
+    keys: tuple[str, ...] = ()
+
+
+Schema = Sequence[RecordType]
+
+
+def record(tag: str, cls: type, keys: Iterable[str] = (), renamed: Mapping[str, str] | None = None) -> RecordType:
+    """Describe a class whose constructor takes its attributes.
+
+    Args:
+        keys: The stored keys, in order.
+        renamed: The attribute behind each key that is not spelled like it.
+    """
+    attributes = {key: key for key in keys} | dict(renamed or {})
+
+    def write(x: Any) -> dict[str, Any]:
+        return {key: getattr(x, attribute) for key, attribute in attributes.items()}
+
+    def read(**stored: Any) -> Any:
+        return cls(**{attributes[key]: value for key, value in stored.items()})
+
+    return RecordType(tag, cls, write, read, tuple(attributes))
+
+
+def enumeration(tag: str, **members: enum.Enum) -> RecordType:
+    """Describe an enum, given the stored name of each member."""
+    names = {member: name for name, member in members.items()}
+    (cls,) = {type(member) for member in names}
+    return RecordType(tag, cls, lambda x: {"name": names[x]}, lambda name: members[name])
+
+
+def read_checked(kind: RecordType, stored: Mapping[str, Any]) -> Any:
+    """Build a dataclass from a flat JSON object, and check each field's type. Unknown keys are ignored."""
+    made = kind.read(**{key: value for key, value in stored.items() if key in kind.keys})
+    for field in dataclasses.fields(made):
+        if type(getattr(made, field.name)) is not (typing.get_origin(field.type) or field.type):
+            raise ValueError(f"its {field.name} has the wrong type")
+    return made
+
+
+@functools.cache
+def reflected(cls: type) -> RecordType:
+    """Describe a dataclass or an enum by its present names. That suits the cache, which no other build reads."""
+    if issubclass(cls, enum.Enum):
+        return enumeration(cls.__name__, **cls.__members__)
+    # A field that takes no part in equality, such as a formula's function, follows from the others.
+    return record(cls.__name__, cls, [field.name for field in dataclasses.fields(cls) if field.compare])
 
 
 class _List(list[Any]):
     """A list that was stored as one. JSON's own arrays stand for tuples."""
 
 
-_SIZE_FIELDS: dict[type, Callable[[Any], dict[str, Any]]] = {
-    Symbol: lambda x: {"name": x.text, "low": x.low, "high": x.high, "hint": x.hint},
-    Axis: lambda x: {"name": x.text, "extent": x.extent},
-    Call: lambda x: {"function": x.function, "left": x.left, "right": x.right},
-    Expr: lambda x: {"terms": x.terms},
-}
-_BASICS: Readers = {
-    **{kind.__name__: kind for kind in _SIZE_FIELDS},
-    "dict": lambda items: dict(items),
-    "list": lambda items: _List(items),
-    "bytes": lambda base64: binascii.a2b_base64(base64),
-    "float": lambda text: float(text),
-}
+def _base64(data: bytes) -> dict[str, Any]:
+    return {"base64": binascii.b2a_base64(data, newline=False).decode()}
 
 
-def readers(*classes: Iterable[type]) -> dict[str, Callable[..., Any]]:
-    def reader(kind: Any) -> Any:
-        return (lambda name: kind[name]) if issubclass(kind, enum.Enum) else kind
+# Every schema includes these, so their tags and keys are part of the file format.
+_BUILT_IN = (
+    RecordType("dict", dict, lambda x: {"items": tuple(x.items())}, lambda items: dict(items)),
+    RecordType("list", list, lambda x: {"items": tuple(x)}, lambda items: _List(items)),
+    RecordType("bytes", bytes, _base64, lambda base64: binascii.a2b_base64(base64)),
+    RecordType("float", float, lambda x: {"text": repr(float(x))}, lambda text: float(text)),
+    record("Symbol", Symbol, ["name", "low", "high", "hint"]),
+    record("Axis", Axis, ["name", "extent"]),
+    record("Call", Call, ["function", "left", "right"]),
+    record("Expr", Expr, ["terms"]),
+)
 
-    return {_tag(kind): reader(kind) for group in classes for kind in group}
 
-
-def _tag(kind: type) -> str:
-    """A class that is renamed keeps its `stored_as`, so that old files still open."""
-    return str(vars(kind).get("stored_as", kind.__name__))
-
-
-def encode(root: Any) -> bytes:
-    """Equal values give equal bytes."""
+def encode(root: Any, schema: Schema | None = None) -> bytes:
+    """Write `root` as JSON. Equal values give equal bytes. With no schema, every class is `reflected`."""
+    types = {kind.cls: kind for kind in (*_BUILT_IN, *(schema or ()))}
     records: list[str] = []
     by_text: dict[str, str] = {}
     by_identity: dict[int, tuple[str, Any]] = {}  # The object too, so that its address is not reused.
+
+    def type_of(x: Any) -> RecordType:
+        if type(x) in types:
+            return types[type(x)]
+        for kind in _BUILT_IN:
+            if isinstance(x, kind.cls):
+                return kind
+        if schema is not None:
+            raise TypeError(f"The schema has no record for a {type(x).__name__}.")
+        types[type(x)] = reflected(type(x))
+        return types[type(x)]
 
     def text_of(x: Any) -> str:
         if type(x) is int:
@@ -62,8 +122,10 @@ def encode(root: Any) -> bytes:
         if isinstance(x, tuple):
             return f"[{','.join(map(text_of, x))}]"
         if id(x) not in by_identity:
-            tag, fields = _fields_of(x)
-            text = f'{{"$":"{tag}"' + "".join([f',"{name}":{text_of(value)}' for name, value in fields.items()]) + "}"
+            kind = type_of(x)
+            items = "".join([f',"{key}":{text_of(value)}' for key, value in kind.write(x).items()])
+            text = f'{{"$":"{kind.tag}"{items}}}'
+            # A node, a list or a dict has an identity, so two equal ones stay two.
             if text not in by_text or isinstance(x, Node | list | dict):
                 by_text[text] = f'{{"@":{len(records)}}}'
                 records.append(text)
@@ -74,34 +136,18 @@ def encode(root: Any) -> bytes:
     return ('{"records":[\n' + ",\n".join(records) + f'\n],"root":{top}}}').encode()
 
 
-def _fields_of(x: Any) -> tuple[str, dict[str, Any]]:
-    kind = type(x)
-    if kind in _SIZE_FIELDS:
-        return kind.__name__, _SIZE_FIELDS[kind](x)
-    if isinstance(x, enum.Enum):
-        return _tag(kind), {"name": x.name}
-    if isinstance(x, dict | list):
-        return ("dict", {"items": tuple(x.items())}) if isinstance(x, dict) else ("list", {"items": tuple(x)})
-    if isinstance(x, bytes):
-        return "bytes", {"base64": binascii.b2a_base64(x, newline=False).decode()}
-    if isinstance(x, float):
-        return "float", {"text": repr(float(x))}
-    # A field that takes no part in equality, such as a formula's function, follows from the others.
-    return _tag(kind), {field.name: getattr(x, field.name) for field in dataclasses.fields(x) if field.compare}
-
-
-def decode(data: bytes, known: Readers) -> Any:
-    """Raises `ValueError` for anything that `encode` could not have written."""
+def decode(data: bytes, schema: Schema) -> Any:
+    """Read what `encode` wrote. Raises `ValueError` for anything that it could not have written."""
+    readers = {kind.tag: kind.read for kind in (*_BUILT_IN, *schema)}
     records: list[Any] = []
-    makers = {**_BASICS, **known}
 
-    def build(fields: dict[str, Any]) -> Any:
-        if "@" in fields:
-            return records[fields["@"]]
-        if "$" not in fields:
-            return _frozen(fields["root"])
-        make = makers[fields.pop("$")]
-        records.append(make(**{name: _frozen(x) if type(x) is list else x for name, x in fields.items()}))
+    def build(items: dict[str, Any]) -> Any:
+        if "@" in items:
+            return records[items["@"]]
+        if "$" not in items:
+            return _as_tuples(items["root"])
+        read = readers[items.pop("$")]
+        records.append(read(**{key: _as_tuples(x) if type(x) is list else x for key, x in items.items()}))
         return None
 
     try:
@@ -110,5 +156,6 @@ def decode(data: bytes, known: Readers) -> Any:
         raise ValueError(f"{type(error).__name__}: {error}") from None
 
 
-def _frozen(x: Any) -> Any:
-    return tuple([_frozen(item) if type(item) is list else item for item in x]) if type(x) is list else x
+def _as_tuples(x: Any) -> Any:
+    """Turn JSON's arrays into tuples, at any depth."""
+    return tuple([_as_tuples(item) if type(item) is list else item for item in x]) if type(x) is list else x

@@ -13,7 +13,7 @@ from tensorglass.ir.sizes import typical
 from tensorglass.ir.types import DType
 from tensorglass.program import schema
 from tensorglass.program.container import Container, write_container
-from tensorglass.program.encoding import Readers, decode, encode
+from tensorglass.program.encoding import Schema, decode, encode, read_checked, record
 from tensorglass.program.homes import Homes, state_homes, weight_homes
 from tensorglass.program.nests import Nest, Parameters
 from tensorglass.program.portable import from_portable, to_portable
@@ -43,6 +43,23 @@ class Facts:
     has_library_steps: bool
 
 
+HEADER = record(
+    "header",
+    Facts,
+    [
+        "model",
+        "release",
+        "target",
+        "system",
+        "architecture",
+        "calling_convention",
+        "nodes",
+        "precision",
+        "has_library_steps",
+    ],
+)
+
+
 @dataclass(frozen=True)
 class Interface:
     parameters: Parameters
@@ -64,12 +81,12 @@ def write_engine(
     nests = {name: to_portable(nest) for name, nest in interface.parameters.nests.items()}
     parameters = dataclasses.replace(interface.parameters, nests=nests)
     texts = {
-        "interface": encode((parameters, to_portable(interface.result), interface.signature)),
-        "graph": encode((graph, weight_homes(program), state_homes(program))),
-        "code": encode(program),
+        "interface": encode((parameters, to_portable(interface.result), interface.signature), schema.INTERFACE),
+        "graph": encode((graph, weight_homes(program), state_homes(program)), schema.graph_schema()),
+        "code": encode(program, schema.CODE),
     }
     sections = {name: [data] for name, data in (*texts.items(), *raw.items())}
-    write_container(path, dataclasses.asdict(facts), {**sections, "weights": _pieces(weights, program)})
+    write_container(path, HEADER.write(facts), {**sections, "weights": _pieces(weights, program)})
 
 
 def _pieces(weights: memoryview, program: Program) -> list[memoryview]:
@@ -89,7 +106,7 @@ class EngineFile:
     def __init__(self, path: Path) -> None:
         self.container = Container(path)
         with self.reading("header"):
-            self.facts = Facts(**{f.name: f.type(self.container.facts[f.name]) for f in dataclasses.fields(Facts)})  # type: ignore[operator]
+            self.facts: Facts = read_checked(HEADER, self.container.facts)
         if self.facts.nodes > MAX_NODES:
             raise FileError(f"'{self.container.name}' has {self.facts.nodes:,} nodes, past the limit of {MAX_NODES:,}.")
         with self.reading("interface"):
@@ -104,14 +121,14 @@ class EngineFile:
 
     def program(self) -> Program:
         with self.reading("code"):
-            if not isinstance(program := self._decode("code", schema.PROGRAM), Program):
+            if not isinstance(program := self._decode("code", schema.CODE), Program):
                 raise ValueError("it holds no program")
             return program
 
     def graph(self) -> tuple[Graph, Homes, Homes]:
         """The graph as it was traced, and where the model's weights and its state lie in their sections."""
         with self.reading("graph"):
-            graph, weights, state = self._decode("graph", schema.graph_readers())
+            graph, weights, state = self._decode("graph", schema.graph_schema())
             if len(graph.nodes) != self.facts.nodes:
                 raise ValueError("the header gives another number of nodes")
             return graph, weights, state
@@ -147,5 +164,5 @@ class EngineFile:
             raise FileError(f"The {name} of '{self.container.name}' is past the limit of {MAX_TEXT_BYTES:,} bytes.")
         return self.container.section(name)
 
-    def _decode(self, name: str, known: Readers) -> Any:
-        return decode(bytes(self._text(name)), known)
+    def _decode(self, name: str, records: Schema) -> Any:
+        return decode(bytes(self._text(name)), records)

@@ -36,8 +36,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class Formula:
-    stored_as = "SizeFormula"
-
     function: str
     operands: tuple["Formula | Size | float", ...]
 

@@ -1,4 +1,9 @@
-"""Which classes each stored part may hold. Their names and fields are the file format, so keep them or migrate them."""
+"""Format 1 of the engine file: the tag and the keys of every record that each section may hold.
+
+The strings here are the format, and never change. To rename a class, change only the class. To rename a field, keep
+its key and add it to `renamed`. Some values belong to the format too: the names of pointwise formulas, of recurrent
+cells and of axes, and the strings in `Combine`, `Rounding` and `Undefined`.
+"""
 
 import functools
 
@@ -6,35 +11,143 @@ from tensorglass.ir import operators as op
 from tensorglass.ir.graph import Alias, Graph, Node, Source
 from tensorglass.ir.types import BlockScales, DType, TensorType
 from tensorglass.program import program
-from tensorglass.program.encoding import Readers, readers
+from tensorglass.program.encoding import RecordType, Schema, enumeration, record
 from tensorglass.program.formulas import Condition, Formula
 from tensorglass.program.homes import Home
 from tensorglass.program.nests import Form, Nest, Parameters
 from tensorglass.program.portable import Container, Described
+from tensorglass.program.program import Storage
 from tensorglass.program.signature import Argument, Signature
 
-_COMMON = (DType, TensorType, BlockScales, Source, op.View, op.LibraryCall)
-INTERFACE = readers(_COMMON, (Argument, Signature, Formula, Condition, Form, Nest, Parameters, Container, Described))
-PROGRAM = readers(
-    _COMMON,
-    (program.Compiled, program.Program, program.Buffer, program.Storage, program.Code, program.Placement),
-    (program.KernelStep, program.BranchStep, program.HostStep),
+DTYPE = enumeration(
+    "DType",
+    BOOL=DType.BOOL,
+    U8=DType.U8,
+    I8=DType.I8,
+    I16=DType.I16,
+    I32=DType.I32,
+    I64=DType.I64,
+    F16=DType.F16,
+    BF16=DType.BF16,
+    F32=DType.F32,
+    F64=DType.F64,
+)
+
+_COMMON: Schema = (
+    DTYPE,
+    record("TensorType", TensorType, ["shape", "dtype", "scales"]),
+    record("BlockScales", BlockScales, ["axis", "block", "dtype", "bits"]),
+    record("Source", Source, ["operator", "module", "file", "line"]),
+    record("View", op.View, ["index", "shape"]),
+    record("LibraryCall", op.LibraryCall, ["operator", "settings", "group"]),
+)
+
+INTERFACE: Schema = (
+    *_COMMON,
+    record("Argument", Argument, ["name", "shape", "dtype", "foreign_dtype", "shows_layout", "row_major", "pinned"]),
+    record("Signature", Signature, ["arguments", "output_orders", "derived", "conditions"]),
+    record("SizeFormula", Formula, ["function", "operands"]),
+    record("Condition", Condition, ["holds", "otherwise"]),
+    enumeration(
+        "Form",
+        TENSOR=Form.TENSOR,
+        CONSTANT=Form.CONSTANT,
+        SEQUENCE=Form.SEQUENCE,
+        MAPPING=Form.MAPPING,
+        OBJECT=Form.OBJECT,
+    ),
+    record("Nest", Nest, ["form", "kind", "children"]),
+    record("Parameters", Parameters, ["nests", "positional"]),
+    record("Container", Container, ["name", "fields"]),
+    record("Described", Described, ["text"]),
+)
+
+CODE: Schema = (
+    *_COMMON,
+    record(
+        "Program",
+        program.Program,
+        [
+            "buffers",
+            "steps",
+            "inputs",
+            "outputs",
+            "mutated",
+            "arena",
+            "code",
+            "launcher",
+            "values",
+            "weights",
+            "rounded",
+        ],
+    ),
+    record("Buffer", program.Buffer, ["name", "storage", "type", "offset", "key"]),
+    enumeration(
+        "Storage",
+        INPUT=Storage.INPUT,
+        OUTPUT=Storage.OUTPUT,
+        WEIGHT=Storage.WEIGHT,
+        ARENA=Storage.ARENA,
+        STATE=Storage.STATE,
+        ADOPTED=Storage.ADOPTED,
+        OBJECT=Storage.OBJECT,
+    ),
+    record("Code", program.Code, ["symbol", "image"]),
+    record("Placement", program.Placement, ["buffer", "view", "steps"]),
+    record(
+        "KernelStep",
+        program.KernelStep,
+        ["symbol", "buffers", "scratch", "sizes", "tasks", "work", "sources", "checks", "title", "flops", "reach"],
+    ),
+    record("BranchStep", program.BranchStep, ["buffers", "expected", "target", "sources"]),
+    record("HostStep", program.HostStep, ["function", "buffers", "reason", "sources"]),
 )
 
 
 @functools.cache
-def graph_readers() -> Readers:
-    """Most loads never read the graph, and so need not import these."""
+def graph_schema() -> Schema:
+    """List the records of the graph section. Most loads never read it, and so need not import these operators."""
     from tensorglass.ir import pointwise as pw
     from tensorglass.ir.convolution import Convolution, Slide
     from tensorglass.ir.paging import PagedAttention
-    from tensorglass.ir.recurrence import CELLS, Recurrence
+    from tensorglass.ir.recurrence import CELLS, Cell, Recurrence
 
-    by_name: Readers = {"Formula": lambda name: pw.FORMULAS[name], "Cell": lambda name, **_: CELLS[name]}
-    return dict(by_name) | readers(
-        (*_COMMON, Graph, Node, Alias, Home),
-        (op.Input, op.Weight, op.State, op.Full, op.Iota, op.Concat, op.Gather, op.Scatter, op.Choice),
-        (op.HostCall, op.Adopt),  # Library steps, and fallbacks that no result needs.
-        (op.Scan, op.Sort, op.Reduce, op.Softmax, op.LayerNorm, op.RmsNorm, op.MatMul, op.Attention),
-        (pw.Copy, pw.Cast, pw.Bitcast, pw.Where, Convolution, Slide, Recurrence, PagedAttention),
+    cell = record("Cell", Cell, ["name", "gates", "states"])
+    return (
+        *_COMMON,
+        record("Graph", Graph, ["nodes", "inputs", "outputs", "updates", "names", "weights", "rounded"]),
+        record("Node", Node, ["op", "inputs", "type", "sources"]),
+        record("Alias", Alias, ["node", "view"]),
+        record("Home", Home, ["offset", "type", "view", "rounded", "scale"]),
+        record("Input", op.Input, ["name", "type"]),
+        record("Weight", op.Weight, ["name", "type"]),
+        record("State", op.State, ["name", "type"]),
+        record("Full", op.Full, ["literal", "type"]),
+        record("Iota", op.Iota, ["value", "shape"]),
+        record("Concat", op.Concat, ["axis"]),
+        record("Gather", op.Gather, ["index", "lookups", "wraps"]),
+        record("Scatter", op.Scatter, ["index", "lookups", "wraps", "combine"]),
+        record("Choice", op.Choice),
+        # These two stand for library steps, and for fallbacks that no result needs.
+        record("HostCall", op.HostCall, ["name", "function", "reason", "has_effects"]),
+        record("Adopt", op.Adopt, ["type"]),
+        record("Scan", op.Scan, ["combine"]),
+        record("Sort", op.Sort, ["count"]),
+        record("Reduce", op.Reduce, ["combine"]),
+        record("Softmax", op.Softmax),
+        record("LayerNorm", op.LayerNorm, ["eps"]),
+        record("RmsNorm", op.RmsNorm, ["eps"]),
+        record("MatMul", op.MatMul, ["precision"]),
+        record("Attention", op.Attention, ["scale", "causal", "undefined"]),
+        record("PagedAttention", PagedAttention, ["scale", "window"]),
+        record("Convolution", Convolution, ["slides", "precision", "direct"]),
+        record("Slide", Slide, ["count", "taps", "stride", "dilation", "before"]),
+        record("Recurrence", Recurrence, ["cell"]),
+        record("Copy", pw.Copy),
+        record("Cast", pw.Cast, ["dtype"]),
+        record("Bitcast", pw.Bitcast, ["dtype"]),
+        record("Where", pw.Where),
+        # These two hold Python functions, so they are found again by name.
+        RecordType("Formula", pw.Formula, lambda x: {"name": x.name}, lambda name: pw.FORMULAS[name]),
+        RecordType("Cell", Cell, cell.write, lambda name, **_: CELLS[name]),
     )

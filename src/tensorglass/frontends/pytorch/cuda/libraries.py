@@ -8,11 +8,11 @@ from torch import Tensor
 from tensorglass.frontends.pytorch.tensors import TORCH_DTYPES
 from tensorglass.ir.sizes import Symbol, evaluate
 from tensorglass.ir.types import DType
-from tensorglass.program.encoding import decode, readers
+from tensorglass.program.encoding import decode, reflected
 from tensorglass.program.program import Code
 from tensorglass.schedule.kernels import LibraryKernel, Strided
 
-_READERS = readers((LibraryKernel, Strided, DType))
+_SCHEMA = [*map(reflected, (LibraryKernel, Strided, DType))]
 
 
 def cudnn_may_use_tf32() -> bool:
@@ -33,7 +33,7 @@ def convolve_with_cudnn(
 
 class LibraryLauncher:
     def __init__(self, code: Code, deterministic: bool) -> None:
-        (self._kernel, dtype), self._deterministic = decode(code.image, _READERS), deterministic
+        (self._kernel, dtype), self._deterministic = decode(code.image, _SCHEMA), deterministic
         self._dtype = TORCH_DTYPES[dtype]
 
     def __call__(self, buffers: Sequence[Tensor], faults: Tensor, sizes: dict[Symbol, int], tasks: int) -> None:
