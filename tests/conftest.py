@@ -7,9 +7,9 @@ from hypothesis import HealthCheck, settings
 
 import tensorglass as tg
 from tensorglass.api import pytorch
+from tensorglass.backends.cpu.isa import ISAS, Target, host_isas
 from tensorglass.compiler import pipeline
 from tensorglass.compiler.cache_folder import cache_path
-from tensorglass.targets.cpu.isa import ISAS, Target, host_isas
 
 pipeline.verify_each_pass = True
 settings.register_profile("ci", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))

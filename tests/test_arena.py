@@ -14,7 +14,7 @@ from torch import nn
 from torch.export import Dim
 
 import tensorglass as tg
-from tensorglass.runtime import executable
+from tensorglass.runtime.native import executable
 
 SIZES = ({0: Dim("batch", max=64), 1: Dim("length", max=4096)},)
 

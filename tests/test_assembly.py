@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 
 import tensorglass as tg
+from tensorglass.backends.cpu.builder.machine import assembly
+from tensorglass.backends.cpu.codegen import helper_module, kernel_module
+from tensorglass.backends.cpu.isa import AVX2, AVX512, GENERIC, ISAS, NEON, Target, Tile, host_isas, select_target
+from tensorglass.backends.cpu.kernels.microkernels import UNROLL, TileProduct
+from tensorglass.backends.cpu.launcher import Launcher
 from tensorglass.compiler import assembly as assembler
-from tensorglass.targets.cpu.builder.machine import assembly
-from tensorglass.targets.cpu.codegen import helper_module, kernel_module
-from tensorglass.targets.cpu.isa import AVX2, AVX512, GENERIC, ISAS, NEON, Target, Tile, host_isas, select_target
-from tensorglass.targets.cpu.launcher import Launcher
-from tensorglass.targets.cpu.tiles import UNROLL, TileProduct
 
 FMA = {
     AVX512: r"vfmadd\d+ps\s.*%zmm",

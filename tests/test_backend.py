@@ -8,7 +8,7 @@ from helpers import assert_same, run_python
 from torch import nn
 
 import tensorglass as tg
-from tensorglass.api import backend
+from tensorglass.api import torch_compile as backend
 from tensorglass.compiler import compilation
 
 STRICT = {"strict": True}

@@ -14,11 +14,11 @@ import torch
 from helpers import assert_same, check, run_python
 
 import tensorglass as tg
+from tensorglass.backends.cpu import codegen
 from tensorglass.cli.main import main
 from tensorglass.compiler import cache, cache_folder, pipeline
 from tensorglass.compiler.cache import Cache
 from tensorglass.compiler.cache_folder import CacheFolder
-from tensorglass.targets.cpu import codegen
 
 
 @pytest.fixture

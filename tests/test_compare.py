@@ -13,9 +13,9 @@ from helpers import Block, with_statistics
 from torch import nn
 
 import tensorglass as tg
+from tensorglass.backends.cpu import codegen
 from tensorglass.cli.main import main
 from tensorglass.schedule.kernels import AttentionKernel, MatMulKernel
-from tensorglass.targets.cpu import codegen
 
 
 def bert():

@@ -20,10 +20,10 @@ from helpers import LONG, assert_same, run_python, with_statistics
 from torch import nn
 
 import tensorglass as tg
+from tensorglass.backends.cpu import codegen, isa
 from tensorglass.ir import operators, pointwise
 from tensorglass.program import abi, container, engine_file, schema
 from tensorglass.program.container import Container, write_container
-from tensorglass.targets.cpu import codegen, isa
 
 ROOT = pathlib.Path(__file__).parents[1]
 FIXTURES = sorted((ROOT / "tests/fixtures").glob("format-*.tg"))

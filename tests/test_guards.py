@@ -9,9 +9,9 @@ from helpers import assert_same, check
 from torch import nn
 
 import tensorglass as tg
+from tensorglass.backends.cpu import codegen
 from tensorglass.compiler import cache
 from tensorglass.schedule.kernels import LoopKernel, MatMulKernel
-from tensorglass.targets.cpu import codegen
 
 GUARDS = ["overflow", "underflow"]
 

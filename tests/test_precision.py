@@ -10,12 +10,12 @@ from test_assembly import VECTOR_ON_STACK, innermost_loops
 from torch import nn
 
 import tensorglass as tg
+from tensorglass.backends.cpu.builder.machine import assembly
+from tensorglass.backends.cpu.codegen import helper_module
+from tensorglass.backends.cpu.isa import DOTS, ISAS, Tile, select_target
+from tensorglass.backends.cpu.kernels.microkernels import UNROLL, TileProduct
 from tensorglass.compiler import tuning
 from tensorglass.ir.types import DType
-from tensorglass.targets.cpu.builder.machine import assembly
-from tensorglass.targets.cpu.codegen import helper_module
-from tensorglass.targets.cpu.isa import DOTS, ISAS, Tile, select_target
-from tensorglass.targets.cpu.tiles import UNROLL, TileProduct
 
 # A set or an instruction that this machine lacks is spelled out in others, with the same layouts.
 TARGETS = [(f"cpu:{isa}", precision) for isa in ISAS for precision in ("int8", "bfloat16")]

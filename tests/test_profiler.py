@@ -22,7 +22,7 @@ from tensorglass.events.collector import Collector, Limits
 from tensorglass.events.events import Event, Kind, SamplerRange, Samples
 from tensorglass.profiler.profile import trace_of
 from tensorglass.program.abi import Stamp
-from tensorglass.runtime.traced import TracedCall
+from tensorglass.runtime.native.tracing import TracedCall
 
 GPU_TRACES = pathlib.Path(__file__).parents[2] / "shared/data/gpu-traces"
 

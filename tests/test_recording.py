@@ -17,8 +17,8 @@ from helpers import Block, assert_same, hooked, with_statistics
 from torch import nn
 
 import tensorglass as tg
+from tensorglass.backends.cpu import codegen
 from tensorglass.debug import folders
-from tensorglass.targets.cpu import codegen
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import tensorglass as tg
 from tensorglass.errors import Cancelled
 from tensorglass.program.abi import Call
 from tensorglass.program.program import BranchStep
-from tensorglass.runtime.executable import Executable
+from tensorglass.runtime.native.executable import Executable
 from tensorglass.system import platform
 from tensorglass.system.cores import available_cores
 

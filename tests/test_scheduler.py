@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from language_models import byte_tokenizer
 
 from tensorglass.ir.paging import PAGE
-from tensorglass.llm.sampling import Sampler
-from tensorglass.llm.scheduler import Scheduler
-from tensorglass.llm.sequence import Sequence
-from tensorglass.llm.settings import Settings
-from tensorglass.llm.text import TextStream
+from tensorglass.tasks.generation.sampling import Sampler
+from tensorglass.tasks.generation.scheduler import Scheduler
+from tensorglass.tasks.generation.sequence import Sequence
+from tensorglass.tasks.generation.settings import Settings
+from tensorglass.tasks.generation.text import TextStream
 
 REQUESTS = st.tuples(st.integers(0, 2), st.integers(1, 70), st.integers(1, 25), st.integers(0, 30), st.integers(0, 200))
 

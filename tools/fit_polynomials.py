@@ -1,4 +1,4 @@
-"""Prints the coefficients in targets/cpu/vector_math.py, lowest power first.
+"""Prints the coefficients in backends/cpu/kernels/vector_math.py, lowest power first.
 
 Each is a near-minimax fit of the relative error, by Lawson's reweighted least squares.
 """

@@ -19,8 +19,8 @@ import numpy as np
 
 import tensorglass as tg
 from tensorglass.api.loading import why_code_cannot_run
+from tensorglass.backends.cpu.isa import DOTS
 from tensorglass.program.engine_file import EngineFile
-from tensorglass.targets.cpu.isa import DOTS
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 

@@ -10,17 +10,17 @@ from pathlib import Path
 import tensorglass as tg
 from tensorglass.api.engine import Bytes
 from tensorglass.cli.main import COMMANDS
-from tensorglass.compiler.options import Options
-from tensorglass.compiler.report import Fallback, Kernel, Report
 from tensorglass.debug.comparison import Comparison, Difference, Layer
 from tensorglass.debug.iteration import Iteration, Statistics
 from tensorglass.debug.recording import Recording
+from tensorglass.engine.report import Fallback, Kernel, Report
 from tensorglass.events.events import Event, Kind
-from tensorglass.llm.model import Usage
-from tensorglass.llm.request import Request
-from tensorglass.llm.settings import Settings
+from tensorglass.options import Options
 from tensorglass.profiler.profile import Profile
 from tensorglass.profiler.rows import Row
+from tensorglass.tasks.generation.model import Usage
+from tensorglass.tasks.generation.request import Request
+from tensorglass.tasks.generation.settings import Settings
 
 SNAPSHOT = Path(__file__).parents[1] / "tests/fixtures/public-interface.txt"
 MODULES = {"tg": tg, "tg.memory": tg.memory, "tg.onnx.backend": tg.onnx.backend}

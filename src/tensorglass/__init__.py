@@ -36,9 +36,9 @@ if TYPE_CHECKING:
     from tensorglass.debug.folders import dump_tensors, load_dumps
     from tensorglass.events.requests import request_ids
     from tensorglass.events.tracing import annotate
-    from tensorglass.llm.model import LanguageModel
     from tensorglass.memory.views import View, view
     from tensorglass.profiler.profile import load_profile, merge_profiles, profile
+    from tensorglass.tasks.generation.model import LanguageModel
 
 __version__ = RELEASE
 __all__ = [
@@ -106,7 +106,7 @@ def compile(
             `memory_limit` is the most bytes of arena that a call may take.
             `check_finite` stops a call at the first step that makes NaN or infinity.
     """
-    from tensorglass.compiler.options import Options
+    from tensorglass.options import Options
 
     named = {"strict": strict, "precision": precision, "target": target, "threads": threads, "guard": guard}
     parsed = Options.parse(named | options)
@@ -131,7 +131,7 @@ def load(path: str | os.PathLike[str], trust_code: bool = True, **options: Any) 
     from tensorglass.program.engine_file import LANGUAGE
 
     if LANGUAGE in (file := open_file(path)).container.sections:
-        from tensorglass.llm.model import LanguageModel
+        from tensorglass.tasks.generation.model import LanguageModel
 
         return LanguageModel.load(path, trust_code, **options)
     return load_engine(file, trust_code, options)
@@ -142,7 +142,7 @@ def refresh_weights() -> None:
 
     Only a write that moves no version counter and changes a small part of a weight needs this.
     """
-    if (following := sys.modules.get("tensorglass.api.live_weights")) is not None:
+    if (following := sys.modules.get("tensorglass.weights.live")) is not None:
         following.refresh_weights()
 
 
@@ -158,7 +158,7 @@ def _import_needing(module: str, package: str, need: str) -> Any:
 # Each name's module is imported when the name is first used.
 _HOMES = {
     "Engine": "api.engine",
-    "LanguageModel": "llm.model",
+    "LanguageModel": "tasks.generation.model",
     "merge_profiles": "profiler.profile",
     "compare": "api.comparing",
     "DebugConfig": "debug.config",

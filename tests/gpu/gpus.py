@@ -9,8 +9,8 @@ import torch
 import transformers
 from helpers import with_statistics
 
-from tensorglass.frontends.pytorch.cuda.driver import InterpretedDriver
-from tensorglass.targets.cuda.loading import is_interpreting
+from tensorglass.backends.cuda.jit import is_interpreting
+from tensorglass.backends.cuda.runtime.torch_driver import InterpretedDriver
 
 DEVICE = "cpu" if is_interpreting() else "cuda"
 runs_kernels = pytest.mark.skipif(

@@ -11,10 +11,10 @@ from helpers import LONG
 from torch import nn
 
 import tensorglass as tg
-from tensorglass.compiler.cuda import cubins_of
+from tensorglass.backends.cuda.jit import compile_cubin, is_interpreting
+from tensorglass.backends.cuda.runtime.startup import cubins_of
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.types import DType
-from tensorglass.targets.cuda.loading import compile_cubin, is_interpreting
 
 sys.path.insert(0, str(pathlib.Path(__file__).parents[2] / "benchmarks/yardstick"))
 import workloads

@@ -11,8 +11,8 @@ from helpers import LONG, assert_same, relative_error
 from torch import nn
 
 import tensorglass as tg
-from tensorglass.compiler import cuda
-from tensorglass.targets.cuda import arithmetic
+from tensorglass.backends.cuda.kernels import arithmetic
+from tensorglass.backends.cuda.runtime import startup as cuda
 
 pytestmark = [runs_kernels, pytest.mark.filterwarnings("ignore:The CUDA target is experimental")]
 SLOW_TO_INTERPRET = ("nn.functional.conv_transpose3d", "grid_sampler_3d", "msort", "sort", "argsort", "mode")

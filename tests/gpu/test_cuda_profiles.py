@@ -13,10 +13,10 @@ from gpus import DEVICE, QueuedDriver, needs_gpu, runs_kernels, simulated
 from test_cuda_streams import network
 
 import tensorglass as tg
+from tensorglass.backends.cuda.profiling import cupti as layer
+from tensorglass.backends.cuda.runtime import torch_driver as driver
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
-from tensorglass.frontends.pytorch.cuda import driver
-from tensorglass.profiler import cupti as layer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The CUDA target is experimental")
 AHEAD = 1_700_000_000 * 10**9  # CUPTI's clock starts at the epoch, and the host's when it booted.

@@ -16,9 +16,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tensorglass as tg
-from tensorglass.frontends.pytorch.cuda import driver
-from tensorglass.frontends.pytorch.cuda.libraries import convolve_with_cudnn
-from tensorglass.runtime.device.workspace import MAX_GRAPHS
+from tensorglass.backends.cuda.runtime import torch_driver as driver
+from tensorglass.backends.cuda.runtime.libraries import convolve_with_cudnn
+from tensorglass.backends.cuda.runtime.workspace import MAX_GRAPHS
 
 pytestmark = pytest.mark.filterwarnings("ignore:The CUDA target is experimental")
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorglass.api.engine import Engine, atlas_for, interface_of, variants_of
+from tensorglass.backends.cuda.target import CudaTarget
 from tensorglass.debug.atlas import Atlas
 from tensorglass.debug.capture import Capture, Selection
 from tensorglass.debug.comparison import Comparison, Difference, Layer, compare_tensors, tolerance_for
@@ -24,7 +25,6 @@ from tensorglass.memory.views import view
 from tensorglass.runtime.stepping import Observer
 from tensorglass.runtime.tensors import NUMPY
 from tensorglass.tables import counted
-from tensorglass.targets.cuda.target import CudaTarget
 
 
 def compare(
@@ -56,7 +56,7 @@ def compare(
         results = {n: expected[name] for name, n in theirs.atlas.output_numbers.items()}
         weights: Mapping[str, Array] = theirs.atlas.weights
     else:
-        from tensorglass.frontends.pytorch.reference import run_reference, weights_of
+        from tensorglass.debug.eager import run_reference, weights_of
 
         (expected, listed), weights, precision = (
             run_reference(reference, args, kwargs or {}),

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensorglass.compiler.instance import Instance, Variants
-from tensorglass.compiler.options import Options, check_threads
-from tensorglass.compiler.report import Report, fallbacks_of, library_steps_of, report_on
+from tensorglass.engine.instance import Instance, Variants
+from tensorglass.engine.report import Report, fallbacks_of, library_steps_of, report_on
 from tensorglass.errors import InputError, OptionError
 from tensorglass.memory.maps import MemoryMap
-from tensorglass.program.nests import Form, Nest, Parameters
+from tensorglass.options import Options, check_threads
+from tensorglass.program.pytrees import Form, Nest, Parameters
 from tensorglass.runtime.layout import Layout
 from tensorglass.runtime.lending import Lent
 from tensorglass.runtime.runner import NeedsHost
@@ -50,7 +50,7 @@ class Bytes(int):
 @functools.cache
 def _pytorch() -> Any:
     """Imported only once the caller has shown a tensor of PyTorch's."""
-    from tensorglass.frontends.pytorch import tensors
+    from tensorglass.runtime.pytorch import tensors
 
     return tensors
 
@@ -118,7 +118,7 @@ class Engine:
 
     def save(self, path: Path) -> None:
         """Write one file that `tg.load` runs without PyTorch. It replaces `path` whole, or not at all."""
-        from tensorglass.api.saving import save_engine
+        from tensorglass.engine.saving import save_engine
 
         save_engine(path, self._variants.current, self._parameters, self._result)
 
@@ -139,8 +139,8 @@ class Engine:
 
     def save_report(self, path: Path, comparison: Any = None, profile: Any = None) -> None:
         """Write one HTML page that works offline, with a result of `tg.compare` and a profile if they are given."""
-        from tensorglass.api.page import page_of
         from tensorglass.debug.comparison import Comparison
+        from tensorglass.debug.page.facts import page_of
         from tensorglass.profiler.profile import Profile, trace_of
 
         if not isinstance(comparison, Comparison | None) or not isinstance(profile, Profile | None):

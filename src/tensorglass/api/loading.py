@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from tensorglass.api.engine import Engine
-from tensorglass.compiler.instance import Instance, make_runner
-from tensorglass.compiler.options import Options
+from tensorglass.backends.cpu.isa import can_run, select_target
+from tensorglass.backends.cuda.target import is_cuda
+from tensorglass.engine.instance import Instance, make_runner
 from tensorglass.errors import FileError, OptionError, UnsupportedSystem
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
 from tensorglass.events.requests import rank
+from tensorglass.options import Options
 from tensorglass.program import abi
 from tensorglass.program.engine_file import EngineFile, Facts
 from tensorglass.runtime.host import Host
 from tensorglass.system.files import Path
 from tensorglass.system.pages import Pages
 from tensorglass.system.platform import architecture
-from tensorglass.targets.cpu.isa import can_run, select_target
-from tensorglass.targets.cuda.target import is_cuda
 
 
 def open_file(path: Path) -> EngineFile:
@@ -57,7 +57,7 @@ def load_engine(
         options = dataclasses.replace(options, target="cuda")
     reason = why_code_cannot_run(file.facts, options.target) if trust_code else "trust_code is False"
     if reason := "it is to be tuned" if options.tune else reason:
-        from tensorglass.api.rebuilding import rebuild
+        from tensorglass.frontends.engine_file import rebuild
 
         instance = rebuild(file, reason, options, host)
     else:
@@ -81,7 +81,7 @@ def why_code_cannot_run(facts: Facts, requested: str | None = None) -> str | Non
 
 def _library_host(file: EngineFile, groups: Mapping[str, str] | None) -> Host:
     try:
-        from tensorglass.frontends.pytorch.host import TorchHost
+        from tensorglass.runtime.pytorch.host import TorchHost
     except ModuleNotFoundError:
         raise UnsupportedSystem(f"'{file.container.name}' calls collectives, which need PyTorch.") from None
     return TorchHost(groups)

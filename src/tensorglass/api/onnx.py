@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorglass.api.calibration import calibrate
 from tensorglass.api.engine import Engine
+from tensorglass.compiler.calibration import calibrate
 from tensorglass.compiler.compilation import Compilation
-from tensorglass.compiler.instance import Instance, Watch
-from tensorglass.compiler.options import Options
 from tensorglass.compiler.precision import with_precision
 from tensorglass.compiler.targets import choose_target
+from tensorglass.engine.instance import Instance, Watch
 from tensorglass.errors import CaptureError, InputError, OptionError
 from tensorglass.frontends.onnx.functions import refuse_missing
 from tensorglass.frontends.onnx.importer import import_model
@@ -23,8 +22,9 @@ from tensorglass.frontends.onnx.lowering import NeedsExample
 from tensorglass.frontends.onnx.model import Model, read_model
 from tensorglass.frontends.onnx.values import NeedsValue
 from tensorglass.memory.views import view
-from tensorglass.program.nests import Form, Nest, Parameters
+from tensorglass.options import Options
 from tensorglass.program.portable import named_tuple
+from tensorglass.program.pytrees import Form, Nest, Parameters
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.lending import Lent
 from tensorglass.runtime.tensors import NUMPY, Tensors

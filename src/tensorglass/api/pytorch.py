@@ -10,25 +10,25 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from tensorglass.api.calibration import calibrate
 from tensorglass.api.engine import Engine
-from tensorglass.api.first_result import check_first_result
+from tensorglass.backends.cuda.runtime.first_result import check_first_result
+from tensorglass.backends.cuda.runtime.tensors import gpu_of
+from tensorglass.backends.cuda.target import CudaTarget
+from tensorglass.compiler.calibration import calibrate
 from tensorglass.compiler.compilation import Compilation
-from tensorglass.compiler.instance import Instance
-from tensorglass.compiler.options import Options
 from tensorglass.compiler.precision import with_precision
 from tensorglass.compiler.targets import choose_target
+from tensorglass.engine.instance import Instance
 from tensorglass.errors import InputError, TensorglassWarning, UnsupportedOperator
-from tensorglass.frontends.pytorch.cuda.tensors import gpu_of
 from tensorglass.frontends.pytorch.export import capture
 from tensorglass.frontends.pytorch.importer import import_graph
 from tensorglass.frontends.pytorch.policy import Policy
-from tensorglass.frontends.pytorch.replay import Replay
-from tensorglass.frontends.pytorch.tensors import TORCH, from_numpy, to_numpy
+from tensorglass.options import Options
+from tensorglass.runtime.pytorch.eager_graph import Replay
+from tensorglass.runtime.pytorch.tensors import TORCH, from_numpy, to_numpy
 from tensorglass.runtime.tensors import NeedsGradients
 from tensorglass.system.collector import without_full_collections
 from tensorglass.system.pages import return_free_heap
-from tensorglass.targets.cuda.target import CudaTarget
 
 
 @without_full_collections()

@@ -10,13 +10,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tensorglass.backends.cpu.isa import host_isas, select_target
 from tensorglass.cli.terminal import add_json_flag, show
 from tensorglass.compiler.cache_folder import CacheFolder, cache_path, max_bytes
 from tensorglass.errors import TensorglassError
 from tensorglass.memory.pictures import format_bytes
 from tensorglass.system.cores import available_cores
 from tensorglass.system.platform import architecture
-from tensorglass.targets.cpu.isa import host_isas, select_target
 from tensorglass.version import RELEASE
 
 _REQUIRED = ("numpy", "llvmlite", "ml_dtypes")
@@ -72,16 +72,16 @@ def _cache() -> str:
 
 def _compile_and_run() -> str:
     """Generates code afresh, since a cached kernel would prove nothing of LLVM."""
+    from tensorglass.backends.cpu.codegen import generate_helper
+    from tensorglass.backends.cpu.kernels.microkernels import Transpose
     from tensorglass.compiler.compilation import Compilation
-    from tensorglass.compiler.options import Options
     from tensorglass.ir.builder import GraphBuilder
     from tensorglass.ir.graph import Graph, Source
     from tensorglass.ir.operators import Input, MatMul
     from tensorglass.ir.types import DType, TensorType
+    from tensorglass.options import Options
     from tensorglass.program.signature import Argument, Signature
     from tensorglass.runtime.tensors import NUMPY
-    from tensorglass.targets.cpu.codegen import generate_helper
-    from tensorglass.targets.cpu.tiles import Transpose
 
     g, shape, target, options = GraphBuilder(), (256, 256), select_target(None), Options()
     generate_helper(Transpose(), target)

@@ -12,9 +12,9 @@ from tensorglass.cli.terminal import add_json_flag, positive, progress, show
 from tensorglass.errors import OptionError
 from tensorglass.events.requests import rank
 from tensorglass.ir.operators import Precision
-from tensorglass.llm.model import CACHE_BYTES, LanguageModel
-from tensorglass.llm.settings import Settings
 from tensorglass.tables import printable
+from tensorglass.tasks.generation.model import CACHE_BYTES, LanguageModel
+from tensorglass.tasks.generation.settings import Settings
 
 # A model's text must not send the terminal commands.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -10,7 +10,7 @@ import tensorglass as tg
 from tensorglass.api.loading import load_engine, why_code_cannot_run
 from tensorglass.cli.engines import describe, format_tensor
 from tensorglass.cli.terminal import add_json_flag, progress, show
-from tensorglass.compiler.report import format_kernels, kernels_of
+from tensorglass.engine.report import format_kernels, kernels_of
 from tensorglass.errors import OptionError
 from tensorglass.memory.pictures import format_bytes
 from tensorglass.program import abi
@@ -47,8 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _write_page(arguments: argparse.Namespace, file: EngineFile) -> str:
     """From the graph alone, so that looking at a file never runs its code."""
-    from tensorglass.api.page import page_of
     from tensorglass.debug.comparison import read_comparison
+    from tensorglass.debug.page.facts import page_of
     from tensorglass.profiler.profile import trace_of
 
     path = arguments.html or str(Path(arguments.engine).with_suffix(".html"))

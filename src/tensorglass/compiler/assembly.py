@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
+from tensorglass.backends.compiled import CompiledKernel
 from tensorglass.compiler import debug
 from tensorglass.compiler.code import compile_kernel, compile_launcher
 from tensorglass.compiler.targets import AnyTarget
@@ -29,7 +30,6 @@ from tensorglass.schedule.costs import flops_of, reach_of
 from tensorglass.schedule.kernels import Kernel
 from tensorglass.schedule.lowering import Launch
 from tensorglass.schedule.scheduler import Schedule
-from tensorglass.targets.compiled import CompiledKernel
 
 _STORAGE: dict[type, Storage] = {
     Input: Storage.INPUT,

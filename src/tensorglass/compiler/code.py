@@ -2,6 +2,13 @@
 
 import logging
 
+from tensorglass.backends.compiled import CompiledKernel, kind_of
+from tensorglass.backends.cpu import codegen
+from tensorglass.backends.cpu.builder import Helper
+from tensorglass.backends.cpu.isa import Target
+from tensorglass.backends.cpu.launcher import Launcher
+from tensorglass.backends.cuda import codegen as cuda_codegen
+from tensorglass.backends.cuda.target import CudaTarget
 from tensorglass.compiler.cache import digest, shared_cache
 from tensorglass.compiler.keys import machine_parts
 from tensorglass.compiler.targets import AnyTarget
@@ -9,13 +16,6 @@ from tensorglass.ir.types import DType
 from tensorglass.program.encoding import encode, reflected
 from tensorglass.program.program import Code
 from tensorglass.schedule.kernels import Kernel
-from tensorglass.targets.compiled import CompiledKernel, kind_of
-from tensorglass.targets.cpu import codegen
-from tensorglass.targets.cpu.builder import Helper
-from tensorglass.targets.cpu.isa import Target
-from tensorglass.targets.cpu.launcher import Launcher
-from tensorglass.targets.cuda import codegen as cuda_codegen
-from tensorglass.targets.cuda.target import CudaTarget
 
 logger = logging.getLogger("tensorglass")
 _SCHEMA = (reflected(Code), reflected(CompiledKernel))

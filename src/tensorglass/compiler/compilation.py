@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tensorglass.compiler.instance import Instance, make_runner
-from tensorglass.compiler.options import Options
 from tensorglass.compiler.pipeline import compile_cached
 from tensorglass.compiler.targets import AnyTarget
+from tensorglass.engine.instance import Instance, make_runner
 from tensorglass.ir.graph import Graph
 from tensorglass.memory.views import view
-from tensorglass.program.homes import state_homes
+from tensorglass.options import Options
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.host import Host
+from tensorglass.runtime.native.weights import prepare_weights
 from tensorglass.runtime.tensors import Tensors
-from tensorglass.runtime.weights import prepare_weights
 from tensorglass.system.pages import Pages
+from tensorglass.weights.store import state_homes
 
 
 class Compilation:

@@ -4,19 +4,19 @@ import os
 import sys
 from collections.abc import Collection
 
-from tensorglass.compiler.report import format_steps
+from tensorglass.backends.cpu.builder.machine import assembly, llvm_ir
+from tensorglass.backends.cpu.codegen import helper_module, kernel_module
+from tensorglass.backends.cpu.isa import Target
+from tensorglass.backends.cuda.codegen import generate_kernel
+from tensorglass.backends.cuda.target import CudaTarget
 from tensorglass.compiler.targets import AnyTarget
+from tensorglass.engine.report import format_steps
 from tensorglass.errors import OptionError
 from tensorglass.ir.graph import Graph
 from tensorglass.ir.printer import format_graph
 from tensorglass.ir.types import DType
 from tensorglass.program.program import Program
 from tensorglass.schedule.kernels import Kernel
-from tensorglass.targets.cpu.builder.machine import assembly, llvm_ir
-from tensorglass.targets.cpu.codegen import helper_module, kernel_module
-from tensorglass.targets.cpu.isa import Target
-from tensorglass.targets.cuda.codegen import generate_kernel
-from tensorglass.targets.cuda.target import CudaTarget
 
 STEPS, GRAPHS, LLVM_IR, ASSEMBLY = 1, 2, 3, 4
 

@@ -10,9 +10,9 @@ import llvmlite
 
 from tensorglass.compiler.cache import digest
 from tensorglass.compiler.cache_folder import Key
-from tensorglass.compiler.options import Options
 from tensorglass.compiler.targets import AnyTarget
 from tensorglass.ir.graph import Graph, merged_sources
+from tensorglass.options import Options
 from tensorglass.program.encoding import encode
 from tensorglass.program.signature import Signature
 from tensorglass.system.platform import processor_name

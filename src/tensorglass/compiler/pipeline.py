@@ -5,11 +5,14 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
+from tensorglass.backends.cpu.builder.machine import assembly
+from tensorglass.backends.cpu.codegen import helper_module, kernel_module
+from tensorglass.backends.cpu.isa import Target
+from tensorglass.backends.cuda.library_pass import use_libraries
 from tensorglass.compiler import debug
 from tensorglass.compiler.assembly import assemble, place_in_block
 from tensorglass.compiler.cache import format_key, shared_cache
 from tensorglass.compiler.keys import explain_miss, program_key
-from tensorglass.compiler.options import Options
 from tensorglass.compiler.targets import AnyTarget, host_of
 from tensorglass.compiler.tuning import tuned
 from tensorglass.errors import UnsupportedOperator
@@ -18,12 +21,12 @@ from tensorglass.events.events import Kind
 from tensorglass.ir.graph import Alias, Graph
 from tensorglass.ir.operators import Full, HostCall, Iota, State, View
 from tensorglass.ir.verifier import verify
+from tensorglass.options import Options
 from tensorglass.passes.cleanup import drop_dead_nodes, merge_common_subexpressions
 from tensorglass.passes.clusters import cluster_native_nodes
 from tensorglass.passes.constants import Folded, fold_constants
 from tensorglass.passes.convolutions import simplify_convolutions
 from tensorglass.passes.layouts import choose_layouts
-from tensorglass.passes.libraries import use_libraries
 from tensorglass.passes.normalizations import expand_normalizations
 from tensorglass.passes.packing import pack_weights
 from tensorglass.passes.projections import merge_projections
@@ -34,9 +37,6 @@ from tensorglass.program.program import Compiled
 from tensorglass.program.schema import CODE
 from tensorglass.program.signature import Signature
 from tensorglass.schedule.scheduler import schedule
-from tensorglass.targets.cpu.builder.machine import assembly
-from tensorglass.targets.cpu.codegen import helper_module, kernel_module
-from tensorglass.targets.cpu.isa import Target
 
 logger = logging.getLogger("tensorglass")
 Pass = Callable[[Graph], Graph]

@@ -4,9 +4,9 @@ import difflib
 import fnmatch
 import warnings
 
-from tensorglass.compiler.options import Options
 from tensorglass.errors import OptionError, TensorglassWarning
 from tensorglass.ir.graph import Graph
+from tensorglass.options import Options
 from tensorglass.passes.precision import lower_precision, products
 from tensorglass.passes.winograd import forbid_winograd
 

@@ -1,9 +1,9 @@
 """The choice between the CPU and a GPU."""
 
-from tensorglass.compiler.options import Options
+from tensorglass.backends.cpu.isa import Target, select_target
+from tensorglass.backends.cuda.target import CudaTarget, capability_in, is_cuda
 from tensorglass.errors import OptionError
-from tensorglass.targets.cpu.isa import Target, select_target
-from tensorglass.targets.cuda.target import CudaTarget, capability_in, is_cuda
+from tensorglass.options import Options
 
 AnyTarget = Target | CudaTarget
 

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from tensorglass.backends.cpu.isa import Target
+from tensorglass.backends.cpu.kernels.matmul import BLOCKINGS
 from tensorglass.compiler.cache import digest, shared_cache
 from tensorglass.compiler.keys import machine_parts
 from tensorglass.errors import TensorglassError
@@ -16,14 +18,12 @@ from tensorglass.ir.sizes import Symbol, typical, variables
 from tensorglass.memory.planner import aligned
 from tensorglass.program.encoding import encode
 from tensorglass.program.program import Program
-from tensorglass.runtime.executable import Executable
+from tensorglass.runtime.native.executable import Executable
 from tensorglass.schedule.kernels import ConvolutionKernel, MatMulKernel
 from tensorglass.schedule.lowering import Launch
 from tensorglass.schedule.scheduler import Schedule
 from tensorglass.system.pages import Pages
 from tensorglass.system.platform import processor_name
-from tensorglass.targets.cpu.isa import Target
-from tensorglass.targets.cpu.matmul import BLOCKINGS
 
 # The candidates take turns, so that the machine's moods fall on all alike.
 ROUNDS = 9

@@ -5,9 +5,9 @@ import fnmatch
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from tensorglass.compiler.instance import Instance
 from tensorglass.compiler.targets import host_of
 from tensorglass.debug.side import SideProgram
+from tensorglass.engine.instance import Instance
 from tensorglass.errors import UnknownKey
 from tensorglass.ir.graph import Alias, Node
 from tensorglass.ir.indexing import identity

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorglass.compiler.options import Options
+from tensorglass.backends.cpu.isa import Target
 from tensorglass.ir.builder import GraphBuilder
 from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.operators import Input, Weight
 from tensorglass.ir.sizes import Symbol, evaluate
+from tensorglass.options import Options
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.tensors import NUMPY
-from tensorglass.targets.cpu.isa import Target
 
 Array = NDArray[Any]
 

@@ -4,12 +4,12 @@ import os
 import weakref
 from collections.abc import Sequence
 
-from tensorglass.compiler.instance import Instance
 from tensorglass.debug.atlas import Atlas, atlas_of
 from tensorglass.debug.config import config_from_environment
 from tensorglass.debug.finite import FiniteCheck, FiniteMap
 from tensorglass.debug.folders import DumpWriter
 from tensorglass.debug.recording import Recorder, Recording
+from tensorglass.engine.instance import Instance
 from tensorglass.runtime.stepping import Observer
 
 

@@ -13,13 +13,13 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Self
 
+from tensorglass.backends.cuda.profiling.tracer import GpuTracing
 from tensorglass.errors import FileError, OptionError
 from tensorglass.events import tracing
 from tensorglass.events.collector import Collector, Limits
 from tensorglass.events.counters import CounterSampler
 from tensorglass.events.events import Event, Kind, Trace
 from tensorglass.profiler import chrome, kineto, roofline
-from tensorglass.profiler.gpu import GpuTracing
 from tensorglass.profiler.merging import merge_traces
 from tensorglass.profiler.rows import Row, rows_of
 from tensorglass.profiler.tables import diff_table, profile_table

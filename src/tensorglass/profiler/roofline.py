@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from tensorglass.runtime.loader import Library
+from tensorglass.backends.cpu.isa import select_target
+from tensorglass.runtime.native.linker import Library
 from tensorglass.system.pages import Pages
-from tensorglass.targets.cpu.isa import select_target
 
 # For each thread: what fits a core's own cache, what fits the shared one, and what fits neither.
 WORKING_SETS = (192 << 10, 4 << 20, 128 << 20)
@@ -32,8 +32,8 @@ def forget_peaks() -> None:
 
 def _probes(precision: str) -> tuple[Any, Any, int, Library]:
     """The two loops, the operations in one turn of the first, and what keeps them loaded."""
+    from tensorglass.backends.cpu.probes import READ, SUMS, Probes
     from tensorglass.compiler.code import compile_helper
-    from tensorglass.targets.cpu.probes import READ, SUMS, Probes
 
     target = select_target(None, precision)
     probes = Probes(target.operand_type(precision))

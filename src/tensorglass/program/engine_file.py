@@ -14,12 +14,12 @@ from tensorglass.ir.types import DType
 from tensorglass.program import schema
 from tensorglass.program.container import Container, write_container
 from tensorglass.program.encoding import Schema, decode, encode, read_checked, record
-from tensorglass.program.homes import Homes, state_homes, weight_homes
-from tensorglass.program.nests import Nest, Parameters
 from tensorglass.program.portable import from_portable, to_portable
 from tensorglass.program.program import KernelStep, Program, Storage
+from tensorglass.program.pytrees import Nest, Parameters
 from tensorglass.program.signature import Signature
 from tensorglass.system.files import Path
+from tensorglass.weights.store import Homes, state_homes, weight_homes
 
 MAX_NODES = 500_000
 # The section that makes a file a language model's.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tensorglass.program.nests import Form, Nest
+from tensorglass.program.pytrees import Form, Nest
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from tensorglass.ir.types import BlockScales, DType, TensorType
 from tensorglass.program import program
 from tensorglass.program.encoding import RecordType, Schema, enumeration, record
 from tensorglass.program.formulas import Condition, Formula
-from tensorglass.program.homes import Home
-from tensorglass.program.nests import Form, Nest, Parameters
 from tensorglass.program.portable import Container, Described
 from tensorglass.program.program import Storage
+from tensorglass.program.pytrees import Form, Nest, Parameters
 from tensorglass.program.signature import Argument, Signature
+from tensorglass.weights.store import Home
 
 DTYPE = enumeration(
     "DType",

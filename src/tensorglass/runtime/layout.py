@@ -10,7 +10,7 @@ from tensorglass.memory.maps import Entry, Key, MemoryMap
 from tensorglass.memory.planner import MAX_BYTES, aligned, stack
 from tensorglass.program.abi import Call, Kind, Row
 from tensorglass.program.program import BranchStep, HostStep, KernelStep, Program, Step, Storage, arena_sizes
-from tensorglass.runtime.loader import Library
+from tensorglass.runtime.native.linker import Library
 
 # Kernels need no more of an arena than that its widest elements are aligned. They prefer a cache line.
 REQUIRED_ALIGNMENT = 8

@@ -15,8 +15,6 @@ from tensorglass.events import tracing
 from tensorglass.memory.views import view
 from tensorglass.program.program import HostStep, Program, Storage
 from tensorglass.program.signature import Signature
-from tensorglass.runtime.executable import Executable
-from tensorglass.runtime.guarded import GuardedCall
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.layout import Layout
 from tensorglass.runtime.lending import (
@@ -29,9 +27,11 @@ from tensorglass.runtime.lending import (
     outline_of,
     place_arena,
 )
+from tensorglass.runtime.native.executable import Executable
+from tensorglass.runtime.native.guarded import GuardedCall
+from tensorglass.runtime.native.tracing import PyTorchRanges, TracedCall, is_pytorch_profiling
 from tensorglass.runtime.stepping import Observer, SteppedCall
 from tensorglass.runtime.tensors import Tensors, check_foreign
-from tensorglass.runtime.traced import PyTorchRanges, TracedCall, is_pytorch_profiling
 
 # A plan is a table of some tens of kilobytes, and takes about a millisecond to make again. Each has two keys.
 MAX_PLAN_KEYS = 128

@@ -12,9 +12,9 @@ from tensorglass.events import tracing
 from tensorglass.ir.types import DType
 from tensorglass.program.abi import WORD, Call, Stamp
 from tensorglass.program.program import HostStep, Placement, Storage
-from tensorglass.runtime.executable import Executable, Frame
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.layout import Layout
+from tensorglass.runtime.native.executable import Executable, Frame
 from tensorglass.runtime.tensors import read_view, write_view
 
 

@@ -21,7 +21,7 @@ from tensorglass.frontends.pytorch.policy import Policy, find_operator
 from tensorglass.frontends.pytorch.repairs import idle_dropout_as_alias, splits_as_views
 from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.sources import plain_path
-from tensorglass.frontends.pytorch.tensors import DTYPES
+from tensorglass.runtime.pytorch.tensors import DTYPES
 from tensorglass.runtime.runner import NeedsHost
 
 _REBINDING = (torch.ops.aten.set_.source_Tensor,)

@@ -38,11 +38,11 @@ from tensorglass.frontends.pytorch.in_place import (
 from tensorglass.frontends.pytorch.probe import Probe
 from tensorglass.frontends.pytorch.recurrent import recurrent_layers_as_shapes
 from tensorglass.frontends.pytorch.repairs import idle_dropout_as_alias, splits_as_views
-from tensorglass.frontends.pytorch.replay import MUTATIONS, Replay
 from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.sources import annotating, is_users, operator_name, tensors_in, users_line
-from tensorglass.frontends.pytorch.tensors import from_numpy
-from tensorglass.program.nests import Nest, Parameters
+from tensorglass.program.pytrees import Nest, Parameters
+from tensorglass.runtime.pytorch.eager_graph import MUTATIONS, Replay
+from tensorglass.runtime.pytorch.tensors import from_numpy
 from tensorglass.system.locks import Lock
 
 aten = torch.ops.aten

@@ -14,9 +14,7 @@ from torch.utils._pytree import tree_leaves
 from tensorglass.errors import CaptureError
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
-from tensorglass.frontends.pytorch.collectives import WAITS, library_call
 from tensorglass.frontends.pytorch.conditions import traced_conditions
-from tensorglass.frontends.pytorch.host import CallArgument, HostFunction, Operand, TorchHost
 from tensorglass.frontends.pytorch.lowerings import Lowering
 from tensorglass.frontends.pytorch.lowerings.shapes import window_index
 from tensorglass.frontends.pytorch.policy import Policy
@@ -33,6 +31,8 @@ from tensorglass.ir.operators import Adopt, Choice, HostCall, Input, Scatter, St
 from tensorglass.ir.sizes import typical
 from tensorglass.ir.types import DType
 from tensorglass.program.signature import Argument, Signature
+from tensorglass.runtime.pytorch.collectives import WAITS, library_call
+from tensorglass.runtime.pytorch.host import CallArgument, HostFunction, Operand, TorchHost
 
 aten = torch.ops.aten
 

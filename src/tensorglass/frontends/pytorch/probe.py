@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from tensorglass.frontends.pytorch.replay import Replay
 from tensorglass.frontends.pytorch.roles import Roles
-from tensorglass.program.nests import Nest, Parameters
+from tensorglass.program.pytrees import Nest, Parameters
+from tensorglass.runtime.pytorch.eager_graph import Replay
 
 # Whether these give a view or a copy, or what they give, depends on the strides.
 _STRIDE_READERS = frozenset(["contiguous", "reshape", "reshape_as", "flatten", "ravel", "is_contiguous", "stride"])

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorglass.frontends.pytorch.tensors import DTYPES
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir import sizes
 from tensorglass.ir.sizes import Size, Symbol
 from tensorglass.ir.types import TensorType
 from tensorglass.program.formulas import FUNCTIONS, Formula
+from tensorglass.runtime.pytorch.tensors import DTYPES
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,59 @@
+"""From a module to machine code."""
+
+import functools
+from typing import Any
+
+from llvmlite import binding as llvm
+
+from tensorglass.backends.cpu.builder.function import Module
+from tensorglass.backends.cpu.isa import Target
+from tensorglass.system.locks import Lock
+from tensorglass.system.platform import architecture
+
+# A target machine and its pass builder serve one compilation at a time.
+_lock = Lock()
+
+
+@functools.cache
+def _machine(target: Target) -> tuple[Any, Any]:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    native = target.architecture == architecture()
+    triple = llvm.get_process_triple() if native else f"{target.architecture}-unknown-linux-gnu"
+    # A baseline processor plus named features, so that the code runs wherever those features are.
+    # The A72 is the first Arm architecture too, but out of order: scheduled for "generic", the 8x12 tile spills.
+    cpu = "x86-64" if target.architecture == "x86_64" else "cortex-a72"
+    features = ",".join(f"+{name}" for name in target.features)
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, 2, "pic", "small")
+    return machine, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1))
+
+
+def _optimized(module: Module) -> tuple[Any, Any]:
+    """Kernels are vectorized and unrolled as written, so only the clean-up passes run."""
+    machine, pass_builder = _machine(module.target)
+    parsed = llvm.parse_assembly(module.text(), llvm.create_context())
+    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+    parsed.verify()
+    with llvm.create_new_module_pass_manager() as passes:
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(parsed, pass_builder)
+    return machine, parsed
+
+
+def object_file(module: Module) -> bytes:
+    with _lock.held:
+        machine, parsed = _optimized(module)
+        return bytes(machine.emit_object(parsed))
+
+
+def llvm_ir(module: Module) -> str:
+    with _lock.held:
+        return str(_optimized(module)[1])
+
+
+def assembly(module: Module) -> str:
+    with _lock.held:
+        machine, parsed = _optimized(module)
+        return str(machine.emit_assembly(parsed))

@@ -1,0 +1,77 @@
+"""Compiles a kernel to an object file of its own."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+from tensorglass.backends.compiled import CompiledKernel, kind_of
+from tensorglass.backends.cpu.builder import Helper, Module
+from tensorglass.backends.cpu.builder.machine import object_file
+from tensorglass.backends.cpu.isa import Target
+from tensorglass.backends.cpu.kernels.attention import emit_attention
+from tensorglass.backends.cpu.kernels.block_matmul import emit_block_matmul
+from tensorglass.backends.cpu.kernels.convolution import emit_convolution, emit_depthwise
+from tensorglass.backends.cpu.kernels.frame import Frame, Needs
+from tensorglass.backends.cpu.kernels.loops import emit_loops, emit_scan
+from tensorglass.backends.cpu.kernels.matmul import emit_matmul
+from tensorglass.backends.cpu.kernels.paged_attention import emit_paged_attention
+from tensorglass.backends.cpu.kernels.quantization import emit_rounding
+from tensorglass.backends.cpu.kernels.recurrence import emit_recurrence
+from tensorglass.backends.cpu.kernels.sorting import emit_sort
+from tensorglass.backends.cpu.kernels.winograd import emit_winograd_input, emit_winograd_output
+from tensorglass.events import tracing
+from tensorglass.events.events import Kind
+from tensorglass.ir.types import DType
+from tensorglass.memory.booking import bookings_in
+from tensorglass.program.program import Code
+from tensorglass.schedule import kernels
+from tensorglass.schedule.kernels import Kernel
+
+_EMITTERS: dict[type, Callable[[Frame, Any], Needs]] = {
+    kernels.LoopKernel: emit_loops,
+    kernels.MatMulKernel: emit_matmul,
+    kernels.ConvolutionKernel: emit_convolution,
+    kernels.DepthwiseKernel: emit_depthwise,
+    kernels.WinogradInputKernel: emit_winograd_input,
+    kernels.WinogradOutputKernel: emit_winograd_output,
+    kernels.AttentionKernel: emit_attention,
+    kernels.PagedAttentionKernel: emit_paged_attention,
+    kernels.BlockMatMulKernel: emit_block_matmul,
+    kernels.RoundingKernel: emit_rounding,
+    kernels.ScanKernel: emit_scan,
+    kernels.SortKernel: emit_sort,
+    kernels.RecurrenceKernel: emit_recurrence,
+}
+
+
+def kernel_module(kernel: Kernel, dtypes: tuple[DType, ...], target: Target) -> tuple[Module, str, Frame, Needs]:
+    """`dtypes` are those of the kernel's buffers."""
+    module = Module(target)
+    with module.function("kernel", 4) as b:
+        frame = Frame(b, dtypes)
+        needs = _EMITTERS[type(kernel)](frame, kernel)
+    symbol = f"{kind_of(kernel)}_{hashlib.sha256(module.text().encode()).hexdigest()[:16]}"
+    module.rename("kernel", symbol)
+    return module, symbol, frame, needs
+
+
+def helper_module(helper: Helper, target: Target) -> Module:
+    module = Module(target)
+    helper.define(module)
+    return module
+
+
+@tracing.span(Kind.COMPILE, "generate a kernel")
+def generate_kernel(
+    kernel: Kernel, dtypes: tuple[DType, ...], target: Target, code_of: Callable[[Helper, Target], Code]
+) -> CompiledKernel:
+    module, symbol, frame, needs = kernel_module(kernel, dtypes, target)
+    helpers = tuple(code_of(helper, target) for helper in module.helpers)
+    scratch = {tuple(map(str, key)): booking.size for key, booking in bookings_in(frame.registry).items()}
+    code = Code(symbol, object_file(module))
+    return CompiledKernel(code, helpers, needs.tasks, needs.work, tuple(frame.symbols), scratch)
+
+
+@tracing.span(Kind.COMPILE, "generate a helper")
+def generate_helper(helper: Helper, target: Target) -> Code:
+    return Code(helper.symbol, object_file(helper_module(helper, target)))

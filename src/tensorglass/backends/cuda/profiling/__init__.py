@@ -1,0 +1,1 @@
+"""Collects a GPU's events for the running profile."""

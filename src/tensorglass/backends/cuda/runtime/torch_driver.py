@@ -1,0 +1,214 @@
+"""The only place that calls `torch.cuda`, and its stand-in for Triton's interpreter, which runs on the CPU."""
+
+import abc
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorglass.backends.cuda.runtime.driver import Bytes, Driver, Launcher
+from tensorglass.backends.cuda.runtime.libraries import LibraryLauncher, cudnn_may_use_tf32
+from tensorglass.backends.cuda.runtime.tensors import DeviceTensors
+from tensorglass.errors import OutOfMemory, UnsupportedSystem
+from tensorglass.events import tracing
+from tensorglass.ir.types import DType
+from tensorglass.program.program import LIBRARIES, Code
+from tensorglass.runtime.pytorch.tensors import TORCH_DTYPES
+from tensorglass.runtime.tensors import Tensors
+from tensorglass.system.locks import Lock
+
+# Makes what launches a generated kernel, given its buffers' types.
+KernelLoader = Callable[[Code, Sequence[DType]], Launcher]
+
+# The interpreter patches Triton's modules while a kernel runs, and PyTorch captures one graph at a time.
+_ONE_AT_A_TIME = Lock()
+
+
+class _TorchDriver(Driver):
+    """What is the same on any of PyTorch's devices."""
+
+    def __init__(self, place: torch.device, deterministic: bool, load_kernel: KernelLoader) -> None:
+        self.device, self._place, self._deterministic, self._load_kernel = (
+            place.index or 0,
+            place,
+            deterministic,
+            load_kernel,
+        )
+        self.tensors: Tensors = DeviceTensors(place)
+
+    def settings(self) -> Hashable:
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        reductions = matmul.allow_fp16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction
+        repeatable = cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
+        return matmul.fp32_precision, cudnn_may_use_tf32(), cudnn.enabled, reductions, repeatable
+
+    def allocate(self, size: int) -> Tensor:
+        try:
+            with torch.inference_mode(False):  # A later call may write to it outside that mode.
+                return torch.empty(size, dtype=torch.uint8, device=self._place)
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemory(f"The GPU has no room for {size:,} more bytes.") from error
+
+    def bytes_of(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+    def tensor_over(self, memory: Tensor, shape: Sequence[int], dtype: DType) -> Tensor:
+        return memory.view(TORCH_DTYPES[dtype]).view(list(shape))
+
+    def adopt(self, tensor: Any) -> Any:
+        return tensor.to(self._place) if isinstance(tensor, Tensor) else tensor
+
+    def lasts(self, tensor: Any) -> bool:
+        return isinstance(tensor, torch.nn.Parameter)
+
+    def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        if targets:
+            with torch.inference_mode():  # Which may write to any tensor.
+                torch._foreach_copy_(list(targets), list(sources))
+
+    def clear(self, memory: Tensor) -> None:
+        memory.zero_()
+
+    def upload(self, memory: Tensor, data: Bytes) -> None:
+        staging = self._staging(len(data))
+        staging.numpy()[:] = data
+        with torch.inference_mode():
+            memory.copy_(staging, non_blocking=True)
+
+    def download(self, memory: Tensor) -> Bytes:
+        staging = self._staging(len(memory)).copy_(memory, non_blocking=True)
+        self.wait_for(self.mark())
+        data: Bytes = staging.numpy()
+        return data
+
+    def load(self, code: Code, dtypes: Sequence[DType]) -> Launcher:
+        return (
+            LibraryLauncher(code, self._deterministic)
+            if code.symbol.startswith(LIBRARIES)
+            else self._load_kernel(code, dtypes)
+        )
+
+    @abc.abstractmethod
+    def _staging(self, size: int) -> Tensor:
+        """Memory on the host, on its way to or from the device."""
+
+
+class InterpretedDriver(_TorchDriver):
+    """Work is done as soon as it is asked for."""
+
+    @contextlib.contextmanager
+    def using(self) -> Iterator[None]:
+        with _ONE_AT_A_TIME.held, np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
+            yield
+
+    def stream(self) -> int:
+        return 0
+
+    def share(self, memory: Tensor) -> None:
+        pass
+
+    def _staging(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+    def can_capture(self) -> bool:
+        return False
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        return work
+
+    def mark(self) -> Any:
+        return tracing.now()
+
+    def wait_for(self, mark: Any) -> None:
+        pass
+
+    def nanoseconds_between(self, first: Any, last: Any) -> int:
+        return int(last - first)
+
+    def synchronize(self) -> None:
+        pass
+
+
+class CudaDriver(_TorchDriver):
+    @contextlib.contextmanager
+    def using(self) -> Iterator[None]:
+        with torch.cuda.device(self.device):
+            yield
+
+    def stream(self) -> int:
+        return int(torch.cuda.current_stream(self.device).cuda_stream)
+
+    def share(self, memory: Tensor) -> None:
+        memory.record_stream(torch.cuda.current_stream(self.device))
+
+    def _staging(self, size: int) -> Tensor:
+        """PyTorch hands pinned memory out again only once the copies that use it are done."""
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def can_capture(self) -> bool:
+        return True
+
+    def is_capturing(self) -> bool:
+        return bool(torch.cuda.is_current_stream_capturing())
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """The default stream can't capture, and the libraries can't start up under a capture."""
+        caller, side, graph = torch.cuda.current_stream(self.device), _side_stream(self.device), torch.cuda.CUDAGraph()
+        with _ONE_AT_A_TIME.held, torch.cuda.stream(side):
+            side.wait_stream(caller)
+            try:
+                work()
+                side.synchronize()
+                # cuBLAS's scratch space must come from this graph's own pool. Any other may be freed, or shared.
+                torch._C._cuda_clearCublasWorkspaces()
+                graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
+            finally:
+                torch._C._cuda_clearCublasWorkspaces()
+                caller.wait_stream(side)
+        return graph.replay
+
+    def mark(self) -> Any:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self.device))
+        return event
+
+    def wait_for(self, mark: Any) -> None:
+        mark.synchronize()
+
+    def nanoseconds_between(self, first: Any, last: Any) -> int:
+        return int(first.elapsed_time(last) * 1e6)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+
+@functools.cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def make_driver(device: int, deterministic: bool, is_interpreting: bool, load_kernel: KernelLoader) -> Driver:
+    if is_interpreting:
+        return InterpretedDriver(torch.device("cpu"), deterministic, load_kernel)
+    if not has_gpu():
+        raise UnsupportedSystem(
+            "This engine is for a GPU, and PyTorch finds none. Compile or load it with target='cpu'."
+        )
+    return CudaDriver(torch.device("cuda", device), deterministic, load_kernel)

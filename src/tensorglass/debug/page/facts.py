@@ -1,0 +1,80 @@
+"""Gathers what the report page shows."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tensorglass.api.engine import Engine, atlas_for, variants_of
+from tensorglass.backends.cuda.target import CudaTarget
+from tensorglass.compiler.pipeline import assembly_of
+from tensorglass.debug.page import render_page
+from tensorglass.events.events import Kind, Trace
+from tensorglass.ir.types import TensorType
+from tensorglass.profiler.rows import rows_of
+from tensorglass.profiler.tables import profile_table
+from tensorglass.program.program import BranchStep, KernelStep
+
+# The timeline is of one call, or of a trace's start, and a browser draws this many shapes without a pause.
+MAX_TIMELINE_EVENTS = 6000
+
+
+def page_of(engine: Engine, comparison: Mapping[str, Any] | None, trace: Trace | None) -> str:
+    instance = variants_of(engine).current
+    atlas, program = atlas_for(engine, instance), instance.runner.program
+    steps = [
+        {
+            "kernel": step.symbol
+            if isinstance(step, KernelStep)
+            else "branch"
+            if isinstance(step, BranchStep)
+            else "fallback",
+            "module": (step.title if isinstance(step, KernelStep) else step.sources[0]).module,
+            "result": str(program.buffers[step.buffers[0]].type) if isinstance(step, KernelStep) else "",
+            "sources": [[x.operator, x.module, x.location] for x in step.sources],
+            "reason": getattr(step, "reason", ""),
+            "number": number,
+        }
+        for number, step in enumerate(program.steps)
+        if getattr(step, "reason", True)
+    ]
+    tensors = [
+        {"name": name, "type": str(TensorType(at.view.shape, at.node.dtype)), "stored": atlas.place_of(at) is not None}
+        for name, at in atlas.tensors.items()
+    ]
+    if isinstance(instance.target, CudaTarget):
+        listings = {code.symbol: code.image.decode() for code in program.code}
+    else:
+        listings = {name: _code_first(text) for name, text in assembly_of(atlas.graph, instance.target).items()}
+    facts = {
+        "model": instance.model,
+        "summary": [" ".join(line.split()) for line in repr(engine.report).splitlines() if not line.startswith("   ")][
+            :4
+        ],
+        "steps": steps,
+        "tensors": tensors,
+        "assembly": listings,
+        "comparison": comparison,
+        "profile": trace and _profile(trace),
+    }
+    return render_page(facts, engine.memory_map().svg())
+
+
+def _code_first(listing: str) -> str:
+    """LLVM starts with the constants, and readers want the instructions."""
+    lines = [x for x in listing.splitlines() if not re.match(r"\s+\.(file|section|text|p2align|globl|type|size)", x)]
+    start = next((n for n, line in enumerate(lines) if re.match(r"(?!\.?[lL]CPI)\w+:", line)), 0)
+    return "\n".join(lines[start:] + lines[:start])
+
+
+def _profile(trace: Trace) -> dict[str, Any]:
+    calls = sorted((x for x in trace.events if x.kind is Kind.CALL), key=lambda x: x.end - x.start)
+    shown = [x for x in trace.events if x.kind in (Kind.KERNEL, Kind.FALLBACK, Kind.COPY, Kind.BARRIER)]
+    typical = [x for x in shown if calls and x.correlation == calls[len(calls) // 2].correlation]
+    timeline = [
+        [trace.line_name(x.device, x.line), x.kind.value, x.name, x.details.get("module", ""), x.start, x.end]
+        for x in (typical or shown)[:MAX_TIMELINE_EVENTS]
+    ]
+    rows = rows_of(trace)
+    table = profile_table(trace, rows, "kernel", None)._asdict()
+    return {"timeline": timeline, "rows": [*map(dataclasses.asdict, rows)], "table": table, "roofline": trace.roofline}

@@ -1,0 +1,1 @@
+"""A program joined with its backend, weights and state, with its report and its file."""

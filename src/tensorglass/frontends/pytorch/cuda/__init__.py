@@ -1,1 +1,0 @@
-"""A GPU, by way of PyTorch: its memory, streams, graphs and libraries."""

@@ -1,1 +1,0 @@
-"""Running a program on a GPU, through a driver that is handed in."""

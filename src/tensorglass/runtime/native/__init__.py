@@ -1,0 +1,1 @@
+"""Runs generated machine code in this process: linking, the step table and the thread pool."""

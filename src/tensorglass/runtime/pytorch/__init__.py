@@ -1,0 +1,1 @@
+"""The runtime's adapters for PyTorch: its tensors, fallbacks, collectives and profiler."""

@@ -1,1 +1,0 @@
-"""From kernels to machine code."""

@@ -1,0 +1,1 @@
+"""Whole jobs, from a user's text to the answer."""
