@@ -9,7 +9,7 @@ import torch
 from yardstick.workloads import build
 
 import tensorglass as tg
-from tensorglass.compiler import assembly
+from tensorglass.compiler import program_builder as assembly
 
 SHAPES = 200
 ROUNDS = 25

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import tensorglass as tg
 from tensorglass.api import pytorch
-from tensorglass.backends.cpu.isa import ISAS, Target, host_isas
+from tensorglass.backends.cpu.isa import ISAS, CpuTarget, host_isas
 from tensorglass.compiler import pipeline
 from tensorglass.compiler.cache_folder import cache_path
 
@@ -46,7 +46,7 @@ def inference(monkeypatch):
 def each_isa(request, monkeypatch):
     """Compile with each set's tiling and masks. A set that this machine lacks runs on the widest that it has."""
     isa = ISAS[request.param]
-    target = Target(isa, isa if isa in host_isas() else host_isas()[0])
+    target = CpuTarget(isa, isa if isa in host_isas() else host_isas()[0])
     monkeypatch.setattr(pytorch, "choose_target", lambda *requested: target)
     return target
 

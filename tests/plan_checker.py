@@ -2,7 +2,7 @@
 
 import itertools
 
-from tensorglass.program.abi import Call, Kind, Row
+from tensorglass.program.abi import CallField, StepField, StepKind
 from tensorglass.program.program import HostStep, KernelStep, Storage
 
 
@@ -15,11 +15,11 @@ def assert_apart(buffers, offsets):
 
 def check_engine(engine, *shapes):
     """Proves that no two live buffers overlap and that all lie in the arena. Returns the peak of live bytes."""
-    program, layout = engine._variants.runner.program, engine._layout(shapes)
+    program, layout = engine._specializations.runner.program, engine._layout(shapes)
     table, touched, places = layout.table.tolist(), {}, {}
 
     def note(n, step, slot, offset, shares=1, share=0):
-        if slot == Call.ARENA:
+        if slot == CallField.ARENA:
             size = layout.evaluate(program.buffers[n].type.nbytes)
             assert size <= share or shares == 1
             place = (offset, size + (shares - 1) * share)
@@ -27,7 +27,7 @@ def check_engine(engine, *shapes):
             touched.setdefault(n, []).append(step)
 
     for number, step in enumerate(program.steps):
-        kind, _, tasks, start = table[number * len(Row) :][: len(Row)]
+        kind, _, tasks, start = table[number * len(StepField) :][: len(StepField)]
         for k, n in enumerate(step.buffers):
             words = (layout.slots[n], layout.offsets[n]) if isinstance(step, HostStep) else table[start + 2 * k :][:2]
             is_written = k == 0 and isinstance(step, KernelStep)
@@ -40,7 +40,7 @@ def check_engine(engine, *shapes):
             note(n, number, *words)
         for k, n in enumerate(getattr(step, "scratch", ()), 1):
             slot, offset, share = table[start - 3 * k :][:3]
-            note(n, number, slot, offset, min(engine.threads, tasks) if kind == Kind.PARALLEL else 1, share)
+            note(n, number, slot, offset, min(engine.threads, tasks) if kind == StepKind.PARALLEL else 1, share)
     buffers = [(min(steps), max(steps) + 1, places[n][1]) for n, steps in touched.items()]
     assert_apart(buffers, [places[n][0] for n in touched])
     assert all(offset >= 0 and offset + size <= engine.arena_bytes(*shapes) for offset, size in places.values() if size)

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 import tensorglass as tg
 from tensorglass.backends.cpu.builder.machine import assembly
 from tensorglass.backends.cpu.codegen import helper_module, kernel_module
-from tensorglass.backends.cpu.isa import AVX2, AVX512, GENERIC, ISAS, NEON, Target, Tile, host_isas, select_target
+from tensorglass.backends.cpu.isa import AVX2, AVX512, GENERIC, ISAS, NEON, CpuTarget, Tile, host_isas, select_target
 from tensorglass.backends.cpu.kernels.microkernels import UNROLL, TileProduct
 from tensorglass.backends.cpu.launcher import Launcher
-from tensorglass.compiler import assembly as assembler
+from tensorglass.compiler import program_builder as assembler
 
 FMA = {
     AVX512: r"vfmadd\d+ps\s.*%zmm",
@@ -35,7 +35,7 @@ def innermost_loops(text):
 def test_the_tile_is_all_multiply_adds_and_spills_nothing(name, shape, strided, known_step):
     isa = ISAS[name]
     product = TileProduct(Tile(*shape, isa.lanes), strided, prefetches=int(not strided), known_step=known_step)
-    loop = max(innermost_loops(assembly(helper_module(product, Target(isa, isa)))), key=len)
+    loop = max(innermost_loops(assembly(helper_module(product, CpuTarget(isa, isa)))), key=len)
     assert len(re.findall(FMA[isa], loop)) == shape[0] * shape[1] * UNROLL
     assert not re.search(VECTOR_ON_STACK, loop)
     assert strided or re.search("prefetch|prfm", loop)
@@ -58,7 +58,7 @@ def transformer_kernels():
     ("isa", "masked"), [(AVX512, r"\{%k\d\}"), (AVX2, "vmaskmovps"), (NEON, r"\.s\b"), (GENERIC, "")], ids=ISAS
 )
 def test_kernels_are_vector_code_that_calls_no_library(transformer_kernels, isa, masked):
-    texts = [assembly(kernel_module(*key, Target(isa, isa))[0]) for key in transformer_kernels]
+    texts = [assembly(kernel_module(*key, CpuTarget(isa, isa))[0]) for key in transformer_kernels]
     assert len(texts) == 4
     for text in texts:
         assert re.search(MULTIPLY[isa], text)
@@ -71,7 +71,7 @@ def test_kernels_are_vector_code_that_calls_no_library(transformer_kernels, isa,
 
 @pytest.mark.parametrize(("isa", "pause"), [(AVX2, "pause"), (NEON, "isb")], ids=["x86", "arm"])
 def test_the_launcher_compiles_for_each_architecture(isa, pause):
-    assert pause in assembly(helper_module(Launcher(), Target(isa, isa)))
+    assert pause in assembly(helper_module(Launcher(), CpuTarget(isa, isa)))
 
 
 def test_the_environment_caps_the_vector_set(monkeypatch):

@@ -10,7 +10,7 @@ from helpers import assert_same
 from torch.export import Dim
 
 import tensorglass as tg
-from tensorglass.compiler import assembly
+from tensorglass.compiler import program_builder as assembly
 
 
 def dynamic(model, *examples, dim=Dim.AUTO):

@@ -122,7 +122,7 @@ def test_every_operator_that_tracing_makes_can_be_read():
 
 def test_the_calling_convention_has_not_changed_under_its_number():
     """If this fails, raise `abi.VERSION` and add its digest."""
-    layouts = abi.Call, abi.Row, abi.Kind, abi.Team, abi.Seat, abi.Trap, abi.Stamp
+    layouts = abi.CallField, abi.StepField, abi.StepKind, abi.PoolField, abi.WorkerField, abi.TrapField, abi.Timestamp
     records = [[x.value for x in layout.__members__.values()] for layout in layouts]
     fields = [(kind.tag, kind.keys) for kind in schema.CODE]
     constants = [x for name, x in vars(abi).items() if name.isupper() and name != "VERSION"]
@@ -136,7 +136,7 @@ def test_an_engine_for_any_machine_runs_on_this_one(tmp_path, target, caplog):
     model, x = with_statistics(nn.Sequential(*layers)), torch.randn(2, 3, 6, 6)
     (engine := tg.compile(model, (x,), target=target)).save(tmp_path / "a.tg")
     file, chosen = engine_file.EngineFile(tmp_path / "a.tg"), isa.ISAS[target[4:]]
-    if chosen.architecture and file.facts.system == "linux":
+    if chosen.architecture and file.header.system == "linux":
         assert {code.image[18] for code in file.program().code} == {{"x86_64": 62, "aarch64": 183}[chosen.architecture]}
     with caplog.at_level(logging.INFO, "tensorglass"):
         assert_same((engine(x), tg.load(tmp_path / "a.tg")(x)), (model(x),) * 2)

@@ -191,7 +191,7 @@ def test_large_teams_get_even_shares_and_the_same_bits(precision):
     for threads in 3, 8, 33, 64:
         engine.threads = threads
         assert torch.equal(engine(x), want)
-    steps = [x for x in engine._variants.runner.program.steps if x.flops > 10**8]
+    steps = [x for x in engine._specializations.runner.program.steps if x.flops > 10**8]
     for threads in 8, 16, 64:
         rounds = np.array([(x.tasks / threads, -(-x.tasks // threads), x.flops) for x in steps])
         # The share of the team's time that has a task, if tasks take equally long.
@@ -204,7 +204,7 @@ def test_a_narrow_product_is_shared_out_by_rows(rows):
     model, x = nn.Linear(300, 8), torch.randn(rows, 300)
     engine = tg.compile(lambda x: model(x) + x[:, :8], (x,), strict=True, guard="overflow")
     torch.testing.assert_close(engine(x), model(x) + x[:, :8], atol=1e-5, rtol=1e-5)
-    assert max(step.tasks for step in engine._variants.runner.program.steps) > rows // 48
+    assert max(step.tasks for step in engine._specializations.runner.program.steps) > rows // 48
 
 
 def test_the_report_and_the_options_hide_nothing(dynamo, tmp_path):
@@ -246,7 +246,7 @@ def test_int4_multiplies_by_the_weights_that_it_stores_and_rounds_better_than_q4
     x[0], layer.weight[0], layer.weight[1] = 9, -0.5, 0
     dims = ({0: torch.export.Dim("rows")},)
     engine = tg.compile(layer, (x,), dynamic_shapes=dims, precision="int4", target=target, guard="overflow")
-    stored = torch.from_numpy(engine._variants.weights["weight"])
+    stored = torch.from_numpy(engine._specializations.weights["weight"])
     for rows in 1, 3, 13:
         assert relative_error(engine(x[:rows]), F.linear(x[:rows], stored, layer.bias)) < 1e-4
     blocks, ours = (w[2:, :1088].reshape(-1, 32) for w in (layer.weight, stored))

@@ -21,7 +21,7 @@ from tensorglass.events import counters, tracing
 from tensorglass.events.collector import Collector, Limits
 from tensorglass.events.events import Event, Kind, SamplerRange, Samples
 from tensorglass.profiler.profile import trace_of
-from tensorglass.program.abi import Stamp
+from tensorglass.program.abi import Timestamp
 from tensorglass.runtime.native.tracing import TracedCall
 
 GPU_TRACES = pathlib.Path(__file__).parents[2] / "shared/data/gpu-traces"
@@ -127,7 +127,7 @@ def test_a_profile_that_ends_inside_a_kernel_clips_it_and_drops_nothing(network,
     (engine, x), close = network, TracedCall.close
 
     def end_the_profile_in_the_first_kernel(call):
-        starts = call._stamps[:, :, Stamp.START]
+        starts = call._stamps[:, :, Timestamp.START]
         monkeypatch.setattr(tracing, "now", lambda: int(starts[starts > 0].min()) + 1)
         profile.stop()
         close(call)
@@ -339,7 +339,7 @@ def test_the_perf_map_names_the_code():
         with open(path := f"/tmp/perf-{os.getpid()}.map") as file:
             spans = {name: (int(at, 16), int(size, 16)) for at, size, name in map(str.split, file)}
         os.unlink(path)
-        library = engine._variants.runner.executable._library
+        library = engine._specializations.runner.executable._library
         print(all(spans[x.name][0] == library[x.name] and spans[x.name][1] for x in engine.report.kernels))
     """
     assert (

@@ -13,9 +13,9 @@ from torch import nn
 
 import tensorglass as tg
 from tensorglass.errors import Cancelled
-from tensorglass.program.abi import Call
+from tensorglass.program.abi import CallField
 from tensorglass.program.program import BranchStep
-from tensorglass.runtime.native.executable import Executable
+from tensorglass.runtime.native.executable import NativeExecutable
 from tensorglass.system import platform
 from tensorglass.system.cores import available_cores
 
@@ -30,12 +30,12 @@ def encoder():
 
 def test_a_call_is_one_native_call_on_the_callers_own_memory(encoder, monkeypatch):
     engine, x = encoder
-    executable, records = engine._variants.runner.executable, []
-    run = executable.team.run
-    monkeypatch.setattr(executable.team, "run", lambda record: records.append(record) or run(record))
+    executable, records = engine._specializations.runner.executable, []
+    run = executable.pool.run
+    monkeypatch.setattr(executable.pool, "run", lambda record: records.append(record) or run(record))
     out = engine(x)
     assert len(records) == 1
-    assert executable.idle_frames[-1].words[Call.TENSORS : Call.TENSORS + 2] == [x.data_ptr(), out.data_ptr()]
+    assert executable.idle_frames[-1].words[CallField.TENSORS : CallField.TENSORS + 2] == [x.data_ptr(), out.data_ptr()]
 
 
 def test_any_thread_count_gives_the_same_bits(encoder):
@@ -60,13 +60,15 @@ def frame_for(executable, *tensors):
 
 @pytest.fixture(scope="module")
 def two_steps():
-    return tg.compile(lambda flag, x: (x + 1, x * 2), (torch.tensor(True), torch.ones(3)))._variants.runner.program
+    return tg.compile(
+        lambda flag, x: (x + 1, x * 2), (torch.tensor(True), torch.ones(3))
+    )._specializations.runner.program
 
 
 @pytest.mark.parametrize("flag", [True, False])
 def test_a_branch_skips_steps(two_steps, flag):
     branch = BranchStep((two_steps.inputs[0],), expected=True, target=2, sources=())
-    executable = Executable(replace(two_steps, steps=(branch, *two_steps.steps)))
+    executable = NativeExecutable(replace(two_steps, steps=(branch, *two_steps.steps)))
     tensors = torch.tensor(flag), torch.full((3,), 5.0), torch.zeros(3), torch.zeros(3)
     executable.run(frame_for(executable, *tensors), 0, 3)
     assert [tensors[2][0], tensors[3][0]] == [6 if flag else 0, 10]
@@ -75,14 +77,14 @@ def test_a_branch_skips_steps(two_steps, flag):
 def test_the_gil_is_released_and_the_cancel_flag_stops_a_call(two_steps):
     """The program loops for ever, so only Python running in this thread can end it."""
     loop = BranchStep((two_steps.inputs[0],), expected=True, target=0, sources=())
-    executable = Executable(replace(two_steps, steps=(*two_steps.steps, loop)))
+    executable = NativeExecutable(replace(two_steps, steps=(*two_steps.steps, loop)))
     tensors = torch.tensor(False), torch.ones(3), torch.zeros(3), torch.zeros(3)
     frame = frame_for(executable, *tensors)
     with ThreadPoolExecutor(1) as pool:
         call = pool.submit(executable.run, frame, 0, 3)
         while not tensors[2].any():
             time.sleep(0.001)
-        frame.words[Call.CANCEL] = 1
+        frame.words[CallField.CANCEL] = 1
         assert isinstance(call.exception(), Cancelled)
 
 
@@ -117,10 +119,10 @@ def test_an_engine_keeps_no_model_alive_and_frees_its_own_memory_at_once():
     gc.collect()
     assert weight() is None
     assert_same(engine(x), expected)
-    executable = engine._variants.runner.executable
+    executable = engine._specializations.runner.executable
     held = [
         weakref.ref(part)
-        for part in (engine._variants.weight_block.base, executable.idle_frames[0].arena, executable._library)
+        for part in (engine._specializations.weight_block.base, executable.idle_frames[0].arena, executable._library)
     ]
     gc.disable()
     try:

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from tensorglass.api.engine import Engine, atlas_for, interface_of, variants_of
+from tensorglass.api.engine import Engine, interface_of, locator_for, variants_of
 from tensorglass.backends.cuda.target import CudaTarget
-from tensorglass.debug.atlas import Atlas
 from tensorglass.debug.capture import Capture, Selection
 from tensorglass.debug.comparison import Comparison, Difference, Layer, compare_tensors, tolerance_for
 from tensorglass.debug.folders import find_iterations, read_iteration
 from tensorglass.debug.forcing import Forcing, Origins, steps_of
+from tensorglass.debug.locator import TensorLocator
+from tensorglass.debug.rematerialization import Array
 from tensorglass.debug.reproducer import StepSaver
-from tensorglass.debug.side import Array
 from tensorglass.errors import InputError, OptionError
 from tensorglass.memory.views import view
 from tensorglass.runtime.stepping import Observer
@@ -52,9 +52,9 @@ def compare(
     ours = Trial(subject, args, kwargs or {})
     if isinstance(reference, Engine):
         theirs = Trial(reference, args, kwargs or {})
-        expected, precision = theirs.record(list(theirs.atlas.tensors)), theirs.atlas.options.precision
-        results = {n: expected[name] for name, n in theirs.atlas.output_numbers.items()}
-        weights: Mapping[str, Array] = theirs.atlas.weights
+        expected, precision = theirs.record(list(theirs.locator.tensors)), theirs.locator.options.precision
+        results = {n: expected[name] for name, n in theirs.locator.output_numbers.items()}
+        weights: Mapping[str, Array] = theirs.locator.weights
     else:
         from tensorglass.debug.eager import run_reference, weights_of
 
@@ -64,12 +64,14 @@ def compare(
             "float32",
         )
         results = {n: x for n, x in enumerate(listed) if x is not None}
-    known = {name: x for name, x in expected.items() if name in ours.atlas.tensors and name not in ours.atlas.inputs}
-    known |= {name: results[n] for name, n in ours.atlas.output_numbers.items() if n in results}
+    known = {
+        name: x for name, x in expected.items() if name in ours.locator.tensors and name not in ours.locator.inputs
+    }
+    known |= {name: results[n] for name, n in ours.locator.output_numbers.items() if n in results}
     if not known:
         raise InputError("The engine and the reference have no tensor in common.")
     return _judge(
-        ours, known, weights, tolerance, [x for x in (ours.atlas.options.precision, precision) if x != "float32"]
+        ours, known, weights, tolerance, [x for x in (ours.locator.options.precision, precision) if x != "float32"]
     )
 
 
@@ -82,7 +84,10 @@ class Trial:
             np.array(view(x.detach().cpu()).numpy()) if hasattr(x, "detach") else copy.copy(x) for x in given
         ]
         self._instance, self._threads = variants_of(engine).for_arguments(NUMPY, self._arguments), engine.threads
-        self.atlas, self.is_on_gpu = atlas_for(engine, self._instance), isinstance(self._instance.target, CudaTarget)
+        self.locator, self.is_on_gpu = (
+            locator_for(engine, self._instance),
+            isinstance(self._instance.target, CudaTarget),
+        )
         with self._instance.turn.held:
             self._state = self._instance.state_block.copy()
 
@@ -92,25 +97,25 @@ class Trial:
 
     def record(self, names: Sequence[str]) -> dict[str, Array]:
         arrays: dict[str, Array] = {}
-        self.run(Capture(Selection(self.atlas, names), arrays.__setitem__))
+        self.run(Capture(Selection(self.locator, names), arrays.__setitem__))
         return {name: arrays[name] for name in names}
 
 
 def _judge(
     trial: Trial, expected: dict[str, Array], weights: Mapping[str, Array], given: float | None, precisions: list[str]
 ) -> Comparison:
-    atlas, totals, owns = trial.atlas, dict[str, Difference](), dict[str, Difference]()
+    locator, totals, owns = trial.locator, dict[str, Difference](), dict[str, Difference]()
 
     def measure(into: dict[str, Difference], name: str, got: Array) -> None:
         into[name] = Difference.between(got, expected[name])
 
-    trial.run(Capture(Selection(atlas, list(expected)), functools.partial(measure, totals)))
+    trial.run(Capture(Selection(locator, list(expected)), functools.partial(measure, totals)))
     fitting = {name: x for name, x in expected.items() if not totals[name].note}
-    trial.run(forcing := Forcing(atlas, fitting, functools.partial(measure, owns)))
-    forced, changed = list(forcing.forced.values()), _changed_weights(atlas, weights, list(expected), precisions)
-    origins, layers = Origins(atlas, forced), []
+    trial.run(forcing := Forcing(locator, fitting, functools.partial(measure, owns)))
+    forced, changed = list(forcing.forced.values()), _changed_weights(locator, weights, list(expected), precisions)
+    origins, layers = Origins(locator, forced), []
     for name, value in expected.items():
-        own, dtypes = owns.get(name, totals[name]), (value.dtype.name, atlas.tensors[name].node.dtype.label)
+        own, dtypes = owns.get(name, totals[name]), (value.dtype.name, locator.tensors[name].node.dtype.label)
         tolerance = max(tolerance_for(given, dtype, *precisions) for dtype in dtypes)
         layers.append(
             Layer(
@@ -120,7 +125,7 @@ def _judge(
                 tolerance,
                 own,
                 weights=changed.get(name, {}),
-                is_output=name in atlas.outputs,
+                is_output=name in locator.outputs,
                 **origins.of(name),
             )
         )
@@ -133,37 +138,37 @@ def _judge(
         wrong = (x for x in layers if x.worst.error > x.tolerance and x.name in forcing.forced and x.kernels)
         if (layer := next(wrong, None)) is None:
             raise OptionError("No kernel's result is past its tolerance, so there is no step to reproduce.")
-        saver = StepSaver(steps_of(atlas, place := forcing.forced[layer.name], forced))
-        trial.run(Forcing(atlas, fitting, lambda *_: None), saver)
+        saver = StepSaver(steps_of(locator, place := forcing.forced[layer.name], forced))
+        trial.run(Forcing(locator, fitting, lambda *_: None), saver)
         return saver.write(folder, layer, place, expected[layer.name])
 
-    unmatched = len(atlas.tensors.keys() - atlas.inputs.keys() - expected.keys())
+    unmatched = len(locator.tensors.keys() - locator.inputs.keys() - expected.keys())
     notes = (f"The reference lacks {unmatched} of the engine's tensors, which were not compared.",) * bool(unmatched)
     return Comparison(layers, notes, reproduce)
 
 
 def _changed_weights(
-    atlas: Atlas, theirs: Mapping[str, Array], layers: list[str], precisions: list[str]
+    locator: TensorLocator, theirs: Mapping[str, Array], layers: list[str], precisions: list[str]
 ) -> dict[str, dict[str, Difference]]:
     """By the layer that owns them. One input can't show a change in a row or a channel that it does not use."""
     changed: dict[str, dict[str, Difference]] = {}
-    for name in (name for name in atlas.weights if name in theirs):
-        ours, other = atlas.weights[name], theirs[name]
+    for name in (name for name in locator.weights if name in theirs):
+        ours, other = locator.weights[name], theirs[name]
         difference = Difference.between(ours, other.astype(ours.dtype))
         is_exact = ours.dtype == other.dtype and not precisions
         if difference.error > (0 if is_exact else tolerance_for(None, other.dtype.name, *precisions)):
             # A parent ends after its children, so a weight of its own may be felt in one of them first.
             owner = max((layer for layer in layers if name.startswith(layer + ".")), key=len, default=layers[-1])
-            changed.setdefault(min(owner, _first_user(atlas, name, layers), key=layers.index), {})[name] = difference
+            changed.setdefault(min(owner, _first_user(locator, name, layers), key=layers.index), {})[name] = difference
     return changed
 
 
-def _first_user(atlas: Atlas, weight: str, layers: list[str]) -> str:
-    reached = {atlas.graph.weights[weight].node}
-    for node in atlas.graph.nodes:
+def _first_user(locator: TensorLocator, weight: str, layers: list[str]) -> str:
+    reached = {locator.graph.weights[weight].node}
+    for node in locator.graph.nodes:
         if not reached.isdisjoint(node.inputs):
             reached.add(node)
-    return next((name for name in layers if atlas.tensors[name].node in reached), layers[-1])
+    return next((name for name in layers if locator.tensors[name].node in reached), layers[-1])
 
 
 def _compare_dumps(ours: Any, theirs: Any, tolerance: float | None) -> Comparison:

@@ -10,23 +10,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensorglass.engine.instance import Instance, Variants
+from tensorglass.engine.instance import Instance, Specializations
 from tensorglass.engine.report import Report, fallbacks_of, library_steps_of, report_on
 from tensorglass.errors import InputError, OptionError
 from tensorglass.memory.maps import MemoryMap
 from tensorglass.options import Options, check_threads
-from tensorglass.program.pytrees import Form, Nest, Parameters
+from tensorglass.program.pytrees import Parameters, PyTree, TreeForm
 from tensorglass.runtime.layout import Layout
-from tensorglass.runtime.lending import Lent
+from tensorglass.runtime.lending import CallerMemory
 from tensorglass.runtime.runner import NeedsHost
-from tensorglass.runtime.tensors import NUMPY, NeedsGradients, Tensors
+from tensorglass.runtime.tensors import NUMPY, NeedsGradients, TensorAdapter
 from tensorglass.system.files import Path, write_text
 from tensorglass.system.locks import Lock
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
-    from tensorglass.debug.atlas import Atlas
+    from tensorglass.debug.locator import TensorLocator
     from tensorglass.debug.recording import Recording
     from tensorglass.debug.watching import Watcher
 
@@ -70,12 +70,17 @@ class Engine:
     """A compiled model with a snapshot of its weights. Call it as you would call the model, from any thread."""
 
     def __init__(
-        self, variants: Variants, parameters: Parameters, result: Nest, options: Options, rerun: Rerun | None = None
+        self,
+        variants: Specializations,
+        parameters: Parameters,
+        result: PyTree,
+        options: Options,
+        rerun: Rerun | None = None,
     ) -> None:
         """Engines are made by `tg.compile` and `tg.load`."""
-        self._variants, self._run, self._rerun = variants, variants.run, rerun
+        self._specializations, self._run, self._rerun = variants, variants.run, rerun
         self._parameters, self._result, self._threads = parameters, result, options.thread_count()
-        self._flat_count, self._one_result = parameters.flat_count, result.form is Form.TENSOR
+        self._flat_count, self._one_result = parameters.flat_count, result.form is TreeForm.TENSOR
         self._options, self._watching = options, Lock()
         # The debugger is imported, and costs a call anything, only once it is asked for.
         self._watch: Watcher | None = self._watcher if options.wants_watching() else None
@@ -108,7 +113,7 @@ class Engine:
         if arena is None and out is None:
             return self(*args, **(kwargs or {}))
         arguments = self._parameters.take(tuple(args), kwargs or {})
-        lent = Lent(arena, None if out is None else self._name_outputs(out))
+        lent = CallerMemory(arena, None if out is None else self._name_outputs(out))
         tensors = self._tensors_for(arguments)
         try:
             outputs = self._run(tensors, arguments, self._threads, lent, self._watch)
@@ -120,7 +125,7 @@ class Engine:
         """Write one file that `tg.load` runs without PyTorch. It replaces `path` whole, or not at all."""
         from tensorglass.engine.saving import save_engine
 
-        save_engine(path, self._variants.current, self._parameters, self._result)
+        save_engine(path, self._specializations.current, self._parameters, self._result)
 
     def record(self, names: Any = None, **settings: Any) -> "AbstractContextManager[Recording]":
         """Keep tensors of each call in a `with` block: `recording[-1][name]` is an array.
@@ -135,7 +140,7 @@ class Engine:
         """As `record`, but each call's tensors go to `.npy` files in `folder/run_N/rank_N/iteration_N/`."""
         from tensorglass.debug.folders import DumpWriter
 
-        return self._recording(DumpWriter(folder, self._variants.model), names, settings)
+        return self._recording(DumpWriter(folder, self._specializations.model), names, settings)
 
     def save_report(self, path: Path, comparison: Any = None, profile: Any = None) -> None:
         """Write one HTML page that works offline, with a result of `tg.compare` and a profile if they are given."""
@@ -162,7 +167,7 @@ class Engine:
 
     def release(self) -> None:
         """Give the arenas that no call is using back to the system. The next call makes a new one."""
-        self._variants.release()
+        self._specializations.release()
 
     @property
     def threads(self) -> int:
@@ -175,7 +180,7 @@ class Engine:
 
     @property
     def report(self) -> Report:
-        instance = self._variants.current
+        instance = self._specializations.current
         report = report_on(self._layout(()), str(instance.target), instance.weight_block.size)
         if self._options.precision == "float32":
             return report
@@ -187,10 +192,10 @@ class Engine:
     @property
     def tensor_names(self) -> list[str]:
         """The inputs, each module's output under the module's path, and the outputs."""
-        return list(atlas_for(self, self._variants.current).tensors)
+        return list(locator_for(self, self._specializations.current).tensors)
 
     def __repr__(self) -> str:
-        return f"<Engine({', '.join(self._parameters.nests)}): {self._variants}>"
+        return f"<Engine({', '.join(self._parameters.trees)}): {self._specializations}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("An engine holds machine code and can't be pickled or copied. Use engine.save and tg.load.")
@@ -199,15 +204,15 @@ class Engine:
     def _watcher(self) -> "Watcher":
         from tensorglass.debug.watching import Watcher
 
-        return Watcher(self._variants.model, self._result.paths("output"), self._options.check_finite)
+        return Watcher(self._specializations.model, self._result.paths("output"), self._options.check_finite)
 
     @contextlib.contextmanager
     def _recording(self, writer: Any, names: Any, settings: Mapping[str, Any]) -> "Iterator[Recording]":
         from tensorglass.debug import config, recording
 
         session = recording.Recording(config.configure(names, settings), writer)
-        if self._variants.is_compiled:
-            recording.prepare(session, atlas_for(self, self._variants.current))
+        if self._specializations.is_compiled:
+            recording.prepare(session, locator_for(self, self._specializations.current))
         with self._watching.held:
             self._watch = watcher = self._watcher
             watcher.recordings.append(session)
@@ -219,7 +224,7 @@ class Engine:
                 self._watch = watcher if watcher.is_active else None
             recording.finish(session)
 
-    def _tensors_for(self, arguments: Sequence[Any]) -> Tensors:
+    def _tensors_for(self, arguments: Sequence[Any]) -> TensorAdapter:
         """The first argument decides. If it is no array, a model from PyTorch expects tensors."""
         if arguments and isinstance(arguments[0], _ARRAYS):
             return NUMPY
@@ -231,7 +236,7 @@ class Engine:
         if shapes and len(shapes) != len(names):
             raise InputError(f"The engine takes a shape for each of {', '.join(names)}, but was given {len(shapes)}.")
         given = [*map(_as_shape, shapes, names)]
-        runner = (self._variants.for_shapes(given) if given else self._variants.current).runner
+        runner = (self._specializations.for_shapes(given) if given else self._specializations.current).runner
         sizes = runner.signature.sizes_for(given) if given else runner.signature.example_sizes()
         return runner.executable.layout(sizes, self._threads)
 
@@ -245,15 +250,15 @@ class Engine:
         return dict(zip(names, found, strict=True))
 
 
-def interface_of(engine: Engine) -> tuple[Parameters, Nest]:
+def interface_of(engine: Engine) -> tuple[Parameters, PyTree]:
     return engine._parameters, engine._result
 
 
-def variants_of(engine: Engine) -> Variants:
-    return engine._variants
+def variants_of(engine: Engine) -> Specializations:
+    return engine._specializations
 
 
-def atlas_for(engine: Engine, instance: Instance) -> "Atlas":
-    from tensorglass.debug.atlas import atlas_of
+def locator_for(engine: Engine, instance: Instance) -> "TensorLocator":
+    from tensorglass.debug.locator import locator_of
 
-    return atlas_of(instance, engine._result.paths("output"))
+    return locator_of(instance, engine._result.paths("output"))

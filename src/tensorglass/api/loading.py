@@ -19,7 +19,7 @@ from tensorglass.events.events import Kind
 from tensorglass.events.requests import rank
 from tensorglass.options import Options
 from tensorglass.program import abi
-from tensorglass.program.engine_file import EngineFile, Facts
+from tensorglass.program.engine_file import EngineFile, Header
 from tensorglass.runtime.host import Host
 from tensorglass.system.files import Path
 from tensorglass.system.pages import Pages
@@ -43,19 +43,19 @@ def path_of_rank(path: Path, number: int) -> str:
 def load_engine(
     file: EngineFile, trust_code: bool, given: Mapping[str, Any], groups: Mapping[str, str] | None = None
 ) -> Engine:
-    options, host = Options.parse(given), _library_host(file, groups) if file.facts.has_library_steps else None
+    options, host = Options.parse(given), _library_host(file, groups) if file.header.has_library_steps else None
     if not isinstance(trust_code, bool):
         raise OptionError(f"trust_code should be True or False, not {trust_code!r}.")
     if options.allow is not None or options.deny:
         raise OptionError("allow and deny choose what PyTorch runs, and a loaded engine runs nothing in PyTorch.")
     settled = {"keep_float32", "calibration", "winograd"}.intersection(given)
-    if settled or given.get("precision", file.facts.precision) != file.facts.precision:
-        raise OptionError(f"An engine keeps the precision that it was compiled with, here {file.facts.precision}.")
+    if settled or given.get("precision", file.header.precision) != file.header.precision:
+        raise OptionError(f"An engine keeps the precision that it was compiled with, here {file.header.precision}.")
     with file.reading("header"):
-        options = dataclasses.replace(options, precision=file.facts.precision)  # type: ignore[arg-type]
-    if is_cuda(file.facts.target) and options.target is None:
+        options = dataclasses.replace(options, precision=file.header.precision)  # type: ignore[arg-type]
+    if is_cuda(file.header.target) and options.target is None:
         options = dataclasses.replace(options, target="cuda")
-    reason = why_code_cannot_run(file.facts, options.target) if trust_code else "trust_code is False"
+    reason = why_code_cannot_run(file.header, options.target) if trust_code else "trust_code is False"
     if reason := "it is to be tuned" if options.tune else reason:
         from tensorglass.frontends.engine_file import rebuild
 
@@ -65,7 +65,7 @@ def load_engine(
     return Engine(instance, file.interface.parameters, file.interface.result, options)
 
 
-def why_code_cannot_run(facts: Facts, requested: str | None = None) -> str | None:
+def why_code_cannot_run(facts: Header, requested: str | None = None) -> str | None:
     if is_cuda(facts.target) or is_cuda(requested):
         return "code for a GPU is kept in Triton's cache, and not in the file"
     if requested not in (None, "cpu") and str(select_target(requested)) != facts.target:
@@ -88,11 +88,11 @@ def _library_host(file: EngineFile, groups: Mapping[str, str] | None) -> Host:
 
 
 def _with_stored_code(file: EngineFile, options: Options, host: Host | None) -> Instance:
-    target = select_target(file.facts.target)
-    runner = make_runner(file.facts.model, file.program(), file.interface.signature, host, options, target)
+    target = select_target(file.header.target)
+    runner = make_runner(file.header.model, file.program(), file.interface.signature, host, options, target)
     # The weights are not read here: the system fetches each page when a kernel first touches it.
     weights = np.frombuffer(file.container.section("weights", verify=False), np.uint8)
     state = Pages(len(saved := file.container.section("state"))).bytes
     state.data[:] = saved
     traced = functools.cache(lambda: file.graph()[0])
-    return Instance(file.facts.model, traced, runner, target, options, weights, state)
+    return Instance(file.header.model, traced, runner, target, options, weights, state)

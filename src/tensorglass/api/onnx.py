@@ -19,16 +19,16 @@ from tensorglass.frontends.onnx.functions import refuse_missing
 from tensorglass.frontends.onnx.importer import import_model
 from tensorglass.frontends.onnx.inputs import GUESSES, arguments_for, guessed_shapes, input_dtype
 from tensorglass.frontends.onnx.lowering import NeedsExample
-from tensorglass.frontends.onnx.model import Model, read_model
+from tensorglass.frontends.onnx.model import OnnxModel, read_model
 from tensorglass.frontends.onnx.values import NeedsValue
 from tensorglass.memory.views import view
 from tensorglass.options import Options
 from tensorglass.program.portable import named_tuple
-from tensorglass.program.pytrees import Form, Nest, Parameters
+from tensorglass.program.pytrees import Parameters, PyTree, TreeForm
 from tensorglass.program.signature import Signature
-from tensorglass.runtime.lending import Lent
-from tensorglass.runtime.tensors import NUMPY, Tensors
-from tensorglass.system.collector import without_full_collections
+from tensorglass.runtime.lending import CallerMemory
+from tensorglass.runtime.tensors import NUMPY, TensorAdapter
+from tensorglass.system.garbage import without_full_collections
 from tensorglass.system.locks import Lock
 from tensorglass.system.pages import return_free_heap
 
@@ -54,15 +54,17 @@ def compile_model(
     return _engine(model, args, kwargs, options) if options.calibration is None else calibrate(build, options)
 
 
-def _engine(model: Model, args: Any, kwargs: Mapping[str, Any] | None, options: Options) -> Engine:
+def _engine(model: OnnxModel, args: Any, kwargs: Mapping[str, Any] | None, options: Options) -> Engine:
     cases = _Cases(model, options)
     names, outputs = tuple(x.name for x in model.inputs), model.body.outputs
     parameters, tensors = (
-        Parameters(dict.fromkeys(names, Nest(Form.TENSOR)), names),
-        [Nest(Form.TENSOR, x) for x in outputs],
+        Parameters(dict.fromkeys(names, PyTree(TreeForm.TENSOR)), names),
+        [PyTree(TreeForm.TENSOR, x) for x in outputs],
     )
     result = (
-        Nest(Form.SEQUENCE, named_tuple("Outputs", outputs), dict(enumerate(tensors))) if tensors[1:] else tensors[0]
+        PyTree(TreeForm.SEQUENCE, named_tuple("Outputs", outputs), dict(enumerate(tensors)))
+        if tensors[1:]
+        else tensors[0]
     )
     args, kwargs = ((), args) if isinstance(args, Mapping) and not kwargs else (args, kwargs)
     args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
@@ -75,7 +77,7 @@ def _engine(model: Model, args: Any, kwargs: Mapping[str, Any] | None, options: 
 
 
 class _Cases:
-    def __init__(self, model: Model, options: Options) -> None:
+    def __init__(self, model: OnnxModel, options: Options) -> None:
         self._model, self._options, self._target = model, options, choose_target(options)
         refuse_missing(model)
         self._dtypes = [*map(input_dtype, model.inputs)]
@@ -115,10 +117,10 @@ class _Cases:
 
     def run(
         self,
-        tensors: Tensors,
+        tensors: TensorAdapter,
         arguments: Sequence[Any],
         threads: int,
-        lent: Lent | None = None,
+        lent: CallerMemory | None = None,
         watch: Watch | None = None,
     ) -> list[Any]:
         try:
@@ -127,7 +129,7 @@ class _Cases:
             pass
         return self.for_arguments(tensors, arguments).run(tensors, arguments, threads, lent, watch)
 
-    def for_arguments(self, tensors: Tensors, arguments: Sequence[Any]) -> Instance:
+    def for_arguments(self, tensors: TensorAdapter, arguments: Sequence[Any]) -> Instance:
         arrays = []
         for declared, dtype, x in zip(self._model.inputs, self._dtypes, arguments, strict=True):
             tensors.validate(x, declared.name, dtype, written=False)

@@ -24,10 +24,10 @@ from tensorglass.frontends.pytorch.export import capture
 from tensorglass.frontends.pytorch.importer import import_graph
 from tensorglass.frontends.pytorch.policy import Policy
 from tensorglass.options import Options
-from tensorglass.runtime.pytorch.eager_graph import Replay
+from tensorglass.runtime.pytorch.eager_graph import EagerGraph
 from tensorglass.runtime.pytorch.tensors import TORCH, from_numpy, to_numpy
 from tensorglass.runtime.tensors import NeedsGradients
-from tensorglass.system.collector import without_full_collections
+from tensorglass.system.garbage import without_full_collections
 from tensorglass.system.pages import return_free_heap
 
 
@@ -64,7 +64,9 @@ def compile_model(
 class _Rerun:
     """Runs a whole call in PyTorch, where native code can't serve it."""
 
-    def __init__(self, instance: Instance, replay: Replay, foreign: dict[str, Tensor], device: torch.device) -> None:
+    def __init__(
+        self, instance: Instance, replay: EagerGraph, foreign: dict[str, Tensor], device: torch.device
+    ) -> None:
         self._device = device
         self._instance, self._replay, self._foreign = instance, replay, foreign
         self._warned: set[type] = set()

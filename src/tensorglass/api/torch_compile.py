@@ -28,10 +28,10 @@ from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.sources import users_stack_level
 from tensorglass.ir.graph import Graph, merged_sources
 from tensorglass.options import Options
-from tensorglass.runtime.native.thread_pool import shared_team
+from tensorglass.runtime.native.thread_pool import shared_pool
 from tensorglass.runtime.pytorch.tensors import TORCH
 from tensorglass.runtime.runner import NeedsHost
-from tensorglass.system.collector import without_full_collections
+from tensorglass.system.garbage import without_full_collections
 from tensorglass.system.pages import Pages
 from tensorglass.weights.live import LiveWeights
 
@@ -131,7 +131,7 @@ class CompiledGraph:
             given = constants | dict(zip(live, weights, strict=True))
             return compilation.prepare(TORCH, {name: x.detach().cpu() for name, x in given.items()})
 
-        self._weights = LiveWeights(prepare, shared_team(compilation.compiled.prepare.launcher).fingerprint)
+        self._weights = LiveWeights(prepare, shared_pool(compilation.compiled.prepare.launcher).fingerprint)
         self._watcher: Any = None
         if compilation.options.wants_watching():
             from tensorglass.debug.watching import Watcher

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from tensorglass.ir.sizes import Size, Symbol
 from tensorglass.program.program import Code
-from tensorglass.schedule.kernels import Kernel
 
 
 @dataclass(frozen=True)
@@ -15,7 +14,3 @@ class CompiledKernel:
     work: Size
     symbols: tuple[Symbol, ...]
     scratch: dict[tuple[str, ...], Size]  # The bytes for each thread, by key.
-
-
-def kind_of(kernel: Kernel) -> str:
-    return type(kernel).__name__.removesuffix("Kernel").lower()

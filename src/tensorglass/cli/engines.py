@@ -36,7 +36,7 @@ def call_flat(engine: Engine, inputs: Sequence[Any]) -> dict[str, Any]:
     """The outputs by name."""
     (parameters, result), given = interface_of(engine), iter(inputs)
     outputs: list[Any] = []
-    result.take(engine(**{name: nest.fill(given) for name, nest in parameters.nests.items()}), "output", outputs)
+    result.take(engine(**{name: nest.fill(given) for name, nest in parameters.trees.items()}), "output", outputs)
     return dict(zip(result.paths("output"), outputs, strict=True))
 
 

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     with progress() as stage:
         stage(f"Reading {arguments.engine}")
         facts, lines = summarize(file := EngineFile(arguments.engine))
-        kernels = kernels_of(file.program()) if file.facts.calling_convention == abi.VERSION else []
+        kernels = kernels_of(file.program()) if file.header.calling_convention == abi.VERSION else []
         if arguments.verify:
             file.verify()
         if arguments.html is not None:
@@ -56,12 +56,12 @@ def _write_page(arguments: argparse.Namespace, file: EngineFile) -> str:
         raise OptionError(f"'{path}' is the engine itself. Choose another name for the page.")
     comparison = read_comparison(arguments.comparison) if arguments.comparison else None
     trace = trace_of(tg.load_profile(arguments.profile)) if arguments.profile else None
-    write_text(path, page_of(load_engine(file, False, {"target": file.facts.target}), comparison, trace))
+    write_text(path, page_of(load_engine(file, False, {"target": file.header.target}), comparison, trace))
     return path
 
 
 def summarize(file: EngineFile) -> tuple[dict[str, Any], list[str]]:
-    container, header, interface, graph = file.container, file.facts, file.interface, file.graph()[0]
+    container, header, interface, graph = file.container, file.header, file.interface, file.graph()[0]
     with file.reading("graph"):
         inputs = [describe(x.name, x.dtype or x.foreign_dtype, x.shape or ()) for x in interface.signature.arguments]
         results = zip(interface.result.paths("output"), graph.outputs, interface.signature.output_orders, strict=True)

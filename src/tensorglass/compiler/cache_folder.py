@@ -28,7 +28,7 @@ Key = dict[str, str]
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     path: Path
     size: int
     used: float
@@ -117,14 +117,14 @@ class CacheFolder:
             if held is not None:
                 fcntl.lockf(held, fcntl.LOCK_UN, 1, place)
 
-    def entries(self, prefix: str = "", suffix: str = _SUFFIX) -> list[Entry]:
+    def entries(self, prefix: str = "", suffix: str = _SUFFIX) -> list[CacheEntry]:
         """The most recently used first."""
         found = []
         with contextlib.suppress(FileNotFoundError), os.scandir(self.path) as listing:
             for file in listing:
                 if file.name.startswith(prefix) and file.name.endswith(suffix):
                     with contextlib.suppress(FileNotFoundError):
-                        found.append(Entry(Path(file.path), file.stat().st_size, file.stat().st_mtime))
+                        found.append(CacheEntry(Path(file.path), file.stat().st_size, file.stat().st_mtime))
         return sorted(found, key=lambda entry: -entry.used)
 
     def trim(self, limit: int) -> int:

@@ -41,7 +41,7 @@ def calibrate(build: Callable[[Options], Engine], options: Options) -> Engine:
 
     if error_of(lowered) <= budget:
         return lowered if plain == trying else build(plain)
-    own = dict.fromkeys(modules_by_precision(Trial(lowered, *calls[0]).atlas.graph)[0], 0.0)
+    own = dict.fromkeys(modules_by_precision(Trial(lowered, *calls[0]).locator.graph)[0], 0.0)
     for layer in (layer for call in calls[:MAX_RANKING_CALLS] for layer in compare(lowered, exact, *call).layers):
         if layer.module in own:
             own[layer.module] = max(own[layer.module], layer.own_error or 0)
@@ -60,7 +60,7 @@ def calibrate(build: Callable[[Options], Engine], options: Options) -> Engine:
 
 def _outputs(engine: Engine, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
     trial = Trial(engine, args, kwargs)
-    return list(trial.record(list(trial.atlas.outputs)).values())
+    return list(trial.record(list(trial.locator.outputs)).values())
 
 
 def _distance(got: Any, want: Any) -> float:

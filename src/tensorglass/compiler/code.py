@@ -2,10 +2,10 @@
 
 import logging
 
-from tensorglass.backends.compiled import CompiledKernel, kind_of
+from tensorglass.backends.compiled import CompiledKernel
 from tensorglass.backends.cpu import codegen
 from tensorglass.backends.cpu.builder import Helper
-from tensorglass.backends.cpu.isa import Target
+from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.backends.cpu.launcher import Launcher
 from tensorglass.backends.cuda import codegen as cuda_codegen
 from tensorglass.backends.cuda.target import CudaTarget
@@ -31,7 +31,7 @@ def compile_kernel(kernel: Kernel, dtypes: tuple[DType, ...], target: AnyTarget)
         return compiled
 
     key = {
-        "kernel": kind_of(kernel),
+        "kernel": kernel.kind,
         "dtypes": " ".join(map(str, dtypes)),
         "attributes": digest(encode(kernel)),
         **machine_parts(target),
@@ -39,7 +39,7 @@ def compile_kernel(kernel: Kernel, dtypes: tuple[DType, ...], target: AnyTarget)
     return shared_cache().get(key, _SCHEMA, generate)
 
 
-def compile_helper(helper: Helper, target: Target) -> Code:
+def compile_helper(helper: Helper, target: CpuTarget) -> Code:
     key = {"helper": helper.symbol, **machine_parts(target)}
     return shared_cache().get(key, _SCHEMA, lambda: codegen.generate_helper(helper, target))
 

@@ -12,9 +12,9 @@ from tensorglass.options import Options
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.native.weights import prepare_weights
-from tensorglass.runtime.tensors import Tensors
+from tensorglass.runtime.tensors import TensorAdapter
 from tensorglass.system.pages import Pages
-from tensorglass.weights.store import state_homes
+from tensorglass.weights.store import state_locations
 
 
 class Compilation:
@@ -32,17 +32,17 @@ class Compilation:
         self.compiled = compile_cached(model, graph, signature, target, options)
         self.runner = make_runner(model, self.compiled.main, signature, host, options, target)
 
-    def prepare(self, tensors: Tensors, weights: Mapping[str, Any]) -> Pages:
+    def prepare(self, tensors: TensorAdapter, weights: Mapping[str, Any]) -> Pages:
         program, sources = self.compiled.prepare, []
         for buffer in (program.buffers[n] for n in program.inputs):
             tensors.validate(weight := weights[buffer.name], buffer.name, buffer.type.dtype, written=False)
             sources.append(tensors.conform(weight, buffer.type.dtype))
         return prepare_weights(self.compiled, [*map(tensors.address, sources)], self.threads, self.options.guard)
 
-    def instance(self, tensors: Tensors, weights: Mapping[str, Any]) -> Instance:
+    def instance(self, tensors: TensorAdapter, weights: Mapping[str, Any]) -> Instance:
         """With a snapshot of `weights`, which hold the initial state too."""
         instance = self.instance_over(self.prepare(tensors, weights))
-        for name, home in state_homes(self.compiled.main).items():
+        for name, home in state_locations(self.compiled.main).items():
             instance.state[name][...] = view(tensors.conform(weights[name], home.type.dtype)).numpy()
         return instance
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from tensorglass.backends.cpu.builder.machine import assembly, llvm_ir
 from tensorglass.backends.cpu.codegen import helper_module, kernel_module
-from tensorglass.backends.cpu.isa import Target
+from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.backends.cuda.codegen import generate_kernel
 from tensorglass.backends.cuda.target import CudaTarget
 from tensorglass.compiler.targets import AnyTarget
@@ -46,7 +46,7 @@ def show_code(kernel: Kernel, dtypes: tuple[DType, ...], shown: Collection[str],
     if level() >= LLVM_IR and isinstance(target, CudaTarget):
         code = generate_kernel(kernel, dtypes, target).code
         _show(f"source of {code.symbol}", code.image.decode())
-    elif level() >= LLVM_IR and isinstance(target, Target):
+    elif level() >= LLVM_IR and isinstance(target, CpuTarget):
         module, symbol, *_ = kernel_module(kernel, dtypes, target)
         modules = {x.symbol: helper_module(x, target) for x in module.helpers if x.symbol not in shown} | {
             symbol: module

@@ -7,19 +7,19 @@ from dataclasses import replace
 
 from tensorglass.backends.cpu.builder.machine import assembly
 from tensorglass.backends.cpu.codegen import helper_module, kernel_module
-from tensorglass.backends.cpu.isa import Target
+from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.backends.cuda.library_pass import use_libraries
 from tensorglass.compiler import debug
-from tensorglass.compiler.assembly import assemble, place_in_block
 from tensorglass.compiler.cache import format_key, shared_cache
 from tensorglass.compiler.keys import explain_miss, program_key
+from tensorglass.compiler.program_builder import build_program, place_in_block
 from tensorglass.compiler.targets import AnyTarget, host_of
 from tensorglass.compiler.tuning import tuned
 from tensorglass.errors import UnsupportedOperator
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
 from tensorglass.ir.graph import Alias, Graph
-from tensorglass.ir.operators import Full, HostCall, Iota, State, View
+from tensorglass.ir.operators import Full, HostCall, Iota, State, ViewOp
 from tensorglass.ir.verifier import verify
 from tensorglass.options import Options
 from tensorglass.passes.cleanup import drop_dead_nodes, merge_common_subexpressions
@@ -33,7 +33,7 @@ from tensorglass.passes.projections import merge_projections
 from tensorglass.passes.simplify import simplify
 from tensorglass.passes.winograd import use_winograd
 from tensorglass.program.encoding import reflected
-from tensorglass.program.program import Compiled
+from tensorglass.program.program import CompiledPrograms
 from tensorglass.program.schema import CODE
 from tensorglass.program.signature import Signature
 from tensorglass.schedule.scheduler import schedule
@@ -47,7 +47,7 @@ verify_each_pass = False
 
 def passes(target: AnyTarget) -> tuple[Pass, ...]:
     products: tuple[Pass, ...] = (use_libraries,)
-    if isinstance(target, Target):
+    if isinstance(target, CpuTarget):
         isa = target.isa
         pack = functools.partial(
             pack_weights, panel_width=lambda n: isa.tile_for(n).width, operand_type=target.operand_type
@@ -67,7 +67,9 @@ def passes(target: AnyTarget) -> tuple[Pass, ...]:
     )
 
 
-def compile_cached(model: str, graph: Graph, signature: Signature, target: AnyTarget, options: Options) -> Compiled:
+def compile_cached(
+    model: str, graph: Graph, signature: Signature, target: AnyTarget, options: Options
+) -> CompiledPrograms:
     if options.strict:
         _refuse_fallbacks(graph)
     threads = options.thread_count()
@@ -75,7 +77,7 @@ def compile_cached(model: str, graph: Graph, signature: Signature, target: AnyTa
         return compile_graph(graph, target, options)
     cache, key, missed = shared_cache(), program_key(model, graph, signature, target, options, threads), False
 
-    def make() -> Compiled:
+    def make() -> CompiledPrograms:
         nonlocal missed
         missed = True
         if logger.isEnabledFor(logging.INFO):
@@ -84,7 +86,7 @@ def compile_cached(model: str, graph: Graph, signature: Signature, target: AnyTa
             )
         return compile_graph(graph, target, options)
 
-    compiled = cache.get(key, [reflected(Compiled), *(reflected(kind.cls) for kind in CODE)], make)
+    compiled = cache.get(key, [reflected(CompiledPrograms), *(reflected(kind.cls) for kind in CODE)], make)
     if not missed:
         logger.info("Found %s in the cache. Key: %s", model, format_key(key))
     return compiled
@@ -95,7 +97,7 @@ def optimize(graph: Graph, target: AnyTarget) -> Folded:
     """Every node is followed through the passes under its number, so that any value can be found or recomputed."""
     verify(graph, blame="tracing")
     debug.show_graph("as traced", graph)
-    followed = ((n, x) for n, x in enumerate(graph.nodes) if not isinstance(x.op, View | Full | Iota | HostCall))
+    followed = ((n, x) for n, x in enumerate(graph.nodes) if not isinstance(x.op, ViewOp | Full | Iota | HostCall))
     graph = replace(graph, names={str(n): Alias.of(node) for n, node in followed})
     for rewrite in passes(target):
         before, graph = graph, rewrite(graph)
@@ -110,7 +112,7 @@ def optimize(graph: Graph, target: AnyTarget) -> Folded:
     return folded
 
 
-def assembly_of(graph: Graph, target: Target) -> dict[str, str]:
+def assembly_of(graph: Graph, target: CpuTarget) -> dict[str, str]:
     """Of each kernel and helper, by symbol. A kernel's symbol is a digest of its IR, so equal ones are equal code."""
     launches, texts = schedule(optimize(graph, target).main).launches, {}
     for kernel, dtypes in dict.fromkeys((x.kernel, tuple(n.dtype for n in x.buffers)) for x in launches if x.kernel):
@@ -120,21 +122,21 @@ def assembly_of(graph: Graph, target: Target) -> dict[str, str]:
     return texts
 
 
-def compile_graph(graph: Graph, target: AnyTarget, options: Options) -> Compiled:
+def compile_graph(graph: Graph, target: AnyTarget, options: Options) -> CompiledPrograms:
     """The arena is planned for the example's sizes and for the options' threads, and serves any others."""
     folded, threads = optimize(graph, target), options.thread_count()
     weights, weight_bytes = place_in_block(folded.prepared)
     state, state_bytes = place_in_block([node for node in folded.main.nodes if isinstance(node.op, State)])
-    prepare = assemble(schedule(folded.prepare), host_of(target), {}, threads)
-    assemble_main = functools.partial(assemble, target=target, offsets=weights | state, threads=threads)
+    prepare = build_program(schedule(folded.prepare), host_of(target), {}, threads)
+    assemble_main = functools.partial(build_program, target=target, offsets=weights | state, threads=threads)
     steps = schedule(folded.main)
     if (
-        options.tune and isinstance(target, Target) and target == target.as_built()
+        options.tune and isinstance(target, CpuTarget) and target == target.as_built()
     ):  # Times on this machine say nothing of another.
         steps = tuned(steps, target, threads, options.deterministic, assemble_main)
     main = assemble_main(steps)
     debug.show_program(main, graph)
-    return Compiled(main, prepare, tuple(weights.values()), weight_bytes, state_bytes)
+    return CompiledPrograms(main, prepare, tuple(weights.values()), weight_bytes, state_bytes)
 
 
 def _refuse_fallbacks(graph: Graph) -> None:

@@ -7,7 +7,7 @@ import warnings
 from tensorglass.errors import OptionError, TensorglassWarning
 from tensorglass.ir.graph import Graph
 from tensorglass.options import Options
-from tensorglass.passes.precision import lower_precision, products
+from tensorglass.passes.precision import lower_precision, matmul_layers
 from tensorglass.passes.winograd import forbid_winograd
 
 
@@ -15,7 +15,7 @@ def with_precision(graph: Graph, options: Options, is_whole_model: bool = True) 
     graph = graph if options.winograd else forbid_winograd(graph)
     if options.precision == "float32":
         return graph
-    layers, kept = list(dict.fromkeys(products(graph).values())), set[str]()
+    layers, kept = list(dict.fromkeys(matmul_layers(graph).values())), set[str]()
     for pattern in options.keep_float32:
         matches = [x for x in layers if any(fnmatch.fnmatchcase(x, pattern + end) for end in ("", ".*"))]
         kept.update(found := [pattern] if pattern in layers else matches)
@@ -41,6 +41,6 @@ def with_precision(graph: Graph, options: Options, is_whole_model: bool = True) 
 def modules_by_precision(graph: Graph) -> tuple[list[str], list[str]]:
     """Of the layers that multiply by a weight: the ones in a lower precision, and the ones in float32."""
     live = set(graph.needed_by(graph.results()))
-    is_exact = [(name, vars(x.op)["precision"] == "float32") for x, name in products(graph).items() if x in live]
+    is_exact = [(name, vars(x.op)["precision"] == "float32") for x, name in matmul_layers(graph).items() if x in live]
     lowered, kept = ([*dict.fromkeys(name for name, own in is_exact if own == exact)] for exact in (False, True))
     return lowered, kept

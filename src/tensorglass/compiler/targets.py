@@ -1,11 +1,11 @@
 """The choice between the CPU and a GPU."""
 
-from tensorglass.backends.cpu.isa import Target, select_target
+from tensorglass.backends.cpu.isa import CpuTarget, select_target
 from tensorglass.backends.cuda.target import CudaTarget, capability_in, is_cuda
 from tensorglass.errors import OptionError
 from tensorglass.options import Options
 
-AnyTarget = Target | CudaTarget
+AnyTarget = CpuTarget | CudaTarget
 
 
 def choose_target(options: Options, gpu: int | None = None) -> AnyTarget:
@@ -25,6 +25,6 @@ def choose_target(options: Options, gpu: int | None = None) -> AnyTarget:
     return CudaTarget(select_target(None), capability_in(options.target or "cuda"), gpu or 0, options.deterministic)
 
 
-def host_of(target: AnyTarget) -> Target:
+def host_of(target: AnyTarget) -> CpuTarget:
     """What computes the weights, and the values that the debugger makes on the side."""
     return target.host if isinstance(target, CudaTarget) else target

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from tensorglass.backends.cpu.isa import Target
+from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.backends.cpu.kernels.matmul import BLOCKINGS
 from tensorglass.compiler.cache import digest, shared_cache
 from tensorglass.compiler.keys import machine_parts
@@ -18,7 +18,7 @@ from tensorglass.ir.sizes import Symbol, typical, variables
 from tensorglass.memory.planner import aligned
 from tensorglass.program.encoding import encode
 from tensorglass.program.program import Program
-from tensorglass.runtime.native.executable import Executable
+from tensorglass.runtime.native.executable import NativeExecutable
 from tensorglass.schedule.kernels import ConvolutionKernel, MatMulKernel
 from tensorglass.schedule.lowering import Launch
 from tensorglass.schedule.scheduler import Schedule
@@ -35,7 +35,7 @@ MAX_LAUNCHES = 4
 
 @tracing.span(Kind.COMPILE, "tune")
 def tuned(
-    schedule: Schedule, target: Target, threads: int, same_bits: bool, assemble: Callable[[Schedule], Program]
+    schedule: Schedule, target: CpuTarget, threads: int, same_bits: bool, assemble: Callable[[Schedule], Program]
 ) -> Schedule:
     """With `same_bits`, only the candidates that keep the order of sums are tried."""
     candidates = [n for n, (_, depth) in enumerate(BLOCKINGS) if not same_bits or depth == BLOCKINGS[0][1]]
@@ -78,7 +78,7 @@ def _fastest(programs: dict[int, Program], threads: int) -> int:
     for candidate, program in programs.items():
         sizes = variables(*(x.type.nbytes for x in program.buffers))
         symbols = {*sizes, *(symbol for step in program.steps for symbol in getattr(step, "sizes", ()))}
-        executable = Executable(program)
+        executable = NativeExecutable(program)
         layout = executable.layout({x: x.hint for x in symbols if isinstance(x, Symbol)}, threads, apart=True)
         used, addresses = {n for step in program.steps for n in (*step.buffers, *getattr(step, "scratch", ()))}, []
         for n, buffer in enumerate(program.buffers):

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorglass.debug.atlas import Atlas
-from tensorglass.debug.side import Array
+from tensorglass.debug.locator import TensorLocator
+from tensorglass.debug.rematerialization import Array
 from tensorglass.ir.graph import Node
 from tensorglass.program.program import Placement
 from tensorglass.runtime.stepping import Observer, SteppedCall
@@ -14,19 +14,19 @@ from tensorglass.runtime.stepping import Observer, SteppedCall
 class Selection:
     """Worked out once for a set of names. `also_given` are nodes at which recipes stop, whose values the caller has."""
 
-    def __init__(self, atlas: Atlas, names: Sequence[str], also_given: Sequence[Node] = ()) -> None:
+    def __init__(self, locator: TensorLocator, names: Sequence[str], also_given: Sequence[Node] = ()) -> None:
         self.names = names
-        self.stored = {name: at for name in names if (at := atlas.place_of(atlas.tensors[name]))}
-        self.recomputed = {name: atlas.tensors[name] for name in names if name not in self.stored}
+        self.stored = {name: at for name in names if (at := locator.place_of(locator.tensors[name]))}
+        self.recomputed = {name: locator.tensors[name] for name in names if name not in self.stored}
         self.wanted = list(dict.fromkeys(self.recomputed.values()))
-        self.side = atlas.side_program(self.wanted, also_given) if self.wanted else None
+        self.side = locator.rematerializer(self.wanted, also_given) if self.wanted else None
         self.by_step: dict[int, list[tuple[str, Placement]]] = defaultdict(list)
         self.sources_by_step: dict[int, list[tuple[Node, Placement]]] = defaultdict(list)
         for name, at in self.stored.items():
             self.by_step[at.steps].append((name, at))
         for node in self.side.given if self.side else ():
-            if atlas.is_computed_by_calls(node):
-                self.sources_by_step[atlas.places[node].steps].append((node, atlas.places[node]))
+            if locator.is_computed_by_calls(node):
+                self.sources_by_step[locator.places[node].steps].append((node, locator.places[node]))
 
 
 class Capture(Observer):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorglass.debug.iteration import Statistics
-from tensorglass.debug.side import Array
+from tensorglass.debug.rematerialization import Array
 from tensorglass.errors import FileError, OptionError
 from tensorglass.system import files
 from tensorglass.tables import Table, counted

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from tensorglass.frontends.pytorch.sources import named_modules, numbered, tensors_in
-from tensorglass.program.pytrees import Nest
+from tensorglass.program.pytrees import PyTree
 from tensorglass.runtime.pytorch.tensors import DTYPES, from_numpy, to_numpy
 
 Arrays = dict[str, np.ndarray[Any, Any]]
@@ -54,7 +54,7 @@ def run_reference(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) 
             undo.callback(module._buffers.update, dict(module._buffers))  # It may assign new ones.
         args, kwargs = pytree.tree_map(fresh, (args, dict(kwargs)))
         results: list[Any] = []
-        Nest.of(model(*args, **kwargs), lambda x: isinstance(x, Tensor), results)
+        PyTree.of(model(*args, **kwargs), lambda x: isinstance(x, Tensor), results)
         return outputs, [_copy(x) if _is_plain(x) else None for x in results]
 
 

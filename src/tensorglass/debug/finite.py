@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorglass.debug.atlas import Atlas
-from tensorglass.debug.side import Array
+from tensorglass.debug.locator import TensorLocator
+from tensorglass.debug.rematerialization import Array
 from tensorglass.errors import NotFinite
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Alias, Graph, Node
-from tensorglass.ir.operators import Adopt, Attention, Concat, Full, HostCall, Leaf, Softmax, View, Weight
+from tensorglass.ir.operators import Adopt, Attention, Concat, Full, HostCall, Leaf, Softmax, ViewOp, Weight
 from tensorglass.program.program import KernelStep, Placement
 from tensorglass.runtime.stepping import Observer, SteppedCall
 
@@ -57,17 +57,17 @@ class Site:
 class FiniteMap:
     """What every check of one program shares."""
 
-    def __init__(self, atlas: Atlas) -> None:
-        self.masks = _masks(atlas.graph)
+    def __init__(self, locator: TensorLocator) -> None:
+        self.masks = _masks(locator.graph)
         self.sites: dict[int, list[Site]] = defaultdict(list)
         self.stored: dict[int, list[Node]] = defaultdict(list)
-        places = {node: atlas.places[node] for node in atlas.places if atlas.is_computed_by_calls(node)}
-        ends = {at.node: place for at in atlas.outputs.values() if (place := atlas.place_of(at))}
+        places = {node: locator.places[node] for node in locator.places if locator.is_computed_by_calls(node)}
+        ends = {at.node: place for at in locator.outputs.values() if (place := locator.place_of(at))}
         self.last_needed: dict[Node, int] = {}
-        for node, place in sorted((ends | places).items(), key=lambda item: (item[1].steps, atlas.order[item[0]])):
+        for node, place in sorted((ends | places).items(), key=lambda item: (item[1].steps, locator.order[item[0]])):
             if node.dtype.is_float and not isinstance(node.op, Leaf):
-                is_stored = functools.partial(atlas.is_computed_by_calls, steps=place.steps)
-                self.sites[place.steps].append(site := Site(node, place, *atlas.cone([node], is_stored)))
+                is_stored = functools.partial(locator.is_computed_by_calls, steps=place.steps)
+                self.sites[place.steps].append(site := Site(node, place, *locator.cone([node], is_stored)))
                 self.last_needed |= dict.fromkeys(site.given, place.steps)
         for node in self.last_needed:
             self.stored[places[node].steps].append(node)
@@ -78,7 +78,7 @@ def _masks(graph: Graph) -> set[Node]:
     users, results, masks = graph.users(), set(graph.results()), set[Node]()
 
     def absorbs(user: Node, x: Node) -> bool:
-        hands_on = isinstance(user.op, View | Concat | pw.Copy | pw.Cast | pw.Where) or user.op in _KEEP_MASKS
+        hands_on = isinstance(user.op, ViewOp | Concat | pw.Copy | pw.Cast | pw.Where) or user.op in _KEEP_MASKS
         is_mask = isinstance(user.op, Attention) and x not in user.inputs[:3]
         return is_mask or isinstance(user.op, Softmax) or (hands_on and user in masks)
 
@@ -89,8 +89,8 @@ def _masks(graph: Graph) -> set[Node]:
 
 
 class FiniteCheck(Observer):
-    def __init__(self, atlas: Atlas, shared: FiniteMap) -> None:
-        self._atlas, self._map = atlas, shared
+    def __init__(self, locator: TensorLocator, shared: FiniteMap) -> None:
+        self._atlas, self._map = locator, shared
         self._values: dict[Node, Array] = {}  # Copies, since a step may overwrite its operands.
         self._checked = -1
 
@@ -123,9 +123,9 @@ class FiniteCheck(Observer):
         if any(isinstance(node.op, HostCall | Adopt) for node in site.inside):
             self._judge(site, site.node, found.beyond(_union(flaws.values())))
             return
-        unknown = [x for x in site.inside if x.dtype.is_float and not isinstance(x.op, View | Full)]
+        unknown = [x for x in site.inside if x.dtype.is_float and not isinstance(x.op, ViewOp | Full)]
         if unknown:
-            side = self._atlas.side_program([*map(Alias.of, unknown)], steps=site.place.steps)
+            side = self._atlas.rematerializer([*map(Alias.of, unknown)], steps=site.place.steps)
             values = side.run(self._values, self.call.layout.sizes)
             flaws |= dict(zip(unknown, map(Flaws.of, values), strict=True))
         # Only a flaw that lasts all the way to the stored value counts.
@@ -150,7 +150,7 @@ class FiniteCheck(Observer):
                 (
                     x.sources[0]
                     for x in site.inside
-                    if any(y.base is node for y in x.inputs) and not isinstance(x.op, View)
+                    if any(y.base is node for y in x.inputs) and not isinstance(x.op, ViewOp)
                 ),
                 source,
             )

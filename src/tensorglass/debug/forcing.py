@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorglass.debug.atlas import Atlas
 from tensorglass.debug.capture import Capture, Selection
-from tensorglass.debug.side import Array
+from tensorglass.debug.locator import TensorLocator
+from tensorglass.debug.rematerialization import Array
 from tensorglass.ir.graph import Alias, Node
 from tensorglass.ir.indexing import identity
 from tensorglass.ir.operators import Leaf
@@ -25,17 +25,21 @@ from tensorglass.runtime.tensors import write_view
 class Forcing(Capture):
     """`expected` has only tensors of the right shape."""
 
-    def __init__(self, atlas: Atlas, expected: Mapping[str, Array], keep: Callable[[str, Array], Any]) -> None:
-        self._atlas, self._expected = atlas, expected
+    def __init__(
+        self, locator: TensorLocator, expected: Mapping[str, Array], keep: Callable[[str, Array], Any]
+    ) -> None:
+        self._atlas, self._expected = locator, expected
         # An unstored value can stand in for its node if it has all the node's elements.
-        unstored = ((atlas.tensors[name], name) for name in expected if atlas.tensors[name].node not in atlas.places)
+        unstored = (
+            (locator.tensors[name], name) for name in expected if locator.tensors[name].node not in locator.places
+        )
         self._stand_ins = {at.node: name for at, name in unstored if _covers(at)}
-        super().__init__(Selection(atlas, list(expected), list(self._stand_ins)), keep)
+        super().__init__(Selection(locator, list(expected), list(self._stand_ins)), keep)
         writable = (Storage.ARENA, Storage.OUTPUT, Storage.ADOPTED)
         self.forced = {
             name: at
             for name, at in self.selection.stored.items()
-            if atlas.program.buffers[at.buffer].storage in writable
+            if locator.program.buffers[at.buffer].storage in writable
         }
 
     def begin(self, call: SteppedCall) -> None:
@@ -60,11 +64,11 @@ def _covers(at: Alias) -> bool:
     return moved and product(at.view.shape) == at.node.type.count and not isinstance(at.node.op, Leaf)
 
 
-def steps_of(atlas: Atlas, place: Placement, forced: Sequence[Placement]) -> list[int]:
+def steps_of(locator: TensorLocator, place: Placement, forced: Sequence[Placement]) -> list[int]:
     """The kernel steps that lead to `place` from the nearest values that were replaced."""
     replaced, needed, found = {(at.buffer, at.steps - 1) for at in forced}, {place.buffer}, list[int]()
     for number in reversed(range(place.steps)):
-        step = atlas.program.steps[number]
+        step = locator.program.steps[number]
         if step.buffers[0] in needed:
             if not isinstance(step, KernelStep) or (found and (step.buffers[0], number) in replaced):
                 needed.remove(step.buffers[0])
@@ -77,25 +81,25 @@ def steps_of(atlas: Atlas, place: Placement, forced: Sequence[Placement]) -> lis
 class Origins:
     """Which source line and which kernels each layer belongs to."""
 
-    def __init__(self, atlas: Atlas, forced: Sequence[Placement]) -> None:
-        self._atlas, self._forced = atlas, forced
+    def __init__(self, locator: TensorLocator, forced: Sequence[Placement]) -> None:
+        self._atlas, self._forced = locator, forced
         # For an unstored value, the stored one whose kernel has it fused in.
         self._fused_into: dict[Node, Placement] = {}
-        for at in atlas.outputs.values():
-            self._fused_into[at.node] = atlas.place_of(at) or Placement(0, at.view)
-        for node in reversed(atlas.graph.nodes):
-            if home := atlas.places[node] if atlas.is_computed_by_calls(node) else self._fused_into.get(node):
+        for at in locator.outputs.values():
+            self._fused_into[at.node] = locator.place_of(at) or Placement(0, at.view)
+        for node in reversed(locator.graph.nodes):
+            if home := locator.places[node] if locator.is_computed_by_calls(node) else self._fused_into.get(node):
                 self._fused_into |= dict.fromkeys(node.inputs, home)
 
     def of(self, name: str) -> dict[str, Any]:
-        atlas = self._atlas
-        alias = atlas.tensors[name]
-        place, source = atlas.place_of(alias), alias.node.sources[0]
+        locator = self._atlas
+        alias = locator.tensors[name]
+        place, source = locator.place_of(alias), alias.node.sources[0]
         home = place or self._fused_into.get(alias.node)
-        steps = [atlas.program.steps[n] for n in steps_of(atlas, home, self._forced)] if home else []
+        steps = [locator.program.steps[n] for n in steps_of(locator, home, self._forced)] if home else []
         return {
             "module": re.sub(r"(@\d+)?([:#]\d+)?$", "", name)
-            if name in atlas.graph.names and source.line
+            if name in locator.graph.names and source.line
             else source.module,
             "file": source.file,
             "line": source.line,

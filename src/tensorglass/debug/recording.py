@@ -9,12 +9,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorglass.debug.atlas import Atlas
 from tensorglass.debug.capture import Capture, Selection
 from tensorglass.debug.config import DebugConfig
 from tensorglass.debug.folders import DumpWriter
 from tensorglass.debug.iteration import Iteration, Statistics
-from tensorglass.debug.side import Array
+from tensorglass.debug.locator import TensorLocator
+from tensorglass.debug.rematerialization import Array
 from tensorglass.errors import TensorglassWarning
 from tensorglass.events.requests import Batch, current_batch, current_requests
 from tensorglass.runtime.stepping import Observer, SteppedCall
@@ -34,7 +34,7 @@ class Recording(Sequence[Iteration]):
         self.paths: list[Path] = []
         self._writer, self._missing_ok = writer, missing_ok
         self._held: deque[Iteration] = deque()
-        self._selections: weakref.WeakKeyDictionary[Atlas, Selection] = weakref.WeakKeyDictionary()
+        self._selections: weakref.WeakKeyDictionary[TensorLocator, Selection] = weakref.WeakKeyDictionary()
         self._numbers, self._bytes, self._is_spent, self._warned = itertools.count(), 0, False, False
         self._lock = Lock()
 
@@ -58,14 +58,14 @@ class Recording(Sequence[Iteration]):
             self._is_spent &= not drained
         return drained
 
-    def _selection(self, atlas: Atlas) -> Selection:
+    def _selection(self, locator: TensorLocator) -> Selection:
         config = self.config
         with self._lock.held:
-            if atlas not in self._selections:
-                ends = [*atlas.inputs] * config.inputs + [*atlas.outputs] * config.outputs
-                names = atlas.select(ends if config.names is None else config.names, self._missing_ok)
-                self._selections[atlas] = Selection(atlas, names)
-            return self._selections[atlas]
+            if locator not in self._selections:
+                ends = [*locator.inputs] * config.inputs + [*locator.outputs] * config.outputs
+                names = locator.select(ends if config.names is None else config.names, self._missing_ok)
+                self._selections[locator] = Selection(locator, names)
+            return self._selections[locator]
 
     def _begin_call(self) -> int | None:
         """The call's number, if it is to be kept."""
@@ -104,9 +104,9 @@ class Recording(Sequence[Iteration]):
             warnings.warn(message, TensorglassWarning, stacklevel=2)
 
 
-def prepare(recording: Recording, atlas: Atlas) -> None:
+def prepare(recording: Recording, locator: TensorLocator) -> None:
     """Check the names, and compile whatever recomputes them, before any call is made."""
-    recording._selection(atlas)
+    recording._selection(locator)
 
 
 def finish(recording: Recording) -> None:
@@ -118,9 +118,9 @@ def finish(recording: Recording) -> None:
 class Recorder(Observer):
     """A call is counted only once its arguments have been accepted."""
 
-    def __init__(self, recording: Recording, atlas: Atlas) -> None:
-        self._recording, self._selection = recording, recording._selection(atlas)
-        self._atlas, self._tensors = atlas, dict[str, Any]()
+    def __init__(self, recording: Recording, locator: TensorLocator) -> None:
+        self._recording, self._selection = recording, recording._selection(locator)
+        self._atlas, self._tensors = locator, dict[str, Any]()
         self._capture: Observer = Observer()
 
     def begin(self, call: SteppedCall) -> None:

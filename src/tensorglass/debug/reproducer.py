@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from tensorglass.debug.comparison import Layer
-from tensorglass.debug.side import Array
-from tensorglass.program.abi import Call, Row
+from tensorglass.debug.rematerialization import Array
+from tensorglass.program.abi import CallField, StepField
 from tensorglass.program.program import KernelStep, Placement
 from tensorglass.runtime.stepping import Observer
 from tensorglass.runtime.tensors import element_offsets
@@ -41,10 +41,10 @@ class StepSaver(Observer):
     def write(self, folder: Path, layer: Layer, place: Placement, expected: Array) -> Path:
         call, program = self.call, self.call.program
         table = call.executable.layout(call.layout.sizes, 1, apart=True).table
-        rows = table[: len(program.steps) * len(Row)].reshape(-1, len(Row))
+        rows = table[: len(program.steps) * len(StepField)].reshape(-1, len(StepField))
         steps = [(step, rows[n]) for n in self.steps if isinstance(step := program.steps[n], KernelStep)]
-        launches = [(step.symbol, int(row[Row.TASKS]), int(row[Row.ARGUMENTS])) for step, row in steps]
-        rows[:, Row.FUNCTION] = 0
+        launches = [(step.symbol, int(row[StepField.TASKS]), int(row[StepField.ARGUMENTS])) for step, row in steps]
+        rows[:, StepField.FUNCTION] = 0
         kind, kernels = (
             program.buffers[place.buffer].type,
             {x.symbol for x in program.steps if isinstance(x, KernelStep)},
@@ -54,7 +54,7 @@ class StepSaver(Observer):
             "layer": layer.name,
             "sources": [str(source) for step, _ in steps for source in step.sources],
             "launches": launches,
-            "first_slot": int(Call.TENSORS),
+            "first_slot": int(CallField.TENSORS),
             "result": place.buffer,
             "dtype": kind.dtype.label,
             "tolerance": layer.tolerance,

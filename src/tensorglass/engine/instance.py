@@ -18,19 +18,19 @@ from tensorglass.options import Options
 from tensorglass.program.program import Program
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.host import Host
-from tensorglass.runtime.lending import Lent
+from tensorglass.runtime.lending import CallerMemory
 from tensorglass.runtime.runner import Runner
 from tensorglass.runtime.stepping import Observer
-from tensorglass.runtime.tensors import Tensors, read_view
+from tensorglass.runtime.tensors import TensorAdapter, read_view
 from tensorglass.system.locks import Lock
-from tensorglass.weights.store import Home, Homes, state_homes, weight_homes
+from tensorglass.weights.store import TensorLocation, TensorLocations, state_locations, weight_locations
 
 Block = NDArray[np.uint8]
 # Gives the observers of a call that is about to run.
 Watch = Callable[["Instance"], Sequence[Observer]]
 
 
-class Variants(Protocol):
+class Specializations(Protocol):
     """What an engine runs: one instance, or one for each of the cases that calls have brought."""
 
     model: str
@@ -41,14 +41,14 @@ class Variants(Protocol):
 
     def for_shapes(self, shapes: Sequence[Sequence[int]]) -> "Instance": ...
 
-    def for_arguments(self, tensors: Tensors, arguments: Sequence[Any]) -> "Instance": ...
+    def for_arguments(self, tensors: TensorAdapter, arguments: Sequence[Any]) -> "Instance": ...
 
     def run(
         self,
-        tensors: Tensors,
+        tensors: TensorAdapter,
         arguments: Sequence[Any],
         threads: int,
-        lent: Lent | None = None,
+        lent: CallerMemory | None = None,
         watch: Watch | None = None,
     ) -> list[Any]: ...
 
@@ -78,13 +78,13 @@ def make_runner(
 class StoredTensors(Mapping[str, NDArray[Any]]):
     """The model's own tensors in a block. A packed one is unpacked, into a copy, when it is asked for."""
 
-    def __init__(self, block: Block, homes: Homes) -> None:
+    def __init__(self, block: Block, homes: TensorLocations) -> None:
         self._block, self._homes = block, homes
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         return self._read(self._homes[name])
 
-    def _read(self, home: Home) -> NDArray[Any]:
+    def _read(self, home: TensorLocation) -> NDArray[Any]:
         if home.view is None:
             memory = self._block[home.offset : home.offset + typical(home.type.nbytes)]
             return memory.view(home.type.dtype.numpy).reshape([*map(typical, home.type.shape)])
@@ -92,7 +92,7 @@ class StoredTensors(Mapping[str, NDArray[Any]]):
             elements = decode_blocks(self._block[home.offset :], home.type).view(np.uint8)
             return read_view(elements, TensorType(home.type.shape, DType.F32), home.view, {})
         array = read_view(self._block[home.offset :], home.type, home.view, {})
-        array = array.astype(np.float32) if home.rounded else array
+        array = array.astype(np.float32) if home.quantized else array
         return array * self._read(home.scale) if home.scale else array
 
     def __contains__(self, name: object) -> bool:
@@ -123,16 +123,16 @@ class Instance:
         self.model, self.traced, self.runner, self.target, self.options = model, traced, runner, target, options
         self.weight_block, self.state_block = weights, state
         self.weight_address, self.state_address = weights.ctypes.data, state.ctypes.data
-        self.weights = StoredTensors(weights, weight_homes(runner.program))
-        self.state = dict(StoredTensors(state, state_homes(runner.program)))
+        self.weights = StoredTensors(weights, weight_locations(runner.program))
+        self.state = dict(StoredTensors(state, state_locations(runner.program)))
         self.turn = Lock()  # Calls that update the state take turns.
-        self.atlas: Any = None  # Made by the debugger, when it is first used.
+        self.locator: Any = None  # Made by the debugger, when it is first used.
 
     @property
     def current(self) -> "Instance":
         return self
 
-    def for_arguments(self, tensors: Tensors, arguments: Sequence[Any]) -> "Instance":
+    def for_arguments(self, tensors: TensorAdapter, arguments: Sequence[Any]) -> "Instance":
         return self
 
     def for_shapes(self, shapes: Sequence[Sequence[int]]) -> "Instance":
@@ -140,10 +140,10 @@ class Instance:
 
     def run(
         self,
-        tensors: Tensors,
+        tensors: TensorAdapter,
         arguments: Sequence[Any],
         threads: int,
-        lent: Lent | None = None,
+        lent: CallerMemory | None = None,
         watch: Watch | None = None,
     ) -> list[Any]:
         observers = watch(self) if watch else ()

@@ -6,15 +6,15 @@ import sys
 from tensorglass.engine.instance import Instance
 from tensorglass.errors import FileError, UnsupportedOperator
 from tensorglass.program import abi
-from tensorglass.program.engine_file import Facts, Interface, write_engine
+from tensorglass.program.engine_file import Header, Interface, write_engine
 from tensorglass.program.program import HostStep, Program
-from tensorglass.program.pytrees import Nest, Parameters
+from tensorglass.program.pytrees import Parameters, PyTree
 from tensorglass.system.files import Path
 from tensorglass.system.platform import architecture
 from tensorglass.version import RELEASE
 
 
-def save_engine(path: Path, instance: Instance, parameters: Parameters, result: Nest, **more: bytes) -> None:
+def save_engine(path: Path, instance: Instance, parameters: Parameters, result: PyTree, **more: bytes) -> None:
     """`more` are further sections."""
     if not isinstance(path, str | os.PathLike):
         raise FileError(f"An engine is saved to a path, not to a {type(path).__name__}.")
@@ -26,7 +26,7 @@ def save_engine(path: Path, instance: Instance, parameters: Parameters, result: 
 
         program = compile_cached(instance.model, graph, signature, target, instance.options).main
     system = sys.platform if target.architecture == architecture() else "linux"
-    facts = Facts(
+    facts = Header(
         instance.model,
         RELEASE,
         str(target),

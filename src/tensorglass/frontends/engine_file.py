@@ -8,7 +8,7 @@ from tensorglass.compiler.compilation import Compilation
 from tensorglass.compiler.targets import choose_target
 from tensorglass.engine.instance import Instance, StoredTensors
 from tensorglass.errors import OptionError, OutOfMemory
-from tensorglass.frontends.shared.conditions import bounds_conditions
+from tensorglass.frontends.shared.shape_guards import bounds_guards
 from tensorglass.ir.graph import Graph
 from tensorglass.ir.operators import HostCall, State, Weight
 from tensorglass.ir.sizes import evaluate
@@ -18,7 +18,7 @@ from tensorglass.program.engine_file import EngineFile
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.tensors import NUMPY
-from tensorglass.system.collector import without_full_collections
+from tensorglass.system.garbage import without_full_collections
 from tensorglass.system.pages import return_free_heap
 
 logger = logging.getLogger("tensorglass")
@@ -33,7 +33,7 @@ def rebuild(file: EngineFile, reason: str, options: Options, host: Host | None) 
     with file.reading("graph", passing=(OptionError, OutOfMemory)):
         tensors = {**StoredTensors(weights, weight_homes), **StoredTensors(state, state_homes)}
         _check_agreement(graph, signature, {name: x.shape for name, x in tensors.items()})
-        instance = Compilation(file.facts.model, graph, signature, target, options, host).instance(NUMPY, tensors)
+        instance = Compilation(file.header.model, graph, signature, target, options, host).instance(NUMPY, tensors)
     return_free_heap()
     return instance
 
@@ -54,6 +54,6 @@ def _check_agreement(graph: Graph, signature: Signature, shapes: dict[str, tuple
             raise ValueError(f"'{node.op.name}' is stored with another shape")
     hints = signature.example_sizes()
     sizes = signature.sizes_for([[evaluate(extent, hints) for extent in x.shape or ()] for x in signature.arguments])
-    for condition in bounds_conditions(graph.nodes, fixed_too=True):
-        if condition not in signature.conditions and not condition.holds.compute(sizes):
+    for condition in bounds_guards(graph.nodes, fixed_too=True):
+        if condition not in signature.guards and not condition.holds.compute(sizes):
             raise ValueError(condition.otherwise)

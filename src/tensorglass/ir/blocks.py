@@ -20,8 +20,12 @@ BITS = {"int8 blocks": 8, "int4": 4}
 
 
 @dataclass(frozen=True)
-class RoundToBlocks(Operator):
+class QuantizeBlocks(Operator):
     bits: int
+
+    @property
+    def label(self) -> str:
+        return "roundtoblocks"  # Saved programs name their packed weights after this.
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands

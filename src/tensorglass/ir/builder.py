@@ -6,7 +6,7 @@ from tensorglass.errors import InvalidGraph
 from tensorglass.ir import pointwise
 from tensorglass.ir.graph import Graph, Node, Source
 from tensorglass.ir.indexing import Index, Shape, identity, reshaped
-from tensorglass.ir.operators import Combine, Concat, Full, Iota, Operator, Reduce, View
+from tensorglass.ir.operators import Combine, Concat, Full, Iota, Operator, Reduce, ViewOp
 from tensorglass.ir.pointwise import Cast, Elementwise
 from tensorglass.ir.sizes import Size, product, typical
 from tensorglass.ir.types import DType, TensorType
@@ -23,13 +23,13 @@ class GraphBuilder:
         self.sources: tuple[Source, ...] = ()
 
     def add(self, op: Operator, *inputs: Node) -> Node:
-        if isinstance(op, View):
+        if isinstance(op, ViewOp):
             (x,) = inputs
-            if isinstance(x.op, View):
-                op, inputs = View(x.op.source_index(op.index), op.shape), x.inputs
+            if isinstance(x.op, ViewOp):
+                op, inputs = ViewOp(x.op.source_index(op.index), op.shape), x.inputs
             elif isinstance(x.op, Full):
                 op, inputs = Full(x.op.literal, TensorType(op.shape, x.dtype)), ()
-            if isinstance(op, View) and op.shape == inputs[0].shape and op.index == identity(op.shape):
+            if isinstance(op, ViewOp) and op.shape == inputs[0].shape and op.index == identity(op.shape):
                 return inputs[0]
         self.nodes.append(Node(op, inputs, op.infer(*(x.type for x in inputs)), self.sources))
         return self.nodes[-1]
@@ -55,7 +55,7 @@ class GraphBuilder:
         return self.add(op, *(self.broadcast(x, shape) for x in nodes))
 
     def view(self, x: Node, shape: Shape, index: Index) -> Node:
-        return self.full(shape, 0, x.dtype) if 0 in shape else self.add(View(index, shape), x)
+        return self.full(shape, 0, x.dtype) if 0 in shape else self.add(ViewOp(index, shape), x)
 
     def broadcast(self, x: Node, shape: Shape) -> Node:
         if x.shape == shape:
@@ -152,5 +152,5 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
         {new[target]: new[value] for target, value in graph.updates.items()},
         {name: alias.moved_to(new[alias.node]) for name, alias in graph.names.items()},
         {name: alias.moved_to(new[alias.node]) for name, alias in graph.weights.items()},
-        {name: alias and alias.moved_to(new[alias.node]) for name, alias in graph.rounded.items()},
+        {name: alias and alias.moved_to(new[alias.node]) for name, alias in graph.quantized.items()},
     )

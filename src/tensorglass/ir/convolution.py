@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 
 from tensorglass.ir.indexing import Shape
-from tensorglass.ir.operators import Operator, Rounding
+from tensorglass.ir.operators import MatMulPrecision, Operator
 from tensorglass.ir.sizes import Size, at_least, product
 from tensorglass.ir.types import DType, TensorType
 
 
 @dataclass(frozen=True)
-class Slide:
+class Window:
     """How a window of `taps` moves along one axis, to give `count` results. The first starts `before` the input."""
 
     count: Size
@@ -37,19 +37,19 @@ class Convolution(Operator):
     Beyond its edges, `x` is zero.
     """
 
-    slides: tuple[Slide, ...]
-    precision: Rounding = field(default="float32", kw_only=True)  # As for `MatMul`.
+    windows: tuple[Window, ...]
+    precision: MatMulPrecision = field(default="float32", kw_only=True)  # As for `MatMul`.
     # Whether each result must be summed from its own window, which rules out Winograd's method.
     direct: bool = field(default=False, kw_only=True)
 
     def result_shape(self, x: TensorType, channels: Size) -> Shape:
-        return (x.shape[0], *(slide.count for slide in self.slides), channels)
+        return (x.shape[0], *(slide.count for slide in self.windows), channels)
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, w = operands
         self.require(x.dtype is w.dtype is DType.F32, "float32", operands)
-        self.require(x.rank == len(self.slides) + 2, "a slide for each axis of space", operands)
-        self.require(w.shape[1:-2] == tuple(slide.taps for slide in self.slides), "a weight for each tap", operands)
+        self.require(x.rank == len(self.windows) + 2, "a slide for each axis of space", operands)
+        self.require(w.shape[1:-2] == tuple(slide.taps for slide in self.windows), "a weight for each tap", operands)
         self.require(x.shape[-1] == w.shape[0] * w.shape[-2], "a weight for each channel", operands)
         return TensorType(self.result_shape(x, w.shape[0] * w.shape[-1]), x.dtype)
 
@@ -68,6 +68,6 @@ class PackedConvolution(Convolution):
     def infer(self, *operands: TensorType) -> TensorType:
         x, panels = operands
         depth = 1 if self.depthwise else x.shape[-1] // self.groups
-        rows = product(slide.taps for slide in self.slides) * depth
+        rows = product(slide.taps for slide in self.windows) * depth
         self.require(panels.rank >= 3 and panels.shape[1] * product(panels.shape[3:]) == rows, "panels", operands)
-        return TensorType(self.result_shape(x, self.groups * self.columns), panels.sum_type)
+        return TensorType(self.result_shape(x, self.groups * self.columns), panels.accumulator_type)

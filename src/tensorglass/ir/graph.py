@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tensorglass.ir.indexing import Shape, identity
-from tensorglass.ir.operators import HostCall, Operator, View
+from tensorglass.ir.operators import HostCall, Operator, ViewOp
 from tensorglass.ir.types import DType, TensorType
 
 
@@ -51,19 +51,19 @@ class Node:
     @property
     def base(self) -> Node:
         """The node that this one is a view of, or itself. Views are composed as they are built, so never nest."""
-        return self.inputs[0] if isinstance(self.op, View) else self
+        return self.inputs[0] if isinstance(self.op, ViewOp) else self
 
 
 @dataclass(frozen=True)
 class Alias:
-    """A tensor as a view of a node. Unlike a `View` node, it survives when passes compose views."""
+    """A tensor as a view of a node. Unlike a `ViewOp` node, it survives when passes compose views."""
 
     node: Node
-    view: View
+    view: ViewOp
 
     @staticmethod
     def of(node: Node) -> Alias:
-        return Alias(node.base, node.op if isinstance(node.op, View) else View(identity(node.shape), node.shape))
+        return Alias(node.base, node.op if isinstance(node.op, ViewOp) else ViewOp(identity(node.shape), node.shape))
 
     def moved_to(self, node: Node) -> Alias:
         """The same tensor, now that `node` has replaced `self.node`."""
@@ -71,7 +71,7 @@ class Alias:
 
     def within(self, inner: Alias) -> Alias:
         """The same tensor, given where `self.node` lies."""
-        return Alias(inner.node, View(inner.view.source_index(self.view.index), self.view.shape))
+        return Alias(inner.node, ViewOp(inner.view.source_index(self.view.index), self.view.shape))
 
 
 @dataclass
@@ -86,15 +86,15 @@ class Graph:
     # Each of the model's weights, wherever packing has moved it.
     weights: dict[str, Alias] = field(default_factory=dict)
     # The float32 weights of which only a rounding is kept there, each with what to multiply that by, if anything.
-    rounded: dict[str, Alias | None] = field(default_factory=dict)
+    quantized: dict[str, Alias | None] = field(default_factory=dict)
 
     def results(self) -> list[Node]:
         """The nodes that a call must compute."""
         effects = [node for node in self.nodes if isinstance(node.op, HostCall) and node.op.has_effects]
         return [*self.outputs, *self.updates.values(), *effects]
 
-    def weight_homes(self) -> list[Node]:
-        return [alias.node for alias in (*self.weights.values(), *self.rounded.values()) if alias]
+    def weight_nodes(self) -> list[Node]:
+        return [alias.node for alias in (*self.weights.values(), *self.quantized.values()) if alias]
 
     def users(self) -> dict[Node, list[Node]]:
         users: dict[Node, list[Node]] = {node: [] for node in self.nodes}

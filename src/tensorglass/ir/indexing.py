@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Sequence
 
-from tensorglass.ir.sizes import Axis, Size, axes_in, calls_in, product, stride_along, substitute
+from tensorglass.ir.sizes import Axis, Size, axes_in, binary_atoms_in, product, stride_along, substitute
 
 Shape = tuple[Size, ...]
 Index = tuple[Size, ...]
@@ -67,7 +67,7 @@ def inverted(index: Index, shape: Shape, source: Shape) -> Index | None:
     # Cut each axis into digits wherever the map divides it. The offset must then be a number in those digits.
     digits: list[tuple[int, Size, Axis]] = []
     for n, position in enumerate(identity(shape)):
-        cuts = {c.right for c in calls_in(offset) if c.function == "div" and c.left == position} | {1, shape[n]}
+        cuts = {c.right for c in binary_atoms_in(offset) if c.function == "div" and c.left == position} | {1, shape[n]}
         pairs = itertools.pairwise(sorted(cut for cut in cuts if isinstance(cut, int)))
         own = [(n, low, Axis(f"d{n}_{low}", high // low)) for low, high in pairs]
         offset = substitute(offset, dict.fromkeys(axes_in(position), sum(low * digit.expr for _, low, digit in own)))

@@ -26,7 +26,7 @@ class LibraryConvolution(Convolution):
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, w = operands
-        self.require(x.dtype is w.dtype and x.rank == w.rank == len(self.slides) + 2, "matching operands", operands)
+        self.require(x.dtype is w.dtype and x.rank == w.rank == len(self.windows) + 2, "matching operands", operands)
         return TensorType(self.result_shape(x, w.shape[0]), x.dtype)
 
 

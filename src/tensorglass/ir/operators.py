@@ -17,7 +17,7 @@ from tensorglass.ir.types import OPAQUE, DType, TensorType
 Combine = Literal["sum", "prod", "max", "min"]
 Precision = Literal["float32", "bfloat16", "int8", "int4"]
 # What one product does. In blocks, as int4 always is, its activations keep 16 bits.
-Rounding = Precision | Literal["int8 blocks"]
+MatMulPrecision = Precision | Literal["int8 blocks"]
 # What attention gives a query whose weights are not numbers: zeros only if it sees no key, always NaN, or always zeros.
 Undefined = Literal["unseen", "nan", "zero"]
 
@@ -103,11 +103,15 @@ class Iota(Operator):
 
 
 @dataclass(frozen=True)
-class View(Operator):
+class ViewOp(Operator):
     """`result[i0, i1, ...] = x[index]`: any reshape, transpose, slice, broadcast or flip. It copies nothing."""
 
     index: Index
     shape: Shape = field(repr=False)
+
+    @property
+    def label(self) -> str:
+        return "view"
 
     def source_index(self, index: Index) -> Index:
         return compose(self.index, self.shape, index)
@@ -127,13 +131,15 @@ class View(Operator):
 class Concat(Operator):
     axis: int
 
-    def slices(self, operands: Sequence[TensorType]) -> list[View]:
+    def slices(self, operands: Sequence[TensorType]) -> list[ViewOp]:
         """Each operand, as a view of the result."""
         views = []
         start: Size = 0
         for operand in operands:
             index = identity(operand.shape)
-            views.append(View((*index[: self.axis], index[self.axis] + start, *index[self.axis + 1 :]), operand.shape))
+            views.append(
+                ViewOp((*index[: self.axis], index[self.axis] + start, *index[self.axis + 1 :]), operand.shape)
+            )
             start += operand.shape[self.axis]
         return views
 
@@ -280,7 +286,7 @@ class MatMul(Operator):
     With a lower `precision`, `b` is constant, and the product may be made of roundings of both.
     """
 
-    precision: Rounding = "float32"
+    precision: MatMulPrecision = "float32"
 
     def infer(self, *operands: TensorType) -> TensorType:
         a, b, *bias = operands
@@ -305,7 +311,7 @@ class PackedMatMul(Operator):
         a, panels, *bias = operands
         self.require(panels.rank >= 3 and at_least(panels.shape[0] * panels.shape[2], self.columns), "panels", operands)
         b = TensorType((panels.shape[1] * product(panels.shape[3:]), self.columns), DType.F32)
-        return TensorType(MatMul().infer(TensorType(a.shape, DType.F32), b, *bias).shape, panels.sum_type)
+        return TensorType(MatMul().infer(TensorType(a.shape, DType.F32), b, *bias).shape, panels.accumulator_type)
 
 
 @dataclass(frozen=True)
@@ -349,7 +355,7 @@ class Choice(Operator):
 
 
 @dataclass(frozen=True)
-class LibraryCall:
+class Collective:
     """A collective among the ranks of `group`. It is plain data, so unlike a fallback it can be saved."""
 
     operator: str
@@ -365,7 +371,7 @@ class HostCall(Operator):
     """
 
     name: str
-    function: int | LibraryCall = field(repr=False)
+    function: int | Collective = field(repr=False)
     reason: str = field(repr=False)
     has_effects: bool = field(repr=False)
 

@@ -61,7 +61,7 @@ class Axis(Variable):
         self.extent = extent
 
 
-class Call(Atom):
+class BinaryAtom(Atom):
     """`left // right`, or the larger or the smaller of the two."""
 
     def __init__(self, function: str, left: Size, right: Size) -> None:
@@ -168,9 +168,9 @@ def axes_in(*sizes: Size) -> frozenset[Axis]:
     return frozenset(v for v in variables(*sizes) if isinstance(v, Axis))
 
 
-def calls_in(size: Size) -> Iterator[Call]:
-    for atom in (atom for monomial in terms_of(size) for atom in monomial if isinstance(atom, Call)):
-        yield from (atom, *calls_in(atom.left), *calls_in(atom.right))
+def binary_atoms_in(size: Size) -> Iterator[BinaryAtom]:
+    for atom in (atom for monomial in terms_of(size) for atom in monomial if isinstance(atom, BinaryAtom)):
+        yield from (atom, *binary_atoms_in(atom.left), *binary_atoms_in(atom.right))
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -185,11 +185,11 @@ def ceil_divide(size: Size, divisor: Size) -> Size:
 
 
 def maximum(left: Size, right: Size) -> Size:
-    return left if at_least(left, right) else right if at_least(right, left) else Call("max", left, right).expr
+    return left if at_least(left, right) else right if at_least(right, left) else BinaryAtom("max", left, right).expr
 
 
 def minimum(left: Size, right: Size) -> Size:
-    return right if at_least(left, right) else left if at_least(right, left) else Call("min", left, right).expr
+    return right if at_least(left, right) else left if at_least(right, left) else BinaryAtom("min", left, right).expr
 
 
 @_remembered
@@ -203,7 +203,7 @@ def floor_divide(size: Size, divisor: Size) -> Size:
     if rest == 0 or _within(rest, divisor):
         return whole
     if len(terms_of(divisor)) > 1:
-        return Call("div", size, divisor).expr
+        return BinaryAtom("div", size, divisor).expr
     # (g*a + b) // (g*d) is a // d when b lies in range(g).
     for monomial, c in terms_of(rest).items():
         factor = _from_terms({tuple(a for a in monomial if not axes_in(a.expr)): abs(c)})
@@ -213,9 +213,9 @@ def floor_divide(size: Size, divisor: Size) -> Size:
             if low == 0 or _within(low, factor):
                 return whole + high // smaller
     match list(terms_of(rest).items()):
-        case [((Call(function="div") as inner,), 1)]:
+        case [((BinaryAtom(function="div") as inner,), 1)]:
             return whole + inner.left // (inner.right * divisor)
-    return whole + Call("div", rest, divisor).expr
+    return whole + BinaryAtom("div", rest, divisor).expr
 
 
 def _long_divide(size: Size, divisor: Size) -> tuple[Size, Size]:
@@ -274,7 +274,7 @@ def _atom_interval(atom: Atom) -> tuple[float, float]:
         return atom.low, math.inf if atom.high is None else atom.high
     if isinstance(atom, Axis):
         return 0, max(0, interval(atom.extent)[1] - 1)
-    assert isinstance(atom, Call)
+    assert isinstance(atom, BinaryAtom)
     (a, b), (c, d) = interval(atom.left), interval(atom.right)
     if atom.function != "div":
         pick = max if atom.function == "max" else min
@@ -293,7 +293,7 @@ def interpret(size: Size, value_of: Callable[[Variable], Any], functions: Mappin
     for monomial, c in terms_of(size).items():
         term: Any = c
         for atom in monomial:
-            if isinstance(atom, Call):
+            if isinstance(atom, BinaryAtom):
                 operands = (interpret(side, value_of, functions) for side in (atom.left, atom.right))
                 term = term * functions[atom.function](*operands)
             else:

@@ -85,7 +85,7 @@ class TensorType:
         return product(self.shape)
 
     @property
-    def sum_type(self) -> DType:
+    def accumulator_type(self) -> DType:
         """Of a product with these weights."""
         return DType.F32 if self.dtype.is_float or self.scales else DType.I32
 

@@ -2,20 +2,20 @@
 
 from dataclasses import replace
 
-from tensorglass.ir.branches import Path, branch_paths
+from tensorglass.ir.branches import BranchPath, branch_paths
 from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.graph import Graph, Node, merged_sources
 from tensorglass.ir.operators import HostCall, Operator
 
 
 def drop_dead_nodes(graph: Graph) -> Graph:
-    nodes = graph.needed_by([*graph.results(), *graph.inputs, *graph.updates, *graph.weight_homes()])
+    nodes = graph.needed_by([*graph.results(), *graph.inputs, *graph.updates, *graph.weight_nodes()])
     alive = set(nodes)
     return replace(graph, nodes=nodes, names={name: at for name, at in graph.names.items() if at.node in alive})
 
 
 def merge_common_subexpressions(graph: Graph) -> Graph:
-    classes: dict[tuple[Operator, tuple[Node, ...], Path], list[Node]] = {}
+    classes: dict[tuple[Operator, tuple[Node, ...], BranchPath], list[Node]] = {}
     # Shared between two branches, a value would be computed when neither is taken, and its checks might then fail.
     paths = branch_paths(graph)
     equals: dict[Node, list[Node]] = {}

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.graph import Alias, Graph, Node
-from tensorglass.ir.operators import Adopt, Concat, Full, HostCall, Input, Iota, MatMul, State, View, Weight
+from tensorglass.ir.operators import Adopt, Concat, Full, HostCall, Input, Iota, MatMul, State, ViewOp, Weight
 from tensorglass.ir.pointwise import Cast, Copy
 from tensorglass.ir.sizes import Symbol, typical, variables
 from tensorglass.passes.cleanup import drop_dead_nodes
@@ -39,7 +39,7 @@ def _is_fixed(node: Node) -> bool:
 
 
 def _grows(node: Node) -> bool:
-    if isinstance(node.op, Weight | View | Concat | Copy) or _is_free(node):
+    if isinstance(node.op, Weight | ViewOp | Concat | Copy) or _is_free(node):
         return False
     stored = sum(typical(x.base.type.count) for x in node.inputs if not _is_free(x.base))
     # A product is too costly to repeat for a modest growth, such as that of Winograd's weights.
@@ -55,12 +55,12 @@ def fold_constants(graph: Graph) -> Folded:
     constants = constant_nodes(graph)
     read = [x for node in graph.nodes if node not in constants for x in node.inputs] + graph.results()
     frontier = [x.base for x in read if x in constants and not _is_free(x.base)]
-    exact = {x.op.name: Alias.of(x) for x in frontier if isinstance(x.op, Weight) and x.op.name in graph.rounded}
-    rounded = {name: scale for name, scale in graph.rounded.items() if name not in exact}
-    graph = replace(graph, weights=graph.weights | exact, rounded=rounded)
+    exact = {x.op.name: Alias.of(x) for x in frontier if isinstance(x.op, Weight) and x.op.name in graph.quantized}
+    rounded = {name: scale for name, scale in graph.quantized.items() if name not in exact}
+    graph = replace(graph, weights=graph.weights | exact, quantized=rounded)
     # A weight that was packed is read where it now lies, so that a tied one is not stored twice.
     homes = {x: graph.weights[x.op.name] for x in frontier if isinstance(x.op, Weight)}
-    kept = [homes[x].node if x in homes else x for x in frontier] + graph.weight_homes()
+    kept = [homes[x].node if x in homes else x for x in frontier] + graph.weight_nodes()
 
     prepared: dict[Node, Node] = {}
     for number, node in enumerate(dict.fromkeys(kept)):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tensorglass.ir.builder import GraphBuilder, rewrite
-from tensorglass.ir.convolution import Convolution, Slide
+from tensorglass.ir.convolution import Convolution, Window
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.operators import Concat, Full, MatMul
 
@@ -14,10 +14,10 @@ def simplify_convolutions(graph: Graph) -> Graph:
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
         if not isinstance(node.op, Convolution):
             return None
-        x, slides = _without_padding(inputs[0], list(node.op.slides))
+        x, slides = _without_padding(inputs[0], list(node.op.windows))
         w, spans = inputs[1], zip(slides, x.shape[1:], strict=False)
         if w.shape[0] != 1 or not all(slide.taps == 1 and slide.stays_within(extent) for slide, extent in spans):
-            return g.add(replace(node.op, slides=tuple(slides)), x, w)
+            return g.add(replace(node.op, windows=tuple(slides)), x, w)
         for axis, slide in enumerate(slides, 1):
             x = g.slice(x, axis, -slide.before, slide.count, slide.stride)
         return g.add(MatMul(node.op.precision), x, g.reshape(w, w.shape[-2:]))
@@ -25,7 +25,7 @@ def simplify_convolutions(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
-def _without_padding(x: Node, slides: list[Slide]) -> tuple[Node, list[Slide]]:
+def _without_padding(x: Node, slides: list[Window]) -> tuple[Node, list[Window]]:
     while isinstance(x.op, Concat) and 0 < (axis := x.op.axis) <= len(slides):
         inner = [n for n, piece in enumerate(x.inputs) if not (isinstance(piece.op, Full) and piece.op.value == 0)]
         if len(inner) != 1:

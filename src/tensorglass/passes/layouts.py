@@ -9,7 +9,7 @@ from dataclasses import replace
 from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.indexing import Index, Shape, flatten, identity
-from tensorglass.ir.operators import Concat, Full, Gather, Iota, Reduce, View
+from tensorglass.ir.operators import Concat, Full, Gather, Iota, Reduce, ViewOp
 from tensorglass.ir.pointwise import Copy, Elementwise
 from tensorglass.ir.sizes import Axis, axes_in, product, stride_along, typical
 from tensorglass.passes.constants import constant_nodes
@@ -22,7 +22,7 @@ def choose_layouts(graph: Graph) -> Graph:
         op = node.op
         if node in constants or not isinstance(op, Elementwise | Concat | Gather | Reduce) or isinstance(op, Copy):
             return None
-        if not any(isinstance(x.op, View) and x.base.rank > 1 for x in inputs):
+        if not any(isinstance(x.op, ViewOp) and x.base.rank > 1 for x in inputs):
             return None
         if isinstance(op, Gather):
             axis = _dense_axis(inputs[0], op.index, node.shape)
@@ -48,7 +48,7 @@ def _varying_axes(x: Node) -> frozenset[Axis]:
 
 def _dense_axis(x: Node, index: Index, shape: Shape) -> int | None:
     """The axis of `shape` along which `x[index]` runs through memory, unless that is the last one already."""
-    if not isinstance(x.op, View):
+    if not isinstance(x.op, ViewOp):
         return None
     offset = flatten(x.op.source_index(index), x.base.shape)
     dense = [n for n, at in enumerate(identity(shape)) for axis in axes_in(at) if stride_along(offset, axis) == 1]

@@ -19,7 +19,7 @@ from tensorglass.ir.operators import (
     RmsNorm,
     Softmax,
     Undefined,
-    View,
+    ViewOp,
     Weight,
 )
 from tensorglass.ir.sizes import axes_in, product
@@ -44,13 +44,13 @@ def _same(x: Node, y: Node) -> bool:
 
 def _unshaped(x: Node) -> Node:
     """What `x` is a reshape of, with its rows intact."""
-    intact = isinstance(x.op, View) and x.op.keeps_order(x.base.type) and x.shape[-1:] == x.base.shape[-1:]
+    intact = isinstance(x.op, ViewOp) and x.op.keeps_order(x.base.type) and x.shape[-1:] == x.base.shape[-1:]
     return x.base if intact else x
 
 
 def _per_row(x: Node) -> Node | None:
     """The node that has one element for each row of `x`, in order, if each row of `x` just repeats its element."""
-    if not isinstance(x.op, View):
+    if not isinstance(x.op, ViewOp):
         return x if x.shape[-1:] == (1,) else None
     in_order = flatten(x.op.index, x.base.shape) == flatten(identity(x.shape)[:-1], x.shape[:-1])
     return x.base if in_order and x.base.type.count == product(x.shape[:-1]) else None
@@ -72,7 +72,7 @@ class _Matcher:
         self.new: dict[Node, Node] = {}
         live = graph.needed_by(graph.results())
         self.users: dict[Node, set[Node]] = {node: set() for node in graph.nodes}
-        for node in (node for node in live if not isinstance(node.op, View)):
+        for node in (node for node in live if not isinstance(node.op, ViewOp)):
             for operand in node.inputs:
                 self.users[operand.base].add(node)
         self.results = {node.base for node in graph.results()}

@@ -8,7 +8,7 @@ from tensorglass.ir.blocks import BITS
 from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.convolution import Convolution
 from tensorglass.ir.graph import Alias, Graph, Node
-from tensorglass.ir.operators import Gather, MatMul, Rounding, Weight
+from tensorglass.ir.operators import Gather, MatMul, MatMulPrecision, Weight
 from tensorglass.ir.sizes import product, typical
 from tensorglass.ir.types import DType
 from tensorglass.passes.constants import constant_nodes
@@ -24,7 +24,7 @@ INT8_PEAK, INT16_PEAK = 127, 32767
 UNSIGNED_ZERO = 128
 
 
-def products(graph: Graph) -> dict[Node, str]:
+def matmul_layers(graph: Graph) -> dict[Node, str]:
     """Those with a constant weight, each with its layer's name: its module's, or else its weight's."""
     constants = constant_nodes(graph)
 
@@ -39,7 +39,7 @@ def products(graph: Graph) -> dict[Node, str]:
     }
 
 
-def _can_lower(node: Node, precision: Rounding) -> bool:
+def _can_lower(node: Node, precision: MatMulPrecision) -> bool:
     w = node.inputs[1]
     if precision in BITS:
         return isinstance(node.op, MatMul) and typical(w.shape[0]) >= MIN_DEPTH
@@ -48,10 +48,10 @@ def _can_lower(node: Node, precision: Rounding) -> bool:
     return typical(w.shape[-2]) >= MIN_DEPTH and typical(product(w.shape[:-1])) <= MAX_DEPTH
 
 
-def lower_precision(graph: Graph, precision: Rounding, kept_layers: Collection[str]) -> Graph:
+def lower_precision(graph: Graph, precision: MatMulPrecision, kept_layers: Collection[str]) -> Graph:
     """Marks the traced graph itself, so that whatever is compiled from it later has the same precision."""
     chosen = {
-        node for node, layer in products(graph).items() if layer not in kept_layers and _can_lower(node, precision)
+        node for node, layer in matmul_layers(graph).items() if layer not in kept_layers and _can_lower(node, precision)
     }
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:

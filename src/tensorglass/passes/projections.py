@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tensorglass.ir.builder import MAX_FUSED_PIECES, GraphBuilder, rewrite
 from tensorglass.ir.graph import Graph, Node, merged_sources
-from tensorglass.ir.operators import MatMul, Operator, View
+from tensorglass.ir.operators import MatMul, Operator, ViewOp
 from tensorglass.ir.pointwise import Elementwise
 from tensorglass.passes.constants import constant_nodes
 
@@ -52,6 +52,6 @@ def has_fixed_weight(node: Node, constants: set[Node]) -> bool:
 
 def _has_epilogue(node: Node, users: dict[Node, list[Node]]) -> bool:
     """Merging would cost such a matmul its fused activation, which is worth more."""
-    reshapes = [u for u in users[node] if isinstance(u.op, View) and u.op.keeps_order(node.type)]
+    reshapes = [u for u in users[node] if isinstance(u.op, ViewOp) and u.op.keeps_order(node.type)]
     rows = [node, *(view for view in reshapes if view.shape[-1:] == node.shape[-1:])]
     return any(isinstance(user.op, Elementwise) for row in rows for user in users[row])

@@ -17,17 +17,17 @@ from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.indexing import Index, Shape, identity
 from tensorglass.ir.operators import (
     Adopt,
+    Collective,
     Concat,
     Gather,
     HostCall,
     Indexed,
     Input,
     Leaf,
-    LibraryCall,
     Normalization,
     Reduce,
     Scatter,
-    View,
+    ViewOp,
     Weight,
 )
 from tensorglass.ir.paging import PagedAttention
@@ -126,7 +126,7 @@ class _Sharding:
     def _computable(self, node: Node, box: Box) -> Box:
         """The least part that holds `box` and can be computed alone."""
         op = node.op
-        if isinstance(op, View | pw.Elementwise | Reduce | Weight) or node in self.graph.updates:
+        if isinstance(op, ViewOp | pw.Elementwise | Reduce | Weight) or node in self.graph.updates:
             return box
         if isinstance(op, Concat | Normalization):
             along = op.axis if isinstance(op, Concat) else node.rank - 1
@@ -162,7 +162,7 @@ class _Sharding:
             )
         if not any(box):
             return boxes
-        if isinstance(op, View):
+        if isinstance(op, ViewOp):
             cut = axes_in(*(at for at, span in zip(identity(op.shape), box, strict=True) if span))
             spans: list[Span] = []
             for whole, part, extent in zip(op.index, op.source_index(_index(node, box)), node.base.shape, strict=True):
@@ -189,7 +189,7 @@ class _Sharding:
             if not isinstance(op, Input):
                 self.pieces[name] = op.name, tuple(slice(*span or (None,)) for span in box)
             return g.add(replace(op, name=name, type=replace(op.type, shape=_shape(node, box))))
-        if isinstance(op, View):
+        if isinstance(op, ViewOp):
             return self._read(node.base, boxes[0], op.source_index(_index(node, box)), _shape(node, box))
         operands = [
             self._read(x, part, _index(x, part), _shape(x, part)) for x, part in zip(node.inputs, boxes, strict=True)
@@ -214,7 +214,7 @@ class _Sharding:
     def _summed(self, x: Node) -> Node:
         g, sources = self.g, self.g.sources
         g.sources = (replace(sources[0], operator="_c10d_functional.all_reduce"),)
-        call = g.add(HostCall(g.sources[0].operator, LibraryCall("all_reduce", ("sum",), GROUP), "", True), x)
+        call = g.add(HostCall(g.sources[0].operator, Collective("all_reduce", ("sum",), GROUP), "", True), x)
         g.sources = sources
         return g.add(Adopt(x.type), call)
 

@@ -6,7 +6,7 @@ from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.indexing import compose, identity
-from tensorglass.ir.operators import Attention, Full, Iota, View
+from tensorglass.ir.operators import Attention, Full, Iota, ViewOp
 from tensorglass.ir.sizes import Size, at_least, axes_in, interval
 from tensorglass.ir.types import DType
 
@@ -18,7 +18,7 @@ _BOOL_NEUTRAL = {pw.AND: 1, pw.OR: 0}
 
 def simplify(graph: Graph) -> Graph:
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
-        if isinstance(node.op, View) and isinstance(iota := inputs[0].op, Iota):
+        if isinstance(node.op, ViewOp) and isinstance(iota := inputs[0].op, Iota):
             return g.add(Iota(compose((iota.value,), iota.shape, node.op.index)[0], node.shape))
         if isinstance(node.op, Attention) and isinstance(mask := inputs[-1].op, Full) and inputs[3:] and not mask.value:
             return g.add(node.op, *inputs[:3])  # A mask that hides nothing. Softmax can't tell -0 from +0.
@@ -67,7 +67,7 @@ def _narrow(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
     """Compute once what is the same all along an axis, and broadcast the result."""
     varying: list[Size] = []
     for x in inputs:
-        if isinstance(x.op, View):
+        if isinstance(x.op, ViewOp):
             varying += x.op.index
         elif isinstance(x.op, Iota):
             varying.append(x.op.value)

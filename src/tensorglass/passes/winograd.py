@@ -25,7 +25,7 @@ def use_winograd(graph: Graph) -> Graph:
         if not isinstance(op := node.op, Convolution) or node.inputs[1] not in constants or not _pays(op, node):
             return None
         (x, w), pixels, points = inputs, node.shape[:-1], POINTS**2
-        spread = g.add(WinogradInput(pixels, (op.slides[0].before, op.slides[1].before)), x)
+        spread = g.add(WinogradInput(pixels, (op.windows[0].before, op.windows[1].before)), x)
         patches, (depth, columns) = spread.shape[1], w.shape[-2:]
         mixed = g.add(MatMul(), _weight_transform(g), g.reshape(w, (TAPS**2, depth * columns)))
         # Each point is a group of its own, in a convolution of one tap.
@@ -50,7 +50,7 @@ def forbid_winograd(graph: Graph) -> Graph:
 def _pays(op: Convolution, node: Node) -> bool:
     groups, *_, depth, columns = node.inputs[1].shape
     return (
-        [(slide.taps, slide.stride, slide.dilation) for slide in op.slides] == [(TAPS, 1, 1)] * 2
+        [(slide.taps, slide.stride, slide.dilation) for slide in op.windows] == [(TAPS, 1, 1)] * 2
         and (groups, op.precision, op.direct) == (1, "float32", False)
         and all(isinstance(n, int) and n >= MIN_CHANNELS and n % CHANNEL_MULTIPLE == 0 for n in (depth, columns))
         and typical(product(patches_of(node.shape[:-1]))) >= MIN_PATCHES

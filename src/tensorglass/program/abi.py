@@ -20,13 +20,13 @@ RUN, WORKER, FINGERPRINT = "tensorglass_run", "tensorglass_worker", "tensorglass
 TRAPPED_RUN, ON_FAULT = "tensorglass_trapped_run", "tensorglass_on_fault"
 
 
-class Call(IntEnum):
+class CallField(IntEnum):
     TABLE = 0
     FIRST = 1
     END = 2
     THREADS = 3
-    TEAM = 4
-    TRACE = 5  # Zero, or the address of `Stamp`s by thread and step, all zero to begin with.
+    POOL = 4
+    TRACE = 5  # Zero, or the address of `Timestamp`s by thread and step, all zero to begin with.
     CANCEL = 6  # Another thread may set this to stop the call before its next step.
     FAULT = 7  # Zero, or one more than the number of the check that failed.
     FAULT_VALUE = 8
@@ -38,7 +38,7 @@ class Call(IntEnum):
     TENSORS = 14  # The addresses of the inputs, the outputs and the host's results start here.
 
 
-class Row(IntEnum):
+class StepField(IntEnum):
     """One step in the table."""
 
     KIND = 0
@@ -47,14 +47,14 @@ class Row(IntEnum):
     ARGUMENTS = 3  # In words from the start of the table.
 
 
-class Kind(IntEnum):
+class StepKind(IntEnum):
     SERIAL = 0
     PARALLEL = 1
     BRANCH = 2
     HOST = 3
 
 
-class Stamp(IntEnum):
+class Timestamp(IntEnum):
     """One thread's part in one step, in nanoseconds. Each thread writes only its own, so none takes a lock."""
 
     START = 0
@@ -62,7 +62,7 @@ class Stamp(IntEnum):
     JOINED = 2  # When all the threads had ended. Only the caller writes this.
 
 
-class Team(IntEnum):
+class PoolField(IntEnum):
     """Words that different threads write lie 128 bytes apart, since processors fetch cache lines in pairs."""
 
     BUSY = 0
@@ -72,23 +72,23 @@ class Team(IntEnum):
     THREADS = 19
     TRACE = 20  # Zero, or the address of the caller's stamp for the current step.
     REMAINING = 32
-    SEATS = 48
+    WORKERS = 48
 
 
-class Seat(IntEnum):
+class WorkerField(IntEnum):
     """One thread's part of the team's record. Seat 0 is the caller's."""
 
     TASKS = 0  # The unclaimed ones, packed as threads << 48 | end << 24 | next.
     EPOCH = 1
     ASLEEP = 2
-    TEAM = 3
+    POOL = 3
     NUMBER = 4
     MUTEX = 16
     CONDITION = 32
     WORDS = 48
 
 
-class Trap(IntEnum):
+class TrapField(IntEnum):
     """The record of `trapped_run(call, trap)`, which is `run`, except that a bad address makes it return -1."""
 
     THREAD = 0

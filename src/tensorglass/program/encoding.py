@@ -7,7 +7,6 @@ the record of that number, which comes earlier. So what is shared is stored once
 import binascii
 import dataclasses
 import enum
-import functools
 import json
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorglass.ir.graph import Node
-from tensorglass.ir.sizes import Axis, Call, Expr, Symbol
+from tensorglass.ir.sizes import Axis, BinaryAtom, Expr, Symbol
 
 
 @dataclass(frozen=True)
@@ -66,8 +65,7 @@ def read_checked(kind: RecordType, stored: Mapping[str, Any]) -> Any:
     return made
 
 
-@functools.cache
-def reflected(cls: type) -> RecordType:
+def reflected(cls: Any) -> RecordType:
     """Describe a dataclass or an enum by its present names. That suits the cache, which no other build reads."""
     if issubclass(cls, enum.Enum):
         return enumeration(cls.__name__, **cls.__members__)
@@ -91,7 +89,7 @@ _BUILT_IN = (
     RecordType("float", float, lambda x: {"text": repr(float(x))}, lambda text: float(text)),
     record("Symbol", Symbol, ["name", "low", "high", "hint"]),
     record("Axis", Axis, ["name", "extent"]),
-    record("Call", Call, ["function", "left", "right"]),
+    record("Call", BinaryAtom, ["function", "left", "right"]),
     record("Expr", Expr, ["terms"]),
 )
 

@@ -16,10 +16,10 @@ from tensorglass.program.container import Container, write_container
 from tensorglass.program.encoding import Schema, decode, encode, read_checked, record
 from tensorglass.program.portable import from_portable, to_portable
 from tensorglass.program.program import KernelStep, Program, Storage
-from tensorglass.program.pytrees import Nest, Parameters
+from tensorglass.program.pytrees import Parameters, PyTree
 from tensorglass.program.signature import Signature
 from tensorglass.system.files import Path
-from tensorglass.weights.store import Homes, state_homes, weight_homes
+from tensorglass.weights.store import TensorLocations, state_locations, weight_locations
 
 MAX_NODES = 500_000
 # The section that makes a file a language model's.
@@ -29,7 +29,7 @@ TABLE_PIECE_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
-class Facts:
+class Header:
     """The header. `target`, `system`, `architecture` and `calling_convention` say where the code can run."""
 
     model: str
@@ -45,7 +45,7 @@ class Facts:
 
 HEADER = record(
     "header",
-    Facts,
+    Header,
     [
         "model",
         "release",
@@ -63,13 +63,13 @@ HEADER = record(
 @dataclass(frozen=True)
 class Interface:
     parameters: Parameters
-    result: Nest
+    result: PyTree
     signature: Signature
 
 
 def write_engine(
     path: Path,
-    facts: Facts,
+    facts: Header,
     interface: Interface,
     graph: Graph,
     program: Program,
@@ -78,11 +78,11 @@ def write_engine(
 ) -> None:
     if len(graph.nodes) > MAX_NODES:
         raise FileError(f"The graph has {len(graph.nodes):,} nodes, and an engine file holds at most {MAX_NODES:,}.")
-    nests = {name: to_portable(nest) for name, nest in interface.parameters.nests.items()}
-    parameters = dataclasses.replace(interface.parameters, nests=nests)
+    nests = {name: to_portable(nest) for name, nest in interface.parameters.trees.items()}
+    parameters = dataclasses.replace(interface.parameters, trees=nests)
     texts = {
         "interface": encode((parameters, to_portable(interface.result), interface.signature), schema.INTERFACE),
-        "graph": encode((graph, weight_homes(program), state_homes(program)), schema.graph_schema()),
+        "graph": encode((graph, weight_locations(program), state_locations(program)), schema.graph_schema()),
         "code": encode(program, schema.CODE),
     }
     sections = {name: [data] for name, data in (*texts.items(), *raw.items())}
@@ -106,13 +106,15 @@ class EngineFile:
     def __init__(self, path: Path) -> None:
         self.container = Container(path)
         with self.reading("header"):
-            self.facts: Facts = read_checked(HEADER, self.container.facts)
-        if self.facts.nodes > MAX_NODES:
-            raise FileError(f"'{self.container.name}' has {self.facts.nodes:,} nodes, past the limit of {MAX_NODES:,}.")
+            self.header: Header = read_checked(HEADER, self.container.facts)
+        if self.header.nodes > MAX_NODES:
+            raise FileError(
+                f"'{self.container.name}' has {self.header.nodes:,} nodes, past the limit of {MAX_NODES:,}."
+            )
         with self.reading("interface"):
             parameters, result, signature = self._decode("interface", schema.INTERFACE)
-            nests = {name: from_portable(nest) for name, nest in parameters.nests.items()}
-            self.interface = Interface(dataclasses.replace(parameters, nests=nests), from_portable(result), signature)
+            nests = {name: from_portable(nest) for name, nest in parameters.trees.items()}
+            self.interface = Interface(dataclasses.replace(parameters, trees=nests), from_portable(result), signature)
             counts = len(self.interface.parameters.paths()), len(result.paths("out"))
             if counts != (len(signature.arguments), len(signature.output_orders)):
                 raise ValueError("its parts disagree")
@@ -125,11 +127,11 @@ class EngineFile:
                 raise ValueError("it holds no program")
             return program
 
-    def graph(self) -> tuple[Graph, Homes, Homes]:
+    def graph(self) -> tuple[Graph, TensorLocations, TensorLocations]:
         """The graph as it was traced, and where the model's weights and its state lie in their sections."""
         with self.reading("graph"):
             graph, weights, state = self._decode("graph", schema.graph_schema())
-            if len(graph.nodes) != self.facts.nodes:
+            if len(graph.nodes) != self.header.nodes:
                 raise ValueError("the header gives another number of nodes")
             return graph, weights, state
 
@@ -151,7 +153,7 @@ class EngineFile:
     def _rehearse(self) -> None:
         """Take the steps around a call, so that nonsense is found now and is blamed on the file."""
         parameters, blanks = self.interface.parameters, itertools.repeat(None)
-        parameters.take((), {name: nest.fill(blanks) for name, nest in parameters.nests.items()})
+        parameters.take((), {name: nest.fill(blanks) for name, nest in parameters.trees.items()})
         self.interface.result.fill(blanks)
         if parameters.flat_count > len(parameters.positional):
             raise ValueError("its parts disagree")

@@ -35,13 +35,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 @dataclass(frozen=True)
-class Formula:
+class SizeFormula:
     function: str
-    operands: tuple["Formula | Size | float", ...]
+    operands: tuple["SizeFormula | Size | float", ...]
 
     def compute(self, sizes: Mapping[Symbol, int]) -> Any:
         values = (
-            x.compute(sizes) if isinstance(x, Formula) else evaluate(x, sizes) if isinstance(x, Expr) else x
+            x.compute(sizes) if isinstance(x, SizeFormula) else evaluate(x, sizes) if isinstance(x, Expr) else x
             for x in self.operands
         )
         return FUNCTIONS[self.function](*values)
@@ -53,7 +53,9 @@ class Formula:
 
     def symbols(self) -> set[Symbol]:
         inner = (
-            x.symbols() if isinstance(x, Formula) else variables(x) for x in self.operands if not isinstance(x, float)
+            x.symbols() if isinstance(x, SizeFormula) else variables(x)
+            for x in self.operands
+            if not isinstance(x, float)
         )
         return {symbol for found in inner for symbol in found if isinstance(symbol, Symbol)}
 
@@ -64,8 +66,8 @@ class Formula:
 
 
 @dataclass(frozen=True)
-class Condition:
+class ShapeGuard:
     """A call whose sizes make `holds` false is refused, with the reason `otherwise`."""
 
-    holds: Formula
+    holds: SizeFormula
     otherwise: str

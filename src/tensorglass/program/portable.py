@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tensorglass.program.pytrees import Form, Nest
+from tensorglass.program.pytrees import PyTree, TreeForm
 
 
 @dataclass(frozen=True)
-class Container:
+class ContainerType:
     name: str
     fields: tuple[str, ...] | None = None  # Those of a named tuple.
 
@@ -69,11 +69,11 @@ def _filled(name: str, names: tuple[str, ...], items: tuple[Any, ...]) -> Any:
     return named_tuple(name, names)(*items)
 
 
-def to_portable(nest: Nest) -> Nest:
-    if nest.form in (Form.TENSOR, Form.CONSTANT):
-        return Nest(nest.form, _plain(nest.kind))
-    container = Container(nest.kind.__name__, getattr(nest.kind, "_names", getattr(nest.kind, "_fields", None)))
-    return Nest(nest.form, container, {_plain(key): to_portable(child) for key, child in nest.children.items()})
+def to_portable(nest: PyTree) -> PyTree:
+    if nest.form in (TreeForm.TENSOR, TreeForm.CONSTANT):
+        return PyTree(nest.form, _plain(nest.kind))
+    container = ContainerType(nest.kind.__name__, getattr(nest.kind, "_names", getattr(nest.kind, "_fields", None)))
+    return PyTree(nest.form, container, {_plain(key): to_portable(child) for key, child in nest.children.items()})
 
 
 def _plain(value: Any) -> Any:
@@ -82,19 +82,19 @@ def _plain(value: Any) -> Any:
     return value if value is None or type(value) in (bool, int, float, str, bytes) else Described(repr(value))
 
 
-def from_portable(nest: Nest) -> Nest:
-    if nest.form in (Form.TENSOR, Form.CONSTANT):
+def from_portable(nest: PyTree) -> PyTree:
+    if nest.form in (TreeForm.TENSOR, TreeForm.CONSTANT):
         return nest
     children = {key: from_portable(child) for key, child in nest.children.items()}
-    return Nest(nest.form, _stand_in(nest.form, nest.kind), children)
+    return PyTree(nest.form, _stand_in(nest.form, nest.kind), children)
 
 
 @functools.lru_cache(maxsize=256)
-def _stand_in(form: Form, container: Container) -> Callable[..., Any]:
-    if form is Form.SEQUENCE and container.fields is not None:
+def _stand_in(form: TreeForm, container: ContainerType) -> Callable[..., Any]:
+    if form is TreeForm.SEQUENCE and container.fields is not None:
         return named_tuple(container.name, container.fields)
-    if form is Form.SEQUENCE:
+    if form is TreeForm.SEQUENCE:
         return list if container.name == "list" else tuple
-    if form is Form.MAPPING:
+    if form is TreeForm.MAPPING:
         return dict if container.name == "dict" else type(container.name, (Record,), {})
     return type(container.name, (Attributes,), {})

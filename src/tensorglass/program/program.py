@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tensorglass.ir.graph import Source
-from tensorglass.ir.operators import LibraryCall, View
+from tensorglass.ir.operators import Collective, ViewOp
 from tensorglass.ir.sizes import Size, Symbol
 from tensorglass.ir.types import TensorType
 from tensorglass.memory.planner import Lifetime, aligned
@@ -77,14 +77,14 @@ class KernelStep:
 class HostStep:
     """Sets `buffers[0]` to the host's `function` of the other buffers. With no function, adopts a tensor."""
 
-    function: int | LibraryCall | None
+    function: int | Collective | None
     buffers: tuple[int, ...]
     reason: str
     sources: tuple[Source, ...]
 
     @property
     def is_library(self) -> bool:
-        return isinstance(self.function, LibraryCall)
+        return isinstance(self.function, Collective)
 
 
 @dataclass(frozen=True)
@@ -105,12 +105,12 @@ class Placement:
     """Where a tensor of the model lies: as a view of a buffer, once `steps` steps have run."""
 
     buffer: int
-    view: View
+    view: ViewOp
     steps: int = 0
 
-    def narrowed(self, view: View) -> "Placement":
+    def narrowed(self, view: ViewOp) -> "Placement":
         """Where a view of this tensor lies."""
-        return Placement(self.buffer, View(self.view.source_index(view.index), view.shape), self.steps)
+        return Placement(self.buffer, ViewOp(self.view.source_index(view.index), view.shape), self.steps)
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Program:
     # By the number of a node in the traced graph. What is not here was never stored, and that graph is its recipe.
     values: dict[int, Placement]
     weights: dict[str, Placement]
-    rounded: dict[str, Placement | None]  # As in the graph.
+    quantized: dict[str, Placement | None]  # As in the graph.
 
 
 def arena_sizes(
@@ -144,7 +144,7 @@ def arena_sizes(
 
 
 @dataclass(frozen=True)
-class Compiled:
+class CompiledPrograms:
     """`prepare` turns the model's weights into the block that `main` reads: its outputs lie at `offsets` in it."""
 
     main: Program

@@ -15,7 +15,7 @@ from tensorglass.errors import CaptureError, InputError
 MAX_DEPTH = 32
 
 
-class Form(enum.Enum):
+class TreeForm(enum.Enum):
     TENSOR = enum.auto()
     CONSTANT = enum.auto()
     SEQUENCE = enum.auto()
@@ -24,39 +24,39 @@ class Form(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Nest:
+class PyTree:
     """A value with its tensors taken out. `kind` is a container's class, a constant's value, or a tensor's own name."""
 
-    form: Form
+    form: TreeForm
     kind: Any = None
-    children: dict[Any, Nest] = dataclasses.field(default_factory=dict)
+    children: dict[Any, PyTree] = dataclasses.field(default_factory=dict)
 
     @staticmethod
-    def of(value: Any, is_tensor: Callable[[Any], bool], found: list[Any], parents: tuple[int, ...] = ()) -> Nest:
+    def of(value: Any, is_tensor: Callable[[Any], bool], found: list[Any], parents: tuple[int, ...] = ()) -> PyTree:
         """Describe `value`, and append its tensors to `found`."""
         if is_tensor(value):
             found.append(value)
-            return Nest(Form.TENSOR)
+            return PyTree(TreeForm.TENSOR)
         form, items = _open(value)
         if id(value) in parents or len(parents) > MAX_DEPTH:
             raise CaptureError(f"A {type(value).__name__} contains itself, or is nested more than {MAX_DEPTH} deep.")
         before = len(found)
-        children = {key: Nest.of(item, is_tensor, found, (*parents, id(value))) for key, item in items.items()}
-        if form is Form.CONSTANT and any(map(is_tensor, gc.get_referents(value))):
+        children = {key: PyTree.of(item, is_tensor, found, (*parents, id(value))) for key, item in items.items()}
+        if form is TreeForm.CONSTANT and any(map(is_tensor, gc.get_referents(value))):
             raise CaptureError(f"A {type(value).__name__} holds tensors. Use a tuple, a list, a dict or a dataclass.")
-        if form is Form.CONSTANT or (form is Form.OBJECT and len(found) == before):
-            return Nest(Form.CONSTANT, value)
-        return Nest(form, type(value), children)
+        if form is TreeForm.CONSTANT or (form is TreeForm.OBJECT and len(found) == before):
+            return PyTree(TreeForm.CONSTANT, value)
+        return PyTree(form, type(value), children)
 
     def fill(self, tensors: Iterator[Any]) -> Any:
-        if self.form is Form.TENSOR:
+        if self.form is TreeForm.TENSOR:
             return next(tensors)
-        if self.form is Form.CONSTANT:
+        if self.form is TreeForm.CONSTANT:
             return self.kind
         items = {key: child.fill(tensors) for key, child in self.children.items()}
-        if self.form is Form.SEQUENCE:
+        if self.form is TreeForm.SEQUENCE:
             return self.kind(*items.values()) if hasattr(self.kind, "_fields") else self.kind(items.values())
-        if self.form is Form.MAPPING:
+        if self.form is TreeForm.MAPPING:
             # Hugging Face's outputs are dicts and dataclasses at once.
             result = self.kind(**items) if hasattr(self.kind, "__dataclass_fields__") else self.kind()
             for key, item in items.items():
@@ -69,9 +69,9 @@ class Nest:
 
     def take(self, value: Any, path: str, found: list[Any]) -> None:
         """Append the values at this nest's tensors to `found`, or say how `value` differs from the nest."""
-        if self.form is Form.TENSOR:
+        if self.form is TreeForm.TENSOR:
             found.append(value)
-        elif self.form is Form.CONSTANT:
+        elif self.form is TreeForm.CONSTANT:
             if value is not self.kind and not (type(value) is type(self.kind) and value == self.kind):
                 raise InputError(
                     f"Input '{path}' should be {self.kind!r}, but is {_brief(value)}. An engine is compiled for one "
@@ -83,7 +83,7 @@ class Nest:
                 raise InputError(f"Input '{path}' should be a {self.kind.__name__}, but is {_brief(value)}.")
             if items.keys() != self.children.keys():
                 expected, given = (
-                    f"{len(x)} items" if form is Form.SEQUENCE else list(x) for x in (self.children, items)
+                    f"{len(x)} items" if form is TreeForm.SEQUENCE else list(x) for x in (self.children, items)
                 )
                 raise InputError(f"Input '{path}' should hold {expected}, but holds {given}.")
             for key, child in self.children.items():
@@ -92,24 +92,24 @@ class Nest:
     def paths(self, path: str) -> list[str]:
         """A name for each tensor."""
         inner = [name for key, child in self.children.items() for name in child.paths(self._path(path, key))]
-        return [self.kind or path] if self.form is Form.TENSOR else inner
+        return [self.kind or path] if self.form is TreeForm.TENSOR else inner
 
     def _path(self, path: str, key: Any) -> str:
-        return f"{path}[{key}]" if self.form is Form.SEQUENCE else f"{path}.{key}"
+        return f"{path}[{key}]" if self.form is TreeForm.SEQUENCE else f"{path}.{key}"
 
 
-def _open(value: Any) -> tuple[Form, Mapping[Any, Any]]:
+def _open(value: Any) -> tuple[TreeForm, Mapping[Any, Any]]:
     if isinstance(value, tuple | list):
-        return Form.SEQUENCE, dict(enumerate(value))
+        return TreeForm.SEQUENCE, dict(enumerate(value))
     if isinstance(value, Mapping):
-        return Form.MAPPING, value
+        return TreeForm.MAPPING, value
     if callable(value) or isinstance(value, enum.Enum | types.ModuleType):
-        return Form.CONSTANT, {}
+        return TreeForm.CONSTANT, {}
     if hasattr(value, "__dict__"):
-        return Form.OBJECT, vars(value)
+        return TreeForm.OBJECT, vars(value)
     if dataclasses.is_dataclass(value):
-        return Form.OBJECT, {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return Form.CONSTANT, {}
+        return TreeForm.OBJECT, {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return TreeForm.CONSTANT, {}
 
 
 def _brief(value: Any) -> str:
@@ -120,7 +120,7 @@ def _brief(value: Any) -> str:
 class Parameters:
     """The arguments that a model was compiled with. `positional` names those that may be passed by position."""
 
-    nests: dict[str, Nest]
+    trees: dict[str, PyTree]
     positional: tuple[str, ...]
 
     def take(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -128,23 +128,23 @@ class Parameters:
         problems = [f"{len(args)} positional arguments"] * (len(args) > len(self.positional))
         problems += [f"'{name}' twice" for name in kwargs if name in given]
         given.update(kwargs)
-        problems += [f"an unexpected '{name}'" for name in given if name not in self.nests]
-        problems += [f"no '{name}'" for name in self.nests if name not in given]
+        problems += [f"an unexpected '{name}'" for name in given if name not in self.trees]
+        problems += [f"no '{name}'" for name in self.trees if name not in given]
         if problems:
             raise InputError(
-                f"The engine takes {len(self.nests)} argument{'s' * (len(self.nests) != 1)} "
-                f"({', '.join(self.nests)}), but the call has {' and '.join(problems)}."
+                f"The engine takes {len(self.trees)} argument{'s' * (len(self.trees) != 1)} "
+                f"({', '.join(self.trees)}), but the call has {' and '.join(problems)}."
             )
         found: list[Any] = []
-        for name, nest in self.nests.items():
+        for name, nest in self.trees.items():
             nest.take(given[name], name, found)
         return found
 
     def paths(self) -> list[str]:
-        return [path for name, nest in self.nests.items() for path in nest.paths(name)]
+        return [path for name, nest in self.trees.items() for path in nest.paths(name)]
 
     @property
     def flat_count(self) -> int:
         """How many arguments there are if each is a tensor and they can all go by position, or else -1."""
-        flat = all(nest.form is Form.TENSOR for nest in self.nests.values())
-        return len(self.nests) if flat and tuple(self.nests) == self.positional[: len(self.nests)] else -1
+        flat = all(nest.form is TreeForm.TENSOR for nest in self.trees.values())
+        return len(self.trees) if flat and tuple(self.trees) == self.positional[: len(self.trees)] else -1

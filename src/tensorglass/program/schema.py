@@ -2,7 +2,7 @@
 
 The strings here are the format, and never change. To rename a class, change only the class. To rename a field, keep
 its key and add it to `renamed`. Some values belong to the format too: the names of pointwise formulas, of recurrent
-cells and of axes, and the strings in `Combine`, `Rounding` and `Undefined`.
+cells and of axes, and the strings in `Combine`, `MatMulPrecision` and `Undefined`.
 """
 
 import functools
@@ -12,12 +12,12 @@ from tensorglass.ir.graph import Alias, Graph, Node, Source
 from tensorglass.ir.types import BlockScales, DType, TensorType
 from tensorglass.program import program
 from tensorglass.program.encoding import RecordType, Schema, enumeration, record
-from tensorglass.program.formulas import Condition, Formula
-from tensorglass.program.portable import Container, Described
+from tensorglass.program.formulas import ShapeGuard, SizeFormula
+from tensorglass.program.portable import ContainerType, Described
 from tensorglass.program.program import Storage
-from tensorglass.program.pytrees import Form, Nest, Parameters
+from tensorglass.program.pytrees import Parameters, PyTree, TreeForm
 from tensorglass.program.signature import Argument, Signature
-from tensorglass.weights.store import Home
+from tensorglass.weights.store import TensorLocation
 
 DTYPE = enumeration(
     "DType",
@@ -38,27 +38,32 @@ _COMMON: Schema = (
     record("TensorType", TensorType, ["shape", "dtype", "scales"]),
     record("BlockScales", BlockScales, ["axis", "block", "dtype", "bits"]),
     record("Source", Source, ["operator", "module", "file", "line"]),
-    record("View", op.View, ["index", "shape"]),
-    record("LibraryCall", op.LibraryCall, ["operator", "settings", "group"]),
+    record("View", op.ViewOp, ["index", "shape"]),
+    record("LibraryCall", op.Collective, ["operator", "settings", "group"]),
 )
 
 INTERFACE: Schema = (
     *_COMMON,
     record("Argument", Argument, ["name", "shape", "dtype", "foreign_dtype", "shows_layout", "row_major", "pinned"]),
-    record("Signature", Signature, ["arguments", "output_orders", "derived", "conditions"]),
-    record("SizeFormula", Formula, ["function", "operands"]),
-    record("Condition", Condition, ["holds", "otherwise"]),
+    record(
+        "Signature",
+        Signature,
+        ["arguments", "output_orders", "derived", "conditions"],
+        renamed={"conditions": "guards"},
+    ),
+    record("SizeFormula", SizeFormula, ["function", "operands"]),
+    record("Condition", ShapeGuard, ["holds", "otherwise"]),
     enumeration(
         "Form",
-        TENSOR=Form.TENSOR,
-        CONSTANT=Form.CONSTANT,
-        SEQUENCE=Form.SEQUENCE,
-        MAPPING=Form.MAPPING,
-        OBJECT=Form.OBJECT,
+        TENSOR=TreeForm.TENSOR,
+        CONSTANT=TreeForm.CONSTANT,
+        SEQUENCE=TreeForm.SEQUENCE,
+        MAPPING=TreeForm.MAPPING,
+        OBJECT=TreeForm.OBJECT,
     ),
-    record("Nest", Nest, ["form", "kind", "children"]),
-    record("Parameters", Parameters, ["nests", "positional"]),
-    record("Container", Container, ["name", "fields"]),
+    record("Nest", PyTree, ["form", "kind", "children"]),
+    record("Parameters", Parameters, ["nests", "positional"], renamed={"nests": "trees"}),
+    record("Container", ContainerType, ["name", "fields"]),
     record("Described", Described, ["text"]),
 )
 
@@ -80,6 +85,7 @@ CODE: Schema = (
             "weights",
             "rounded",
         ],
+        renamed={"rounded": "quantized"},
     ),
     record("Buffer", program.Buffer, ["name", "storage", "type", "offset", "key"]),
     enumeration(
@@ -108,17 +114,24 @@ CODE: Schema = (
 def graph_schema() -> Schema:
     """List the records of the graph section. Most loads never read it, and so need not import these operators."""
     from tensorglass.ir import pointwise as pw
-    from tensorglass.ir.convolution import Convolution, Slide
+    from tensorglass.ir.convolution import Convolution, Window
     from tensorglass.ir.paging import PagedAttention
     from tensorglass.ir.recurrence import CELLS, Cell, Recurrence
 
     cell = record("Cell", Cell, ["name", "gates", "states"])
     return (
         *_COMMON,
-        record("Graph", Graph, ["nodes", "inputs", "outputs", "updates", "names", "weights", "rounded"]),
+        record(
+            "Graph",
+            Graph,
+            ["nodes", "inputs", "outputs", "updates", "names", "weights", "rounded"],
+            renamed={"rounded": "quantized"},
+        ),
         record("Node", Node, ["op", "inputs", "type", "sources"]),
         record("Alias", Alias, ["node", "view"]),
-        record("Home", Home, ["offset", "type", "view", "rounded", "scale"]),
+        record(
+            "Home", TensorLocation, ["offset", "type", "view", "rounded", "scale"], renamed={"rounded": "quantized"}
+        ),
         record("Input", op.Input, ["name", "type"]),
         record("Weight", op.Weight, ["name", "type"]),
         record("State", op.State, ["name", "type"]),
@@ -140,8 +153,8 @@ def graph_schema() -> Schema:
         record("MatMul", op.MatMul, ["precision"]),
         record("Attention", op.Attention, ["scale", "causal", "undefined"]),
         record("PagedAttention", PagedAttention, ["scale", "window"]),
-        record("Convolution", Convolution, ["slides", "precision", "direct"]),
-        record("Slide", Slide, ["count", "taps", "stride", "dilation", "before"]),
+        record("Convolution", Convolution, ["slides", "precision", "direct"], renamed={"slides": "windows"}),
+        record("Slide", Window, ["count", "taps", "stride", "dilation", "before"]),
         record("Recurrence", Recurrence, ["cell"]),
         record("Copy", pw.Copy),
         record("Cast", pw.Cast, ["dtype"]),

@@ -8,7 +8,7 @@ from tensorglass.errors import InputError
 from tensorglass.ir.indexing import Shape
 from tensorglass.ir.sizes import Symbol, evaluate, stride_along, variables
 from tensorglass.ir.types import DType
-from tensorglass.program.formulas import Condition, Formula
+from tensorglass.program.formulas import ShapeGuard, SizeFormula
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Signature:
     arguments: tuple[Argument, ...]
     # For each output, its axes from the outermost in memory to the innermost, which is the order of its buffer's.
     output_orders: tuple[tuple[int, ...], ...]
-    derived: tuple[tuple[Symbol, Formula], ...] = ()
-    conditions: tuple[Condition, ...] = ()
+    derived: tuple[tuple[Symbol, SizeFormula], ...] = ()
+    guards: tuple[ShapeGuard, ...] = ()
 
     def example_sizes(self) -> dict[Symbol, int]:
         given = variables(*(size for argument in self.arguments for size in argument.shape or ()))
@@ -58,7 +58,7 @@ class Signature:
         try:
             for symbol, formula in self.derived:
                 sizes[symbol] = formula.word(sizes)
-            reason = next((c.otherwise for c in self.conditions if not c.holds.compute(sizes)), None)
+            reason = next((c.otherwise for c in self.guards if not c.holds.compute(sizes)), None)
         except (ArithmeticError, ValueError, TypeError) as error:
             reason = f"the model's arithmetic on them fails ({error})"
         if reason is not None:

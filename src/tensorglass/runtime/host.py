@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from tensorglass.ir.operators import LibraryCall
+from tensorglass.ir.operators import Collective
 from tensorglass.ir.sizes import Symbol
 from tensorglass.ir.types import DType
-from tensorglass.runtime.tensors import Tensors
+from tensorglass.runtime.tensors import TensorAdapter
 
 
 class Host(Protocol):
     """The framework that runs what no kernel does. The frontend provides it."""
 
-    tensors: Tensors
+    tensors: TensorAdapter
 
     def borrow(self, address: int, shape: tuple[int, ...], dtype: DType) -> Any:
         """A tensor over our memory, for the length of one step."""
 
     def call(
-        self, function: int | LibraryCall, operands: list[Any], sizes: dict[Symbol, int], arguments: Sequence[Any]
+        self, function: int | Collective, operands: list[Any], sizes: dict[Symbol, int], arguments: Sequence[Any]
     ) -> Any: ...
 
     def detach(self, result: Any, borrowed: list[Any]) -> Any:

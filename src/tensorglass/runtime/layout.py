@@ -8,7 +8,7 @@ from tensorglass.errors import OutOfMemory
 from tensorglass.ir.sizes import Size, Symbol, evaluate
 from tensorglass.memory.maps import Entry, Key, MemoryMap
 from tensorglass.memory.planner import MAX_BYTES, aligned, stack
-from tensorglass.program.abi import Call, Kind, Row
+from tensorglass.program.abi import CallField, StepField, StepKind
 from tensorglass.program.program import BranchStep, HostStep, KernelStep, Program, Step, Storage, arena_sizes
 from tensorglass.runtime.native.linker import Library
 
@@ -17,14 +17,14 @@ REQUIRED_ALIGNMENT = 8
 # Python handles Ctrl-C only between native calls, so a long run returns to it about every tenth of a second.
 WORK_BETWEEN_PAUSES = 1 << 34
 
-_BLOCKS = {Storage.ARENA: Call.ARENA, Storage.WEIGHT: Call.WEIGHTS, Storage.STATE: Call.STATE}
+_BLOCKS = {Storage.ARENA: CallField.ARENA, Storage.WEIGHT: CallField.WEIGHTS, Storage.STATE: CallField.STATE}
 
 
 def call_slots(program: Program) -> list[int]:
     """For each buffer, the word of the call's record that holds its base: inputs, then outputs, then adopted ones."""
     adopted = [n for n, buffer in enumerate(program.buffers) if buffer.storage is Storage.ADOPTED]
     outputs = [n for n in program.outputs if program.buffers[n].storage is Storage.OUTPUT]
-    own = {n: slot for slot, n in enumerate([*program.inputs, *outputs, *adopted], Call.TENSORS)}
+    own = {n: slot for slot, n in enumerate([*program.inputs, *outputs, *adopted], CallField.TENSORS)}
     return [own.get(n) or _BLOCKS.get(buffer.storage, 0) for n, buffer in enumerate(program.buffers)]
 
 
@@ -36,7 +36,7 @@ class Layout:
     ) -> None:
         self.program, self.sizes, self.threads = program, sizes, threads
         self._known: dict[Size, int] = {}
-        self.slots = [Call.TENSORS + n for n in range(len(program.buffers))] if apart else call_slots(program)
+        self.slots = [CallField.TENSORS + n for n in range(len(program.buffers))] if apart else call_slots(program)
         self.offsets = [0 if apart else buffer.offset for buffer in program.buffers]
         self.arena_bytes = 0
         if not apart:
@@ -52,9 +52,9 @@ class Layout:
         for step in program.steps:
             arguments += self._scratch_words(step)
             kind, function, tasks, words = self._row(step, library)
-            rows += [kind, function, tasks, len(program.steps) * len(Row) + len(arguments)]
+            rows += [kind, function, tasks, len(program.steps) * len(StepField) + len(arguments)]
             arguments += words
-        self.team_size = threads if Kind.PARALLEL in rows[Row.KIND :: len(Row)] else 1
+        self.pool_size = threads if StepKind.PARALLEL in rows[StepField.KIND :: len(StepField)] else 1
         self.table = np.array(rows + arguments, np.int64)
         self.pauses = self._pauses(program)
         self._known.clear()  # Layouts are kept by the dozen.
@@ -90,14 +90,14 @@ class Layout:
                 work += self.evaluate(step.work)
         return [*pauses, len(program.steps)]
 
-    def _row(self, step: Step, library: Library) -> tuple[Kind, int, int, list[int]]:
+    def _row(self, step: Step, library: Library) -> tuple[StepKind, int, int, list[int]]:
         if isinstance(step, HostStep):
-            return Kind.HOST, 0, 0, []
+            return StepKind.HOST, 0, 0, []
         words = [word for n in step.buffers for word in (self.slots[n], self.offsets[n])]
         if isinstance(step, BranchStep):
-            return Kind.BRANCH, step.target, step.expected, words
+            return StepKind.BRANCH, step.target, step.expected, words
         words += [self.sizes[symbol] for symbol in step.sizes]
-        kind = Kind.PARALLEL if step.workers(self.evaluate, self.threads) > 1 else Kind.SERIAL
+        kind = StepKind.PARALLEL if step.workers(self.evaluate, self.threads) > 1 else StepKind.SERIAL
         return kind, library[step.symbol], self.evaluate(step.tasks), words
 
     def _scratch_words(self, step: Step) -> list[int]:

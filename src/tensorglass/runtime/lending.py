@@ -21,7 +21,7 @@ Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Lent:
+class CallerMemory:
     arena: Any
     # By name, in the order of the program's outputs.
     outputs: dict[str, Any] | None

@@ -18,7 +18,7 @@ from tensorglass.program.signature import Signature
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.layout import Layout
 from tensorglass.runtime.lending import (
-    Lent,
+    CallerMemory,
     OutputSpec,
     check_apart,
     check_output,
@@ -27,11 +27,11 @@ from tensorglass.runtime.lending import (
     outline_of,
     place_arena,
 )
-from tensorglass.runtime.native.executable import Executable
+from tensorglass.runtime.native.executable import NativeExecutable
 from tensorglass.runtime.native.guarded import GuardedCall
 from tensorglass.runtime.native.tracing import PyTorchRanges, TracedCall, is_pytorch_profiling
 from tensorglass.runtime.stepping import Observer, SteppedCall
-from tensorglass.runtime.tensors import Tensors, check_foreign
+from tensorglass.runtime.tensors import TensorAdapter, check_foreign
 
 # A plan is a table of some tens of kilobytes, and takes about a millisecond to make again. Each has two keys.
 MAX_PLAN_KEYS = 128
@@ -59,9 +59,9 @@ class Runner:
         host: Host | None,
         guard: str | None,
         memory_limit: int | None,
-        executable: Executable | None = None,
+        executable: NativeExecutable | None = None,
     ) -> None:
-        self.program, self.signature, self.executable = program, signature, executable or Executable(program)
+        self.program, self.signature, self.executable = program, signature, executable or NativeExecutable(program)
         self._memory_limit = memory_limit
         self._model, self._host, self._guard = model, host, guard
         self._is_stepped = bool(guard) or any(isinstance(step, HostStep) for step in program.steps)
@@ -76,12 +76,12 @@ class Runner:
 
     def __call__(
         self,
-        tensors: Tensors,
+        tensors: TensorAdapter,
         given: Sequence[Any],
         weights: int,
         state: int,
         threads: int,
-        lent: Lent | None = None,
+        lent: CallerMemory | None = None,
         observers: Sequence[Observer] = (),
     ) -> list[Any]:
         arguments = given
@@ -101,7 +101,7 @@ class Runner:
 
     def _launch(
         self,
-        tensors: Tensors,
+        tensors: TensorAdapter,
         arguments: Sequence[Any],
         plan: CallPlan,
         weights: int,
@@ -133,7 +133,12 @@ class Runner:
                 executable.idle_frames.append(frame)
 
     def _launch_in(
-        self, lent: Lent, tensors: Tensors, given: Sequence[Any], plan: CallPlan, launch: Callable[..., list[Any]]
+        self,
+        lent: CallerMemory,
+        tensors: TensorAdapter,
+        given: Sequence[Any],
+        plan: CallPlan,
+        launch: Callable[..., list[Any]],
     ) -> list[Any]:
         arena = (0, 0) if lent.arena is None else place_arena(lent.arena, plan.layout.arena_bytes)
         written = {"the arena": outline(arena[0], [arena[1] - arena[0]], [1], 1)}
@@ -158,7 +163,7 @@ class Runner:
                 results[n] = x
         return results
 
-    def check(self, tensors: Tensors, given: Sequence[Any], threads: int) -> tuple[list[Any], CallPlan]:
+    def check(self, tensors: TensorAdapter, given: Sequence[Any], threads: int) -> tuple[list[Any], CallPlan]:
         """The arguments as kernels can read them, and the plan for their shapes. Nothing is copied until all fit."""
         shapes = []
         for n, (argument, x) in enumerate(zip(self.signature.arguments, given, strict=True)):
@@ -194,7 +199,7 @@ class Runner:
         self.executable.idle_frames.clear()
         self._plans = {}
 
-    def _check_memory(self, tensors: Tensors, given: Sequence[Any]) -> None:
+    def _check_memory(self, tensors: TensorAdapter, given: Sequence[Any]) -> None:
         for n, m in itertools.product(self._written, self._tensor_positions):
             if n != m and tensors.may_overlap(given[n], given[m]):
                 names = (self.signature.arguments[k].name for k in (n, m))
@@ -209,7 +214,7 @@ class Runner:
             if argument.shows_layout and not tensors.fills_storage(x):
                 raise NeedsHost(f"the model reads the storage under '{argument.name}', which is not simply row-major")
 
-    def _plan(self, tensors: Tensors, shapes: Sequence[Sequence[int]], threads: int) -> CallPlan:
+    def _plan(self, tensors: TensorAdapter, shapes: Sequence[Sequence[int]], threads: int) -> CallPlan:
         layout = self.executable.layout(self.signature.sizes_for(shapes), threads)
         self.check_limit(layout, shapes)
         specs = []

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from tensorglass.errors import InvalidGraph
 from tensorglass.events import tracing
 from tensorglass.ir.types import DType
-from tensorglass.program.abi import WORD, Call, Stamp
+from tensorglass.program.abi import WORD, CallField, Timestamp
 from tensorglass.program.program import HostStep, Placement, Storage
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.layout import Layout
-from tensorglass.runtime.native.executable import Executable, Frame
+from tensorglass.runtime.native.executable import CallFrame, NativeExecutable
 from tensorglass.runtime.tensors import read_view, write_view
 
 
@@ -36,7 +36,12 @@ class Observer:
 
 class SteppedCall:
     def __init__(
-        self, executable: Executable, host: Host | None, frame: Frame, layout: Layout, arguments: Sequence[Any]
+        self,
+        executable: NativeExecutable,
+        host: Host | None,
+        frame: CallFrame,
+        layout: Layout,
+        arguments: Sequence[Any],
     ) -> None:
         self.executable, self.program, self.host = executable, executable.program, host
         self.frame, self.layout, self.arguments = frame, layout, arguments
@@ -62,9 +67,9 @@ class SteppedCall:
             for observer in observers:
                 observer.before(number)
             if isinstance(step := steps[number], HostStep):
-                self._stamp(number, Stamp.START)
+                self._stamp(number, Timestamp.START)
                 self.objects[step.buffers[0]], following = self.run_host(step), number + 1
-                self._stamp(number, Stamp.JOINED)
+                self._stamp(number, Timestamp.JOINED)
             else:
                 end = number + 1 if observers else next(pause for pause in self.layout.pauses if pause > number)
                 following = self.run_native(number, end)
@@ -73,9 +78,9 @@ class SteppedCall:
             self.retire(number, following)
             number = following
 
-    def _stamp(self, step: int, word: Stamp) -> None:
-        if trace := self.frame.words[Call.TRACE]:
-            ctypes.c_int64.from_address(trace + (step * len(Stamp) + word) * WORD).value = tracing.now()
+    def _stamp(self, step: int, word: Timestamp) -> None:
+        if trace := self.frame.words[CallField.TRACE]:
+            ctypes.c_int64.from_address(trace + (step * len(Timestamp) + word) * WORD).value = tracing.now()
 
     def run_native(self, first: int, end: int) -> int:
         return self.executable.run(self.frame, first, end)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tensorglass.errors import InputError
 from tensorglass.ir.indexing import flatten
-from tensorglass.ir.operators import View
+from tensorglass.ir.operators import ViewOp
 from tensorglass.ir.sizes import Axis, Symbol, Variable, evaluate, interpret, stride_along
 from tensorglass.ir.types import DType, TensorType
 from tensorglass.memory.views import view as view_of
@@ -18,7 +18,7 @@ class NeedsGradients(Exception):
     """Autograd is on and an argument requires grad."""
 
 
-class Tensors(Protocol):
+class TensorAdapter(Protocol):
     def key(self, x: Any) -> Hashable:
         """Equal for arguments of one dtype and shape that kernels can read in place, and None for all others."""
 
@@ -94,10 +94,10 @@ class NumpyTensors:
             x[...] = view_of(updated).numpy()
 
 
-NUMPY: Tensors = NumpyTensors()
+NUMPY: TensorAdapter = NumpyTensors()
 
 
-def element_offsets(buffer: TensorType, view: View, sizes: dict[Symbol, int]) -> NDArray[np.int64]:
+def element_offsets(buffer: TensorType, view: ViewOp, sizes: dict[Symbol, int]) -> NDArray[np.int64]:
     """For each element of the tensor that `view` finds, its place in the buffer."""
     shape = [evaluate(extent, sizes) for extent in view.shape]
     grids = np.indices(shape, sparse=True)
@@ -113,7 +113,7 @@ def _elements(memory: NDArray[np.uint8], buffer: TensorType, sizes: dict[Symbol,
     return memory[: evaluate(buffer.nbytes, sizes)].view(buffer.dtype.numpy)
 
 
-def read_view(memory: NDArray[np.uint8], buffer: TensorType, view: View, sizes: dict[Symbol, int]) -> NDArray[Any]:
+def read_view(memory: NDArray[np.uint8], buffer: TensorType, view: ViewOp, sizes: dict[Symbol, int]) -> NDArray[Any]:
     """A copy of the tensor that `view` finds in a buffer at the start of `memory`, in the model's own axis order."""
     elements, shape = _elements(memory, buffer, sizes), [evaluate(extent, sizes) for extent in view.shape]
     offset, axes = flatten(view.index, buffer.shape), [Axis(f"i{n}", extent) for n, extent in enumerate(view.shape)]
@@ -126,6 +126,6 @@ def read_view(memory: NDArray[np.uint8], buffer: TensorType, view: View, sizes: 
 
 
 def write_view(
-    memory: NDArray[np.uint8], buffer: TensorType, view: View, sizes: dict[Symbol, int], value: NDArray[Any]
+    memory: NDArray[np.uint8], buffer: TensorType, view: ViewOp, sizes: dict[Symbol, int], value: NDArray[Any]
 ) -> None:
     _elements(memory, buffer, sizes)[element_offsets(buffer, view, sizes)] = value

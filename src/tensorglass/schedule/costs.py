@@ -10,7 +10,7 @@ from tensorglass.ir.sizes import Size, product
 from tensorglass.ir.winograd import POINTS, patches_of, transforms
 from tensorglass.schedule import kernels
 from tensorglass.schedule.operands import WHOLE_OPERATORS
-from tensorglass.schedule.terms import Apply, Fold
+from tensorglass.schedule.terms import Apply, Reduction
 
 EVERYTHING = 1 << 62
 
@@ -24,12 +24,12 @@ def flops_of(kernel: kernels.Kernel) -> Size:
         return product((*patches_of(kernel.results), channel.extent, 2 * terms))
     if isinstance(kernel, kernels.MatMulKernel):
         taps = kernel.taps if isinstance(kernel, kernels.ConvolutionKernel) else ()
-        depth = () if isinstance(kernel, kernels.DepthwiseKernel) else (kernel.depth,)
+        depth = () if isinstance(kernel, kernels.DepthwiseKernel) else (kernel.k,)
         return 2 * product(axis.extent for axis in (kernel.batch, kernel.row, kernel.column, *depth, *taps))
     if isinstance(kernel, kernels.AttentionKernel):
         pairs = product(axis.extent for axis in (kernel.batch, kernel.head, kernel.query, kernel.key))
         return pairs * (kernel.feature.extent + kernel.value_feature.extent) * (1 if kernel.causal else 2)
-    if isinstance(kernel, kernels.PagedAttentionKernel | kernels.RoundingKernel):
+    if isinstance(kernel, kernels.PagedAttentionKernel | kernels.QuantizeKernel):
         return 0  # It depends on the data, or is no part of a call.
     if isinstance(kernel, kernels.LibraryKernel):
         result, a, b = (x.shape for x in kernel.tensors[:3])
@@ -39,7 +39,7 @@ def flops_of(kernel: kernels.Kernel) -> Size:
     if isinstance(kernel, kernels.LoopKernel):
         body, total = kernel.store.body, list[Size]()
         for term, free in zip(body, body.free_axes(), strict=True):
-            if term.dtype.is_float and isinstance(term, Fold):
+            if term.dtype.is_float and isinstance(term, Reduction):
                 total.append(product(axis.extent for axis in free) * term.axis.extent)
             elif term.dtype.is_float and isinstance(term, Apply) and not isinstance(term.op, Cast | Copy):
                 total.append(product(axis.extent for axis in free) * term.op.cost)
@@ -52,11 +52,11 @@ def reach_of(kernel: kernels.Kernel) -> Size:
     if isinstance(kernel, kernels.PagedAttentionKernel):
         return kernel.token.extent * kernel.head.extent * kernel.feature.extent
     if type(kernel) is kernels.MatMulKernel:
-        rows, columns, depth = (axis.extent for axis in (kernel.row, kernel.column, kernel.depth))
+        rows, columns, depth = (axis.extent for axis in (kernel.row, kernel.column, kernel.k))
         return kernel.batch.extent * (rows * columns + (rows + columns) * depth)
     if not isinstance(kernel, kernels.LoopKernel):
         return EVERYTHING
-    folds = {term.axis for term in kernel.store.body if isinstance(term, Fold)}
+    folds = {term.axis for term in kernel.store.body if isinstance(term, Reduction)}
     return product(axis.extent for axis in folds | {kernel.row, kernel.column})
 
 

@@ -18,7 +18,7 @@ from tensorglass.ir.operators import (
     Leaf,
     Reduce,
     Scatter,
-    View,
+    ViewOp,
 )
 from tensorglass.ir.pointwise import Cast, Copy, Elementwise
 from tensorglass.ir.sizes import Axis, axes_in, product, typical
@@ -30,7 +30,7 @@ MAX_FUSED_NODES = 96
 
 
 @dataclass(eq=False)
-class Nest:
+class LoopNest:
     """The loops of one kernel, over `index`. Folds may be fused into it unless it is an epilogue or a scatter."""
 
     index: Index
@@ -42,7 +42,7 @@ class Nest:
 class Read:
     """A kernel wants a value at `index`, wherever `guards` hold."""
 
-    nest: Nest
+    nest: LoopNest
     index: Index
     guards: Guards = ()
     # Whether this is inside a fold that runs anew for each column.
@@ -87,7 +87,7 @@ def fuse(graph: Graph) -> Fusion:
             continue
         if node in stored or (node not in in_epilogue and not _can_fuse(node, wanted)):
             stored.add(node)
-            wanted = [Read(Nest(identity(node.shape), node not in matmuls), identity(node.shape))]
+            wanted = [Read(LoopNest(identity(node.shape), node not in matmuls), identity(node.shape))]
         if isinstance(node.op, Concat) and node in stored:
             own = [x for x in node.inputs if x in matmuls and users[x] == [node] and x not in results]
             own = [x for x in own if node.inputs.count(x) == 1]
@@ -95,7 +95,7 @@ def fuse(graph: Graph) -> Fusion:
                 fusion.piecewise.add(node)
                 fusion.destinations.update(dict.fromkeys(own, node))
                 for x in node.inputs:
-                    reads[x][Read(Nest(identity(x.shape), takes_folds=True), identity(x.shape))] = None
+                    reads[x][Read(LoopNest(identity(x.shape), takes_folds=True), identity(x.shape))] = None
                 continue
         if isinstance(node.op, HostCall | Adopt):
             stored.update(node.inputs)
@@ -116,7 +116,7 @@ def _operand_reads(node: Node, read: Read) -> list[tuple[Node, Read]]:
     op, nest, index, guards = node.op, read.nest, read.index, read.guards
     if isinstance(op, Elementwise):
         return [(x, read) for x in node.inputs]
-    if isinstance(op, View):
+    if isinstance(op, ViewOp):
         return [(node.base, replace(read, index=op.source_index(index)))]
     if isinstance(op, Concat):
         pieces = zip(node.inputs, op.pieces(index, [x.type for x in node.inputs]), strict=True)
@@ -126,10 +126,10 @@ def _operand_reads(node: Node, read: Read) -> list[tuple[Node, Read]]:
         return [(node.inputs[0], Read(nest, anywhere)), *((x, read) for x in node.inputs[1:])]
     if isinstance(op, Scatter):
         updates = identity(node.inputs[1].shape)
-        writing = Read(Nest(updates, takes_folds=False), updates)
+        writing = Read(LoopNest(updates, takes_folds=False), updates)
         return [(node.inputs[0], read), *((x, writing) for x in node.inputs[1:])]
     if isinstance(op, Choice):
-        return [(x, Read(Nest(index, takes_folds=True), index)) for x in node.inputs[1:]]
+        return [(x, Read(LoopNest(index, takes_folds=True), index)) for x in node.inputs[1:]]
     if isinstance(op, Reduce):
         axis = fold_axis(nest.index, index, node)
         per_column = read.per_column or bool(axes_in(*nest.index[-1:]) & axes_in(*index))
@@ -141,7 +141,7 @@ def _operand_reads(node: Node, read: Read) -> list[tuple[Node, Read]]:
 
 def _can_fuse(node: Node, wanted: list[Read]) -> bool:
     op = node.op
-    if isinstance(op, View | Full | Iota) or (isinstance(op, Cast) and isinstance(node.inputs[0].op, Full)):
+    if isinstance(op, ViewOp | Full | Iota) or (isinstance(op, Cast) and isinstance(node.inputs[0].op, Full)):
         return True
     if isinstance(op, (Leaf, HostCall, Adopt, Scatter, Copy, Choice, *WHOLE_OPERATORS)) or len(wanted) > 1:
         return False
@@ -178,7 +178,7 @@ def _epilogues(graph: Graph) -> list[list[Node]]:
             if node in claimed or not _stays_on_tile(node, matmul):
                 break
             region.append(node)
-            if not waiting and (node in results or not isinstance(node.op, View)):
+            if not waiting and (node in results or not isinstance(node.op, ViewOp)):
                 length = len(region)
             for user in users[node]:
                 if order[user] not in waiting:
@@ -189,6 +189,6 @@ def _epilogues(graph: Graph) -> list[list[Node]]:
 
 
 def _stays_on_tile(node: Node, matmul: Node) -> bool:
-    if isinstance(node.op, View):
+    if isinstance(node.op, ViewOp):
         return node.shape[-1:] == matmul.shape[-1:] and node.op.keeps_order(node.base.type)
     return isinstance(node.op, Elementwise)

@@ -6,19 +6,19 @@ from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.operators import Adopt, Leaf, Scatter
 from tensorglass.schedule.kernels import LoopKernel, MatMulKernel
 from tensorglass.schedule.lowering import Launch
-from tensorglass.schedule.terms import Fold, Load
+from tensorglass.schedule.terms import Load, Reduction
 
 # For a value that is computed in place, the node whose buffer it takes over.
-Homes = dict[Node, Node]
+BufferAliases = dict[Node, Node]
 
 
-def compute_in_place(graph: Graph, launches: list[Launch]) -> tuple[list[Launch], Homes]:
+def compute_in_place(graph: Graph, launches: list[Launch]) -> tuple[list[Launch], BufferAliases]:
     """An update takes over its target, as it did before tracing, and any other value takes over an operand."""
     last_read = {node: n for n, launch in enumerate(launches) for node in launch.reads}
     results = set(graph.results())
     targets = _update_targets(graph, results)
     writers = Counter(launch.buffers[0] for launch in launches)
-    homes: Homes = {}
+    homes: BufferAliases = {}
     tenants: dict[Node, Node] = {}
     kept, begun = [], set()
     for n, launch in enumerate(launches):
@@ -61,7 +61,7 @@ def _can_overwrite(launch: Launch, old: Node) -> bool:
         return False
     for term, free in zip(kernel.store.body, kernel.store.body.free_axes(), strict=True):
         # A fold along the row runs first, unless it is inside another fold.
-        if isinstance(term, Fold) and term.axis == kernel.column and not free <= {kernel.row}:
+        if isinstance(term, Reduction) and term.axis == kernel.column and not free <= {kernel.row}:
             return False
     offsets = {term.sizes[0] for term in kernel.store.body if isinstance(term, Load) and term.buffer == number}
     return offsets == {kernel.store.offset}

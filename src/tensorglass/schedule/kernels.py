@@ -1,9 +1,10 @@
 """Fused kernels, described for any target. They name buffers by number, so equal layers give equal kernels.
 
-Buffer 0 is the one that a kernel writes.
+Buffer 0 is the one that a kernel writes. A kernel's `kind` starts its symbol, which reports and profiles show.
 """
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from tensorglass.ir.indexing import Shape
 from tensorglass.ir.operators import Combine, Undefined
@@ -38,6 +39,7 @@ class Store:
 class LoopKernel:
     """Makes the store at each row and column. If `ordered`, offsets may repeat, and the last wins or all combine."""
 
+    kind: ClassVar[str] = "loop"
     row: Axis
     column: Axis
     store: Store
@@ -47,15 +49,16 @@ class LoopKernel:
 
 @dataclass(frozen=True)
 class MatMulKernel:
-    """Sums `a * b` along `depth`, then makes the store, whose body is the epilogue.
+    """Sums `a * b` along `k`, then makes the store, whose body is the epilogue.
 
     With a `panel_width`, `b` is packed and its offset is the start of the first panel.
     """
 
+    kind: ClassVar[str] = "matmul"
     batch: Axis
     row: Axis
     column: Axis
-    depth: Axis
+    k: Axis
     a: Access
     b: Access
     panel_width: int | None
@@ -68,13 +71,15 @@ class MatMulKernel:
 class BlockMatMulKernel(MatMulKernel):
     """`a` is int16, and `b` is as `ir/blocks.py` lays it out."""
 
+    kind: ClassVar[str] = "blockmatmul"
     bits: int
 
 
 @dataclass(frozen=True)
-class RoundingKernel:
+class QuantizeKernel:
     """Makes such a `b` from the dense panels in buffer 1."""
 
+    kind: ClassVar[str] = "rounding"
     shape: Shape
     bits: int
 
@@ -86,6 +91,7 @@ class ConvolutionKernel(MatMulKernel):
     `a` is written in the pixels and the taps, and counts as zero where `guards` fail. `b` is packed.
     """
 
+    kind: ClassVar[str] = "convolution"
     pixels: tuple[Axis, ...]
     taps: tuple[Axis, ...]
     guards: Guards
@@ -95,16 +101,20 @@ class ConvolutionKernel(MatMulKernel):
 class DepthwiseKernel(ConvolutionKernel):
     """Sums along the taps alone: each column reads `a` at the depth that has its own number."""
 
+    kind: ClassVar[str] = "depthwise"
+
 
 @dataclass(frozen=True)
 class WinogradOutputKernel(MatMulKernel):
     """Has a matmul's epilogue, on sums that it makes from the products in `a`. The rows are `results` flattened."""
 
+    kind: ClassVar[str] = "winogradoutput"
     results: Shape
 
 
 @dataclass(frozen=True)
 class WinogradInputKernel:
+    kind: ClassVar[str] = "winogradinput"
     pixel: tuple[Axis, ...]
     channel: Axis
     x: Access
@@ -114,6 +124,7 @@ class WinogradInputKernel:
 
 @dataclass(frozen=True)
 class AttentionKernel:
+    kind: ClassVar[str] = "attention"
     batch: Axis
     head: Axis
     query: Axis
@@ -134,6 +145,7 @@ class AttentionKernel:
 class PagedAttentionKernel:
     """`entry` runs along the page table, and `slot` along a page."""
 
+    kind: ClassVar[str] = "pagedattention"
     token: Axis
     head: Axis
     feature: Axis
@@ -170,6 +182,7 @@ class LibraryKernel:
     For "cudnn" they have their channels last, and `settings` has each axis's padding, stride and dilation.
     """
 
+    kind: ClassVar[str] = "library"
     library: str
     tensors: tuple[Strided, ...]
     settings: tuple[Shape, ...] = ()
@@ -177,6 +190,7 @@ class LibraryKernel:
 
 @dataclass(frozen=True)
 class ScanKernel:
+    kind: ClassVar[str] = "scan"
     row: Axis
     column: Axis
     x: Access
@@ -186,6 +200,7 @@ class ScanKernel:
 
 @dataclass(frozen=True)
 class SortKernel:
+    kind: ClassVar[str] = "sort"
     row: Axis
     column: Axis
     keys: Access
@@ -196,6 +211,7 @@ class SortKernel:
 class RecurrenceKernel:
     """Each access gives the start of a dense row. `weights` are packed."""
 
+    kind: ClassVar[str] = "recurrence"
     time: Axis
     row: Axis
     cell: Cell
@@ -216,6 +232,6 @@ Kernel = (
     | RecurrenceKernel
     | WinogradInputKernel
     | PagedAttentionKernel
-    | RoundingKernel
+    | QuantizeKernel
     | LibraryKernel
 )

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tensorglass.ir.blocks import RoundToBlocks
-from tensorglass.ir.branches import Path
+from tensorglass.ir.blocks import QuantizeBlocks
+from tensorglass.ir.branches import BranchPath
 from tensorglass.ir.convolution import PackedConvolution
 from tensorglass.ir.graph import Alias, Node, Source, merged_sources
 from tensorglass.ir.indexing import Index, flatten, identity, may_repeat, unflatten
@@ -22,7 +22,7 @@ from tensorglass.ir.operators import (
     Scan,
     Scatter,
     Sort,
-    View,
+    ViewOp,
 )
 from tensorglass.ir.paging import PagedAttention
 from tensorglass.ir.pointwise import ADD, Elementwise
@@ -42,8 +42,8 @@ from tensorglass.schedule.kernels import (
     LibraryKernel,
     MatMulKernel,
     PagedAttentionKernel,
+    QuantizeKernel,
     RecurrenceKernel,
-    RoundingKernel,
     ScanKernel,
     SortKernel,
     Store,
@@ -66,16 +66,16 @@ from tensorglass.schedule.operands import (
     window_axes,
 )
 from tensorglass.schedule.terms import (
+    Accumulator,
     Apply,
     Body,
     Choose,
     Constant,
-    Fold,
     Guards,
     Load,
     Lookup,
     Position,
-    Product,
+    Reduction,
     Term,
 )
 
@@ -90,7 +90,7 @@ class Launch:
     # The operator to blame when term number n of the kernel fails its check.
     checks: dict[int, Source] = field(default_factory=dict)
     # The launch is skipped unless these conditions hold.
-    path: Path = ()
+    path: BranchPath = ()
     title: Source | None = None
 
     @property
@@ -98,7 +98,7 @@ class Launch:
         return (*self.buffers[1:], *(condition for condition, _ in self.path))
 
 
-def pieces_of(concatenation: Node) -> list[tuple[Node, View]]:
+def pieces_of(concatenation: Node) -> list[tuple[Node, ViewOp]]:
     assert isinstance(concatenation.op, Concat)
     return list(zip(concatenation.inputs, concatenation.op.slices([x.type for x in concatenation.inputs]), strict=True))
 
@@ -117,9 +117,9 @@ def lower(node: Node, fusion: Fusion) -> list[Launch]:
         return [writer.library()]
     if isinstance(node.op, PagedAttention):
         return [writer.paged_attention(node.op)]
-    if isinstance(node.op, RoundToBlocks):
+    if isinstance(node.op, QuantizeBlocks):
         writer.access(*operands_of(node))
-        return [writer.launch(RoundingKernel(node.shape, node.op.bits))]
+        return [writer.launch(QuantizeKernel(node.shape, node.op.bits))]
     if isinstance(node.op, Scan):
         kernel = ScanKernel(*scan_axes(node), writer.access(*operands_of(node)), node.dtype, node.op.combine)
         return [writer.launch(kernel)]
@@ -152,7 +152,7 @@ class KernelWriter:
 
     def launch(self, kernel: Kernel) -> Launch:
         # Views and constants are shared between layers, and would bring in the sources of all of them.
-        working = [node for node in (*self.fused, self.root) if not isinstance(node.op, View | Full | Iota)]
+        working = [node for node in (*self.fused, self.root) if not isinstance(node.op, ViewOp | Full | Iota)]
         working = working or [self.root]
         return Launch(kernel, tuple(self.buffers), merged_sources(working), self.checks, title=title_of(working))
 
@@ -207,7 +207,7 @@ class KernelWriter:
 
     def library(self) -> Launch:
         root, operands = self.root, operands_of(self.root)
-        slides = getattr(root.op, "slides", ())
+        slides = getattr(root.op, "windows", ())
         axes = [Axis(f"i{n}", extent) for n, extent in enumerate(root.shape)] if slides else matmul_axes(root)[:3]
         result = Access(0, flatten([*map(position, axes)], [axis.extent for axis in axes]))
         tensors = (_strided(result, axes), *(_strided(self.access(x), x.even) for x in operands))
@@ -258,12 +258,12 @@ class KernelWriter:
 
     def compute(self, node: Node, index: Index, guards: Guards) -> int:
         op, dtype = node.op, node.dtype
-        if isinstance(op, View):
+        if isinstance(op, ViewOp):
             return self.value(node.base, op.source_index(index), guards)
         if isinstance(op, Full):
             return self.add(Constant(dtype, literal=op.literal))
         if isinstance(op, Iota):
-            return self.add(Position(dtype, sizes=View((op.value,), op.shape).source_index(index)))
+            return self.add(Position(dtype, sizes=ViewOp((op.value,), op.shape).source_index(index)))
         if isinstance(op, Elementwise):
             term = self.add(Apply(dtype, tuple([self.value(x, index, guards) for x in node.inputs]), op=op))
             if op.can_fail:
@@ -281,9 +281,9 @@ class KernelWriter:
         if isinstance(op, Reduce):
             axis = fold_axis(self.loops, index, node)
             row = self.value(node.inputs[0], (*index, position(axis)))
-            return self.add(Fold(dtype, (row,), combine=op.combine, axis=axis))
+            return self.add(Reduction(dtype, (row,), combine=op.combine, axis=axis))
         assert node is self.fusion.matmuls[self.root]
-        result = self.add(Product(dtype, sizes=tuple(axis.expr for axis in matmul_axes(node)[:3])))
+        result = self.add(Accumulator(dtype, sizes=tuple(axis.expr for axis in matmul_axes(node)[:3])))
         for bias in node.inputs[2:]:
             result = self.add(Apply(dtype, (result, self.value(bias, index[-1:])), op=ADD))
         return result

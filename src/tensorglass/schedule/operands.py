@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tensorglass.ir.blocks import RoundToBlocks
+from tensorglass.ir.blocks import QuantizeBlocks
 from tensorglass.ir.convolution import PackedConvolution
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, along, flatten, unflatten
 from tensorglass.ir.library import LibraryConvolution, LibraryMatMul
-from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Scan, Sort, View
+from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Scan, Sort, ViewOp
 from tensorglass.ir.paging import PagedAttention
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, at_least, product, stride_along
@@ -25,7 +25,7 @@ WHOLE_OPERATORS = (
     Recurrence,
     WinogradInput,
     PagedAttention,
-    RoundToBlocks,
+    QuantizeBlocks,
     *LIBRARY_OPERATORS,
 )
 
@@ -45,7 +45,9 @@ class Operand:
     def offset_in_base(self) -> Size | None:
         """The offset in the buffer under a view, or None if the kernel can't read it there and needs a copy."""
         node = self.node
-        offset = flatten(node.op.source_index(self.index) if isinstance(node.op, View) else self.index, node.base.shape)
+        offset = flatten(
+            node.op.source_index(self.index) if isinstance(node.op, ViewOp) else self.index, node.base.shape
+        )
         strides = (stride_along(offset, axis) for axis in self.even)
         even = all(x is not None and (not self.forwards or at_least(x, 0)) for x in strides)
         dense = not self.dense or any(
@@ -74,8 +76,8 @@ def matmul_axes(node: Node) -> tuple[Axis, Axis, Axis, Axis]:
 def window_axes(node: Node, op: PackedConvolution) -> tuple[tuple[Axis, ...], tuple[Axis, ...], Index]:
     """The axes of the result's pixels and of the taps, and the pixel of the input at which they meet."""
     pixels = tuple(Axis(f"pixel{n}", extent) for n, extent in enumerate(node.shape[:-1]))
-    taps = tuple(Axis(f"tap{n}", slide.taps) for n, slide in enumerate(op.slides))
-    moves = zip(op.slides, pixels[1:], taps, strict=True)
+    taps = tuple(Axis(f"tap{n}", slide.taps) for n, slide in enumerate(op.windows))
+    moves = zip(op.windows, pixels[1:], taps, strict=True)
     return pixels, taps, (position(pixels[0]), *(slide.position(position(p), position(t)) for slide, p, t in moves))
 
 
@@ -123,7 +125,7 @@ def operands_of(node: Node) -> list[Operand]:
         arrays = (token, head, feature), (page, cache_head, feature, slot), (page, cache_head, slot, value_feature)
         pairs = zip(node.inputs, (*arrays, (token,), (token,), (entry,), ()), strict=True)
         return [Operand(x, tuple(map(position, axes)), axes, axes[-1:]) for x, axes in pairs]
-    if isinstance(node.op, RoundToBlocks):
+    if isinstance(node.op, QuantizeBlocks):
         return [Operand(node.inputs[0], (0, 0, 0))]
     if isinstance(node.op, WinogradInput):
         axes = image_axes(node.inputs[0])

@@ -9,14 +9,14 @@ from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.operators import Adopt, HostCall, Leaf, Scatter
 from tensorglass.ir.sizes import typical
 from tensorglass.memory.planner import peak_live_bytes
-from tensorglass.schedule.in_place import Homes, compute_in_place
+from tensorglass.schedule.in_place import BufferAliases, compute_in_place
 from tensorglass.schedule.lowering import Launch
 
 # The greedy order looks at this many of the steps that could run next, which keeps it linear.
 MAX_CHOICES = 32
 
 
-def order_launches(graph: Graph, launches: list[Launch]) -> tuple[list[Launch], Homes]:
+def order_launches(graph: Graph, launches: list[Launch]) -> tuple[list[Launch], BufferAliases]:
     """The order with the lowest peak among a few, with what it computes in place. Ties go to the model's own."""
     steps = _Steps(graph, launches)
     orders = dict.fromkeys((tuple(range(len(launches))), steps.greedy(), steps.depth_first()))
@@ -28,7 +28,7 @@ def _bytes(node: Node) -> int:
     return 0 if isinstance(node.op, Leaf | Adopt | HostCall) else typical(node.type.nbytes)
 
 
-def _peak(graph: Graph, launches: list[Launch], homes: Homes) -> int:
+def _peak(graph: Graph, launches: list[Launch], homes: BufferAliases) -> int:
     lifetimes: dict[Node, tuple[int, int]] = {}
     for n, launch in enumerate(launches):
         for node in (homes.get(node, node) for node in (launch.buffers[0], *launch.reads)):

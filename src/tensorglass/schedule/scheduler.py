@@ -10,7 +10,7 @@ from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.operators import Adopt, HostCall, Leaf
 from tensorglass.ir.pointwise import Copy
 from tensorglass.schedule.fusion import Fusion, fuse
-from tensorglass.schedule.in_place import Homes
+from tensorglass.schedule.in_place import BufferAliases
 from tensorglass.schedule.lowering import KernelWriter, Launch, lower, pieces_of
 from tensorglass.schedule.ordering import order_launches
 
@@ -21,7 +21,7 @@ class Schedule:
 
     graph: Graph
     launches: list[Launch]
-    homes: Homes
+    aliases: BufferAliases
 
 
 @tracing.span(Kind.COMPILE, "schedule")

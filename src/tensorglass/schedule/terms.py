@@ -37,7 +37,7 @@ class Position(Term):
 
 
 @dataclass(frozen=True)
-class Product(Term):
+class Accumulator(Term):
     """In a matmul's epilogue, the product's element at the batch, row and column in `sizes`."""
 
 
@@ -60,7 +60,7 @@ class Lookup(Term):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fold(Term):
+class Reduction(Term):
     """Combines the operand's values all along `axis`. Within the operand, `axis` hides any outer one of its name."""
 
     combine: Combine
@@ -79,14 +79,14 @@ class Body(tuple[Term, ...]):
         free: list[frozenset[Axis]] = []
         for term, needs in zip(self, self.needs(), strict=True):
             axes = (axes_in(*term.sizes) - lookups).union(*(free[n] for n in needs))
-            free.append(axes - {term.axis} if isinstance(term, Fold) else axes)
+            free.append(axes - {term.axis} if isinstance(term, Reduction) else axes)
         return free
 
     def cone(self, root: int) -> set[int]:
         """The terms that are evaluated in the same loop as `root` or outside it: folds are not entered."""
         reached = {root}
         for n, needs in reversed(list(enumerate(self.needs()))):
-            if n in reached and not isinstance(self[n], Fold):
+            if n in reached and not isinstance(self[n], Reduction):
                 reached.update(needs)
         return reached
 

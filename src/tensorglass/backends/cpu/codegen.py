@@ -4,14 +4,14 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
-from tensorglass.backends.compiled import CompiledKernel, kind_of
+from tensorglass.backends.compiled import CompiledKernel
 from tensorglass.backends.cpu.builder import Helper, Module
 from tensorglass.backends.cpu.builder.machine import object_file
-from tensorglass.backends.cpu.isa import Target
+from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.backends.cpu.kernels.attention import emit_attention
 from tensorglass.backends.cpu.kernels.block_matmul import emit_block_matmul
 from tensorglass.backends.cpu.kernels.convolution import emit_convolution, emit_depthwise
-from tensorglass.backends.cpu.kernels.frame import Frame, Needs
+from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs
 from tensorglass.backends.cpu.kernels.loops import emit_loops, emit_scan
 from tensorglass.backends.cpu.kernels.matmul import emit_matmul
 from tensorglass.backends.cpu.kernels.paged_attention import emit_paged_attention
@@ -27,7 +27,7 @@ from tensorglass.program.program import Code
 from tensorglass.schedule import kernels
 from tensorglass.schedule.kernels import Kernel
 
-_EMITTERS: dict[type, Callable[[Frame, Any], Needs]] = {
+_EMITTERS: dict[type, Callable[[KernelFrame, Any], Needs]] = {
     kernels.LoopKernel: emit_loops,
     kernels.MatMulKernel: emit_matmul,
     kernels.ConvolutionKernel: emit_convolution,
@@ -37,25 +37,27 @@ _EMITTERS: dict[type, Callable[[Frame, Any], Needs]] = {
     kernels.AttentionKernel: emit_attention,
     kernels.PagedAttentionKernel: emit_paged_attention,
     kernels.BlockMatMulKernel: emit_block_matmul,
-    kernels.RoundingKernel: emit_rounding,
+    kernels.QuantizeKernel: emit_rounding,
     kernels.ScanKernel: emit_scan,
     kernels.SortKernel: emit_sort,
     kernels.RecurrenceKernel: emit_recurrence,
 }
 
 
-def kernel_module(kernel: Kernel, dtypes: tuple[DType, ...], target: Target) -> tuple[Module, str, Frame, Needs]:
+def kernel_module(
+    kernel: Kernel, dtypes: tuple[DType, ...], target: CpuTarget
+) -> tuple[Module, str, KernelFrame, Needs]:
     """`dtypes` are those of the kernel's buffers."""
     module = Module(target)
     with module.function("kernel", 4) as b:
-        frame = Frame(b, dtypes)
+        frame = KernelFrame(b, dtypes)
         needs = _EMITTERS[type(kernel)](frame, kernel)
-    symbol = f"{kind_of(kernel)}_{hashlib.sha256(module.text().encode()).hexdigest()[:16]}"
+    symbol = f"{kernel.kind}_{hashlib.sha256(module.text().encode()).hexdigest()[:16]}"
     module.rename("kernel", symbol)
     return module, symbol, frame, needs
 
 
-def helper_module(helper: Helper, target: Target) -> Module:
+def helper_module(helper: Helper, target: CpuTarget) -> Module:
     module = Module(target)
     helper.define(module)
     return module
@@ -63,7 +65,7 @@ def helper_module(helper: Helper, target: Target) -> Module:
 
 @tracing.span(Kind.COMPILE, "generate a kernel")
 def generate_kernel(
-    kernel: Kernel, dtypes: tuple[DType, ...], target: Target, code_of: Callable[[Helper, Target], Code]
+    kernel: Kernel, dtypes: tuple[DType, ...], target: CpuTarget, code_of: Callable[[Helper, CpuTarget], Code]
 ) -> CompiledKernel:
     module, symbol, frame, needs = kernel_module(kernel, dtypes, target)
     helpers = tuple(code_of(helper, target) for helper in module.helpers)
@@ -73,5 +75,5 @@ def generate_kernel(
 
 
 @tracing.span(Kind.COMPILE, "generate a helper")
-def generate_helper(helper: Helper, target: Target) -> Code:
+def generate_helper(helper: Helper, target: CpuTarget) -> Code:
     return Code(helper.symbol, object_file(helper_module(helper, target)))

@@ -73,7 +73,7 @@ DOTS = {
 
 
 @dataclass(frozen=True)
-class Target:
+class CpuTarget:
     """Kernels are shaped for `isa` and its `dot` product, and LLVM may use the instructions of `machine`.
 
     The two differ when building for another machine. LLVM then splits vectors that are too wide, and unless
@@ -94,9 +94,9 @@ class Target:
         dots = (feature for (isa, _), (name, feature, _) in DOTS.items() if (isa, name) == (self.isa.name, self.dot))
         return (*self.machine.features, *(dots if self.has_dot else ()))
 
-    def as_built(self) -> "Target":
+    def as_built(self) -> "CpuTarget":
         """For the machine that it is meant for."""
-        return Target(self.isa, self.isa, self.dot, bool(self.dot))
+        return CpuTarget(self.isa, self.isa, self.dot, bool(self.dot))
 
     def operand_type(self, precision: str) -> DType:
         """Of activations. Without a dot product of bytes they take 16 bits, in which no pair of products saturates."""
@@ -128,19 +128,21 @@ def usable_isas() -> list[Isa]:
     return [isa for isa in host_isas() if isa in allowed]
 
 
-def select_target(requested: str | None, precision: str = "float32") -> Target:
+def select_target(requested: str | None, precision: str = "float32") -> CpuTarget:
     """What `requested` names, or else the widest set that is usable, with any dot product that `precision` can use."""
     dots = {f"cpu:{isa}+{name}": (ISAS[isa], name, {feature, flag}) for (isa, _), (name, feature, flag) in DOTS.items()}
     if requested in (None, "cpu"):
         isa = usable_isas()[0]
         name, *spellings = DOTS.get((isa.name, precision), ("",))
-        return Target(isa, isa, name, True) if name and cpu_features().intersection(spellings) else Target(isa, isa)
+        return (
+            CpuTarget(isa, isa, name, True) if name and cpu_features().intersection(spellings) else CpuTarget(isa, isa)
+        )
     named = {f"cpu:{name}": (isa, "", set[str]()) for name, isa in ISAS.items()} | dots
     if requested not in named:
         raise OptionError(f"There is no target {requested!r}. Choose among 'cpu', {', '.join(map(repr, named))}.")
     isa, dot, needed = named[requested]
     is_here = isa in host_isas()
-    return Target(isa, isa if is_here else host_isas()[0], dot, is_here and bool(dot and cpu_features() & needed))
+    return CpuTarget(isa, isa if is_here else host_isas()[0], dot, is_here and bool(dot and cpu_features() & needed))
 
 
 def can_run(built_for: str) -> bool:

@@ -18,13 +18,13 @@ from tensorglass.program.abi import (
     TRAPPED_RUN,
     WORD,
     WORKER,
-    Call,
-    Kind,
-    Row,
-    Seat,
-    Stamp,
-    Team,
-    Trap,
+    CallField,
+    PoolField,
+    StepField,
+    StepKind,
+    Timestamp,
+    TrapField,
+    WorkerField,
 )
 
 # A pause takes 10 to 50 ns, so an idle worker is asleep within a millisecond, yet is awake for a back-to-back call.
@@ -57,7 +57,7 @@ class Launcher(Helper):
 
 
 def _seat(team: Pointer, number: Integer) -> Pointer:
-    return team + (number * int(Seat.WORDS) + int(Team.SEATS))
+    return team + (number * int(WorkerField.WORDS) + int(PoolField.WORKERS))
 
 
 def _spin(b: Builder, spins: Value) -> Value:
@@ -70,47 +70,57 @@ def _spin(b: Builder, spins: Value) -> Value:
 def _drain(b: Builder) -> None:
     """`(team, me)`: do tasks of the current step until none is left to claim."""
     team, me = b.pointer(b.parameters[0]), b.parameters[1]
-    threads = team.atomic_load(Team.THREADS)
+    threads = team.atomic_load(PoolField.THREADS)
     with b.loop(threads) as distance:
         seat, done, own = _seat(team, (me + distance) % threads), b.variable(0), b.equal(distance, 0)
         with b.forever() as leave_if:
-            word = seat.atomic_load(Seat.TASKS)
+            word = seat.atomic_load(WorkerField.TASKS)
             first, end = word & _TASK_MASK, (word >> TASK_BITS) & _TASK_MASK
             # A late worker may be looking at the step of a call that has no scratch space for it.
             leave_if((first >= end) | (me >= word >> 2 * TASK_BITS))
-            with b.when(seat.compare_exchange(Seat.TASKS, word, b.where(own, word + 1, word - (1 << TASK_BITS)))):
+            with b.when(
+                seat.compare_exchange(WorkerField.TASKS, word, b.where(own, word + 1, word - (1 << TASK_BITS)))
+            ):
                 # The step can't end while this task is open, so what is read from here on belongs to it.
-                _stamp(b, _own_stamp(b, team, me), Stamp.START, only_first=True)
-                b.call(team[Team.FUNCTION], team[Team.CALL], team[Team.ARGUMENTS], b.where(own, first, end - 1), me)
+                _stamp(b, _own_stamp(b, team, me), Timestamp.START, only_first=True)
+                b.call(
+                    team[PoolField.FUNCTION],
+                    team[PoolField.CALL],
+                    team[PoolField.ARGUMENTS],
+                    b.where(own, first, end - 1),
+                    me,
+                )
                 done.value += 1
         with b.when(done.value > 0):
-            _stamp(b, _own_stamp(b, team, me), Stamp.END)
-            team.atomic_add(Team.REMAINING, -done.value)
+            _stamp(b, _own_stamp(b, team, me), Timestamp.END)
+            team.atomic_add(PoolField.REMAINING, -done.value)
 
 
 def _share(b: Builder) -> None:
     """`(call, function, arguments, tasks, threads, stamp)`: run one step on the team."""
     call, function, arguments, tasks, threads, stamp = b.parameters
-    team = b.pointer(b.pointer(call)[Call.TEAM])
-    team[Team.FUNCTION], team[Team.CALL], team[Team.ARGUMENTS] = function, call, arguments
-    team[Team.TRACE] = stamp
-    team.atomic_store(Team.THREADS, threads, "release")
-    team.atomic_store(Team.REMAINING, tasks, "release")
+    team = b.pointer(b.pointer(call)[CallField.POOL])
+    team[PoolField.FUNCTION], team[PoolField.CALL], team[PoolField.ARGUMENTS] = function, call, arguments
+    team[PoolField.TRACE] = stamp
+    team.atomic_store(PoolField.THREADS, threads, "release")
+    team.atomic_store(PoolField.REMAINING, tasks, "release")
     with b.loop(threads) as number:
         first, end = (tasks * number + threads - 1) // threads, (tasks * (number + 1) + threads - 1) // threads
-        _seat(team, number).atomic_store(Seat.TASKS, threads << 2 * TASK_BITS | end << TASK_BITS | first, "release")
+        _seat(team, number).atomic_store(
+            WorkerField.TASKS, threads << 2 * TASK_BITS | end << TASK_BITS | first, "release"
+        )
     with b.loop(threads, 1) as number:
         seat = _seat(team, number)
-        seat.atomic_add(Seat.EPOCH, 1)
-        with b.when(seat.atomic_load(Seat.ASLEEP) > 0):
+        seat.atomic_add(WorkerField.EPOCH, 1)
+        with b.when(seat.atomic_load(WorkerField.ASLEEP) > 0):
             # Taking the mutex proves that the worker is either waiting or yet to look at the epoch.
-            b.call("pthread_mutex_lock", seat + Seat.MUTEX)
-            b.call("pthread_mutex_unlock", seat + Seat.MUTEX)
-            b.call("pthread_cond_signal", seat + Seat.CONDITION)
+            b.call("pthread_mutex_lock", seat + WorkerField.MUTEX)
+            b.call("pthread_mutex_unlock", seat + WorkerField.MUTEX)
+            b.call("pthread_cond_signal", seat + WorkerField.CONDITION)
     b.call(_DRAIN, team, 0)
     spins = b.variable(0)
     with b.forever() as leave_if:
-        leave_if(b.equal(team.atomic_load(Team.REMAINING), 0))
+        leave_if(b.equal(team.atomic_load(PoolField.REMAINING), 0))
         spins.value = _spin(b, spins.value)
 
 
@@ -119,7 +129,7 @@ def _worker(b: Builder) -> None:
     seat, seen = b.pointer(b.parameters[0]), b.variable(0)
 
     def called() -> Value:
-        return ~b.equal(seat.atomic_load(Seat.EPOCH), seen.value)
+        return ~b.equal(seat.atomic_load(WorkerField.EPOCH), seen.value)
 
     with b.forever():
         spins = b.variable(0)
@@ -127,53 +137,60 @@ def _worker(b: Builder) -> None:
             leave_if(called() | (spins.value >= SPINS_BEFORE_SLEEP))
             spins.value = _spin(b, spins.value)
         with b.when(~called()):
-            b.call("pthread_mutex_lock", seat + Seat.MUTEX)
-            seat.atomic_store(Seat.ASLEEP, 1)
+            b.call("pthread_mutex_lock", seat + WorkerField.MUTEX)
+            seat.atomic_store(WorkerField.ASLEEP, 1)
             with b.forever() as leave_if:
                 leave_if(called())
-                b.call("pthread_cond_wait", seat + Seat.CONDITION, seat + Seat.MUTEX)
-            seat.atomic_store(Seat.ASLEEP, 0)
-            b.call("pthread_mutex_unlock", seat + Seat.MUTEX)
-        seen.value = seat.atomic_load(Seat.EPOCH)
-        b.call(_DRAIN, seat[Seat.TEAM], seat[Seat.NUMBER])
+                b.call("pthread_cond_wait", seat + WorkerField.CONDITION, seat + WorkerField.MUTEX)
+            seat.atomic_store(WorkerField.ASLEEP, 0)
+            b.call("pthread_mutex_unlock", seat + WorkerField.MUTEX)
+        seen.value = seat.atomic_load(WorkerField.EPOCH)
+        b.call(_DRAIN, seat[WorkerField.POOL], seat[WorkerField.NUMBER])
 
 
 def _run(b: Builder) -> None:
     call = b.pointer(b.parameters[0])
-    table, team, threads = b.pointer(call[Call.TABLE]), b.pointer(call[Call.TEAM]), call[Call.THREADS]
-    step, has_team = b.variable(call[Call.FIRST]), b.variable(b.constant(False, DType.BOOL))
+    table, team, threads = b.pointer(call[CallField.TABLE]), b.pointer(call[CallField.POOL]), call[CallField.THREADS]
+    step, has_team = b.variable(call[CallField.FIRST]), b.variable(b.constant(False, DType.BOOL))
     with b.forever() as leave_if:
-        leave_if((step.value >= call[Call.END]) | (call.atomic_load(Call.CANCEL) > 0))
-        row = table + step.value * len(Row)
-        kind, function, tasks, arguments = row[Row.KIND], row[Row.FUNCTION], row[Row.TASKS], table + row[Row.ARGUMENTS]
-        leave_if(b.equal(kind, Kind.HOST))
-        stamp = b.where(b.equal(call[Call.TRACE], 0), 0, call[Call.TRACE] + step.value * (len(Stamp) * WORD))
-        _stamp(b, stamp, Stamp.START)
-        parallel = b.equal(kind, Kind.PARALLEL)
+        leave_if((step.value >= call[CallField.END]) | (call.atomic_load(CallField.CANCEL) > 0))
+        row = table + step.value * len(StepField)
+        kind, function, tasks, arguments = (
+            row[StepField.KIND],
+            row[StepField.FUNCTION],
+            row[StepField.TASKS],
+            table + row[StepField.ARGUMENTS],
+        )
+        leave_if(b.equal(kind, StepKind.HOST))
+        stamp = b.where(
+            b.equal(call[CallField.TRACE], 0), 0, call[CallField.TRACE] + step.value * (len(Timestamp) * WORD)
+        )
+        _stamp(b, stamp, Timestamp.START)
+        parallel = b.equal(kind, StepKind.PARALLEL)
         with b.when(parallel & ~has_team.value):
-            has_team.value = team.compare_exchange(Team.BUSY, 0, 1)  # A caller that finds it busy runs alone.
+            has_team.value = team.compare_exchange(PoolField.BUSY, 0, 1)  # A caller that finds it busy runs alone.
         with b.either(parallel & has_team.value) as (shared, alone):
             with shared:
                 b.call(_SHARE, call, function, arguments, tasks, b.minimum(threads, tasks), stamp)
-            with alone, b.loop(b.where(b.equal(kind, Kind.BRANCH), 0, tasks)) as task:
+            with alone, b.loop(b.where(b.equal(kind, StepKind.BRANCH), 0, tasks)) as task:
                 b.call(function, call, arguments, task, 0)
-        _stamp(b, stamp, Stamp.JOINED)
-        leave_if(call[Call.FAULT] > 0)
+        _stamp(b, stamp, Timestamp.JOINED)
+        leave_if(call[CallField.FAULT] > 0)
         step.value += 1
-        with b.when(b.equal(kind, Kind.BRANCH)):
+        with b.when(b.equal(kind, StepKind.BRANCH)):
             holds = b.pointer(call[arguments[0]] + arguments[1], DType.BOOL)[0]
             step.value = b.where(holds ^ (tasks > 0), function, step.value)
     with b.when(has_team.value):
-        team.atomic_store(Team.BUSY, 0, "release")
+        team.atomic_store(PoolField.BUSY, 0, "release")
     b.result = step.value
 
 
 def _own_stamp(b: Builder, team: Pointer, me: Value) -> Value:
-    stamp = team[Team.TRACE]
-    return b.where(b.equal(stamp, 0), 0, stamp + me * b.pointer(team[Team.CALL])[Call.TRACE_STRIDE])
+    stamp = team[PoolField.TRACE]
+    return b.where(b.equal(stamp, 0), 0, stamp + me * b.pointer(team[PoolField.CALL])[CallField.TRACE_STRIDE])
 
 
-def _stamp(b: Builder, stamp: Value, word: Stamp, only_first: bool = False) -> None:
+def _stamp(b: Builder, stamp: Value, word: Timestamp, only_first: bool = False) -> None:
     with b.when(~b.equal(stamp, 0), likely=False), b.when(b.equal(b.pointer(stamp)[word], 0) | (not only_first)):
         now = b.stack_array(DType.I64, 2)
         b.call("clock_gettime", time.CLOCK_MONOTONIC, now)
@@ -182,20 +199,20 @@ def _stamp(b: Builder, stamp: Value, word: Stamp, only_first: bool = False) -> N
 
 def _trapped_run(b: Builder) -> None:
     call, trap = b.parameters[0], b.pointer(b.parameters[1])
-    b.global_word(_TRAP)[0], trap[Trap.THREAD] = trap.address, b.call("pthread_self")
+    b.global_word(_TRAP)[0], trap[TrapField.THREAD] = trap.address, b.call("pthread_self")
     stopped = b.variable(-1)
-    with b.when(b.equal(b.set_jump(trap + Trap.JUMP_BUFFER), 0)):
+    with b.when(b.equal(b.set_jump(trap + TrapField.JUMP_BUFFER), 0)):
         stopped.value = b.call(RUN, call)
-    trap[Trap.THREAD], b.result = 0, stopped.value
+    trap[TrapField.THREAD], b.result = 0, stopped.value
 
 
 def _on_fault(b: Builder) -> None:
     """`(signal, siginfo, context)`. Another thread's fault is not ours: it happens again, under the old handler."""
     number, trap = b.parameters[0] & 0xFF, b.pointer(b.global_word(_TRAP)[0])
-    with b.when(b.equal(trap[Trap.THREAD], b.call("pthread_self"))):
-        trap[Trap.ADDRESS] = b.pointer(b.parameters[1])[trap[Trap.ADDRESS_IN_SIGINFO]]
-        b.call("_longjmp", trap + Trap.JUMP_BUFFER, 1)
-    b.call("sigaction", number, trap + (number * int(Trap.ACTION_WORDS) + int(Trap.OLD_ACTIONS)), 0)
+    with b.when(b.equal(trap[TrapField.THREAD], b.call("pthread_self"))):
+        trap[TrapField.ADDRESS] = b.pointer(b.parameters[1])[trap[TrapField.ADDRESS_IN_SIGINFO]]
+        b.call("_longjmp", trap + TrapField.JUMP_BUFFER, 1)
+    b.call("sigaction", number, trap + (number * int(TrapField.ACTION_WORDS) + int(TrapField.OLD_ACTIONS)), 0)
 
 
 def _fingerprint(b: Builder) -> None:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
-from tensorglass.backends.compiled import CompiledKernel, kind_of
+from tensorglass.backends.compiled import CompiledKernel
 from tensorglass.backends.cuda.kernels.arithmetic import COMBINERS
 from tensorglass.backends.cuda.kernels.elements import depth_of
 from tensorglass.backends.cuda.kernels.loops import emit_loops
@@ -52,10 +52,10 @@ def generate_kernel(kernel: kernels.Kernel, dtypes: tuple[DType, ...], target: C
     elif type(kernel) in _EMITTERS:
         tasks = _EMITTERS[type(kernel)](w := Writer(dtypes), kernel)
     else:
-        raise UnsupportedOperator(f"There is no {kind_of(kernel)} kernel for CUDA.")
+        raise UnsupportedOperator(f"There is no {kernel.kind} kernel for CUDA.")
     body, names = "".join(f"\n    {line}" for line in w.lines), [*map(str, w.symbols.values())]
     parameters = ", ".join([*(f"b{n}" for n in range(len(dtypes))), "fault", *(f"{name}: tl.int64" for name in names)])
-    symbol = f"{kind_of(kernel)}_{_digest(f'{dtypes}{parameters}{body}'.encode())}"
+    symbol = f"{kernel.kind}_{_digest(f'{dtypes}{parameters}{body}'.encode())}"
     helpers = [f"@triton.jit\ndef {name}{rest}" for name, rest in _HELPERS.items() if f" {name}" in body]
     function = f"@triton.jit(do_not_specialize={names})\ndef {symbol}({parameters}):{body}\n"
     source = "\n\n\n".join([_IMPORTS, *helpers, function])

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from tensorglass.ir.builder import GraphBuilder, rewrite
-from tensorglass.ir.convolution import Convolution, Slide
+from tensorglass.ir.convolution import Convolution, Window
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.library import LibraryConvolution, LibraryMatMul, NarrowAttention
-from tensorglass.ir.operators import Attention, Concat, Full, MatMul, View
+from tensorglass.ir.operators import Attention, Concat, Full, MatMul, ViewOp
 from tensorglass.ir.pointwise import MULTIPLY, Cast, Copy
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import at_least, maximum
@@ -23,7 +23,7 @@ def use_libraries(graph: Graph) -> Graph:
 
     def is_scaled(node: Node) -> bool:
         """As by `addmm`'s alpha, before which it may not fit 16 bits."""
-        return any(is_scaled(x) if isinstance(x.op, View) else x.op == MULTIPLY for x in users[node])
+        return any(is_scaled(x) if isinstance(x.op, ViewOp) else x.op == MULTIPLY for x in users[node])
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
         op = node.op
@@ -37,7 +37,7 @@ def use_libraries(graph: Graph) -> Graph:
         dtype = kinds.pop() if len(kinds) == 1 and not is_scaled(node) else DType.F32
         operands = [_narrowed(g, x, dtype) if dtype.is_half else x for x in inputs[:3]]
         if isinstance(op, Convolution):
-            result = _convolution(g, op.slides, *operands)
+            result = _convolution(g, op.windows, *operands)
         elif isinstance(op, MatMul) and (dtype.is_half or not at_least(MAX_FUSED_DEPTH, inputs[0].shape[-1])):
             result = g.add(LibraryMatMul(), *operands)
         elif isinstance(op, Attention) and dtype.is_half:
@@ -51,7 +51,7 @@ def use_libraries(graph: Graph) -> Graph:
 
 def _half_types(x: Node) -> set[DType]:
     """The types that its elements had before they were widened. Zeros fit any."""
-    if isinstance(x.op, View | Concat):
+    if isinstance(x.op, ViewOp | Concat):
         return set().union(*map(_half_types, x.inputs))
     if isinstance(x.op, Full) and x.op.value == 0:
         return set()
@@ -59,12 +59,12 @@ def _half_types(x: Node) -> set[DType]:
 
 
 def _narrowed(g: GraphBuilder, x: Node, dtype: DType) -> Node:
-    if isinstance(x.op, View | Concat):
+    if isinstance(x.op, ViewOp | Concat):
         return g.add(x.op, *(_narrowed(g, part, dtype) for part in x.inputs))
     return g.cast(x, dtype) if isinstance(x.op, Full) else x.inputs[0]
 
 
-def _convolution(g: GraphBuilder, slides: tuple[Slide, ...], x: Node, w: Node) -> Node:
+def _convolution(g: GraphBuilder, slides: tuple[Window, ...], x: Node, w: Node) -> Node:
     even = []
     for axis, slide in enumerate(slides, 1):
         span, extent = slide.dilation * (slide.taps - 1) + 1, x.shape[axis]

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from tensorglass.backends.cpu.isa import Target
+from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.errors import OptionError
 
 # Once `make gpu-check` has passed on a GPU, engines need no longer warn and check their first result.
@@ -16,7 +16,7 @@ MIN_CAPABILITY = 80
 class CudaTarget:
     """`host` prepares the weights. Without a `capability`, Triton compiles for the GPU that it finds."""
 
-    host: Target
+    host: CpuTarget
     capability: int | None = None
     device: int = 0
     deterministic: bool = False

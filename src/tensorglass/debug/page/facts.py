@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tensorglass.api.engine import Engine, atlas_for, variants_of
+from tensorglass.api.engine import Engine, locator_for, variants_of
 from tensorglass.backends.cuda.target import CudaTarget
 from tensorglass.compiler.pipeline import assembly_of
 from tensorglass.debug.page import render_page
@@ -21,7 +21,7 @@ MAX_TIMELINE_EVENTS = 6000
 
 def page_of(engine: Engine, comparison: Mapping[str, Any] | None, trace: Trace | None) -> str:
     instance = variants_of(engine).current
-    atlas, program = atlas_for(engine, instance), instance.runner.program
+    locator, program = locator_for(engine, instance), instance.runner.program
     steps = [
         {
             "kernel": step.symbol
@@ -39,13 +39,17 @@ def page_of(engine: Engine, comparison: Mapping[str, Any] | None, trace: Trace |
         if getattr(step, "reason", True)
     ]
     tensors = [
-        {"name": name, "type": str(TensorType(at.view.shape, at.node.dtype)), "stored": atlas.place_of(at) is not None}
-        for name, at in atlas.tensors.items()
+        {
+            "name": name,
+            "type": str(TensorType(at.view.shape, at.node.dtype)),
+            "stored": locator.place_of(at) is not None,
+        }
+        for name, at in locator.tensors.items()
     ]
     if isinstance(instance.target, CudaTarget):
         listings = {code.symbol: code.image.decode() for code in program.code}
     else:
-        listings = {name: _code_first(text) for name, text in assembly_of(atlas.graph, instance.target).items()}
+        listings = {name: _code_first(text) for name, text in assembly_of(locator.graph, instance.target).items()}
     facts = {
         "model": instance.model,
         "summary": [" ".join(line.split()) for line in repr(engine.report).splitlines() if not line.startswith("   ")][

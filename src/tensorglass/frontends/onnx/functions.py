@@ -11,7 +11,7 @@ from onnx import defs
 
 from tensorglass.errors import UnsupportedOperator
 from tensorglass.frontends.onnx.lowering import LOWERINGS
-from tensorglass.frontends.onnx.model import Body, Converter, Model, Operation
+from tensorglass.frontends.onnx.model import Body, Converter, OnnxModel, Operation
 from tensorglass.frontends.onnx.tensors import ELEMENT_TYPES
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir.graph import Node
@@ -46,7 +46,7 @@ def why_missing(operation: Operation, opsets: dict[str, int]) -> str | None:
     return None if has_lowering or schema.has_function or schema.has_context_dependent_function else "it has no kernel"
 
 
-def refuse_missing(model: Model) -> None:
+def refuse_missing(model: OnnxModel) -> None:
     missing: Counter[tuple[str, str]] = Counter()
     examples: dict[str, str] = {}
     pending, seen = [(model.body, model.opsets)], set()

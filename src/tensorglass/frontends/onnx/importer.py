@@ -19,13 +19,13 @@ from tensorglass.frontends.onnx.model import (
     MAX_RANK,
     Body,
     Constant,
-    Model,
+    OnnxModel,
     Operation,
     Reference,
 )
 from tensorglass.frontends.onnx.values import Array, NeedsValue
 from tensorglass.frontends.shared.builder import Unsupported
-from tensorglass.frontends.shared.conditions import at_least_zero, bounds_conditions
+from tensorglass.frontends.shared.shape_guards import bounds_guards, non_negative_guard
 from tensorglass.ir.graph import Alias, Graph, Node, Source
 from tensorglass.ir.operators import Choice, Input, Weight
 from tensorglass.ir.sizes import typical
@@ -49,7 +49,7 @@ class Imported:
 
 @tracing.span(Kind.COMPILE, "import the graph")
 def import_model(
-    model: Model,
+    model: OnnxModel,
     weights: Mapping[str, Array],
     arguments: Sequence[Argument],
     values: Sequence[Any] | None,
@@ -67,7 +67,7 @@ def import_model(
 
 
 class _Importer:
-    def __init__(self, model: Model, g: Lowering) -> None:
+    def __init__(self, model: OnnxModel, g: Lowering) -> None:
         self.model, self.g = model, g
         self.count = self.depth = 0
 
@@ -101,12 +101,12 @@ class _Importer:
             replace(x, pinned=tuple(pinned[x.name].reshape(-1).tolist())) if x.name in pinned else x for x in arguments
         )
         signature = Signature(listed, tuple(tuple(range(x.rank)) for x in graph.outputs))
-        required = (at_least_zero(*requirement) for requirement in self.g.margins.items())
-        conditions = (*required, *bounds_conditions(graph.nodes, fixed_too=True))
+        required = (non_negative_guard(*requirement) for requirement in self.g.shape_guards.items())
+        conditions = (*required, *bounds_guards(graph.nodes, fixed_too=True))
         for condition in conditions:
             if not condition.holds.compute(signature.example_sizes()):
                 raise CaptureError(f"'{self.model.name}' is not valid: {condition.otherwise}.")
-        return replace(signature, conditions=tuple(x for x in conditions if x.holds.symbols()))
+        return replace(signature, guards=tuple(x for x in conditions if x.holds.symbols()))
 
     def _blaming(self, kind: str, name: str, action: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -192,7 +192,7 @@ class _Importer:
         """Both branches are compiled if the data decides and their results are alike. Otherwise one is inlined."""
         g = self.g
         if g.varies(condition):
-            margins = dict(g.margins)
+            margins = dict(g.shape_guards)
             try:
                 pairs = list(zip(*(self._walk(branch, scope, opsets, outer) for branch in branches), strict=True))
                 if all(x and y and x.type == y.type for x, y in pairs):
@@ -201,7 +201,7 @@ class _Importer:
             except _MISFITS as error:  # A branch need only be valid when it is taken.
                 if isinstance(error, CaptureError):
                     raise
-            g.margins = margins
+            g.shape_guards = margins
         (taken,) = g.integers(condition)
         return self._walk(branches[not taken], scope, opsets, outer)
 

@@ -13,7 +13,7 @@ from tensorglass.frontends.onnx.values import Array, NeedsValue, Values
 from tensorglass.frontends.shared.builder import SizedBuilder, Unsupported
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Shape
-from tensorglass.ir.operators import Full, Input, Operator, View, Weight
+from tensorglass.ir.operators import Full, Input, Operator, ViewOp, Weight
 from tensorglass.ir.pointwise import Elementwise, Where
 from tensorglass.ir.sizes import Expr, Size, axes_in, product, typical
 from tensorglass.ir.types import DType, TensorType
@@ -168,11 +168,11 @@ class Lowering(SizedBuilder):
 
     def number(self, x: Node) -> float | None:
         """The one value that all its elements have in every call, if that is plain to see."""
-        if self.varies(x) or (x.type.count != 1 and not (isinstance(x.op, View) and not axes_in(*x.op.index))):
+        if self.varies(x) or (x.type.count != 1 and not (isinstance(x.op, ViewOp) and not axes_in(*x.op.index))):
             return x.op.value if isinstance(x.op, Full) else None
         try:
             values = self._certain.of(x.base)
-            value = values.item(*map(_Undecided().integer, x.op.index)) if isinstance(x.op, View) else values.item()
+            value = values.item(*map(_Undecided().integer, x.op.index)) if isinstance(x.op, ViewOp) else values.item()
         except (NeedsExample, NeedsValue, Unsupported):
             return None
         return None if isinstance(value, Expr) else value

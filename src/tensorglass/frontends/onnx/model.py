@@ -91,7 +91,7 @@ class Declared:
 
 
 @dataclass(frozen=True)
-class Model:
+class OnnxModel:
     name: str
     inputs: tuple[Declared, ...]
     body: Body
@@ -101,7 +101,7 @@ class Model:
 
 
 @tracing.span(Kind.COMPILE, "read the ONNX model")
-def read_model(source: str | os.PathLike[str] | onnx.ModelProto) -> Model:
+def read_model(source: str | os.PathLike[str] | onnx.ModelProto) -> OnnxModel:
     if isinstance(source, onnx.ModelProto):
         name, message, path = source.graph.name or "an ONNX model", source, None
     else:
@@ -115,7 +115,7 @@ def read_model(source: str | os.PathLike[str] | onnx.ModelProto) -> Model:
     inputs = tuple(_declared(x) for x in graph.input if x.name not in body.constants)
     if len({x.name for x in inputs}) < len(inputs):
         raise FileError(f"'{name}' is damaged: two of its inputs have one name.")
-    return Model(name, inputs, body, _opsets(message.opset_import), functions, reader.weights)
+    return OnnxModel(name, inputs, body, _opsets(message.opset_import), functions, reader.weights)
 
 
 def _parse(path: str) -> onnx.ModelProto:

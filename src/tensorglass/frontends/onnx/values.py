@@ -15,7 +15,7 @@ from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, identity
-from tensorglass.ir.operators import Choice, Concat, Full, Gather, Input, Iota, Reduce, Scan, Scatter, View, Weight
+from tensorglass.ir.operators import Choice, Concat, Full, Gather, Input, Iota, Reduce, Scan, Scatter, ViewOp, Weight
 from tensorglass.ir.sizes import Expr, Size, axes_in, substitute, typical
 from tensorglass.ir.types import DType
 
@@ -128,7 +128,7 @@ class Values:
         places = list(np.ndindex(*(operands[1].shape if isinstance(op, Scatter) else shape)))
         if isinstance(op, Iota):
             return _objects([_at((op.value,), node, place)[0] for place in places])
-        if isinstance(op, View):
+        if isinstance(op, ViewOp):
             return _objects([operands[0].item(*map(decider.integer, _at(op.index, node, p))) for p in places])
         if isinstance(op, Reduce | Scan):
             step = functools.partial(_SYMBOLIC[pw.COMBINERS[op.combine].name], decider)

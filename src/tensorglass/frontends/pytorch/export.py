@@ -40,8 +40,8 @@ from tensorglass.frontends.pytorch.recurrent import recurrent_layers_as_shapes
 from tensorglass.frontends.pytorch.repairs import idle_dropout_as_alias, splits_as_views
 from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.sources import annotating, is_users, operator_name, tensors_in, users_line
-from tensorglass.program.pytrees import Nest, Parameters
-from tensorglass.runtime.pytorch.eager_graph import MUTATIONS, Replay
+from tensorglass.program.pytrees import Parameters, PyTree
+from tensorglass.runtime.pytorch.eager_graph import MUTATIONS, EagerGraph
 from tensorglass.runtime.pytorch.tensors import from_numpy
 from tensorglass.system.locks import Lock
 
@@ -55,18 +55,18 @@ _GIVE_VIEWS = (aten.type_as.default, aten.meshgrid.default, aten.meshgrid.indexi
 
 
 @dataclass(frozen=True)
-class Capture:
+class TracedModel:
     """`module` is functional. Its arguments are the tensors of `parameters`, in order."""
 
     module: fx.GraphModule
     roles: Roles
     parameters: Parameters
-    result: Nest
-    replay: Replay
+    result: PyTree
+    replay: EagerGraph
 
 
 @tracing.span(Kind.COMPILE, "trace with torch.export")
-def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Capture:
+def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> TracedModel:
     with TRACING.held, recurrent_layers_as_shapes(), idle_dropout_as_alias(), _forgetting_generated_source():
         if isinstance(model, ExportedProgram):
             if dynamic_shapes is not None:
@@ -94,7 +94,7 @@ def _forgetting_generated_source() -> Iterator[None]:
         linecache.cache.pop(key, None)
 
 
-def _trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Capture:
+def _trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> TracedModel:
     names = _positional_names(model.forward if isinstance(model, nn.Module) else model, args, kwargs)
     module = model if isinstance(model, nn.Module) else _as_module(model, len(args))
     try:
@@ -122,7 +122,7 @@ def _trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_sh
     roles, fakes = captured.roles, [node.meta["val"] for node in _user_inputs(program)]
     probe = Probe(module, (args, kwargs), fakes, captured.parameters, roles, captured.replay)
     if shape_environment(fakes) is not None:
-        always_copying = replace(probe, replay=Replay(functional, functional, roles))
+        always_copying = replace(probe, replay=EagerGraph(functional, functional, roles))
         conditions = small_size_conditions(asked, fakes, probe.agrees_at)
         conditions |= copying_conditions(copies, fakes, always_copying.agrees_at)
         roles = replace(roles, assumed={**roles.assumed, **conditions})
@@ -132,9 +132,9 @@ def _trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_sh
 
 
 @contextmanager
-def _flattening_results(module: nn.Module) -> Iterator[list[Nest]]:
+def _flattening_results(module: nn.Module) -> Iterator[list[PyTree]]:
     """Export knows only registered containers. Given just the tensors, it needs to know none."""
-    results: list[Nest] = []
+    results: list[PyTree] = []
     before: list[Any] = []
 
     def start(module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -152,7 +152,7 @@ def _flattening_results(module: nn.Module) -> Iterator[list[Nest]]:
                 "The model assigns to a tensor's .data, which tracing can't see. Write to it with .copy_() instead."
             )
         found: list[Any] = []
-        results.append(Nest.of(result, _is_traced, found))
+        results.append(PyTree.of(result, _is_traced, found))
         return tuple(found)
 
     with (
@@ -292,10 +292,10 @@ def _functionalized(model: Any, traced: ExportedProgram) -> ExportedProgram:
 def _describe(
     traced: ExportedProgram,
     program: ExportedProgram,
-    result: Nest | None,
+    result: PyTree | None,
     positional: Sequence[str] | None,
     dynamic_shapes: Any,
-) -> Capture:
+) -> TracedModel:
     """`program` is the functional form of `traced`."""
     placeholders = dict(
         zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
@@ -309,7 +309,7 @@ def _describe(
     arguments: list[fx.Node] = []
     by_name = dict(zip(names, args, strict=False)) | kwargs
     parameters = Parameters(
-        {k: Nest.of(v, lambda x: isinstance(x, fx.Node), arguments) for k, v in by_name.items()}, tuple(names)
+        {k: PyTree.of(v, lambda x: isinstance(x, fx.Node), arguments) for k, v in by_name.items()}, tuple(names)
     )
 
     labels = dict(zip(arguments, parameters.paths(), strict=True))
@@ -323,13 +323,13 @@ def _describe(
             outputs.append(value)
     if result is None:
         leaves = [x.meta["val"] if isinstance(x, fx.Node) else x for x in outputs]
-        result = Nest.of(pytree.tree_unflatten(leaves, program.call_spec.out_spec), _is_traced, [])
+        result = PyTree.of(pytree.tree_unflatten(leaves, program.call_spec.out_spec), _is_traced, [])
         outputs = [x for x in outputs if isinstance(x, fx.Node) and _is_traced(x.meta["val"])]
     fixed = {node: node.meta.get("val") for node in placeholders if node not in labels}
     environment = shape_environment([node.meta["val"] for node in arguments])
     assumed = guards_of(environment) if environment else {}
     roles = Roles(labels, arguments, weights, fixed, updates, outputs, assumed, stated_minimums(traced, dynamic_shapes))
-    return Capture(program.graph_module, roles, parameters, result, Replay(traced, program, roles))
+    return TracedModel(program.graph_module, roles, parameters, result, EagerGraph(traced, program, roles))
 
 
 def _weights(

@@ -14,25 +14,25 @@ from torch.utils._pytree import tree_leaves
 from tensorglass.errors import CaptureError
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
-from tensorglass.frontends.pytorch.conditions import traced_conditions
 from tensorglass.frontends.pytorch.lowerings import Lowering
 from tensorglass.frontends.pytorch.lowerings.shapes import window_index
 from tensorglass.frontends.pytorch.policy import Policy
 from tensorglass.frontends.pytorch.repairs import is_mistaken_bound, unfolded_base
 from tensorglass.frontends.pytorch.roles import Roles
+from tensorglass.frontends.pytorch.shape_guards import traced_guards
 from tensorglass.frontends.pytorch.sources import module_outputs, operator_name, source_of
 from tensorglass.frontends.pytorch.storages import READERS
 from tensorglass.frontends.pytorch.symbols import Computed, Symbols
 from tensorglass.frontends.pytorch.translator import Translator
 from tensorglass.frontends.shared.builder import Unsupported
-from tensorglass.frontends.shared.conditions import at_least_zero, bounds_conditions
+from tensorglass.frontends.shared.shape_guards import bounds_guards, non_negative_guard
 from tensorglass.ir.graph import Alias, Graph, Node, Source
 from tensorglass.ir.operators import Adopt, Choice, HostCall, Input, Scatter, State, Weight
 from tensorglass.ir.sizes import typical
 from tensorglass.ir.types import DType
 from tensorglass.program.signature import Argument, Signature
 from tensorglass.runtime.pytorch.collectives import WAITS, library_call
-from tensorglass.runtime.pytorch.host import CallArgument, HostFunction, Operand, TorchHost
+from tensorglass.runtime.pytorch.host import CallArgument, HostFunction, HostOperand, TorchHost
 
 aten = torch.ops.aten
 
@@ -123,9 +123,9 @@ class _Importer:
 
     def _signature(self, orders: Sequence[tuple[int, ...]]) -> Signature:
         conditions = (
-            *traced_conditions(self.symbols, self.assumed.items()),
-            *(at_least_zero(*requirement) for requirement in self.g.margins.items()),
-            *bounds_conditions(self.g.nodes),
+            *traced_guards(self.symbols, self.assumed.items()),
+            *(non_negative_guard(*requirement) for requirement in self.g.shape_guards.items()),
+            *bounds_guards(self.g.nodes),
         )
         read = self.translator.storages.inputs_read
         arguments = tuple(
@@ -255,7 +255,7 @@ class _Importer:
         def slot(x: Any) -> Any:
             if not isinstance(x, Node):
                 return x
-            return Operand(operands.setdefault(x.inputs[0] if isinstance(x.op, Adopt) else x, len(operands)))
+            return HostOperand(operands.setdefault(x.inputs[0] if isinstance(x.op, Adopt) else x, len(operands)))
 
         template: Any = map_aggregate((args, kwargs), slot)
         self.host.functions.append(HostFunction(target, template[0], dict(template[1])))

@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from tensorglass.frontends.pytorch.roles import Roles
-from tensorglass.program.pytrees import Nest, Parameters
-from tensorglass.runtime.pytorch.eager_graph import Replay
+from tensorglass.program.pytrees import Parameters, PyTree
+from tensorglass.runtime.pytorch.eager_graph import EagerGraph
 
 # Whether these give a view or a copy, or what they give, depends on the strides.
 _STRIDE_READERS = frozenset(["contiguous", "reshape", "reshape_as", "flatten", "ravel", "is_contiguous", "stride"])
@@ -26,7 +26,7 @@ class Probe:
     fakes: Sequence[Any]
     parameters: Parameters
     roles: Roles
-    replay: Replay
+    replay: EagerGraph
 
     def agrees_at(self, sizes: Mapping[Any, Any]) -> bool:
         """Whether the model and its graph give the same at these sizes, on ordinary values and on extreme ones."""
@@ -74,7 +74,7 @@ class Probe:
             (args, kwargs), saved = pytree.tree_map_only(Tensor, Tensor.clone, (arguments, state))
             found: list[Tensor] = []
             try:
-                Nest.of((function(*args, **kwargs), args, kwargs, state), torch.is_tensor, found)
+                PyTree.of((function(*args, **kwargs), args, kwargs, state), torch.is_tensor, found)
                 return [x.clone() for x in found]
             finally:
                 for held, before in slots:

@@ -12,7 +12,7 @@ from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir import sizes
 from tensorglass.ir.sizes import Size, Symbol
 from tensorglass.ir.types import TensorType
-from tensorglass.program.formulas import FUNCTIONS, Formula
+from tensorglass.program.formulas import FUNCTIONS, SizeFormula
 from tensorglass.runtime.pytorch.tensors import DTYPES
 
 
@@ -20,7 +20,7 @@ from tensorglass.runtime.pytorch.tensors import DTYPES
 class Computed:
     """A Python float or bool that follows from the sizes. Kernels receive it as `symbol`."""
 
-    formula: Formula
+    formula: SizeFormula
     symbol: Symbol
     kind: type
 
@@ -66,7 +66,7 @@ class Symbols:
         self.device = device  # The kind that kernels hold tensors of.
         self._minimums = stated_minimums
         self._known: dict[Any, Symbol] = {}
-        self.derived: dict[Formula, Symbol] = {}
+        self.derived: dict[SizeFormula, Symbol] = {}
 
     def declare(self, size: Any, place: str) -> None:
         """Take note of the symbols in an argument's size, which the user knows as `place`."""
@@ -96,11 +96,11 @@ class Symbols:
         kind = float if isinstance(x, torch.SymFloat) else bool
         if not x.node.expr.free_symbols:
             return kind(x.node.expr)
-        formula = Formula("float" if kind is float else "or", (self.formula(x.node.expr),))
+        formula = SizeFormula("float" if kind is float else "or", (self.formula(x.node.expr),))
         return Computed(formula, self._derive(formula, _LOWEST), kind)
 
     def formula(self, expr: Any) -> Any:
-        """A `Formula`, or a number or a size where that says the same."""
+        """A `SizeFormula`, or a number or a size where that says the same."""
         if not expr.free_symbols:
             return bool(expr) if expr.is_Boolean else int(expr) if expr.is_Integer else float(expr)
         if expr.is_Symbol:
@@ -109,9 +109,9 @@ class Symbols:
         function = _FORMULAS.get(kind, kind.removeprefix("OpaqueUnaryFn_").lower())
         if function not in FUNCTIONS:
             raise Unsupported(f"the size {expr} is beyond Tensorglass's arithmetic")
-        return Formula(function, tuple(map(self.formula, expr.args)))
+        return SizeFormula(function, tuple(map(self.formula, expr.args)))
 
-    def _derive(self, formula: Formula, low: int) -> Symbol:
+    def _derive(self, formula: SizeFormula, low: int) -> Symbol:
         if formula not in self.derived:
             hint = formula.word({symbol: symbol.hint for symbol in formula.symbols()})
             self.derived[formula] = Symbol(f"{{{formula}}}", min(low, hint), hint=hint)
@@ -132,7 +132,7 @@ class Symbols:
             if kind in _POLYNOMIAL or sizes.at_least(operands[1], 0):
                 result: Size = (_POLYNOMIAL | _DIVISIONS)[kind](*operands)
                 return result
-        formula = Formula("trunc", (self.formula(expr),))
+        formula = SizeFormula("trunc", (self.formula(expr),))
         return self._derive(formula, 0 if _never_negative(formula) else _LOWEST).expr
 
     def type(self, x: Tensor) -> TensorType:
@@ -155,6 +155,6 @@ def _stated_name(environment: Any, symbol: Any) -> str:
 
 
 def _never_negative(x: Any) -> bool:
-    if isinstance(x, Formula):
+    if isinstance(x, SizeFormula):
         return x.function not in ("log", "log2", "sin", "cos") and all(map(_never_negative, x.operands))
     return bool(x >= 0 if isinstance(x, float) else sizes.at_least(x, 0))

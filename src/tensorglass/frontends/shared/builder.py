@@ -17,12 +17,12 @@ class Unsupported(Exception):
 class SizedBuilder(GraphBuilder):
     def __init__(self) -> None:
         super().__init__()
-        self.margins: dict[Size, str] = {}
+        self.shape_guards: dict[Size, str] = {}
 
     def require(self, margin: Size, otherwise: str) -> None:
         """Refuse the calls whose sizes make `margin` negative. Tracing may have assumed that none does."""
         if not at_least(margin, 0):
-            self.margins.setdefault(margin, f"{otherwise}, in {self.sources[0]}")
+            self.shape_guards.setdefault(margin, f"{otherwise}, in {self.sources[0]}")
 
     def conform(self, x: Node, shape: Shape) -> Node:
         """Give `x` the sizes at the end of `shape` wherever the example's are equal, and have each call check that.

@@ -6,17 +6,22 @@ from collections.abc import Sequence
 
 from tensorglass.errors import Cancelled, DivisionByZero, IndexOutOfRange, TensorglassError
 from tensorglass.ir.sizes import Symbol
-from tensorglass.program.abi import Call
+from tensorglass.program.abi import CallField
 from tensorglass.program.program import KernelStep, Program, Step
 from tensorglass.runtime.layout import Layout
 from tensorglass.runtime.native.linker import Library
-from tensorglass.runtime.native.thread_pool import shared_team
+from tensorglass.runtime.native.thread_pool import shared_pool
 from tensorglass.system.pages import Pages
 
-_FIRST, _END, _WEIGHTS, _TENSORS = int(Call.FIRST), int(Call.END), int(Call.WEIGHTS), int(Call.TENSORS)
+_FIRST, _END, _WEIGHTS, _TENSORS = (
+    int(CallField.FIRST),
+    int(CallField.END),
+    int(CallField.WEIGHTS),
+    int(CallField.TENSORS),
+)
 
 
-class Frame:
+class CallFrame:
     """What one call has to itself: the record that native code reads, and an arena."""
 
     def __init__(self, words: int) -> None:
@@ -30,17 +35,17 @@ class Frame:
         if lent_arena is None and (self.arena is None or self.arena.size < layout.arena_bytes):
             self.arena = None  # The old arena goes first, so that the two never add up.
             self.arena = Pages(layout.arena_bytes)
-        self.words[Call.TABLE], self.words[Call.THREADS] = layout.table.ctypes.data, layout.threads
-        self.words[Call.ARENA] = self.arena.address if self.arena else lent_arena or 0
+        self.words[CallField.TABLE], self.words[CallField.THREADS] = layout.table.ctypes.data, layout.threads
+        self.words[CallField.ARENA] = self.arena.address if self.arena else lent_arena or 0
         self.layout = layout
 
 
-class Executable:
+class NativeExecutable:
     def __init__(self, program: Program) -> None:
         self.program, self.steps = program, len(program.steps)
-        self.team = shared_team(program.launcher)
+        self.pool = shared_pool(program.launcher)
         self._library = Library(program.code, {s.symbol for s in program.steps if isinstance(s, KernelStep)})
-        self.idle_frames: list[Frame] = []
+        self.idle_frames: list[CallFrame] = []
 
     @functools.cached_property
     def last_uses(self) -> dict[int, int]:
@@ -53,7 +58,7 @@ class Executable:
 
     def begin(
         self, layout: Layout, weights: int, state: int, addresses: Sequence[int], arena: int | None = None
-    ) -> Frame:
+    ) -> CallFrame:
         """A frame that is ready to run. `addresses` are the inputs', then the outputs'.
 
         Unless it is given an `arena`, it has one of its own, and belongs in `idle_frames` afterwards.
@@ -61,28 +66,28 @@ class Executable:
         try:
             frame = (self.idle_frames if arena is None else []).pop()
         except IndexError:
-            frame = Frame(max([_TENSORS, *layout.slots]) + 1)
-            frame.words[Call.TEAM] = self.team.address
+            frame = CallFrame(max([_TENSORS, *layout.slots]) + 1)
+            frame.words[CallField.POOL] = self.pool.address
         if frame.layout is not layout:
             frame.adopt(layout, arena)
-        if self.team.size < layout.team_size:
-            self.team.grow(layout.team_size)
+        if self.pool.size < layout.pool_size:
+            self.pool.grow(layout.pool_size)
         frame.words[_WEIGHTS : _TENSORS + len(addresses)] = [weights, state, *addresses]
         return frame
 
-    def run(self, frame: Frame, first: int, end: int) -> int:
+    def run(self, frame: CallFrame, first: int, end: int) -> int:
         """Run steps `first..end` in one native call. Returns where it stopped: at `end`, or at a host step."""
         words = frame.words
         words[_FIRST], words[_END] = first, end
-        stopped: int = self.team.run(frame.address)
-        if stopped < end and (words[Call.FAULT] or words[Call.CANCEL]):
+        stopped: int = self.pool.run(frame.address)
+        if stopped < end and (words[CallField.FAULT] or words[CallField.CANCEL]):
             raise self.failure(frame, stopped)
         return stopped
 
-    def failure(self, frame: Frame, stopped: int) -> TensorglassError:
+    def failure(self, frame: CallFrame, stopped: int) -> TensorglassError:
         step, words = self.program.steps[stopped], frame.words
-        fault, index, extent = words[Call.FAULT : Call.FAULT_LIMIT + 1]
-        words[Call.FAULT] = words[Call.CANCEL] = 0
+        fault, index, extent = words[CallField.FAULT : CallField.FAULT_LIMIT + 1]
+        words[CallField.FAULT] = words[CallField.CANCEL] = 0
         if not fault:
             return Cancelled(f"The call was cancelled before step {stopped}.")
         return fault_in(step, fault, index, extent)

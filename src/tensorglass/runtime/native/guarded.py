@@ -6,23 +6,23 @@ from typing import Any
 
 from tensorglass.errors import StrayAccess
 from tensorglass.memory.guards import GuardedMemory
-from tensorglass.program.abi import WORD, Call, Trap
+from tensorglass.program.abi import WORD, CallField, TrapField
 from tensorglass.program.program import HostStep, KernelStep, Storage
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.layout import Layout
-from tensorglass.runtime.native.executable import Executable, Frame
+from tensorglass.runtime.native.executable import CallFrame, NativeExecutable
 from tensorglass.runtime.stepping import Observer, SteppedCall
 from tensorglass.system.faults import ADDRESS_IN_SIGINFO, handling_faults
 from tensorglass.system.locks import Lock
 
 # Signal handlers belong to the whole process, so guarded steps take turns.
 _turn = Lock()
-_trap = (ctypes.c_int64 * Trap.WORDS)()
-_trap[Trap.ADDRESS_IN_SIGINFO] = ADDRESS_IN_SIGINFO
+_trap = (ctypes.c_int64 * TrapField.WORDS)()
+_trap[TrapField.ADDRESS_IN_SIGINFO] = ADDRESS_IN_SIGINFO
 
 
 def _old_action(signal: int) -> int:
-    return ctypes.addressof(_trap) + (Trap.OLD_ACTIONS + signal * Trap.ACTION_WORDS) * WORD
+    return ctypes.addressof(_trap) + (TrapField.OLD_ACTIONS + signal * TrapField.ACTION_WORDS) * WORD
 
 
 class GuardedCall(SteppedCall):
@@ -30,9 +30,9 @@ class GuardedCall(SteppedCall):
 
     def __init__(
         self,
-        executable: Executable,
+        executable: NativeExecutable,
         host: Host | None,
-        real: Frame,
+        real: CallFrame,
         real_layout: Layout,
         arguments: Sequence[Any],
         guard: str,
@@ -51,7 +51,7 @@ class GuardedCall(SteppedCall):
             if buffer.storage in (Storage.INPUT, Storage.WEIGHT, Storage.STATE):
                 ctypes.memmove(self._copies[n], self._originals[n], self._sizes[n])
         super().__init__(executable, host, executable.begin(layout, 0, 0, self._copies, arena=0), layout, arguments)
-        self.frame.words[Call.TRACE] = real.words[Call.TRACE]
+        self.frame.words[CallField.TRACE] = real.words[CallField.TRACE]
 
     def run(self, observers: Sequence[Observer] = ()) -> dict[int, Any]:
         objects, program = super().run(observers), self.program
@@ -67,14 +67,14 @@ class GuardedCall(SteppedCall):
         return value
 
     def run_native(self, first: int, end: int) -> int:
-        team, frame = self.executable.team, self.frame
-        frame.words[Call.FIRST], frame.words[Call.END] = first, first + 1
+        team, frame = self.executable.pool, self.frame
+        frame.words[CallField.FIRST], frame.words[CallField.END] = first, first + 1
         with _turn.held, handling_faults(team.on_fault, _old_action):
             stopped: int = team.trapped_run(frame.address, ctypes.addressof(_trap))
-            address = _trap[Trap.ADDRESS]
+            address = _trap[TrapField.ADDRESS]
         if stopped < 0:
             raise self._stray_access(first, address)
-        if frame.words[Call.FAULT]:
+        if frame.words[CallField.FAULT]:
             raise self.executable.failure(frame, stopped)
         return stopped
 

@@ -13,7 +13,7 @@ from tensorglass.system.platform import init_mutex_and_condition, start_native_t
 _WORD = ctypes.c_int64
 
 
-class Team:
+class ThreadPool:
     def __init__(self, launcher: Code) -> None:
         self._library = Library([launcher], (abi.RUN, abi.WORKER, abi.FINGERPRINT, abi.TRAPPED_RUN, abi.ON_FAULT))
         # ctypes releases the GIL around each call.
@@ -21,7 +21,7 @@ class Team:
         self.fingerprint = ctypes.PYFUNCTYPE(_WORD, ctypes.c_void_p, _WORD)(self._library[abi.FINGERPRINT])
         self.trapped_run = ctypes.CFUNCTYPE(_WORD, ctypes.c_void_p, ctypes.c_void_p)(self._library[abi.TRAPPED_RUN])
         self.on_fault = self._library[abi.ON_FAULT]
-        self._record = Pages((abi.Team.SEATS + abi.MAX_THREADS * abi.Seat.WORDS) * abi.WORD)
+        self._record = Pages((abi.PoolField.WORKERS + abi.MAX_THREADS * abi.WorkerField.WORDS) * abi.WORD)
         self.address = self._record.address
         self.size = 1
         self._growing = Lock()
@@ -32,23 +32,25 @@ class Team:
     def grow(self, size: int) -> None:
         with self._growing.held:
             while self.size < size:
-                first = abi.Team.SEATS + self.size * abi.Seat.WORDS
+                first = abi.PoolField.WORKERS + self.size * abi.WorkerField.WORDS
                 words, seat = self._record.bytes.view("int64")[first:], self.address + first * abi.WORD
-                words[abi.Seat.TEAM], words[abi.Seat.NUMBER] = self.address, self.size
-                init_mutex_and_condition(seat + abi.Seat.MUTEX * abi.WORD, seat + abi.Seat.CONDITION * abi.WORD)
+                words[abi.WorkerField.POOL], words[abi.WorkerField.NUMBER] = self.address, self.size
+                init_mutex_and_condition(
+                    seat + abi.WorkerField.MUTEX * abi.WORD, seat + abi.WorkerField.CONDITION * abi.WORD
+                )
                 self.size += 1
                 # If the system refuses the thread, the others steal its seat's tasks.
                 start_native_thread(self._library[abi.WORKER], seat)
 
     def _start_over(self) -> None:
         """A forked child has none of the workers, and may have been copied in the middle of a step."""
-        self._record.bytes[: (abi.Team.SEATS + self.size * abi.Seat.WORDS) * abi.WORD] = 0
+        self._record.bytes[: (abi.PoolField.WORKERS + self.size * abi.WorkerField.WORDS) * abi.WORD] = 0
         self.size = 1
 
 
-_teams: dict[None, Team] = {}
+_teams: dict[None, ThreadPool] = {}
 
 
-def shared_team(launcher: Code) -> Team:
+def shared_pool(launcher: Code) -> ThreadPool:
     """The team, which runs the launcher of the first program to be loaded. They all have the same one."""
-    return _teams.get(None) or _teams.setdefault(None, Team(launcher))
+    return _teams.get(None) or _teams.setdefault(None, ThreadPool(launcher))

@@ -15,10 +15,10 @@ from tensorglass.events.events import Event, Kind
 from tensorglass.events.requests import call_details
 from tensorglass.ir.types import DType
 from tensorglass.program import abi
-from tensorglass.program.abi import Call, Stamp
+from tensorglass.program.abi import CallField, Timestamp
 from tensorglass.program.program import BranchStep, KernelStep, Step, Storage
 from tensorglass.runtime.layout import Layout
-from tensorglass.runtime.native.executable import Frame
+from tensorglass.runtime.native.executable import CallFrame
 from tensorglass.runtime.stepping import Observer
 
 if TYPE_CHECKING:
@@ -29,14 +29,17 @@ FIRST_WORKER_LINE = 1 << 23
 
 
 class TracedCall(tracing.Span):
-    def __init__(self, model: str, frame: Frame, layout: Layout) -> None:
+    def __init__(self, model: str, frame: CallFrame, layout: Layout) -> None:
         self._frame, self._layout, self._collector = frame, layout, tracing.collector
-        self._stamps = np.zeros((layout.team_size, len(layout.program.steps), len(Stamp)), np.int64)
-        frame.words[Call.TRACE], frame.words[Call.TRACE_STRIDE] = self._stamps.ctypes.data, self._stamps.strides[0]
+        self._stamps = np.zeros((layout.pool_size, len(layout.program.steps), len(Timestamp)), np.int64)
+        frame.words[CallField.TRACE], frame.words[CallField.TRACE_STRIDE] = (
+            self._stamps.ctypes.data,
+            self._stamps.strides[0],
+        )
         super().__init__(Kind.CALL, model, next(tracing.correlation_ids), **call_details())
 
     def close(self) -> None:
-        self._frame.words[Call.TRACE] = 0
+        self._frame.words[CallField.TRACE] = 0
         super().close()
 
     def report(self, to: "Collector", end: int) -> None:
@@ -44,7 +47,7 @@ class TracedCall(tracing.Span):
             return
         super().report(to, end)
         stamps, counts = self._stamps.copy(), _events_per_stamp(self._layout)  # The call may still be running.
-        starts = stamps[:, :, Stamp.START]
+        starts = stamps[:, :, Timestamp.START]
         threads, steps = np.nonzero(starts * (counts > 0) * (starts <= end))
         clipped = np.minimum(stamps[threads, steps], end)  # Or a wait would begin after the profile.
         decode = functools.partial(_decode, self.event, self._layout, threads, steps, clipped, end)
@@ -59,19 +62,19 @@ class TracedCall(tracing.Span):
 def _events_per_stamp(layout: Layout) -> NDArray[np.int64]:
     """A step that the team shares is a kernel and a wait on each thread. Branches and plumbing are no events."""
     steps = layout.program.steps
-    kinds = layout.table[abi.Row.KIND : len(steps) * len(abi.Row) : len(abi.Row)]
+    kinds = layout.table[abi.StepField.KIND : len(steps) * len(abi.StepField) : len(abi.StepField)]
     shown = [
         isinstance(x, KernelStep) or (not isinstance(x, BranchStep) and bool(x.reason or x.is_library)) for x in steps
     ]
-    counts: NDArray[np.int64] = np.array(shown, np.int64) + (kinds == abi.Kind.PARALLEL)
+    counts: NDArray[np.int64] = np.array(shown, np.int64) + (kinds == abi.StepKind.PARALLEL)
     return counts
 
 
 def _decode(call: Event, layout: Layout, threads: Any, steps: Any, stamps: Any, cut: int) -> Iterator[Event]:
     details, counts = step_details(layout), _events_per_stamp(layout)
     rows = list(zip(steps.tolist(), threads.tolist(), stamps.tolist(), strict=True))
-    joins = {step: stamp[Stamp.JOINED] or cut for step, thread, stamp in rows if not thread}
-    shared = {step for step, _, stamp in rows if stamp[Stamp.END]}
+    joins = {step: stamp[Timestamp.JOINED] or cut for step, thread, stamp in rows if not thread}
+    shared = {step for step, _, stamp in rows if stamp[Timestamp.END]}
     for number, thread, (start, end, _) in sorted(rows):
         step, line = layout.program.steps[number], FIRST_WORKER_LINE + thread if thread else call.line
         kind, name = Kind.COPY if getattr(step, "is_library", False) else Kind.FALLBACK, step.sources[0].operator

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
-from tensorglass.program.program import Compiled
-from tensorglass.runtime.native.executable import Executable
+from tensorglass.program.program import CompiledPrograms
+from tensorglass.runtime.native.executable import NativeExecutable
 from tensorglass.runtime.native.guarded import GuardedCall
 from tensorglass.system.pages import Pages
 
 
 @tracing.span(Kind.COMPILE, "prepare the weights")
-def prepare_weights(compiled: Compiled, sources: Sequence[int], threads: int, guard: str | None) -> Pages:
+def prepare_weights(compiled: CompiledPrograms, sources: Sequence[int], threads: int, guard: str | None) -> Pages:
     """Fold, merge and pack the row-major weights at the addresses `sources` into a new block."""
-    block, executable = Pages(compiled.weight_bytes), Executable(compiled.prepare)
+    block, executable = Pages(compiled.weight_bytes), NativeExecutable(compiled.prepare)
     layout = executable.layout({}, threads)
     frame = executable.begin(layout, 0, 0, [*sources, *(block.address + offset for offset in compiled.offsets)])
     if guard:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tensorglass.errors import RankFailure
-from tensorglass.ir.operators import LibraryCall
+from tensorglass.ir.operators import Collective
 
 _NAMESPACE = "_c10d_functional"
 # Each takes a tensor, then its settings, then the group. A file can name no other operator.
@@ -17,7 +17,7 @@ _COLLECTIVES = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor",
 WAITS = (f"{_NAMESPACE}.wait_tensor", f"{_NAMESPACE}._wrap_tensor_autograd")
 
 
-def library_call(operator: str, arguments: Sequence[Any]) -> LibraryCall | None:
+def library_call(operator: str, arguments: Sequence[Any]) -> Collective | None:
     """None if this is no collective, or has a setting that is computed on each call."""
     namespace, _, name = operator.partition(".")
     if namespace != _NAMESPACE or name not in _COLLECTIVES:
@@ -25,10 +25,10 @@ def library_call(operator: str, arguments: Sequence[Any]) -> LibraryCall | None:
     given = [tuple(x) if isinstance(x, list) else x for x in arguments[1:-1]]
     group = getattr(arguments[-1], "group_name", arguments[-1])
     parts = (part for x in given for part in (x if isinstance(x, tuple) else (x,)))
-    return LibraryCall(name, tuple(given), group) if all(isinstance(x, int | str) for x in (*parts, group)) else None
+    return Collective(name, tuple(given), group) if all(isinstance(x, int | str) for x in (*parts, group)) else None
 
 
-def run_collective(call: LibraryCall, x: Tensor, groups: Mapping[str, str]) -> Any:
+def run_collective(call: Collective, x: Tensor, groups: Mapping[str, str]) -> Any:
     if call.operator not in _COLLECTIVES or not torch.distributed.is_initialized():
         raise RankFailure(f"This engine calls {call.operator}, which needs torch.distributed's process groups.")
     operators = getattr(torch.ops, _NAMESPACE)

@@ -12,7 +12,7 @@ from tensorglass.frontends.pytorch.roles import Roles
 MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)
 
 
-class Replay:
+class EagerGraph:
     """Runs the traced graph in PyTorch. It keeps no weight: the engine hands its own copies back."""
 
     def __init__(self, traced: ExportedProgram, functional: ExportedProgram, roles: Roles) -> None:

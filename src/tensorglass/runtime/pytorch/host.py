@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from tensorglass.frontends.pytorch.symbols import Computed
-from tensorglass.ir.operators import LibraryCall
+from tensorglass.ir.operators import Collective
 from tensorglass.ir.sizes import Expr, Symbol, evaluate
 from tensorglass.ir.types import DType
 from tensorglass.runtime.pytorch.collectives import run_collective
 from tensorglass.runtime.pytorch.tensors import TORCH, TORCH_DTYPES, from_numpy
-from tensorglass.runtime.tensors import Tensors
+from tensorglass.runtime.tensors import TensorAdapter
 
 
 @dataclass(frozen=True)
-class Operand:
+class HostOperand:
     """Stands for the host call's operand of that number."""
 
     number: int
@@ -45,7 +45,7 @@ class TorchHost:
     def __init__(self, groups: Mapping[str, str] | None = None) -> None:
         """`groups` gives PyTorch's name for a process group that the program knows by another."""
         self.groups: Mapping[str, str] = groups or {}
-        self.tensors: Tensors = TORCH
+        self.tensors: TensorAdapter = TORCH
         self.functions: list[HostFunction] = []
 
     def borrow(self, address: int, shape: tuple[int, ...], dtype: DType) -> Any:
@@ -55,9 +55,9 @@ class TorchHost:
         return torch.frombuffer(memory, dtype=TORCH_DTYPES[dtype]).view(shape)
 
     def call(
-        self, function: int | LibraryCall, operands: list[Any], sizes: dict[Symbol, int], arguments: Sequence[Any]
+        self, function: int | Collective, operands: list[Any], sizes: dict[Symbol, int], arguments: Sequence[Any]
     ) -> Any:
-        if isinstance(function, LibraryCall):
+        if isinstance(function, Collective):
             return run_collective(function, operands[0], self.groups)
 
         def fill(x: Any) -> Any:
@@ -68,7 +68,9 @@ class TorchHost:
                 return from_numpy(argument) if isinstance(argument, np.ndarray) else argument
             if isinstance(x, Computed):
                 return x.formula.compute(sizes)
-            return operands[x.number] if isinstance(x, Operand) else evaluate(x, sizes) if isinstance(x, Expr) else x
+            return (
+                operands[x.number] if isinstance(x, HostOperand) else evaluate(x, sizes) if isinstance(x, Expr) else x
+            )
 
         called = self.functions[function]
         # The graph already has whatever casts tracing asked for.

@@ -18,7 +18,7 @@ from tensorglass.backends.cpu.isa import select_target
 from tensorglass.compiler.compilation import Compilation
 from tensorglass.compiler.precision import with_precision
 from tensorglass.errors import CaptureError, FileError, OptionError, TensorglassWarning
-from tensorglass.frontends.pytorch.export import TRACING, Capture, capture
+from tensorglass.frontends.pytorch.export import TRACING, TracedModel, capture
 from tensorglass.frontends.pytorch.importer import import_graph
 from tensorglass.frontends.pytorch.policy import Policy
 from tensorglass.ir.blocks import BLOCK
@@ -30,9 +30,9 @@ from tensorglass.options import Options
 from tensorglass.passes.cleanup import drop_dead_nodes
 from tensorglass.passes.precision import narrow_weights
 from tensorglass.passes.sharding import shard
-from tensorglass.program.pytrees import Form, Nest
+from tensorglass.program.pytrees import PyTree, TreeForm
 from tensorglass.runtime.pytorch.tensors import TORCH
-from tensorglass.system.collector import without_full_collections
+from tensorglass.system.garbage import without_full_collections
 from tensorglass.system.pages import return_free_heap
 from tensorglass.tasks.generation.causal_lm import PagedStep, survey, unsupported
 from tensorglass.tasks.generation.description import Description
@@ -55,8 +55,8 @@ def compile_language_model(given: Any, tokenizer: Any, options: Options, ranks: 
     imported = import_graph(captured.module, captured.roles, policy)
     graph = _own_part(imported.graph, step)
     tensors = {name: imported.tensors[name].detach() for name in graph.weights}
-    if ranks.shares > 1:
-        part = shard(graph, ranks.share, ranks.shares, BLOCK if options.precision.startswith("int") else 1)
+    if ranks.shards > 1:
+        part = shard(graph, ranks.shard, ranks.shards, BLOCK if options.precision.startswith("int") else 1)
         graph, tensors = part.graph, {name: tensors[whole][index] for name, (whole, index) in part.pieces.items()}
     head = next((path for path, x in model.named_modules() if x is model.get_output_embeddings()), None)
     narrow = _exactly_bfloat16(graph, tensors, tables_only=options.precision != "float32")
@@ -69,7 +69,9 @@ def compile_language_model(given: Any, tokenizer: Any, options: Options, ranks: 
     )
     imported.host.groups = ranks.groups
     compilation = Compilation(type(model).__name__, graph, signature, target, options, imported.host)
-    engine = Engine(compilation.instance(TORCH, tensors | narrow), captured.parameters, Nest(Form.TENSOR), options)
+    engine = Engine(
+        compilation.instance(TORCH, tensors | narrow), captured.parameters, PyTree(TreeForm.TENSOR), options
+    )
     imported.tensors.clear()  # Cycles keep the importer alive for a while, and it must not keep the model's weights.
     return_free_heap()
     return engine, replace(description, layers=len(own))
@@ -129,7 +131,7 @@ def _describe(model: Any, tokenizer: Any, options: Options, ranks: Ranks) -> Des
         tokenizer=tokenizer.backend_tokenizer.to_str() if tokenizer else "",
         chat_template=(template.get("default") if isinstance(template, dict) else template) or "",
         special_tokens={k: v for k, v in getattr(tokenizer, "special_tokens_map", {}).items() if isinstance(v, str)},
-        tensor_parallel=ranks.shares,
+        tensor_parallel=ranks.shards,
         pipeline_parallel=ranks.stages,
         rank=ranks.rank,
         fingerprint=zlib.crc32(repr([options.precision, sorted(options.keep_float32), samples]).encode()),
@@ -147,7 +149,7 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
             module.training = mode
 
 
-def _trace(step: PagedStep) -> Capture:
+def _trace(step: PagedStep) -> TracedModel:
     """The example's sizes are those that tiles and the arena are planned for."""
     tokens, entries, wanted, pages = (torch.export.Dim(x, min=1) for x in ("tokens", "entries", "wanted", "pages"))
     sizes = {tokens: 64, entries: 70, wanted: 3}

@@ -17,21 +17,21 @@ START_TIMEOUT = timedelta(minutes=30)
 
 
 class DistributedRanks(Ranks):
-    def __init__(self, shares: int, stages: int, timeout: float) -> None:
+    def __init__(self, shards: int, stages: int, timeout: float) -> None:
         world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
-        if world != shares * stages:
+        if world != shards * stages:
             raise OptionError(
-                f"tensor_parallel={shares} and pipeline_parallel={stages} need {shares * stages} ranks, and there "
+                f"tensor_parallel={shards} and pipeline_parallel={stages} need {shards * stages} ranks, and there "
                 f"{'is 1' if world == 1 else f'are {world}'}. Start them with torchrun."
             )
         with blaming_ranks("the start"):
             if not dist.is_initialized():
                 dist.init_process_group("gloo", timeout=START_TIMEOUT)
-            self.rank, self.shares, self.stages, limit = dist.get_rank(), shares, stages, timedelta(seconds=timeout)
-            self.stage, self.share = divmod(self.rank, shares)
+            self.rank, self.shards, self.stages, limit = dist.get_rank(), shards, stages, timedelta(seconds=timeout)
+            self.stage, self.shard = divmod(self.rank, shards)
             self._starting = dist.new_group(backend="gloo", timeout=START_TIMEOUT)
             self._all = dist.new_group(backend="gloo", timeout=limit)
-            self.groups = {GROUP: dist.new_subgroups(shares, backend="gloo", timeout=limit)[0].group_name}
+            self.groups = {GROUP: dist.new_subgroups(shards, backend="gloo", timeout=limit)[0].group_name}
 
     def least(self, number: int) -> int:
         with blaming_ranks("the start"):
@@ -48,12 +48,12 @@ class DistributedRanks(Ranks):
 
     def receive(self, hidden: Array) -> None:
         with blaming_ranks("the stage before this one"):
-            dist.recv(torch.from_numpy(hidden), self.rank - self.shares, self._all)
+            dist.recv(torch.from_numpy(hidden), self.rank - self.shards, self._all)
 
     def send(self, hidden: Array) -> None:
         with blaming_ranks("the hand-over to the next stage"):
-            dist.send(torch.from_numpy(hidden), self.rank + self.shares, self._all)
+            dist.send(torch.from_numpy(hidden), self.rank + self.shards, self._all)
 
     def broadcast(self, array: Array) -> None:
         with blaming_ranks("the end of an iteration"):
-            dist.broadcast(torch.from_numpy(array), self.shares * self.stages - 1, self._all)
+            dist.broadcast(torch.from_numpy(array), self.shards * self.stages - 1, self._all)

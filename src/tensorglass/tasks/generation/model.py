@@ -73,11 +73,11 @@ class LanguageModel:
         **options: Any,
     ) -> None:
         _check_serving(cache_bytes, max_batch_tokens, timeout)
-        shares, stages = (
+        shards, stages = (
             check_count("tensor_parallel", tensor_parallel),
             check_count("pipeline_parallel", pipeline_parallel),
         )
-        parsed = Options.parse(_sharing_cores(options, shares * stages) | {"precision": precision})
+        parsed = Options.parse(_sharing_cores(options, shards * stages) | {"precision": precision})
         if parsed.calibration is not None:
             raise OptionError("A LanguageModel is not calibrated. Name the layers to leave out in keep_float32.")
         if isinstance(model, str | os.PathLike) and os.path.isfile(model):
@@ -86,7 +86,7 @@ class LanguageModel:
             from tensorglass.tasks.generation.compiling import compile_language_model
         except ModuleNotFoundError as error:
             raise UnsupportedSystem(f"Compiling a language model needs the package {error.name}.") from None
-        ranks = join(shares, stages, timeout)
+        ranks = join(shards, stages, timeout)
         self._start(*compile_language_model(model, tokenizer, parsed, ranks), ranks, cache_bytes, max_batch_tokens)
 
     @classmethod
@@ -108,14 +108,14 @@ class LanguageModel:
             raise FileError(
                 f"'{file.container.name}' is rank {description.rank}'s share, and this is rank {ranks.rank}."
             )
-        engine = load_engine(file, trust_code, _sharing_cores(options, ranks.shares * ranks.stages), ranks.groups)
+        engine = load_engine(file, trust_code, _sharing_cores(options, ranks.shards * ranks.stages), ranks.groups)
         (loaded := cls.__new__(cls))._start(engine, description, ranks, cache_bytes, max_batch_tokens)
         return loaded
 
     def _start(self, engine: Engine, description: Description, ranks: Ranks, cache_bytes: int, batch: int) -> None:
         self._engine, self._description, self._tokenizer = engine, description, Tokenizer(description)
         stepper = Stepper(engine, description, ranks, int(cache_bytes))
-        self._loop = Loop(stepper, int(batch), is_alone=ranks.shares == ranks.stages == 1)
+        self._loop = Loop(stepper, int(batch), is_alone=ranks.shards == ranks.stages == 1)
 
     def save(self, path: Path) -> None:
         """One file, with the tokenizer. Each rank of several writes its own, as `model.rank0.tg` for `model.tg`."""

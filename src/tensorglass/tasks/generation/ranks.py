@@ -9,16 +9,16 @@ Array = NDArray[Any]
 
 
 class Ranks:
-    """A process on its own. With others, it holds one `share` of each layer in one `stage` of the pipeline."""
+    """A process on its own. With others, it holds one `shard` of each layer in one `stage` of the pipeline."""
 
-    rank = share = stage = 0
-    shares = stages = 1
+    rank = shard = stage = 0
+    shards = stages = 1
     groups: Mapping[str, str] = {}
 
     @property
     def is_sampler(self) -> bool:
         """The last rank picks the tokens for all, so that they can't drift apart."""
-        return self.rank == self.shares * self.stages - 1
+        return self.rank == self.shards * self.stages - 1
 
     def least(self, number: int) -> int:
         """Of the numbers that the ranks give. It waits for those that are still compiling."""
@@ -37,9 +37,9 @@ class Ranks:
         """Fill it from the sampler's."""
 
 
-def join(shares: int, stages: int, timeout: float) -> Ranks:
-    if shares == stages == 1:
+def join(shards: int, stages: int, timeout: float) -> Ranks:
+    if shards == stages == 1:
         return Ranks()
     from tensorglass.tasks.generation.distributed import DistributedRanks
 
-    return DistributedRanks(shares, stages, timeout)
+    return DistributedRanks(shards, stages, timeout)

@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 
 from tensorglass.backends.cpu.builder.values import Arithmetic, Integer, Mask, Operand, Value
-from tensorglass.backends.cpu.isa import Target
+from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.ir.types import DType
 
 
@@ -31,7 +31,7 @@ class Variable:
 
 
 class Control(Arithmetic):
-    def __init__(self, target: Target, function: Any) -> None:
+    def __init__(self, target: CpuTarget, function: Any) -> None:
         self._entry = ir.IRBuilder(function.append_basic_block())
         super().__init__(target, ir.IRBuilder(function.append_basic_block()))
         self._entry.position_before(self._entry.branch(self.ir.block))

@@ -11,7 +11,7 @@ from llvmlite import ir
 from tensorglass.backends.cpu.builder.control import Control
 from tensorglass.backends.cpu.builder.pointers import POINTER, Pointer
 from tensorglass.backends.cpu.builder.values import Integer, Value, llvm_type
-from tensorglass.backends.cpu.isa import Target
+from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.ir.types import DType
 
 _WORD = llvm_type(DType.I64)
@@ -25,7 +25,7 @@ class _Attributes(ir.FunctionAttributes):  # type: ignore[misc]
 class Module:
     """One object file in the making. `helpers` are the functions that it calls and that other modules define."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: CpuTarget) -> None:
         self.target, self.ir = target, ir.Module()
         self.helpers: dict[Helper, None] = {}
         self._text: str | None = None

@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import binding as llvm
 
 from tensorglass.backends.cpu.builder.function import Module
-from tensorglass.backends.cpu.isa import Target
+from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.system.locks import Lock
 from tensorglass.system.platform import architecture
 
@@ -15,7 +15,7 @@ _lock = Lock()
 
 
 @functools.cache
-def _machine(target: Target) -> tuple[Any, Any]:
+def _machine(target: CpuTarget) -> tuple[Any, Any]:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     native = target.architecture == architecture()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from tensorglass.backends.cpu.isa import Target
+from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.ir.types import DType
 
 
@@ -72,7 +72,7 @@ _INTEGER_INSTRUCTIONS |= {"//": "udiv", "%": "urem", ">>": "ashr", "quotient": "
 class Arithmetic:
     """The instructions that touch neither memory nor control flow. Floats follow IEEE 754: no flag loosens them."""
 
-    def __init__(self, target: Target, builder: Any) -> None:
+    def __init__(self, target: CpuTarget, builder: Any) -> None:
         self.target, self.lanes, self.ir = target, target.isa.lanes, builder
 
     def constant(self, value: float, dtype: DType = DType.I64, lanes: int = 1) -> Value:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tensorglass.backends.cpu.builder import Integer, Pointer, Value
 from tensorglass.backends.cpu.isa import CACHE_LINE
-from tensorglass.backends.cpu.kernels.frame import Frame, Needs, Positions
+from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs, Positions
 from tensorglass.backends.cpu.kernels.matmul import MIN_TASKS, even_blocks
 from tensorglass.backends.cpu.kernels.microkernels import TileProduct, Transpose, row_addresses
 from tensorglass.backends.cpu.kernels.vector_math import exp_of_score
@@ -28,7 +28,7 @@ MAX_STRIPS = 8
 MAX_FETCHED_FEATURES = 128
 
 
-def emit_attention(frame: Frame, kernel: AttentionKernel) -> Needs:
+def emit_attention(frame: KernelFrame, kernel: AttentionKernel) -> Needs:
     return _Attention(frame, kernel).emit()
 
 
@@ -50,7 +50,7 @@ class _Coming(NamedTuple):
 
 
 class _Attention:
-    def __init__(self, frame: Frame, kernel: AttentionKernel) -> None:
+    def __init__(self, frame: KernelFrame, kernel: AttentionKernel) -> None:
         self.frame, self.b, self.kernel = frame, frame.b, kernel
         self.tile = tile = frame.b.target.isa.tile_for(typical(kernel.query.extent))
         strips, heads = ceil_divide(kernel.query.extent, tile.width), kernel.batch.extent * kernel.head.extent

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tensorglass.backends.cpu.builder import Helper, Integer, Module, Pointer, Value
 from tensorglass.backends.cpu.builder.dots import add_dot, field_pairs, load_words
 from tensorglass.backends.cpu.isa import CACHE_LINE, Tile
-from tensorglass.backends.cpu.kernels.frame import Frame, Needs
+from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs
 from tensorglass.backends.cpu.kernels.matmul import BlockedProduct
 from tensorglass.ir.blocks import BLOCK, block_bytes
 from tensorglass.ir.types import DType
@@ -14,12 +14,12 @@ from tensorglass.schedule.kernels import BlockMatMulKernel
 F32, I32 = DType.F32, DType.I32
 
 
-def emit_block_matmul(frame: Frame, kernel: BlockMatMulKernel) -> Needs:
+def emit_block_matmul(frame: KernelFrame, kernel: BlockMatMulKernel) -> Needs:
     return _BlockMatMul(frame, kernel).emit()
 
 
 class _BlockMatMul(BlockedProduct):
-    def __init__(self, frame: Frame, kernel: BlockMatMulKernel) -> None:
+    def __init__(self, frame: KernelFrame, kernel: BlockMatMulKernel) -> None:
         super().__init__(frame, kernel, BLOCK)
         self.bits = kernel.bits
 

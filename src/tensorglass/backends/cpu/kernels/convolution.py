@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 from tensorglass.backends.cpu.builder import Integer, Pointer, Value
 from tensorglass.backends.cpu.kernels.epilogue import emit_tile_epilogue
-from tensorglass.backends.cpu.kernels.frame import Frame, Needs
+from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs
 from tensorglass.backends.cpu.kernels.matmul import BlockedProduct, even_blocks
 from tensorglass.backends.cpu.kernels.microkernels import DepthwiseTile, TileProduct
 from tensorglass.ir.sizes import Axis, Size, ceil_divide, product, typical
@@ -23,13 +23,13 @@ DEPTHWISE_TASK_ELEMENTS = 8192
 MAX_WRITTEN_TAPS = 9
 
 
-def emit_convolution(frame: Frame, kernel: ConvolutionKernel) -> Needs:
+def emit_convolution(frame: KernelFrame, kernel: ConvolutionKernel) -> Needs:
     return _Convolution(frame, kernel).emit()
 
 
-def _list_taps(frame: Frame, kernel: ConvolutionKernel, group: Integer, first: Value, rows: Size) -> Pointer:
+def _list_taps(frame: KernelFrame, kernel: ConvolutionKernel, group: Integer, first: Value, rows: Size) -> Pointer:
     """`[tap, row]`: the addresses for `rows` pixels from `first` on. Past the image's end, its last pixel repeats."""
-    b, vectors = frame.b, ceil_divide(kernel.depth.extent, frame.b.lanes)
+    b, vectors = frame.b, ceil_divide(kernel.k.extent, frame.b.lanes)
     with frame.part("taps"):
         table = frame.book("addresses", product(tap.extent for tap in kernel.taps) * rows, DType.I64)
         dtype = frame.buffers[kernel.a.buffer].dtype
@@ -39,7 +39,7 @@ def _list_taps(frame: Frame, kernel: ConvolutionKernel, group: Integer, first: V
             zeros.store(vector * b.lanes, UNSIGNED_ZERO * (dtype is DType.U8))
     with b.loop(frame.size(rows)) as row:
         pixel = b.minimum(first + row, frame.size(kernel.row.extent) - 1)
-        positions: dict[Axis, Integer] = {kernel.batch: group, kernel.depth: 0}
+        positions: dict[Axis, Integer] = {kernel.batch: group, kernel.k: 0}
         positions.update(zip(kernel.pixels, frame.split(pixel, *(axis.extent for axis in kernel.pixels)), strict=True))
         slot = b.variable(row)
         for taps in _each_tap(frame, kernel.taps):
@@ -51,7 +51,7 @@ def _list_taps(frame: Frame, kernel: ConvolutionKernel, group: Integer, first: V
     return table
 
 
-def _each_tap(frame: Frame, taps: tuple[Axis, ...]) -> Iterator[dict[Axis, Integer]]:
+def _each_tap(frame: KernelFrame, taps: tuple[Axis, ...]) -> Iterator[dict[Axis, Integer]]:
     """Emit the caller's code for each tap. A small window is written out, so that its taps share their arithmetic."""
     count = product(tap.extent for tap in taps)
     if isinstance(count, int) and count <= MAX_WRITTEN_TAPS:
@@ -65,12 +65,12 @@ def _each_tap(frame: Frame, taps: tuple[Axis, ...]) -> Iterator[dict[Axis, Integ
 class _Convolution(BlockedProduct):
     """A block of the sum is several whole taps where the channels are few, and part of one tap where they are many."""
 
-    def __init__(self, frame: Frame, kernel: ConvolutionKernel) -> None:
+    def __init__(self, frame: KernelFrame, kernel: ConvolutionKernel) -> None:
         super().__init__(frame, kernel)
         self.taps, self.parts = product(tap.extent for tap in kernel.taps), self.blocks
-        most = max(1, 2 * self.most_depth // typical(kernel.depth.extent)) if self.parts == 1 else 1
+        most = max(1, 2 * self.most_depth // typical(kernel.k.extent)) if self.parts == 1 else 1
         self.tap_blocks, self.block_taps = even_blocks(self.taps, most, 1)
-        self.blocks, self.length = self.tap_blocks * self.parts, self.taps * kernel.depth.extent
+        self.blocks, self.length = self.tap_blocks * self.parts, self.taps * kernel.k.extent
         self.table = _list_taps(frame, kernel, self.batch, self.first_row, self.block_rows)
 
     def _spans(self, block: Value) -> tuple[Value, Value, Value, Value]:
@@ -81,7 +81,7 @@ class _Convolution(BlockedProduct):
 
     def block_span(self, block: Value) -> tuple[Value, Value]:
         tap, taps, start, depth = self._spans(block)
-        return tap * self.frame.size(self.kernel.depth.extent) + start, taps * depth
+        return tap * self.frame.size(self.kernel.k.extent) + start, taps * depth
 
     def rows_at(self, row: Value, block: Value) -> Pointer:
         return self.table + (self._spans(block)[0] * self.frame.size(self.block_rows) + row - self.first_row)
@@ -93,7 +93,7 @@ class _Convolution(BlockedProduct):
             self.b.call(helper, lists, 1, panel, depth, *rest, taps, step, start)
 
 
-def emit_depthwise(frame: Frame, kernel: DepthwiseKernel) -> Needs:
+def emit_depthwise(frame: KernelFrame, kernel: DepthwiseKernel) -> Needs:
     """A task takes all the channels of a few pixels, and so reads and writes memory in order."""
     b, channels = frame.b, kernel.column.extent
     assert kernel.panel_width

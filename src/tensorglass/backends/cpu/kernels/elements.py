@@ -9,12 +9,12 @@ from typing import Any
 
 from tensorglass.backends.cpu.builder import Integer, Mask, Value
 from tensorglass.backends.cpu.kernels import vector_math
-from tensorglass.backends.cpu.kernels.frame import Frame
+from tensorglass.backends.cpu.kernels.frame import KernelFrame
 from tensorglass.ir.pointwise import COMBINERS, neutral
 from tensorglass.ir.sizes import Axis, Size, axes_in, interval, stride_along
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import Store
-from tensorglass.schedule.terms import Apply, Choose, Constant, Fold, Guards, Load, Lookup, Position
+from tensorglass.schedule.terms import Apply, Choose, Constant, Guards, Load, Lookup, Position, Reduction
 
 # A float32 sum's error grows with the terms that each lane adds. Past this many, it is kept in float64.
 MAX_FLOAT32_TERMS = 256
@@ -36,7 +36,7 @@ class Scope:
 class CpuMath:
     """The `Math` of pointwise formulas, for the term numbered `check`."""
 
-    def __init__(self, frame: Frame, check: int = 0, mask: Mask = None) -> None:
+    def __init__(self, frame: KernelFrame, check: int = 0, mask: Mask = None) -> None:
         self.frame, self.b, self.check, self.mask = frame, frame.b, check, mask
 
     def where(self, condition: Any, then: Any, otherwise: Any) -> Value:
@@ -72,7 +72,7 @@ class CpuMath:
 
 
 class Elements:
-    def __init__(self, frame: Frame, store: Store) -> None:
+    def __init__(self, frame: KernelFrame, store: Store) -> None:
         self.frame, self.b, self.store, self.body = frame, frame.b, store, store.body
         self.needs, self.free = self.body.needs(), self.body.free_axes()
         self.lookups = {term.axis: n for n, term in enumerate(self.body) if isinstance(term, Lookup)}
@@ -94,7 +94,7 @@ class Elements:
                 self.value(n, scope)
             else:
                 term = self.body[n]
-                pending += [(m, known - {term.axis} if isinstance(term, Fold) else known) for m in self.needs[n]]
+                pending += [(m, known - {term.axis} if isinstance(term, Reduction) else known) for m in self.needs[n]]
 
     def enter(self, scope: Scope, axis: Axis, position: Integer, vector: bool = False, mask: Mask = None) -> Scope:
         values = {n: value for n, value in scope.values.items() if axis not in self.free[n]}
@@ -133,7 +133,7 @@ class Elements:
 
     def _emit(self, n: int, scope: Scope) -> Value:
         b, term = self.b, self.body[n]
-        if isinstance(term, Fold):
+        if isinstance(term, Reduction):
             return self._fold(n, term, scope)
         operands = [self.value(m, scope) for m in term.operands]
         match term:
@@ -181,7 +181,7 @@ class Elements:
             return buffer.load(self.size(offset, scope), mask)
         return buffer.gather(b.spread(self.size(offset, scope, each_lane=True)), mask)
 
-    def _fold(self, n: int, term: Fold, scope: Scope) -> Value:
+    def _fold(self, n: int, term: Reduction, scope: Scope) -> Value:
         """A fold that differs from lane to lane is a plain loop. Any other has the lanes to itself."""
         b, (operand,), extent = self.b, term.operands, self.frame.size(term.axis.extent)
         self.hoist([operand], scope, term.axis)

@@ -3,16 +3,16 @@
 from tensorglass.backends.cpu.builder import Integer, Pointer, Value
 from tensorglass.backends.cpu.isa import CACHE_LINE
 from tensorglass.backends.cpu.kernels.elements import Elements, Scope
-from tensorglass.backends.cpu.kernels.frame import Frame
+from tensorglass.backends.cpu.kernels.frame import KernelFrame
 from tensorglass.ir.sizes import axes_in, stride_along
 from tensorglass.schedule.kernels import MatMulKernel
-from tensorglass.schedule.terms import Load, Product
+from tensorglass.schedule.terms import Accumulator, Load
 
 Span = tuple[Value, Value]  # The first, and one past the last.
 
 
 def prefetch_for_epilogue(
-    frame: Frame, kernel: MatMulKernel, batch: Integer, rows: Span, first: Value, width: int
+    frame: KernelFrame, kernel: MatMulKernel, batch: Integer, rows: Span, first: Value, width: int
 ) -> None:
     """Ask for a tile's part of the output and of any residual, so that they arrive while it is multiplied."""
     store, needed = kernel.store, {kernel.row, kernel.column}
@@ -27,7 +27,7 @@ def prefetch_for_epilogue(
 
 
 def emit_tile_epilogue(
-    frame: Frame, kernel: MatMulKernel, batch: Integer, rows: Span, first: Value, sums: Pointer, width: int
+    frame: KernelFrame, kernel: MatMulKernel, batch: Integer, rows: Span, first: Value, sums: Pointer, width: int
 ) -> None:
     """Where no panel is ragged, a row's vectors are written out, and what belongs to a column is loaded once."""
     b, extent = frame.b, kernel.column.extent
@@ -47,7 +47,7 @@ def emit_tile_epilogue(
 
 
 def emit_epilogue(
-    frame: Frame, kernel: MatMulKernel, batch: Integer, rows: Span, columns: Span, sums: Pointer, width: int
+    frame: KernelFrame, kernel: MatMulKernel, batch: Integer, rows: Span, columns: Span, sums: Pointer, width: int
 ) -> None:
     """Runs as a loop over the tile, still in L1: written out for each register, it would take long to compile."""
     b, elements = frame.b, Elements(frame, kernel.store)
@@ -62,4 +62,4 @@ def emit_epilogue(
 
 
 def product_term(kernel: MatMulKernel) -> int:
-    return next(n for n, term in enumerate(kernel.store.body) if isinstance(term, Product))
+    return next(n for n, term in enumerate(kernel.store.body) if isinstance(term, Accumulator))

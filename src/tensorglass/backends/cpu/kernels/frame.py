@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorglass.backends.cpu.builder import Builder, Integer, Pointer, Value
-from tensorglass.ir.sizes import Axis, Size, Symbol, calls_in, interpret, interval, stride_along
+from tensorglass.ir.sizes import Axis, Size, Symbol, binary_atoms_in, interpret, interval, stride_along
 from tensorglass.ir.sizes import Variable as SizeVariable
 from tensorglass.ir.types import DType
 from tensorglass.memory.booking import Registry
 from tensorglass.memory.planner import ALIGNMENT
-from tensorglass.program.abi import SCRATCH_WORDS, Call
+from tensorglass.program.abi import SCRATCH_WORDS, CallField
 from tensorglass.schedule.kernels import Access
 
 Positions = Mapping[Axis, Integer]
@@ -25,7 +25,7 @@ class Needs:
     work: Size
 
 
-class Frame:
+class KernelFrame:
     """A kernel's view of `abi`'s arguments. It records the symbols that the kernel uses, and what it books."""
 
     def __init__(self, b: Builder, dtypes: tuple[DType, ...]) -> None:
@@ -103,12 +103,14 @@ class Frame:
         """If any lane is bad, report the first such lane of `value` and end the task."""
         b = self.b
         with b.when(b.any(bad), likely=False):
-            with b.when(self._call.compare_exchange(Call.FAULT, 0, check + 1)):
+            with b.when(self._call.compare_exchange(CallField.FAULT, 0, check + 1)):
                 lanes = b.where(bad, b.lane_numbers(), b.lanes) if value.lanes > 1 else b.constant(0)
-                self._call[Call.FAULT_VALUE] = b.convert(b.lane(value, b.across_lanes(lanes, b.minimum)), DType.I64)
-                self._call[Call.FAULT_LIMIT] = limit
+                self._call[CallField.FAULT_VALUE] = b.convert(
+                    b.lane(value, b.across_lanes(lanes, b.minimum)), DType.I64
+                )
+                self._call[CallField.FAULT_LIMIT] = limit
             b.leave()
 
 
 def _may_divide_negatives(size: Size) -> bool:
-    return any(call.function == "div" and interval(call.left)[0] < 0 for call in calls_in(size))
+    return any(call.function == "div" and interval(call.left)[0] < 0 for call in binary_atoms_in(size))

@@ -2,12 +2,12 @@
 
 from tensorglass.backends.cpu.builder import Integer, Value
 from tensorglass.backends.cpu.kernels.elements import CpuMath, Elements, Scope
-from tensorglass.backends.cpu.kernels.frame import Frame, Needs
+from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs
 from tensorglass.ir.pointwise import COMBINERS, TRANSCENDENTAL, neutral
 from tensorglass.ir.sizes import Size, ceil_divide, interval, maximum, product, stride_along
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import LoopKernel, ScanKernel
-from tensorglass.schedule.terms import Apply, Fold, Load
+from tensorglass.schedule.terms import Apply, Load, Reduction
 
 # Elements in a task: a few microseconds, against the tenth of one that claiming it takes. A multiple of any width.
 TASK_ELEMENTS = 8192
@@ -20,10 +20,10 @@ def rows_per_task(elements_per_row: Size) -> Size:
     return maximum(1, TASK_ELEMENTS // maximum(elements_per_row, 1))
 
 
-def emit_loops(frame: Frame, kernel: LoopKernel) -> Needs:
+def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> Needs:
     b, row, column, body = frame.b, kernel.row, kernel.column, kernel.store.body
     elements = Elements(frame, kernel.store)
-    folds = [(term, free) for term, free in zip(body, elements.free, strict=True) if isinstance(term, Fold)]
+    folds = [(term, free) for term, free in zip(body, elements.free, strict=True) if isinstance(term, Reduction)]
     folded = sum(term.axis.extent * (column.extent if column in free else 1) for term, free in folds)
     per_row = column.extent + folded
     cost = sum(term.op.cost if isinstance(term, Apply) else 1 for term in body)
@@ -70,7 +70,7 @@ def _is_better_unvectorized(elements: Elements, kernel: LoopKernel) -> bool:
     if (
         not isinstance(column.extent, int)
         or column.extent > MAX_SCALAR_COLUMNS
-        or any(isinstance(t, Fold) for t in body)
+        or any(isinstance(t, Reduction) for t in body)
     ):
         return column.extent == 1
     return column.extent == 1 or any(
@@ -97,7 +97,7 @@ def _keep_in_output(elements: Elements, kernel: LoopKernel) -> int | None:
         return None
     stored = body.cone(store.value)
     for number, fold in enumerate(body):
-        if isinstance(fold, Fold) and fold.axis == kernel.column and elements.free[number] <= {kernel.row}:
+        if isinstance(fold, Reduction) and fold.axis == kernel.column and elements.free[number] <= {kernel.row}:
             for n in sorted(stored & body.cone(fold.operands[0]), reverse=True):
                 term = body[n]
                 costly = isinstance(term, Apply) and term.op.cost >= TRANSCENDENTAL
@@ -121,7 +121,7 @@ def _reads_own_row_later(elements: Elements, fold: int, parked: int) -> bool:
     return False
 
 
-def emit_scan(frame: Frame, kernel: ScanKernel) -> Needs:
+def emit_scan(frame: KernelFrame, kernel: ScanKernel) -> Needs:
     b, row, column = frame.b, kernel.row, kernel.column
     wide = DType.F64 if kernel.dtype.is_float else kernel.dtype  # As PyTorch does on the CPU.
     height, length = rows_per_task(column.extent), frame.size(column.extent)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tensorglass.backends.cpu.builder import Integer, Pointer, Value
 from tensorglass.backends.cpu.isa import CACHE_LINE, Tile
 from tensorglass.backends.cpu.kernels.epilogue import emit_tile_epilogue, prefetch_for_epilogue, product_term
-from tensorglass.backends.cpu.kernels.frame import Frame, Needs
+from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs
 from tensorglass.backends.cpu.kernels.microkernels import UNROLL, TileProduct, Transpose, row_addresses
 from tensorglass.ir.sizes import Size, ceil_divide, maximum, minimum, product, stride_along, typical
 from tensorglass.schedule.kernels import MatMulKernel
@@ -23,7 +23,7 @@ MIN_TASKS = 24
 MIN_BLOCK_ROWS = 24
 
 
-def emit_matmul(frame: Frame, kernel: MatMulKernel) -> Needs:
+def emit_matmul(frame: KernelFrame, kernel: MatMulKernel) -> Needs:
     return BlockedProduct(frame, kernel).emit()
 
 
@@ -38,7 +38,7 @@ def even_blocks(total: Size, most: int, multiple: int) -> tuple[Size, Size]:
 class BlockedProduct:
     """The sum of `length` terms is made in `blocks` parts. A subclass may change what they are, and how `a` is read."""
 
-    def __init__(self, frame: Frame, kernel: MatMulKernel, granule: int = 0) -> None:
+    def __init__(self, frame: KernelFrame, kernel: MatMulKernel, granule: int = 0) -> None:
         """A part is a multiple of `granule` terms. Weights that need one are small, so their parts are longer."""
         self.frame, self.b, self.kernel = frame, frame.b, kernel
         isa, width = frame.b.target.isa, kernel.panel_width
@@ -51,10 +51,10 @@ class BlockedProduct:
         if isinstance(rows := kernel.row.extent, int) and 0 < rows <= most_rows:
             # A last tile of a row or two waits on its own sums, so 49 rows are better as seven tiles of seven.
             self.tile = replace(self.tile, rows=typical(even_blocks(rows, self.tile.rows, 1)[1]))
-        self.length, self.panels = kernel.depth.extent, ceil_divide(kernel.column.extent, self.tile.width)
+        self.length, self.panels = kernel.k.extent, ceil_divide(kernel.column.extent, self.tile.width)
         most_rows = self._rows_per_task(most_rows)
         self.row_blocks, self.block_rows = even_blocks(kernel.row.extent, most_rows, self.tile.rows)
-        self.blocks, self.block_depth = even_blocks(kernel.depth.extent, self.most_depth, granule or frame.b.lanes)
+        self.blocks, self.block_depth = even_blocks(kernel.k.extent, self.most_depth, granule or frame.b.lanes)
         self.groups, self.group_panels = even_blocks(self.panels, self._panels_per_task(words), 1)
         self.batch, row_block, self.group = frame.split_task(kernel.batch.extent, self.row_blocks, self.groups)
         self.first_row = row_block * frame.size(self.block_rows)
@@ -75,7 +75,7 @@ class BlockedProduct:
         kernel = self.kernel
         if not kernel.panel_width or not isinstance(self.panels, int):
             return 1
-        length = typical(kernel.depth.extent * product(tap.extent for tap in getattr(kernel, "taps", ())))
+        length = typical(kernel.k.extent * product(tap.extent for tap in getattr(kernel, "taps", ())))
         others = typical(kernel.batch.extent * self.row_blocks)
         return (
             max(1, min(2 * words * self.several // max(length, 1), self.panels * others // MIN_TASKS))
@@ -121,7 +121,7 @@ class BlockedProduct:
     def block_span(self, block: Value) -> tuple[Value, Value]:
         """The first of a block's terms, and how many it has."""
         size = self.frame.size(self.block_depth)
-        return block * size, self.b.minimum(size, self.frame.size(self.kernel.depth.extent) - block * size)
+        return block * size, self.b.minimum(size, self.frame.size(self.kernel.k.extent) - block * size)
 
     def elements_of(self, depth: Value) -> Value:
         """What so many terms take in a panel of `b`."""
@@ -147,14 +147,14 @@ class BlockedProduct:
         if kernel.panel_width:
             number = self.batch * frame.size(self.panels) + panel
             return frame.at(kernel.b, {}) + self.elements_of(number * frame.size(self.length) + start)
-        scratch = frame.book("panel", minimum(self.block_depth, kernel.depth.extent) * width)
-        source = frame.at(kernel.b, {kernel.batch: self.batch, kernel.depth: start, kernel.column: panel * width})
+        scratch = frame.book("panel", minimum(self.block_depth, kernel.k.extent) * width)
+        source = frame.at(kernel.b, {kernel.batch: self.batch, kernel.k: start, kernel.column: panel * width})
         columns = b.minimum(width, frame.size(kernel.column.extent) - panel * width)
         if kernel.column.extent == 1 or stride_along(kernel.b.offset, kernel.column) == 1:
             masks = {at: b.first_lanes(columns - at) for at in range(0, width, b.lanes)}
             with b.loop(depth) as k:
                 for at, mask in masks.items():
-                    scratch.store(k * width + at, source.load(k * frame.stride(kernel.b, kernel.depth) + at, mask))
+                    scratch.store(k * width + at, source.load(k * frame.stride(kernel.b, kernel.k) + at, mask))
         else:
             b.call(Transpose(), scratch, width, source, frame.stride(kernel.b, kernel.column), columns, depth, width)
         return scratch
@@ -176,15 +176,15 @@ class BlockedProduct:
         kernel, (start, _) = self.kernel, self.block_span(block)
 
         def address(at: Value) -> Pointer:
-            return self.frame.at(kernel.a, {kernel.batch: self.batch, kernel.row: at, kernel.depth: start})
+            return self.frame.at(kernel.a, {kernel.batch: self.batch, kernel.row: at, kernel.k: start})
 
         return row_addresses(self.b, self.heights()[-1], row, self.end_row, address)
 
     def multiply(self, row: Value, block: Value, addresses: Pointer, panel: Pointer, *rest: Integer | Pointer) -> None:
         """`rest` are the arguments of `TileProduct` that follow the depth."""
         b, frame, kernel, (_, depth) = self.b, self.frame, self.kernel, self.block_span(block)
-        step = frame.stride(kernel.a, kernel.depth)
-        strided = kernel.depth.extent != 1 and stride_along(kernel.a.offset, kernel.depth) != 1
+        step = frame.stride(kernel.a, kernel.k)
+        strided = kernel.k.extent != 1 and stride_along(kernel.a.offset, kernel.k) != 1
         for tile in self.tiles_for(row):
             b.call(
                 TileProduct(tile, strided, self.prefetches(), types=self.types), addresses, step, panel, depth, *rest

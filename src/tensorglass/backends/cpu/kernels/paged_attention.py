@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 from tensorglass.backends.cpu.builder import Integer, Mask, Pointer, Value
-from tensorglass.backends.cpu.kernels.frame import Frame, Needs
+from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs
 from tensorglass.backends.cpu.kernels.vector_math import exp_of_score
 from tensorglass.ir.paging import PAGE
 from tensorglass.ir.sizes import ceil_divide, typical
@@ -22,7 +22,7 @@ BLOCK_KEYS = 64
 ASSUMED_KEYS = 512
 
 
-def emit_paged_attention(frame: Frame, kernel: PagedAttentionKernel) -> Needs:
+def emit_paged_attention(frame: KernelFrame, kernel: PagedAttentionKernel) -> Needs:
     return _PagedAttention(frame, kernel).emit()
 
 
@@ -38,7 +38,7 @@ class _Block:
 
 
 class _PagedAttention:
-    def __init__(self, frame: Frame, kernel: PagedAttentionKernel) -> None:
+    def __init__(self, frame: KernelFrame, kernel: PagedAttentionKernel) -> None:
         self.frame, self.b, self.kernel = frame, frame.b, kernel
         self.lanes, self.features = range(0, PAGE, frame.b.lanes), typical(kernel.value_feature.extent)
         self.width = -(-self.features // PAGE) * PAGE

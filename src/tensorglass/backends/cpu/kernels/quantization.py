@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 
 from tensorglass.backends.cpu.builder import Builder, Integer, Value
-from tensorglass.backends.cpu.kernels.frame import Frame, Needs
+from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs
 from tensorglass.ir.blocks import BLOCK, block_bytes
 from tensorglass.ir.sizes import typical
 from tensorglass.ir.types import DType
-from tensorglass.schedule.kernels import RoundingKernel
+from tensorglass.schedule.kernels import QuantizeKernel
 
 F32, I32 = DType.F32, DType.I32
 # Minus the level that a block's largest weight is put at. Whole ones recover a block that was rounded before.
@@ -17,7 +17,7 @@ LEVELS = {4: (8, 7, 7.25, 7.5, 7.75, 8.25, 8.5), 8: (127, 128, 126)}
 Column = Callable[[Integer], Value]
 
 
-def emit_rounding(frame: Frame, kernel: RoundingKernel) -> Needs:
+def emit_rounding(frame: KernelFrame, kernel: QuantizeKernel) -> Needs:
     (panels, depth, width), b, bits = map(typical, kernel.shape), frame.b, kernel.bits
     blocks, fields = depth // BLOCK, 16 // bits
     with b.loop((frame.task + 1) * blocks, frame.task * blocks) as block, b.loop(width, step=b.lanes) as at:

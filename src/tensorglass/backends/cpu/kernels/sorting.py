@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tensorglass.backends.cpu.builder import Helper, Module
-from tensorglass.backends.cpu.kernels.frame import Frame, Needs
+from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs
 from tensorglass.backends.cpu.kernels.loops import rows_per_task
 from tensorglass.ir.sizes import ceil_divide, minimum
 from tensorglass.ir.types import DType
@@ -15,7 +15,7 @@ SPARE_CANDIDATES = 16
 WORK_PER_KEY = 64
 
 
-def emit_sort(frame: Frame, kernel: SortKernel) -> Needs:
+def emit_sort(frame: KernelFrame, kernel: SortKernel) -> Needs:
     """Keys that beat the worst of the best so far are collected. When the list is full, it is sorted and cut."""
     b, row, column = frame.b, kernel.row, kernel.column
     room = minimum(column.extent, 2 * kernel.count + SPARE_CANDIDATES)

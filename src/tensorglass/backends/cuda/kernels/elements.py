@@ -9,7 +9,7 @@ from tensorglass.backends.cuda.kernels.writer import I64, Integer, Value, Writer
 from tensorglass.ir.pointwise import COMBINERS, neutral
 from tensorglass.ir.sizes import Axis, Size, axes_in
 from tensorglass.schedule.kernels import Store
-from tensorglass.schedule.terms import Apply, Choose, Constant, Fold, Guards, Load, Lookup, Position
+from tensorglass.schedule.terms import Apply, Choose, Constant, Guards, Load, Lookup, Position, Reduction
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def depth_of(store: Store, row: Axis, column: Axis) -> int:
             nest = nest[:-1]
         if (n, nest) not in seen:
             seen.add((n, nest))
-            nest += (term.axis,) if isinstance(term := body[n], Fold) else ()
+            nest += (term.axis,) if isinstance(term := body[n], Reduction) else ()
             pending, deepest = pending + [(operand, nest) for operand in needs[n]], max(deepest, len(nest) - 1)
     return deepest
 
@@ -94,7 +94,7 @@ class Elements:
 
     def _compute(self, n: int, scope: Scope) -> Value:
         w, term = self.w, self.body[n]
-        if isinstance(term, Fold):
+        if isinstance(term, Reduction):
             return self._fold(n, term, scope)
         operands = [self.value(operand, scope) for operand in term.operands]
         if isinstance(term, Load):
@@ -119,7 +119,7 @@ class Elements:
         self._valid[position] = is_valid if inside is None else is_valid & inside
         return position
 
-    def _fold(self, n: int, term: Fold, scope: Scope) -> Value:
+    def _fold(self, n: int, term: Reduction, scope: Scope) -> Value:
         w, dimension = self.w, scope.depth + 1
         count = block_size(term.axis.extent, self.limits[dimension])
         sizes = {x.dimension: x.count for x in map(scope.lanes, self.free[n])} | {dimension: count}

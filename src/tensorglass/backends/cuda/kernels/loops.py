@@ -7,7 +7,7 @@ from tensorglass.ir.pointwise import COMBINERS
 from tensorglass.ir.sizes import Size, axes_in, ceil_divide, stride_along, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import LoopKernel
-from tensorglass.schedule.terms import Fold
+from tensorglass.schedule.terms import Reduction
 
 # For each of a program's 128 threads, eight elements: one 16-byte load of 16-bit floats.
 PROGRAM_ELEMENTS = 1024
@@ -18,7 +18,9 @@ def emit_loops(w: Writer, kernel: LoopKernel, deterministic: bool) -> Size:
     """A program has a block of rows, and one block of their columns unless it must first reduce them."""
     row, column, store = kernel.row, kernel.column, kernel.store
     folds = [
-        (term, free) for term, free in zip(store.body, store.body.free_axes(), strict=True) if isinstance(term, Fold)
+        (term, free)
+        for term, free in zip(store.body, store.body.free_axes(), strict=True)
+        if isinstance(term, Reduction)
     ]
     is_atomic = kernel.ordered and kernel.combine == "sum" and store.dtype in _ATOMIC_TYPES and not deterministic
     in_order = kernel.ordered and not is_atomic

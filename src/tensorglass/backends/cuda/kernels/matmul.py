@@ -7,7 +7,7 @@ from tensorglass.backends.cuda.kernels.elements import Elements, Lanes, Scope
 from tensorglass.backends.cuda.kernels.writer import F32, Integer, Value, Writer, block_size
 from tensorglass.ir.sizes import Axis, Size, ceil_divide, product
 from tensorglass.schedule.kernels import Access, AttentionKernel, MatMulKernel
-from tensorglass.schedule.terms import Product
+from tensorglass.schedule.terms import Accumulator
 
 # The least that `tl.dot` takes along each side.
 MIN_SIDE = 16
@@ -25,19 +25,19 @@ def _load(w: Writer, access: Access, spans: dict[Axis, Span], shape: tuple[int, 
 
 
 def emit_matmul(w: Writer, kernel: MatMulKernel) -> Size:
-    height, width, depth = (block_size(x.extent, 32, MIN_SIDE) for x in (kernel.row, kernel.column, kernel.depth))
+    height, width, depth = (block_size(x.extent, 32, MIN_SIDE) for x in (kernel.row, kernel.column, kernel.k))
     counts = kernel.batch.extent, ceil_divide(kernel.row.extent, height), ceil_divide(kernel.column.extent, width)
     batch, row_block, column_block = w.split_task(*counts)
     rows = w.span(row_block, height, 0, kernel.row.extent, height)
     columns = w.span(column_block, width, 1, kernel.column.extent, width)
     sums, own = w.block(0, F32, {0: height, 1: width}), {kernel.batch: (batch, None)}
-    with w.loop(w.size(kernel.depth.extent), depth) as first:
-        down, across = (w.span(first, depth, dimension, kernel.depth.extent) for dimension in (0, 1))
-        a = _load(w, kernel.a, {**own, kernel.row: rows, kernel.depth: across}, (height, depth))
-        b = _load(w, kernel.b, {**own, kernel.depth: down, kernel.column: columns}, (depth, width))
+    with w.loop(w.size(kernel.k.extent), depth) as first:
+        down, across = (w.span(first, depth, dimension, kernel.k.extent) for dimension in (0, 1))
+        a = _load(w, kernel.a, {**own, kernel.row: rows, kernel.k: across}, (height, depth))
+        b = _load(w, kernel.b, {**own, kernel.k: down, kernel.column: columns}, (depth, width))
         w.assign(sums, add_product(w, sums, a, b))
     store, axes = kernel.store, {kernel.batch: Lanes(batch), kernel.row: Lanes(*rows), kernel.column: Lanes(*columns)}
-    scope = Scope(w.lines, axes, values={n: sums for n, term in enumerate(store.body) if isinstance(term, Product)})
+    scope = Scope(w.lines, axes, values={n: sums for n, term in enumerate(store.body) if isinstance(term, Accumulator)})
     elements = Elements(w, store, [])
     w.store(
         elements.size(store.offset, scope), elements.value(store.value, scope), (height, width), rows[1], columns[1]

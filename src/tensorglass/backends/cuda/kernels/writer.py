@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorglass.ir.sizes import Axis, Size, Symbol, calls_in, interpret, interval
+from tensorglass.ir.sizes import Axis, Size, Symbol, binary_atoms_in, interpret, interval
 from tensorglass.ir.sizes import Variable as SizeVariable
 from tensorglass.ir.types import DType
 
@@ -146,9 +146,9 @@ class Writer:
         return total
 
     def size(self, size: Size, positions: Mapping[Axis, Integer] | None = None) -> Integer:
-        parts = (size, *(side for call in calls_in(size) for side in (call.left, call.right)))
+        parts = (size, *(side for call in binary_atoms_in(size) for side in (call.left, call.right)))
         dtype = I32 if all(abs(end) < NARROW_LIMIT for part in parts for end in interval(part)) else I64
-        may_be_negative = any(call.function == "div" and interval(call.left)[0] < 0 for call in calls_in(size))
+        may_be_negative = any(call.function == "div" and interval(call.left)[0] < 0 for call in binary_atoms_in(size))
 
         def value_of(variable: SizeVariable) -> Integer:
             if isinstance(variable, Symbol):

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tensorglass.backends.cuda.profiling.cupti import Activity, Cupti, PmSampler, Unavailable
-from tensorglass.backends.cuda.runtime.driver import Driver
+from tensorglass.backends.cuda.runtime.driver import DeviceDriver
 from tensorglass.events import tracing
 from tensorglass.events.collector import NO_LIMIT, Collector
 from tensorglass.events.events import Event, Kind
@@ -39,7 +39,7 @@ class GpuTracing:
     def __init__(self, collector: Collector) -> None:
         self.number, self._collector, self._here = next(_numbers), collector, _Here()
         self._cupti: Cupti | None = None
-        self._drivers: dict[int, Driver] = {}
+        self._drivers: dict[int, DeviceDriver] = {}
         self._samplers: list[PmSampler] = []
         self._origins: dict[int, tuple[Any, int]] = {}  # For each device, a CUDA event and the host's time at it.
         self._clocks: list[tuple[int, int]] = []  # CUPTI's time and the host's, at the start and at the end.
@@ -48,7 +48,7 @@ class GpuTracing:
         self._starting, self._has_ended = threading.Lock(), False
 
     @contextlib.contextmanager
-    def call(self, driver: Driver, call: Event, steps: Sequence[StepLabel]) -> Iterator[tuple[StepWatch, bool]]:
+    def call(self, driver: DeviceDriver, call: Event, steps: Sequence[StepLabel]) -> Iterator[tuple[StepWatch, bool]]:
         with self._starting:
             if driver.device not in self._drivers and not self._has_ended:
                 self._attach(driver)
@@ -78,7 +78,7 @@ class GpuTracing:
             self._collector.add_samples(dataclasses.replace(samples, ranges=ranges))
             self._collector.lose("samples of the GPU's counters", lost)
 
-    def _attach(self, driver: Driver) -> None:
+    def _attach(self, driver: DeviceDriver) -> None:
         notes = self._collector.trace.notes
         if not self._drivers:
             try:
@@ -105,7 +105,7 @@ class GpuTracing:
             self._here.step = None
 
     @contextlib.contextmanager
-    def _time(self, driver: Driver, call: Event, step: StepLabel) -> Iterator[None]:
+    def _time(self, driver: DeviceDriver, call: Event, step: StepLabel) -> Iterator[None]:
         first, stream, (origin, start) = driver.mark(), driver.stream(), self._origins[driver.device]
         yield
         last = driver.mark()

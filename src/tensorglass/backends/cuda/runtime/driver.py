@@ -10,18 +10,18 @@ from numpy.typing import NDArray
 from tensorglass.ir.sizes import Symbol
 from tensorglass.ir.types import DType
 from tensorglass.program.program import Code
-from tensorglass.runtime.tensors import Tensors
+from tensorglass.runtime.tensors import TensorAdapter
 
 # Bytes on the device, which can be sliced. When the last reference goes, they are freed in their stream's order.
 Memory = Any
 Bytes = NDArray[np.uint8]
 # Takes the step's buffers, its record of faults, its sizes and its number of tasks.
-Launcher = Callable[[Sequence[Memory], Memory, dict[Symbol, int], int], None]
+KernelLauncher = Callable[[Sequence[Memory], Memory, dict[Symbol, int], int], None]
 
 
-class Driver(Protocol):
+class DeviceDriver(Protocol):
     device: int
-    tensors: Tensors
+    tensors: TensorAdapter
 
     def using(self) -> AbstractContextManager[Any]:
         """Makes this the thread's device."""
@@ -57,7 +57,7 @@ class Driver(Protocol):
     def download(self, memory: Memory) -> Bytes:
         """Waits for the stream."""
 
-    def load(self, code: Code, dtypes: Sequence[DType]) -> Launcher: ...
+    def load(self, code: Code, dtypes: Sequence[DType]) -> KernelLauncher: ...
 
     def can_capture(self) -> bool: ...
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorglass.backends.cuda.runtime.driver import Driver, Launcher, Memory
+from tensorglass.backends.cuda.runtime.driver import DeviceDriver, KernelLauncher, Memory
 from tensorglass.events.gpu import StepWatch
 from tensorglass.ir.sizes import Symbol
 from tensorglass.program.program import BranchStep, KernelStep, Program, Storage
 from tensorglass.runtime.layout import Layout
-from tensorglass.runtime.native.executable import Executable, fault_in
+from tensorglass.runtime.native.executable import NativeExecutable, fault_in
 
 # A step's record of faults is the check's number, the value and the limit, padded so that each record is aligned.
 FAULT_WORDS = 4
@@ -30,18 +30,18 @@ class DeviceFrame:
     faults: Memory
 
 
-class DeviceExecutable(Executable):
+class DeviceExecutable(NativeExecutable):
     """The driver is made when it is first needed, so that a program can be compiled and saved with no GPU."""
 
-    def __init__(self, program: Program, make_driver: Callable[[], Driver]) -> None:
+    def __init__(self, program: Program, make_driver: Callable[[], DeviceDriver]) -> None:
         self.program, self.steps, self._make_driver = program, len(program.steps), make_driver
         checked = (n for n, step in enumerate(program.steps) if isinstance(step, KernelStep) and step.checks)
         self._records = {step: n for n, step in enumerate(checked)}
-        self._launchers: dict[str, Launcher] = {}
+        self._launchers: dict[str, KernelLauncher] = {}
         self._code = {code.symbol: code for code in program.code}
 
     @functools.cached_property
-    def driver(self) -> Driver:
+    def driver(self) -> DeviceDriver:
         return self._make_driver()
 
     def layout(self, sizes: dict[Symbol, int], threads: int, apart: bool = False) -> Layout:

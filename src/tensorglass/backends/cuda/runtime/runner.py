@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorglass.backends.cuda.runtime.driver import Bytes, Driver, Memory
+from tensorglass.backends.cuda.runtime.driver import Bytes, DeviceDriver, Memory
 from tensorglass.backends.cuda.runtime.executable import DeviceExecutable
 from tensorglass.backends.cuda.runtime.stepping import DeviceCall
 from tensorglass.backends.cuda.runtime.workspace import CapturedCall, Workspace
@@ -20,11 +20,11 @@ from tensorglass.program.program import KernelStep, Program, Storage
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.layout import Layout
-from tensorglass.runtime.lending import Lent
+from tensorglass.runtime.lending import CallerMemory
 from tensorglass.runtime.native.tracing import device_steps
 from tensorglass.runtime.runner import CallPlan, Runner
 from tensorglass.runtime.stepping import Observer
-from tensorglass.runtime.tensors import NUMPY, Tensors
+from tensorglass.runtime.tensors import NUMPY, TensorAdapter
 from tensorglass.system.locks import Lock
 
 MAX_STREAMS = 8
@@ -47,7 +47,7 @@ class DeviceRunner(Runner):
         signature: Signature,
         host: Host | None,
         limit: int | None,
-        driver: Callable[[], Driver],
+        driver: Callable[[], DeviceDriver],
     ) -> None:
         self._device = DeviceExecutable(program, driver)
         super().__init__(model, program, signature, host, None, limit, self._device)
@@ -61,12 +61,12 @@ class DeviceRunner(Runner):
 
     def __call__(
         self,
-        tensors: Tensors,
+        tensors: TensorAdapter,
         given: Sequence[Any],
         weights: int,
         state: int,
         threads: int,
-        lent: Lent | None = None,
+        lent: CallerMemory | None = None,
         observers: Sequence[Observer] = (),
     ) -> list[Any]:
         if lent is not None:
@@ -86,7 +86,7 @@ class DeviceRunner(Runner):
         results, self.first_call = supervise(given, call), None
         return results
 
-    def check(self, tensors: Tensors, given: Sequence[Any], threads: int) -> tuple[list[Any], CallPlan]:
+    def check(self, tensors: TensorAdapter, given: Sequence[Any], threads: int) -> tuple[list[Any], CallPlan]:
         return super().check(tensors if tensors is NUMPY else self._device.driver.tensors, given, threads)
 
     def release(self) -> None:
@@ -94,7 +94,7 @@ class DeviceRunner(Runner):
 
     def _launch(
         self,
-        tensors: Tensors,
+        tensors: TensorAdapter,
         arguments: Sequence[Any],
         plan: CallPlan,
         weights: int,

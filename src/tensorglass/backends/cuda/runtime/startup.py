@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorglass.backends.cuda.jit import OPTIONS, compile_cubin, import_triton, is_interpreting, load_function
 from tensorglass.backends.cuda.kernels.writer import stored_as
-from tensorglass.backends.cuda.runtime.driver import Driver, Launcher
+from tensorglass.backends.cuda.runtime.driver import DeviceDriver, KernelLauncher
 from tensorglass.backends.cuda.runtime.runner import DeviceRunner
 from tensorglass.backends.cuda.target import PROVEN_ON_HARDWARE, CudaTarget
 from tensorglass.errors import TensorglassWarning, UnsupportedSystem
@@ -41,7 +41,7 @@ def cubins_of(program: Program, capability: int) -> dict[str, bytes]:
     return {symbol: compile_cubin(code[symbol], dtypes, capability).asm["cubin"] for symbol, dtypes in types.items()}
 
 
-def _start_driver(target: CudaTarget) -> Driver:
+def _start_driver(target: CudaTarget) -> DeviceDriver:
     made = driver.make_driver(target.device, target.deterministic, is_interpreting(), load_kernel)
     if not PROVEN_ON_HARDWARE:
         _warn_once()
@@ -58,7 +58,7 @@ def _warn_once() -> None:
     )
 
 
-def load_kernel(code: Code, dtypes: Sequence[DType]) -> Launcher:
+def load_kernel(code: Code, dtypes: Sequence[DType]) -> KernelLauncher:
     function, types = load_function(code), [TORCH_DTYPES[stored_as(x)] for x in (*dtypes, DType.I64)]
 
     def launch(buffers: Sequence[Any], faults: Any, sizes: dict[Symbol, int], tasks: int) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tensorglass.backends.cuda.runtime.executable import DeviceExecutable, DeviceFrame
 from tensorglass.events.gpu import StepWatch
 from tensorglass.ir.types import DType
-from tensorglass.program.abi import Stamp
+from tensorglass.program.abi import Timestamp
 from tensorglass.program.program import HostStep, Placement
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.stepping import Observer, SteppedCall
@@ -67,5 +67,5 @@ class DeviceCall(SteppedCall):
         write_view(memory, self.program.buffers[at.buffer].type, at.view, self.layout.sizes, value)
         self._driver.upload(self._frame.buffers[at.buffer], memory)
 
-    def _stamp(self, step: int, word: Stamp) -> None:
+    def _stamp(self, step: int, word: Timestamp) -> None:
         """The GPU's tracer keeps the time."""

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorglass.backends.cuda.runtime.driver import Bytes, Driver, Launcher
+from tensorglass.backends.cuda.runtime.driver import Bytes, DeviceDriver, KernelLauncher
 from tensorglass.backends.cuda.runtime.libraries import LibraryLauncher, cudnn_may_use_tf32
 from tensorglass.backends.cuda.runtime.tensors import DeviceTensors
 from tensorglass.errors import OutOfMemory, UnsupportedSystem
@@ -19,17 +19,17 @@ from tensorglass.events import tracing
 from tensorglass.ir.types import DType
 from tensorglass.program.program import LIBRARIES, Code
 from tensorglass.runtime.pytorch.tensors import TORCH_DTYPES
-from tensorglass.runtime.tensors import Tensors
+from tensorglass.runtime.tensors import TensorAdapter
 from tensorglass.system.locks import Lock
 
 # Makes what launches a generated kernel, given its buffers' types.
-KernelLoader = Callable[[Code, Sequence[DType]], Launcher]
+KernelLoader = Callable[[Code, Sequence[DType]], KernelLauncher]
 
 # The interpreter patches Triton's modules while a kernel runs, and PyTorch captures one graph at a time.
 _ONE_AT_A_TIME = Lock()
 
 
-class _TorchDriver(Driver):
+class _TorchDriver(DeviceDriver):
     """What is the same on any of PyTorch's devices."""
 
     def __init__(self, place: torch.device, deterministic: bool, load_kernel: KernelLoader) -> None:
@@ -39,7 +39,7 @@ class _TorchDriver(Driver):
             deterministic,
             load_kernel,
         )
-        self.tensors: Tensors = DeviceTensors(place)
+        self.tensors: TensorAdapter = DeviceTensors(place)
 
     def settings(self) -> Hashable:
         matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
@@ -86,7 +86,7 @@ class _TorchDriver(Driver):
         data: Bytes = staging.numpy()
         return data
 
-    def load(self, code: Code, dtypes: Sequence[DType]) -> Launcher:
+    def load(self, code: Code, dtypes: Sequence[DType]) -> KernelLauncher:
         return (
             LibraryLauncher(code, self._deterministic)
             if code.symbol.startswith(LIBRARIES)
@@ -204,7 +204,7 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def make_driver(device: int, deterministic: bool, is_interpreting: bool, load_kernel: KernelLoader) -> Driver:
+def make_driver(device: int, deterministic: bool, is_interpreting: bool, load_kernel: KernelLoader) -> DeviceDriver:
     if is_interpreting:
         return InterpretedDriver(torch.device("cpu"), deterministic, load_kernel)
     if not has_gpu():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from tensorglass.backends.cuda.runtime.driver import Driver, Memory
+from tensorglass.backends.cuda.runtime.driver import DeviceDriver, Memory
 from tensorglass.backends.cuda.runtime.executable import DeviceFrame
 from tensorglass.system.locks import Lock
 
@@ -23,7 +23,7 @@ class CapturedCall:
 class Workspace:
     """A call is captured only when it has been `seen` before, so shapes that never return cost no graph."""
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: DeviceDriver) -> None:
         self._driver, self._arena = driver, driver.allocate(0)
         self.turn = Lock()  # Or two threads' launches would interleave.
         self.graphs: OrderedDict[Hashable, CapturedCall] = OrderedDict()

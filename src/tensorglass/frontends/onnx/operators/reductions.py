@@ -8,7 +8,7 @@ from tensorglass.frontends.onnx.lowering import Lowering, Setting, axis_in, lowe
 from tensorglass.frontends.shared.selection import first_extreme
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
-from tensorglass.ir.operators import Combine, Reduce, Scan, View
+from tensorglass.ir.operators import Combine, Reduce, Scan, ViewOp
 from tensorglass.ir.types import DType
 
 Reducer = Callable[[Lowering, Node, list[int]], Node]
@@ -32,7 +32,7 @@ def log_of_sum(g: Lowering, terms: Node, axis: int) -> Node:
 def log(g: Lowering, x: Node) -> Node:
     """A sum of powers under it is a log-softmax that was written out."""
     total = _uncast(x)
-    in_order = not isinstance(total.op, View) or total.op.keeps_order(total.base.type)
+    in_order = not isinstance(total.op, ViewOp) or total.op.keeps_order(total.base.type)
     if in_order and total.base.op == Reduce("sum") and _uncast((terms := total.base.inputs[0]).base).op == pw.EXP:
         return g.cast(g.reshape(log_of_sum(g, terms, terms.rank - 1), x.shape), x.dtype)
     return g.apply(pw.LOG, x)

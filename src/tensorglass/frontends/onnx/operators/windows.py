@@ -8,7 +8,7 @@ from tensorglass.frontends.shared.convolution import convolve, convolve_transpos
 from tensorglass.frontends.shared.pooling import Span, pool, position_of_maximum
 from tensorglass.frontends.shared.selection import advanced
 from tensorglass.ir import pointwise as pw
-from tensorglass.ir.convolution import Slide
+from tensorglass.ir.convolution import Window
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Shape, identity
 from tensorglass.ir.operators import Gather, Iota
@@ -35,9 +35,9 @@ def _slides(
     strides: Ints,
     dilations: Ints,
     pads: Ints,
-) -> tuple[tuple[Slide, ...], list[Size]]:
+) -> tuple[tuple[Window, ...], list[Size]]:
     """Also gives the padding after each axis."""
-    slides: list[Slide] = []
+    slides: list[Window] = []
     afters: list[Size] = []
     settings = _settings(len(space), strides, dilations, pads if auto_pad == "NOTSET" else None)
     for extent, k, (stride, dilation, *padding) in zip(space, taps, settings, strict=True):
@@ -54,7 +54,7 @@ def _slides(
             before = (total + {"SAME_UPPER": 0, "SAME_LOWER": 1}[auto_pad]) // 2
             after = total - before
         g.demand(minimum(count, k) - 1, "the input is smaller than the window")
-        slides.append(Slide(count, k, stride, dilation, before))
+        slides.append(Window(count, k, stride, dilation, before))
         afters.append(after)
     return tuple(slides), afters
 
@@ -109,7 +109,7 @@ def transposed(
             extent = output_shape[n - axes] if output_shape else count * stride
             start = maximum(whole - extent + (auto_pad != "SAME_UPPER"), 0) // 2
         g.demand(extent - 1, "its padding leaves nothing")
-        slides.append(Slide(count, taps, stride, dilation, start))
+        slides.append(Window(count, taps, stride, dilation, start))
         space.append(extent)
     pixels = g.conform(g.move_axis(x, 1, -1), w.shape[:1])
     return _with_bias(g, convolve_transposed(g, pixels, w, group, tuple(space), tuple(slides)), bias)
@@ -126,7 +126,7 @@ def fold(
     return g.move_axis(overlap_and_add(g, g.permute(patches, order), space, slides), -1, 1)
 
 
-def _spans(x: Node, slides: Sequence[Slide]) -> tuple[Shape, list[Span]]:
+def _spans(x: Node, slides: Sequence[Window]) -> tuple[Shape, list[Span]]:
     shape = (*x.shape[:2], *(slide.count for slide in slides))
     places = zip(slides, identity(shape)[2:], strict=True)
     return shape, [Span(s.taps, s.dilation, s.position(at, 0), s.position(at, s.taps - 1) + 1) for s, at in places]

@@ -7,15 +7,15 @@ from tensorglass.frontends.pytorch.lowerings.registry import Lowering, lowers, p
 from tensorglass.frontends.shared.convolution import convolve, convolve_transposed, grouped_weights, overlap_and_add
 from tensorglass.frontends.shared.windows import read_padded
 from tensorglass.ir import pointwise as pw
-from tensorglass.ir.convolution import Slide
+from tensorglass.ir.convolution import Window
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Shape, identity
 from tensorglass.ir.sizes import Size, product
 
 
-def _slides(counts: Shape, taps: Shape, *settings: Sequence[Size]) -> tuple[Slide, ...]:
+def _slides(counts: Shape, taps: Shape, *settings: Sequence[Size]) -> tuple[Window, ...]:
     """`settings` are the strides, the dilations and the padding."""
-    return tuple(map(Slide, counts, taps, *(per_axis(setting, len(taps)) for setting in settings)))
+    return tuple(map(Window, counts, taps, *(per_axis(setting, len(taps)) for setting in settings)))
 
 
 @lowers("convolution _convolution")
@@ -61,7 +61,7 @@ def transposed(
     return convolution(g, x, w, bias, strides, padding, dilations, True, None, groups)
 
 
-def _patch_slides(space: Shape, *settings: Sequence[Size]) -> tuple[Slide, ...]:
+def _patch_slides(space: Shape, *settings: Sequence[Size]) -> tuple[Window, ...]:
     taps, dilations, padding, strides = (per_axis(setting, 2) for setting in settings)
     spans = zip(space, taps, dilations, padding, strides, strict=True)
     counts = tuple((extent + 2 * p - d * (k - 1) - 1) // s + 1 for extent, k, d, p, s in spans)

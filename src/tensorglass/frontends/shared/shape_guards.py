@@ -4,17 +4,19 @@ from collections.abc import Iterator, Sequence
 
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, Shape, compose
-from tensorglass.ir.operators import Indexed, Reduce, Scatter, View
+from tensorglass.ir.operators import Indexed, Reduce, Scatter, ViewOp
 from tensorglass.ir.sizes import Size, Symbol, at_least, axes_in, product, variables
 from tensorglass.ir.types import DType
-from tensorglass.program.formulas import Condition, Formula
+from tensorglass.program.formulas import ShapeGuard, SizeFormula
 
 
-def at_least_zero(margin: Size, otherwise: str, unless_empty: Size = 1) -> Condition:
-    return Condition(Formula("or", (Formula(">=", (margin, 0)), Formula("==", (unless_empty, 0)))), otherwise)
+def non_negative_guard(margin: Size, otherwise: str, unless_empty: Size = 1) -> ShapeGuard:
+    return ShapeGuard(
+        SizeFormula("or", (SizeFormula(">=", (margin, 0)), SizeFormula("==", (unless_empty, 0)))), otherwise
+    )
 
 
-def bounds_conditions(nodes: Sequence[Node], fixed_too: bool = False) -> Iterator[Condition]:
+def bounds_guards(nodes: Sequence[Node], fixed_too: bool = False) -> Iterator[ShapeGuard]:
     """Tracing takes every dynamic size to be at least 2 without saying so. These catch what breaks below that.
 
     With `fixed_too`, they also cover what has no dynamic size, for a graph that nothing else has checked.
@@ -24,14 +26,14 @@ def bounds_conditions(nodes: Sequence[Node], fixed_too: bool = False) -> Iterato
         for margin, count in _margins(node, fixed_too):
             if (margin, count) not in seen and not at_least(margin, 0):
                 seen.add((margin, count))
-                yield at_least_zero(margin, f"a dimension is too short for {node.sources[0]}", count)
+                yield non_negative_guard(margin, f"a dimension is too short for {node.sources[0]}", count)
 
 
 def _margins(node: Node, fixed_too: bool) -> Iterator[tuple[Size, Size]]:
     """Sizes that may not be negative, each with the number of elements that depend on it."""
     yield from ((extent, 1) for extent in node.shape if fixed_too or not isinstance(extent, int))
     op = node.op
-    if isinstance(op, View | Indexed):
+    if isinstance(op, ViewOp | Indexed):
         shape, table = node.inputs[1].shape if isinstance(op, Scatter) else node.shape, node.inputs[0]
         if fixed_too or any(isinstance(x, Symbol) for x in variables(*op.index, *shape, *table.shape)):
             yield from _corners(op.index, shape, table)

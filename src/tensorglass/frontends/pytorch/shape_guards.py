@@ -5,15 +5,15 @@ from typing import Any
 
 from tensorglass.frontends.pytorch.symbols import Symbols
 from tensorglass.frontends.shared.builder import Unsupported
-from tensorglass.program.formulas import Condition, Formula
+from tensorglass.program.formulas import ShapeGuard, SizeFormula
 
 
-def traced_conditions(symbols: Symbols, assumed: Iterable[tuple[Any, str]]) -> Iterator[Condition]:
+def traced_guards(symbols: Symbols, assumed: Iterable[tuple[Any, str]]) -> Iterator[ShapeGuard]:
     """`assumed` are PyTorch's expressions, each with the place that asked."""
     for expr, place in assumed:
         try:
             holds = symbols.formula(expr)
         except Unsupported:
             continue  # It is about the data, and the graph asserts it.
-        if isinstance(holds, Formula):
-            yield Condition(holds, f"the model was traced for sizes with {holds}{place}. Compile another for these")
+        if isinstance(holds, SizeFormula):
+            yield ShapeGuard(holds, f"the model was traced for sizes with {holds}{place}. Compile another for these")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorglass.backends.cpu.isa import Target
+from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.ir.builder import GraphBuilder
 from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.operators import Input, Weight
@@ -19,7 +19,7 @@ from tensorglass.runtime.tensors import NUMPY
 Array = NDArray[Any]
 
 
-class SideProgram:
+class Rematerializer:
     """Computes `wanted` by the nodes `inside`. Wherever one of `given` is used, its given value is read instead."""
 
     def __init__(
@@ -29,7 +29,7 @@ class SideProgram:
         given: Sequence[Node],
         wanted: Sequence[Alias],
         weights: Mapping[str, Array],
-        target: Target,
+        target: CpuTarget,
         options: Options,
     ) -> None:
         from tensorglass.compiler.compilation import Compilation  # Recording stored values needs no compiler.

@@ -51,11 +51,11 @@ def place_in_block(leaves: Sequence[Node]) -> tuple[dict[Leaf, int], int]:
 
 
 @tracing.span(Kind.COMPILE, "assemble")
-def assemble(schedule: Schedule, target: AnyTarget, offsets: dict[Leaf, int], threads: int) -> Program:
-    return _Assembler(schedule, target, offsets).program(threads)
+def build_program(schedule: Schedule, target: AnyTarget, offsets: dict[Leaf, int], threads: int) -> Program:
+    return _ProgramBuilder(schedule, target, offsets).program(threads)
 
 
-class _Assembler:
+class _ProgramBuilder:
     def __init__(self, schedule: Schedule, target: AnyTarget, offsets: dict[Leaf, int]) -> None:
         self.schedule, self.graph, self.target, self.offsets = schedule, schedule.graph, target, offsets
         self.buffers: list[Buffer] = []
@@ -63,7 +63,7 @@ class _Assembler:
         self.code: dict[str, Code] = {}
         self.kernels: dict[tuple[Kernel, tuple[DType, ...]], CompiledKernel] = {}
         self.names = {launch.buffers[0]: _name_of(launch) for launch in reversed(schedule.launches)}
-        self.output_homes = {schedule.homes.get(node, node) for node in self.graph.outputs}
+        self.output_homes = {schedule.aliases.get(node, node) for node in self.graph.outputs}
 
     def program(self, threads: int) -> Program:
         graph = self.graph
@@ -85,8 +85,8 @@ class _Assembler:
             return {name: Placement(self.buffer(at.node), at.view, ready[at.node]) for name, at in stored}
 
         values, weights = {int(name): at for name, at in placements(graph.names).items()}, placements(graph.weights)
-        scales = placements({name: alias for name, alias in graph.rounded.items() if alias})
-        rounded = {name: scales.get(name) for name in graph.rounded}
+        scales = placements({name: alias for name, alias in graph.quantized.items() if alias})
+        rounded = {name: scales.get(name) for name in graph.quantized}
         for target in graph.updates:
             self.buffer(target)
         code, launcher = tuple(self.code.values()), compile_launcher(self.target)
@@ -96,7 +96,7 @@ class _Assembler:
         )
 
     def buffer(self, node: Node) -> int:
-        node = self.schedule.homes.get(node, node)
+        node = self.schedule.aliases.get(node, node)
         if node not in self.numbers:
             storage = _STORAGE.get(type(node.op), Storage.OUTPUT if node in self.output_homes else Storage.ARENA)
             if isinstance(node.op, Leaf):

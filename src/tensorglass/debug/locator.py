@@ -6,26 +6,26 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from tensorglass.compiler.targets import host_of
-from tensorglass.debug.side import SideProgram
+from tensorglass.debug.rematerialization import Rematerializer
 from tensorglass.engine.instance import Instance
 from tensorglass.errors import UnknownKey
 from tensorglass.ir.graph import Alias, Node
 from tensorglass.ir.indexing import identity
-from tensorglass.ir.operators import HostCall, Input, View, Weight
+from tensorglass.ir.operators import HostCall, Input, ViewOp, Weight
 from tensorglass.program.program import BranchStep, Placement, Storage
 
 # Each holds a copy of the weights that it needs.
-MAX_SIDE_PROGRAMS = 64
+MAX_REMATERIALIZERS = 64
 
 
-def atlas_of(instance: Instance, output_names: Sequence[str]) -> "Atlas":
-    if instance.atlas is None:
-        instance.atlas = Atlas(instance, output_names)
-    atlas: Atlas = instance.atlas
-    return atlas
+def locator_of(instance: Instance, output_names: Sequence[str]) -> "TensorLocator":
+    if instance.locator is None:
+        instance.locator = TensorLocator(instance, output_names)
+    locator: TensorLocator = instance.locator
+    return locator
 
 
-class Atlas:
+class TensorLocator:
     """`tensors` has the inputs, the modules' outputs and the outputs. A module keeps its name if another wants it."""
 
     def __init__(self, instance: Instance, output_names: Sequence[str]) -> None:
@@ -37,7 +37,7 @@ class Atlas:
         # What a branch may skip is recomputed, since the model itself may have needed it.
         skippable = {n + 1 for first, end in branches for n in range(first, end)}
         self.places = {graph.nodes[n]: at for n, at in program.values.items() if at.steps not in skippable}
-        self._side_programs: dict[object, SideProgram] = {}
+        self._rematerializers: dict[object, Rematerializer] = {}
 
         lost: set[Node] = set()  # Only PyTorch could recompute these.
         for node in graph.nodes:
@@ -54,7 +54,7 @@ class Atlas:
         ):
             if not isinstance(node.op, HostCall):
                 shape = tuple(node.shape[order.index(axis)] for axis in range(node.rank))
-                back = View(tuple(identity(shape)[axis] for axis in order), shape)
+                back = ViewOp(tuple(identity(shape)[axis] for axis in order), shape)
                 alias = Alias(node, back).moved_to(node)
                 name += "@output" * ((self.inputs | modules).get(name, alias) != alias)
                 self.outputs[name], self.output_numbers[name] = alias, n
@@ -97,15 +97,15 @@ class Atlas:
                     pending.append(operand)
         return sorted(inside, key=self.order.__getitem__), sorted(given, key=self.order.__getitem__)
 
-    def side_program(
+    def rematerializer(
         self, wanted: Sequence[Alias], also_given: Collection[Node] = (), steps: float = math.inf
-    ) -> SideProgram:
+    ) -> Rematerializer:
         """It starts from the nearest values that are stored within so many `steps`, and from `also_given`."""
         key = (tuple(wanted), frozenset(also_given), steps)
-        if (found := self._side_programs.get(key)) is None:
+        if (found := self._rematerializers.get(key)) is None:
             inside, given = self.cone(
                 {at.node for at in wanted}, lambda x: x in key[1] or self.is_computed_by_calls(x, steps)
             )
-            found = SideProgram(self.model, inside, given, wanted, self.weights, self.target, self.options)
-            self._side_programs = dict(list(self._side_programs.items())[1 - MAX_SIDE_PROGRAMS :]) | {key: found}
+            found = Rematerializer(self.model, inside, given, wanted, self.weights, self.target, self.options)
+            self._rematerializers = dict(list(self._rematerializers.items())[1 - MAX_REMATERIALIZERS :]) | {key: found}
         return found
