@@ -119,7 +119,8 @@ def test_a_child_forked_in_the_middle_of_a_stateful_call_can_call():
 def test_ctrl_c_ends_a_long_call_early_and_the_engine_lives():
     code = """
         import signal, torch, tensorglass as tg
-        from tensorglass.runtime import executable, layout
+        from tensorglass.runtime import layout
+        from tensorglass.runtime.native import executable
         layout.WORK_BETWEEN_PAUSES = 1
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
         def model(x):
@@ -127,13 +128,13 @@ def test_ctrl_c_ends_a_long_call_early_and_the_engine_lives():
                 x = (x @ x).tanh()
             return x
         x = torch.eye(50)
-        engine, run, ends = tg.compile(model, (x,)), executable.Executable.run, []
+        engine, run, ends = tg.compile(model, (x,)), executable.NativeExecutable.run, []
         def interrupted(self, frame, first, end):
             ends.append(end)
             if len(ends) == 3:
                 signal.raise_signal(signal.SIGINT)
             return run(self, frame, first, end)
-        executable.Executable.run = interrupted
+        executable.NativeExecutable.run = interrupted
         try:
             engine(x)
         except KeyboardInterrupt:

@@ -17,12 +17,13 @@ from torch import nn
 
 import tensorglass as tg
 from tensorglass.cli.main import main
-from tensorglass.events import counters, tracing
+from tensorglass.events import counters
 from tensorglass.events.collector import Collector, Limits
 from tensorglass.events.events import Event, Kind, SamplerRange, Samples
 from tensorglass.profiler.profile import trace_of
 from tensorglass.program.abi import Timestamp
 from tensorglass.runtime.native.tracing import TracedCall
+from tensorglass.system import clock
 
 GPU_TRACES = pathlib.Path(__file__).parents[2] / "shared/data/gpu-traces"
 
@@ -128,7 +129,7 @@ def test_a_profile_that_ends_inside_a_kernel_clips_it_and_drops_nothing(network,
 
     def end_the_profile_in_the_first_kernel(call):
         starts = call._stamps[:, :, Timestamp.START]
-        monkeypatch.setattr(tracing, "now", lambda: int(starts[starts > 0].min()) + 1)
+        monkeypatch.setattr(clock, "now", lambda: int(starts[starts > 0].min()) + 1)
         profile.stop()
         close(call)
 

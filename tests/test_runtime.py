@@ -12,7 +12,6 @@ from helpers import assert_same, run_python
 from torch import nn
 
 import tensorglass as tg
-from tensorglass.errors import Cancelled
 from tensorglass.program.abi import CallField
 from tensorglass.program.program import BranchStep
 from tensorglass.runtime.native.executable import NativeExecutable
@@ -74,7 +73,7 @@ def test_a_branch_skips_steps(two_steps, flag):
     assert [tensors[2][0], tensors[3][0]] == [6 if flag else 0, 10]
 
 
-def test_the_gil_is_released_and_the_cancel_flag_stops_a_call(two_steps):
+def test_the_gil_is_released_and_the_stop_word_ends_a_call(two_steps):
     """The program loops for ever, so only Python running in this thread can end it."""
     loop = BranchStep((two_steps.inputs[0],), expected=True, target=0, sources=())
     executable = NativeExecutable(replace(two_steps, steps=(*two_steps.steps, loop)))
@@ -84,8 +83,8 @@ def test_the_gil_is_released_and_the_cancel_flag_stops_a_call(two_steps):
         call = pool.submit(executable.run, frame, 0, 3)
         while not tensors[2].any():
             time.sleep(0.001)
-        frame.words[CallField.CANCEL] = 1
-        assert isinstance(call.exception(), Cancelled)
+        frame.words[CallField.STOP] = 1
+        assert call.result() < 3
 
 
 @linux_only

@@ -75,10 +75,6 @@ class WrongResult(TensorglassError, RuntimeError):
     """A CUDA engine's first result is not PyTorch's."""
 
 
-class Cancelled(TensorglassError):
-    """A call's cancel flag was raised before its last step."""
-
-
 class InvalidGraph(TensorglassError):
     """A graph breaks the IR's rules. This is a fault in Tensorglass, not in the model."""
 

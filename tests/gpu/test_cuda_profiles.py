@@ -15,8 +15,8 @@ from test_cuda_streams import network
 import tensorglass as tg
 from tensorglass.backends.cuda.profiling import cupti as layer
 from tensorglass.backends.cuda.runtime import torch_driver as driver
-from tensorglass.events import tracing
 from tensorglass.events.events import Kind
+from tensorglass.system import clock
 
 pytestmark = pytest.mark.filterwarnings("ignore:The CUDA target is experimental")
 AHEAD = 1_700_000_000 * 10**9  # CUPTI's clock starts at the epoch, and the host's when it booted.
@@ -71,7 +71,7 @@ class FakeCupti:
         ctypes.c_size_t.from_address(dropped).value = 3
 
     def get_timestamp(self):
-        return tracing.now() + AHEAD
+        return clock.now() + AHEAD
 
     def get_graph_node_id(self, node):
         return node + 1000

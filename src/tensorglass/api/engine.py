@@ -238,7 +238,8 @@ class Engine:
         given = [*map(_as_shape, shapes, names)]
         runner = (self._specializations.for_shapes(given) if given else self._specializations.current).runner
         sizes = runner.signature.sizes_for(given) if given else runner.signature.example_sizes()
-        return runner.executable.layout(sizes, self._threads)
+        layout: Layout = runner.layout(sizes, self._threads)
+        return layout
 
     def _name_outputs(self, out: Any) -> dict[str, Any]:
         names = self._result.paths("out")

@@ -67,7 +67,7 @@ def backend(
             imported.host,
         )
         if logger.isEnabledFor(logging.INFO):
-            layout = compilation.runner.executable.layout(imported.signature.example_sizes(), compilation.threads)
+            layout = compilation.runner.layout(imported.signature.example_sizes(), compilation.threads)
             report = report_on(layout, str(target), compilation.compiled.weight_bytes)
             logger.info("Compiled a graph for torch.compile.\n%s", report)
         if isinstance(target, CudaTarget):

@@ -79,7 +79,9 @@ def _fastest(programs: dict[int, Program], threads: int) -> int:
         sizes = variables(*(x.type.nbytes for x in program.buffers))
         symbols = {*sizes, *(symbol for step in program.steps for symbol in getattr(step, "sizes", ()))}
         executable = NativeExecutable(program)
-        layout = executable.layout({x: x.hint for x in symbols if isinstance(x, Symbol)}, threads, apart=True)
+        layout = executable.layout(
+            {x: x.hint for x in symbols if isinstance(x, Symbol)}, threads, separate_buffers=True
+        )
         used, addresses = {n for step in program.steps for n in (*step.buffers, *getattr(step, "scratch", ()))}, []
         for n, buffer in enumerate(program.buffers):
             size = (aligned(typical(buffer.type.nbytes)) * (threads if buffer.key else 1)) * (n in used)

@@ -17,9 +17,9 @@ from tensorglass.ir.graph import Alias, Node
 from tensorglass.ir.indexing import identity
 from tensorglass.ir.operators import Leaf
 from tensorglass.ir.sizes import evaluate, product
+from tensorglass.memory.index_maps import write_view
 from tensorglass.program.program import KernelStep, Placement, Storage
 from tensorglass.runtime.stepping import SteppedCall
-from tensorglass.runtime.tensors import write_view
 
 
 class Forcing(Capture):

@@ -14,6 +14,7 @@ from tensorglass.ir.operators import Input, Weight
 from tensorglass.ir.sizes import Symbol, evaluate
 from tensorglass.options import Options
 from tensorglass.program.signature import Signature
+from tensorglass.runtime.native.executable import NativeExecutable
 from tensorglass.runtime.tensors import NUMPY
 
 Array = NDArray[Any]
@@ -48,7 +49,7 @@ class Rematerializer:
         plain = replace(options, memory_limit=None, guard=None)
         compilation = Compilation(f"unstored values of {model}", graph, Signature((), ()), target, plain)
         self.given, self._types = given, [x.type for x in outputs]
-        self._executable, self._threads = compilation.runner.executable, compilation.threads
+        self._executable, self._threads = NativeExecutable(compilation.compiled.main), compilation.threads
         self._weights = compilation.prepare(NUMPY, {name: weights[name] for name in needed})
 
     def run(self, values: Mapping[Node, Array], sizes: dict[Symbol, int]) -> list[Array]:

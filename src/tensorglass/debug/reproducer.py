@@ -11,10 +11,11 @@ import numpy as np
 
 from tensorglass.debug.comparison import Layer
 from tensorglass.debug.rematerialization import Array
+from tensorglass.memory.index_maps import element_offsets
 from tensorglass.program.abi import CallField, StepField
 from tensorglass.program.program import KernelStep, Placement
+from tensorglass.runtime.native.step_table import NativeLayout
 from tensorglass.runtime.stepping import Observer
-from tensorglass.runtime.tensors import element_offsets
 from tensorglass.system.files import make_folder, write_bytes
 
 
@@ -40,7 +41,7 @@ class StepSaver(Observer):
 
     def write(self, folder: Path, layer: Layer, place: Placement, expected: Array) -> Path:
         call, program = self.call, self.call.program
-        table = call.executable.layout(call.layout.sizes, 1, apart=True).table
+        table = NativeLayout(program, lambda symbol: 0, call.layout.sizes, 1, separate_buffers=True).table
         rows = table[: len(program.steps) * len(StepField)].reshape(-1, len(StepField))
         steps = [(step, rows[n]) for n in self.steps if isinstance(step := program.steps[n], KernelStep)]
         launches = [(step.symbol, int(row[StepField.TASKS]), int(row[StepField.ARGUMENTS])) for step, row in steps]

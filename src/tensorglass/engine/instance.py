@@ -14,14 +14,16 @@ from tensorglass.ir.blocks import decode_blocks
 from tensorglass.ir.graph import Graph
 from tensorglass.ir.sizes import typical
 from tensorglass.ir.types import DType, TensorType
+from tensorglass.memory.index_maps import read_view
 from tensorglass.options import Options
 from tensorglass.program.program import Program
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.lending import CallerMemory
+from tensorglass.runtime.native.runner import NativeRunner
 from tensorglass.runtime.runner import Runner
 from tensorglass.runtime.stepping import Observer
-from tensorglass.runtime.tensors import TensorAdapter, read_view
+from tensorglass.runtime.tensors import TensorAdapter
 from tensorglass.system.locks import Lock
 from tensorglass.weights.store import TensorLocation, TensorLocations, state_locations, weight_locations
 
@@ -57,21 +59,21 @@ class Specializations(Protocol):
 
 def make_runner(
     model: str, program: Program, signature: Signature, host: Host | None, options: Options, target: AnyTarget
-) -> Runner:
+) -> Runner[Any]:
     """Raises at once if `memory_limit` can never be kept."""
     if isinstance(target, CudaTarget):
         from tensorglass.backends.cuda.runtime.startup import make_device_runner
 
-        runner: Runner = make_device_runner(model, program, signature, host, options.memory_limit, target)
+        runner: Runner[Any] = make_device_runner(model, program, signature, host, options.memory_limit, target)
     else:
-        runner = Runner(model, program, signature, host, options.guard, options.memory_limit)
+        runner = NativeRunner(model, program, signature, host, options.memory_limit, options.guard)
     if options.memory_limit is not None:
         if fallbacks := fallbacks_of(program):
             listed = "".join(f"\n  {fallback}" for fallback in fallbacks[:5])
             raise OptionError(f"memory_limit can't be kept, since PyTorch allocates as it likes for fallbacks:{listed}")
         if not signature.example_sizes():  # There is only one shape, so this need not wait for a call.
             shapes = [argument.shape or () for argument in signature.arguments]
-            runner.check_limit(runner.executable.layout({}, options.thread_count()), shapes)
+            runner.check_limit(runner.layout({}, options.thread_count()), shapes)
     return runner
 
 
@@ -114,7 +116,7 @@ class Instance:
         self,
         model: str,
         traced: Callable[[], Graph],
-        runner: Runner,
+        runner: Runner[Any],
         target: AnyTarget,
         options: Options,
         weights: Block,

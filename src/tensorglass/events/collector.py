@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
 from tensorglass.errors import OptionError
 from tensorglass.events.events import ACTIVITIES, Event, Samples, Scope, Trace
@@ -29,6 +30,16 @@ class Limits:
                 raise OptionError(f"{name} should be a whole number, or -1 for no limit, not {limit!r}.")
 
 
+class DeviceTracer(Protocol):
+    """Feeds a device's events to a collector."""
+
+    def finish(self) -> None:
+        """Wait for the device, and hand over the events that are still in its buffers."""
+
+
+Tracer = TypeVar("Tracer", bound=DeviceTracer)
+
+
 class Collector:
     """Any thread may add to it. `start` is on the host's clock, and `gpu_start` is the same moment on the GPUs'."""
 
@@ -45,6 +56,22 @@ class Collector:
         # The scope of each launch by its correlation id, and of each node of a GPU graph when it was made.
         self._annotations: dict[tuple[bool, int], Scope] = {}
         self._dropped, self._lost = Counter[str](), Counter[str]()
+        self._tracers: dict[Callable[[Collector], Any], Any] = {}
+        self._takes_tracers = True
+
+    def tracer(self, kind: Callable[["Collector"], Tracer]) -> Tracer | None:
+        """Give this collector's tracer of that kind, made on first use. There is none once the tracers have finished."""
+        with self.lock.held:
+            if self._takes_tracers and kind not in self._tracers:
+                self._tracers[kind] = kind(self)
+            return self._tracers[kind] if self._takes_tracers else None
+
+    def finish_tracers(self) -> None:
+        """Have each device hand over its last events. This comes before the collector ends."""
+        with self.lock.held:
+            self._takes_tracers = False
+        while self._tracers:
+            self._tracers.popitem()[1].finish()
 
     def add_event(self, event: Event) -> None:
         with self.lock.held:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from tensorglass.events.collector import Collector
 from tensorglass.events.events import SamplerRange, Samples
-from tensorglass.events.tracing import now
+from tensorglass.system import clock
 from tensorglass.system.perf import HARDWARE, PerfCounters
 
 FIRST_INTERVAL = 2_000_000  # In nanoseconds.
@@ -34,10 +34,10 @@ class CounterSampler:
     def _read(self) -> tuple[int, list[float]]:
         usage = resource.getrusage(resource.RUSAGE_SELF)
         software = [float(usage.ru_minflt + usage.ru_majflt), float(usage.ru_nvcsw + usage.ru_nivcsw)]
-        return now(), software + (self._hardware.read() if self._hardware else [])
+        return clock.now(), software + (self._hardware.read() if self._hardware else [])
 
     def sample_if_due(self) -> None:
-        if now() - self._totals[-1][0] >= self._interval:
+        if clock.now() - self._totals[-1][0] >= self._interval:
             self._totals.append(self._read())
             if len(self._totals) > MAX_SAMPLES:
                 self._interval, self._totals = 2 * self._interval, self._totals[::2]

@@ -4,11 +4,11 @@ import contextlib
 import contextvars
 import numbers
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tensorglass.errors import OptionError
+from tensorglass.system.imports import is_imported
 
 RequestIds = tuple[int | str, ...]
 _current: contextvars.ContextVar[RequestIds] = contextvars.ContextVar("request_ids", default=())
@@ -57,8 +57,11 @@ def call_details() -> dict[str, Any]:
 
 
 def rank() -> int:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank())
+    """Give this process's rank, from `torch.distributed` or else from the launcher's environment."""
+    if is_imported("torch.distributed"):
+        from torch import distributed
+
+        if distributed.is_available() and distributed.is_initialized():
+            return distributed.get_rank()
     stated = (os.environ.get(name, "") for name in ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"))
     return next((int(text) for text in stated if text.isdecimal()), 0)

@@ -6,25 +6,21 @@ import functools
 import inspect
 import itertools
 import os
-import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from tensorglass.errors import OptionError
 from tensorglass.events.events import Event, Kind, Scope
+from tensorglass.system import clock
+from tensorglass.system.imports import is_imported
 
 if TYPE_CHECKING:
     from tensorglass.events.collector import Collector
     from tensorglass.events.counters import CounterSampler
-    from tensorglass.events.gpu import GpuTracer
 
 collector: "Collector | None" = None
 sampler: "CounterSampler | None" = None
-gpu: "GpuTracer | None" = None
-# The clock that generated code reads too.
-now = functools.partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
 correlation_ids = itertools.count(1)
 
 _scope: contextvars.ContextVar[Scope] = contextvars.ContextVar("scope", default=())
@@ -35,7 +31,9 @@ class Span:
     """It is reported when it closes, or when the profile ends if that comes first."""
 
     def __init__(self, kind: Kind, name: str, correlation: int = 0, **details: Any) -> None:
-        self.event = Event(kind, name, now(), 0, threading.get_native_id(), None, correlation, _scope.get(), details)
+        self.event = Event(
+            kind, name, clock.now(), 0, threading.get_native_id(), None, correlation, _scope.get(), details
+        )
         _open[self] = None
 
     def close(self) -> None:
@@ -46,7 +44,7 @@ class Span:
             _open.pop(self, None)
             if running.end is None:
                 kept = running.kept
-                self.report(running, now())
+                self.report(running, clock.now())
                 if running.kept > kept:
                     running.trace.line_names[None, self.event.line] = threading.current_thread().name
                 if sampler is not None:
@@ -66,8 +64,12 @@ def span(kind: Kind, name: str, **details: Any) -> Iterator[None]:
 
 
 def _is_being_traced() -> bool:
-    """By `torch.compile`, whose graph would break at a clock."""
-    return "torch" in sys.modules and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+    """Whether `torch.compile` is tracing the caller. Reading a clock would break its graph."""
+    if not is_imported("torch"):
+        return False
+    import torch
+
+    return torch.compiler.is_dynamo_compiling()
 
 
 class Annotation:
@@ -109,17 +111,18 @@ def annotate(name: str) -> Annotation:
     return Annotation(name)
 
 
-def start(new: "Collector", counters: "CounterSampler | None", gpus: "GpuTracer | None" = None) -> None:
-    global collector, sampler, gpu
+def start(new: "Collector", counters: "CounterSampler | None") -> None:
+    global collector, sampler
     if _running.setdefault(None, new) is not new:
         raise OptionError("A profile is already running in this process. End it before starting another.")
-    collector, sampler, gpu = new, counters, gpus
+    collector = new
+    sampler = counters
 
 
 def stop(running: "Collector") -> int:
     """Returns the time at which it ended."""
     with running.lock.held:
-        end = now()
+        end = clock.now()
         for unfinished in [span for span in list(_open) if span.event.start <= end]:
             unfinished.report(running, end)
         running.end = end
@@ -129,8 +132,8 @@ def stop(running: "Collector") -> int:
 
 
 def _forget() -> None:
-    global collector, sampler, gpu
-    collector = sampler = gpu = None
+    global collector, sampler
+    collector = sampler = None
     _running.clear()
 
 

@@ -15,16 +15,21 @@ def along(name: str, extent: Size) -> Size:
     return 0 if extent == 1 else Axis(name, extent).expr
 
 
+def axes_of(shape: Shape) -> tuple[Axis, ...]:
+    """Make the axes `i0, i1, ...` of a shape. Every index map is written in these."""
+    return tuple(Axis(f"i{n}", extent) for n, extent in enumerate(shape))
+
+
 @functools.lru_cache(maxsize=1024)
 def identity(shape: Shape) -> Index:
-    """The index `(i0, i1, ...)` over `shape`. Every index map is written in these axes."""
-    return tuple(along(f"i{n}", extent) for n, extent in enumerate(shape))
+    """The index `(i0, i1, ...)` over `shape`."""
+    return tuple(along(axis.name, axis.extent) for axis in axes_of(shape))
 
 
 @functools.lru_cache(maxsize=4096)
 def compose(mapped: Index, shape: Shape, index: Index) -> Index:
     """Evaluate `mapped`, which is written in the axes of `shape`, at `index`."""
-    values = {Axis(f"i{n}", extent): position for n, (extent, position) in enumerate(zip(shape, index, strict=True))}
+    values = dict(zip(axes_of(shape), index, strict=True))
     return tuple(substitute(size, values) for size in mapped)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from tensorglass.errors import InvalidGraph
-from tensorglass.ir.indexing import Index, Shape, compose, flatten, identity
+from tensorglass.ir.indexing import Index, Shape, axes_of, compose, flatten, identity
 from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, product, substitute
 from tensorglass.ir.types import OPAQUE, DType, TensorType
 
@@ -178,7 +178,7 @@ class Indexed(Operator):
         return [lookup.expr for lookup in self.lookups]
 
     def table_index(self, shape: Shape, index: Index, positions: Sequence[Size]) -> Index:
-        values: dict[Axis, Size] = {Axis(f"i{n}", extent): index[n] for n, extent in enumerate(shape)}
+        values: dict[Axis, Size] = dict(zip(axes_of(shape), index, strict=True))
         values.update(zip(self.lookups, positions, strict=True))
         return tuple(substitute(size, values) for size in self.index)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import sys
 from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from tensorglass.errors import ViewError
 from tensorglass.memory import dlpack
+from tensorglass.system.imports import is_imported
 
 Shape = tuple[int, ...]
 
@@ -22,8 +22,7 @@ def view(tensor: Any) -> View:
     """A view of a PyTorch tensor, a NumPy array, any DLPack producer or any buffer, which it keeps alive."""
     if isinstance(tensor, View):
         return tensor
-    # If PyTorch has not been imported, this is none of its tensors.
-    if isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if is_torch_tensor(tensor):
         return _TorchView(tensor)
     if not isinstance(tensor, np.ndarray) and hasattr(tensor, "__dlpack__"):
         x = dlpack.export(tensor)
@@ -41,6 +40,15 @@ def view(tensor: Any) -> View:
         "cpu",
         not array.flags.writeable,
     )
+
+
+def is_torch_tensor(x: Any) -> bool:
+    """Whether `x` is one of PyTorch's tensors. Asking never loads PyTorch."""
+    if not is_imported("torch"):
+        return False
+    import torch
+
+    return isinstance(x, torch.Tensor)
 
 
 def _as_array(x: Any) -> NDArray[Any]:
@@ -227,6 +235,8 @@ class _TorchView(View):
     """It follows the tensor, which its owner too may resize."""
 
     def __init__(self, x: Any) -> None:
+        import torch
+
         try:
             readable = _lies_in_storage(x)
         except RuntimeError:
@@ -239,7 +249,7 @@ class _TorchView(View):
         dtype = element_type(x.dtype)
         super().__init__(x, None, 0, tuple(x.shape), None, dtype, memory_type, read_only=False)
         storage = x.untyped_storage()
-        is_only_user = sys.modules["torch"]._C._storage_Use_Count(storage._cdata) <= 2  # The tensor, and `storage`.
+        is_only_user = torch._C._storage_Use_Count(storage._cdata) <= 2  # The tensor, and `storage`.
         self._is_whole = x.is_contiguous() and (is_only_user or storage.nbytes() in (0, x.nbytes))
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -256,11 +266,13 @@ class _TorchView(View):
         return x.data_ptr(), tuple(x.shape), tuple(stride * x.itemsize for stride in x.stride())
 
     def _pin(self) -> Any:
+        import torch
+
         storage = self.owner.untyped_storage()
         if self.memory_type == "gpu":
             return storage
         # PyTorch refuses to move a storage once NumPy has seen it.
-        return self.owner.new_empty(0, dtype=sys.modules["torch"].uint8).set_(storage).numpy()
+        return self.owner.new_empty(0, dtype=torch.uint8).set_(storage).numpy()
 
     def _resize(self, shape: Shape) -> None:
         storage, wanted = self.owner.untyped_storage(), math.prod(shape)

@@ -13,7 +13,6 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Self
 
-from tensorglass.backends.cuda.profiling.tracer import GpuTracing
 from tensorglass.errors import FileError, OptionError
 from tensorglass.events import tracing
 from tensorglass.events.collector import Collector, Limits
@@ -23,7 +22,7 @@ from tensorglass.profiler import chrome, kineto, roofline
 from tensorglass.profiler.merging import merge_traces
 from tensorglass.profiler.rows import Row, rows_of
 from tensorglass.profiler.tables import diff_table, profile_table
-from tensorglass.system import files
+from tensorglass.system import clock, files
 from tensorglass.system.cores import available_cores
 
 # Of a trace's text, once it is unpacked. Reading takes about ten times as much memory.
@@ -48,20 +47,21 @@ class Profile:
     def start(self) -> Self:
         if self._running or self._trace:
             raise OptionError("A profile is started only once. Make another with tg.profile().")
-        sampler, collector = CounterSampler(), Collector(self._limits, time.time_ns(), tracing.now())
+        sampler, collector = CounterSampler(), Collector(self._limits, time.time_ns(), clock.now())
         try:
-            tracing.start(collector, sampler, gpus := GpuTracing(collector))
+            tracing.start(collector, sampler)
         except OptionError:
             sampler.close()
             raise
-        self._running, self._gpus, self._process = (collector, sampler), gpus, os.getpid()
+        self._running = collector, sampler
+        self._process = os.getpid()
         return self
 
     def stop(self) -> None:
         if self._running and self._running[0].end is None:
             try:
                 if os.getpid() == self._process:
-                    self._gpus.finish()
+                    self._running[0].finish_tracers()
             finally:
                 tracing.stop(self._running[0])
             if os.getpid() == self._process:

@@ -1,6 +1,6 @@
 """The calling convention between the runtime and generated code. Every record is an array of 64-bit words.
 
-    stopped_at = run(call)                  runs steps FIRST..END, or up to a host step, a fault or a cancellation
+    stopped_at = run(call)                  runs steps FIRST..END, or up to a host step or a fault
     kernel(call, arguments, task, thread)   does one of a step's tasks
 
 A step's arguments are a (slot of the call, byte offset) pair for each buffer, and then its sizes. In front of them,
@@ -27,7 +27,7 @@ class CallField(IntEnum):
     THREADS = 3
     POOL = 4
     TRACE = 5  # Zero, or the address of `Timestamp`s by thread and step, all zero to begin with.
-    CANCEL = 6  # Another thread may set this to stop the call before its next step.
+    STOP = 6  # If this is not zero, the launcher returns before its next step. The runtime leaves it at zero.
     FAULT = 7  # Zero, or one more than the number of the check that failed.
     FAULT_VALUE = 8
     FAULT_LIMIT = 9

@@ -1,6 +1,7 @@
 """A compiled program: plain data, with no address in it and nothing of the framework that it came from."""
 
 import enum
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -129,6 +130,12 @@ class Program:
     values: dict[int, Placement]
     weights: dict[str, Placement]
     quantized: dict[str, Placement | None]  # As in the graph.
+
+    @functools.cached_property
+    def last_uses(self) -> dict[int, int]:
+        """For each buffer other than an output, the last step that names it."""
+        uses = {n: number for number, step in enumerate(self.steps) for n in step.buffers}
+        return {n: number for n, number in uses.items() if n not in self.outputs}
 
 
 def arena_sizes(

@@ -1,21 +1,19 @@
-"""A call that returns to Python between steps: for the host's steps, or so that an observer can look."""
+"""The step loop of a call that returns to Python between steps: for host steps, or so that an observer can look."""
 
-import ctypes
+import abc
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorglass.errors import InvalidGraph
-from tensorglass.events import tracing
 from tensorglass.ir.types import DType
-from tensorglass.program.abi import WORD, CallField, Timestamp
+from tensorglass.memory.index_maps import read_view
 from tensorglass.program.program import HostStep, Placement, Storage
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.layout import Layout
-from tensorglass.runtime.native.executable import CallFrame, NativeExecutable
-from tensorglass.runtime.tensors import read_view, write_view
 
 
 class Observer:
@@ -34,18 +32,39 @@ class Observer:
         pass
 
 
-class SteppedCall:
-    def __init__(
-        self,
-        executable: NativeExecutable,
-        host: Host | None,
-        frame: CallFrame,
-        layout: Layout,
-        arguments: Sequence[Any],
-    ) -> None:
-        self.executable, self.program, self.host = executable, executable.program, host
-        self.frame, self.layout, self.arguments = frame, layout, arguments
-        self.objects: dict[int, Any] = {}
+class SteppedCall(abc.ABC):
+    """One call, run from Python. A backend's subclass launches the kernels and gives access to the buffers."""
+
+    def __init__(self, layout: Layout, host: Host | None, arguments: Sequence[Any]) -> None:
+        self.program = layout.program
+        self.layout = layout
+        self.host = host
+        self.arguments = arguments
+        self.objects: dict[int, Any] = {}  # The results of host steps, by buffer.
+
+    @abc.abstractmethod
+    def run_kernels(self, first: int, end: int) -> int:
+        """Run steps `first..end`. Returns where it stopped: at `end`, past it after a branch, or at a host step."""
+
+    @abc.abstractmethod
+    def memory(self, buffer: int) -> NDArray[np.uint8]:
+        """Give a buffer's bytes to read. They are valid only until the next step."""
+
+    @abc.abstractmethod
+    def write(self, at: Placement, value: NDArray[Any]) -> None:
+        """Overwrite a tensor in its buffer."""
+
+    @abc.abstractmethod
+    def borrow(self, buffer: int) -> Any:
+        """Wrap a buffer as one of the host's tensors, for the length of one step."""
+
+    @abc.abstractmethod
+    def adopt(self, buffer: int, tensor: Any, name: str, dtype: DType) -> Any:
+        """Make a tensor of the host's the memory of `buffer`. Returns it, or the copy that kernels will read."""
+
+    @abc.abstractmethod
+    def timing(self, step: int) -> AbstractContextManager[Any]:
+        """Time a host step for the running profile, if there is one."""
 
     def run(self, observers: Sequence[Observer] = ()) -> dict[int, Any]:
         """Run every step. Returns the host's objects that are outputs, by buffer."""
@@ -61,74 +80,51 @@ class SteppedCall:
             observer.end(None)
         return self.objects
 
+    def retire(self, first: int, end: int) -> None:
+        """Let go of what no step needs once steps `first..end` have run."""
+        last_uses = self.program.last_uses
+        self.objects = {n: value for n, value in self.objects.items() if last_uses.get(n, end) >= end}
+
+    def shape(self, buffer: int) -> tuple[int, ...]:
+        return tuple(map(self.layout.evaluate, self.program.buffers[buffer].type.shape))
+
+    def read(self, at: Placement) -> NDArray[Any]:
+        """Copy a tensor out of its buffer."""
+        return read_view(self.memory(at.buffer), self.program.buffers[at.buffer].type, at.view, self.layout.sizes)
+
     def _run_steps(self, observers: Sequence[Observer]) -> None:
-        steps, number = self.program.steps, 0
+        steps = self.program.steps
+        number = 0
         while number < len(steps):
             for observer in observers:
                 observer.before(number)
             if isinstance(step := steps[number], HostStep):
-                self._stamp(number, Timestamp.START)
-                self.objects[step.buffers[0]], following = self.run_host(step), number + 1
-                self._stamp(number, Timestamp.JOINED)
+                with self.timing(number):
+                    self.objects[step.buffers[0]] = self._run_host_step(step)
+                following = number + 1
             else:
                 end = number + 1 if observers else next(pause for pause in self.layout.pauses if pause > number)
-                following = self.run_native(number, end)
+                following = self.run_kernels(number, end)
             for observer in observers:
                 observer.after(number)
             self.retire(number, following)
             number = following
 
-    def _stamp(self, step: int, word: Timestamp) -> None:
-        if trace := self.frame.words[CallField.TRACE]:
-            ctypes.c_int64.from_address(trace + (step * len(Timestamp) + word) * WORD).value = tracing.now()
-
-    def run_native(self, first: int, end: int) -> int:
-        return self.executable.run(self.frame, first, end)
-
-    def retire(self, first: int, end: int) -> None:
-        """Let go of what no step needs once these have run."""
-        expiry = self.executable.last_uses
-        self.objects = {n: value for n, value in self.objects.items() if expiry.get(n, end) >= end}
-
-    def run_host(self, step: HostStep) -> Any:
-        host, buffers, (result, *operands) = self.host, self.program.buffers, step.buffers
-        assert host is not None
+    def _run_host_step(self, step: HostStep) -> Any:
         if step.function is None:
-            name, tensor, expected = f"the result of {step.sources[0]}", self.objects[operands[0]], self.shape(result)
-            tensor = self.adopt(result, tensor, name, buffers[result].type.dtype)
-            if tuple(tensor.shape) != expected:
-                raise InvalidGraph(f"Tracing gave {name} the shape {list(expected)}, but it is {list(tensor.shape)}.")
-            return tensor
-        borrowed = {n: self.borrow(n) for n in operands if buffers[n].storage is not Storage.OBJECT}
+            return self._run_adoption(step)
+        assert self.host is not None
+        operands = step.buffers[1:]
+        borrowed = {n: self.borrow(n) for n in operands if self.program.buffers[n].storage is not Storage.OBJECT}
         values = [borrowed[n] if n in borrowed else self.objects[n] for n in operands]
-        return host.detach(host.call(step.function, values, self.layout.sizes, self.arguments), list(borrowed.values()))
+        result = self.host.call(step.function, values, self.layout.sizes, self.arguments)
+        return self.host.detach(result, list(borrowed.values()))
 
-    def adopt(self, buffer: int, tensor: Any, name: str, dtype: DType) -> Any:
-        assert self.host is not None
-        tensors = self.host.tensors
-        tensors.validate(tensor, name, dtype, written=False)
-        self.frame.words[self.layout.slots[buffer]] = tensors.address(tensor := tensors.conform(tensor, dtype))
+    def _run_adoption(self, step: HostStep) -> Any:
+        """Let kernels read the tensor that a fallback returned, if it has the shape that they were compiled for."""
+        result, operand = step.buffers
+        name = f"the result of {step.sources[0]}"
+        tensor = self.adopt(result, self.objects[operand], name, self.program.buffers[result].type.dtype)
+        if tuple(tensor.shape) != (expected := self.shape(result)):
+            raise InvalidGraph(f"Tracing gave {name} the shape {list(expected)}, but it is {list(tensor.shape)}.")
         return tensor
-
-    def borrow(self, buffer: int) -> Any:
-        assert self.host is not None
-        return self.host.borrow(self.address(buffer), self.shape(buffer), self.program.buffers[buffer].type.dtype)
-
-    def shape(self, buffer: int) -> tuple[int, ...]:
-        return tuple(map(self.layout.evaluate, self.program.buffers[buffer].type.shape))
-
-    def address(self, buffer: int) -> int:
-        address: int = self.frame.words[self.layout.slots[buffer]] + self.layout.offsets[buffer]
-        return address
-
-    def memory(self, buffer: int) -> NDArray[np.uint8]:
-        """The buffer itself, which is valid only until the next step."""
-        size = self.layout.evaluate(self.program.buffers[buffer].type.nbytes)
-        memory: Any = (ctypes.c_uint8 * size).from_address(self.address(buffer)) if size else bytearray()
-        return np.frombuffer(memory, np.uint8)
-
-    def read(self, at: Placement) -> NDArray[Any]:
-        return read_view(self.memory(at.buffer), self.program.buffers[at.buffer].type, at.view, self.layout.sizes)
-
-    def write(self, at: Placement, value: NDArray[Any]) -> None:
-        write_view(self.memory(at.buffer), self.program.buffers[at.buffer].type, at.view, self.layout.sizes, value)

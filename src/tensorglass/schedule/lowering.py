@@ -8,7 +8,7 @@ from tensorglass.ir.blocks import QuantizeBlocks
 from tensorglass.ir.branches import BranchPath
 from tensorglass.ir.convolution import PackedConvolution
 from tensorglass.ir.graph import Alias, Node, Source, merged_sources
-from tensorglass.ir.indexing import Index, flatten, identity, may_repeat, unflatten
+from tensorglass.ir.indexing import Index, axes_of, flatten, identity, may_repeat, unflatten
 from tensorglass.ir.operators import (
     Attention,
     Choice,
@@ -208,7 +208,7 @@ class KernelWriter:
     def library(self) -> Launch:
         root, operands = self.root, operands_of(self.root)
         slides = getattr(root.op, "windows", ())
-        axes = [Axis(f"i{n}", extent) for n, extent in enumerate(root.shape)] if slides else matmul_axes(root)[:3]
+        axes = axes_of(root.shape) if slides else matmul_axes(root)[:3]
         result = Access(0, flatten([*map(position, axes)], [axis.extent for axis in axes]))
         tensors = (_strided(result, axes), *(_strided(self.access(x), x.even) for x in operands))
         settings = tuple((slide.before, slide.stride, slide.dilation) for slide in slides)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tensorglass.ir.blocks import QuantizeBlocks
 from tensorglass.ir.convolution import PackedConvolution
 from tensorglass.ir.graph import Node
-from tensorglass.ir.indexing import Index, along, flatten, unflatten
+from tensorglass.ir.indexing import Index, along, axes_of, flatten, unflatten
 from tensorglass.ir.library import LibraryConvolution, LibraryMatMul
 from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Scan, Sort, ViewOp
 from tensorglass.ir.paging import PagedAttention
@@ -150,7 +150,7 @@ def operands_of(node: Node) -> list[Operand]:
 
 def _library_operands(node: Node) -> list[Operand]:
     def whole(x: Node) -> Operand:
-        axes = [Axis(f"i{n}", extent) for n, extent in enumerate(x.shape)]
+        axes = axes_of(x.shape)
         return Operand(x, tuple(map(position, axes)), axes, axes[-1:], forwards=True)
 
     if isinstance(node.op, LibraryConvolution):

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,3 +43,9 @@ def return_free_heap() -> None:
     """glibc keeps what is freed in the middle of its heap, and compiling frees a great deal."""
     if hasattr(libc(), "malloc_trim"):
         libc().malloc_trim(0)
+
+
+def bytes_at(address: int, size: int) -> NDArray[np.uint8]:
+    """Wrap memory that something else owns, and that the caller knows to be alive."""
+    memory: Any = (ctypes.c_uint8 * size).from_address(address) if size else bytearray()
+    return np.frombuffer(memory, np.uint8)

@@ -153,7 +153,7 @@ def _run(b: Builder) -> None:
     table, team, threads = b.pointer(call[CallField.TABLE]), b.pointer(call[CallField.POOL]), call[CallField.THREADS]
     step, has_team = b.variable(call[CallField.FIRST]), b.variable(b.constant(False, DType.BOOL))
     with b.forever() as leave_if:
-        leave_if((step.value >= call[CallField.END]) | (call.atomic_load(CallField.CANCEL) > 0))
+        leave_if((step.value >= call[CallField.END]) | (call.atomic_load(CallField.STOP) > 0))
         row = table + step.value * len(StepField)
         kind, function, tasks, arguments = (
             row[StepField.KIND],

@@ -1,9 +1,6 @@
 """A call under a profiler. Generated code fills a buffer with stamps, which become events after the profile ends."""
 
 import functools
-import itertools
-import sys
-import zlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +10,12 @@ from numpy.typing import NDArray
 from tensorglass.events import tracing
 from tensorglass.events.events import Event, Kind
 from tensorglass.events.requests import call_details
-from tensorglass.ir.types import DType
 from tensorglass.program import abi
 from tensorglass.program.abi import CallField, Timestamp
-from tensorglass.program.program import BranchStep, KernelStep, Step, Storage
-from tensorglass.runtime.layout import Layout
+from tensorglass.program.program import BranchStep, KernelStep
 from tensorglass.runtime.native.executable import CallFrame
-from tensorglass.runtime.stepping import Observer
+from tensorglass.runtime.native.step_table import NativeLayout
+from tensorglass.runtime.step_details import step_details
 
 if TYPE_CHECKING:
     from tensorglass.events.collector import Collector
@@ -29,7 +25,7 @@ FIRST_WORKER_LINE = 1 << 23
 
 
 class TracedCall(tracing.Span):
-    def __init__(self, model: str, frame: CallFrame, layout: Layout) -> None:
+    def __init__(self, model: str, frame: CallFrame, layout: NativeLayout) -> None:
         self._frame, self._layout, self._collector = frame, layout, tracing.collector
         self._stamps = np.zeros((layout.pool_size, len(layout.program.steps), len(Timestamp)), np.int64)
         frame.words[CallField.TRACE], frame.words[CallField.TRACE_STRIDE] = (
@@ -59,7 +55,7 @@ class TracedCall(tracing.Span):
 
 
 @functools.lru_cache(maxsize=16)
-def _events_per_stamp(layout: Layout) -> NDArray[np.int64]:
+def _events_per_stamp(layout: NativeLayout) -> NDArray[np.int64]:
     """A step that the team shares is a kernel and a wait on each thread. Branches and plumbing are no events."""
     steps = layout.program.steps
     kinds = layout.table[abi.StepField.KIND : len(steps) * len(abi.StepField) : len(abi.StepField)]
@@ -70,7 +66,7 @@ def _events_per_stamp(layout: Layout) -> NDArray[np.int64]:
     return counts
 
 
-def _decode(call: Event, layout: Layout, threads: Any, steps: Any, stamps: Any, cut: int) -> Iterator[Event]:
+def _decode(call: Event, layout: NativeLayout, threads: Any, steps: Any, stamps: Any, cut: int) -> Iterator[Event]:
     details, counts = step_details(layout), _events_per_stamp(layout)
     rows = list(zip(steps.tolist(), threads.tolist(), stamps.tolist(), strict=True))
     joins = {step: stamp[Timestamp.JOINED] or cut for step, thread, stamp in rows if not thread}
@@ -89,79 +85,3 @@ def _decode(call: Event, layout: Layout, threads: Any, steps: Any, stamps: Any, 
         yield Event(kind, name, start, end or joined, line, None, call.correlation, (), described)
         if counts[number] > 1:
             yield Event(Kind.BARRIER, "wait", end or joined, joined, line, None, call.correlation, (), {"step": number})
-
-
-@functools.lru_cache(maxsize=16)
-def step_details(layout: Layout) -> list[dict[str, Any]]:
-    program, changes = layout.program, [0] * (len(layout.program.steps) + 1)
-    for entry in layout.memory_map():
-        changes[entry.live[0]] += entry.size
-        changes[entry.live[1]] -= entry.size
-    weights = sum(layout.evaluate(x.type.nbytes) for x in program.buffers if x.storage is Storage.WEIGHT)
-    shared = {
-        "team": layout.threads,
-        "model_bytes": weights,
-        "program": zlib.crc32(repr([x.sources for x in program.steps]).encode(errors="replace")),
-    }
-    steps = zip(program.steps, itertools.accumulate(changes), strict=False)
-    return [
-        {"step": n, "live_bytes": live, **shared, **_describe(step, layout)} for n, (step, live) in enumerate(steps)
-    ]
-
-
-@functools.lru_cache(maxsize=16)
-def device_steps(layout: Layout) -> list[tuple[str, dict[str, Any]]]:
-    """Each step's name and details, less those that would be held against the CPU's limits."""
-    names = [x.symbol if isinstance(x, KernelStep) else x.sources[0].operator for x in layout.program.steps]
-    left_out = ("team", "threads", "precision", "weight_bytes")
-    return [
-        (name, {k: v for k, v in x.items() if k not in left_out})
-        for name, x in zip(names, step_details(layout), strict=True)
-    ]
-
-
-def _describe(step: Step, layout: Layout) -> dict[str, Any]:
-    source = step.title if isinstance(step, KernelStep) else step.sources[0]
-    described: dict[str, Any] = {"operator": source.operator, "module": source.module, "source": source.location}
-    if isinstance(step, KernelStep):
-        buffers, traffic = layout.program.buffers, {True: 0, False: 0}
-        for buffer in (buffers[n] for n in step.buffers):
-            touched = min(layout.evaluate(buffer.type.nbytes), layout.evaluate(step.reach) * buffer.type.dtype.size)
-            traffic[buffer.storage is Storage.WEIGHT] += touched
-        described |= {
-            "flops": layout.evaluate(step.flops),
-            "bytes": sum(traffic.values()),
-            "weight_bytes": traffic[True],
-        }
-        narrow = (
-            buffers[n].type.dtype
-            for n in step.buffers[1:]
-            if buffers[n].storage is Storage.WEIGHT and buffers[n].type.rank > 2
-        )
-        described["precision"] = next((x.label for x in narrow if x in (DType.I8, DType.BF16)), "float32")
-        described["threads"] = step.workers(layout.evaluate, layout.threads)
-    return described
-
-
-def is_pytorch_profiling() -> bool:
-    return getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False)
-
-
-class PyTorchRanges(Observer):
-    """Shows each kernel to `torch.profiler`, which takes events only as they happen."""
-
-    _range: Any = None
-
-    def before(self, step: int) -> None:
-        if isinstance(running := self.call.program.steps[step], KernelStep):
-            name = f"tensorglass::{running.symbol} {running.title.module}:{running.title.operator}"
-            self._range = sys.modules["torch"]._C._profiler._RecordFunctionFast(name)
-            self._range.__enter__()
-
-    def after(self, step: int) -> None:
-        self.end(None)
-
-    def end(self, error: Exception | None) -> None:
-        if self._range is not None:
-            self._range.__exit__(None, None, None)
-            self._range = None

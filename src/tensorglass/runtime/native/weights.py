@@ -7,6 +7,7 @@ from tensorglass.events.events import Kind
 from tensorglass.program.program import CompiledPrograms
 from tensorglass.runtime.native.executable import NativeExecutable
 from tensorglass.runtime.native.guarded import GuardedCall
+from tensorglass.runtime.native.stepping import NativeCall
 from tensorglass.system.pages import Pages
 
 
@@ -17,7 +18,7 @@ def prepare_weights(compiled: CompiledPrograms, sources: Sequence[int], threads:
     layout = executable.layout({}, threads)
     frame = executable.begin(layout, 0, 0, [*sources, *(block.address + offset for offset in compiled.offsets)])
     if guard:
-        GuardedCall(executable, None, frame, layout, (), guard).run()
+        GuardedCall(NativeCall(executable, frame, layout, None, ()), guard).run()
     else:
         executable.run(frame, 0, executable.steps)
     return block

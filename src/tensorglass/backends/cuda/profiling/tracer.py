@@ -5,15 +5,26 @@ import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorglass.backends.cuda.profiling.cupti import Activity, Cupti, PmSampler, Unavailable
 from tensorglass.backends.cuda.runtime.driver import DeviceDriver
-from tensorglass.events import tracing
 from tensorglass.events.collector import NO_LIMIT, Collector
 from tensorglass.events.events import Event, Kind
-from tensorglass.events.gpu import StepLabel, StepWatch
+from tensorglass.system import clock
+
+# Is given a step's number, and entered around that step's launches.
+StepWatch = Callable[[int], contextlib.AbstractContextManager[Any]]
+
+
+class StepLabel(NamedTuple):
+    """What a profile says of one step."""
+
+    kind: Kind
+    name: str
+    details: Mapping[str, Any]
+
 
 _numbers = itertools.count(1)
 # A launch that is no part of our calls keeps CUPTI's correlation id, moved past any of ours.
@@ -33,7 +44,7 @@ class _Here(threading.local):
     entered = 0
 
 
-class GpuTracing:
+class GpuTracer:
     """It starts with the profile's first call on a GPU, so that a profile of the CPU never touches CUDA."""
 
     def __init__(self, collector: Collector) -> None:
@@ -89,7 +100,7 @@ class GpuTracing:
         self._drivers[driver.device] = driver
         if not self._cupti:
             driver.wait_for(origin := driver.mark())
-            self._origins[driver.device] = origin, tracing.now()
+            self._origins[driver.device] = origin, clock.now()
             return
         try:
             self._samplers.append(PmSampler(driver.device))
@@ -113,14 +124,15 @@ class GpuTracing:
         def decode() -> Iterator[Event]:
             driver.wait_for(last)
             begin, end = (start + driver.nanoseconds_between(origin, x) for x in (first, last))
-            kind = Kind.KERNEL if "flops" in step[1] else Kind.FALLBACK
-            yield Event(kind, step[0], begin, end, stream, driver.device, call.correlation, call.scope, step[1])
+            yield Event(
+                step.kind, step.name, begin, end, stream, driver.device, call.correlation, call.scope, step.details
+            )
 
         self._collector.add_activity_buffer(1, decode)
 
     def _read_clocks(self, cupti: Cupti) -> None:
         """The quickest of a few readings is the most exact."""
-        readings = [(tracing.now(), cupti.timestamp(), tracing.now()) for _ in range(5)]
+        readings = [(clock.now(), cupti.timestamp(), clock.now()) for _ in range(5)]
         before, theirs, after = min(readings, key=lambda x: x[2] - x[0])
         self._clocks.append((theirs, (before + after) // 2))
 
@@ -137,14 +149,14 @@ class GpuTracing:
     def on_launch(self, name: str, correlation: int, is_entry: bool) -> None:
         here = self._here
         if is_entry:
-            here.entered = tracing.now()
+            here.entered = clock.now()
             if here.call and self._has_room():
                 self._launches[correlation] = _Launch(here.call, here.step)
         elif here.entered:
             own, scope = (here.call.correlation, here.call.scope) if here.call else (_FOREIGN + correlation, ())
             line, details = threading.get_native_id(), {"cupti_correlation": correlation}
             self._collector.add_event(
-                Event(Kind.LAUNCH, name, here.entered, tracing.now(), line, None, own, scope, details)
+                Event(Kind.LAUNCH, name, here.entered, clock.now(), line, None, own, scope, details)
             )
 
     def on_node(self, node: int, original: int | None) -> None:
@@ -158,7 +170,7 @@ class GpuTracing:
     def _event(self, x: Activity) -> Event:
         launch, details = self._launches.get(x.correlation), dict[str, Any](cupti_correlation=x.correlation)
         step = self._nodes.get(x.graph_node) or (launch.step if launch else None)
-        details |= step[1] if step else {"bytes": x.bytes} if x.bytes else {}
+        details |= step.details if step else {"bytes": x.bytes} if x.bytes else {}
         own, scope = (launch.call.correlation, launch.call.scope) if launch else (_FOREIGN + x.correlation, ())
         start, end = self._on_host(x.start), self._on_host(x.end)
         return Event(x.kind, x.name, start, end, x.stream, x.device, own, scope, details, x.graph_node)

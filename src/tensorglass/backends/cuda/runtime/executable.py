@@ -2,19 +2,16 @@
 
 import contextlib
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from tensorglass.backends.cuda.profiling.tracer import StepWatch
 from tensorglass.backends.cuda.runtime.driver import DeviceDriver, KernelLauncher, Memory
-from tensorglass.events.gpu import StepWatch
-from tensorglass.ir.sizes import Symbol
 from tensorglass.program.program import BranchStep, KernelStep, Program, Storage
+from tensorglass.runtime.checks import failed_check
 from tensorglass.runtime.layout import Layout
-from tensorglass.runtime.native.executable import NativeExecutable, fault_in
 
 # A step's record of faults is the check's number, the value and the limit, padded so that each record is aligned.
 FAULT_WORDS = 4
@@ -30,7 +27,7 @@ class DeviceFrame:
     faults: Memory
 
 
-class DeviceExecutable(NativeExecutable):
+class DeviceExecutable:
     """The driver is made when it is first needed, so that a program can be compiled and saved with no GPU."""
 
     def __init__(self, program: Program, make_driver: Callable[[], DeviceDriver]) -> None:
@@ -43,10 +40,6 @@ class DeviceExecutable(NativeExecutable):
     @functools.cached_property
     def driver(self) -> DeviceDriver:
         return self._make_driver()
-
-    def layout(self, sizes: dict[Symbol, int], threads: int, apart: bool = False) -> Layout:
-        no_addresses: Any = defaultdict(int)
-        return Layout(self.program, no_addresses, sizes, 1, apart)
 
     def frame(self, layout: Layout, arena: Memory, own: dict[int, Memory]) -> DeviceFrame:
         """`own` has the memory of the inputs, the outputs, the weights and the state."""
@@ -95,4 +88,4 @@ class DeviceExecutable(NativeExecutable):
         records = self.driver.download(frame.faults).view(np.int64).reshape(-1, FAULT_WORDS).tolist()
         for number, (check, index, extent, _) in zip(self._records, records, strict=True):
             if check:
-                raise fault_in(self.program.steps[number], check, index, extent)
+                raise failed_check(self.program.steps[number], check, index, extent)

@@ -24,7 +24,7 @@ TOLERANCE, HALF_TOLERANCE = 0.02, 0.1
 Reference = Callable[[list[Any]], Callable[[], Sequence[Any]]]
 
 
-def check_first_result(runner: Runner, reference: Reference, device: torch.device) -> None:
+def check_first_result(runner: Runner[Any], reference: Reference, device: torch.device) -> None:
     """`reference` gets copies of the arguments, on the device that the model was traced on."""
     is_random = any("random" in fallback.reason for fallback in fallbacks_of(runner.program))
     is_wanted = not PROVEN_ON_HARDWARE and os.environ.get("TENSORGLASS_CUDA_CHECK") != "0"

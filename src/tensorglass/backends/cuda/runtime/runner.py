@@ -1,12 +1,11 @@
 """Calls a program on a GPU. From the second call at a shape on, that is one replay of a CUDA graph."""
 
 import contextlib
-import ctypes
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
+from tensorglass.backends.cuda.profiling.tracer import GpuTracer, StepLabel, StepWatch
 from tensorglass.backends.cuda.runtime.driver import Bytes, DeviceDriver, Memory
 from tensorglass.backends.cuda.runtime.executable import DeviceExecutable
 from tensorglass.backends.cuda.runtime.stepping import DeviceCall
@@ -14,30 +13,39 @@ from tensorglass.backends.cuda.runtime.workspace import CapturedCall, Workspace
 from tensorglass.errors import InputError
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
-from tensorglass.events.gpu import StepWatch
 from tensorglass.events.requests import call_details
+from tensorglass.ir.sizes import Symbol
 from tensorglass.program.program import KernelStep, Program, Storage
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.layout import Layout
 from tensorglass.runtime.lending import CallerMemory
-from tensorglass.runtime.native.tracing import device_steps
 from tensorglass.runtime.runner import CallPlan, Runner
+from tensorglass.runtime.step_details import step_details
 from tensorglass.runtime.stepping import Observer
 from tensorglass.runtime.tensors import NUMPY, TensorAdapter
 from tensorglass.system.locks import Lock
+from tensorglass.system.pages import bytes_at
 
 MAX_STREAMS = 8
 # Takes a call's arguments and a function that makes the call, and gives its results.
 Supervisor = Callable[[Sequence[Any], Callable[[], list[Any]]], list[Any]]
 
 
-def _host_bytes(address: int, size: int) -> Bytes:
-    memory: Any = (ctypes.c_uint8 * size).from_address(address) if size else bytearray()
-    return np.frombuffer(memory, np.uint8)
+@functools.lru_cache(maxsize=16)
+def _step_labels(layout: Layout) -> list[StepLabel]:
+    """Label each step for a profile, without the details that would be held against the CPU's roofline."""
+    labels = []
+    for step, details in zip(layout.program.steps, step_details(layout), strict=True):
+        kept = {k: v for k, v in details.items() if k not in ("team", "threads", "precision", "weight_bytes")}
+        if isinstance(step, KernelStep):
+            labels.append(StepLabel(Kind.KERNEL, step.symbol, kept))
+        else:
+            labels.append(StepLabel(Kind.FALLBACK, step.sources[0].operator, kept))
+    return labels
 
 
-class DeviceRunner(Runner):
+class DeviceRunner(Runner[Layout]):
     """The weights are copied to the device once. State, and NumPy's arrays, go there and back on each call."""
 
     def __init__(
@@ -49,8 +57,8 @@ class DeviceRunner(Runner):
         limit: int | None,
         driver: Callable[[], DeviceDriver],
     ) -> None:
-        self._device = DeviceExecutable(program, driver)
-        super().__init__(model, program, signature, host, None, limit, self._device)
+        super().__init__(model, program, signature, host, limit)
+        self.executable = DeviceExecutable(program, driver)
         self.first_call: Supervisor | None = None
         self._outputs = [n for n in program.outputs if program.buffers[n].storage is Storage.OUTPUT]
         self._state = [n for n, buffer in enumerate(program.buffers) if buffer.storage is Storage.STATE]
@@ -73,7 +81,7 @@ class DeviceRunner(Runner):
             raise InputError(
                 "On a GPU, the arena and the outputs come from PyTorch's allocator. Call the engine plainly."
             )
-        driver = self._device.driver
+        driver = self.executable.driver
         tensors = tensors if tensors is NUMPY else driver.tensors
 
         def call() -> list[Any]:
@@ -86,28 +94,32 @@ class DeviceRunner(Runner):
         results, self.first_call = supervise(given, call), None
         return results
 
-    def check(self, tensors: TensorAdapter, given: Sequence[Any], threads: int) -> tuple[list[Any], CallPlan]:
-        return super().check(tensors if tensors is NUMPY else self._device.driver.tensors, given, threads)
+    def check(self, tensors: TensorAdapter, given: Sequence[Any], threads: int) -> tuple[list[Any], CallPlan[Layout]]:
+        return super().check(tensors if tensors is NUMPY else self.executable.driver.tensors, given, threads)
+
+    def layout(self, sizes: dict[Symbol, int], threads: int) -> Layout:
+        return Layout(self.program, sizes, threads=1)
 
     def release(self) -> None:
-        self._workspaces, self._plans = {}, {}
+        super().release()
+        self._workspaces = {}
 
-    def _launch(
+    def launch(
         self,
         tensors: TensorAdapter,
         arguments: Sequence[Any],
-        plan: CallPlan,
+        layout: Layout,
         weights: int,
         state: int,
         observers: Sequence[Observer],
         outputs: list[Any],
         arena: int | None,
     ) -> list[Any]:
-        driver, program, layout = self._device.driver, self.program, plan.layout
+        driver, program = self.executable.driver, self.program
         given = dict(
             zip(
                 (*program.inputs, *self._outputs),
-                [*(arguments[n] for n in self._tensor_positions), *outputs],
+                [*self.inputs_among(arguments), *outputs],
                 strict=True,
             )
         )
@@ -119,11 +131,12 @@ class DeviceRunner(Runner):
         for n in staged.keys() - self._outputs:
             driver.upload(staged[n], on_host[n])
         workspace, objects = self._workspace(weights, layout), dict[int, Any]()
-        with workspace.turn.held, self._traced(layout) as (watch, may_replay):
+        tracer = None if (collector := tracing.collector) is None else collector.tracer(GpuTracer)
+        with workspace.turn.held, self._traced(tracer, layout) as (watch, may_replay):
             fixed = {n: tensors.address(x) for n, x in given.items() if driver.lasts(x) and n not in written}
             moving = staged | {n: driver.bytes_of(x) for n, x in given.items() if n not in fixed}
             # A graph's nodes get their labels as they are made, so a profile needs graphs of its own.
-            key = layout, driver.settings(), getattr(watch and tracing.gpu, "number", 0), *fixed.items()
+            key = layout, driver.settings(), tracer.number if tracer else 0, *fixed.items()
             may_replay &= self._is_one_graph and not observers and driver.can_capture() and not driver.is_capturing()
             if may_replay and key in workspace.seen:
                 captured = workspace.graphs.get(key) or self._capture(
@@ -139,20 +152,19 @@ class DeviceRunner(Runner):
                     if driver.is_capturing()
                     else workspace.arena(layout.arena_bytes)
                 )
-                frame = self._device.frame(layout, memory, own)
-                objects = DeviceCall(self._device, self._host, frame, arguments, watch).run(observers)
+                frame = self.executable.frame(layout, memory, own)
+                objects = DeviceCall(self.executable, self.host, frame, arguments, watch).run(observers)
                 if may_replay:
                     workspace.remember(key, None)
         for n in on_host.keys() & written:
             on_host[n][:] = driver.download(staged[n])
-        native = iter(outputs)
-        return [objects[n] if n in objects else next(native) for n in program.outputs]
+        return self.merge_outputs(outputs, objects)
 
     def _on_host(self, layout: Layout, buffer: int, address: int) -> Bytes:
-        return _host_bytes(address, layout.evaluate(self.program.buffers[buffer].type.nbytes))
+        return bytes_at(address, layout.evaluate(self.program.buffers[buffer].type.nbytes))
 
     def _workspace(self, weights: int, layout: Layout) -> Workspace:
-        driver = self._device.driver
+        driver = self.executable.driver
         if (found := self._workspaces.get(stream := driver.stream())) is not None:
             return found
         with self._preparing.held:
@@ -182,7 +194,7 @@ class DeviceRunner(Runner):
         watch: StepWatch | None,
     ) -> CapturedCall:
         """The graph works on copies of its own, so no call overwrites what an earlier one returned."""
-        device, driver = self._device, self._device.driver
+        device, driver = self.executable, self.executable.driver
         own = {n: driver.allocate(len(memory)) for n, memory in moving.items()}
         driver.copy(list(own.values()), list(moving.values()))
         own |= {n: driver.bytes_of(x) for n, x in fixed.items()} | (self._weights or {})
@@ -195,21 +207,25 @@ class DeviceRunner(Runner):
         return CapturedCall(frame, driver.capture(work))
 
     def _replay(self, captured: CapturedCall, moving: dict[int, Memory], written: list[int]) -> None:
-        driver, own, read = self._device.driver, captured.frame.buffers, [n for n in moving if n not in self._outputs]
+        driver, own, read = (
+            self.executable.driver,
+            captured.frame.buffers,
+            [n for n in moving if n not in self._outputs],
+        )
         driver.copy([own[n] for n in read], [moving[n] for n in read])
         captured.replay()
         driver.copy([moving[n] for n in written], [own[n] for n in written])
-        self._device.raise_fault(captured.frame)
+        self.executable.raise_fault(captured.frame)
 
     @contextlib.contextmanager
-    def _traced(self, layout: Layout) -> Iterator[tuple[StepWatch | None, bool]]:
+    def _traced(self, tracer: GpuTracer | None, layout: Layout) -> Iterator[tuple[StepWatch | None, bool]]:
         """Under a profile, what watches each step, and whether it can see into a graph."""
-        if (gpu := tracing.gpu) is None:
+        if tracer is None:
             yield None, True
             return
-        span = tracing.Span(Kind.CALL, self._model, next(tracing.correlation_ids), **call_details())
+        span = tracing.Span(Kind.CALL, self.model, next(tracing.correlation_ids), **call_details())
         try:
-            with gpu.call(self._device.driver, span.event, device_steps(layout)) as watched:
+            with tracer.call(self.executable.driver, span.event, _step_labels(layout)) as watched:
                 yield watched
         finally:
             span.close()

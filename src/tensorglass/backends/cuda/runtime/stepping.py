@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorglass.backends.cuda.profiling.tracer import StepWatch
 from tensorglass.backends.cuda.runtime.executable import DeviceExecutable, DeviceFrame
-from tensorglass.events.gpu import StepWatch
 from tensorglass.ir.types import DType
-from tensorglass.program.abi import Timestamp
+from tensorglass.memory.index_maps import write_view
 from tensorglass.program.program import HostStep, Placement
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.stepping import Observer, SteppedCall
-from tensorglass.runtime.tensors import write_view
 
 
 class DeviceCall(SteppedCall):
@@ -28,24 +27,25 @@ class DeviceCall(SteppedCall):
         arguments: Sequence[Any],
         watch: StepWatch | None,
     ) -> None:
-        self.executable, self.program, self.host = executable, executable.program, host
-        self.layout, self.arguments, self.objects = frame.layout, arguments, {}
-        self._device, self._frame, self._watch, self._driver = executable, frame, watch, executable.driver
+        super().__init__(frame.layout, host, arguments)
+        self._executable = executable
+        self._driver = executable.driver
+        self._frame = frame
+        self._watch = watch
 
     def run(self, observers: Sequence[Observer] = ()) -> dict[int, Any]:
-        self._device.clear_faults(self._frame)
+        self._executable.clear_faults(self._frame)
         return super().run(observers)
 
-    def run_native(self, first: int, end: int) -> int:
-        stopped = self._device.launch(self._frame, first, end, self._watch)
-        self._device.raise_fault(self._frame, range(first, stopped))
+    def run_kernels(self, first: int, end: int) -> int:
+        stopped = self._executable.launch(self._frame, first, end, self._watch)
+        self._executable.raise_fault(self._frame, range(first, stopped))
         return stopped
 
-    def run_host(self, step: HostStep) -> Any:
-        is_shown = self._watch is not None and (step.reason or step.is_library)
-        number = next(n for n, other in enumerate(self.program.steps) if other is step) if is_shown else 0
-        with self._watch(number) if self._watch and is_shown else contextlib.nullcontext():
-            return super().run_host(step)
+    def timing(self, step: int) -> contextlib.AbstractContextManager[Any]:
+        running = self.program.steps[step]
+        is_plumbing = isinstance(running, HostStep) and not running.reason and not running.is_library
+        return contextlib.nullcontext() if self._watch is None or is_plumbing else self._watch(step)
 
     def adopt(self, buffer: int, tensor: Any, name: str, dtype: DType) -> Any:
         tensors, tensor = self._driver.tensors, self._driver.adopt(tensor)
@@ -66,6 +66,3 @@ class DeviceCall(SteppedCall):
         memory = self.memory(at.buffer)
         write_view(memory, self.program.buffers[at.buffer].type, at.view, self.layout.sizes, value)
         self._driver.upload(self._frame.buffers[at.buffer], memory)
-
-    def _stamp(self, step: int, word: Timestamp) -> None:
-        """The GPU's tracer keeps the time."""

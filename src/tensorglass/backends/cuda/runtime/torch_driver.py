@@ -15,11 +15,11 @@ from tensorglass.backends.cuda.runtime.driver import Bytes, DeviceDriver, Kernel
 from tensorglass.backends.cuda.runtime.libraries import LibraryLauncher, cudnn_may_use_tf32
 from tensorglass.backends.cuda.runtime.tensors import DeviceTensors
 from tensorglass.errors import OutOfMemory, UnsupportedSystem
-from tensorglass.events import tracing
 from tensorglass.ir.types import DType
 from tensorglass.program.program import LIBRARIES, Code
 from tensorglass.runtime.pytorch.tensors import TORCH_DTYPES
 from tensorglass.runtime.tensors import TensorAdapter
+from tensorglass.system import clock
 from tensorglass.system.locks import Lock
 
 # Makes what launches a generated kernel, given its buffers' types.
@@ -126,7 +126,7 @@ class InterpretedDriver(_TorchDriver):
         return work
 
     def mark(self) -> Any:
-        return tracing.now()
+        return clock.now()
 
     def wait_for(self, mark: Any) -> None:
         pass
