@@ -1,12 +1,14 @@
 """Says how two snapshots of one build differ."""
 
 import difflib
+import itertools
 from typing import Any
 
-# What the worker writes for one build: `steps`, `arena_bytes`, and digests of the `code` and of the file's `sections`.
+# What the worker writes for one build: `steps`, `arena_bytes`, digests of the `code`, and the file's `sections`.
 Snapshot = dict[str, Any]
 
 MAX_STEP_LINES = 24
+RECORD_WIDTH = 200
 
 
 def differences(old: Snapshot, new: Snapshot) -> list[str]:
@@ -26,7 +28,10 @@ def differences(old: Snapshot, new: Snapshot) -> list[str]:
         if old["code"][symbol] != new["code"][symbol]:
             lines.append(f"the code of {symbol} changed")
 
-    names = sorted(old["sections"].keys() | new["sections"].keys())
-    if sections := [name for name in names if old["sections"].get(name) != new["sections"].get(name)]:
-        lines.append(f"the saved file changed in: {', '.join(sections)}")
+    for name in sorted(old["sections"].keys() | new["sections"].keys()):
+        records = itertools.zip_longest(old["sections"].get(name, ()), new["sections"].get(name, ()))
+        # Records refer to earlier ones, so most of the differences follow from the first.
+        for before, after in itertools.islice((pair for pair in records if pair[0] != pair[1]), 1):
+            lines.append(f"the file's {name} section first differs at {str(before)[:RECORD_WIDTH]}")
+            lines.append(f"  which is now {str(after)[:RECORD_WIDTH]}")
     return lines

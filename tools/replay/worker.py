@@ -9,6 +9,7 @@ import json
 import logging
 import logging.handlers
 import pkgutil
+import re
 import struct
 import sys
 import tomllib
@@ -79,8 +80,9 @@ def snapshot_of(compiled, tree, file):
             document = json.loads(data)
             forget_own_lines(document["records"], tree)
             snapshot["code"] |= code_digests(document["records"])
-            data = json.dumps(document).encode()
-        snapshot["sections"][name] = digest(data)
+            snapshot["sections"][name] = canonical([*document["records"], document["root"]])
+        else:
+            snapshot["sections"][name] = [digest(data)]
     return snapshot
 
 
@@ -103,6 +105,20 @@ def forget_own_lines(records, tree):
 def code_digests(records):
     codes = [record for record in records if record["$"] == "Code"]
     return {code["symbol"]: digest(base64.b64decode(records[code["image"]["@"]]["base64"])) for code in codes}
+
+
+def canonical(records):
+    """Write each distinct record as JSON, with the digest of a record's text in place of each reference to it.
+
+    Whether two equal sizes are one object, and so are stored once, depends on what the process compiled before.
+    """
+    digests = []
+    texts = []
+    for record in records:
+        text = re.sub(r'{"@": (\d+)}', lambda reference: digests[int(reference[1])], json.dumps(record))
+        digests.append("@" + digest(text.encode())[:8])
+        texts.append(digests[-1] if '"$": "bytes"' in text else text)  # Object files are long.
+    return list(dict.fromkeys(texts))
 
 
 def digest(data):
