@@ -6,9 +6,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import tensorglass as tg
-from tensorglass.api import pytorch
+from tensorglass.backends.cpu.backend import CpuBackend
 from tensorglass.backends.cpu.isa import ISAS, CpuTarget, host_isas
-from tensorglass.compiler import pipeline
+from tensorglass.compiler import driver, pipeline
 from tensorglass.compiler.cache_folder import cache_path
 
 pipeline.verify_each_pass = True
@@ -47,7 +47,7 @@ def each_isa(request, monkeypatch):
     """Compile with each set's tiling and masks. A set that this machine lacks runs on the widest that it has."""
     isa = ISAS[request.param]
     target = CpuTarget(isa, isa if isa in host_isas() else host_isas()[0])
-    monkeypatch.setattr(pytorch, "choose_target", lambda *requested: target)
+    monkeypatch.setattr(driver, "select_backend", lambda *requested: CpuBackend(target))
     return target
 
 

@@ -15,7 +15,7 @@ def assert_apart(buffers, offsets):
 
 def check_engine(engine, *shapes):
     """Proves that no two live buffers overlap and that all lie in the arena. Returns the peak of live bytes."""
-    program, layout = engine._specializations.runner.program, engine._layout(shapes)
+    program, layout = engine._core.specializations.runner.program, engine._layout(shapes)
     table, touched, places = layout.table.tolist(), {}, {}
 
     def note(n, step, slot, offset, shares=1, share=0):

@@ -33,14 +33,14 @@ def engine(layer):
 def test_the_figure_is_what_a_call_takes(engine, shape):
     engine.release()
     engine(torch.randn(shape))
-    (frame,) = engine._specializations.runner.executable.idle_frames
+    (frame,) = engine._core.specializations.runner.executable.idle_frames
     assert frame.arena.size == engine.arena_bytes(shape) == engine.memory_map(shape).size
     assert check_engine(engine, shape) == engine.memory_map(shape).lower_bound
 
 
 def test_release_gives_the_arena_back(engine):
     engine(torch.randn(2, 70, 48))
-    arena = weakref.ref(engine._specializations.runner.executable.idle_frames[0].arena.bytes.base)
+    arena = weakref.ref(engine._core.specializations.runner.executable.idle_frames[0].arena.bytes.base)
     engine.release()
     assert arena() is None
 
@@ -107,7 +107,9 @@ def test_wrong_memory_is_refused_before_anything_is_written(engine):
 def test_one_arena_is_never_used_by_two_calls_at_once(engine, monkeypatch):
     x, arena = torch.randn(2, 70, 48), bytearray(engine.arena_bytes())
     with monkeypatch.context() as patch, pytest.raises(tg.InputError, match="Another call"):
-        patch.setattr(engine._specializations.runner.executable.pool, "run", lambda _: engine.run((x,), arena=arena))
+        patch.setattr(
+            engine._core.specializations.runner.executable.pool, "run", lambda _: engine.run((x,), arena=arena)
+        )
         engine.run((x,), arena=arena)
     assert torch.equal(engine.run((x,), arena=arena), engine(x))
 

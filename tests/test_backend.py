@@ -9,7 +9,7 @@ from torch import nn
 
 import tensorglass as tg
 from tensorglass.api import torch_compile as backend
-from tensorglass.compiler import compilation
+from tensorglass.engine import compiled
 
 STRICT = {"strict": True}
 
@@ -22,11 +22,9 @@ def network():
 def calls(monkeypatch):
     """The names of the compilations and preparations of weights, as they happen."""
     log = []
-    for name in ("compile_cached", "prepare_weights"):
-        function = getattr(compilation, name)
-        monkeypatch.setattr(
-            compilation, name, lambda *a, name=name, function=function: log.append(name) or function(*a)
-        )
+    for module, name in (backend, "compile_without_weights"), (compiled, "prepare_weights"):
+        function = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *a, name=name, function=function: log.append(name) or function(*a))
     return log
 
 
@@ -48,7 +46,7 @@ def test_nested_arguments_and_graph_breaks(dynamo, calls):
     compiled = dynamo(model, options=STRICT)
     for gain in (torch.tensor(2.0), torch.tensor(-2.0)):
         assert_same(compiled({"x": x}, gain=gain), model({"x": x}, gain=gain))
-    assert calls.count("compile_cached") == 3
+    assert calls.count("compile_without_weights") == 3
 
 
 def write_through_data(model):
@@ -71,7 +69,7 @@ def test_changed_weights_are_prepared_again_with_no_new_code(dynamo, calls, chan
     for _ in range(2):
         assert_same([compiled(x), compiled(x)], [model(x)] * 2)
         change(model)
-    assert calls == ["compile_cached", "prepare_weights", "prepare_weights"]
+    assert calls == ["compile_without_weights", "prepare_weights", "prepare_weights"]
 
 
 def test_modules_that_share_a_graph_keep_their_own_weights(dynamo, calls):
@@ -79,7 +77,7 @@ def test_modules_that_share_a_graph_keep_their_own_weights(dynamo, calls):
     call = dynamo(lambda model, x: model(x))
     for model in models * 3:
         assert_same(call(model, x), model(x))
-    assert calls == ["compile_cached", "prepare_weights", "prepare_weights"]
+    assert calls == ["compile_without_weights", "prepare_weights", "prepare_weights"]
 
 
 def test_dynamic_sizes_compile_once(dynamo, calls):
@@ -88,7 +86,7 @@ def test_dynamic_sizes_compile_once(dynamo, calls):
     with torch.inference_mode():
         for x in (torch.randn(2, 7, 12), torch.randn(3, 33, 12), torch.randn(9, 2, 12)):
             assert_same(compiled(x), model(x))
-    assert calls.count("compile_cached") == 1
+    assert calls.count("compile_without_weights") == 1
 
 
 def test_a_call_that_needs_gradients_runs_in_pytorch_with_one_warning(dynamo, calls, monkeypatch):

@@ -16,7 +16,7 @@ from helpers import assert_same, check, run_python
 import tensorglass as tg
 from tensorglass.backends.cpu import codegen
 from tensorglass.cli.main import main
-from tensorglass.compiler import cache, cache_folder, pipeline
+from tensorglass.compiler import cache, cache_folder, driver
 from tensorglass.compiler.cache import Cache
 from tensorglass.compiler.cache_folder import CacheFolder
 
@@ -45,7 +45,7 @@ def test_a_second_process_generates_nothing_and_has_its_own_weights(generated, m
     generated.clear()
     as_a_new_process()
     torch._dynamo.reset()
-    monkeypatch.delattr(pipeline, "compile_graph")
+    monkeypatch.delattr(driver, "generate_programs")
     check(model := network(), x)
     assert_same(dynamo(model)(x), model(x))
     assert not generated

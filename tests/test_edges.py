@@ -105,7 +105,7 @@ def test_a_child_forked_in_the_middle_of_a_stateful_call_can_call():
         model = torch.nn.BatchNorm1d(3).train()
         x = torch.randn(4, 3)
         engine = tg.compile(model, (x,))
-        holder = threading.Thread(target=engine._specializations.turn.held.acquire)
+        holder = threading.Thread(target=engine._core.specializations.turn.held.acquire)
         holder.start(), holder.join()
         if (child := os.fork()) == 0:
             signal.alarm(20)

@@ -53,7 +53,7 @@ def test_loading_imports_neither_pytorch_nor_the_compiler(saved, tmp_path):
         print(*sys.modules)
     """).split()
     assert_same(torch.from_numpy(np.load(tmp_path / "y.npy")), want)
-    assert not {"torch", "tensorglass.compiler.pipeline"} & set(modules)
+    assert not {"torch", "tensorglass.compiler", "tensorglass.frontends", "tensorglass.schedule"} & set(modules)
     assert ("llvmlite" in modules) == (os.uname().machine != "x86_64")
 
 

@@ -55,7 +55,7 @@ def test_native_steps_gather_into_few_clusters_without_a_cycle():
             total = total + twice(native) * native  # Native on both sides of the fallback, and around it.
         return total
 
-    steps = check(model, torch.randn(5), strict=False)._specializations.runner.program.steps
+    steps = check(model, torch.randn(5), strict=False)._core.specializations.runner.program.steps
     assert [hosted for hosted, _ in itertools.groupby(isinstance(step, HostStep) for step in steps)] == [
         False,
         True,

@@ -89,7 +89,7 @@ def test_each_sets_kernels_stay_in_their_buffers(target):
 
 def test_the_cache_is_updated_in_place_by_kernels_that_the_layers_share(llama):
     llm = llama[1](cache_bytes=1 << 20)
-    program = llm._engine._specializations.runner.program
+    program = llm._engine._core.specializations.runner.program
     caches = [n for n in program.inputs if program.buffers[n].name in ("keys", "values")]
     others = [x for n, x in enumerate(program.buffers) if n not in caches and x.storage is not Storage.WEIGHT]
     assert not [x for x in others if x.type in [program.buffers[n].type for n in caches]]

@@ -45,7 +45,7 @@ def agrees(model, *inputs, engine=None, tolerance=1e-5):
 
 
 def operators(engine):
-    graph = engine._specializations.current.traced()
+    graph = engine._core.specializations.current.traced()
     return {node.op.label for node in graph.needed_by(graph.outputs)}
 
 

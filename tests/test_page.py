@@ -58,7 +58,7 @@ def test_the_page_shows_everything_as_text(visit, tmp_path):
 def test_a_large_model_with_a_fallback(visit, tmp_path):
     model = nn.Sequential(*(nn.Sequential(*(nn.Linear(4, 4) for _ in range(20))) for _ in range(20)), nn.GELU())
     engine = tg.compile(model, (torch.randn(2, 4),), deny=["aten.gelu"])
-    assert len(engine._specializations.traced().nodes) > 1500
+    assert len(engine._core.specializations.traced().nodes) > 1500
     engine.save_report(tmp_path / "a.html")
     page = visit(tmp_path / "a.html")
     page.fill("#search", "17.19")

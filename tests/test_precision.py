@@ -14,7 +14,7 @@ from tensorglass.backends.cpu.builder.machine import assembly
 from tensorglass.backends.cpu.codegen import helper_module
 from tensorglass.backends.cpu.isa import DOTS, ISAS, Tile, select_target
 from tensorglass.backends.cpu.kernels.microkernels import UNROLL, TileProduct
-from tensorglass.compiler import tuning
+from tensorglass.backends.cpu.tuner import CpuTuner
 from tensorglass.ir.types import DType
 
 # A set or an instruction that this machine lacks is spelled out in others, with the same layouts.
@@ -162,14 +162,14 @@ def test_winograd_serves_every_size_and_survives_a_rebuild(tmp_path):
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_tuning_picks_among_right_kernels_and_remembers(empty_cache, monkeypatch, deterministic):
     model = nn.Sequential(nn.Conv2d(300, 24, 3, stride=2), nn.Flatten(1, 2), nn.Linear(20, 600), nn.Linear(600, 40))
-    x, raced, fastest = torch.randn(1, 300, 41, 41), [], tuning._fastest
+    x, raced, fastest = torch.randn(1, 300, 41, 41), [], CpuTuner.fastest
 
-    def pick(programs, threads):
+    def pick(tuner, programs, threads):
         """Timing decides nothing in a test, so each candidate gets its turn to win."""
-        raced.append(fastest(programs, threads))
+        raced.append(fastest(tuner, programs, threads))
         return list(programs)[(turn + len(raced)) % len(programs)]
 
-    monkeypatch.setattr(tuning, "_fastest", pick)
+    monkeypatch.setattr(CpuTuner, "fastest", pick)
     plain = tg.compile(model, (x,))(x)
     for turn in range(0, 6, 2):
         got = tg.compile(model, (x,), tune=True, deterministic=deterministic, threads=1 + turn)(x)
@@ -191,7 +191,7 @@ def test_large_teams_get_even_shares_and_the_same_bits(precision):
     for threads in 3, 8, 33, 64:
         engine.threads = threads
         assert torch.equal(engine(x), want)
-    steps = [x for x in engine._specializations.runner.program.steps if x.flops > 10**8]
+    steps = [x for x in engine._core.specializations.runner.program.steps if x.flops > 10**8]
     for threads in 8, 16, 64:
         rounds = np.array([(x.tasks / threads, -(-x.tasks // threads), x.flops) for x in steps])
         # The share of the team's time that has a task, if tasks take equally long.
@@ -204,7 +204,7 @@ def test_a_narrow_product_is_shared_out_by_rows(rows):
     model, x = nn.Linear(300, 8), torch.randn(rows, 300)
     engine = tg.compile(lambda x: model(x) + x[:, :8], (x,), strict=True, guard="overflow")
     torch.testing.assert_close(engine(x), model(x) + x[:, :8], atol=1e-5, rtol=1e-5)
-    assert max(step.tasks for step in engine._specializations.runner.program.steps) > rows // 48
+    assert max(step.tasks for step in engine._core.specializations.runner.program.steps) > rows // 48
 
 
 def test_the_report_and_the_options_hide_nothing(dynamo, tmp_path):
@@ -246,7 +246,7 @@ def test_int4_multiplies_by_the_weights_that_it_stores_and_rounds_better_than_q4
     x[0], layer.weight[0], layer.weight[1] = 9, -0.5, 0
     dims = ({0: torch.export.Dim("rows")},)
     engine = tg.compile(layer, (x,), dynamic_shapes=dims, precision="int4", target=target, guard="overflow")
-    stored = torch.from_numpy(engine._specializations.weights["weight"])
+    stored = torch.from_numpy(engine._core.specializations.weights["weight"])
     for rows in 1, 3, 13:
         assert relative_error(engine(x[:rows]), F.linear(x[:rows], stored, layer.bias)) < 1e-4
     blocks, ours = (w[2:, :1088].reshape(-1, 32) for w in (layer.weight, stored))

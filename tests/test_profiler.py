@@ -340,7 +340,7 @@ def test_the_perf_map_names_the_code():
         with open(path := f"/tmp/perf-{os.getpid()}.map") as file:
             spans = {name: (int(at, 16), int(size, 16)) for at, size, name in map(str.split, file)}
         os.unlink(path)
-        library = engine._specializations.runner.executable._library
+        library = engine._core.specializations.runner.executable._library
         print(all(spans[x.name][0] == library[x.name] and spans[x.name][1] for x in engine.report.kernels))
     """
     assert (

@@ -29,7 +29,7 @@ def encoder():
 
 def test_a_call_is_one_native_call_on_the_callers_own_memory(encoder, monkeypatch):
     engine, x = encoder
-    executable, records = engine._specializations.runner.executable, []
+    executable, records = engine._core.specializations.runner.executable, []
     run = executable.pool.run
     monkeypatch.setattr(executable.pool, "run", lambda record: records.append(record) or run(record))
     out = engine(x)
@@ -61,7 +61,7 @@ def frame_for(executable, *tensors):
 def two_steps():
     return tg.compile(
         lambda flag, x: (x + 1, x * 2), (torch.tensor(True), torch.ones(3))
-    )._specializations.runner.program
+    )._core.specializations.runner.program
 
 
 @pytest.mark.parametrize("flag", [True, False])
@@ -118,10 +118,14 @@ def test_an_engine_keeps_no_model_alive_and_frees_its_own_memory_at_once():
     gc.collect()
     assert weight() is None
     assert_same(engine(x), expected)
-    executable = engine._specializations.runner.executable
+    executable = engine._core.specializations.runner.executable
     held = [
         weakref.ref(part)
-        for part in (engine._specializations.weight_block.base, executable.idle_frames[0].arena, executable._library)
+        for part in (
+            engine._core.specializations.weight_block.base,
+            executable.idle_frames[0].arena,
+            executable._library,
+        )
     ]
     gc.disable()
     try:

@@ -30,6 +30,7 @@ def test_every_field_has_a_key(kind):
             return name
 
     fields = {field.name for field in dataclasses.fields(kind.cls) if field.compare}
+    fields -= {"library"} if kind.tag == "KernelStep" else set()  # It is read back from the symbol.
     assert set(kind.write(Spy()).values()) == fields
 
 

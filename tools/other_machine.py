@@ -18,8 +18,8 @@ from pathlib import Path
 import numpy as np
 
 import tensorglass as tg
-from tensorglass.api.loading import why_code_cannot_run
 from tensorglass.backends.cpu.isa import DOTS
+from tensorglass.backends.selection import why_code_cannot_run
 from tensorglass.program.engine_file import EngineFile
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

@@ -58,3 +58,9 @@ class Table(NamedTuple):
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def first_lines(lines: Sequence[str], limit: int = 20) -> str:
+    """Indent the first lines of a list for an error's message, and count the rest."""
+    shown = [*lines[:limit], f"and {len(lines) - limit} more"] if len(lines) > limit else lines
+    return "\n".join(f"  {line}" for line in shown)

@@ -75,8 +75,8 @@ class QueuedDriver(InterpretedDriver):
         self.wait_for(None)
         return staging.numpy()
 
-    def load(self, code, dtypes):
-        launch = super().load(code, dtypes)
+    def load(self, code, dtypes, is_library):
+        launch = super().load(code, dtypes, is_library)
 
         def later(*arguments):
             self.launches += 1

@@ -25,7 +25,7 @@ QUICK = ("mlp-1", "minilm-1x128", "resnet50-1")
 
 
 def check_cubins(model, args, capabilities=(80, 90), **options):
-    program = tg.compile(model, args, target="cuda", **options)._specializations.runner.program
+    program = tg.compile(model, args, target="cuda", **options)._core.specializations.runner.program
     for capability in capabilities:
         cubins = cubins_of(program, capability)
         assert all(cubin.startswith(b"\x7fELF") for cubin in cubins.values())
@@ -77,7 +77,7 @@ def test_the_catalogue_compiles(dtype, monkeypatch):
 
     def only_compile(model, args, **options):
         nonlocal count
-        count += len(cubins_of(compile_(model, args, target="cuda")._specializations.runner.program, 90))
+        count += len(cubins_of(compile_(model, args, target="cuda")._core.specializations.runner.program, 90))
         raise tg.CaptureError("It is not to be run.")
 
     monkeypatch.setattr(tg, "compile", only_compile)
@@ -103,6 +103,6 @@ def test_with_no_gpu_an_engine_compiles_and_saves_but_does_not_run(tmp_path):
 def test_products_are_not_fused_into_sums_and_subnormals_are_kept():
     program = tg.compile(
         lambda x: (x * 0.3 - x.amax()).ceil(), (torch.ones(9),), target="cuda"
-    )._specializations.runner.program
+    )._core.specializations.runner.program
     ptx = "".join(compile_cubin(code, [DType.F32] * 2, 90).asm["ptx"] for code in program.code)
     assert "cvt.rpi" in ptx and "fma." not in ptx and ".ftz" not in ptx

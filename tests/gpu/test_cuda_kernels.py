@@ -54,7 +54,7 @@ def test_models_match_eager(kind, dtype, error):
     for _ in range(1 if DEVICE == "cpu" else 3):  # Launched, captured and replayed.
         assert (got := engine(*args)[0]).dtype is dtype and relative_error(got.float(), want.float()) < error
     assert any(("cudnn" if kind == "resnet" else "cublas") in step for step in engine.report.library_steps)
-    steps, buffers = (program := engine._specializations.runner.program).steps, program.buffers
+    steps, buffers = (program := engine._core.specializations.runner.program).steps, program.buffers
     assert {buffers[n].type.dtype.label for x in steps if x.is_library for n in x.buffers} == {str(dtype)[6:]}
 
 

@@ -34,7 +34,7 @@ def queued(monkeypatch):
 
     def build(model, *args, **options):
         engine = tg.compile(model, args, target="cuda", **options)
-        return engine, engine._specializations.runner.executable.driver
+        return engine, engine._core.specializations.runner.executable.driver
 
     return build
 
@@ -73,7 +73,7 @@ def test_graphs_are_bounded_and_follow_the_arena_and_the_settings(queued):
     engine, gpu = queued(model, torch.randn(4, 80), dynamic_shapes=({0: torch.export.Dim("rows")},))
     for rows in (2, 2, 40, 2, *(many := range(3, 4 + MAX_GRAPHS)), 2, *many):
         results.append((engine(x := torch.randn(rows, 80)), model(x)))
-    (workspace,) = engine._specializations.runner._workspaces.values()
+    (workspace,) = engine._core.specializations.runner._workspaces.values()
     assert len(workspace.graphs) == MAX_GRAPHS and gpu.captures == 2 + len(many)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         engine(x), engine(x)
@@ -173,7 +173,7 @@ def test_the_target_follows_the_tensors_device():
         x = torch.empty(4, 80, device="cuda:1")
         program = torch.export.export(nn.Softmax(-1), (x,))
     engine = tg.compile(program, strict=True)
-    assert engine.report.target == "cuda" and engine._specializations.target.device == 1
+    assert engine.report.target == "cuda" and engine._core.specializations.backend.gpu == 1
     with pytest.raises(tg.OptionError, match="on a GPU"):
         tg.compile(program, target="cpu")
 

@@ -1,1 +1,1 @@
-"""The engine and the two ways to make one."""
+"""The public entry points. Each checks what the user gave, and hands it to a frontend and the driver."""

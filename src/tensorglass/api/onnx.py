@@ -1,203 +1,53 @@
-"""`tg.compile` for an ONNX model. A call that breaks what was assumed of its shapes or values compiles another case."""
+"""`tg.compile` for an ONNX model."""
 
-import logging
-from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from tensorglass.api.engine import Engine
-from tensorglass.compiler.calibration import calibrate
-from tensorglass.compiler.compilation import Compilation
-from tensorglass.compiler.precision import with_precision
-from tensorglass.compiler.targets import choose_target
-from tensorglass.engine.instance import Instance, Watch
-from tensorglass.errors import CaptureError, InputError, OptionError
-from tensorglass.frontends.onnx.functions import refuse_missing
-from tensorglass.frontends.onnx.importer import import_model
-from tensorglass.frontends.onnx.inputs import GUESSES, arguments_for, guessed_shapes, input_dtype
-from tensorglass.frontends.onnx.lowering import NeedsExample
+from tensorglass.compiler.driver import start_job
+from tensorglass.compiler.specializations import OnnxSpecializations
+from tensorglass.engine.core import EngineCore
+from tensorglass.errors import OptionError
 from tensorglass.frontends.onnx.model import OnnxModel, read_model
-from tensorglass.frontends.onnx.values import NeedsValue
-from tensorglass.memory.views import view
+from tensorglass.memory.views import is_torch_tensor, view
 from tensorglass.options import Options
 from tensorglass.program.portable import named_tuple
-from tensorglass.program.pytrees import Parameters, PyTree, TreeForm
-from tensorglass.program.signature import Signature
-from tensorglass.runtime.lending import CallerMemory
-from tensorglass.runtime.tensors import NUMPY, TensorAdapter
-from tensorglass.system.garbage import without_full_collections
-from tensorglass.system.locks import Lock
-from tensorglass.system.pages import return_free_heap
-
-# Each case has its own copy of the weights.
-MAX_CASES = 8
-
-logger = logging.getLogger("tensorglass")
-Shapes = Sequence[Sequence[int]]
+from tensorglass.program.pytrees import Parameters, PyTree, TreeForm, as_call
+from tensorglass.runtime.tensors import NUMPY
 
 
-def compile_model(
+def read_onnx_model(
     source: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, options: Options
-) -> Engine:
+) -> Callable[[Options], EngineCore]:
+    """Read a model once. The result compiles it, and calibration calls that with several choices of precision."""
     if dynamic_shapes is not None:
         raise OptionError("An ONNX model names its own dynamic dimensions, so it takes no dynamic_shapes.")
     if options.allow is not None or options.deny:
         raise OptionError("allow and deny choose what PyTorch runs, and an ONNX model runs nothing in PyTorch.")
+    job = start_job(options)
     model = read_model(source)
+    names = tuple(x.name for x in model.inputs)
+    parameters = Parameters(dict.fromkeys(names, PyTree(TreeForm.TENSOR)), names)
+    args, kwargs = as_call(() if args is None else args, kwargs)
 
-    def build(chosen: Options) -> Engine:
-        return _engine(replace(model, weights=dict(model.weights)), args, kwargs, chosen)
+    def build(chosen: Options) -> EngineCore:
+        # Compiling takes each weight out of the model once it is packed, and calibration needs them again.
+        own = model if options.calibration is None else replace(model, weights=dict(model.weights))
+        specializations = OnnxSpecializations(own, replace(job, options=chosen))
+        if args or kwargs:
+            examples = [view(x.detach()).numpy() if is_torch_tensor(x) else x for x in parameters.take(args, kwargs)]
+            specializations.for_arguments(NUMPY, examples)
+        else:
+            specializations.guess()
+        return EngineCore(specializations, parameters, _result_of(model), chosen)
 
-    return _engine(model, args, kwargs, options) if options.calibration is None else calibrate(build, options)
-
-
-def _engine(model: OnnxModel, args: Any, kwargs: Mapping[str, Any] | None, options: Options) -> Engine:
-    cases = _Cases(model, options)
-    names, outputs = tuple(x.name for x in model.inputs), model.body.outputs
-    parameters, tensors = (
-        Parameters(dict.fromkeys(names, PyTree(TreeForm.TENSOR)), names),
-        [PyTree(TreeForm.TENSOR, x) for x in outputs],
-    )
-    result = (
-        PyTree(TreeForm.SEQUENCE, named_tuple("Outputs", outputs), dict(enumerate(tensors)))
-        if tensors[1:]
-        else tensors[0]
-    )
-    args, kwargs = ((), args) if isinstance(args, Mapping) and not kwargs else (args, kwargs)
-    args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
-    if args or kwargs:
-        examples = parameters.take(args, kwargs or {})
-        cases.for_arguments(NUMPY, [view(x.detach()).numpy() if hasattr(x, "detach") else x for x in examples])
-    else:
-        cases.guess()
-    return Engine(cases, parameters, result, options)
+    return build
 
 
-class _Cases:
-    def __init__(self, model: OnnxModel, options: Options) -> None:
-        self._model, self._options, self._target = model, options, choose_target(options)
-        refuse_missing(model)
-        self._dtypes = [*map(input_dtype, model.inputs)]
-        self._instances: list[Instance] = []  # The most recently used first.
-        self._weights: ChainMap[str, Any] = ChainMap(model.weights)
-        self.model, self.is_compiled, self._waiting_for = model.name, False, ""
-        self._lock = Lock()
-
-    @property
-    def current(self) -> Instance:
-        if not self._instances:
-            raise InputError(
-                f"'{self._model.name}' is not compiled yet, since {self._waiting_for}. "
-                "It needs an example of its inputs: a first call, tg.compile's args, or the command's --example."
-            )
-        return self._instances[0]
-
-    def guess(self) -> None:
-        """Compile for every size at once, if that can be done without an example."""
-        inputs, self._waiting_for = self._model.inputs, "an input's rank is not declared"
-        for guess in GUESSES if all(x.shape is not None for x in inputs) else ():
-            try:
-                self._compile(guessed_shapes(inputs, guess), None, guessing=True)
-                return
-            except NeedsValue as need:
-                self._waiting_for = f"the value of '{need}' decides a shape"
-                break
-            except NeedsExample:
-                self._waiting_for = "its shape arithmetic needs real sizes"
-                break
-            except CaptureError as error:
-                is_static = all(isinstance(dim, int) for x in inputs for dim in x.shape or ())
-                if is_static or isinstance(error.__cause__, TypeError | KeyError | AttributeError | NameError):
-                    raise
-                self._waiting_for = f"guessed sizes don't suit it ({str(error).rstrip('.')})"
-        logger.info("'%s' will be compiled on its first call, since %s.", self._model.name, self._waiting_for)
-
-    def run(
-        self,
-        tensors: TensorAdapter,
-        arguments: Sequence[Any],
-        threads: int,
-        lent: CallerMemory | None = None,
-        watch: Watch | None = None,
-    ) -> list[Any]:
-        try:
-            return self.current.run(tensors, arguments, threads, lent, watch)
-        except InputError:  # Nothing has run yet. If the arguments really are wrong, that is raised again below.
-            pass
-        return self.for_arguments(tensors, arguments).run(tensors, arguments, threads, lent, watch)
-
-    def for_arguments(self, tensors: TensorAdapter, arguments: Sequence[Any]) -> Instance:
-        arrays = []
-        for declared, dtype, x in zip(self._model.inputs, self._dtypes, arguments, strict=True):
-            tensors.validate(x, declared.name, dtype, written=False)
-            arrays.append(view(tensors.conform(x, dtype)).numpy())
-        return self._find([x.shape for x in arrays], arrays)
-
-    def for_shapes(self, shapes: Shapes) -> Instance:
-        try:
-            return self._find(shapes, None)
-        except NeedsValue as need:
-            raise InputError(f"The value of '{need}' decides a shape, so call the engine with it first.") from None
-
-    def release(self) -> None:
-        for instance in self._instances:
-            instance.release()
-
-    def __str__(self) -> str:
-        return str(self._instances[0]) if self._instances else "compiled on its first call"
-
-    def _find(self, shapes: Shapes, values: Sequence[np.ndarray[Any, Any]] | None) -> Instance:
-        Signature(arguments_for(self._model.inputs, shapes), ()).sizes_for(shapes)  # Against what the model declares.
-        with self._lock.held:
-            reasons = [_why_unfit(instance.runner.signature, shapes, values) for instance in self._instances]
-            if None in reasons:
-                return self._put_first(self._instances[reasons.index(None)])
-            if reasons:
-                logger.info("Compiling '%s' for another case. %s", self._model.name, reasons[0])
-            try:
-                return self._compile(shapes, values, guessing=False)
-            except CaptureError as error:
-                listed = ", ".join(
-                    f"'{x.name}' {list(shape)}" for x, shape in zip(self._model.inputs, shapes, strict=True)
-                )
-                raise InputError(f"The model can't take the inputs {listed}. {error}") from None
-
-    @without_full_collections()
-    def _compile(self, shapes: Shapes, values: Sequence[Any] | None, guessing: bool) -> Instance:
-        model = self._model
-        try:
-            imported = import_model(model, self._weights, arguments_for(model.inputs, shapes), values, guessing)
-        except CaptureError:
-            if guessing:
-                raise
-            # Some operators take an empty tensor only if it is known to be empty.
-            imported = import_model(model, self._weights, arguments_for(model.inputs, shapes, True), values, False)
-        compilation = Compilation(
-            model.name, with_precision(imported.graph, self._options), imported.signature, self._target, self._options
-        )
-        instance = compilation.instance(NUMPY, {name: imported.array(name) for name in imported.graph.weights})
-        # From now on these weights are read back from where they are packed, so that they are held once.
-        if packed := model.weights.keys() & instance.weights.keys():
-            self._weights.maps.append(instance.weights)  # type: ignore[arg-type]
-            for name in packed:
-                del model.weights[name]
-        return_free_heap()
-        return self._put_first(instance)
-
-    def _put_first(self, instance: Instance) -> Instance:
-        self._instances = [instance, *(other for other in self._instances if other is not instance)][:MAX_CASES]
-        self.is_compiled = True
-        return instance
-
-
-def _why_unfit(signature: Signature, shapes: Shapes, values: Sequence[Any] | None) -> str | None:
-    try:
-        signature.sizes_for(shapes)
-        for argument, x in zip(signature.arguments, values or (), strict=False):
-            argument.check_pinned(x)
-    except InputError as error:
-        return str(error)
-    return None
+def _result_of(model: OnnxModel) -> PyTree:
+    """Describe what a call returns: one array, or a named tuple of several."""
+    names = model.body.outputs
+    tensors = [PyTree(TreeForm.TENSOR, name) for name in names]
+    if len(tensors) == 1:
+        return tensors[0]
+    return PyTree(TreeForm.SEQUENCE, named_tuple("Outputs", names), dict(enumerate(tensors)))

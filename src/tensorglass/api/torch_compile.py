@@ -1,24 +1,21 @@
 """The backend for `torch.compile`, which finds it through the package's entry point."""
 
-import functools
 import logging
 import os
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from tensorglass.backends.cuda.runtime.first_result import check_first_result
-from tensorglass.backends.cuda.runtime.tensors import gpu_of
-from tensorglass.backends.cuda.target import CudaTarget
-from tensorglass.compiler.compilation import Compilation
-from tensorglass.compiler.precision import with_precision
-from tensorglass.compiler.targets import choose_target
-from tensorglass.engine.instance import Instance
+from tensorglass.compiler.driver import compile_without_weights, start_job
+from tensorglass.compiler.job import Job
+from tensorglass.engine.compiled import CompiledModel
+from tensorglass.engine.instance import Instance, Watch
 from tensorglass.engine.report import report_on
 from tensorglass.errors import OptionError, TensorglassWarning, UnsupportedOperator
 from tensorglass.frontends.pytorch.dynamo import functionalize
@@ -29,13 +26,15 @@ from tensorglass.frontends.pytorch.sources import users_stack_level
 from tensorglass.ir.graph import Graph, merged_sources
 from tensorglass.options import Options
 from tensorglass.runtime.native.thread_pool import shared_pool
-from tensorglass.runtime.pytorch.tensors import TORCH
+from tensorglass.runtime.pytorch.tensors import TORCH, gpu_of
+from tensorglass.runtime.pytorch.weights import TorchWeights
 from tensorglass.runtime.runner import NeedsHost
 from tensorglass.system.garbage import without_full_collections
 from tensorglass.system.pages import Pages
 from tensorglass.weights.live import LiveWeights
 
 logger = logging.getLogger("tensorglass")
+
 _warned_of_gradients = False
 
 
@@ -43,41 +42,20 @@ _warned_of_gradients = False
 def backend(
     module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
+    """Compile one of Dynamo's graphs, and give the function that runs it."""
     if mode is not None:
         raise OptionError(f"mode={mode!r} is Inductor's. Tensorglass takes options={{...}} only.")
     parsed = Options.parse(options or {})
     if parsed.calibration is not None:
         raise OptionError("Calibrate with tg.compile, and pass its report's float32_layers here as keep_float32.")
-    target, policy = choose_target(parsed, gpu := gpu_of(examples)), Policy.parse(parsed.allow, parsed.deny)
+    job = start_job(parsed, gpu_of(examples), is_whole_model=False)
+    policy = Policy.parse(parsed.allow, parsed.deny)
     # Dynamo guards on both of these, so the same model is compiled afresh when it is called without gradients.
     if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in examples):
-        return _needs_gradients(module)
+        _warn_of_gradients()
+        return module.forward
 
-    def compile_functional(functional: fx.GraphModule, roles: Roles) -> Callable[[list[Any]], list[Any]]:
-        if isinstance(target, CudaTarget):  # Kernels read the live weights where they are.
-            roles = replace(roles, arguments=functional.graph.find_nodes(op="placeholder"), weights={})
-        imported = import_graph(functional, roles, policy)
-        name = f"a graph of torch.compile in {_first_file(imported.graph)}"
-        compilation = Compilation(
-            name,
-            with_precision(imported.graph, parsed, is_whole_model=False),
-            imported.signature,
-            target,
-            parsed,
-            imported.host,
-        )
-        if logger.isEnabledFor(logging.INFO):
-            layout = compilation.runner.layout(imported.signature.example_sizes(), compilation.threads)
-            report = report_on(layout, str(target), compilation.compiled.weight_bytes)
-            logger.info("Compiled a graph for torch.compile.\n%s", report)
-        if isinstance(target, CudaTarget):
-            device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
-            check_first_result(compilation.runner, lambda given: functools.partial(functional, *given), device)
-        tensors = dict(imported.tensors)
-        imported.tensors.clear()  # Cycles keep the importer alive for a while.
-        return CompiledGraph(functional, roles, compilation, tensors)
-
-    compiled = functionalize(module, examples, policy, compile_functional, on_gradients=_warn_of_gradients)
+    compiled = functionalize(module, examples, policy, partial(_compile, job, policy), on_gradients=_warn_of_gradients)
 
     def run(*args: Any) -> Any:
         try:
@@ -91,13 +69,23 @@ def backend(
     return run
 
 
+def _compile(job: Job, policy: Policy, module: fx.GraphModule, roles: Roles) -> "CompiledGraph":
+    """Compile the functional graph that AOTAutograd made."""
+    if job.backend.reads_weights_in_place:
+        roles = replace(roles, arguments=module.graph.find_nodes(op="placeholder"), weights={})
+    imported = import_graph("", module, roles, policy)
+    imported = replace(imported, name=f"a graph of torch.compile in {_first_file(imported.graph)}")
+    compiled, _ = compile_without_weights(imported, job)
+    if logger.isEnabledFor(logging.INFO):
+        layout = compiled.runner.layout(imported.signature.example_sizes(), job.options.thread_count())
+        report = report_on(layout, job.backend, compiled.programs.weight_bytes)
+        logger.info("Compiled a graph for torch.compile.\n%s", report)
+    job.backend.check_first_result(compiled.runner, lambda arguments: partial(module, *arguments))
+    return CompiledGraph(module, roles, compiled, imported.weights.tensors)
+
+
 def _first_file(graph: Graph) -> str:
     return next((os.path.basename(source.file) for source in merged_sources(graph.nodes) if source.file), "no file")
-
-
-def _needs_gradients(module: fx.GraphModule) -> Callable[..., Any]:
-    _warn_of_gradients()
-    return module.forward
 
 
 def _warn_of_gradients() -> None:
@@ -118,35 +106,35 @@ class CompiledGraph:
     _boxed_call = True  # Tells PyTorch to pass that list.
 
     def __init__(
-        self, module: fx.GraphModule, roles: Roles, compilation: Compilation, tensors: dict[str, Tensor]
+        self, module: fx.GraphModule, roles: Roles, compiled: CompiledModel, tensors: Mapping[str, Tensor]
     ) -> None:
-        self.compilation = compilation
+        self._compiled = compiled
+        self._max_threads = compiled.options.thread_count()
         placeholders = module.graph.find_nodes(op="placeholder")
         live = {roles.names[n]: placeholders.index(n) for n in roles.weights if roles.names[n] in tensors}
         constants = {name: tensor for name, tensor in tensors.items() if name not in live}
         self._argument_positions = [placeholders.index(node) for node in roles.arguments]
         self._weight_positions = list(live.values())
 
-        def prepare(weights: Sequence[Tensor]) -> Any:
-            given = constants | dict(zip(live, weights, strict=True))
-            return compilation.prepare(TORCH, {name: x.detach().cpu() for name, x in given.items()})
+        def prepare(weights: Sequence[Tensor]) -> Pages:
+            return compiled.prepare(TorchWeights(constants | dict(zip(live, weights, strict=True))))
 
-        self._weights = LiveWeights(prepare, shared_pool(compilation.compiled.prepare.launcher).fingerprint)
-        self._watcher: Any = None
-        if compilation.options.wants_watching():
+        self._weights = LiveWeights(prepare, shared_pool(compiled.programs.prepare.launcher).fingerprint)
+        self._watch: Watch | None = None
+        self._instances: weakref.WeakKeyDictionary[Pages, Instance] = weakref.WeakKeyDictionary()
+        if compiled.options.wants_watching():
             from tensorglass.debug.watching import Watcher
 
             outputs = [f"output[{n}]" for n in range(len(roles.outputs))]
-            self._watcher = Watcher(compilation.model, outputs, compilation.options.check_finite)
-            self._instances: weakref.WeakKeyDictionary[Pages, Instance] = weakref.WeakKeyDictionary()
+            self._watch = Watcher(compiled.runner.model, outputs, compiled.options.check_finite)
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
-        compilation = self.compilation
+        compiled = self._compiled
         block = self._weights.block_for([inputs[n] for n in self._weight_positions])
-        threads = compilation.options.threads or min(torch.get_num_threads(), compilation.threads)
+        threads = compiled.options.threads or min(torch.get_num_threads(), self._max_threads)
         arguments = [inputs[n] for n in self._argument_positions]
-        if self._watcher is None:
-            return compilation.runner(TORCH, arguments, block.address, 0, threads)
+        if self._watch is None:
+            return compiled.runner(TORCH, arguments, block.address, 0, threads)
         if block not in self._instances:
-            self._instances[block] = compilation.instance_over(block)
-        return self._instances[block].run(TORCH, arguments, threads, None, self._watcher)
+            self._instances[block] = compiled.instance_over(block)
+        return self._instances[block].run(TORCH, arguments, threads, None, self._watch)

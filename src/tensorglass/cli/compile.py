@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import tensorglass as tg
-from tensorglass.api.engine import Engine, interface_of
+from tensorglass.api.engine import Engine, core_of
 from tensorglass.cli.arrays import gather_inputs
 from tensorglass.cli.engines import call_flat, is_onnx
 from tensorglass.cli.inspect import summarize
@@ -64,7 +64,7 @@ def _compile(arguments: argparse.Namespace, stage: Any) -> Engine:
         stage(f"Compiling {name}")
         engine = tg.compile(name, **options)
         if arguments.example:
-            call_flat(engine, gather_inputs(arguments.example, interface_of(engine)[0].paths()))
+            call_flat(engine, gather_inputs(arguments.example, core_of(engine).parameters.paths()))
         return engine
     stage(f"Loading {name}")
     example = (load_exported(name),) if exported else spec.example()

@@ -74,7 +74,8 @@ def _compile_and_run() -> str:
     """Generates code afresh, since a cached kernel would prove nothing of LLVM."""
     from tensorglass.backends.cpu.codegen import generate_helper
     from tensorglass.backends.cpu.kernels.microkernels import Transpose
-    from tensorglass.compiler.compilation import Compilation
+    from tensorglass.compiler.driver import compile_model, start_job
+    from tensorglass.frontends.imported import ImportedModel
     from tensorglass.ir.builder import GraphBuilder
     from tensorglass.ir.graph import Graph, Source
     from tensorglass.ir.operators import Input, MatMul
@@ -91,7 +92,7 @@ def _compile_and_run() -> str:
         Graph(g.nodes, [x], [g.add(MatMul(), x, x)]),
         Signature((Argument("x", shape, x.dtype),), ((0, 1),)),
     )
-    instance = Compilation("doctor", graph, signature, target, options).instance(NUMPY, {})
+    instance = compile_model(ImportedModel("doctor", graph, signature, weights={}), start_job(options))
     numbers = np.random.default_rng(0).integers(-9, 9, shape).astype(np.float32)
     if not np.array_equal(instance.run(NUMPY, [numbers], options.thread_count())[0], numbers @ numbers):
         raise TensorglassError("a compiled matrix product is wrong")

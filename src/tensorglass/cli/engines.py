@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import tensorglass as tg
-from tensorglass.api.engine import Engine, interface_of
-from tensorglass.api.loading import load_engine, open_file
+from tensorglass.api.engine import Engine, core_of
+from tensorglass.api.loading import load_engine
 from tensorglass.cli.terminal import positive
+from tensorglass.engine.files import open_file
 
 
 def add_engine_arguments(parser: argparse.ArgumentParser, kinds: str = "an engine file, or a .onnx model") -> None:
@@ -34,7 +35,9 @@ def is_onnx(name: str) -> bool:
 
 def call_flat(engine: Engine, inputs: Sequence[Any]) -> dict[str, Any]:
     """The outputs by name."""
-    (parameters, result), given = interface_of(engine), iter(inputs)
+    parameters = core_of(engine).parameters
+    result = core_of(engine).result
+    given = iter(inputs)
     outputs: list[Any] = []
     result.take(engine(**{name: nest.fill(given) for name, nest in parameters.trees.items()}), "output", outputs)
     return dict(zip(result.paths("output"), outputs, strict=True))

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import tensorglass as tg
-from tensorglass.api.loading import load_engine, why_code_cannot_run
+from tensorglass.api.engine import core_of
+from tensorglass.api.loading import load_engine
+from tensorglass.backends.selection import why_code_cannot_run
 from tensorglass.cli.engines import describe, format_tensor
 from tensorglass.cli.terminal import add_json_flag, progress, show
 from tensorglass.engine.report import format_kernels, kernels_of
@@ -56,7 +58,7 @@ def _write_page(arguments: argparse.Namespace, file: EngineFile) -> str:
         raise OptionError(f"'{path}' is the engine itself. Choose another name for the page.")
     comparison = read_comparison(arguments.comparison) if arguments.comparison else None
     trace = trace_of(tg.load_profile(arguments.profile)) if arguments.profile else None
-    write_text(path, page_of(load_engine(file, False, {"target": file.header.target}), comparison, trace))
+    write_text(path, page_of(core_of(load_engine(file, False, {"target": file.header.target})), comparison, trace))
     return path
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import tensorglass as tg
-from tensorglass.api.engine import Engine, interface_of, variants_of
+from tensorglass.api.engine import Engine, core_of
 from tensorglass.cli.arrays import gather_inputs
 from tensorglass.cli.engines import add_engine_arguments, call_flat, open_engine
 from tensorglass.cli.terminal import add_json_flag, positive, progress, show
@@ -66,7 +66,9 @@ def _diff(arguments: argparse.Namespace) -> int:
 
 def _record(arguments: argparse.Namespace, stage: Any) -> Profile:
     engine = open_engine(arguments)
-    inputs = gather_inputs(arguments.inputs, interface_of(engine)[0].paths()) if arguments.inputs else _made_up(engine)
+    inputs = (
+        gather_inputs(arguments.inputs, core_of(engine).parameters.paths()) if arguments.inputs else _made_up(engine)
+    )
     stage("Running")
     call_flat(engine, inputs)  # The first call pays for page faults.
     start = time.perf_counter()
@@ -83,7 +85,7 @@ def _record(arguments: argparse.Namespace, stage: Any) -> Profile:
 def _made_up(engine: Engine) -> list[Any]:
     """Random floats, and ones for the rest: a one is a valid token, and masks nothing."""
     arrays, draw = [], np.random.default_rng(0)
-    for x in variants_of(engine).current.runner.signature.arguments:
+    for x in core_of(engine).specializations.current.runner.signature.arguments:
         shape, dtype = [*map(typical, x.shape or ())], x.dtype.numpy if x.dtype else np.dtype(x.foreign_dtype)
         values = draw.standard_normal(shape) if x.dtype and x.dtype.is_float else np.ones(shape)
         arrays.append(np.array(values if x.pinned is None else x.pinned, dtype).reshape(shape))

@@ -3,7 +3,7 @@
 import argparse
 import time
 
-from tensorglass.api.engine import interface_of
+from tensorglass.api.engine import core_of
 from tensorglass.cli.arrays import check_destination, gather_inputs, write_arrays
 from tensorglass.cli.engines import add_engine_arguments, call_flat, describe, format_tensor, open_engine
 from tensorglass.cli.terminal import add_json_flag, progress, show
@@ -18,7 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     with progress() as stage:
         stage(f"Opening {arguments.engine}")
-        parameters, result = interface_of(engine := open_engine(arguments))
+        engine = open_engine(arguments)
+        parameters = core_of(engine).parameters
+        result = core_of(engine).result
         if arguments.output:
             check_destination(arguments.output, len(result.paths("output")))
         inputs = gather_inputs(arguments.inputs, parameters.paths())

@@ -1,32 +1,26 @@
-"""Machine code by way of the cache, so that each distinct kernel is compiled once, whichever model it is from."""
+"""Code by way of the cache, so that each distinct kernel is compiled once, whichever model it is from."""
 
 import logging
+from collections.abc import Callable
 
-from tensorglass.backends.compiled import CompiledKernel
-from tensorglass.backends.cpu import codegen
-from tensorglass.backends.cpu.builder import Helper
-from tensorglass.backends.cpu.isa import CpuTarget
-from tensorglass.backends.cpu.launcher import Launcher
-from tensorglass.backends.cuda import codegen as cuda_codegen
-from tensorglass.backends.cuda.target import CudaTarget
+from tensorglass.backends.interface import Backend, CompiledKernel, HelperCache
 from tensorglass.compiler.cache import digest, shared_cache
 from tensorglass.compiler.keys import machine_parts
-from tensorglass.compiler.targets import AnyTarget
 from tensorglass.ir.types import DType
 from tensorglass.program.encoding import encode, reflected
 from tensorglass.program.program import Code
 from tensorglass.schedule.kernels import Kernel
 
 logger = logging.getLogger("tensorglass")
-_SCHEMA = (reflected(Code), reflected(CompiledKernel))
+
+_CACHED_TYPES = (reflected(Code), reflected(CompiledKernel))
 
 
-def compile_kernel(kernel: Kernel, dtypes: tuple[DType, ...], target: AnyTarget) -> CompiledKernel:
+def compile_kernel(kernel: Kernel, dtypes: tuple[DType, ...], backend: Backend) -> CompiledKernel:
+    """Find a kernel's code in the cache, or else have the backend generate it. `dtypes` are those of its buffers."""
+
     def generate() -> CompiledKernel:
-        if isinstance(target, CudaTarget):
-            compiled = cuda_codegen.generate_kernel(kernel, dtypes, target)
-        else:
-            compiled = codegen.generate_kernel(kernel, dtypes, target, compile_helper)
+        compiled = backend.generate_kernel(kernel, dtypes, helper_cache(backend))
         logger.debug("Generated %s.", compiled.code.symbol)
         return compiled
 
@@ -34,15 +28,15 @@ def compile_kernel(kernel: Kernel, dtypes: tuple[DType, ...], target: AnyTarget)
         "kernel": kernel.kind,
         "dtypes": " ".join(map(str, dtypes)),
         "attributes": digest(encode(kernel)),
-        **machine_parts(target),
+        **machine_parts(backend),
     }
-    return shared_cache().get(key, _SCHEMA, generate)
+    return shared_cache().get(key, _CACHED_TYPES, generate)
 
 
-def compile_helper(helper: Helper, target: CpuTarget) -> Code:
-    key = {"helper": helper.symbol, **machine_parts(target)}
-    return shared_cache().get(key, _SCHEMA, lambda: codegen.generate_helper(helper, target))
+def helper_cache(backend: Backend) -> HelperCache:
+    """Give the function through which a backend keeps its helpers, such as microkernels, in the cache."""
 
+    def get(symbol: str, generate: Callable[[], Code]) -> Code:
+        return shared_cache().get({"helper": symbol, **machine_parts(backend)}, _CACHED_TYPES, generate)
 
-def compile_launcher(target: AnyTarget) -> Code:
-    return Code("", b"") if isinstance(target, CudaTarget) else compile_helper(Launcher(), target)
+    return get

@@ -4,21 +4,18 @@ import os
 import sys
 from collections.abc import Collection
 
-from tensorglass.backends.cpu.builder.machine import assembly, llvm_ir
-from tensorglass.backends.cpu.codegen import helper_module, kernel_module
-from tensorglass.backends.cpu.isa import CpuTarget
-from tensorglass.backends.cuda.codegen import generate_kernel
-from tensorglass.backends.cuda.target import CudaTarget
-from tensorglass.compiler.targets import AnyTarget
-from tensorglass.engine.report import format_steps
+from tensorglass.backends.interface import Backend
 from tensorglass.errors import OptionError
 from tensorglass.ir.graph import Graph
 from tensorglass.ir.printer import format_graph
 from tensorglass.ir.types import DType
+from tensorglass.program.printer import format_steps
 from tensorglass.program.program import Program
 from tensorglass.schedule.kernels import Kernel
 
-STEPS, GRAPHS, LLVM_IR, ASSEMBLY = 1, 2, 3, 4
+STEPS = 1
+GRAPHS = 2
+CODE = 3
 
 
 def level() -> int:
@@ -42,16 +39,10 @@ def show_graph(title: str, graph: Graph, before: Graph | None = None) -> None:
         _show(f"graph {title}", "unchanged" if before and before.nodes == graph.nodes else format_graph(graph))
 
 
-def show_code(kernel: Kernel, dtypes: tuple[DType, ...], shown: Collection[str], target: AnyTarget) -> None:
-    if level() >= LLVM_IR and isinstance(target, CudaTarget):
-        code = generate_kernel(kernel, dtypes, target).code
-        _show(f"source of {code.symbol}", code.image.decode())
-    elif level() >= LLVM_IR and isinstance(target, CpuTarget):
-        module, symbol, *_ = kernel_module(kernel, dtypes, target)
-        modules = {x.symbol: helper_module(x, target) for x in module.helpers if x.symbol not in shown} | {
-            symbol: module
-        }
-        for symbol, module in modules.items():
-            _show(f"LLVM IR of {symbol}", llvm_ir(module))
-            if level() >= ASSEMBLY:
-                _show(f"assembly of {symbol}", assembly(module))
+def show_code(kernel: Kernel, dtypes: tuple[DType, ...], shown: Collection[str], backend: Backend) -> None:
+    """Print a kernel and its helpers, but for the symbols already `shown`. Each level from 3 adds a lower language."""
+    if level() >= CODE:
+        for listing in backend.listings(kernel, dtypes):
+            stages = [] if listing.symbol in shown else list(listing.stages.items())
+            for language, text in stages[: level() - CODE + 1]:
+                _show(f"{language} of {listing.symbol}", text())

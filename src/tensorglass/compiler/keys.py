@@ -8,11 +8,11 @@ from pathlib import Path
 
 import llvmlite
 
+from tensorglass.backends.interface import Backend
 from tensorglass.compiler.cache import digest
 from tensorglass.compiler.cache_folder import Key
-from tensorglass.compiler.targets import AnyTarget
+from tensorglass.compiler.job import Job
 from tensorglass.ir.graph import Graph, merged_sources
-from tensorglass.options import Options
 from tensorglass.program.encoding import encode
 from tensorglass.program.signature import Signature
 from tensorglass.system.platform import processor_name
@@ -30,19 +30,22 @@ def _version() -> str:
     return f"{RELEASE}+{source} with llvmlite {llvmlite.__version__}"
 
 
-def machine_parts(target: AnyTarget) -> Key:
-    features = ",".join(target.features) or "none"
-    return {"target": f"{target} on {sys.platform} {target.architecture}", "features": features, "version": _version()}
+def machine_parts(backend: Backend) -> Key:
+    """Give the parts of a key that say which compiler made the code, and for what machine."""
+    return {
+        "target": f"{backend.name} on {sys.platform} {backend.architecture}",
+        "features": ",".join(backend.features) or "none",
+        "version": _version(),
+    }
 
 
-def program_key(
-    model: str, graph: Graph, signature: Signature, target: AnyTarget, options: Options, threads: int
-) -> Key:
+def program_key(model: str, graph: Graph, signature: Signature, job: Job) -> Key:
+    options = job.options
     sources = merged_sources(graph.nodes)
     operators = dict.fromkeys((source.operator, source.module) for source in sources)
     # The other options decide how a program is run, or have had their effect on the graph by now.
     settings: dict[str, object] = {
-        "threads": threads,
+        "threads": options.thread_count(),
         "precision": options.precision,
         "deterministic": options.deterministic,
     }
@@ -57,7 +60,7 @@ def program_key(
         "strides": "row-major in, " + " ".join(map(_order, signature.output_orders)) + " out",
         "attributes": digest(encode(graph)),
         "options": " ".join(f"{name}={value}" for name, value in settings.items()),
-        **machine_parts(target),
+        **machine_parts(job.backend),
     }
 
 

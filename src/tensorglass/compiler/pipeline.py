@@ -1,148 +1,101 @@
-"""The compiler, from a frontend's graph to programs."""
+"""The one list of passes, and the loop that runs them."""
 
-import functools
-import logging
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from tensorglass.backends.cpu.builder.machine import assembly
-from tensorglass.backends.cpu.codegen import helper_module, kernel_module
-from tensorglass.backends.cpu.isa import CpuTarget
-from tensorglass.backends.cuda.library_pass import use_libraries
+from numpy.typing import NDArray
+
 from tensorglass.compiler import debug
-from tensorglass.compiler.cache import format_key, shared_cache
-from tensorglass.compiler.keys import explain_miss, program_key
-from tensorglass.compiler.program_builder import build_program, place_in_block
-from tensorglass.compiler.targets import AnyTarget, host_of
-from tensorglass.compiler.tuning import tuned
-from tensorglass.errors import UnsupportedOperator
-from tensorglass.events import tracing
-from tensorglass.events.events import Kind
-from tensorglass.ir.graph import Alias, Graph
-from tensorglass.ir.operators import Full, HostCall, Iota, State, ViewOp
+from tensorglass.compiler.job import Job
+from tensorglass.compiler.precision import apply_precision
+from tensorglass.frontends.imported import ImportedModel
+from tensorglass.ir.blocks import BLOCK
+from tensorglass.ir.graph import Graph
 from tensorglass.ir.verifier import verify
-from tensorglass.options import Options
-from tensorglass.passes.cleanup import drop_dead_nodes, merge_common_subexpressions
+from tensorglass.passes.cleanup import drop_dead_nodes, merge_common_subexpressions, track_values
 from tensorglass.passes.clusters import cluster_native_nodes
-from tensorglass.passes.constants import Folded, fold_constants
 from tensorglass.passes.convolutions import simplify_convolutions
 from tensorglass.passes.layouts import choose_layouts
+from tensorglass.passes.narrowing import narrow_weights
 from tensorglass.passes.normalizations import expand_normalizations
-from tensorglass.passes.packing import pack_weights
+from tensorglass.passes.patterns import recognise_patterns
+from tensorglass.passes.precision import quantize_in_blocks
 from tensorglass.passes.projections import merge_projections
+from tensorglass.passes.sharding import shard_weights
 from tensorglass.passes.simplify import simplify
-from tensorglass.passes.winograd import use_winograd
-from tensorglass.program.encoding import reflected
-from tensorglass.program.program import CompiledPrograms
-from tensorglass.program.schema import CODE
-from tensorglass.program.signature import Signature
-from tensorglass.schedule.scheduler import schedule
-
-logger = logging.getLogger("tensorglass")
-Pass = Callable[[Graph], Graph]
+from tensorglass.passes.winograd import forbid_winograd
 
 # Tests set this, so that a broken graph is blamed on the pass that broke it.
 verify_each_pass = False
 
 
-def passes(target: AnyTarget) -> tuple[Pass, ...]:
-    products: tuple[Pass, ...] = (use_libraries,)
-    if isinstance(target, CpuTarget):
-        isa = target.isa
-        pack = functools.partial(
-            pack_weights, panel_width=lambda n: isa.tile_for(n).width, operand_type=target.operand_type
-        )
-        products = use_winograd, functools.update_wrapper(pack, pack_weights)
-    return (
-        drop_dead_nodes,
-        simplify,
-        choose_layouts,
-        simplify_convolutions,  # Follows the layouts, which bring padding next to its convolution.
-        merge_common_subexpressions,  # Lets the projections of one tensor be recognised as siblings.
-        drop_dead_nodes,
-        merge_projections,
-        *products,  # Follow merging, so that Q, K and V are one product.
-        expand_normalizations,
-        cluster_native_nodes,  # Comes last, since other passes don't keep an order.
-    )
+@dataclass(frozen=True)
+class Pass:
+    """A function from a graph to a graph, which runs only `when` that is true."""
+
+    run: Callable[[Graph], Graph]
+    when: bool = True
+
+    @property
+    def name(self) -> str:
+        return (self.run.func if isinstance(self.run, partial) else self.run).__name__
 
 
-def compile_cached(
-    model: str, graph: Graph, signature: Signature, target: AnyTarget, options: Options
-) -> CompiledPrograms:
-    if options.strict:
-        _refuse_fallbacks(graph)
-    threads = options.thread_count()
-    if debug.level():  # What it shows is made along the way.
-        return compile_graph(graph, target, options)
-    cache, key, missed = shared_cache(), program_key(model, graph, signature, target, options, threads), False
-
-    def make() -> CompiledPrograms:
-        nonlocal missed
-        missed = True
-        if logger.isEnabledFor(logging.INFO):
-            logger.info(
-                "Compiling %s, since %s. Key: %s", model, explain_miss(key, cache.relatives(key)), format_key(key)
-            )
-        return compile_graph(graph, target, options)
-
-    compiled = cache.get(key, [reflected(CompiledPrograms), *(reflected(kind.cls) for kind in CODE)], make)
-    if not missed:
-        logger.info("Found %s in the cache. Key: %s", model, format_key(key))
-    return compiled
+# The graph at this point is the one that an engine file stores, the cache's key digests and the debugger recomputes
+# values from. The passes before it apply the user's choices, and those after it may be run again for another machine.
+CHECKPOINT = Pass(lambda graph: graph)
 
 
-@tracing.span(Kind.COMPILE, "passes")
-def optimize(graph: Graph, target: AnyTarget) -> Folded:
-    """Every node is followed through the passes under its number, so that any value can be found or recomputed."""
-    verify(graph, blame="tracing")
-    debug.show_graph("as traced", graph)
-    followed = ((n, x) for n, x in enumerate(graph.nodes) if not isinstance(x.op, ViewOp | Full | Iota | HostCall))
-    graph = replace(graph, names={str(n): Alias.of(node) for n, node in followed})
-    for rewrite in passes(target):
-        before, graph = graph, rewrite(graph)
-        if verify_each_pass:
-            verify(graph, blame=rewrite.__name__)
-        debug.show_graph(f"after {rewrite.__name__}", graph, before)
-    folded = fold_constants(graph)
-    for name, part in (("that prepares the weights", folded.prepare), ("that each call runs", folded.main)):
-        verify(part, blame="fold_constants" if verify_each_pass else "the passes")
-        debug.show_graph(name, part)
-
-    return folded
-
-
-def assembly_of(graph: Graph, target: CpuTarget) -> dict[str, str]:
-    """Of each kernel and helper, by symbol. A kernel's symbol is a digest of its IR, so equal ones are equal code."""
-    launches, texts = schedule(optimize(graph, target).main).launches, {}
-    for kernel, dtypes in dict.fromkeys((x.kernel, tuple(n.dtype for n in x.buffers)) for x in launches if x.kernel):
-        module, symbol, *_ = kernel_module(kernel, dtypes, target)
-        texts[symbol] = assembly(module)
-        texts |= {x.symbol: assembly(helper_module(x, target)) for x in module.helpers if x.symbol not in texts}
-    return texts
-
-
-def compile_graph(graph: Graph, target: AnyTarget, options: Options) -> CompiledPrograms:
-    """The arena is planned for the example's sizes and for the options' threads, and serves any others."""
-    folded, threads = optimize(graph, target), options.thread_count()
-    weights, weight_bytes = place_in_block(folded.prepared)
-    state, state_bytes = place_in_block([node for node in folded.main.nodes if isinstance(node.op, State)])
-    prepare = build_program(schedule(folded.prepare), host_of(target), {}, threads)
-    assemble_main = functools.partial(build_program, target=target, offsets=weights | state, threads=threads)
-    steps = schedule(folded.main)
-    if (
-        options.tune and isinstance(target, CpuTarget) and target == target.as_built()
-    ):  # Times on this machine say nothing of another.
-        steps = tuned(steps, target, threads, options.deterministic, assemble_main)
-    main = assemble_main(steps)
-    debug.show_program(main, graph)
-    return CompiledPrograms(main, prepare, tuple(weights.values()), weight_bytes, state_bytes)
+def passes(model: ImportedModel, job: Job, weights: MutableMapping[str, NDArray[Any]]) -> list[Pass]:
+    """List every pass in order. Those that replace one of the model's weights put the new array in `weights`."""
+    options = job.options
+    is_float32 = options.precision == "float32"
+    # A shard's edge must not fall inside a block of weights that share a scale.
+    granule = BLOCK if options.precision in ("int8", "int4") else 1
+    return [
+        Pass(partial(recognise_patterns, constant_value=model.constant_value), when=model.is_decomposed),
+        Pass(
+            partial(shard_weights, weights=weights, rank=job.shard, ranks=job.shards, granule=granule),
+            when=job.shards > 1,
+        ),
+        Pass(partial(narrow_weights, weights=weights, tables_only=not is_float32), when=job.is_language_model),
+        Pass(forbid_winograd, when=not options.winograd),
+        Pass(partial(apply_precision, options=options, is_whole_model=job.is_whole_model), when=not is_float32),
+        Pass(partial(quantize_in_blocks, head=job.head), when=job.is_language_model and not is_float32),
+        CHECKPOINT,
+        Pass(track_values),
+        Pass(drop_dead_nodes),
+        Pass(simplify),
+        Pass(choose_layouts),
+        Pass(simplify_convolutions),  # Follows the layouts, which bring padding next to its convolution.
+        Pass(merge_common_subexpressions),  # Lets the projections of one tensor be recognised as siblings.
+        Pass(drop_dead_nodes),
+        Pass(merge_projections),
+        *map(Pass, job.backend.passes()),  # These follow merging, so that Q, K and V are one matmul.
+        Pass(expand_normalizations),
+        Pass(cluster_native_nodes),  # Comes last, since other passes don't keep an order.
+    ]
 
 
-def _refuse_fallbacks(graph: Graph) -> None:
-    needed = graph.needed_by(graph.results())
-    lines = [f"  {n.sources[0]}: {n.op.reason}" for n in needed if isinstance(n.op, HostCall) and n.op.reason]
-    if lines:
-        shown = lines[:20] + [f"  and {len(lines) - 20} more"] * (len(lines) > 20)
-        advice = "Compile without strict=True to let PyTorch run them between the native steps."
-        raise UnsupportedOperator("\n".join(["These operators have no native code:", *shown, advice]))
+def split_at_checkpoint(listed: list[Pass]) -> tuple[list[Pass], list[Pass]]:
+    position = listed.index(CHECKPOINT)
+    return listed[:position], listed[position + 1 :]
+
+
+def run_passes(graph: Graph, listed: Sequence[Pass]) -> Graph:
+    """Run passes in turn. After each, the graph is verified under test and printed under `TENSORGLASS_DEBUG`."""
+    for each in listed:
+        if each.when:
+            before = graph
+            graph = each.run(graph)
+            check(graph, blame=each.name)
+            debug.show_graph(f"after {each.name}", graph, before)
+    return graph
+
+
+def check(graph: Graph, blame: str) -> None:
+    """Verify a graph if `verify_each_pass` is set."""
+    if verify_each_pass:
+        verify(graph, blame)

@@ -3,10 +3,9 @@
 import itertools
 from collections.abc import Sequence
 
-from tensorglass.backends.compiled import CompiledKernel
+from tensorglass.backends.interface import Backend, CompiledKernel
 from tensorglass.compiler import debug
-from tensorglass.compiler.code import compile_kernel, compile_launcher
-from tensorglass.compiler.targets import AnyTarget
+from tensorglass.compiler.code import compile_kernel, helper_cache
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
 from tensorglass.ir.graph import Alias, Node
@@ -51,13 +50,13 @@ def place_in_block(leaves: Sequence[Node]) -> tuple[dict[Leaf, int], int]:
 
 
 @tracing.span(Kind.COMPILE, "assemble")
-def build_program(schedule: Schedule, target: AnyTarget, offsets: dict[Leaf, int], threads: int) -> Program:
-    return _ProgramBuilder(schedule, target, offsets).program(threads)
+def build_program(schedule: Schedule, backend: Backend, offsets: dict[Leaf, int], threads: int) -> Program:
+    return _ProgramBuilder(schedule, backend, offsets).program(threads)
 
 
 class _ProgramBuilder:
-    def __init__(self, schedule: Schedule, target: AnyTarget, offsets: dict[Leaf, int]) -> None:
-        self.schedule, self.graph, self.target, self.offsets = schedule, schedule.graph, target, offsets
+    def __init__(self, schedule: Schedule, backend: Backend, offsets: dict[Leaf, int]) -> None:
+        self.schedule, self.graph, self.backend, self.offsets = schedule, schedule.graph, backend, offsets
         self.buffers: list[Buffer] = []
         self.numbers: dict[Node, int] = {}
         self.code: dict[str, Code] = {}
@@ -89,7 +88,7 @@ class _ProgramBuilder:
         rounded = {name: scales.get(name) for name in graph.quantized}
         for target in graph.updates:
             self.buffer(target)
-        code, launcher = tuple(self.code.values()), compile_launcher(self.target)
+        code, launcher = tuple(self.code.values()), self.backend.generate_launcher(helper_cache(self.backend))
         arena = self.arena(steps, threads)
         return Program(
             tuple(self.buffers), tuple(steps), inputs, outputs, mutated, arena, code, launcher, values, weights, rounded
@@ -118,12 +117,14 @@ class _ProgramBuilder:
             self.buffers.append(Buffer(_name_of(launch), Storage.ARENA, TensorType((size,), DType.U8), key=key))
         costs = launch.title or launch.sources[0], flops_of(launch.kernel), reach_of(launch.kernel)
         work = kernel.symbols, kernel.tasks, kernel.work
-        return KernelStep(kernel.code.symbol, buffers, scratch, *work, launch.sources, launch.checks, *costs)
+        return KernelStep(
+            kernel.code.symbol, buffers, scratch, *work, launch.sources, launch.checks, *costs, kernel.library
+        )
 
     def kernel(self, kernel: Kernel, dtypes: tuple[DType, ...]) -> CompiledKernel:
         if (compiled := self.kernels.get((kernel, dtypes))) is None:
-            compiled = self.kernels[kernel, dtypes] = compile_kernel(kernel, dtypes, self.target)
-            debug.show_code(kernel, dtypes, self.code, self.target)
+            compiled = self.kernels[kernel, dtypes] = compile_kernel(kernel, dtypes, self.backend)
+            debug.show_code(kernel, dtypes, self.code, self.backend)
             self.code |= {code.symbol: code for code in (*compiled.helpers, compiled.code)}
         return compiled
 

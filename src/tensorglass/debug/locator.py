@@ -3,9 +3,9 @@
 import difflib
 import fnmatch
 import math
+import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from tensorglass.compiler.targets import host_of
 from tensorglass.debug.rematerialization import Rematerializer
 from tensorglass.engine.instance import Instance
 from tensorglass.errors import UnknownKey
@@ -18,19 +18,12 @@ from tensorglass.program.program import BranchStep, Placement, Storage
 MAX_REMATERIALIZERS = 64
 
 
-def locator_of(instance: Instance, output_names: Sequence[str]) -> "TensorLocator":
-    if instance.locator is None:
-        instance.locator = TensorLocator(instance, output_names)
-    locator: TensorLocator = instance.locator
-    return locator
-
-
 class TensorLocator:
     """`tensors` has the inputs, the modules' outputs and the outputs. A module keeps its name if another wants it."""
 
     def __init__(self, instance: Instance, output_names: Sequence[str]) -> None:
         self.model, self.graph, self.program = instance.model, instance.traced(), instance.runner.program
-        self.weights, self.target, self.options = instance.weights, host_of(instance.target), instance.options
+        self.weights, self.backend, self.options = instance.weights, instance.backend.host, instance.options
         graph, program = self.graph, self.program
         self.order = {node: n for n, node in enumerate(graph.nodes)}
         branches = [(n, step.target) for n, step in enumerate(program.steps) if isinstance(step, BranchStep)]
@@ -106,6 +99,16 @@ class TensorLocator:
             inside, given = self.cone(
                 {at.node for at in wanted}, lambda x: x in key[1] or self.is_computed_by_calls(x, steps)
             )
-            found = Rematerializer(self.model, inside, given, wanted, self.weights, self.target, self.options)
+            found = Rematerializer(self.model, inside, given, wanted, self.weights, self.backend, self.options)
             self._rematerializers = dict(list(self._rematerializers.items())[1 - MAX_REMATERIALIZERS :]) | {key: found}
         return found
+
+
+_locators: weakref.WeakKeyDictionary[Instance, TensorLocator] = weakref.WeakKeyDictionary()
+
+
+def locator_of(instance: Instance, output_names: Sequence[str]) -> TensorLocator:
+    """Give an instance's locator, which is made on first use and lives as long as the instance."""
+    if instance not in _locators:
+        _locators[instance] = TensorLocator(instance, output_names)
+    return _locators[instance]

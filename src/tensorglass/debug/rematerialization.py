@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorglass.backends.cpu.isa import CpuTarget
+from tensorglass.backends.interface import Backend
 from tensorglass.ir.builder import GraphBuilder
 from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.operators import Input, Weight
@@ -30,10 +30,13 @@ class Rematerializer:
         given: Sequence[Node],
         wanted: Sequence[Alias],
         weights: Mapping[str, Array],
-        target: CpuTarget,
+        backend: Backend,
         options: Options,
     ) -> None:
-        from tensorglass.compiler.compilation import Compilation  # Recording stored values needs no compiler.
+        # Recording stored values needs no compiler.
+        from tensorglass.compiler.driver import compile_without_weights
+        from tensorglass.compiler.job import Job
+        from tensorglass.frontends.imported import ImportedModel
 
         g, inputs = GraphBuilder(), {}
         computed: dict[Node, Node] = {}
@@ -46,11 +49,15 @@ class Rematerializer:
         outputs = [g.add(at.view, computed[at.node]) for at in wanted]
         needed = {x.op.name: Alias.of(x) for x in g.nodes if isinstance(x.op, Weight)}
         graph = Graph(g.nodes, list(inputs.values()), outputs, weights=needed)
-        plain = replace(options, memory_limit=None, guard=None)
-        compilation = Compilation(f"unstored values of {model}", graph, Signature((), ()), target, plain)
-        self.given, self._types = given, [x.type for x in outputs]
-        self._executable, self._threads = NativeExecutable(compilation.compiled.main), compilation.threads
-        self._weights = compilation.prepare(NUMPY, {name: weights[name] for name in needed})
+        name = f"unstored values of {model}"
+        imported = ImportedModel(name, graph, Signature((), ()), weights, is_from_checkpoint=True)
+        job = Job(replace(options, memory_limit=None, guard=None), backend)
+        compiled, _ = compile_without_weights(imported, job)
+        self.given = given
+        self._types = [x.type for x in outputs]
+        self._executable = NativeExecutable(compiled.programs.main)
+        self._threads = options.thread_count()
+        self._weights = compiled.prepare(weights)
 
     def run(self, values: Mapping[Node, Array], sizes: dict[Symbol, int]) -> list[Array]:
         executable, inputs = self._executable, [np.ascontiguousarray(values[node]) for node in self.given]

@@ -1,49 +1,46 @@
 """A program with its weights and its state, ready to run, whether it was compiled or loaded."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tensorglass.backends.cuda.target import CudaTarget
-from tensorglass.compiler.targets import AnyTarget
+from tensorglass.backends.interface import Backend
 from tensorglass.engine.report import fallbacks_of, kernels_of
 from tensorglass.errors import OptionError
-from tensorglass.ir.blocks import decode_blocks
 from tensorglass.ir.graph import Graph
-from tensorglass.ir.sizes import typical
-from tensorglass.ir.types import DType, TensorType
-from tensorglass.memory.index_maps import read_view
 from tensorglass.options import Options
+from tensorglass.program.locations import state_locations, weight_locations
 from tensorglass.program.program import Program
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.lending import CallerMemory
-from tensorglass.runtime.native.runner import NativeRunner
 from tensorglass.runtime.runner import Runner
 from tensorglass.runtime.stepping import Observer
 from tensorglass.runtime.tensors import TensorAdapter
 from tensorglass.system.locks import Lock
-from tensorglass.weights.store import TensorLocation, TensorLocations, state_locations, weight_locations
+from tensorglass.weights.store import Block, StoredTensors
 
-Block = NDArray[np.uint8]
 # Gives the observers of a call that is about to run.
 Watch = Callable[["Instance"], Sequence[Observer]]
 
 
 class Specializations(Protocol):
-    """What an engine runs: one instance, or one for each of the cases that calls have brought."""
+    """The instances that an engine chooses among. Most engines have one, and an `Instance` stands for itself.
+
+    An ONNX model whose shapes depend on its inputs has one for each kind of call that it has seen.
+    """
 
     model: str
     is_compiled: bool
 
     @property
-    def current(self) -> "Instance": ...
+    def current(self) -> "Instance":
+        """The instance that ran last."""
 
-    def for_shapes(self, shapes: Sequence[Sequence[int]]) -> "Instance": ...
+    def for_shapes(self, shapes: Sequence[Sequence[int]]) -> "Instance":
+        """Give the instance that serves these shapes, compiling it if need be."""
 
-    def for_arguments(self, tensors: TensorAdapter, arguments: Sequence[Any]) -> "Instance": ...
+    def for_arguments(self, tensors: TensorAdapter, arguments: Sequence[Any]) -> "Instance":
+        """Give the instance that serves these arguments, compiling it if need be."""
 
     def run(
         self,
@@ -52,21 +49,18 @@ class Specializations(Protocol):
         threads: int,
         lent: CallerMemory | None = None,
         watch: Watch | None = None,
-    ) -> list[Any]: ...
+    ) -> list[Any]:
+        """Make one call on flat arguments, and give the flat outputs."""
 
-    def release(self) -> None: ...
+    def release(self) -> None:
+        """Free the arenas that no call is using."""
 
 
 def make_runner(
-    model: str, program: Program, signature: Signature, host: Host | None, options: Options, target: AnyTarget
+    backend: Backend, model: str, program: Program, signature: Signature, host: Host | None, options: Options
 ) -> Runner[Any]:
-    """Raises at once if `memory_limit` can never be kept."""
-    if isinstance(target, CudaTarget):
-        from tensorglass.backends.cuda.runtime.startup import make_device_runner
-
-        runner: Runner[Any] = make_device_runner(model, program, signature, host, options.memory_limit, target)
-    else:
-        runner = NativeRunner(model, program, signature, host, options.memory_limit, options.guard)
+    """Have the backend load a program. Raises at once if `memory_limit` can never be kept."""
+    runner = backend.make_runner(model, program, signature, host, options)
     if options.memory_limit is not None:
         if fallbacks := fallbacks_of(program):
             listed = "".join(f"\n  {fallback}" for fallback in fallbacks[:5])
@@ -77,58 +71,36 @@ def make_runner(
     return runner
 
 
-class StoredTensors(Mapping[str, NDArray[Any]]):
-    """The model's own tensors in a block. A packed one is unpacked, into a copy, when it is asked for."""
-
-    def __init__(self, block: Block, homes: TensorLocations) -> None:
-        self._block, self._homes = block, homes
-
-    def __getitem__(self, name: str) -> NDArray[Any]:
-        return self._read(self._homes[name])
-
-    def _read(self, home: TensorLocation) -> NDArray[Any]:
-        if home.view is None:
-            memory = self._block[home.offset : home.offset + typical(home.type.nbytes)]
-            return memory.view(home.type.dtype.numpy).reshape([*map(typical, home.type.shape)])
-        if home.type.scales:
-            elements = decode_blocks(self._block[home.offset :], home.type).view(np.uint8)
-            return read_view(elements, TensorType(home.type.shape, DType.F32), home.view, {})
-        array = read_view(self._block[home.offset :], home.type, home.view, {})
-        array = array.astype(np.float32) if home.quantized else array
-        return array * self._read(home.scale) if home.scale else array
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._homes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._homes)
-
-    def __len__(self) -> int:
-        return len(self._homes)
-
-
 class Instance:
-    """`traced` gives the graph from before the passes, which is the recipe for every value that is never stored."""
+    """One compiled program with a block of weights and a block of state.
+
+    `traced` gives the graph at the pipeline's checkpoint, from which any value that is never stored can be recomputed.
+    It is a function, since a loaded engine decodes that graph only if it is asked for.
+    """
 
     is_compiled = True
 
     def __init__(
         self,
-        model: str,
         traced: Callable[[], Graph],
         runner: Runner[Any],
-        target: AnyTarget,
+        backend: Backend,
         options: Options,
         weights: Block,
         state: Block,
     ) -> None:
-        self.model, self.traced, self.runner, self.target, self.options = model, traced, runner, target, options
-        self.weight_block, self.state_block = weights, state
-        self.weight_address, self.state_address = weights.ctypes.data, state.ctypes.data
+        self.model = runner.model
+        self.traced = traced
+        self.runner = runner
+        self.backend = backend
+        self.options = options
+        self.weight_block = weights
+        self.weight_address = weights.ctypes.data
         self.weights = StoredTensors(weights, weight_locations(runner.program))
+        self.state_block = state
+        self.state_address = state.ctypes.data
         self.state = dict(StoredTensors(state, state_locations(runner.program)))
         self.turn = Lock()  # Calls that update the state take turns.
-        self.locator: Any = None  # Made by the debugger, when it is first used.
 
     @property
     def current(self) -> "Instance":

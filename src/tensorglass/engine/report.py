@@ -3,9 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from tensorglass.ir.graph import Graph
+from tensorglass.backends.interface import Backend
 from tensorglass.memory.pictures import format_bytes
-from tensorglass.program.program import BranchStep, HostStep, KernelStep, Program, Step
+from tensorglass.program.printer import format_operators
+from tensorglass.program.program import BranchStep, HostStep, KernelStep, Program
 from tensorglass.runtime.layout import Layout
 from tensorglass.tables import Table, counted
 
@@ -50,6 +51,7 @@ class Report:
     float32_layers: tuple[str, ...] = ()
     # What PyTorch is asked to run in collectives, cuBLAS and cuDNN, between the native steps.
     library_steps: tuple[str, ...] = ()
+    _uses_threads: bool = True
 
     @property
     def arena_is_complete(self) -> bool:
@@ -57,51 +59,71 @@ class Report:
         return not (self.fallbacks or self.library_steps)
 
     def __repr__(self) -> str:
-        lines = [
-            f"Engine for {self.target}" + f" on {counted(self.threads, 'thread')}" * self.target.startswith("cpu"),
-            f"  weights  {format_bytes(self.weight_bytes)}",
-            f"  arena    {format_bytes(self.arena_bytes)} "
-            f"(at most {format_bytes(self.lower_bound_bytes)} is live at once)"
-            + f", incomplete: {'fallbacks' if self.fallbacks else 'library steps'} allocate their own"
-            * (not self.arena_is_complete),
-            *format_kernels(self.kernels),
-            *[f"Products are in {self.precision}, except in {counted(len(self.float32_layers), 'layer')}"]
-            * (self.precision != "float32"),
-            *(f"  {name}" for name in self.float32_layers),
-            *[counted(len(self.library_steps), "library step")] * bool(self.library_steps),
-            *(f"  {n:4} x {name}" for name, n in Counter(self.library_steps).items()),
-            counted(len(self.fallbacks), "fallback"),
-            *(f"  {fallback}" for fallback in self.fallbacks),
-        ]
+        lines = [*_title_and_memory(self), *format_kernels(self.kernels)]
+        if self.precision != "float32":
+            lines.append(f"Products are in {self.precision}, except in {counted(len(self.float32_layers), 'layer')}")
+            lines += [f"  {name}" for name in self.float32_layers]
+        if self.library_steps:
+            lines.append(counted(len(self.library_steps), "library step"))
+            lines += [f"  {n:4} x {name}" for name, n in Counter(self.library_steps).items()]
+        lines.append(counted(len(self.fallbacks), "fallback"))
+        lines += [f"  {fallback}" for fallback in self.fallbacks]
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        uses, examples = Counter(x.name for x in self.kernels), {x.name: x for x in reversed(self.kernels)}
-        rows = [
-            (str(n), name, _operators(examples[name].operators), examples[name].modules[0]) for name, n in uses.items()
-        ]
-        title, *memory = repr(self).splitlines()[:3]
+        rows = [(str(n), x.name, format_operators(x.operators), x.modules[0]) for x, n in _distinct(self.kernels)]
+        title, *memory = _title_and_memory(self)
         notes = [*memory, *(f"Fallback: {fallback}" for fallback in self.fallbacks)]
         return Table(title, (">steps", "kernel", "operators", "first in"), rows, notes).html()
 
 
+def summary_of(report: Report) -> list[str]:
+    """Give a short phrase each for the target, the weights, the arena and the kernels."""
+    title = f"Engine for {report.target}"
+    if report._uses_threads:
+        title += f" on {counted(report.threads, 'thread')}"
+    return [title, f"weights {format_bytes(report.weight_bytes)}", f"arena {_arena(report)}", _count(report.kernels)]
+
+
 def format_kernels(kernels: list[Kernel]) -> list[str]:
-    uses, examples = Counter(kernel.name for kernel in kernels), {kernel.name: kernel for kernel in reversed(kernels)}
-    return [
-        f"{counted(len(kernels), 'native step')} from {counted(len(uses), 'kernel')}",
-        *(f"  {n:4} x {name:26} {_operators(examples[name].operators)}" for name, n in uses.items()),
-    ]
+    """Give a heading, and a line for each distinct kernel."""
+    lines = [f"  {n:4} x {kernel.name:26} {format_operators(kernel.operators)}" for kernel, n in _distinct(kernels)]
+    return [_count(kernels), *lines]
 
 
-def report_on(layout: Layout, target: str, weight_bytes: int) -> Report:
-    memory = layout.arena_bytes, layout.memory_map().lower_bound, weight_bytes
+def _title_and_memory(report: Report) -> list[str]:
+    title, *_ = summary_of(report)
+    return [title, f"  weights  {format_bytes(report.weight_bytes)}", f"  arena    {_arena(report)}"]
+
+
+def _arena(report: Report) -> str:
+    text = f"{format_bytes(report.arena_bytes)} (at most {format_bytes(report.lower_bound_bytes)} is live at once)"
+    if report.arena_is_complete:
+        return text
+    return f"{text}, incomplete: {'fallbacks' if report.fallbacks else 'library steps'} allocate their own"
+
+
+def _count(kernels: list[Kernel]) -> str:
+    return f"{counted(len(kernels), 'native step')} from {counted(len(_distinct(kernels)), 'kernel')}"
+
+
+def _distinct(kernels: list[Kernel]) -> list[tuple[Kernel, int]]:
+    """Give the first step of each kernel, with the number of steps that share its code."""
+    firsts = {kernel.name: kernel for kernel in reversed(kernels)}
+    return [(firsts[name], n) for name, n in Counter(kernel.name for kernel in kernels).items()]
+
+
+def report_on(layout: Layout, backend: Backend, weight_bytes: int) -> Report:
     return Report(
-        target,
-        layout.threads,
-        kernels_of(layout.program),
-        fallbacks_of(layout.program),
-        *memory,
+        target=backend.name,
+        threads=layout.threads,
+        kernels=kernels_of(layout.program),
+        fallbacks=fallbacks_of(layout.program),
+        arena_bytes=layout.arena_bytes,
+        lower_bound_bytes=layout.memory_map().lower_bound,
+        weight_bytes=weight_bytes,
         library_steps=library_steps_of(layout.program),
+        _uses_threads=backend.uses_thread_pool,
     )
 
 
@@ -122,30 +144,5 @@ def fallbacks_of(program: Program) -> list[Fallback]:
 def library_steps_of(program: Program) -> tuple[str, ...]:
     steps = (x for x in program.steps if not isinstance(x, BranchStep) and x.is_library)
     return tuple(
-        f"{x.title.operator} by {x.symbol.partition('_')[0]}" if isinstance(x, KernelStep) else x.sources[0].operator
-        for x in steps
+        f"{x.title.operator} by {x.library}" if isinstance(x, KernelStep) else x.sources[0].operator for x in steps
     )
-
-
-def format_steps(program: Program, traced: Graph) -> str:
-    """The steps, the buffers that they name by number, and the modules' outputs among those."""
-    lines = [f"{n:4}  {_step(step)}" for n, step in enumerate(program.steps)]
-    lines += [f"  b{n}: {b.storage.value} {b.type} {'/'.join([b.name, *b.key])}" for n, b in enumerate(program.buffers)]
-    places = {traced.nodes[n]: at for n, at in program.values.items()}
-    stored = ((name, places[x.node].narrowed(x.view)) for name, x in traced.names.items() if x.node in places)
-    lines += [f"  {name} = b{at.buffer}{list(at.view.index)}" for name, at in stored]
-    return "\n".join(lines)
-
-
-def _step(step: Step) -> str:
-    result, *operands = (f"b{n}" for n in step.buffers)
-    if isinstance(step, BranchStep):
-        return f"{'unless' if step.expected else 'if'} {result}, go to {step.target}"
-    origin = f"{step.sources[-1].module} {_operators(tuple(source.operator for source in step.sources))}".strip()
-    if isinstance(step, KernelStep):
-        return f"{result} = {step.symbol}({', '.join(operands)}) in {step.tasks} tasks  # {origin}"
-    return f"{result} = {'adopt' if step.function is None else 'host'}({', '.join(operands)})  # {origin}"
-
-
-def _operators(names: tuple[str, ...]) -> str:
-    return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in Counter(names).items())

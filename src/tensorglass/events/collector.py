@@ -60,7 +60,7 @@ class Collector:
         self._takes_tracers = True
 
     def tracer(self, kind: Callable[["Collector"], Tracer]) -> Tracer | None:
-        """Give this collector's tracer of that kind, made on first use. There is none once the tracers have finished."""
+        """Give the tracer of that kind, which is made on first use. There is none once the tracers have finished."""
         with self.lock.held:
             if self._takes_tracers and kind not in self._tracers:
                 self._tracers[kind] = kind(self)

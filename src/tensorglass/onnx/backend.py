@@ -7,7 +7,9 @@ import numpy as np
 import onnx
 from onnx.backend.base import Backend, BackendRep
 
-import tensorglass as tg
+from tensorglass.api.compiling import compile
+from tensorglass.api.engine import Engine
+from tensorglass.errors import OptionError, UnsupportedOperator
 from tensorglass.frontends.onnx.functions import NEWEST_OPSET, refuse_missing
 from tensorglass.frontends.onnx.model import read_model
 from tensorglass.program.portable import named_tuple
@@ -16,7 +18,7 @@ __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device
 
 
 class Prepared(BackendRep):
-    def __init__(self, engine: tg.Engine, outputs: tuple[str, ...]) -> None:
+    def __init__(self, engine: Engine, outputs: tuple[str, ...]) -> None:
         self.engine, self._outputs, self._single = engine, named_tuple("Outputs", outputs), len(outputs) == 1
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -37,7 +39,7 @@ class TensorglassBackend(Backend):
         """Whether every operator is known. `prepare` may still refuse a type or an attribute."""
         try:
             refuse_missing(read_model(model))
-        except tg.UnsupportedOperator:
+        except UnsupportedOperator:
             return False
         return cls.supports_device(device)
 
@@ -45,9 +47,9 @@ class TensorglassBackend(Backend):
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
         """`kwargs` are `tg.compile`'s options. ONNX's test runner adds its tolerances, which are not."""
         if not cls.supports_device(device):
-            raise tg.OptionError(f"The device should be 'CPU', not {device!r}.")
+            raise OptionError(f"The device should be 'CPU', not {device!r}.")
         options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
-        return Prepared(tg.compile(model, **options), tuple(x.name for x in model.graph.output))
+        return Prepared(compile(model, **options), tuple(x.name for x in model.graph.output))
 
     @classmethod
     def run_node(

@@ -4,8 +4,17 @@ from dataclasses import replace
 
 from tensorglass.ir.branches import BranchPath, branch_paths
 from tensorglass.ir.builder import GraphBuilder, rewrite
-from tensorglass.ir.graph import Graph, Node, merged_sources
-from tensorglass.ir.operators import HostCall, Operator
+from tensorglass.ir.graph import Alias, Graph, Node, merged_sources
+from tensorglass.ir.operators import Full, HostCall, Iota, Operator, ViewOp
+
+
+def track_values(graph: Graph) -> Graph:
+    """Name each computed node by its number, in place of the modules' names.
+
+    Passes carry names along, so the program can then say where each value of this graph lies, if it is stored.
+    """
+    computed = ((n, x) for n, x in enumerate(graph.nodes) if not isinstance(x.op, ViewOp | Full | Iota | HostCall))
+    return replace(graph, names={str(n): Alias.of(node) for n, node in computed})
 
 
 def drop_dead_nodes(graph: Graph) -> Graph:

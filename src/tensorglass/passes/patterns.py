@@ -5,6 +5,7 @@ Axes and permutations are index maps in our graph, so a pattern either reads exa
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import GraphBuilder, rewrite
@@ -12,6 +13,7 @@ from tensorglass.ir.graph import Alias, Graph, Node, merged_sources
 from tensorglass.ir.indexing import flatten, identity
 from tensorglass.ir.operators import (
     Attention,
+    Full,
     LayerNorm,
     MatMul,
     Operator,
@@ -25,17 +27,39 @@ from tensorglass.ir.operators import (
 from tensorglass.ir.sizes import axes_in, product
 from tensorglass.ir.types import DType
 
-# The one value that all of a node's elements always have, or None.
-Number = Callable[[Node], float | None]
+# Gives the one value that all of a node's elements always have, or None.
+ConstantValue = Callable[[Node], float | None]
 
 # Constants such as the root of 2 are matched to float32's rounding, taken a few times.
 _ROUNDING = 3e-7
 
 
-def recognise_patterns(graph: Graph, number: Number) -> Graph:
-    """What a pattern replaces stays in the graph, unused, as the recipe for the names inside it."""
-    matcher = _Matcher(graph, number)
-    return rewrite(graph, matcher.rule)
+def literal_value(node: Node) -> float | None:
+    """Give the value of a node that is one number everywhere."""
+    return node.op.value if isinstance(node.op, Full) else None
+
+
+def recognise_patterns(graph: Graph, constant_value: ConstantValue) -> Graph:
+    """Replace each pattern with one operator.
+
+    The named values inside a pattern stay in the graph, unused, so that the debugger can recompute them.
+    """
+    matcher = _Matcher(graph, constant_value)
+    result = rewrite(graph, matcher.rule)
+    if not matcher.has_matched:
+        return graph
+    # A constant that only a pattern read, such as GELU's half, is no longer one of the engine's weights.
+    absorbed = _weights_in_use(graph) - _weights_in_use(result)
+    result = replace(result, weights={name: at for name, at in result.weights.items() if name not in absorbed})
+    return replace(result, nodes=result.needed_by([*_roots(result), *result.weight_nodes()]))
+
+
+def _roots(graph: Graph) -> list[Node]:
+    return [*graph.inputs, *graph.updates, *graph.results(), *(at.node for at in graph.names.values())]
+
+
+def _weights_in_use(graph: Graph) -> set[str]:
+    return {node.op.name for node in graph.needed_by(_roots(graph)) if isinstance(node.op, Weight)}
 
 
 def _same(x: Node, y: Node) -> bool:
@@ -67,8 +91,9 @@ def _either_way(x: Node | None, op: Operator) -> list[tuple[Node, ...]]:
 class _Matcher:
     """Patterns are matched in the old graph. `new` gives each old node's place in the one that is being built."""
 
-    def __init__(self, graph: Graph, number: Number) -> None:
+    def __init__(self, graph: Graph, number: ConstantValue) -> None:
         self.number = number
+        self.has_matched = False
         self.new: dict[Node, Node] = {}
         live = graph.needed_by(graph.results())
         self.users: dict[Node, set[Node]] = {node: set() for node in graph.nodes}
@@ -85,6 +110,7 @@ class _Matcher:
             found = self._norm(g, node) or self._gelu(g, node)
         elif node.op == pw.ADD:
             found = self._biased(g, node)
+        self.has_matched |= found is not None
         self.new[node] = found or g.add(node.op, *inputs)
         return self.new[node]
 

@@ -7,8 +7,8 @@ from tensorglass.ir import pointwise as pw
 from tensorglass.ir.blocks import BITS
 from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.convolution import Convolution
-from tensorglass.ir.graph import Alias, Graph, Node
-from tensorglass.ir.operators import Gather, MatMul, MatMulPrecision, Weight
+from tensorglass.ir.graph import Graph, Node
+from tensorglass.ir.operators import MatMul, MatMulPrecision
 from tensorglass.ir.sizes import product, typical
 from tensorglass.ir.types import DType
 from tensorglass.passes.constants import constant_nodes
@@ -62,20 +62,20 @@ def lower_precision(graph: Graph, precision: MatMulPrecision, kept_layers: Colle
     return rewrite(graph, rule)
 
 
-def narrow_weights(graph: Graph, names: Collection[str]) -> Graph:
-    """Declares these float32 weights to be bfloat16, which the caller knows to hold each of their values exactly."""
-    narrow: dict[Node, Node] = {}
+def quantize_in_blocks(graph: Graph, head: str | None) -> Graph:
+    """Give a language model's int8 matmuls a scale for each block of weights, and 16-bit activations.
+
+    Its activations have outliers that 8 bits can't hold. The layer `head` is too sensitive for int4, and gets this too.
+    """
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
-        if isinstance(node.op, Weight) and node.op.name in names:
-            narrow[node] = g.add(Weight(node.op.name, replace(node.type, dtype=DType.BF16)))
-            return g.cast(narrow[node], DType.F32)
-        if isinstance(node.op, Gather) and node.inputs[0] in narrow:  # Or else the whole table would be widened.
-            return g.cast(g.add(node.op, narrow[node.inputs[0]], *inputs[1:]), DType.F32)
+        op = node.op
+        is_head = node.sources[0].module == head
+        if isinstance(op, MatMul) and (op.precision == "int8" or (op.precision == "int4" and is_head)):
+            return g.add(MatMul("int8 blocks"), *inputs)
         return None
 
-    result = rewrite(graph, rule)
-    return replace(result, weights=result.weights | {x: Alias.of(narrow[graph.weights[x].node]) for x in names})
+    return rewrite(graph, rule)
 
 
 def quantized(g: GraphBuilder, x: Node, axes: range, dtype: DType, most: int = INT8_PEAK) -> tuple[Node, Node]:
@@ -85,3 +85,14 @@ def quantized(g: GraphBuilder, x: Node, axes: range, dtype: DType, most: int = I
     steps = g.apply(pw.ROUNDINGS["rint"], g.apply(pw.MULTIPLY, x, g.apply(pw.DIVIDE, 1, scale)))
     whole = g.cast(steps, DType.I32)
     return g.cast(g.apply(pw.ADD, whole, UNSIGNED_ZERO) if dtype is DType.U8 else whole, dtype), scale
+
+
+def layers_by_precision(graph: Graph) -> tuple[list[str], list[str]]:
+    """List the layers that multiply by a weight: first those in a lower precision, and then those in float32."""
+    live = set(graph.needed_by(graph.results()))
+    lowered: dict[str, None] = {}
+    kept: dict[str, None] = {}
+    for node, layer in matmul_layers(graph).items():
+        if node in live and isinstance(node.op, MatMul | Convolution):
+            (kept if node.op.precision == "float32" else lowered)[layer] = None
+    return list(lowered), list(kept)

@@ -8,7 +8,11 @@ Whether an axis is restricted never depends on the rank, so all ranks make the s
 """
 
 from collections import defaultdict
+from collections.abc import MutableMapping
 from dataclasses import dataclass, replace
+from typing import Any
+
+from numpy.typing import NDArray
 
 from tensorglass.errors import CaptureError
 from tensorglass.ir import pointwise as pw
@@ -48,9 +52,16 @@ class Shard:
     pieces: dict[str, tuple[str, tuple[slice, ...]]]
 
 
-def shard(graph: Graph, rank: int, ranks: int, granule: int = 1) -> Shard:
-    """Cuts fall on multiples of `granule`. An input that the graph updates, such as a cache, may be cut as well."""
-    return _Sharding(graph, rank, ranks, granule).run()
+def shard_weights(
+    graph: Graph, weights: MutableMapping[str, NDArray[Any]], rank: int, ranks: int, granule: int
+) -> Graph:
+    """Give one rank's part of the graph, and put that rank's slice of each weight in `weights`.
+
+    Cuts fall on multiples of `granule`. An input that the graph updates, such as a KV cache, may be cut as well.
+    """
+    shard = _Sharding(graph, rank, ranks, granule).run()
+    weights.update({name: weights[whole][index] for name, (whole, index) in shard.pieces.items()})
+    return shard.graph
 
 
 def _whole(node: Node) -> Box:

@@ -32,12 +32,14 @@ def forget_peaks() -> None:
 
 def _probes(precision: str) -> tuple[Any, Any, int, Library]:
     """The two loops, the operations in one turn of the first, and what keeps them loaded."""
+    from tensorglass.backends.cpu.backend import CpuBackend
+    from tensorglass.backends.cpu.codegen import cached_helper
     from tensorglass.backends.cpu.probes import READ, SUMS, Probes
-    from tensorglass.compiler.code import compile_helper
+    from tensorglass.compiler.code import helper_cache
 
     target = select_target(None, precision)
     probes = Probes(target.operand_type(precision))
-    library = Library([compile_helper(probes, target)], (probes.symbol, READ))
+    library = Library([cached_helper(probes, target, helper_cache(CpuBackend(target)))], (probes.symbol, READ))
     multiply, read = (
         ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * n)(library[x]) for x, n in ((probes.symbol, 1), (READ, 3))
     )

@@ -14,12 +14,13 @@ from tensorglass.ir.types import DType
 from tensorglass.program import schema
 from tensorglass.program.container import Container, write_container
 from tensorglass.program.encoding import Schema, decode, encode, read_checked, record
+from tensorglass.program.locations import state_locations, weight_locations
 from tensorglass.program.portable import from_portable, to_portable
 from tensorglass.program.program import KernelStep, Program, Storage
 from tensorglass.program.pytrees import Parameters, PyTree
 from tensorglass.program.signature import Signature
 from tensorglass.system.files import Path
-from tensorglass.weights.store import TensorLocations, state_locations, weight_locations
+from tensorglass.weights.store import TensorLocations
 
 MAX_NODES = 500_000
 # The section that makes a file a language model's.

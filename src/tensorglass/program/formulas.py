@@ -71,3 +71,12 @@ class ShapeGuard:
 
     holds: SizeFormula
     otherwise: str
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A Python float or bool that follows from the sizes. Kernels receive it as `symbol`."""
+
+    formula: SizeFormula
+    symbol: Symbol
+    kind: type

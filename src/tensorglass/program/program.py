@@ -14,8 +14,6 @@ from tensorglass.program.abi import TASK_BITS
 
 # Less work than this takes a few microseconds, which is about what handing it to the team and waiting costs.
 MIN_PARALLEL_WORK = 1 << 18
-# How the symbols of the steps start that are calls of a GPU's library.
-LIBRARIES = ("cublas_", "cudnn_")
 
 
 class Storage(enum.Enum):
@@ -63,10 +61,11 @@ class KernelStep:
     title: Source
     flops: Size
     reach: Size
+    library: str = ""  # The vendor's library that runs it, if it is not generated code.
 
     @property
     def is_library(self) -> bool:
-        return self.symbol.startswith(LIBRARIES)
+        return bool(self.library)
 
     def workers(self, evaluate: Callable[[Size], int], threads: int) -> int:
         tasks = evaluate(self.tasks)

@@ -148,3 +148,10 @@ class Parameters:
         """How many arguments there are if each is a tensor and they can all go by position, or else -1."""
         flat = all(nest.form is TreeForm.TENSOR for nest in self.trees.values())
         return len(self.trees) if flat and tuple(self.trees) == self.positional[: len(self.trees)] else -1
+
+
+def as_call(args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+    """Normalize the ways to give an example call: a tuple or a list, one value, or a dict in place of `kwargs`."""
+    if isinstance(args, Mapping) and not kwargs:
+        return (), args
+    return tuple(args) if isinstance(args, tuple | list) else (args,), kwargs or {}

@@ -5,7 +5,9 @@ its key and add it to `renamed`. Some values belong to the format too: the names
 cells and of axes, and the strings in `Combine`, `MatMulPrecision` and `Undefined`.
 """
 
+import dataclasses
 import functools
+from typing import Any
 
 from tensorglass.ir import operators as op
 from tensorglass.ir.graph import Alias, Graph, Node, Source
@@ -67,6 +69,20 @@ INTERFACE: Schema = (
     record("Described", Described, ["text"]),
 )
 
+_KERNEL_STEP = record(
+    "KernelStep",
+    program.KernelStep,
+    ["symbol", "buffers", "scratch", "sizes", "tasks", "work", "sources", "checks", "title", "flops", "reach"],
+)
+
+
+def _read_kernel_step(**stored: Any) -> program.KernelStep:
+    """Read a step. Format 1 has no key for a step's library, and spells it as the first word of the symbol."""
+    step: program.KernelStep = _KERNEL_STEP.read(**stored)
+    first_word = step.symbol.partition("_")[0]
+    return dataclasses.replace(step, library=first_word) if first_word in ("cublas", "cudnn") else step
+
+
 CODE: Schema = (
     *_COMMON,
     record(
@@ -100,11 +116,7 @@ CODE: Schema = (
     ),
     record("Code", program.Code, ["symbol", "image"]),
     record("Placement", program.Placement, ["buffer", "view", "steps"]),
-    record(
-        "KernelStep",
-        program.KernelStep,
-        ["symbol", "buffers", "scratch", "sizes", "tasks", "work", "sources", "checks", "title", "flops", "reach"],
-    ),
+    dataclasses.replace(_KERNEL_STEP, read=_read_kernel_step),
     record("BranchStep", program.BranchStep, ["buffers", "expected", "target", "sources"]),
     record("HostStep", program.HostStep, ["function", "buffers", "reason", "sources"]),
 )

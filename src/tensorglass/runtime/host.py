@@ -14,6 +14,10 @@ class Host(Protocol):
 
     tensors: TensorAdapter
 
+    @property
+    def draws_random_numbers(self) -> bool:
+        """Whether any of its functions may, so that two calls need not agree."""
+
     def borrow(self, address: int, shape: tuple[int, ...], dtype: DType) -> Any:
         """A tensor over our memory, for the length of one step."""
 

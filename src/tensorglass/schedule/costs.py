@@ -33,7 +33,7 @@ def flops_of(kernel: kernels.Kernel) -> Size:
         return 0  # It depends on the data, or is no part of a call.
     if isinstance(kernel, kernels.LibraryKernel):
         result, a, b = (x.shape for x in kernel.tensors[:3])
-        return 2 * product(result) * (product(b[1:]) if kernel.settings else a[-1])
+        return 2 * product(result) * (product(b[1:]) if kernel.is_convolution else a[-1])
     if isinstance(kernel, kernels.RecurrenceKernel):
         return 2 * kernel.time.extent * kernel.row.extent * kernel.cell.gates * kernel.features * kernel.features
     if isinstance(kernel, kernels.LoopKernel):

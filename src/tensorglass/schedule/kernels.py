@@ -177,15 +177,18 @@ class Strided:
 
 @dataclass(frozen=True)
 class LibraryKernel:
-    """For "cublas", the tensors are the result and the operands, each with a batch, and perhaps a bias.
+    """A matmul or a convolution that a vendor's library runs. `tensors` are the result and then the operands.
 
-    For "cudnn" they have their channels last, and `settings` has each axis's padding, stride and dilation.
+    A matmul's each have a batch, and a bias may follow. A convolution's have their channels last.
     """
 
     kind: ClassVar[str] = "library"
-    library: str
     tensors: tuple[Strided, ...]
-    settings: tuple[Shape, ...] = ()
+    settings: tuple[Shape, ...] = ()  # For each spatial axis of a convolution: its padding, stride and dilation.
+
+    @property
+    def is_convolution(self) -> bool:
+        return bool(self.settings)
 
 
 @dataclass(frozen=True)

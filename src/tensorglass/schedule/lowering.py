@@ -212,7 +212,7 @@ class KernelWriter:
         result = Access(0, flatten([*map(position, axes)], [axis.extent for axis in axes]))
         tensors = (_strided(result, axes), *(_strided(self.access(x), x.even) for x in operands))
         settings = tuple((slide.before, slide.stride, slide.dilation) for slide in slides)
-        return self.launch(LibraryKernel("cudnn" if slides else "cublas", tensors, settings))
+        return self.launch(LibraryKernel(tensors, settings))
 
     def recurrence(self, op: Recurrence) -> Launch:
         (time, row), (_, features, width) = recurrence_axes(self.root), self.root.inputs[1].shape

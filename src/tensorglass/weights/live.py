@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tensorglass.system.locks import Lock
 from tensorglass.system.pages import Pages
+from tensorglass.weights import refresh
 
 # A write through `.data` moves no version counter, so this many words of each weight are compared on each call.
 SAMPLES = 8
@@ -60,7 +61,7 @@ class LiveWeights:
         self._prepare, self._fingerprint = prepare, fingerprint
         self._snapshots: dict[tuple[int, ...], _Snapshot] = {}
         self._preparing = Lock()
-        _followers.add(self)
+        refresh.caches.add(self)
 
     def forget(self) -> None:
         with self._preparing.held:
@@ -78,14 +79,6 @@ class LiveWeights:
                     snapshot.block = self._prepare(tensors)
                     snapshots[key] = snapshot
         return snapshot.block
-
-
-_followers: weakref.WeakSet[LiveWeights] = weakref.WeakSet()
-
-
-def refresh_weights() -> None:
-    for follower in list(_followers):
-        follower.forget()
 
 
 def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -1,15 +1,29 @@
-"""Where each of the model's own tensors lies in a block of weights or of state."""
+"""Reads a model's own tensors back from the block in which they are packed."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorglass.ir.blocks import decode_blocks
 from tensorglass.ir.operators import ViewOp
-from tensorglass.ir.types import TensorType
-from tensorglass.program.program import Placement, Program, Storage
+from tensorglass.ir.sizes import typical
+from tensorglass.ir.types import DType, TensorType
+from tensorglass.memory.index_maps import read_view
+
+Block = NDArray[np.uint8]
+# A model's weights and its initial state, by name. A mapping may make each array only when it is asked for.
+Weights = Mapping[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
 class TensorLocation:
-    """The tensor is a view of a buffer at `offset`. If `rounded`, that stands for float32, times any `scale`."""
+    """Where a tensor lies in a block: it is a `view` of the buffer at `offset`, or with no view that whole buffer.
+
+    If it is `quantized`, the stored values stand for float32 ones, once they are multiplied by any `scale`.
+    """
 
     offset: int
     type: TensorType
@@ -21,15 +35,34 @@ class TensorLocation:
 TensorLocations = dict[str, TensorLocation]
 
 
-def weight_locations(program: Program) -> TensorLocations:
-    def home(at: Placement, rounded: bool = False, scale: Placement | None = None) -> TensorLocation:
-        buffer = program.buffers[at.buffer]
-        return TensorLocation(buffer.offset, buffer.type, at.view, rounded, home(scale) if scale else None)
+class StoredTensors(Mapping[str, NDArray[Any]]):
+    """The tensors in a block, by name. A packed one is unpacked, into a copy, when it is asked for."""
 
-    return {
-        name: home(at, name in program.quantized, program.quantized.get(name)) for name, at in program.weights.items()
-    }
+    def __init__(self, block: Block, locations: TensorLocations) -> None:
+        self._block = block
+        self._locations = locations
 
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return self._read(self._locations[name])
 
-def state_locations(program: Program) -> TensorLocations:
-    return {x.name: TensorLocation(x.offset, x.type) for x in program.buffers if x.storage is Storage.STATE}
+    def __contains__(self, name: object) -> bool:
+        return name in self._locations
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._locations)
+
+    def __len__(self) -> int:
+        return len(self._locations)
+
+    def _read(self, at: TensorLocation) -> NDArray[Any]:
+        memory = self._block[at.offset :]
+        if at.view is None:
+            elements = memory[: typical(at.type.nbytes)].view(at.type.dtype.numpy)
+            return elements.reshape([*map(typical, at.type.shape)])
+        if at.type.scales:
+            decoded = decode_blocks(memory, at.type).view(np.uint8)
+            return read_view(decoded, TensorType(at.type.shape, DType.F32), at.view, {})
+        array = read_view(memory, at.type, at.view, {})
+        if at.quantized:
+            array = array.astype(np.float32)
+        return array * self._read(at.scale) if at.scale else array

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
-from tensorglass.backends.compiled import CompiledKernel
 from tensorglass.backends.cpu.builder import Helper, Module
 from tensorglass.backends.cpu.builder.machine import object_file
 from tensorglass.backends.cpu.isa import CpuTarget
@@ -19,6 +18,7 @@ from tensorglass.backends.cpu.kernels.quantization import emit_rounding
 from tensorglass.backends.cpu.kernels.recurrence import emit_recurrence
 from tensorglass.backends.cpu.kernels.sorting import emit_sort
 from tensorglass.backends.cpu.kernels.winograd import emit_winograd_input, emit_winograd_output
+from tensorglass.backends.interface import CompiledKernel, HelperCache
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
 from tensorglass.ir.types import DType
@@ -64,14 +64,16 @@ def helper_module(helper: Helper, target: CpuTarget) -> Module:
 
 
 @tracing.span(Kind.COMPILE, "generate a kernel")
-def generate_kernel(
-    kernel: Kernel, dtypes: tuple[DType, ...], target: CpuTarget, code_of: Callable[[Helper, CpuTarget], Code]
-) -> CompiledKernel:
+def generate_kernel(kernel: Kernel, dtypes: tuple[DType, ...], target: CpuTarget, cache: HelperCache) -> CompiledKernel:
     module, symbol, frame, needs = kernel_module(kernel, dtypes, target)
-    helpers = tuple(code_of(helper, target) for helper in module.helpers)
+    helpers = tuple(cached_helper(helper, target, cache) for helper in module.helpers)
     scratch = {tuple(map(str, key)): booking.size for key, booking in bookings_in(frame.registry).items()}
     code = Code(symbol, object_file(module))
     return CompiledKernel(code, helpers, needs.tasks, needs.work, tuple(frame.symbols), scratch)
+
+
+def cached_helper(helper: Helper, target: CpuTarget, cache: HelperCache) -> Code:
+    return cache(helper.symbol, lambda: generate_helper(helper, target))
 
 
 @tracing.span(Kind.COMPILE, "generate a helper")

@@ -4,20 +4,19 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
-from tensorglass.backends.compiled import CompiledKernel
 from tensorglass.backends.cuda.kernels.arithmetic import COMBINERS
 from tensorglass.backends.cuda.kernels.elements import depth_of
 from tensorglass.backends.cuda.kernels.loops import emit_loops
 from tensorglass.backends.cuda.kernels.matmul import emit_attention, emit_matmul
 from tensorglass.backends.cuda.kernels.sequences import emit_recurrence, emit_scan, emit_sort
 from tensorglass.backends.cuda.kernels.writer import Writer
-from tensorglass.backends.cuda.target import CudaTarget
+from tensorglass.backends.cuda.library_calls import LibraryCall, write_call
+from tensorglass.backends.interface import CompiledKernel
 from tensorglass.errors import UnsupportedOperator
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
 from tensorglass.ir.sizes import Size, Symbol, variables
 from tensorglass.ir.types import DType
-from tensorglass.program.encoding import encode
 from tensorglass.program.program import Code
 from tensorglass.schedule import kernels
 
@@ -36,7 +35,7 @@ _IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.ex
 
 
 @tracing.span(Kind.COMPILE, "generate a kernel")
-def generate_kernel(kernel: kernels.Kernel, dtypes: tuple[DType, ...], target: CudaTarget) -> CompiledKernel:
+def generate_kernel(kernel: kernels.Kernel, dtypes: tuple[DType, ...], deterministic: bool) -> CompiledKernel:
     """The function takes each buffer, the step's record of faults, and then the sizes."""
     if isinstance(kernel, kernels.LibraryKernel):
         sizes = [
@@ -44,11 +43,13 @@ def generate_kernel(kernel: kernels.Kernel, dtypes: tuple[DType, ...], target: C
             *sum(kernel.settings, ()),
         ]
         symbols = tuple(sorted(x for x in variables(*sizes) if isinstance(x, Symbol)))
-        image = encode((kernel, dtypes[0]))
-        return CompiledKernel(Code(f"{kernel.library}_{_digest(image)}", image), (), 1, 0, symbols, {})
+        call = LibraryCall.of(kernel)
+        image = write_call(call, dtypes[0])
+        code = Code(f"{call.library}_{_digest(image)}", image)
+        return CompiledKernel(code, helpers=(), tasks=1, work=0, symbols=symbols, scratch={}, library=call.library)
     if isinstance(kernel, kernels.LoopKernel):
         w = Writer(dtypes, 1 + depth_of(kernel.store, kernel.row, kernel.column))
-        tasks = emit_loops(w, kernel, target.deterministic)
+        tasks = emit_loops(w, kernel, deterministic)
     elif type(kernel) in _EMITTERS:
         tasks = _EMITTERS[type(kernel)](w := Writer(dtypes), kernel)
     else:

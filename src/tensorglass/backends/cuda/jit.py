@@ -1,7 +1,6 @@
 """From a kernel's source to a function that Triton launches, or to a cubin."""
 
 import functools
-import importlib
 import linecache
 import os
 from collections.abc import Sequence
@@ -24,16 +23,16 @@ def is_interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y")
 
 
-def import_triton(module: str = "triton") -> Any:
+def require_triton() -> None:
     try:
-        return importlib.import_module(module)
+        import triton  # noqa: F401
     except ModuleNotFoundError:
         raise UnsupportedSystem("CUDA needs Triton 3.6 or later. Install Tensorglass's extra 'cuda'.") from None
 
 
 @functools.lru_cache(maxsize=MAX_IDLE_FUNCTIONS)
 def load_function(code: Code) -> Any:
-    import_triton()
+    require_triton()
     source, file = code.image.decode(), f"<tensorglass {code.symbol}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)  # Triton reads its source back.
     try:
@@ -51,11 +50,13 @@ def load_function(code: Code) -> Any:
 @tracing.span(Kind.COMPILE, "compile a cubin")
 def compile_cubin(code: Code, dtypes: Sequence[DType], capability: int) -> Any:
     """Triton's compiled kernel, for buffers on 16-byte boundaries. It needs no GPU."""
-    triton, function = import_triton(), load_function(code)
-    pointers = [
-        "*" + getattr(import_triton("triton.language"), stored_as(x).label).mangle() for x in (*dtypes, DType.I64)
-    ]
+    import triton
+    import triton.language as tl
+    from triton.backends.compiler import GPUTarget
+
+    function = load_function(code)
+    pointers = ["*" + getattr(tl, stored_as(x).label).mangle() for x in (*dtypes, DType.I64)]
     signature = dict(zip(function.arg_names, pointers + ["i64"] * len(function.arg_names), strict=False))
     aligned = {(n,): [["tt.divisibility", 16]] for n in range(len(pointers))}
-    target = import_triton("triton.backends.compiler").GPUTarget("cuda", capability, 32)
+    target = GPUTarget("cuda", capability, 32)
     return triton.compile(triton.compiler.ASTSource(function, signature, attrs=aligned), target=target, options=OPTIONS)

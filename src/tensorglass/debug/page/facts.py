@@ -1,14 +1,14 @@
 """Gathers what the report page shows."""
 
 import dataclasses
-import re
 from collections.abc import Mapping
 from typing import Any
 
-from tensorglass.api.engine import Engine, locator_for, variants_of
-from tensorglass.backends.cuda.target import CudaTarget
-from tensorglass.compiler.pipeline import assembly_of
+from tensorglass.compiler.driver import listings_of
+from tensorglass.debug.locator import locator_of
 from tensorglass.debug.page import render_page
+from tensorglass.engine.core import EngineCore
+from tensorglass.engine.report import summary_of
 from tensorglass.events.events import Kind, Trace
 from tensorglass.ir.types import TensorType
 from tensorglass.profiler.rows import rows_of
@@ -19,9 +19,9 @@ from tensorglass.program.program import BranchStep, KernelStep
 MAX_TIMELINE_EVENTS = 6000
 
 
-def page_of(engine: Engine, comparison: Mapping[str, Any] | None, trace: Trace | None) -> str:
-    instance = variants_of(engine).current
-    locator, program = locator_for(engine, instance), instance.runner.program
+def page_of(engine: EngineCore, comparison: Mapping[str, Any] | None, trace: Trace | None) -> str:
+    instance = engine.specializations.current
+    locator, program = locator_of(instance, engine.output_names()), instance.runner.program
     steps = [
         {
             "kernel": step.symbol
@@ -46,29 +46,16 @@ def page_of(engine: Engine, comparison: Mapping[str, Any] | None, trace: Trace |
         }
         for name, at in locator.tensors.items()
     ]
-    if isinstance(instance.target, CudaTarget):
-        listings = {code.symbol: code.image.decode() for code in program.code}
-    else:
-        listings = {name: _code_first(text) for name, text in assembly_of(locator.graph, instance.target).items()}
     facts = {
         "model": instance.model,
-        "summary": [" ".join(line.split()) for line in repr(engine.report).splitlines() if not line.startswith("   ")][
-            :4
-        ],
+        "summary": summary_of(engine.report()),
         "steps": steps,
         "tensors": tensors,
-        "assembly": listings,
+        "assembly": {symbol: listing.for_page() for symbol, listing in listings_of(instance).items()},
         "comparison": comparison,
         "profile": trace and _profile(trace),
     }
-    return render_page(facts, engine.memory_map().svg())
-
-
-def _code_first(listing: str) -> str:
-    """LLVM starts with the constants, and readers want the instructions."""
-    lines = [x for x in listing.splitlines() if not re.match(r"\s+\.(file|section|text|p2align|globl|type|size)", x)]
-    start = next((n for n, line in enumerate(lines) if re.match(r"(?!\.?[lL]CPI)\w+:", line)), 0)
-    return "\n".join(lines[start:] + lines[:start])
+    return render_page(facts, engine.layout().memory_map().svg())
 
 
 def _profile(trace: Trace) -> dict[str, Any]:

@@ -4,12 +4,13 @@ import functools
 import inspect
 from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from tensorglass.errors import CaptureError, InvalidGraph, TensorglassError, UnsupportedOperator
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
+from tensorglass.frontends.imported import ImportedModel
 from tensorglass.frontends.onnx import operators  # noqa: F401
 from tensorglass.frontends.onnx.functions import schema_function, why_missing
 from tensorglass.frontends.onnx.lowering import LOWERINGS, Lowering
@@ -31,20 +32,12 @@ from tensorglass.ir.operators import Choice, Input, Weight
 from tensorglass.ir.sizes import typical
 from tensorglass.ir.types import DType, TensorType
 from tensorglass.memory.planner import MAX_BYTES
-from tensorglass.passes.patterns import recognise_patterns
 from tensorglass.program.signature import Argument, Signature
 
 Scope = MutableMapping[str, Node | Constant | Unsupported | None]
 # What building a graph raises when a node's operands or attributes don't fit it.
 _MISFITS = (InvalidGraph, ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError)
 _signature_of = functools.cache(inspect.signature)
-
-
-@dataclass(frozen=True)
-class Imported:
-    graph: Graph
-    signature: Signature
-    array: Callable[[str], Array]  # Gives each of the graph's weights.
 
 
 @tracing.span(Kind.COMPILE, "import the graph")
@@ -54,7 +47,7 @@ def import_model(
     arguments: Sequence[Argument],
     values: Sequence[Any] | None,
     guessing: bool,
-) -> Imported:
+) -> ImportedModel:
     """`values` are a call's arguments. Raises `NeedsValue` or `NeedsExample` if it can't do without one."""
     pinned: dict[str, Array] = {}
     while True:
@@ -71,7 +64,7 @@ class _Importer:
         self.model, self.g = model, g
         self.count = self.depth = 0
 
-    def run(self, arguments: Sequence[Argument], pinned: Mapping[str, Array]) -> Imported:
+    def run(self, arguments: Sequence[Argument], pinned: Mapping[str, Array]) -> ImportedModel:
         g, body = self.g, self.model.body
         g.sources = (Source("input"),)
         inputs = {x.name: g.add(Input(x.name, TensorType(x.shape or (), x.dtype or DType.F32))) for x in arguments}
@@ -91,10 +84,17 @@ class _Importer:
         outputs = [self._blaming("output", name, self._required, name, scope) for name in body.outputs]
         named = {name: scope[name] for x in body.operations if x.kind != "Constant" for name in x.outputs if name}
         names = {name: Alias.of(x) for name, x in named.items() if isinstance(x, Node)}
-        graph = recognise_patterns(Graph(list(g.nodes), list(inputs.values()), outputs, names=names), g.number)
+        graph = Graph(list(g.nodes), list(inputs.values()), outputs, names=names)
         graph.nodes = graph.needed_by([*graph.inputs, *graph.outputs, *(at.node for at in graph.names.values())])
         graph.weights = {x.op.name: Alias.of(x) for x in graph.nodes if isinstance(x.op, Weight)}
-        return Imported(graph, self._signature(graph, arguments, pinned), g.array)
+        return ImportedModel(
+            self.model.name,
+            graph,
+            self._signature(graph, arguments, pinned),
+            weights={name: g.array(name) for name in graph.weights},
+            is_decomposed=True,
+            constant_value=g.number,
+        )
 
     def _signature(self, graph: Graph, arguments: Sequence[Argument], pinned: Mapping[str, Array]) -> Signature:
         listed = tuple(

@@ -29,6 +29,7 @@ from tensorglass.frontends.pytorch.assumptions import (
     small_size_conditions,
     stated_minimums,
 )
+from tensorglass.frontends.pytorch.eager_graph import MUTATIONS, eager_graph_of
 from tensorglass.frontends.pytorch.in_place import (
     copies_that_writes_rely_on,
     is_opaque,
@@ -41,7 +42,7 @@ from tensorglass.frontends.pytorch.repairs import idle_dropout_as_alias, splits_
 from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.sources import annotating, is_users, operator_name, tensors_in, users_line
 from tensorglass.program.pytrees import Parameters, PyTree
-from tensorglass.runtime.pytorch.eager_graph import MUTATIONS, EagerGraph
+from tensorglass.runtime.pytorch.eager_graph import EagerGraph
 from tensorglass.runtime.pytorch.tensors import from_numpy
 from tensorglass.system.locks import Lock
 
@@ -122,7 +123,7 @@ def _trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_sh
     roles, fakes = captured.roles, [node.meta["val"] for node in _user_inputs(program)]
     probe = Probe(module, (args, kwargs), fakes, captured.parameters, roles, captured.replay)
     if shape_environment(fakes) is not None:
-        always_copying = replace(probe, replay=EagerGraph(functional, functional, roles))
+        always_copying = replace(probe, replay=eager_graph_of(functional, functional, roles))
         conditions = small_size_conditions(asked, fakes, probe.agrees_at)
         conditions |= copying_conditions(copies, fakes, always_copying.agrees_at)
         roles = replace(roles, assumed={**roles.assumed, **conditions})
@@ -329,7 +330,7 @@ def _describe(
     environment = shape_environment([node.meta["val"] for node in arguments])
     assumed = guards_of(environment) if environment else {}
     roles = Roles(labels, arguments, weights, fixed, updates, outputs, assumed, stated_minimums(traced, dynamic_shapes))
-    return TracedModel(program.graph_module, roles, parameters, result, EagerGraph(traced, program, roles))
+    return TracedModel(program.graph_module, roles, parameters, result, eager_graph_of(traced, program, roles))
 
 
 def _weights(

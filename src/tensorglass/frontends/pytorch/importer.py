@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from tensorglass.errors import CaptureError
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
+from tensorglass.frontends.imported import ImportedModel
 from tensorglass.frontends.pytorch.lowerings import Lowering
 from tensorglass.frontends.pytorch.lowerings.shapes import window_index
 from tensorglass.frontends.pytorch.policy import Policy
@@ -22,7 +23,7 @@ from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.shape_guards import traced_guards
 from tensorglass.frontends.pytorch.sources import module_outputs, operator_name, source_of
 from tensorglass.frontends.pytorch.storages import READERS
-from tensorglass.frontends.pytorch.symbols import Computed, Symbols
+from tensorglass.frontends.pytorch.symbols import Symbols
 from tensorglass.frontends.pytorch.translator import Translator
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.shape_guards import bounds_guards, non_negative_guard
@@ -30,9 +31,11 @@ from tensorglass.ir.graph import Alias, Graph, Node, Source
 from tensorglass.ir.operators import Adopt, Choice, HostCall, Input, Scatter, State, Weight
 from tensorglass.ir.sizes import typical
 from tensorglass.ir.types import DType
+from tensorglass.program.formulas import Computed
 from tensorglass.program.signature import Argument, Signature
 from tensorglass.runtime.pytorch.collectives import WAITS, library_call
 from tensorglass.runtime.pytorch.host import CallArgument, HostFunction, HostOperand, TorchHost
+from tensorglass.runtime.pytorch.weights import TorchWeights
 
 aten = torch.ops.aten
 
@@ -40,20 +43,20 @@ aten = torch.ops.aten
 _SETTLED = ("aten._assert_tensor_metadata", "aten.sym_constrain_range", "aten.sym_constrain_range_for_size")
 
 
-@dataclass(frozen=True)
-class Imported:
-    graph: Graph
-    signature: Signature
+@dataclass(frozen=True, kw_only=True)
+class ImportedTorchModel(ImportedModel):
+    """A model from PyTorch, whose weights are still its own tensors."""
+
+    weights: TorchWeights
     host: TorchHost
-    # The tensor of each weight and of each piece of state, by name.
-    tensors: dict[str, Tensor]
     # Copies of the weights that only the host can hold, such as complex ones.
     foreign: dict[str, Tensor]
 
 
 @tracing.span(Kind.COMPILE, "import the graph")
-def import_graph(module: fx.GraphModule, roles: Roles, policy: Policy) -> Imported:
-    return _Importer(module, roles, policy).run()
+def import_graph(name: str, module: fx.GraphModule, roles: Roles, policy: Policy) -> ImportedTorchModel:
+    """Translate a functional ATen graph. `name` is what reports, profiles and the cache call the model."""
+    return _Importer(module, roles, policy).run(name)
 
 
 def _same(value: Any) -> Any:
@@ -76,7 +79,7 @@ class _Importer:
         self.finished: set[fx.Node] = set()  # The collectives that need no waiting for.
         self.assumed = dict(roles.assumed)
 
-    def run(self) -> Imported:
+    def run(self, model: str) -> ImportedTorchModel:
         g, nodes = self.g, list(self.module.graph.nodes)
         for node in self.roles.arguments:
             name, fake = self.roles.names[node], node.meta.get("val")
@@ -106,7 +109,10 @@ class _Importer:
             {name: Alias.of(value) for name, value in named if _is_tensor(value)},
             {name: Alias.of(node) for name, node in self.leaves.items() if isinstance(node.op, Weight)},
         )
-        return Imported(graph, self._signature(orders), self.host, self.tensors, self.foreign)
+        weights = TorchWeights(dict(self.tensors))
+        self.tensors.clear()  # Cycles keep the importer alive for a while, and it must not keep the model's weights.
+        signature = self._signature(orders)
+        return ImportedTorchModel(model, graph, signature, weights=weights, host=self.host, foreign=self.foreign)
 
     def _walk(self, module: fx.GraphModule, prefix: str = "") -> None:
         for node in module.graph.nodes:

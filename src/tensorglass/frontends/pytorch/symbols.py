@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,18 +11,8 @@ from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir import sizes
 from tensorglass.ir.sizes import Size, Symbol
 from tensorglass.ir.types import TensorType
-from tensorglass.program.formulas import FUNCTIONS, SizeFormula
+from tensorglass.program.formulas import FUNCTIONS, Computed, SizeFormula
 from tensorglass.runtime.pytorch.tensors import DTYPES
-
-
-@dataclass(frozen=True)
-class Computed:
-    """A Python float or bool that follows from the sizes. Kernels receive it as `symbol`."""
-
-    formula: SizeFormula
-    symbol: Symbol
-    kind: type
-
 
 _POLYNOMIAL: dict[str, Any] = {
     "Add": lambda *terms: sum(terms),

@@ -16,9 +16,10 @@ from tensorglass.frontends.pytorch.decompositions import DECOMPOSITIONS
 from tensorglass.frontends.pytorch.lowerings import LOWERINGS, Lowering
 from tensorglass.frontends.pytorch.sources import operator_name
 from tensorglass.frontends.pytorch.storages import READERS, Storages
-from tensorglass.frontends.pytorch.symbols import Computed, Symbols
+from tensorglass.frontends.pytorch.symbols import Symbols
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir.graph import Node
+from tensorglass.program.formulas import Computed
 
 # Decompositions that are known to differ from eager PyTorch, which is the oracle.
 _UNFAITHFUL = ("upsample", "_upsample", "resize")

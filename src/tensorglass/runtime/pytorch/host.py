@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from tensorglass.frontends.pytorch.symbols import Computed
 from tensorglass.ir.operators import Collective
 from tensorglass.ir.sizes import Expr, Symbol, evaluate
 from tensorglass.ir.types import DType
+from tensorglass.program.formulas import Computed
 from tensorglass.runtime.pytorch.collectives import run_collective
 from tensorglass.runtime.pytorch.tensors import TORCH, TORCH_DTYPES, from_numpy
 from tensorglass.runtime.tensors import TensorAdapter
@@ -47,6 +47,10 @@ class TorchHost:
         self.groups: Mapping[str, str] = groups or {}
         self.tensors: TensorAdapter = TORCH
         self.functions: list[HostFunction] = []
+
+    @property
+    def draws_random_numbers(self) -> bool:
+        return any(torch.Tag.nondeterministic_seeded in getattr(x.target, "tags", ()) for x in self.functions)
 
     def borrow(self, address: int, shape: tuple[int, ...], dtype: DType) -> Any:
         if 0 in shape:

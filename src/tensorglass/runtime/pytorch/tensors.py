@@ -1,7 +1,7 @@
 """PyTorch's tensors, as the runtime sees them."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -114,3 +114,15 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
 def to_numpy(x: Tensor) -> NDArray[Any]:
     x = x.detach().cpu()
     return x.view(torch.int16).numpy().view(DType.BF16.numpy) if x.dtype is torch.bfloat16 else x.numpy()
+
+
+def gpu_of(values: Iterable[Any]) -> int | None:
+    """Find the one GPU that any of these tensors are on. None if all are on the CPU."""
+    devices = sorted({x.device.index or 0 for x in values if isinstance(x, Tensor) and x.is_cuda})
+    if len(devices) > 1:
+        raise InputError(f"The model's tensors are on the GPUs {devices}, and one engine runs on one.")
+    return devices[0] if devices else None
+
+
+def device_of(gpu: int | None) -> torch.device:
+    return torch.device("cpu") if gpu is None else torch.device("cuda", gpu)

@@ -11,29 +11,21 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
 
 from tensorglass.api.engine import Engine
-from tensorglass.backends.cpu.isa import select_target
-from tensorglass.compiler.compilation import Compilation
-from tensorglass.compiler.precision import with_precision
+from tensorglass.compiler.driver import compile_model, start_job
+from tensorglass.engine.core import EngineCore
 from tensorglass.errors import CaptureError, FileError, OptionError, TensorglassWarning
 from tensorglass.frontends.pytorch.export import TRACING, TracedModel, capture
 from tensorglass.frontends.pytorch.importer import import_graph
 from tensorglass.frontends.pytorch.policy import Policy
-from tensorglass.ir.blocks import BLOCK
-from tensorglass.ir.builder import GraphBuilder, rewrite
-from tensorglass.ir.graph import Graph, Node
-from tensorglass.ir.operators import Gather, Iota, MatMul, Weight
+from tensorglass.ir.graph import Graph
+from tensorglass.ir.operators import Iota, Weight
 from tensorglass.ir.sizes import axes_in
 from tensorglass.options import Options
 from tensorglass.passes.cleanup import drop_dead_nodes
-from tensorglass.passes.precision import narrow_weights
-from tensorglass.passes.sharding import shard
 from tensorglass.program.pytrees import PyTree, TreeForm
-from tensorglass.runtime.pytorch.tensors import TORCH
 from tensorglass.system.garbage import without_full_collections
-from tensorglass.system.pages import return_free_heap
 from tensorglass.tasks.generation.causal_lm import PagedStep, survey, unsupported
 from tensorglass.tasks.generation.description import Description
 from tensorglass.tasks.generation.ranks import Ranks
@@ -42,38 +34,27 @@ from tensorglass.tasks.generation.stepper import CACHES
 
 @without_full_collections()
 def compile_language_model(given: Any, tokenizer: Any, options: Options, ranks: Ranks) -> tuple[Engine, Description]:
-    # Blocks use no instruction for bytes, so an int8 model needs no more of a CPU than an int4 one.
-    target = select_target(options.target, "int4" if options.precision == "int8" else options.precision)
-    policy, model = Policy.parse(options.allow, options.deny), _open_model(given)
+    """Trace this rank's layers as one iteration over a paged KV cache, and compile that."""
+    job = start_job(options, is_language_model=True)
+    policy = Policy.parse(options.allow, options.deny)
+    model = _open_model(given)
     description = _describe(model, _open_tokenizer(given, tokenizer), options, ranks)
     with TRACING.held, torch.no_grad(), _evaluating(model):
         layers = survey(model)
         if len(layers) < ranks.stages:
             raise OptionError(f"pipeline_parallel is {ranks.stages}, but the model has only {len(layers)} layers.")
         own = range(len(layers) * ranks.stage // ranks.stages, len(layers) * (ranks.stage + 1) // ranks.stages)
-        captured = _trace(step := PagedStep(model, layers, own))
-    imported = import_graph(captured.module, captured.roles, policy)
-    graph = _own_part(imported.graph, step)
-    tensors = {name: imported.tensors[name].detach() for name in graph.weights}
-    if ranks.shards > 1:
-        part = shard(graph, ranks.shard, ranks.shards, BLOCK if options.precision.startswith("int") else 1)
-        graph, tensors = part.graph, {name: tensors[whole][index] for name, (whole, index) in part.pieces.items()}
-    head = next((path for path, x in model.named_modules() if x is model.get_output_embeddings()), None)
-    narrow = _exactly_bfloat16(graph, tensors, tables_only=options.precision != "float32")
-    graph = _in_blocks(with_precision(narrow_weights(graph, list(narrow)), options), head)
-    arguments = (
-        replace(x, shape=node.shape) for x, node in zip(imported.signature.arguments, graph.inputs, strict=True)
-    )
-    signature = replace(
-        imported.signature, arguments=tuple(arguments), output_orders=imported.signature.output_orders[:1]
-    )
+        step = PagedStep(model, layers, own)
+        traced = _trace(step)
+
+    imported = import_graph(type(model).__name__, traced.module, traced.roles, policy)
     imported.host.groups = ranks.groups
-    compilation = Compilation(type(model).__name__, graph, signature, target, options, imported.host)
-    engine = Engine(
-        compilation.instance(TORCH, tensors | narrow), captured.parameters, PyTree(TreeForm.TENSOR), options
-    )
-    imported.tensors.clear()  # Cycles keep the importer alive for a while, and it must not keep the model's weights.
-    return_free_heap()
+    # The KV cache's two outputs become updates in place.
+    signature = replace(imported.signature, output_orders=imported.signature.output_orders[:1])
+    imported = replace(imported, graph=_own_part(imported.graph, step), signature=signature)
+    head = next((path for path, x in model.named_modules() if x is model.get_output_embeddings()), None)
+    instance = compile_model(imported, replace(job, head=head, shard=ranks.shard, shards=ranks.shards))
+    engine = Engine(EngineCore(instance, traced.parameters, PyTree(TreeForm.TENSOR), options))
     return engine, replace(description, layers=len(own))
 
 
@@ -183,23 +164,3 @@ def _own_part(graph: Graph, step: PagedStep) -> Graph:
         if any(name.startswith(others) for name in needed):
             raise unsupported(step.original, "its layers pass on more than their hidden states, which a pipeline can't")
     return replace(kept, weights={name: graph.weights[name] for name in needed})
-
-
-def _exactly_bfloat16(graph: Graph, tensors: dict[str, Tensor], tables_only: bool) -> dict[str, Tensor]:
-    """Half the bytes, and no result changes. A matrix that is to be rounded anyway gains nothing."""
-    tables = {getattr(node.inputs[0].op, "name", "") for node in graph.nodes if isinstance(node.op, Gather)}
-    matrices = ((name, x) for name, x in tensors.items() if x.dim() == 2 and x.dtype is torch.float32)
-    rounded = ((name, x, x.bfloat16()) for name, x in matrices if name in tables or not tables_only)
-    return {name: narrow for name, x, narrow in rounded if torch.equal(narrow.float(), x)}
-
-
-def _in_blocks(graph: Graph, head: str | None) -> Graph:
-    """A language model's activations have outliers that 8 bits can't hold. Its head is too sensitive for 4."""
-
-    def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
-        op, is_head = node.op, node.sources[0].module == head
-        if isinstance(op, MatMul) and (op.precision == "int8" or (op.precision == "int4" and is_head)):
-            return g.add(MatMul("int8 blocks"), *inputs)
-        return None
-
-    return rewrite(graph, rule)

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorglass.api.engine import Engine, interface_of, variants_of
-from tensorglass.api.loading import load_engine, open_file, path_of_rank
+from tensorglass.api.engine import Engine, core_of
+from tensorglass.api.loading import load_engine
+from tensorglass.api.saving import save_engine
+from tensorglass.engine.files import open_file, path_of_rank
 from tensorglass.engine.report import Report
 from tensorglass.errors import FileError, OptionError, UnsupportedSystem
 from tensorglass.ir.paging import PAGE
@@ -22,7 +24,7 @@ from tensorglass.system.files import Path
 from tensorglass.tasks.generation import prompts as forms
 from tensorglass.tasks.generation.description import Description
 from tensorglass.tasks.generation.loop import Loop
-from tensorglass.tasks.generation.ranks import Ranks, join
+from tensorglass.tasks.generation.ranks import Ranks
 from tensorglass.tasks.generation.request import Request
 from tensorglass.tasks.generation.sampling import Sampler
 from tensorglass.tasks.generation.sequence import Sequence
@@ -86,7 +88,7 @@ class LanguageModel:
             from tensorglass.tasks.generation.compiling import compile_language_model
         except ModuleNotFoundError as error:
             raise UnsupportedSystem(f"Compiling a language model needs the package {error.name}.") from None
-        ranks = join(shards, stages, timeout)
+        ranks = _join_ranks(shards, stages, timeout)
         self._start(*compile_language_model(model, tokenizer, parsed, ranks), ranks, cache_bytes, max_batch_tokens)
 
     @classmethod
@@ -103,7 +105,7 @@ class LanguageModel:
         """Open what `save` wrote. Unless the model is split over ranks, this needs no PyTorch."""
         _check_serving(cache_bytes, max_batch_tokens, timeout)
         description = Description.read(file := open_file(path))
-        ranks = join(description.tensor_parallel, description.pipeline_parallel, timeout)
+        ranks = _join_ranks(description.tensor_parallel, description.pipeline_parallel, timeout)
         if ranks.rank != description.rank:
             raise FileError(
                 f"'{file.container.name}' is rank {description.rank}'s share, and this is rank {ranks.rank}."
@@ -119,13 +121,10 @@ class LanguageModel:
 
     def save(self, path: Path) -> None:
         """One file, with the tokenizer. Each rank of several writes its own, as `model.rank0.tg` for `model.tg`."""
-        from tensorglass.engine.saving import save_engine
-
         description = self._description
         if description.tensor_parallel * description.pipeline_parallel > 1 and isinstance(path, str | os.PathLike):
             path = path_of_rank(path, description.rank)
-        parameters, result = interface_of(self._engine)
-        save_engine(path, variants_of(self._engine).current, parameters, result, **{LANGUAGE: description.encode()})
+        save_engine(path, core_of(self._engine), {LANGUAGE: description.encode()})
 
     def generate(self, prompts: Any, max_new_tokens: int = Settings.max_new_tokens, **settings: Any) -> Any:
         """What follows a prompt, or each of a list of them: text for text or a chat, and ids for ids.
@@ -209,7 +208,8 @@ class LanguageModel:
         return Usage(*pages, stepper.iterations, scheduler.shared_tokens, scheduler.preemptions)
 
     def __repr__(self) -> str:
-        return f"<LanguageModel {variants_of(self._engine).model}: a context of {self.context_length:,} tokens>"
+        model = core_of(self._engine).specializations.model
+        return f"<LanguageModel {model}: a context of {self.context_length:,} tokens>"
 
     def __reduce__(self) -> Any:
         raise TypeError("A LanguageModel holds machine code and can't be pickled or copied. Use save and tg.load.")
@@ -251,7 +251,7 @@ class LanguageModel:
                 request.cancel()
 
     def _or_ends(self, names: Any, settings: Mapping[str, Any]) -> Any:
-        inputs = [name for name in interface_of(self._engine)[0].paths() if name not in CACHES]
+        inputs = [name for name in core_of(self._engine).parameters.paths() if name not in CACHES]
         return (
             inputs * settings.get("inputs", True) + ["output"] * settings.get("outputs", True)
             if names is None
@@ -272,3 +272,12 @@ def _sharing_cores(options: dict[str, Any], ranks: int) -> dict[str, Any]:
     if ranks == 1 or options.get("threads") is not None or not neighbours.isdecimal():
         return options
     return options | {"threads": max(1, available_cores() // max(int(neighbours), 1))}
+
+
+def _join_ranks(shards: int, stages: int, timeout: float) -> Ranks:
+    """Meet the other ranks, if the model is split. Only then is PyTorch needed."""
+    if shards == stages == 1:
+        return Ranks()
+    from tensorglass.tasks.generation.distributed import DistributedRanks
+
+    return DistributedRanks(shards, stages, timeout)

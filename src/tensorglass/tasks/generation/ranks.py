@@ -35,11 +35,3 @@ class Ranks:
 
     def broadcast(self, array: Array) -> None:
         """Fill it from the sampler's."""
-
-
-def join(shards: int, stages: int, timeout: float) -> Ranks:
-    if shards == stages == 1:
-        return Ranks()
-    from tensorglass.tasks.generation.distributed import DistributedRanks
-
-    return DistributedRanks(shards, stages, timeout)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tensorglass.api.engine import Engine, variants_of
+from tensorglass.api.engine import Engine, core_of
 from tensorglass.errors import OptionError, RankFailure
 from tensorglass.events.requests import Batch, serving
 from tensorglass.ir.paging import PAGE
@@ -28,7 +28,10 @@ class Stepper:
 
     def __init__(self, engine: Engine, description: Description, ranks: Ranks, cache_bytes: int) -> None:
         self._engine, self._layers, self._ranks = engine, description.layers, ranks
-        self._vocabulary, arguments = description.vocabulary, variants_of(engine).current.runner.signature.arguments
+        self._vocabulary, arguments = (
+            description.vocabulary,
+            core_of(engine).specializations.current.runner.signature.arguments,
+        )
         self._shapes = {x.name: [*map(typical, (x.shape or ())[1:])] for x in arguments}
         sizes = [self._layers * math.prod(self._shapes[name]) * 4 for name in CACHES]
         self.page_bytes, self.iterations = sum(sizes), 0

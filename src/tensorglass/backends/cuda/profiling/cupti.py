@@ -2,8 +2,7 @@
 
 import contextlib
 import ctypes
-import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from tensorglass.events.events import Kind, SamplerRange, Samples
@@ -49,9 +48,10 @@ class Listener(Protocol):
     def on_buffer(self, activities: list[Activity]) -> None: ...
 
 
-def _import(name: str) -> Any:
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
     try:
-        return importlib.import_module(name)
+        yield
     except ImportError as error:
         raise Unavailable(f"the package cupti-python is missing or incomplete ({error})") from None
 
@@ -67,7 +67,9 @@ class Cupti:
     """It traces every GPU of the process, from when it is made until `close`."""
 
     def __init__(self, listener: Listener) -> None:
-        self._api = api = _import("cupti.cupti")
+        with _importing():
+            import cupti.cupti as api
+        self._api = api
         self._listener, self._undo = listener, contextlib.ExitStack()
         kinds = api.ActivityKind
         self._kinds = {kinds.CONCURRENT_KERNEL: "", kinds.MEMCPY: "memcpy", kinds.MEMSET: "memset"}
@@ -121,8 +123,12 @@ class PmSampler:
     """One GPU's performance counters, at a fixed interval."""
 
     def __init__(self, device: int) -> None:
-        self._api, self._device = _import("cupti.cupti"), device
-        self._collector = _import("cupti.pm_sampling").Collector(device_index=device)
+        with _importing():
+            import cupti.cupti as api
+            from cupti import pm_sampling
+        self._api = api
+        self._device = device
+        self._collector = pm_sampling.Collector(device_index=device)
         with contextlib.ExitStack() as undo:
             try:
                 self._collector.enable()

@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tensorglass.backends.cuda.driver import DeviceDriver
 from tensorglass.backends.cuda.profiling.cupti import Activity, Cupti, PmSampler, Unavailable
-from tensorglass.backends.cuda.runtime.driver import DeviceDriver
 from tensorglass.events.collector import NO_LIMIT, Collector
 from tensorglass.events.events import Event, Kind
 from tensorglass.system import clock

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorglass.backends.cuda.driver import DeviceDriver, KernelLauncher, Memory
 from tensorglass.backends.cuda.profiling.tracer import StepWatch
-from tensorglass.backends.cuda.runtime.driver import DeviceDriver, KernelLauncher, Memory
 from tensorglass.program.program import BranchStep, KernelStep, Program, Storage
 from tensorglass.runtime.checks import failed_check
 from tensorglass.runtime.layout import Layout
@@ -67,7 +67,7 @@ class DeviceExecutable:
     def _launch_kernel(self, frame: DeviceFrame, number: int, step: KernelStep) -> None:
         if step.symbol not in self._launchers:
             dtypes = [self.program.buffers[n].type.dtype for n in step.buffers]
-            self._launchers[step.symbol] = self.driver.load(self._code[step.symbol], dtypes)
+            self._launchers[step.symbol] = self.driver.load(self._code[step.symbol], dtypes, step.is_library)
         layout, record = frame.layout, frame.faults[FAULT_BYTES * self._records.get(number, 0) :]
         if tasks := layout.evaluate(step.tasks):
             sizes = {symbol: layout.sizes[symbol] for symbol in step.sizes}

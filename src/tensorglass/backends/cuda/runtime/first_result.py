@@ -11,27 +11,24 @@ import torch
 from torch import Tensor
 
 from tensorglass.backends.cuda.runtime.runner import DeviceRunner
-from tensorglass.backends.cuda.target import PROVEN_ON_HARDWARE
-from tensorglass.engine.report import fallbacks_of
+from tensorglass.backends.cuda.runtime.startup import PROVEN_ON_HARDWARE
+from tensorglass.backends.interface import Reference
 from tensorglass.errors import TensorglassWarning, WrongResult
-from tensorglass.runtime.pytorch.tensors import from_numpy
+from tensorglass.runtime.pytorch.tensors import device_of, from_numpy
 from tensorglass.runtime.runner import Runner
 
 # This looks for a broken kernel, and must let TF32 and a deep model's roundings pass. For integers it is a share.
 TOLERANCE, HALF_TOLERANCE = 0.02, 0.1
 
-# Takes what it needs from before the call, and gives a function that computes the results.
-Reference = Callable[[list[Any]], Callable[[], Sequence[Any]]]
 
-
-def check_first_result(runner: Runner[Any], reference: Reference, device: torch.device) -> None:
-    """`reference` gets copies of the arguments, on the device that the model was traced on."""
-    is_random = any("random" in fallback.reason for fallback in fallbacks_of(runner.program))
+def check_first_result(runner: Runner[Any], reference: Reference, gpu: int | None) -> None:
+    """Have the first call compared with `reference`, which runs where the model was traced: on `gpu`, or the CPU."""
+    is_random = runner.host is not None and runner.host.draws_random_numbers
     is_wanted = not PROVEN_ON_HARDWARE and os.environ.get("TENSORGLASS_CUDA_CHECK") != "0"
     if isinstance(runner, DeviceRunner) and is_wanted and not is_random:
         has_halves = any(buffer.type.dtype.is_half for buffer in runner.program.buffers)
         runner.first_call = functools.partial(
-            _supervise, reference, device, HALF_TOLERANCE if has_halves else TOLERANCE
+            _supervise, reference, device_of(gpu), HALF_TOLERANCE if has_halves else TOLERANCE
         )
 
 

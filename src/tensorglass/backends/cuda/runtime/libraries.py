@@ -5,14 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tensorglass.backends.cuda.library_calls import CUDNN, read_call
 from tensorglass.ir.sizes import Symbol, evaluate
-from tensorglass.ir.types import DType
-from tensorglass.program.encoding import decode, reflected
 from tensorglass.program.program import Code
 from tensorglass.runtime.pytorch.tensors import TORCH_DTYPES
-from tensorglass.schedule.kernels import LibraryKernel, Strided
-
-_SCHEMA = [*map(reflected, (LibraryKernel, Strided, DType))]
+from tensorglass.schedule.kernels import Strided
 
 
 def cudnn_may_use_tf32() -> bool:
@@ -33,7 +30,7 @@ def convolve_with_cudnn(
 
 class LibraryLauncher:
     def __init__(self, code: Code, deterministic: bool) -> None:
-        (self._kernel, dtype), self._deterministic = decode(code.image, _SCHEMA), deterministic
+        (self._kernel, dtype), self._deterministic = read_call(code.image), deterministic
         self._dtype = TORCH_DTYPES[dtype]
 
     def __call__(self, buffers: Sequence[Tensor], faults: Tensor, sizes: dict[Symbol, int], tasks: int) -> None:
@@ -41,7 +38,7 @@ class LibraryLauncher:
         if not out.numel():
             return
         with torch.no_grad(), torch.autocast(out.device.type, enabled=False):
-            if self._kernel.library == "cudnn":
+            if self._kernel.library == CUDNN:
                 self._convolve(out, a, b, [[evaluate(x, sizes) for x in axis] for axis in self._kernel.settings])
             elif bias:
                 torch.addmm(bias[0], a[0], b[0], out=out[0])

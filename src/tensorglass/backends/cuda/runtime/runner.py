@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from tensorglass.backends.cuda.driver import Bytes, DeviceDriver, Memory
 from tensorglass.backends.cuda.profiling.tracer import GpuTracer, StepLabel, StepWatch
-from tensorglass.backends.cuda.runtime.driver import Bytes, DeviceDriver, Memory
 from tensorglass.backends.cuda.runtime.executable import DeviceExecutable
 from tensorglass.backends.cuda.runtime.stepping import DeviceCall
 from tensorglass.backends.cuda.runtime.workspace import CapturedCall, Workspace

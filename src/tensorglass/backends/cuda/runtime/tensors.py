@@ -1,7 +1,7 @@
 """PyTorch's tensors on one device, as the runtime sees them."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -32,11 +32,3 @@ class DeviceTensors(TorchTensors):
 
     def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
         return functools.partial(torch.empty_strided, shape, strides, dtype=TORCH_DTYPES[dtype], device=self.device)
-
-
-def gpu_of(values: Iterable[Any]) -> int | None:
-    """The one GPU that any of these are on."""
-    devices = sorted({x.device.index or 0 for x in values if isinstance(x, Tensor) and x.is_cuda})
-    if len(devices) > 1:
-        raise InputError(f"The model's tensors are on the GPUs {devices}, and one engine runs on one.")
-    return devices[0] if devices else None

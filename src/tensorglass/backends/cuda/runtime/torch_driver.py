@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorglass.backends.cuda.runtime.driver import Bytes, DeviceDriver, KernelLauncher
+from tensorglass.backends.cuda.driver import Bytes, DeviceDriver, KernelLauncher
 from tensorglass.backends.cuda.runtime.libraries import LibraryLauncher, cudnn_may_use_tf32
 from tensorglass.backends.cuda.runtime.tensors import DeviceTensors
 from tensorglass.errors import OutOfMemory, UnsupportedSystem
 from tensorglass.ir.types import DType
-from tensorglass.program.program import LIBRARIES, Code
+from tensorglass.program.program import Code
 from tensorglass.runtime.pytorch.tensors import TORCH_DTYPES
 from tensorglass.runtime.tensors import TensorAdapter
 from tensorglass.system import clock
@@ -86,12 +86,8 @@ class _TorchDriver(DeviceDriver):
         data: Bytes = staging.numpy()
         return data
 
-    def load(self, code: Code, dtypes: Sequence[DType]) -> KernelLauncher:
-        return (
-            LibraryLauncher(code, self._deterministic)
-            if code.symbol.startswith(LIBRARIES)
-            else self._load_kernel(code, dtypes)
-        )
+    def load(self, code: Code, dtypes: Sequence[DType], is_library: bool) -> KernelLauncher:
+        return LibraryLauncher(code, self._deterministic) if is_library else self._load_kernel(code, dtypes)
 
     @abc.abstractmethod
     def _staging(self, size: int) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from tensorglass.backends.cuda.runtime.driver import DeviceDriver, Memory
+from tensorglass.backends.cuda.driver import DeviceDriver, Memory
 from tensorglass.backends.cuda.runtime.executable import DeviceFrame
 from tensorglass.system.locks import Lock
 

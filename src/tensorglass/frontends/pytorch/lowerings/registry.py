@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from tensorglass.frontends.pytorch.symbols import Computed
 from tensorglass.frontends.shared.builder import SizedBuilder, Unsupported
 from tensorglass.ir.graph import Node
 from tensorglass.ir.pointwise import Bitcast
 from tensorglass.ir.sizes import Expr, Size
 from tensorglass.ir.types import DType, TensorType
+from tensorglass.program.formulas import Computed
 from tensorglass.runtime.pytorch.tensors import DTYPES, TORCH_DTYPES
 
 Function = TypeVar("Function", bound=Callable[..., Any])

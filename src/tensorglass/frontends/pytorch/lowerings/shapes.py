@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 from tensorglass.frontends.pytorch.lowerings.registry import Lowering, axis_of, lowers
-from tensorglass.frontends.pytorch.symbols import Computed
 from tensorglass.frontends.shared.builder import Unsupported, at_least_1d
 from tensorglass.frontends.shared.selection import from_end
 from tensorglass.ir import pointwise as pw
@@ -14,6 +13,7 @@ from tensorglass.ir.indexing import Index, Shape, identity
 from tensorglass.ir.operators import Iota
 from tensorglass.ir.sizes import Expr, Size, maximum, minimum
 from tensorglass.ir.types import DType
+from tensorglass.program.formulas import Computed
 
 
 @lowers("view reshape _unsafe_view view_as reshape_as flatten.using_ints unflatten.int unsqueeze _reshape_alias")

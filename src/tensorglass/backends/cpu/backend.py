@@ -1,0 +1,109 @@
+"""The CPU backend: machine code through LLVM, run on the thread pool."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+from tensorglass.backends.cpu.isa import CpuTarget, can_run, select_target
+from tensorglass.backends.interface import Backend, CompiledKernel, GraphPass, HelperCache, Listing, Tuner
+from tensorglass.ir.types import DType
+from tensorglass.options import Options
+from tensorglass.program import abi
+from tensorglass.program.engine_file import Header
+from tensorglass.program.program import Code, Program
+from tensorglass.program.signature import Signature
+from tensorglass.runtime.host import Host
+from tensorglass.runtime.native.runner import NativeRunner
+from tensorglass.system.platform import architecture
+
+if TYPE_CHECKING:
+    from tensorglass.schedule.kernels import Kernel
+
+
+@dataclass(frozen=True)
+class CpuBackend(Backend):
+    """Compiles for one ISA. Its methods import the compiler as they need it, so that loading a file needs no LLVM."""
+
+    target: CpuTarget
+
+    family = "cpu"
+    uses_thread_pool = True
+    emits_object_files = True
+    reads_weights_in_place = False
+
+    @classmethod
+    def select(cls, options: Options, gpu: int | None, is_language_model: bool) -> Self:
+        # A language model's int8 is in blocks, which use no dot product of bytes, so it needs only what int4 does.
+        precision = "int4" if is_language_model and options.precision == "int8" else options.precision
+        return cls(select_target(options.target, precision))
+
+    @classmethod
+    def why_stored_code_cannot_run(cls, header: Header, requested: str | None) -> str | None:
+        if requested not in (None, cls.family) and str(select_target(requested)) != header.target:
+            return f"its code is for {header.target}, and {requested} was asked for"
+        if (convention := header.calling_convention) != abi.VERSION:
+            return f"release {header.release} had calling convention {convention}, and this has {abi.VERSION}"
+        if (header.system, header.architecture) != (sys.platform, architecture()):
+            return f"its code is for {header.system} on {header.architecture}"
+        if not can_run(header.target):
+            return f"its code is for {header.target}, which this CPU lacks or TENSORGLASS_ISA rules out"
+        return None
+
+    @property
+    def name(self) -> str:
+        return str(self.target)
+
+    @property
+    def architecture(self) -> str:
+        return self.target.architecture
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return self.target.features
+
+    @property
+    def host(self) -> CpuBackend:
+        return self
+
+    def for_saving(self) -> CpuBackend:
+        return CpuBackend(self.target.as_built())
+
+    def passes(self) -> Sequence[GraphPass]:
+        from tensorglass.passes.packing import pack_weights
+        from tensorglass.passes.winograd import use_winograd
+
+        def panel_width(columns: int) -> int:
+            return self.target.isa.tile_for(columns).width
+
+        pack = functools.partial(pack_weights, panel_width=panel_width, operand_type=self.target.operand_type)
+        return use_winograd, pack
+
+    def generate_kernel(self, kernel: Kernel, dtypes: tuple[DType, ...], helpers: HelperCache) -> CompiledKernel:
+        from tensorglass.backends.cpu import codegen
+
+        return codegen.generate_kernel(kernel, dtypes, self.target, helpers)
+
+    def generate_launcher(self, helpers: HelperCache) -> Code:
+        from tensorglass.backends.cpu import codegen
+        from tensorglass.backends.cpu.launcher import Launcher
+
+        return codegen.cached_helper(Launcher(), self.target, helpers)
+
+    def listings(self, kernel: Kernel, dtypes: tuple[DType, ...]) -> list[Listing]:
+        from tensorglass.backends.cpu.listings import listings_of
+
+        return listings_of(kernel, dtypes, self.target)
+
+    def tuner(self) -> Tuner | None:
+        from tensorglass.backends.cpu.tuner import CpuTuner
+
+        return CpuTuner() if self == self.for_saving() else None
+
+    def make_runner(
+        self, model: str, program: Program, signature: Signature, host: Host | None, options: Options
+    ) -> NativeRunner:
+        return NativeRunner(model, program, signature, host, options.memory_limit, options.guard)

@@ -1,0 +1,42 @@
+"""A call of cuBLAS or cuDNN as a step's code: a description that the driver reads back when it loads the step."""
+
+from dataclasses import dataclass
+
+from tensorglass.ir.indexing import Shape
+from tensorglass.ir.types import DType
+from tensorglass.program.encoding import decode, encode, record
+from tensorglass.program.schema import DTYPE
+from tensorglass.schedule.kernels import LibraryKernel, Strided
+
+CUBLAS = "cublas"
+CUDNN = "cudnn"
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    """A `LibraryKernel` with the library that runs it."""
+
+    library: str
+    tensors: tuple[Strided, ...]
+    settings: tuple[Shape, ...]
+
+    @staticmethod
+    def of(kernel: LibraryKernel) -> "LibraryCall":
+        return LibraryCall(CUDNN if kernel.is_convolution else CUBLAS, kernel.tensors, kernel.settings)
+
+
+# A step's symbol is a digest of these records.
+_SCHEMA = (
+    DTYPE,
+    record("LibraryKernel", LibraryCall, ["library", "tensors", "settings"]),
+    record("Strided", Strided, ["buffer", "shape", "strides", "offset"]),
+)
+
+
+def write_call(call: LibraryCall, dtype: DType) -> bytes:
+    return encode((call, dtype), _SCHEMA)
+
+
+def read_call(image: bytes) -> tuple[LibraryCall, DType]:
+    call, dtype = decode(image, _SCHEMA)
+    return call, dtype

@@ -1,0 +1,176 @@
+"""The driver, through which every entry point compiles: from a frontend's model to programs that are ready to run.
+
+job = start_job(options)             before tracing, so that a mistake in the options is found at once
+instance = compile_model(model, job)
+"""
+
+import logging
+from collections import ChainMap
+from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tensorglass.backends.interface import Backend, Listing
+from tensorglass.backends.selection import select_backend
+from tensorglass.compiler import debug, pipeline
+from tensorglass.compiler.cache import format_key, shared_cache
+from tensorglass.compiler.job import Job
+from tensorglass.compiler.keys import explain_miss, program_key
+from tensorglass.compiler.pipeline import Pass, run_passes
+from tensorglass.compiler.program_builder import build_program, place_in_block
+from tensorglass.compiler.tuning import tuned
+from tensorglass.engine.compiled import CompiledModel
+from tensorglass.engine.instance import Instance, make_runner
+from tensorglass.errors import UnsupportedOperator
+from tensorglass.events import tracing
+from tensorglass.events.events import Kind
+from tensorglass.frontends.imported import ImportedModel
+from tensorglass.ir.graph import Graph
+from tensorglass.ir.operators import HostCall, State
+from tensorglass.ir.verifier import verify
+from tensorglass.options import Options
+from tensorglass.passes.constants import Folded, fold_constants
+from tensorglass.program.encoding import reflected
+from tensorglass.program.program import CompiledPrograms, Program
+from tensorglass.program.schema import CODE
+from tensorglass.program.signature import Signature
+from tensorglass.schedule.scheduler import Schedule, schedule
+from tensorglass.system.pages import return_free_heap
+from tensorglass.tables import first_lines
+from tensorglass.weights.store import Weights
+
+logger = logging.getLogger("tensorglass")
+
+_CACHED_TYPES = [reflected(cls) for cls in (CompiledPrograms, *(kind.cls for kind in CODE))]
+
+
+def start_job(
+    options: Options, gpu: int | None = None, is_whole_model: bool = True, is_language_model: bool = False
+) -> Job:
+    """Select the backend for a model whose tensors are on `gpu`, or on the CPU. The flags are `Job`'s."""
+    return Job(options, select_backend(options, gpu, is_language_model), is_whole_model, is_language_model)
+
+
+def compile_model(model: ImportedModel, job: Job) -> Instance:
+    """Compile a model, and give it a snapshot of its weights."""
+    compiled, weights = compile_without_weights(model, job)
+    instance = compiled.instantiate(weights)
+    del weights  # Passes may have made copies.
+    return_free_heap()
+    return instance
+
+
+def compile_without_weights(model: ImportedModel, job: Job) -> tuple[CompiledModel, Weights]:
+    """Compile a model. Also gives the weights that its programs expect, since some passes replace a few."""
+    weights: MutableMapping[str, Any] = ChainMap({}, model.weights)  # type: ignore[arg-type]  # Only {} is written.
+    early, late = pipeline.split_at_checkpoint(pipeline.passes(model, job, weights))
+    pipeline.check(model.graph, blame="tracing")
+    debug.show_graph("as traced", model.graph)
+    graph = model.graph if model.is_from_checkpoint else run_passes(model.graph, early)
+    signature = _with_shapes_of(graph, model.signature)
+    if job.options.strict:
+        _refuse_fallbacks(graph)
+
+    programs = _cached(model.name, graph, signature, job, lambda: generate_programs(graph, late, job))
+    runner = make_runner(job.backend, model.name, programs.main, signature, model.host, job.options)
+    return CompiledModel(graph, programs, runner, job.backend, job.options), weights
+
+
+def generate_programs(graph: Graph, passes: Sequence[Pass], job: Job) -> CompiledPrograms:
+    """Take a graph from the checkpoint to code: optimize it, schedule it, generate its kernels and plan its memory.
+
+    The arena is planned for the example's sizes and for the options' threads, and serves any others.
+    """
+    threads = job.options.thread_count()
+    folded = _optimize(graph, passes)
+    weights, weight_bytes = place_in_block(folded.prepared)
+    state, state_bytes = place_in_block([node for node in folded.main.nodes if isinstance(node.op, State)])
+    prepare = build_program(schedule(folded.prepare), job.backend.host, {}, threads)
+
+    def build_main(steps: Schedule) -> Program:
+        return build_program(steps, job.backend, weights | state, threads)
+
+    steps = schedule(folded.main)
+    if job.options.tune:
+        steps = tuned(steps, job, build_main)
+    main = build_main(steps)
+    debug.show_program(main, graph)
+    return CompiledPrograms(main, prepare, tuple(weights.values()), weight_bytes, state_bytes)
+
+
+def program_for(instance: Instance, backend: Backend) -> Program:
+    """Compile an instance's graph for another backend that packs weights in the same way."""
+    graph, passes, job = _resume(instance, backend)
+    signature = instance.runner.signature
+    return _cached(instance.model, graph, signature, job, lambda: generate_programs(graph, passes, job)).main
+
+
+def listings_of(instance: Instance) -> dict[str, Listing]:
+    """Generate the readable code of an instance's kernels and helpers again, by symbol.
+
+    A kernel's symbol is a digest of its IR, so a listing with a step's symbol is of that step's code.
+    """
+    graph, passes, _ = _resume(instance, instance.backend)
+    launches = schedule(_optimize(graph, passes).main).launches
+    kernels = dict.fromkeys((x.kernel, tuple(node.dtype for node in x.buffers)) for x in launches if x.kernel)
+    return {x.symbol: x for kernel, dtypes in kernels for x in instance.backend.listings(kernel, dtypes)}
+
+
+def _resume(instance: Instance, backend: Backend) -> tuple[Graph, list[Pass], Job]:
+    """Give an instance's graph, the passes that follow the checkpoint, and their job."""
+    model = ImportedModel(instance.model, instance.traced(), instance.runner.signature, {}, is_from_checkpoint=True)
+    job = Job(instance.options, backend)
+    _, late = pipeline.split_at_checkpoint(pipeline.passes(model, job, {}))
+    return model.graph, late, job
+
+
+@tracing.span(Kind.COMPILE, "passes")
+def _optimize(graph: Graph, passes: Sequence[Pass]) -> Folded:
+    """Run the passes, and split off what depends only on the weights. Both ends are always verified."""
+    verify(graph, blame="tracing")
+    folded = fold_constants(run_passes(graph, passes))
+    for name, part in (("that prepares the weights", folded.prepare), ("that each call runs", folded.main)):
+        verify(part, blame="fold_constants" if pipeline.verify_each_pass else "the passes")
+        debug.show_graph(name, part)
+    return folded
+
+
+def _cached(
+    model: str, graph: Graph, signature: Signature, job: Job, generate: Callable[[], CompiledPrograms]
+) -> CompiledPrograms:
+    """Find a graph's programs in the cache, or else generate them. The log says which, and why."""
+    if debug.level():  # What it shows is made along the way.
+        return generate()
+    cache = shared_cache()
+    key = program_key(model, graph, signature, job)
+    is_hit = True
+
+    def on_miss() -> CompiledPrograms:
+        nonlocal is_hit
+        is_hit = False
+        if logger.isEnabledFor(logging.INFO):
+            reason = explain_miss(key, cache.relatives(key))
+            logger.info("Compiling %s, since %s. Key: %s", model, reason, format_key(key))
+        return generate()
+
+    programs = cache.get(key, _CACHED_TYPES, on_miss)
+    if is_hit:
+        logger.info("Found %s in the cache. Key: %s", model, format_key(key))
+    return programs
+
+
+def _with_shapes_of(graph: Graph, signature: Signature) -> Signature:
+    """Give the signature's tensors the shapes of the graph's inputs, which sharding may have cut."""
+    inputs = iter(graph.inputs)
+    arguments = [replace(x, shape=next(inputs).shape) if x.dtype else x for x in signature.arguments]
+    return replace(signature, arguments=tuple(arguments))
+
+
+def _refuse_fallbacks(graph: Graph) -> None:
+    needed = graph.needed_by(graph.results())
+    lines = [f"{x.sources[0]}: {x.op.reason}" for x in needed if isinstance(x.op, HostCall) and x.op.reason]
+    if lines:
+        raise UnsupportedOperator(
+            f"These operators have no native code:\n{first_lines(lines)}\n"
+            "Compile without strict=True to let PyTorch run them between the native steps."
+        )

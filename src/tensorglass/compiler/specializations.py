@@ -1,0 +1,163 @@
+"""Compiles an ONNX model on demand, for the shapes and values that its shape arithmetic depends on."""
+
+import logging
+from collections import ChainMap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorglass.compiler.driver import compile_model
+from tensorglass.compiler.job import Job
+from tensorglass.engine.instance import Instance, Watch
+from tensorglass.errors import CaptureError, InputError
+from tensorglass.frontends.onnx.functions import refuse_missing
+from tensorglass.frontends.onnx.importer import import_model
+from tensorglass.frontends.onnx.inputs import GUESSES, arguments_for, guessed_shapes, input_dtype
+from tensorglass.frontends.onnx.lowering import NeedsExample
+from tensorglass.frontends.onnx.model import OnnxModel
+from tensorglass.frontends.onnx.values import NeedsValue
+from tensorglass.memory.views import view
+from tensorglass.program.signature import Signature
+from tensorglass.runtime.lending import CallerMemory
+from tensorglass.runtime.tensors import TensorAdapter
+from tensorglass.system.garbage import without_full_collections
+from tensorglass.system.locks import Lock
+from tensorglass.system.pages import return_free_heap
+
+# Each has its own copy of the weights.
+MAX_SPECIALIZATIONS = 8
+
+logger = logging.getLogger("tensorglass")
+
+Shapes = Sequence[Sequence[int]]
+
+
+class OnnxSpecializations:
+    """An ONNX model's instances. A call that breaks what each of them assumed compiles another."""
+
+    def __init__(self, model: OnnxModel, job: Job) -> None:
+        self._model = model
+        self._job = job
+        refuse_missing(model)
+        self._dtypes = [*map(input_dtype, model.inputs)]
+        self._instances: list[Instance] = []  # The most recently used first.
+        self._weights: ChainMap[str, Any] = ChainMap(model.weights)
+        self.model, self.is_compiled, self._waiting_for = model.name, False, ""
+        self._lock = Lock()
+
+    @property
+    def current(self) -> Instance:
+        if not self._instances:
+            raise InputError(
+                f"'{self._model.name}' is not compiled yet, since {self._waiting_for}. "
+                "It needs an example of its inputs: a first call, tg.compile's args, or the command's --example."
+            )
+        return self._instances[0]
+
+    def guess(self) -> None:
+        """Compile for every size at once, if that can be done without an example."""
+        inputs, self._waiting_for = self._model.inputs, "an input's rank is not declared"
+        for guess in GUESSES if all(x.shape is not None for x in inputs) else ():
+            try:
+                self._compile(guessed_shapes(inputs, guess), None, guessing=True)
+                return
+            except NeedsValue as need:
+                self._waiting_for = f"the value of '{need}' decides a shape"
+                break
+            except NeedsExample:
+                self._waiting_for = "its shape arithmetic needs real sizes"
+                break
+            except CaptureError as error:
+                is_static = all(isinstance(dim, int) for x in inputs for dim in x.shape or ())
+                if is_static or isinstance(error.__cause__, TypeError | KeyError | AttributeError | NameError):
+                    raise
+                self._waiting_for = f"guessed sizes don't suit it ({str(error).rstrip('.')})"
+        logger.info("'%s' will be compiled on its first call, since %s.", self._model.name, self._waiting_for)
+
+    def run(
+        self,
+        tensors: TensorAdapter,
+        arguments: Sequence[Any],
+        threads: int,
+        lent: CallerMemory | None = None,
+        watch: Watch | None = None,
+    ) -> list[Any]:
+        try:
+            return self.current.run(tensors, arguments, threads, lent, watch)
+        except InputError:  # Nothing has run yet. If the arguments really are wrong, that is raised again below.
+            pass
+        return self.for_arguments(tensors, arguments).run(tensors, arguments, threads, lent, watch)
+
+    def for_arguments(self, tensors: TensorAdapter, arguments: Sequence[Any]) -> Instance:
+        arrays = []
+        for declared, dtype, x in zip(self._model.inputs, self._dtypes, arguments, strict=True):
+            tensors.validate(x, declared.name, dtype, written=False)
+            arrays.append(view(tensors.conform(x, dtype)).numpy())
+        return self._find([x.shape for x in arrays], arrays)
+
+    def for_shapes(self, shapes: Shapes) -> Instance:
+        try:
+            return self._find(shapes, None)
+        except NeedsValue as need:
+            raise InputError(f"The value of '{need}' decides a shape, so call the engine with it first.") from None
+
+    def release(self) -> None:
+        for instance in self._instances:
+            instance.release()
+
+    def __str__(self) -> str:
+        return str(self._instances[0]) if self._instances else "compiled on its first call"
+
+    def _find(self, shapes: Shapes, values: Sequence[np.ndarray[Any, Any]] | None) -> Instance:
+        Signature(arguments_for(self._model.inputs, shapes), ()).sizes_for(shapes)  # Against what the model declares.
+        with self._lock.held:
+            reasons = [_why_unfit(instance.runner.signature, shapes, values) for instance in self._instances]
+            if None in reasons:
+                return self._put_first(self._instances[reasons.index(None)])
+            if reasons:
+                logger.info("Compiling '%s' for another case. %s", self._model.name, reasons[0])
+            try:
+                return self._compile(shapes, values, guessing=False)
+            except CaptureError as error:
+                listed = ", ".join(
+                    f"'{x.name}' {list(shape)}" for x, shape in zip(self._model.inputs, shapes, strict=True)
+                )
+                raise InputError(f"The model can't take the inputs {listed}. {error}") from None
+
+    @without_full_collections()
+    def _compile(self, shapes: Shapes, values: Sequence[Any] | None, guessing: bool) -> Instance:
+        model = self._model
+        try:
+            imported = import_model(model, self._weights, arguments_for(model.inputs, shapes), values, guessing)
+        except CaptureError:
+            if guessing:
+                raise
+            # Some operators take an empty tensor only if it is known to be empty.
+            imported = import_model(model, self._weights, arguments_for(model.inputs, shapes, True), values, False)
+        instance = compile_model(imported, self._job)
+        del imported  # It holds the weights that are freed below.
+        # From now on these weights are read back from where they are packed, so that they are held once.
+        if packed := model.weights.keys() & instance.weights.keys():
+            self._weights.maps.append(instance.weights)  # type: ignore[arg-type]
+            for name in packed:
+                del model.weights[name]
+        return_free_heap()
+        return self._put_first(instance)
+
+    def _put_first(self, instance: Instance) -> Instance:
+        self._instances = [instance, *(other for other in self._instances if other is not instance)][
+            :MAX_SPECIALIZATIONS
+        ]
+        self.is_compiled = True
+        return instance
+
+
+def _why_unfit(signature: Signature, shapes: Shapes, values: Sequence[Any] | None) -> str | None:
+    try:
+        signature.sizes_for(shapes)
+        for argument, x in zip(signature.arguments, values or (), strict=False):
+            argument.check_pinned(x)
+    except InputError as error:
+        return str(error)
+    return None

@@ -1,0 +1,54 @@
+"""The parts of an engine, which the debugger, the tasks and the command line work on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tensorglass.engine.instance import Specializations
+from tensorglass.engine.report import Report, report_on
+from tensorglass.options import Options
+from tensorglass.program.pytrees import Parameters, PyTree
+from tensorglass.runtime.layout import Layout
+
+# Runs a call in PyTorch, given its flat arguments, the reason and the thread count.
+Rerun = Callable[[Sequence[Any], Exception, int], list[Any]]
+
+
+@dataclass
+class EngineCore:
+    """What lies behind `tg.Engine`: compiled code, and the pytrees that turn a call into flat lists and back."""
+
+    specializations: Specializations
+    parameters: Parameters
+    result: PyTree
+    options: Options
+    # For the calls that native code can't serve. Only an engine that was compiled from PyTorch has one.
+    rerun: Rerun | None = None
+    threads: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.threads = self.options.thread_count()
+
+    def output_names(self) -> list[str]:
+        return self.result.paths("output")
+
+    def layout(self, shapes: Sequence[Sequence[int]] = ()) -> Layout:
+        """Lay the program out for each input tensor's shape, or with none given for the example's."""
+        if shapes:
+            runner = self.specializations.for_shapes(shapes).runner
+            sizes = runner.signature.sizes_for(shapes)
+        else:
+            runner = self.specializations.current.runner
+            sizes = runner.signature.example_sizes()
+        layout: Layout = runner.layout(sizes, self.threads)
+        return layout
+
+    def report(self) -> Report:
+        instance = self.specializations.current
+        report = report_on(self.layout(), instance.backend, instance.weight_block.size)
+        if self.options.precision == "float32":
+            return report
+        from tensorglass.passes.precision import layers_by_precision  # A float32 engine's report needs no pass.
+
+        _, kept = layers_by_precision(instance.traced())
+        return replace(report, precision=self.options.precision, float32_layers=tuple(kept))

@@ -1,0 +1,30 @@
+"""A program's steps and buffers as text."""
+
+from collections import Counter
+
+from tensorglass.ir.graph import Graph
+from tensorglass.program.program import BranchStep, KernelStep, Program, Step
+
+
+def format_steps(program: Program, traced: Graph) -> str:
+    """The steps, the buffers that they name by number, and the modules' outputs among those."""
+    lines = [f"{n:4}  {_step(step)}" for n, step in enumerate(program.steps)]
+    lines += [f"  b{n}: {b.storage.value} {b.type} {'/'.join([b.name, *b.key])}" for n, b in enumerate(program.buffers)]
+    places = {traced.nodes[n]: at for n, at in program.values.items()}
+    stored = ((name, places[x.node].narrowed(x.view)) for name, x in traced.names.items() if x.node in places)
+    lines += [f"  {name} = b{at.buffer}{list(at.view.index)}" for name, at in stored]
+    return "\n".join(lines)
+
+
+def _step(step: Step) -> str:
+    result, *operands = (f"b{n}" for n in step.buffers)
+    if isinstance(step, BranchStep):
+        return f"{'unless' if step.expected else 'if'} {result}, go to {step.target}"
+    origin = f"{step.sources[-1].module} {format_operators(tuple(source.operator for source in step.sources))}".strip()
+    if isinstance(step, KernelStep):
+        return f"{result} = {step.symbol}({', '.join(operands)}) in {step.tasks} tasks  # {origin}"
+    return f"{result} = {'adopt' if step.function is None else 'host'}({', '.join(operands)})  # {origin}"
+
+
+def format_operators(names: tuple[str, ...]) -> str:
+    return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in Counter(names).items())
