@@ -55,7 +55,7 @@ def passes(model: ImportedModel, job: Job, weights: MutableMapping[str, NDArray[
     # A shard's edge must not fall inside a block of weights that share a scale.
     granule = BLOCK if options.precision in ("int8", "int4") else 1
     return [
-        Pass(partial(recognise_patterns, constant_value=model.constant_value), when=model.is_decomposed),
+        Pass(partial(recognise_patterns, constant_value=model.constant_value, attention_only=not model.is_decomposed)),
         Pass(
             partial(shard_weights, weights=weights, rank=job.shard, ranks=job.shards, granule=granule),
             when=job.shards > 1,

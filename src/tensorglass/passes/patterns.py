@@ -1,4 +1,4 @@
-"""Finds attention, norms, GELU and biases that an exporter spelled out.
+"""Finds attention, norms, GELU and biases that a model or its exporter spelled out.
 
 Axes and permutations are index maps in our graph, so a pattern either reads exactly the right elements or fails.
 """
@@ -39,12 +39,14 @@ def literal_value(node: Node) -> float | None:
     return node.op.value if isinstance(node.op, Full) else None
 
 
-def recognise_patterns(graph: Graph, constant_value: ConstantValue) -> Graph:
+def recognise_patterns(graph: Graph, constant_value: ConstantValue, attention_only: bool) -> Graph:
     """Replace each pattern with one operator.
 
+    `attention_only` is for a model whose author wrote a norm or a GELU out on purpose. Fusion makes one kernel of
+    that anyway, with the author's own roundings, but only the `Attention` operator avoids storing the scores.
     The named values inside a pattern stay in the graph, unused, so that the debugger can recompute them.
     """
-    matcher = _Matcher(graph, constant_value)
+    matcher = _Matcher(graph, constant_value, attention_only)
     result = rewrite(graph, matcher.rule)
     if not matcher.has_matched:
         return graph
@@ -91,7 +93,8 @@ def _either_way(x: Node | None, op: Operator) -> list[tuple[Node, ...]]:
 class _Matcher:
     """Patterns are matched in the old graph. `new` gives each old node's place in the one that is being built."""
 
-    def __init__(self, graph: Graph, number: ConstantValue) -> None:
+    def __init__(self, graph: Graph, number: ConstantValue, attention_only: bool) -> None:
+        self.attention_only = attention_only
         self.number = number
         self.has_matched = False
         self.new: dict[Node, Node] = {}
@@ -106,6 +109,8 @@ class _Matcher:
         found = None
         if node.dtype is DType.F32 and isinstance(node.op, MatMul):
             found = self._attention(g, node)
+        elif self.attention_only:
+            pass
         elif node.dtype is DType.F32 and node.op in (pw.MULTIPLY, pw.DIVIDE):
             found = self._norm(g, node) or self._gelu(g, node)
         elif node.op == pw.ADD:
