@@ -1,4 +1,4 @@
-"""The options, the same for `tg.compile` and for `torch.compile(..., options=...)`."""
+"""The options, which are the same for every entry point."""
 
 import dataclasses
 import difflib
@@ -17,6 +17,8 @@ from tensorglass.system.cores import available_cores
 
 @dataclass(frozen=True)
 class Options:
+    """The user's options, checked. docs/usage.md describes each."""
+
     strict: bool = False
     precision: Precision = "float32"
     target: str | None = None
@@ -37,6 +39,7 @@ class Options:
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "Options":
+        """Make options from keywords. An unknown name is refused, with the closest known one."""
         known = [option.name for option in dataclasses.fields(Options)]
         for name in given:
             if name not in known:
@@ -45,9 +48,11 @@ class Options:
         return Options(**given)
 
     def wants_watching(self) -> bool:
+        """Whether every call has observers, for `check_finite` or for `TENSORGLASS_DUMP`."""
         return self.check_finite or bool(os.environ.get("TENSORGLASS_DUMP"))
 
     def thread_count(self) -> int:
+        """Give `threads`, or by default the cores that this process may use."""
         return self.threads or min(available_cores(), MAX_THREADS)
 
     def __post_init__(self) -> None:
@@ -68,9 +73,11 @@ class Options:
                 raise OptionError(f"{name} should be a list of operators, such as ['aten.gelu'], not {names!r}.")
 
     def _check_precision(self) -> None:
+        """Check the options that lower the precision, and that they go together."""
         if self.precision not in get_args(Precision):
             raise OptionError(f"precision={self.precision!r} is not available. Choose among {get_args(Precision)}.")
-        kept, budget = self.keep_float32, self.error_budget
+        kept = self.keep_float32
+        budget = self.error_budget
         if isinstance(kept, str) or not isinstance(kept, Collection) or not all(isinstance(x, str) for x in kept):
             raise OptionError(f"keep_float32 should be a list of module paths or globs, not {kept!r}.")
         if kept and self.precision == "float32":
@@ -84,6 +91,7 @@ class Options:
 
 
 def check_threads(threads: object) -> int:
+    """Give `threads` back if it is a valid thread count."""
     if not isinstance(threads, int) or isinstance(threads, bool) or not 1 <= threads <= MAX_THREADS:
         raise OptionError(f"threads should be a whole number from 1 to {MAX_THREADS}, not {threads!r}.")
     return threads

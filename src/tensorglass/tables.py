@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not send the terminal commands."""
+    """Escape control characters. Names come from files, and must not send the terminal commands."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
@@ -20,7 +20,7 @@ class Shown(str):
 
 
 class Table(NamedTuple):
-    """A heading that starts with `>` is of a column that is aligned to the right."""
+    """A title, rows of text and notes. A heading that starts with `>` is of a column that is aligned to the right."""
 
     title: str
     headings: Sequence[str]
@@ -35,6 +35,7 @@ class Table(NamedTuple):
         return "\n".join([printable(self.title), *(lines if self.rows else ()), *map(printable, self.notes)])
 
     def shown(self) -> Shown:
+        """Give the text, as a string that a notebook shows as HTML."""
         shown = Shown(self.text())
         shown.table = self
         return shown
@@ -57,7 +58,8 @@ class Table(NamedTuple):
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Format a number and its noun, as in "1 kernel" or "2,048 kernels"."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def first_lines(lines: Sequence[str], limit: int = 20) -> str:

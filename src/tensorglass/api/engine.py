@@ -39,7 +39,7 @@ class Bytes(int):
     complete = True
 
     def __repr__(self) -> str:
-        return str(int(self)) + " (incomplete: fallbacks allocate their own)" * (not self.complete)
+        return str(self) if self.complete else f"{self} (incomplete: fallbacks allocate their own)"
 
     __str__ = int.__repr__
 
@@ -97,7 +97,7 @@ class Engine:
         return outputs[0] if self._has_one_output else self._core.result.fill(iter(outputs))
 
     def run(self, args: Any = (), kwargs: Mapping[str, Any] | None = None, arena: Any = None, out: Any = None) -> Any:
-        """A call in the caller's memory.
+        """Make a call in the caller's memory.
 
         Args:
             arena: Anything that `tg.view` takes, with at least `arena_bytes` for these shapes.
@@ -131,7 +131,7 @@ class Engine:
         return self._recording(None, names, settings)
 
     def dump(self, folder: Path, names: Any = None, **settings: Any) -> "AbstractContextManager[Recording]":
-        """As `record`, but each call's tensors go to `.npy` files in `folder/run_N/rank_N/iteration_N/`."""
+        """Record each call's tensors in a `with` block, as `.npy` files in `folder/run_N/rank_N/iteration_N/`."""
         from tensorglass.debug.folders import DumpWriter
 
         return self._recording(DumpWriter(folder, self._core.specializations.model), names, settings)
@@ -150,14 +150,14 @@ class Engine:
         )
 
     def arena_bytes(self, *shapes: Any) -> "Bytes":
-        """The arena that a call needs, given each input tensor's shape, or none for the example's. Nothing runs."""
+        """Give the size of a call's arena, for each input tensor's shape, or else the example's. Nothing runs."""
         layout = self._layout(shapes)
         needed = Bytes(layout.arena_bytes)
         needed.complete = not (fallbacks_of(layout.program) or library_steps_of(layout.program))
         return needed
 
     def memory_map(self, *shapes: Any) -> MemoryMap:
-        """Where each intermediate and each piece of scratch space lies in that arena, and when."""
+        """Show where each intermediate and each piece of scratch space lies in the arena for these shapes, and when."""
         return self._layout(shapes).memory_map()
 
     def release(self) -> None:
@@ -175,11 +175,12 @@ class Engine:
 
     @property
     def report(self) -> Report:
+        """The engine's kernels, fallbacks and memory. Print it, or read its fields."""
         return self._core.report()
 
     @property
     def tensor_names(self) -> list[str]:
-        """The inputs, each module's output under the module's path, and the outputs."""
+        """The names that `record` and `dump` take: the inputs, each module's path for its output, and the outputs."""
         return list(self._locator().tensors)
 
     def __repr__(self) -> str:
@@ -196,24 +197,25 @@ class Engine:
 
     @contextlib.contextmanager
     def _recording(self, writer: "DumpWriter | None", names: Any, settings: Mapping[str, Any]) -> "Iterator[Recording]":
+        """Attach a recording to the engine's calls for the length of a `with` block."""
         from tensorglass.debug import config, recording
 
-        session = recording.Recording(config.configure(names, settings), writer)
+        recorded = recording.Recording(config.configure(names, settings), writer)
         if self._core.specializations.is_compiled:
-            recording.prepare(session, self._locator())
+            recording.prepare(recorded, self._locator())
         with self._watching.held:
             self._watch = watcher = self._watcher
-            watcher.recordings.append(session)
+            watcher.recordings.append(recorded)
         try:
-            yield session
+            yield recorded
         finally:
             with self._watching.held:
-                watcher.recordings.remove(session)
+                watcher.recordings.remove(recorded)
                 self._watch = watcher if watcher.is_active else None
-            recording.finish(session)
+            recording.finish(recorded)
 
     def _tensors_for(self, arguments: Sequence[Any]) -> TensorAdapter:
-        """The first argument decides. If it is no array, a model from PyTorch expects tensors."""
+        """Choose the adapter by the first argument. If that is no array, a model from PyTorch expects tensors."""
         if arguments and isinstance(arguments[0], _ARRAYS):
             return NUMPY
         if self._core.rerun or (arguments and is_torch_tensor(arguments[0])):
@@ -232,6 +234,7 @@ class Engine:
         return self._core.layout([*map(_as_shape, shapes, names)])
 
     def _name_outputs(self, out: Any) -> dict[str, Any]:
+        """Flatten the caller's `out`, and name each tensor for error messages."""
         names = self._core.result.paths("out")
         found: list[Any] = []
         if isinstance(out, tuple | list) and len(out) == len(names) and all(hasattr(x, "dtype") for x in out):

@@ -23,7 +23,7 @@ _SAFETENSORS_TYPES = {x.name: x.label for x in DType} | {"U16": "uint16", "U32":
 
 
 def read_arrays(path: str) -> Arrays:
-    """By its contents, whatever its suffix. The one array of a `.npy` file has the empty name."""
+    """Read a file's arrays, going by its contents and not its suffix. The one array of a `.npy` has the empty name."""
     try:
         with open(path, "rb") as file:
             data = file.read(32)
@@ -58,12 +58,17 @@ def _from_safetensors(name: str, tensor: Mapping[str, Any]) -> NDArray[Any]:
 
 
 def gather_inputs(given: Sequence[str], names: Sequence[str]) -> list[NDArray[Any]]:
-    """`given` are files, each perhaps after `NAME=`. Arrays that have no name fill the free inputs in order."""
+    """Read an array for each of `names` from the files `given`, each of which may follow `NAME=`.
+
+    Arrays that have no name fill the remaining inputs in order.
+    """
     named: Arrays = {}
     unnamed = []
     for text in given:
         name, equals, path = text.partition("=")
-        name, path = (name, path) if equals and not os.path.exists(text) else ("", text)
+        if not equals or os.path.exists(text):  # A file's own name may have an equals sign.
+            name = ""
+            path = text
         arrays = read_arrays(path)
         if name and len(arrays) != 1:
             raise InputError(f"'{path}' holds {len(arrays)} arrays, so it can't be the input '{name}'.")
@@ -78,7 +83,8 @@ def gather_inputs(given: Sequence[str], names: Sequence[str]) -> list[NDArray[An
     free = [name for name in names if name not in named]
     problems = [f"there is no input '{name}'" for name in named if name not in names]
     problems += [f"'{name}' is missing" for name in free[len(unnamed) :]]
-    problems += [f"there are {len(named) + len(unnamed)} arrays"] * (len(unnamed) > len(free))
+    if len(unnamed) > len(free):
+        problems.append(f"there are {len(named) + len(unnamed)} arrays")
     if problems:
         raise InputError(f"The inputs are {', '.join(names) or 'none'}, but {' and '.join(problems)}.")
     named.update(zip(free, unnamed, strict=True))
@@ -86,6 +92,7 @@ def gather_inputs(given: Sequence[str], names: Sequence[str]) -> list[NDArray[An
 
 
 def check_destination(path: str, count: int) -> None:
+    """Refuse, before anything runs, an output file whose format is unknown or cannot hold `count` arrays."""
     if (suffix := Path(path).suffix.lower()) not in SUFFIXES:
         raise FileError(f"The output '{path}' should end in {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]}.")
     if suffix == ".npy" and count != 1:
@@ -93,6 +100,7 @@ def check_destination(path: str, count: int) -> None:
 
 
 def write_arrays(path: str, arrays: Arrays) -> None:
+    """Write arrays in the format that the path's suffix names. The file is replaced whole, or not at all."""
     suffix = Path(path).suffix.lower()
     if suffix == ".safetensors" and "__metadata__" in arrays:
         raise FileError("Safetensors reserves the name of the output '__metadata__'. Use .npz.")

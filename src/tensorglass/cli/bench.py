@@ -19,6 +19,7 @@ from tensorglass.cli.models import ModelSpec
 from tensorglass.cli.terminal import positive
 from tensorglass.errors import TensorglassError
 from tensorglass.system.cores import available_cores
+from tensorglass.tables import counted
 
 # Long enough for the previous contender's spinning threads to go to sleep.
 SETTLE_SECONDS = 0.25
@@ -52,10 +53,8 @@ def _peers(text: str) -> tuple[str, ...]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    spec, threads = (
-        ModelSpec(arguments.model, arguments.batch, arguments.length),
-        arguments.threads or available_cores(),
-    )
+    spec = ModelSpec(arguments.model, arguments.batch, arguments.length)
+    threads = arguments.threads or available_cores()
     absent = {peer: missing for peer in arguments.peers if (missing := missing_for(peer))}
     names = ["tensorglass", "eager", *(peer for peer in arguments.peers if peer not in absent)]
     results = _race(names, spec, threads, arguments.rounds)
@@ -63,11 +62,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps({"model": spec.name, "threads": threads, "results": results}, indent=1))
     else:
-        Console().print(_table(f"{spec.name}, {threads} thread{'s' * (threads > 1)}", results))
+        Console().print(_table(f"{spec.name}, {counted(threads, 'thread')}", results))
     return 0
 
 
 def _race(names: list[str], spec: ModelSpec, threads: int, rounds: int) -> Results:
+    """Start a process for each contender, have them take timed turns, and give the results of each."""
     context = multiprocessing.get_context("spawn")
     results: Results = {}
     pipes: dict[str, Connection] = {}
@@ -104,6 +104,7 @@ def _race(names: list[str], spec: ModelSpec, threads: int, rounds: int) -> Resul
 
 
 def _receive(name: str, pipe: Connection) -> Any:
+    """Read a contender's next message. A peer's failure is a result, but Tensorglass's own ends the command."""
     try:
         message = pipe.recv()
     except (EOFError, ConnectionError):
@@ -114,6 +115,7 @@ def _receive(name: str, pipe: Connection) -> Any:
 
 
 def _table(title: str, results: Results) -> Table:
+    """Lay the results out for the terminal, with a note for each peer that failed or was skipped."""
     table = Table("", title=Text(title), box=None, caption_justify="left")
     for heading in ("Latency", "Ready in", "Error", "Tensorglass is"):
         table.add_column(heading, justify="right")
@@ -121,7 +123,8 @@ def _table(title: str, results: Results) -> Table:
     for name, result in results.items():
         if "latency_s" in result:
             lead = "" if name == "tensorglass" else f"{result['tensorglass_lead']:.2f}x as fast"
-            latency, ready = f"{1e3 * result['latency_s']:.3f} ms", f"{result['ready_s']:.1f} s"
+            latency = f"{1e3 * result['latency_s']:.3f} ms"
+            ready = f"{result['ready_s']:.1f} s"
             table.add_row(name, latency, ready, f"{result['error']:.1e}", lead)
         notes += [f"{name} {outcome}: {result[outcome]}" for outcome in ("failed", "skipped") if outcome in result]
     if fallbacks := results["tensorglass"]["fallbacks"]:

@@ -29,13 +29,15 @@ def run(arguments: argparse.Namespace) -> int:
         facts = {"folder": str(folder.path), "removed_entries": len(entries), "removed_bytes": total}
         show(arguments, facts, [f"Removed {len(entries)} entries, {format_bytes(total)}, from {folder.path}."])
         return 0
-    listed, lines = [], []
+    listed = []
+    lines = []
     for entry in entries:
-        key, used = entry.key(), datetime.datetime.fromtimestamp(entry.used).astimezone()
+        key = entry.key()
+        used = datetime.datetime.fromtimestamp(entry.used).astimezone()
         listed.append({"key": key, "bytes": entry.size, "used": used.isoformat(timespec="seconds")})
         if arguments.kernels or "model" in key or not key:
             lines.append(f"{used:%Y-%m-%d %H:%M} {format_bytes(entry.size):>10}  {format_key(key) or 'damaged'}")
-    share = f"{format_bytes(total)} of {format_bytes(max_bytes())}"
-    lines.append(f"{len(entries)} entries, kernels included, take {share} in {folder.path}.")
+    usage = f"{format_bytes(total)} of {format_bytes(max_bytes())}"
+    lines.append(f"{len(entries)} entries, kernels included, take {usage} in {folder.path}.")
     show(arguments, {"folder": str(folder.path), "bytes": total, "max_bytes": max_bytes(), "entries": listed}, lines)
     return 0

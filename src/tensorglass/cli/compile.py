@@ -5,7 +5,7 @@ import os
 import re
 import time
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import tensorglass as tg
 from tensorglass.api.engine import Engine, core_of
@@ -13,7 +13,7 @@ from tensorglass.cli.arrays import gather_inputs
 from tensorglass.cli.engines import call_flat, is_onnx
 from tensorglass.cli.inspect import summarize
 from tensorglass.cli.models import ModelError, ModelSpec, load_exported
-from tensorglass.cli.terminal import add_json_flag, positive, progress, show
+from tensorglass.cli.terminal import Stage, add_json_flag, positive, progress, show
 from tensorglass.errors import FileError
 from tensorglass.ir.operators import Precision
 from tensorglass.program.engine_file import EngineFile
@@ -29,12 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--target", help="such as cpu:avx2, cpu:avx512+vnni or cpu:neon (default: this machine's best)")
     parser.add_argument("--precision", choices=get_args(Precision), default="float32")
-    parser.add_argument("--tune", action="store_true", help="time a few forms of each product on this machine")
+    parser.add_argument("--tune", action="store_true", help="time a few forms of each matmul on this machine")
     add_json_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    start, output = time.perf_counter(), arguments.output or _default_output(arguments.model)
+    start = time.perf_counter()
+    output = arguments.output or _default_output(arguments.model)
     if os.path.isdir(output) or not os.path.isdir(os.path.dirname(output) or "."):
         raise FileError(f"Can't write '{output}': it should be a file in a folder that exists.")
     if os.path.realpath(output) == os.path.realpath(re.sub(r"(?<=\.py):\w+$", "", arguments.model)):
@@ -43,19 +44,24 @@ def run(arguments: argparse.Namespace) -> int:
         engine = _compile(arguments, stage)
         stage(f"Saving {output}")
         engine.save(output)
-    (facts, lines), seconds = summarize(EngineFile(output)), time.perf_counter() - start
+    (facts, lines) = summarize(EngineFile(output))
+    seconds = time.perf_counter() - start
     show(arguments, facts | {"seconds": seconds}, [*lines, f"Compiled in {seconds:.1f} s."])
     return 0
 
 
 def _default_output(model: str) -> str:
+    """Name the engine file after the model."""
     return re.sub(r"\.(onnx|pt2|py:\w+)$", "", Path(os.path.abspath(model)).name, flags=re.IGNORECASE) + ".tg"
 
 
-def _compile(arguments: argparse.Namespace, stage: Any) -> Engine:
-    name, options = arguments.model, {"strict": True, "target": arguments.target}
+def _compile(arguments: argparse.Namespace, stage: Stage) -> Engine:
+    """Load the model that the command names, and compile it so that it can be saved."""
+    name = arguments.model
+    options = {"strict": True, "target": arguments.target}
     options |= {"precision": arguments.precision, "tune": arguments.tune}
-    spec, exported = ModelSpec(name, arguments.batch, arguments.length), name.lower().endswith(".pt2")
+    spec = ModelSpec(name, arguments.batch, arguments.length)
+    exported = name.lower().endswith(".pt2")
     if (arguments.batch or arguments.length) and (is_onnx(name) or exported or spec.is_function):
         raise ModelError(f"--batch and --length are for Hugging Face models, and '{name}' decides its own shapes.")
     if arguments.example and not is_onnx(name):

@@ -62,23 +62,32 @@ def _openvino(model: Any, inputs: Inputs, threads: int, folder: Path, facts: dic
 
     graph = openvino.convert_model(torch.export.export(model, inputs), input=[list(x.shape) for x in inputs])
     config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
-    request, feed = openvino.compile_model(graph, "CPU", config).create_infer_request(), [x.numpy() for x in inputs]
+    request = openvino.compile_model(graph, "CPU", config).create_infer_request()
+    feed = [x.numpy() for x in inputs]
     return lambda: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
 
 
-_CONTENDERS = {f.__name__.lstrip("_"): f for f in (_tensorglass, _eager, _inductor, _onnxruntime, _openvino)}
+# Each gets a model ready, and gives the call to time. It may add to `facts`, which go into the results.
+_CONTENDERS = {
+    "tensorglass": _tensorglass,
+    "eager": _eager,
+    "inductor": _inductor,
+    "onnxruntime": _onnxruntime,
+    "openvino": _openvino,
+}
 _PACKAGES = {"inductor": (), "onnxruntime": ("onnxruntime", "onnx", "onnxscript"), "openvino": ("openvino",)}
 PEERS = tuple(_PACKAGES)
 
 
 def missing_for(peer: str) -> list[str]:
+    """List the packages and programs that a peer needs and that are not installed."""
     compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
     missing = [compiler] if peer == "inductor" and not shutil.which(compiler) else []
     return missing + [package for package in _PACKAGES[peer] if importlib.util.find_spec(package) is None]
 
 
 def serve(name: str, spec: ModelSpec, threads: int, folder: str, pipe: Connection) -> None:
-    """Send what getting ready showed, and then a median time for each request."""
+    """Run one contender in this process. Send its time to be ready and its error, and then a time for each request."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TENSORGLASS_CACHE_DIR"] = folder
     os.dup2(sys.stderr.fileno() if name == "tensorglass" else os.open(os.devnull, os.O_WRONLY), 1)
@@ -110,13 +119,13 @@ def serve(name: str, spec: ModelSpec, threads: int, folder: str, pipe: Connectio
 
 
 def _relative_error(actual: Any, expected: Any) -> float:
-    """Elements that are the same infinity or both NaN count as equal."""
+    """Give the relative L2 distance. Elements that are the same infinity or both NaN count as equal."""
     same = (actual == expected) | (actual.isnan() & expected.isnan())
     difference = (actual.double() - expected.double()).masked_fill(same, 0).norm()
     return float(difference and difference / expected.double().nan_to_num(0, 0, 0).norm())
 
 
 def _median_seconds(call: Call) -> float:
-    """Over about one turn, whose length in calls is estimated from a few that warm the caches."""
+    """Time a call for about one turn, whose length in calls is estimated from a few that warm the caches."""
     warming = min(timeit.repeat(call, number=1, repeat=2))
     return statistics.median(timeit.repeat(call, number=1, repeat=math.ceil(TURN_SECONDS / warming)))

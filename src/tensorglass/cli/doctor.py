@@ -50,6 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check(name: str, probe: Callable[[], str], otherwise: str = "failed") -> dict[str, str]:
+    """Run one probe. It passes unless it raises, and then has the status `otherwise`."""
     try:
         return {"name": name, "status": "ok", "detail": probe()}
     except Exception as error:  # Finding what is broken is this command's job.
@@ -57,21 +58,24 @@ def _check(name: str, probe: Callable[[], str], otherwise: str = "failed") -> di
 
 
 def _package(name: str) -> dict[str, str]:
+    """Check that a package is installed. An optional one's absence is no failure."""
     check = _check(name, lambda: importlib.metadata.version(name), "failed" if name in _REQUIRED else "absent")
     return check | {"detail": f"needed only to compile {_OPTIONAL[name]}"} if check["status"] == "absent" else check
 
 
 def _cache() -> str:
+    """Check that the cache's folder can be written, and say how full it is."""
     if not max_bytes():
         return "in memory only"
-    (folder := CacheFolder(cache_path())).make()
+    folder = CacheFolder(cache_path())
+    folder.make()
     tempfile.TemporaryFile(dir=folder.path).close()
     used = sum(entry.size for entry in folder.entries())
     return f"{format_bytes(used)} of {format_bytes(max_bytes())} in {folder.path}"
 
 
 def _compile_and_run() -> str:
-    """Generates code afresh, since a cached kernel would prove nothing of LLVM."""
+    """Compile and check a matmul. One helper is generated afresh, since cached code would prove nothing of LLVM."""
     from tensorglass.backends.cpu.codegen import generate_helper
     from tensorglass.backends.cpu.kernels.microkernels import Transpose
     from tensorglass.compiler.driver import compile_model, start_job
@@ -84,14 +88,15 @@ def _compile_and_run() -> str:
     from tensorglass.program.signature import Argument, Signature
     from tensorglass.runtime.tensors import NUMPY
 
-    g, shape, target, options = GraphBuilder(), (256, 256), select_target(None), Options()
+    g = GraphBuilder()
+    shape = (256, 256)
+    target = select_target(None)
+    options = Options()
     generate_helper(Transpose(), target)
     g.sources = (Source("doctor"),)
     x = g.add(Input("x", TensorType(shape, DType.F32)))
-    graph, signature = (
-        Graph(g.nodes, [x], [g.add(MatMul(), x, x)]),
-        Signature((Argument("x", shape, x.dtype),), ((0, 1),)),
-    )
+    graph = Graph(g.nodes, [x], [g.add(MatMul(), x, x)])
+    signature = Signature((Argument("x", shape, x.dtype),), ((0, 1),))
     instance = compile_model(ImportedModel("doctor", graph, signature, weights={}), start_job(options))
     numbers = np.random.default_rng(0).integers(-9, 9, shape).astype(np.float32)
     if not np.array_equal(instance.run(NUMPY, [numbers], options.thread_count())[0], numbers @ numbers):

@@ -1,4 +1,4 @@
-"""The engine that a command names, and calling it on flat lists of arrays."""
+"""Opens the engine that a command names, and calls it on flat lists of arrays."""
 
 import argparse
 from collections.abc import Sequence
@@ -22,6 +22,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser, kinds: str = "an engin
 
 
 def open_engine(arguments: argparse.Namespace, **options: Any) -> Engine:
+    """Load an engine file, or compile an ONNX model."""
     if is_onnx(arguments.engine):
         return tg.compile(arguments.engine, threads=arguments.threads, **options)
     return load_engine(
@@ -34,16 +35,17 @@ def is_onnx(name: str) -> bool:
 
 
 def call_flat(engine: Engine, inputs: Sequence[Any]) -> dict[str, Any]:
-    """The outputs by name."""
+    """Call an engine on its flat inputs, and give its flat outputs by name."""
     parameters = core_of(engine).parameters
     result = core_of(engine).result
     given = iter(inputs)
     outputs: list[Any] = []
-    result.take(engine(**{name: nest.fill(given) for name, nest in parameters.trees.items()}), "output", outputs)
+    result.take(engine(**{name: tree.fill(given) for name, tree in parameters.trees.items()}), "output", outputs)
     return dict(zip(result.paths("output"), outputs, strict=True))
 
 
 def describe(name: str, dtype: object, shape: Sequence[Any]) -> dict[str, Any]:
+    """Give a tensor's name, type and shape as JSON values."""
     return {"name": name, "dtype": str(dtype), "shape": [x if isinstance(x, int) else str(x) for x in shape]}
 
 

@@ -46,14 +46,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    Settings.parse(settings := {name: getattr(arguments, name) for name in _SETTINGS})
+    settings = {name: getattr(arguments, name) for name in _SETTINGS}
+    Settings.parse(settings)  # So that a mistake is found before the model is compiled.
     text = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
     with progress() as stage:
         stage(f"Preparing {arguments.model}")
         model = _open(arguments)
         if arguments.save:
             model.save(arguments.save)
-    is_chat, is_shown = model.has_chat_template and not arguments.raw, rank() == 0 and not arguments.json
+    is_chat = model.has_chat_template and not arguments.raw
+    is_shown = rank() == 0 and not arguments.json
     request = model.submit([{"role": "user", "content": text}] if is_chat else text, **settings)
     start = time.perf_counter()
     while not request.tokens and model.step():
@@ -62,15 +64,17 @@ def run(arguments: argparse.Namespace) -> int:
     for piece in request:
         if is_shown:
             print(_CONTROL.sub(lambda found: printable(found[0]), piece), end="", flush=True)
-    read, made = len(request.prompt_tokens), len(request.tokens)
-    speeds = read / (first - start), max(made - 1, 0) / (time.perf_counter() - first)
+    read = len(request.prompt_tokens)
+    made = len(request.tokens)
+    prefill_rate = read / (first - start)
+    decode_rate = max(made - 1, 0) / (time.perf_counter() - first)
     if is_shown:
         print(flush=True)
         if request.finish_reason == "length":
             limit = "--max-new-tokens" if made == arguments.max_new_tokens else f"the context of {model.context_length}"
             print(f"The answer was cut off by {limit}.", file=sys.stderr)
         print(
-            f"Prompt: {read} tokens, {speeds[0]:.1f} tokens/s. Answer: {made} tokens, {speeds[1]:.1f} tokens/s.",
+            f"Prompt: {read} tokens, {prefill_rate:.1f} tokens/s. Answer: {made} tokens, {decode_rate:.1f} tokens/s.",
             file=sys.stderr,
         )
     elif rank() == 0:
@@ -80,11 +84,12 @@ def run(arguments: argparse.Namespace) -> int:
             "finish_reason": request.finish_reason,
             "prompt_tokens": read,
         }
-        show(arguments, facts | {"prompt_tokens_per_second": speeds[0], "tokens_per_second": speeds[1]}, [])
+        show(arguments, facts | {"prompt_tokens_per_second": prefill_rate, "tokens_per_second": decode_rate}, [])
     return 0
 
 
 def _open(arguments: argparse.Namespace) -> LanguageModel:
+    """Load a saved language model, or compile one by name."""
     names = ("precision", "cache_bytes", "threads", "tensor_parallel", "pipeline_parallel")
     given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     if os.path.isfile(arguments.model) or arguments.model.endswith(".tg"):

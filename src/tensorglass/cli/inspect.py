@@ -34,7 +34,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise OptionError("--comparison and --profile go on the page, so add --html.")
     with progress() as stage:
         stage(f"Reading {arguments.engine}")
-        facts, lines = summarize(file := EngineFile(arguments.engine))
+        file = EngineFile(arguments.engine)
+        facts, lines = summarize(file)
         kernels = kernels_of(file.program()) if file.header.calling_convention == abi.VERSION else []
         if arguments.verify:
             file.verify()
@@ -42,13 +43,18 @@ def run(arguments: argparse.Namespace) -> int:
             stage("Writing the page")
             facts["page"] = _write_page(arguments, file)
     facts |= {"kernels": [*map(dataclasses.asdict, kernels)], "weights_verified": arguments.verify}
-    lines += [f"Wrote {facts['page']}."] if "page" in facts else format_kernels(kernels) if kernels else []
-    show(arguments, facts, lines + ["Every checksum holds, the weights' too."] * arguments.verify)
+    if "page" in facts:
+        lines.append(f"Wrote {facts['page']}.")
+    elif kernels:
+        lines += format_kernels(kernels)
+    if arguments.verify:
+        lines.append("Every checksum holds, the weights' too.")
+    show(arguments, facts, lines)
     return 0
 
 
 def _write_page(arguments: argparse.Namespace, file: EngineFile) -> str:
-    """From the graph alone, so that looking at a file never runs its code."""
+    """Write the report page from the file's graph alone, so that looking at a file never runs its code."""
     from tensorglass.debug.comparison import read_comparison
     from tensorglass.debug.page.facts import page_of
     from tensorglass.profiler.profile import trace_of
@@ -63,7 +69,11 @@ def _write_page(arguments: argparse.Namespace, file: EngineFile) -> str:
 
 
 def summarize(file: EngineFile) -> tuple[dict[str, Any], list[str]]:
-    container, header, interface, graph = file.container, file.header, file.interface, file.graph()[0]
+    """Describe an engine file, as JSON values and as lines for people."""
+    container = file.container
+    header = file.header
+    interface = file.interface
+    graph = file.graph()[0]
     with file.reading("graph"):
         inputs = [describe(x.name, x.dtype or x.foreign_dtype, x.shape or ()) for x in interface.signature.arguments]
         results = zip(interface.result.paths("output"), graph.outputs, interface.signature.output_orders, strict=True)
@@ -71,7 +81,8 @@ def summarize(file: EngineFile) -> tuple[dict[str, Any], list[str]]:
             describe(name, x.dtype, [x.shape[order.index(n)] for n in range(x.rank)]) for name, x, order in results
         ]
         pinned = {x.name: x.pinned for x in interface.signature.arguments if x.pinned is not None}
-    sizes, reason = {name: size for name, (_, size, _) in container.sections.items()}, why_code_cannot_run(header)
+    sizes = {name: size for name, (_, size, _) in container.sections.items()}
+    reason = why_code_cannot_run(header)
     facts = {"file": container.name, "bytes": container.size, "format": container.version, **HEADER.write(header)}
     facts |= {"sections": sizes, "inputs": inputs, "outputs": outputs, "pinned": pinned, "compiles_again_since": reason}
     return facts, [

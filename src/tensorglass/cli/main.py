@@ -27,11 +27,14 @@ COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser whose errors take one line."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, printable(f"{self.prog}: {message}. See {self.prog} --help.\n"))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and give its exit status. Our own errors become one line on standard error."""
     words = list(sys.argv[1:] if argv is None else argv)
     parser = _Parser(prog="tensorglass", description="A glass-box inference compiler and runtime.")
     parser.add_argument("--version", action="version", version=f"tensorglass {RELEASE}")
@@ -60,8 +63,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _one_line(message: object) -> str:
+    """Join a message's lines into one that is safe to print."""
     lines = [line.strip() for line in str(message).splitlines() if line.strip()]
-    return printable(" ".join([*(line + ";" * (line[-1] not in ".:") for line in lines[:-1]), *lines[-1:]]))
+    ended = [line if line.endswith((".", ":")) else f"{line};" for line in lines[:-1]]
+    return printable(" ".join([*ended, *lines[-1:]]))
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:

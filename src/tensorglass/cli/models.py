@@ -28,7 +28,10 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A Hugging Face name or folder, or `file.py:function`. The sizes are for the former, and None means any."""
+    """A model as a command names it: a Hugging Face name or folder, or `file.py:function`.
+
+    `batch` and `length` are for the former, and None lets that dimension vary.
+    """
 
     name: str
     batch: int | None
@@ -39,17 +42,20 @@ class ModelSpec:
         return self.name.rpartition(":")[0].endswith(".py")
 
     def example(self) -> Example:
-        """The same on every call."""
+        """Load the model and make its example inputs, which are the same on every call."""
         if self.name.endswith(".py"):
             raise ModelError(f"Name the function that builds the model, as in '{self.name}:build'.")
         if not self.is_function and (os.path.isfile(self.name) or self.name.endswith((".pt", ".pth", ".tg"))):
             raise ModelError(f"'{self.name}' is no Hugging Face name or folder, file.py:function, .pt2 or .onnx.")
-        _require("torch").manual_seed(0)
+        _require("torch")
+        import torch
+
+        torch.manual_seed(0)
         file, _, function = self.name.rpartition(":")
         return _from_file(Path(file), function) if self.is_function else self._from_hub()
 
     def load(self) -> tuple[Any, tuple[Any, ...]]:
-        """An `nn.Module` in eval mode, and its positional inputs."""
+        """Give the model as an `nn.Module` in eval mode that takes only positional inputs, and those inputs."""
         model, args, kwargs, _ = self.example()
         from tensorglass.cli.wrappers import ByPosition
 
@@ -58,7 +64,11 @@ class ModelSpec:
         return model, (*args, *kwargs.values())
 
     def _from_hub(self) -> Example:
-        torch, transformers = _require("torch"), _require("transformers")
+        """Load a Hugging Face model with the head that it was trained for. An encoder-decoder gives its encoder."""
+        _require("transformers")
+        import torch
+        import transformers
+
         transformers.logging.disable_progress_bar()
         transformers.logging.set_verbosity_error()
         try:
@@ -69,12 +79,18 @@ class ModelSpec:
         model = model.get_encoder() if config.is_encoder_decoder else model
         model.config.use_cache = False
         inputs = self._inputs(model, config)
-        free = [0] * (self.batch is None) + [1] * (self.length is None and "input_ids" in inputs)
+        free = [0] if self.batch is None else []
+        if self.length is None and "input_ids" in inputs:
+            free.append(1)
         dynamic = {name: dict.fromkeys(free, torch.export.Dim.AUTO) for name in inputs} if free else None
         return Example(model.eval(), (), inputs, dynamic)
 
     def _inputs(self, model: Any, config: Any) -> dict[str, Any]:
-        torch, main, batch = _require("torch"), model.main_input_name, self.batch or 2
+        """Make up tokens, images or audio features that fit a Hugging Face model."""
+        import torch
+
+        main = model.main_input_name
+        batch = self.batch or 2
         if main == "input_ids" and hasattr(config, "vocab_size"):
             limit = getattr(config, "max_position_embeddings", self.length or 128)
             if (length := self.length or min(128, max(limit // 2, 2))) > limit:
@@ -99,13 +115,14 @@ _HEADS = ("ForCausalLM", "ForTokenClassification", "ForImageClassification", *_P
 
 
 def _head(transformers: Any, config: Any) -> Any:
-    """A checkpoint keeps the head that it was trained for, unless that only served its pretraining."""
+    """Choose the Auto class for a checkpoint. It keeps its head, unless that only served its pretraining."""
     saved = [name.replace("LMHeadModel", "ForCausalLM") for name in config.architectures or ()]
     head = next((head for head in _HEADS for name in saved if name.endswith(head)), "")
-    return getattr(transformers, "AutoModel" + head * (not config.is_encoder_decoder))
+    return getattr(transformers, "AutoModel" if config.is_encoder_decoder else f"AutoModel{head}")
 
 
 def load_exported(path: str) -> Any:
+    """Open a `.pt2` file that `torch.export.save` wrote."""
     try:
         with open(path, "rb") as file:
             if "zip" not in (kind := recognise(file.read(32)) or "of another kind"):
@@ -114,7 +131,10 @@ def load_exported(path: str) -> Any:
         raise ModelError(f"Can't read '{path}': {error.strerror}.") from None
     if not zipfile.is_zipfile(path):
         raise ModelError(f"'{path}' is truncated or damaged.")
-    torch, logger = _require("torch"), logging.getLogger("torch.export")
+    _require("torch")
+    import torch
+
+    logger = logging.getLogger("torch.export")
     level = logger.level
     logger.setLevel(logging.CRITICAL)  # It logs a traceback of its own.
     try:
@@ -126,7 +146,9 @@ def load_exported(path: str) -> Any:
 
 
 def _from_file(file: Path, name: str) -> Example:
-    torch = _require("torch")
+    """Run a user's file, and call its function `name` for the model and its inputs."""
+    import torch
+
     spec = importlib.util.spec_from_file_location(file.stem, file)
     if not file.is_file() or spec is None or spec.loader is None:
         raise ModelError(f"There is no file '{file}'.")
@@ -152,10 +174,10 @@ def _from_file(file: Path, name: str) -> Example:
     raise ModelError(f"{file}:{name} should return (model, inputs), where inputs is a tensor, a tuple or a dict.")
 
 
-def _require(package: str) -> Any:
+def _require(package: str) -> None:
+    """Raise a clear error if an optional package is missing, before it is imported."""
     if importlib.util.find_spec(package) is None:
         raise ModelError(f"This needs the package '{package}', which is not installed.")
-    return importlib.import_module(package)
 
 
 def first_line(error: BaseException) -> str:

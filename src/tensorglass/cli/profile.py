@@ -12,7 +12,7 @@ import tensorglass as tg
 from tensorglass.api.engine import Engine, core_of
 from tensorglass.cli.arrays import gather_inputs
 from tensorglass.cli.engines import add_engine_arguments, call_flat, open_engine
-from tensorglass.cli.terminal import add_json_flag, positive, progress, show
+from tensorglass.cli.terminal import Stage, add_json_flag, positive, progress, show
 from tensorglass.errors import OptionError
 from tensorglass.ir.sizes import typical
 from tensorglass.profiler.profile import Profile, trace_of
@@ -21,7 +21,8 @@ from tensorglass.profiler.tables import changes
 
 _TRACES = (".json", ".gz", ".pb")
 # Without --calls, it runs for about this long, but at most so many times.
-SECONDS, MAX_CALLS = 1.0, 200
+SECONDS = 1.0
+MAX_CALLS = 200
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,22 +39,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.diff:
         return _diff(arguments)
-    is_saved, by = arguments.engine.endswith(_TRACES) or os.path.isdir(arguments.engine), arguments.by or "kernel"
+    is_saved = arguments.engine.endswith(_TRACES) or os.path.isdir(arguments.engine)
+    by = arguments.by or "kernel"
     if is_saved and arguments.inputs:
         raise OptionError("A saved profile takes no inputs. To compare two, add --diff.")
     with progress() as stage:
         stage(f"Opening {arguments.engine}")
         profile = tg.load_profile(arguments.engine) if is_saved else _record(arguments, stage)
         stage("Adding up")
-        trace, rows = trace_of(profile), profile.rows(by, arguments.depth)
+        trace = trace_of(profile)
+        rows = profile.rows(by, arguments.depth)
         saved = str(profile.save(arguments.output)) if arguments.output else None
     facts = {"rows": [*map(dataclasses.asdict, rows)], "dropped": trace.dropped, "warnings": trace.warnings()}
-    lines = [f"Saved {saved}."] * bool(saved) + [profile.table(by, arguments.depth, arguments.rows)]
+    lines = [f"Saved {saved}."] if saved else []
+    lines.append(profile.table(by, arguments.depth, arguments.rows))
     show(arguments, facts | {"roofline": trace.roofline, "file": saved}, lines)
     return 0
 
 
 def _diff(arguments: argparse.Namespace) -> int:
+    """Print what changed between two saved profiles."""
     if len(arguments.inputs) != 1 or arguments.output or arguments.threads or arguments.calls:
         raise OptionError("--diff takes two saved profiles, and runs and saves nothing.")
     profiles = [tg.load_profile(path) for path in (arguments.engine, *arguments.inputs)]
@@ -64,7 +69,8 @@ def _diff(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _record(arguments: argparse.Namespace, stage: Any) -> Profile:
+def _record(arguments: argparse.Namespace, stage: Stage) -> Profile:
+    """Profile an engine over a number of calls, on the given inputs or on made-up ones."""
     engine = open_engine(arguments)
     inputs = (
         gather_inputs(arguments.inputs, core_of(engine).parameters.paths()) if arguments.inputs else _made_up(engine)
@@ -83,10 +89,12 @@ def _record(arguments: argparse.Namespace, stage: Any) -> Profile:
 
 
 def _made_up(engine: Engine) -> list[Any]:
-    """Random floats, and ones for the rest: a one is a valid token, and masks nothing."""
-    arrays, draw = [], np.random.default_rng(0)
+    """Make up inputs: random floats, and ones for the rest, since a one is a valid token and masks nothing."""
+    arrays = []
+    draw = np.random.default_rng(0)
     for x in core_of(engine).specializations.current.runner.signature.arguments:
-        shape, dtype = [*map(typical, x.shape or ())], x.dtype.numpy if x.dtype else np.dtype(x.foreign_dtype)
+        shape = [*map(typical, x.shape or ())]
+        dtype = x.dtype.numpy if x.dtype else np.dtype(x.foreign_dtype)
         values = draw.standard_normal(shape) if x.dtype and x.dtype.is_float else np.ones(shape)
         arrays.append(np.array(values if x.pinned is None else x.pinned, dtype).reshape(shape))
     return arrays

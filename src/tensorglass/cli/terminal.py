@@ -3,18 +3,23 @@
 import argparse
 import contextlib
 import json
-import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rich.console import Console
+from rich.status import Status
 from rich.text import Text
 
+from tensorglass.compiler.progress import on_each_kernel
 from tensorglass.tables import printable
+
+# Names the stage that a command has reached.
+Stage = Callable[[str], None]
 
 
 def positive(text: str) -> int:
+    """Parse an argument that must be a positive whole number."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"'{text}' is not a positive whole number")
     return int(text)
@@ -25,38 +30,37 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def show(arguments: argparse.Namespace, facts: Any, lines: Sequence[str]) -> None:
+    """Print a result: `facts` under `--json`, and otherwise `lines`."""
     print(json.dumps(facts, indent=1) if arguments.json else printable("\n".join(lines)))
 
 
-class _Counter(logging.Handler):
-    def __init__(self, update: Callable[[str], None]) -> None:
-        super().__init__()
-        self.update, self.stage, self.kernels = update, "", 0
+class _StatusLine:
+    """The line beside the spinner: the current stage, and how many kernels have been generated."""
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self.kernels += str(record.msg).startswith("Generated")
-        self.begin(self.stage)
+    def __init__(self, status: Status) -> None:
+        self._status = status
+        self._stage = ""
+        self._kernels = 0
 
     def begin(self, stage: str) -> None:
-        self.stage = stage
-        self.update(stage + f" ({self.kernels} kernels generated)" * bool(self.kernels))
+        self._stage = stage
+        text = f"{stage} ({self._kernels} kernels generated)" if self._kernels else stage
+        self._status.update(Text(printable(text)))
+
+    def count_kernel(self) -> None:
+        self._kernels += 1
+        self.begin(self._stage)
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
-    """Gives a function that names the current stage. What models print goes to standard error meanwhile."""
-    logger, console = logging.getLogger("tensorglass"), Console(stderr=True)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+def progress() -> Iterator[Stage]:
+    """Show a spinner on a terminal, and give a function that names the stage. What models print goes to stderr."""
+    console = Console(stderr=True)
+    with contextlib.redirect_stdout(sys.stderr):
         if not console.is_terminal:
             yield lambda stage: None
             return
-        status = stack.enter_context(console.status(""))
-        counter = _Counter(lambda text: status.update(Text(printable(text))))
-        stack.callback(logger.setLevel, logger.level)
-        stack.callback(setattr, logger, "propagate", logger.propagate)
-        stack.callback(logger.removeHandler, counter)
-        logger.setLevel(logging.DEBUG)
-        logger.addHandler(counter)
-        logger.propagate = False
-        yield counter.begin
+        with console.status("") as status:
+            line = _StatusLine(status)
+            with on_each_kernel(line.count_kernel):
+                yield line.begin

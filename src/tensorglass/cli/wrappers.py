@@ -16,7 +16,8 @@ class ByPosition(nn.Module):
 
     def __init__(self, model: Callable[..., Any], names: tuple[str, ...]) -> None:
         super().__init__()
-        self.model, self.names = model, names
+        self.model = model
+        self.names = names
 
     def forward(self, *inputs: Any) -> tuple[Tensor, ...]:
         named = dict(zip(self.names, inputs, strict=False))

@@ -1,1 +1,1 @@
-"""The pipeline and its options."""
+"""The driver, the list of passes, and the cache, tuning and calibration around them."""

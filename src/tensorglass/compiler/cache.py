@@ -34,14 +34,18 @@ def format_key(key: Key) -> str:
 
 
 class Cache:
+    """A bounded map from readable keys to compiled values, shared with other processes through a folder."""
+
     def __init__(self, path: Path, limit: int) -> None:
-        self._folder, self._limit = CacheFolder(path), limit
+        self._folder = CacheFolder(path)
+        self._limit = limit
         self._memory: dict[str, tuple[Any, int]] = {}
         self._memory_bytes = 0
         self._making: weakref.WeakValueDictionary[str, Lock] = weakref.WeakValueDictionary()
         self._lock = Lock()
         self._room = 0  # How much may be written before the folder is measured again.
-        self._readable, self._warned = limit > 0, False
+        self._readable = limit > 0
+        self._warned = False
         if self._readable:
             try:
                 self._folder.make()
@@ -50,9 +54,9 @@ class Cache:
                 self._warn(error)
 
     def get(self, key: Key, known: Schema, make: Callable[[], Value]) -> Value:
-        """The value under `key`, which is made once however many threads and processes ask.
+        """Give the value under `key`, which is made once however many threads and processes ask.
 
-        The key's first part names a family, such as the versions of one model.
+        The key's first part names a family, such as the versions of one model. `known` lists the value's classes.
         """
         name = f"{_family(key)}-{digest(json.dumps(key).encode())}"
         with self._lock.held:
@@ -63,19 +67,21 @@ class Cache:
                 with self._folder.alone_with(name) if self._readable else contextlib.nullcontext():
                     found = self._read(name, known) or self._make(name, key, make)
             else:
-                tracing.Span(Kind.CACHE, "cache hit", 0, **dict([next(iter(key.items()))])).close()
+                kind, subject = next(iter(key.items()))
+                tracing.Span(Kind.CACHE, "cache hit", 0, **{kind: subject}).close()
             self._remember(name, found)
         value: Value = found[0]
         return value
 
     def relatives(self, key: Key) -> list[Key]:
-        """The other keys of its family, the most recently used first."""
+        """List the other keys of a key's family, the most recently used first."""
         with contextlib.suppress(OSError):
             keys = (entry.key() for entry in self._folder.entries(_family(key))[:64]) if self._readable else ()
             return [other for other in keys if other]
         return []
 
     def _read(self, name: str, known: Schema) -> tuple[Any, int] | None:
+        """Read a value from disk, with its size. None if it is missing or damaged."""
         try:
             contents = self._folder.read(name) if self._readable else None
             return None if contents is None else (decode(contents, known), len(contents))
@@ -84,18 +90,21 @@ class Cache:
             return None
 
     def _make(self, name: str, key: Key, make: Callable[[], Any]) -> tuple[Any, int]:
-        contents = encode(value := make())
+        """Make a value and write it to disk. Gives it with its size."""
+        value = make()
+        contents = encode(value)
         if self._readable and len(contents) <= self._limit:
             try:
                 self._room -= self._folder.write(name, key, contents)
                 if self._room < 0:
-                    # Other processes write too, so each takes only a share of the room before it looks again.
+                    # Other processes write too, so each takes only a part of the room before it looks again.
                     self._room = (self._limit - self._folder.trim(self._limit)) // 8
             except OSError as error:
                 self._warn(error)
         return value, len(contents)
 
     def _remember(self, name: str, found: tuple[Any, int]) -> None:
+        """Keep a value in memory, and evict those that were used longest ago."""
         with self._lock.held:
             self._memory_bytes += found[1] - self._memory.pop(name, (None, 0))[1]
             self._memory[name] = found
@@ -104,7 +113,8 @@ class Cache:
 
     def _warn(self, error: OSError) -> None:
         with self._lock.held:
-            warned, self._warned = self._warned, True
+            warned = self._warned
+            self._warned = True
         if not warned:
             warnings.warn(
                 f"The cache in '{self._folder.path}' can't be written ({error.strerror}), so each process will compile "
@@ -115,6 +125,7 @@ class Cache:
 
 
 def _family(key: Key) -> str:
+    """Digest a key's first part, which starts the names of its entry and of its relatives'."""
     return digest(json.dumps(next(iter(key.items()))).encode())[:8]
 
 
@@ -123,5 +134,6 @@ _cache_in = functools.cache(Cache)
 
 
 def shared_cache() -> Cache:
+    """Give the process's cache, for the folder and the limit that the environment names now."""
     with _choosing.held:
         return _cache_in(cache_path(), max_bytes())

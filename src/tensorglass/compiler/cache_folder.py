@@ -29,18 +29,21 @@ Key = dict[str, str]
 
 @dataclass(frozen=True)
 class CacheEntry:
+    """One file of the cache, with its size and the time of its last use."""
+
     path: Path
     size: int
     used: float
 
     def key(self) -> Key:
-        """Empty if the entry is damaged or gone."""
+        """Read the entry's key. It is empty if the entry is damaged or gone."""
         with contextlib.suppress(OSError, ValueError, AttributeError, RecursionError), self.path.open("rb") as file:
             return {name: str(part) for name, part in json.loads(file.readline(_MAX_KEY_BYTES)).items()}
         return {}
 
 
 def cache_path() -> Path:
+    """Give the cache's folder, under `TENSORGLASS_CACHE_DIR` or else the system's usual place."""
     if not (root := os.environ.get("TENSORGLASS_CACHE_DIR")):
         usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
         chosen = os.environ.get("XDG_CACHE_HOME", "")
@@ -50,6 +53,7 @@ def cache_path() -> Path:
 
 
 def max_bytes() -> int:
+    """Give the cache's limit on disk, from `TENSORGLASS_CACHE_BYTES`."""
     text = os.environ.get("TENSORGLASS_CACHE_BYTES", "").strip() or str(DEFAULT_MAX_BYTES)
     if not text.isdecimal():
         raise OptionError(f"TENSORGLASS_CACHE_BYTES is {text!r}. Set it to a whole number of bytes, or unset it.")
@@ -57,23 +61,24 @@ def max_bytes() -> int:
 
 
 class CacheFolder:
-    """Raises `OSError` where the disk refuses."""
+    """Reads, writes and evicts the files of one cache. Its methods raise `OSError` where the disk refuses."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._locks: int | None = None
 
     def make(self) -> None:
-        """Entries are machine code, so a folder that another user could write to is refused."""
+        """Create the folder. Entries are machine code, so a folder that another user could write to is refused."""
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         if not _is_private(self.path.stat()):
             raise PermissionError(errno.EACCES, "Another user owns it or may write to it")
 
     def read(self, name: str) -> bytes | None:
-        """Raises `ValueError` if the entry is damaged."""
+        """Read an entry and mark it as used. None if it is missing, and `ValueError` if it is damaged."""
         try:
             with (self.path / (name + _SUFFIX)).open("rb") as file:
-                trusted, data = _is_private(os.fstat(file.fileno())), file.read()
+                trusted = _is_private(os.fstat(file.fileno()))
+                data = file.read()
                 with contextlib.suppress(OSError):
                     os.utime(file.fileno(), ns=(time.time_ns(),) * 2)
         except OSError:
@@ -84,8 +89,10 @@ class CacheFolder:
         return contents
 
     def write(self, name: str, key: Key, contents: bytes) -> int:
+        """Write an entry, whole or not at all. Returns its size."""
         self.make()
-        line, path = json.dumps(key).encode(), self.path / (name + _SUFFIX)
+        line = json.dumps(key).encode()
+        path = self.path / (name + _SUFFIX)
         with replacing(path, 0o600, durable=False) as file:  # The digest tells if a power cut spoils it.
             os.fchmod(file.fileno(), 0o600)
             size = file.write(b"\n".join([line, _digest(name, line, contents), contents]))
@@ -95,8 +102,9 @@ class CacheFolder:
 
     @contextlib.contextmanager
     def alone_with(self, name: str) -> Iterator[None]:
-        """Waits for any other process that is making this entry. Where locks don't work, both make it."""
-        place, held = int(name[-12:], 16), None
+        """Lock an entry against other processes, waiting for one that is making it. Without locks, both make it."""
+        place = int(name[-12:], 16)
+        held = None
         deadline = time.monotonic() + MAX_WAIT_SECONDS
         while held is None and time.monotonic() < deadline:
             try:
@@ -118,7 +126,7 @@ class CacheFolder:
                 fcntl.lockf(held, fcntl.LOCK_UN, 1, place)
 
     def entries(self, prefix: str = "", suffix: str = _SUFFIX) -> list[CacheEntry]:
-        """The most recently used first."""
+        """List the entries whose names start with `prefix`, the most recently used first."""
         found = []
         with contextlib.suppress(FileNotFoundError), os.scandir(self.path) as listing:
             for file in listing:
@@ -141,6 +149,7 @@ class CacheFolder:
 
 
 def _is_private(status: os.stat_result) -> bool:
+    """Whether this user owns a file, and no other can write to it."""
     return status.st_uid == os.geteuid() and not status.st_mode & 0o022
 
 

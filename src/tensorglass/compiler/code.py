@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 
 from tensorglass.backends.interface import Backend, CompiledKernel, HelperCache
+from tensorglass.compiler import progress
 from tensorglass.compiler.cache import digest, shared_cache
 from tensorglass.compiler.keys import machine_parts
 from tensorglass.ir.types import DType
@@ -22,6 +23,7 @@ def compile_kernel(kernel: Kernel, dtypes: tuple[DType, ...], backend: Backend) 
     def generate() -> CompiledKernel:
         compiled = backend.generate_kernel(kernel, dtypes, helper_cache(backend))
         logger.debug("Generated %s.", compiled.code.symbol)
+        progress.kernel_generated()
         return compiled
 
     key = {

@@ -19,6 +19,7 @@ CODE = 3
 
 
 def level() -> int:
+    """Read `TENSORGLASS_DEBUG`."""
     text = os.environ.get("TENSORGLASS_DEBUG", "").strip() or "0"
     if text not in ("0", "1", "2", "3", "4"):
         raise OptionError(f"TENSORGLASS_DEBUG is {text!r}. Set it to a number from 0 to 4, or unset it.")
@@ -35,6 +36,7 @@ def show_program(program: Program, traced: Graph) -> None:
 
 
 def show_graph(title: str, graph: Graph, before: Graph | None = None) -> None:
+    """Print a graph, or that it is unchanged from `before`."""
     if level() >= GRAPHS:
         _show(f"graph {title}", "unchanged" if before and before.nodes == graph.nodes else format_graph(graph))
 

@@ -21,7 +21,7 @@ from tensorglass.version import RELEASE
 
 @functools.cache
 def _version() -> str:
-    """With a digest of the compiler's own files, since they change between releases too."""
+    """Identify this compiler, with a digest of its own files, since they change between releases too."""
     files = sorted(
         os.path.join(folder, name) for folder, _, names in os.walk(Path(__file__).parents[1]) for name in names
     )
@@ -40,6 +40,7 @@ def machine_parts(backend: Backend) -> Key:
 
 
 def program_key(model: str, graph: Graph, signature: Signature, job: Job) -> Key:
+    """Make the key of a model's programs. `attributes` alone decides the graph, and other parts explain a miss."""
     options = job.options
     sources = merged_sources(graph.nodes)
     operators = dict.fromkeys((source.operator, source.module) for source in sources)
@@ -69,7 +70,7 @@ def _order(axes: tuple[int, ...]) -> str:
 
 
 def explain_miss(key: Key, relatives: Sequence[Key]) -> str:
-    """How `key` differs from the nearest of the keys that the same model had before."""
+    """Say how `key` differs from the nearest of the keys that the same model had before."""
     if not relatives:
         return "the cache has no entry for it"
 

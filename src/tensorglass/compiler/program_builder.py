@@ -41,7 +41,8 @@ _STORAGE: dict[type, Storage] = {
 
 def place_in_block(leaves: Sequence[Node]) -> tuple[dict[Leaf, int], int]:
     """Lay weights or state end to end, in the order of their first use. Returns their offsets and the block's size."""
-    offsets, end = {}, 0
+    offsets = {}
+    end = 0
     for node in leaves:
         assert isinstance(node.op, Leaf)
         offsets[node.op] = end
@@ -51,23 +52,32 @@ def place_in_block(leaves: Sequence[Node]) -> tuple[dict[Leaf, int], int]:
 
 @tracing.span(Kind.COMPILE, "assemble")
 def build_program(schedule: Schedule, backend: Backend, offsets: dict[Leaf, int], threads: int) -> Program:
+    """Generate a schedule's kernels, number its buffers and plan its arena. `offsets` place the weights and state."""
     return _ProgramBuilder(schedule, backend, offsets).program(threads)
 
 
 class _ProgramBuilder:
+    """Collects one program's buffers, steps and code."""
+
     def __init__(self, schedule: Schedule, backend: Backend, offsets: dict[Leaf, int]) -> None:
-        self.schedule, self.graph, self.backend, self.offsets = schedule, schedule.graph, backend, offsets
+        self.schedule = schedule
+        self.graph = schedule.graph
+        self.backend = backend
+        self.offsets = offsets
         self.buffers: list[Buffer] = []
         self.numbers: dict[Node, int] = {}
         self.code: dict[str, Code] = {}
         self.kernels: dict[tuple[Kernel, tuple[DType, ...]], CompiledKernel] = {}
         self.names = {launch.buffers[0]: _name_of(launch) for launch in reversed(schedule.launches)}
-        self.output_homes = {schedule.aliases.get(node, node) for node in self.graph.outputs}
+        self.output_buffers = {schedule.aliases.get(node, node) for node in self.graph.outputs}
 
     def program(self, threads: int) -> Program:
+        """Turn each launch into a step, with branches around those that not every call runs."""
         graph = self.graph
-        inputs, outputs = (tuple(map(self.buffer, nodes)) for nodes in (graph.inputs, graph.outputs))
+        inputs = tuple(map(self.buffer, graph.inputs))
+        outputs = tuple(map(self.buffer, graph.outputs))
         steps: list[Step] = []
+        # For each stored node, how many steps have run once its buffer holds it.
         ready = {node: 0 for node in graph.nodes if isinstance(node.op, Leaf)}
         for path, group in itertools.groupby(self.schedule.launches, lambda launch: launch.path):
             launches = list(group)
@@ -83,21 +93,34 @@ class _ProgramBuilder:
             stored = ((name, alias) for name, alias in aliases.items() if alias.node in ready)
             return {name: Placement(self.buffer(at.node), at.view, ready[at.node]) for name, at in stored}
 
-        values, weights = {int(name): at for name, at in placements(graph.names).items()}, placements(graph.weights)
+        values = {int(name): at for name, at in placements(graph.names).items()}
+        weights = placements(graph.weights)
         scales = placements({name: alias for name, alias in graph.quantized.items() if alias})
-        rounded = {name: scales.get(name) for name in graph.quantized}
+        quantized = {name: scales.get(name) for name in graph.quantized}
         for target in graph.updates:
             self.buffer(target)
-        code, launcher = tuple(self.code.values()), self.backend.generate_launcher(helper_cache(self.backend))
+        code = tuple(self.code.values())
+        launcher = self.backend.generate_launcher(helper_cache(self.backend))
         arena = self.arena(steps, threads)
         return Program(
-            tuple(self.buffers), tuple(steps), inputs, outputs, mutated, arena, code, launcher, values, weights, rounded
+            buffers=tuple(self.buffers),
+            steps=tuple(steps),
+            inputs=inputs,
+            outputs=outputs,
+            mutated=mutated,
+            arena=arena,
+            code=code,
+            launcher=launcher,
+            values=values,
+            weights=weights,
+            quantized=quantized,
         )
 
     def buffer(self, node: Node) -> int:
+        """Give the number of the buffer that holds a node's value, adding it on first use."""
         node = self.schedule.aliases.get(node, node)
         if node not in self.numbers:
-            storage = _STORAGE.get(type(node.op), Storage.OUTPUT if node in self.output_homes else Storage.ARENA)
+            storage = _STORAGE.get(type(node.op), Storage.OUTPUT if node in self.output_buffers else Storage.ARENA)
             if isinstance(node.op, Leaf):
                 buffer = Buffer(node.op.name, storage, node.type, self.offsets.get(node.op, 0))
             else:
@@ -107,7 +130,9 @@ class _ProgramBuilder:
         return self.numbers[node]
 
     def step(self, launch: Launch) -> Step:
-        buffers, op = tuple(map(self.buffer, launch.buffers)), launch.buffers[0].op
+        """Make a launch's step, and add a buffer for each piece of scratch space that its kernel booked."""
+        buffers = tuple(map(self.buffer, launch.buffers))
+        op = launch.buffers[0].op
         if launch.kernel is None:
             function, reason = (op.function, op.reason) if isinstance(op, HostCall) else (None, "")
             return HostStep(function, buffers, reason, launch.sources)
@@ -115,13 +140,23 @@ class _ProgramBuilder:
         scratch = tuple(range(len(self.buffers), len(self.buffers) + len(kernel.scratch)))
         for key, size in kernel.scratch.items():
             self.buffers.append(Buffer(_name_of(launch), Storage.ARENA, TensorType((size,), DType.U8), key=key))
-        costs = launch.title or launch.sources[0], flops_of(launch.kernel), reach_of(launch.kernel)
-        work = kernel.symbols, kernel.tasks, kernel.work
         return KernelStep(
-            kernel.code.symbol, buffers, scratch, *work, launch.sources, launch.checks, *costs, kernel.library
+            symbol=kernel.code.symbol,
+            buffers=buffers,
+            scratch=scratch,
+            sizes=kernel.symbols,
+            tasks=kernel.tasks,
+            work=kernel.work,
+            sources=launch.sources,
+            checks=launch.checks,
+            title=launch.title or launch.sources[0],
+            flops=flops_of(launch.kernel),
+            reach=reach_of(launch.kernel),
+            library=kernel.library,
         )
 
     def kernel(self, kernel: Kernel, dtypes: tuple[DType, ...]) -> CompiledKernel:
+        """Give a kernel's code, adding it to the program on first use."""
         if (compiled := self.kernels.get((kernel, dtypes))) is None:
             compiled = self.kernels[kernel, dtypes] = compile_kernel(kernel, dtypes, self.backend)
             debug.show_code(kernel, dtypes, self.code, self.backend)
@@ -129,6 +164,7 @@ class _ProgramBuilder:
         return compiled
 
     def arena(self, steps: Sequence[Step], threads: int) -> dict[int, Lifetime]:
+        """Plan the arena. Gives each of its buffers' lifetimes, in the order of their offsets."""
         lifetimes: dict[int, Lifetime] = {}
         for number, step in enumerate(steps):
             scratch = step.scratch if isinstance(step, KernelStep) else ()
@@ -141,7 +177,7 @@ class _ProgramBuilder:
 
 
 def _name_of(launch: Launch) -> str:
-    """After its last operator. A layer says more than a bare `relu` or `+` that follows it, and so is preferred."""
+    """Name a launch's buffer after its last operator. A layer is preferred to a bare `relu` that follows it."""
     outermost = launch.sources[-1].module
     inner = [x for x in launch.sources if x.module != outermost and x.module.startswith(outermost)]
     source = (inner or launch.sources)[-1]

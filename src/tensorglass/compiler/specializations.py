@@ -43,7 +43,9 @@ class OnnxSpecializations:
         self._dtypes = [*map(input_dtype, model.inputs)]
         self._instances: list[Instance] = []  # The most recently used first.
         self._weights: ChainMap[str, Any] = ChainMap(model.weights)
-        self.model, self.is_compiled, self._waiting_for = model.name, False, ""
+        self.model = model.name
+        self.is_compiled = False
+        self._waiting_for = ""
         self._lock = Lock()
 
     @property
@@ -56,8 +58,9 @@ class OnnxSpecializations:
         return self._instances[0]
 
     def guess(self) -> None:
-        """Compile for every size at once, if that can be done without an example."""
-        inputs, self._waiting_for = self._model.inputs, "an input's rank is not declared"
+        """Compile for every size at once, if that can be done without an example. Otherwise the first call compiles."""
+        inputs = self._model.inputs
+        self._waiting_for = "an input's rank is not declared"
         for guess in GUESSES if all(x.shape is not None for x in inputs) else ():
             try:
                 self._compile(guessed_shapes(inputs, guess), None, guessing=True)
@@ -110,6 +113,7 @@ class OnnxSpecializations:
         return str(self._instances[0]) if self._instances else "compiled on its first call"
 
     def _find(self, shapes: Shapes, values: Sequence[np.ndarray[Any, Any]] | None) -> Instance:
+        """Give the instance that serves these shapes and values, or compile one."""
         Signature(arguments_for(self._model.inputs, shapes), ()).sizes_for(shapes)  # Against what the model declares.
         with self._lock.held:
             reasons = [_why_unfit(instance.runner.signature, shapes, values) for instance in self._instances]
@@ -127,6 +131,7 @@ class OnnxSpecializations:
 
     @without_full_collections()
     def _compile(self, shapes: Shapes, values: Sequence[Any] | None, guessing: bool) -> Instance:
+        """Import and compile one specialization. With `guessing`, the shapes are made up and may decide nothing."""
         model = self._model
         try:
             imported = import_model(model, self._weights, arguments_for(model.inputs, shapes), values, guessing)
@@ -146,6 +151,7 @@ class OnnxSpecializations:
         return self._put_first(instance)
 
     def _put_first(self, instance: Instance) -> Instance:
+        """Make an instance the current one, and drop the one that was used longest ago if there are too many."""
         self._instances = [instance, *(other for other in self._instances if other is not instance)][
             :MAX_SPECIALIZATIONS
         ]
@@ -154,6 +160,7 @@ class OnnxSpecializations:
 
 
 def _why_unfit(signature: Signature, shapes: Shapes, values: Sequence[Any] | None) -> str | None:
+    """Say why a specialization can't serve these shapes and values. None if it can."""
     try:
         signature.sizes_for(shapes)
         for argument, x in zip(signature.arguments, values or (), strict=False):

@@ -22,13 +22,14 @@ class Fallback:
     line: int
 
     def __str__(self) -> str:
-        place = [f"in '{self.module}'"] * bool(self.module) + [f"at {self.file}:{self.line}"] * bool(self.file)
-        return f"{' '.join([self.operator, *place])}: {self.reason}"
+        module = f" in '{self.module}'" if self.module else ""
+        location = f" at {self.file}:{self.line}" if self.file else ""
+        return f"{self.operator}{module}{location}: {self.reason}"
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """A native step. Steps that share their code have the same name."""
+    """A step that runs generated code. Steps that share their code have the same name."""
 
     name: str
     operators: tuple[str, ...]
@@ -37,7 +38,7 @@ class Kernel:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The arena's figures are for the example's shapes and the engine's thread count."""
+    """An engine's kernels, fallbacks and memory. The arena's figures are for the example's shapes and its threads."""
 
     target: str
     threads: int
@@ -47,7 +48,7 @@ class Report:
     lower_bound_bytes: int
     weight_bytes: int
     precision: str = "float32"
-    # Under a lower precision, the layers whose products stay in float32.
+    # Under a lower precision, the layers whose matmuls stay in float32.
     float32_layers: tuple[str, ...] = ()
     # What PyTorch is asked to run in collectives, cuBLAS and cuDNN, between the native steps.
     library_steps: tuple[str, ...] = ()
@@ -55,7 +56,7 @@ class Report:
 
     @property
     def arena_is_complete(self) -> bool:
-        """Fallbacks and library steps allocate memory of their own, which no plan knows of."""
+        """Whether the arena is all that a call allocates. Fallbacks and library steps take memory of their own."""
         return not (self.fallbacks or self.library_steps)
 
     def __repr__(self) -> str:
@@ -114,6 +115,7 @@ def _distinct(kernels: list[Kernel]) -> list[tuple[Kernel, int]]:
 
 
 def report_on(layout: Layout, backend: Backend, weight_bytes: int) -> Report:
+    """Describe the program that a layout is of."""
     return Report(
         target=backend.name,
         threads=layout.threads,
@@ -128,6 +130,7 @@ def report_on(layout: Layout, backend: Backend, weight_bytes: int) -> Report:
 
 
 def kernels_of(program: Program) -> list[Kernel]:
+    """List the steps that run generated code, in order."""
     return [_kernel(step) for step in program.steps if isinstance(step, KernelStep) and not step.is_library]
 
 
@@ -137,11 +140,13 @@ def _kernel(step: KernelStep) -> Kernel:
 
 
 def fallbacks_of(program: Program) -> list[Fallback]:
+    """List the model's operators that PyTorch runs, in order."""
     reasons = [(step.sources[0], step.reason) for step in program.steps if isinstance(step, HostStep) and step.reason]
     return [Fallback(at.operator, reason, at.module, at.file, at.line) for at, reason in reasons]
 
 
 def library_steps_of(program: Program) -> tuple[str, ...]:
+    """Name each step that a collective, cuBLAS or cuDNN runs."""
     steps = (x for x in program.steps if not isinstance(x, BranchStep) and x.is_library)
     return tuple(
         f"{x.title.operator} by {x.library}" if isinstance(x, KernelStep) else x.sources[0].operator for x in steps

@@ -30,6 +30,7 @@ class EagerRerun:
         self._warned: set[type] = set()
 
     def __call__(self, arguments: Sequence[Any], reason: Exception, threads: int) -> list[Any]:
+        """Run the call in PyTorch with a warning, unless `strict` or `memory_limit` forbids that."""
         instance = self._instance
         needs_gradients = isinstance(reason, NeedsGradients)
         if needs_gradients:

@@ -18,11 +18,15 @@ __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device
 
 
 class Prepared(BackendRep):
+    """A compiled model behind ONNX's `BackendRep`."""
+
     def __init__(self, engine: Engine, outputs: tuple[str, ...]) -> None:
-        self.engine, self._outputs, self._single = engine, named_tuple("Outputs", outputs), len(outputs) == 1
+        self.engine = engine
+        self._outputs = named_tuple("Outputs", outputs)
+        self._single = len(outputs) == 1
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """`inputs` are a list, a dict by name, or one array."""
+        """Run the model on a list of arrays, a dict of them by name, or one array."""
         listed = inputs if isinstance(inputs, list | tuple) else [inputs]
         results = self.engine(**inputs) if isinstance(inputs, Mapping) else self.engine(*listed)
         outputs: tuple[Any, ...] = self._outputs(results) if self._single else results
@@ -30,6 +34,8 @@ class Prepared(BackendRep):
 
 
 class TensorglassBackend(Backend):
+    """ONNX's `Backend`, whose methods this module also gives as functions."""
+
     @classmethod
     def supports_device(cls, device: str) -> bool:
         return device.partition(":")[0] == "CPU"
@@ -45,7 +51,7 @@ class TensorglassBackend(Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
-        """`kwargs` are `tg.compile`'s options. ONNX's test runner adds its tolerances, which are not."""
+        """Compile a model. `kwargs` are `tg.compile`'s options, but for the tolerances that ONNX's test runner adds."""
         if not cls.supports_device(device):
             raise OptionError(f"The device should be 'CPU', not {device!r}.")
         options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
@@ -60,7 +66,9 @@ class TensorglassBackend(Backend):
         outputs_info: Sequence[Any] | None = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        helper, given = onnx.helper, [name for name in node.input if name]
+        """Wrap one node in a model for these inputs, and run that."""
+        helper = onnx.helper
+        given = [name for name in node.input if name]
         named = inputs if isinstance(inputs, Mapping) else dict(zip(given, inputs, strict=True))
         arrays = {name: np.asarray(x) for name, x in named.items()}
         declared = [
@@ -75,5 +83,8 @@ class TensorglassBackend(Backend):
         ).run(arrays)
 
 
-is_compatible, supports_device = TensorglassBackend.is_compatible, TensorglassBackend.supports_device
-prepare, run_model, run_node = TensorglassBackend.prepare, TensorglassBackend.run_model, TensorglassBackend.run_node
+is_compatible = TensorglassBackend.is_compatible
+supports_device = TensorglassBackend.supports_device
+prepare = TensorglassBackend.prepare
+run_model = TensorglassBackend.run_model
+run_node = TensorglassBackend.run_node

@@ -1,1 +1,1 @@
-"""What compiling produces: steps, buffers, code and the map back to the source."""
+"""What compiling produces, and the engine file that stores it."""

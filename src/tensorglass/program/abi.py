@@ -16,11 +16,16 @@ VERSION = 1
 WORD = 8
 SCRATCH_WORDS = 3
 
-RUN, WORKER, FINGERPRINT = "tensorglass_run", "tensorglass_worker", "tensorglass_fingerprint"
-TRAPPED_RUN, ON_FAULT = "tensorglass_trapped_run", "tensorglass_on_fault"
+RUN = "tensorglass_run"
+WORKER = "tensorglass_worker"
+FINGERPRINT = "tensorglass_fingerprint"
+TRAPPED_RUN = "tensorglass_trapped_run"
+ON_FAULT = "tensorglass_on_fault"
 
 
 class CallField(IntEnum):
+    """The words of a call's record, which the launcher and every kernel are given."""
+
     TABLE = 0
     FIRST = 1
     END = 2
@@ -39,7 +44,7 @@ class CallField(IntEnum):
 
 
 class StepField(IntEnum):
-    """One step in the table."""
+    """The words of one row of the step table."""
 
     KIND = 0
     FUNCTION = 1  # For a branch, the step to go to.
@@ -48,6 +53,8 @@ class StepField(IntEnum):
 
 
 class StepKind(IntEnum):
+    """How the launcher runs a step: on the caller's thread, on the thread pool, as a jump, or back in Python."""
+
     SERIAL = 0
     PARALLEL = 1
     BRANCH = 2
@@ -55,7 +62,7 @@ class StepKind(IntEnum):
 
 
 class Timestamp(IntEnum):
-    """One thread's part in one step, in nanoseconds. Each thread writes only its own, so none takes a lock."""
+    """The times, in nanoseconds, of one thread's part in one step. Each thread writes only its own, so none locks."""
 
     START = 0
     END = 1  # Of its last task.
@@ -63,7 +70,10 @@ class Timestamp(IntEnum):
 
 
 class PoolField(IntEnum):
-    """Words that different threads write lie 128 bytes apart, since processors fetch cache lines in pairs."""
+    """The words of the thread pool's record.
+
+    Words that different threads write lie 128 bytes apart, since processors fetch cache lines in pairs.
+    """
 
     BUSY = 0
     FUNCTION = 16
@@ -76,7 +86,7 @@ class PoolField(IntEnum):
 
 
 class WorkerField(IntEnum):
-    """One thread's part of the team's record. Seat 0 is the caller's."""
+    """The words of one worker's part of the pool's record. Worker 0 is the calling thread."""
 
     TASKS = 0  # The unclaimed ones, packed as threads << 48 | end << 24 | next.
     EPOCH = 1
@@ -89,7 +99,7 @@ class WorkerField(IntEnum):
 
 
 class TrapField(IntEnum):
-    """The record of `trapped_run(call, trap)`, which is `run`, except that a bad address makes it return -1."""
+    """The words of the record of `trapped_run(call, trap)`, which is `run`, except that a bad address returns -1."""
 
     THREAD = 0
     ADDRESS = 1

@@ -22,15 +22,19 @@ MAX_HEADER_BYTES = 1 << 20
 SECTION_ALIGNMENT = 64
 
 
-def write_container(path: Path, facts: Mapping[str, Any], sections: Mapping[str, Sequence[bytes | memoryview]]) -> None:
-    """Each section is given as the pieces in which it is to be written."""
-    table, end = {}, 0
+def write_container(
+    path: Path, fields: Mapping[str, Any], sections: Mapping[str, Sequence[bytes | memoryview]]
+) -> None:
+    """Write a header and its sections. Each section is given as the pieces in which it is to be written."""
+    table = {}
+    end = 0
     for name, pieces in sections.items():
         end += -end % SECTION_ALIGNMENT
         checksum = functools.reduce(lambda so_far, piece: zlib.crc32(piece, so_far), pieces, 0)
-        table[name] = {"offset": end, "bytes": (size := sum(map(len, pieces))), "crc32": checksum}
+        size = sum(map(len, pieces))
+        table[name] = {"offset": end, "bytes": size, "crc32": checksum}
         end += size
-    header = json.dumps({**facts, "sections": table}).encode()
+    header = json.dumps({**fields, "sections": table}).encode()
     header += b" " * (-(_PREAMBLE.size + len(header)) % SECTION_ALIGNMENT)
     try:
         with replacing(path) as file:
@@ -44,7 +48,7 @@ def write_container(path: Path, facts: Mapping[str, Any], sections: Mapping[str,
 
 
 class Container:
-    """A mapped file. Nothing is read from a section until it is asked for."""
+    """An engine file, mapped into memory, with its header checked. Nothing is read from a section unasked."""
 
     def __init__(self, path: Path) -> None:
         self.name = os.fspath(path)
@@ -63,7 +67,8 @@ class Container:
         start = _PREAMBLE.size + length
         if self.size < start:
             raise self._truncated(start)
-        if zlib.crc32(header := self._memory[_PREAMBLE.size : start]) != checksum:
+        header = self._memory[_PREAMBLE.size : start]
+        if zlib.crc32(header) != checksum:
             raise self.damaged("header", "the checksum differs")
         try:
             self.facts: dict[str, Any] = json.loads(bytes(header))
@@ -73,10 +78,12 @@ class Container:
             }
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise self.damaged("header", repr(error)) from None
-        if self.size < (end := max((offset + size for offset, size, _ in self.sections.values()), default=0)):
+        end = max((offset + size for offset, size, _ in self.sections.values()), default=0)
+        if self.size < end:
             raise self._truncated(end)
 
     def _map(self) -> memoryview:
+        """Map the file, if it starts as an engine file does."""
         try:
             if not stat.S_ISREG(os.stat(self.name).st_mode):
                 raise FileError(f"'{self.name}' should be an engine file, but is not a regular file.")
@@ -93,6 +100,7 @@ class Container:
             raise FileError(f"Can't read '{self.name}': {getattr(error, 'strerror', error)}.") from None
 
     def section(self, name: str, verify: bool = True) -> memoryview:
+        """Give a section's bytes, uncopied. With `verify`, its checksum is tested, which reads it all."""
         if name not in self.sections or self.sections[name][0] % SECTION_ALIGNMENT:
             raise self.damaged("header", f"it gives no place for the {name}")
         offset, size, checksum = self.sections[name]
@@ -102,7 +110,10 @@ class Container:
         return data
 
     def damaged(self, part: str, detail: object) -> FileError:
-        advice = "Copy or save it again" + ", or load it with trust_code=False" * (part == "code")
+        """Make the error for a part of the file that is damaged."""
+        advice = "Copy or save it again"
+        if part == "code":
+            advice += ", or load it with trust_code=False"
         return FileError(f"'{self.name}' is damaged in its {part}: {str(detail).rstrip('.')[:300]}. {advice}.")
 
     def _truncated(self, needed: int) -> FileError:
@@ -110,6 +121,7 @@ class Container:
 
 
 def _whole(number: Any) -> int:
+    """Check that a number from the header can be a size or an offset."""
     if type(number) is not int or number < 0:
         raise ValueError(f"{number!r} is no size")
     return number

@@ -1,4 +1,4 @@
-"""What an engine file holds. Only the code depends on the machine and on the release."""
+"""Reads and writes the sections of an engine file. Only its code depends on the machine and on the release."""
 
 import contextlib
 import dataclasses
@@ -31,7 +31,7 @@ TABLE_PIECE_BYTES = 1 << 16
 
 @dataclass(frozen=True)
 class Header:
-    """The header. `target`, `system`, `architecture` and `calling_convention` say where the code can run."""
+    """An engine file's header. `target`, `system`, `architecture` and `calling_convention` say where its code runs."""
 
     model: str
     release: str
@@ -63,6 +63,8 @@ HEADER = record(
 
 @dataclass(frozen=True)
 class Interface:
+    """How an engine is called: the pytrees around its arguments and its result, and the flat signature between them."""
+
     parameters: Parameters
     result: PyTree
     signature: Signature
@@ -70,39 +72,46 @@ class Interface:
 
 def write_engine(
     path: Path,
-    facts: Header,
+    header: Header,
     interface: Interface,
     graph: Graph,
     program: Program,
     weights: memoryview,
     raw: Mapping[str, bytes],
 ) -> None:
+    """Write an engine file. `raw` has the sections that are plain bytes, other than the weights."""
     if len(graph.nodes) > MAX_NODES:
         raise FileError(f"The graph has {len(graph.nodes):,} nodes, and an engine file holds at most {MAX_NODES:,}.")
-    nests = {name: to_portable(nest) for name, nest in interface.parameters.trees.items()}
-    parameters = dataclasses.replace(interface.parameters, trees=nests)
+    trees = {name: to_portable(tree) for name, tree in interface.parameters.trees.items()}
+    parameters = dataclasses.replace(interface.parameters, trees=trees)
     texts = {
         "interface": encode((parameters, to_portable(interface.result), interface.signature), schema.INTERFACE),
         "graph": encode((graph, weight_locations(program), state_locations(program)), schema.graph_schema()),
         "code": encode(program, schema.CODE),
     }
     sections = {name: [data] for name, data in (*texts.items(), *raw.items())}
-    write_container(path, HEADER.write(facts), {**sections, "weights": _pieces(weights, program)})
+    write_container(path, HEADER.write(header), {**sections, "weights": _pieces(weights, program)})
 
 
 def _pieces(weights: memoryview, program: Program) -> list[memoryview]:
-    """Linux caches a large write in huge pages. That suits a matrix, but a table's few rows would pull in all of it."""
+    """Cut the weights into the pieces in which they are written, with small ones for embedding tables.
+
+    Linux caches a large write in huge pages. That suits a matrix, but reading a few rows of a table would then pull
+    in all of it. A table is a weight of which no step touches more than half.
+    """
     reach = dict.fromkeys((n for n, x in enumerate(program.buffers) if x.storage is Storage.WEIGHT), 0)
     for step in (x for x in program.steps if isinstance(x, KernelStep)):
         reach.update({n: max(reach[n], typical(step.reach)) for n in step.buffers if n in reach})
     cuts = {0, len(weights)}
-    for buffer in (x for n, most in reach.items() if typical((x := program.buffers[n]).type.count) > 2 * most):
-        cuts.update(range(buffer.offset, buffer.offset + typical(buffer.type.nbytes), TABLE_PIECE_BYTES))
+    for n, most in reach.items():
+        buffer = program.buffers[n]
+        if typical(buffer.type.count) > 2 * most:
+            cuts.update(range(buffer.offset, buffer.offset + typical(buffer.type.nbytes), TABLE_PIECE_BYTES))
     return [weights[start:end] for start, end in itertools.pairwise(sorted(cuts))]
 
 
 class EngineFile:
-    """Opening checks the header and the interface. The other parts are decoded when they are asked for."""
+    """An open engine file. Opening checks the header and the interface, and other sections are decoded on demand."""
 
     def __init__(self, path: Path) -> None:
         self.container = Container(path)
@@ -114,8 +123,8 @@ class EngineFile:
             )
         with self.reading("interface"):
             parameters, result, signature = self._decode("interface", schema.INTERFACE)
-            nests = {name: from_portable(nest) for name, nest in parameters.trees.items()}
-            self.interface = Interface(dataclasses.replace(parameters, trees=nests), from_portable(result), signature)
+            trees = {name: from_portable(tree) for name, tree in parameters.trees.items()}
+            self.interface = Interface(dataclasses.replace(parameters, trees=trees), from_portable(result), signature)
             counts = len(self.interface.parameters.paths()), len(result.paths("out"))
             if counts != (len(signature.arguments), len(signature.output_orders)):
                 raise ValueError("its parts disagree")
@@ -123,13 +132,15 @@ class EngineFile:
         self._text("graph")
 
     def program(self) -> Program:
+        """Decode the steps, the buffers and the machine code."""
         with self.reading("code"):
-            if not isinstance(program := self._decode("code", schema.CODE), Program):
+            program = self._decode("code", schema.CODE)
+            if not isinstance(program, Program):
                 raise ValueError("it holds no program")
             return program
 
     def graph(self) -> tuple[Graph, TensorLocations, TensorLocations]:
-        """The graph as it was traced, and where the model's weights and its state lie in their sections."""
+        """Decode the graph, and where the model's weights and its state lie in their sections."""
         with self.reading("graph"):
             graph, weights, state = self._decode("graph", schema.graph_schema())
             if len(graph.nodes) != self.header.nodes:
@@ -143,7 +154,10 @@ class EngineFile:
 
     @contextlib.contextmanager
     def reading(self, part: str, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-        """Blames the file for what goes wrong. Its checksums may be right and its contents still be nonsense."""
+        """Report any error inside, but for those in `passing`, as damage to a part of the file.
+
+        Its checksums may be right and its contents still be nonsense.
+        """
         try:
             yield
         except Exception as error:
@@ -152,9 +166,10 @@ class EngineFile:
             raise self.container.damaged(part, error) from None
 
     def _rehearse(self) -> None:
-        """Take the steps around a call, so that nonsense is found now and is blamed on the file."""
-        parameters, blanks = self.interface.parameters, itertools.repeat(None)
-        parameters.take((), {name: nest.fill(blanks) for name, nest in parameters.trees.items()})
+        """Flatten and rebuild a dummy call, so that a nonsensical interface is found now and is blamed on the file."""
+        parameters = self.interface.parameters
+        blanks = itertools.repeat(None)
+        parameters.take((), {name: tree.fill(blanks) for name, tree in parameters.trees.items()})
         self.interface.result.fill(blanks)
         if parameters.flat_count > len(parameters.positional):
             raise ValueError("its parts disagree")
@@ -163,6 +178,7 @@ class EngineFile:
                 raise ValueError(f"'{argument.name}' is not an input's description")
 
     def _text(self, name: str) -> memoryview:
+        """Give a JSON section, once its size and its checksum are checked."""
         if len(self.container.section(name, verify=False)) > MAX_TEXT_BYTES:
             raise FileError(f"The {name} of '{self.container.name}' is past the limit of {MAX_TEXT_BYTES:,} bytes.")
         return self.container.section(name)

@@ -36,10 +36,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class SizeFormula:
+    """An expression tree over sizes. `function` is a key of `FUNCTIONS`."""
+
     function: str
     operands: tuple["SizeFormula | Size | float", ...]
 
     def compute(self, sizes: Mapping[Symbol, int]) -> Any:
+        """Evaluate it for a call's sizes."""
         values = (
             x.compute(sizes) if isinstance(x, SizeFormula) else evaluate(x, sizes) if isinstance(x, Expr) else x
             for x in self.operands
@@ -47,11 +50,12 @@ class SizeFormula:
         return FUNCTIONS[self.function](*values)
 
     def word(self, sizes: Mapping[Symbol, int]) -> int:
-        """The value as a kernel receives it: a float by its bits."""
+        """Evaluate it as the 64-bit word that a kernel receives, which for a float is its bits."""
         value = self.compute(sizes)
         return int(struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else value)
 
     def symbols(self) -> set[Symbol]:
+        """Collect the symbolic sizes that it depends on."""
         inner = (
             x.symbols() if isinstance(x, SizeFormula) else variables(x)
             for x in self.operands
@@ -67,7 +71,7 @@ class SizeFormula:
 
 @dataclass(frozen=True)
 class ShapeGuard:
-    """A call whose sizes make `holds` false is refused, with the reason `otherwise`."""
+    """A condition on the sizes of a call. A call that makes `holds` false is refused, with the reason `otherwise`."""
 
     holds: SizeFormula
     otherwise: str

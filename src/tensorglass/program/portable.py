@@ -11,13 +11,15 @@ from tensorglass.program.pytrees import PyTree, TreeForm
 
 @dataclass(frozen=True)
 class ContainerType:
+    """What a file keeps of a container's class: its name, and for a named tuple its fields."""
+
     name: str
     fields: tuple[str, ...] | None = None  # Those of a named tuple.
 
 
 @dataclass(frozen=True, repr=False)
 class Described:
-    """A constant in the result that is no number or text, such as `torch.float32`, by how it printed."""
+    """The printed form of a constant that a file can't hold, such as `torch.float32`."""
 
     text: str
 
@@ -43,7 +45,7 @@ class Record(dict[Any, Any]):
 
 
 class Attributes:
-    """A plain object, such as a Hugging Face cache without its methods."""
+    """A stand-in for a plain object, such as a Hugging Face cache, with its attributes and without its methods."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
@@ -54,7 +56,7 @@ class Attributes:
 
 @functools.lru_cache(maxsize=256)
 def named_tuple(name: str, names: tuple[str, ...]) -> type:
-    """It also gives its items as `result["name"]`, which serves the names that can't be attributes."""
+    """Make a named tuple class that also takes `result["name"]`, which serves names that can't be attributes."""
 
     def item(self: Any, key: Any) -> Any:
         if isinstance(key, str) and key not in names:
@@ -66,14 +68,16 @@ def named_tuple(name: str, names: tuple[str, ...]) -> type:
 
 
 def _filled(name: str, names: tuple[str, ...], items: tuple[Any, ...]) -> Any:
+    """Rebuild such a named tuple for pickle."""
     return named_tuple(name, names)(*items)
 
 
-def to_portable(nest: PyTree) -> PyTree:
-    if nest.form in (TreeForm.TENSOR, TreeForm.CONSTANT):
-        return PyTree(nest.form, _plain(nest.kind))
-    container = ContainerType(nest.kind.__name__, getattr(nest.kind, "_names", getattr(nest.kind, "_fields", None)))
-    return PyTree(nest.form, container, {_plain(key): to_portable(child) for key, child in nest.children.items()})
+def to_portable(tree: PyTree) -> PyTree:
+    """Replace each class and each odd constant in a pytree with a description that a file can hold."""
+    if tree.form in (TreeForm.TENSOR, TreeForm.CONSTANT):
+        return PyTree(tree.form, _plain(tree.kind))
+    container = ContainerType(tree.kind.__name__, getattr(tree.kind, "_names", getattr(tree.kind, "_fields", None)))
+    return PyTree(tree.form, container, {_plain(key): to_portable(child) for key, child in tree.children.items()})
 
 
 def _plain(value: Any) -> Any:
@@ -82,15 +86,17 @@ def _plain(value: Any) -> Any:
     return value if value is None or type(value) in (bool, int, float, str, bytes) else Described(repr(value))
 
 
-def from_portable(nest: PyTree) -> PyTree:
-    if nest.form in (TreeForm.TENSOR, TreeForm.CONSTANT):
-        return nest
-    children = {key: from_portable(child) for key, child in nest.children.items()}
-    return PyTree(nest.form, _stand_in(nest.form, nest.kind), children)
+def from_portable(tree: PyTree) -> PyTree:
+    """Replace each described class in a stored pytree with a stand-in that can be built."""
+    if tree.form in (TreeForm.TENSOR, TreeForm.CONSTANT):
+        return tree
+    children = {key: from_portable(child) for key, child in tree.children.items()}
+    return PyTree(tree.form, _stand_in(tree.form, tree.kind), children)
 
 
 @functools.lru_cache(maxsize=256)
 def _stand_in(form: TreeForm, container: ContainerType) -> Callable[..., Any]:
+    """Choose or make the class that plays a stored container's part."""
     if form is TreeForm.SEQUENCE and container.fields is not None:
         return named_tuple(container.name, container.fields)
     if form is TreeForm.SEQUENCE:

@@ -7,7 +7,7 @@ from tensorglass.program.program import BranchStep, KernelStep, Program, Step
 
 
 def format_steps(program: Program, traced: Graph) -> str:
-    """The steps, the buffers that they name by number, and the modules' outputs among those."""
+    """Format the steps, the buffers that they name by number, and where each module's output lies among those."""
     lines = [f"{n:4}  {_step(step)}" for n, step in enumerate(program.steps)]
     lines += [f"  b{n}: {b.storage.value} {b.type} {'/'.join([b.name, *b.key])}" for n, b in enumerate(program.buffers)]
     places = {traced.nodes[n]: at for n, at in program.values.items()}
@@ -27,4 +27,5 @@ def _step(step: Step) -> str:
 
 
 def format_operators(names: tuple[str, ...]) -> str:
+    """Join operators' names, with a count for those that repeat."""
     return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in Counter(names).items())

@@ -12,11 +12,13 @@ from tensorglass.ir.types import TensorType
 from tensorglass.memory.planner import Lifetime, aligned
 from tensorglass.program.abi import TASK_BITS
 
-# Less work than this takes a few microseconds, which is about what handing it to the team and waiting costs.
+# Less work than this takes a few microseconds, which is about what handing it to the thread pool and waiting costs.
 MIN_PARALLEL_WORK = 1 << 18
 
 
 class Storage(enum.Enum):
+    """Where a buffer lies, and so who owns its memory and how long it lasts."""
+
     INPUT = "input"
     OUTPUT = "output"
     WEIGHT = "weight"
@@ -28,7 +30,10 @@ class Storage(enum.Enum):
 
 @dataclass(frozen=True)
 class Buffer:
-    """A row-major tensor. Weights and state lie at `offset` in their block. Scratch space has its booking's `key`."""
+    """A row-major tensor that steps read or write.
+
+    Weights and state lie at `offset` in their block. Scratch space has the `key` under which a kernel booked it.
+    """
 
     name: str
     storage: Storage
@@ -39,7 +44,10 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Code:
-    """An object file, or for a GPU a source, that defines `symbol`: a kernel's kind and a digest of what it does."""
+    """The code that defines `symbol`: an object file, or for a GPU a source.
+
+    A kernel's symbol is its kind and a digest of what it does.
+    """
 
     symbol: str
     image: bytes = field(repr=False)
@@ -47,20 +55,19 @@ class Code:
 
 @dataclass(frozen=True)
 class KernelStep:
-    """Runs `symbol` once for each of `tasks`. It writes `buffers[0]`, and each thread its share of `scratch`."""
+    """A step that calls the kernel `symbol` once for each of `tasks`. It writes `buffers[0]` and reads the others."""
 
     symbol: str
     buffers: tuple[int, ...]
-    scratch: tuple[int, ...]
-    sizes: tuple[Symbol, ...]
+    scratch: tuple[int, ...]  # Buffers of which each thread gets a part.
+    sizes: tuple[Symbol, ...]  # The symbolic sizes that the kernel takes as arguments.
     tasks: Size
     work: Size  # Roughly, in operations on single elements.
     sources: tuple[Source, ...]
-    checks: dict[int, Source]
-    # For profiles: the operator that most of its time belongs to, and the most elements that it touches in one buffer.
-    title: Source
+    checks: dict[int, Source]  # The operator behind each check of an index or a divisor, by its number.
+    title: Source  # The operator that most of its time belongs to, for profiles.
     flops: Size
-    reach: Size
+    reach: Size  # The most elements that it touches in any one buffer.
     library: str = ""  # The vendor's library that runs it, if it is not generated code.
 
     @property
@@ -68,6 +75,7 @@ class KernelStep:
         return bool(self.library)
 
     def workers(self, evaluate: Callable[[Size], int], threads: int) -> int:
+        """Count the threads that will share the step, which is one if it has too little work."""
         tasks = evaluate(self.tasks)
         shared = 1 < tasks < 1 << TASK_BITS and evaluate(self.work) >= MIN_PARALLEL_WORK
         return min(threads, tasks) if shared else 1
@@ -75,7 +83,10 @@ class KernelStep:
 
 @dataclass(frozen=True)
 class HostStep:
-    """Sets `buffers[0]` to the host's `function` of the other buffers. With no function, adopts a tensor."""
+    """A step that sets `buffers[0]` to the host's `function` of the other buffers: a fallback or a collective.
+
+    With no function, it adopts a tensor that an earlier one returned, so that kernels can read it.
+    """
 
     function: int | Collective | None
     buffers: tuple[int, ...]
@@ -89,7 +100,7 @@ class HostStep:
 
 @dataclass(frozen=True)
 class BranchStep:
-    """Goes on at step `target` unless the bool in `buffers[0]` is `expected`."""
+    """A conditional jump: the call goes on at step `target` unless the bool in `buffers[0]` is `expected`."""
 
     buffers: tuple[int]
     expected: bool
@@ -109,26 +120,30 @@ class Placement:
     steps: int = 0
 
     def narrowed(self, view: ViewOp) -> "Placement":
-        """Where a view of this tensor lies."""
+        """Give the placement of a view of this tensor."""
         return Placement(self.buffer, ViewOp(self.view.source_index(view.index), view.shape), self.steps)
 
 
 @dataclass(frozen=True)
 class Program:
+    """A list of steps over numbered buffers, with the code of their kernels and the plan of the arena."""
+
     buffers: tuple[Buffer, ...]
     steps: tuple[Step, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     # The inputs that a call writes to, by position.
     mutated: tuple[int, ...]
-    # The arena's buffers, the lowest first.
+    # The steps for which each of the arena's buffers is live, from the lowest buffer to the highest.
     arena: dict[int, Lifetime]
     code: tuple[Code, ...]
     launcher: Code
-    # By the number of a node in the traced graph. What is not here was never stored, and that graph is its recipe.
+    # By the number of a node in the traced graph. What is not here was never stored, and is rematerialized from it.
     values: dict[int, Placement]
+    # Each of the model's weights, wherever packing has put it.
     weights: dict[str, Placement]
-    quantized: dict[str, Placement | None]  # As in the graph.
+    # The weights that are kept only in quantized form, each with its scales if it has any.
+    quantized: dict[str, Placement | None]
 
     @functools.cached_property
     def last_uses(self) -> dict[int, int]:
@@ -140,7 +155,7 @@ class Program:
 def arena_sizes(
     buffers: Sequence[Buffer], steps: Sequence[Step], evaluate: Callable[[Size], int], threads: int
 ) -> dict[int, int]:
-    """The bytes of each buffer in the arena. Scratch space is held once for each thread that its step can use."""
+    """Give the bytes of each buffer in the arena. Scratch space is held once for each thread that its step can use."""
     sizes = {n: evaluate(buffer.type.nbytes) for n, buffer in enumerate(buffers) if buffer.storage is Storage.ARENA}
     for step in steps:
         if isinstance(step, KernelStep):
@@ -151,7 +166,10 @@ def arena_sizes(
 
 @dataclass(frozen=True)
 class CompiledPrograms:
-    """`prepare` turns the model's weights into the block that `main` reads: its outputs lie at `offsets` in it."""
+    """A model's two programs. `prepare` runs once, and packs the model's weights into the block that `main` reads.
+
+    The outputs of `prepare` lie at `offsets` in that block.
+    """
 
     main: Program
     prepare: Program

@@ -1,4 +1,4 @@
-"""The containers around a model's tensors: tuples, lists, dicts, dataclasses and plain objects."""
+"""Pytrees: the tuples, lists, dicts, dataclasses and plain objects around a model's tensors."""
 
 from __future__ import annotations
 
@@ -11,11 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorglass.errors import CaptureError, InputError
+from tensorglass.tables import counted
 
 MAX_DEPTH = 32
 
 
 class TreeForm(enum.Enum):
+    """The kind of a node in a pytree."""
+
     TENSOR = enum.auto()
     CONSTANT = enum.auto()
     SEQUENCE = enum.auto()
@@ -25,7 +28,10 @@ class TreeForm(enum.Enum):
 
 @dataclass(frozen=True)
 class PyTree:
-    """A value with its tensors taken out. `kind` is a container's class, a constant's value, or a tensor's own name."""
+    """The structure of a value, without its tensors.
+
+    `kind` is a container's class, a constant's value, or a tensor's own name if it has one.
+    """
 
     form: TreeForm
     kind: Any = None
@@ -33,7 +39,7 @@ class PyTree:
 
     @staticmethod
     def of(value: Any, is_tensor: Callable[[Any], bool], found: list[Any], parents: tuple[int, ...] = ()) -> PyTree:
-        """Describe `value`, and append its tensors to `found`."""
+        """Describe the structure of `value`, and append its tensors to `found`."""
         if is_tensor(value):
             found.append(value)
             return PyTree(TreeForm.TENSOR)
@@ -49,6 +55,7 @@ class PyTree:
         return PyTree(form, type(value), children)
 
     def fill(self, tensors: Iterator[Any]) -> Any:
+        """Unflatten: build a value of this structure from the next items of `tensors`."""
         if self.form is TreeForm.TENSOR:
             return next(tensors)
         if self.form is TreeForm.CONSTANT:
@@ -68,7 +75,7 @@ class PyTree:
         return result
 
     def take(self, value: Any, path: str, found: list[Any]) -> None:
-        """Append the values at this nest's tensors to `found`, or say how `value` differs from the nest."""
+        """Flatten: append `value`'s tensors to `found`. If its structure differs, an error names `path`."""
         if self.form is TreeForm.TENSOR:
             found.append(value)
         elif self.form is TreeForm.CONSTANT:
@@ -90,7 +97,7 @@ class PyTree:
                 child.take(items[key], self._path(path, key), found)
 
     def paths(self, path: str) -> list[str]:
-        """A name for each tensor."""
+        """Name each tensor by the way to it from `path`, such as `output.logits` or `x[0]`."""
         inner = [name for key, child in self.children.items() for name in child.paths(self._path(path, key))]
         return [self.kind or path] if self.form is TreeForm.TENSOR else inner
 
@@ -99,6 +106,7 @@ class PyTree:
 
 
 def _open(value: Any) -> tuple[TreeForm, Mapping[Any, Any]]:
+    """Classify a value, and give its children by key."""
     if isinstance(value, tuple | list):
         return TreeForm.SEQUENCE, dict(enumerate(value))
     if isinstance(value, Mapping):
@@ -113,40 +121,43 @@ def _open(value: Any) -> tuple[TreeForm, Mapping[Any, Any]]:
 
 
 def _brief(value: Any) -> str:
+    """Describe a value for an error's message."""
     return repr(value) if value is None or isinstance(value, bool | int | float | str) else f"a {type(value).__name__}"
 
 
 @dataclass(frozen=True)
 class Parameters:
-    """The arguments that a model was compiled with. `positional` names those that may be passed by position."""
+    """The structure of each argument that a model was compiled with. `positional` names those that go by position."""
 
     trees: dict[str, PyTree]
     positional: tuple[str, ...]
 
     def take(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Bind a call's arguments to the parameters, and flatten them."""
         given = dict(zip(self.positional, args, strict=False))
-        problems = [f"{len(args)} positional arguments"] * (len(args) > len(self.positional))
+        problems = [f"{len(args)} positional arguments"] if len(args) > len(self.positional) else []
         problems += [f"'{name}' twice" for name in kwargs if name in given]
         given.update(kwargs)
         problems += [f"an unexpected '{name}'" for name in given if name not in self.trees]
         problems += [f"no '{name}'" for name in self.trees if name not in given]
         if problems:
             raise InputError(
-                f"The engine takes {len(self.trees)} argument{'s' * (len(self.trees) != 1)} "
+                f"The engine takes {counted(len(self.trees), 'argument')} "
                 f"({', '.join(self.trees)}), but the call has {' and '.join(problems)}."
             )
         found: list[Any] = []
-        for name, nest in self.trees.items():
-            nest.take(given[name], name, found)
+        for name, tree in self.trees.items():
+            tree.take(given[name], name, found)
         return found
 
     def paths(self) -> list[str]:
-        return [path for name, nest in self.trees.items() for path in nest.paths(name)]
+        """Name each tensor among the arguments, in flat order."""
+        return [path for name, tree in self.trees.items() for path in tree.paths(name)]
 
     @property
     def flat_count(self) -> int:
-        """How many arguments there are if each is a tensor and they can all go by position, or else -1."""
-        flat = all(nest.form is TreeForm.TENSOR for nest in self.trees.values())
+        """The number of arguments if each is a bare tensor that can go by position, which needs no binding. Else -1."""
+        flat = all(tree.form is TreeForm.TENSOR for tree in self.trees.values())
         return len(self.trees) if flat and tuple(self.trees) == self.positional[: len(self.trees)] else -1
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from tensorglass.errors import InputError
 from tensorglass.ir.indexing import Shape
-from tensorglass.ir.sizes import Symbol, evaluate, stride_along, variables
+from tensorglass.ir.sizes import Size, Symbol, evaluate, stride_along, variables
 from tensorglass.ir.types import DType
 from tensorglass.program.formulas import ShapeGuard, SizeFormula
 
 
 @dataclass(frozen=True)
 class Argument:
-    """A tensor that kernels read, an integer that is a size, or an object that only fallbacks use.
+    """One argument: a tensor that kernels read, an integer that is a size, or an object that only fallbacks use.
 
     A size has no `dtype`, and its `shape` is its value. An object's `shape` is None, unless it is a tensor.
     """
@@ -31,6 +31,7 @@ class Argument:
     pinned: tuple[float, ...] | None = None
 
     def check_pinned(self, x: Any) -> None:
+        """Raise `InputError` if the engine was specialized for other values of this argument than `x` has."""
         # Compared as text, so that NaN equals itself.
         if self.pinned is not None and (values := str(x.reshape(-1).tolist())) != str(list(self.pinned)):
             raise InputError(
@@ -41,18 +42,22 @@ class Argument:
 
 @dataclass(frozen=True)
 class Signature:
+    """A program's flat arguments and outputs, with the rules that give and limit its symbolic sizes."""
+
     arguments: tuple[Argument, ...]
     # For each output, its axes from the outermost in memory to the innermost, which is the order of its buffer's.
     output_orders: tuple[tuple[int, ...], ...]
+    # Further sizes, which Python computes from the others.
     derived: tuple[tuple[Symbol, SizeFormula], ...] = ()
     guards: tuple[ShapeGuard, ...] = ()
 
     def example_sizes(self) -> dict[Symbol, int]:
+        """Give each symbolic size the value that it had in the example. A static program has none."""
         given = variables(*(size for argument in self.arguments for size in argument.shape or ()))
         return {s: s.hint for s in (*given, *dict(self.derived)) if isinstance(s, Symbol)}
 
     def sizes_for(self, shapes: Sequence[Sequence[int]]) -> dict[Symbol, int]:
-        """Every symbol's value, given each argument's shape. Raises `InputError` if the program can't serve them."""
+        """Work out each symbolic size from the arguments' shapes. Raises `InputError` if they can't be served."""
         sizes = self._bind(shapes)
         given = dict(sizes)
         try:
@@ -69,6 +74,7 @@ class Signature:
         return sizes
 
     def _bind(self, shapes: Sequence[Sequence[int]]) -> dict[Symbol, int]:
+        """Solve for the symbols in the declared shapes, and check that every dimension then matches."""
         sizes: dict[Symbol, int] = {}
         origins: dict[Symbol, str] = {}
         pending = []
@@ -77,18 +83,15 @@ class Signature:
             if len(shape) != len(expected):
                 raise _mismatch(argument, shape, f"It has {len(shape)} dimensions, not {len(expected)}.")
             pending += [(argument, shape, axis, size) for axis, size in enumerate(expected)]
+        # Dimensions with the fewest symbols come first, so each later one has only one unknown.
         for argument, shape, axis, size in sorted(pending, key=lambda item: len(variables(item[3]))):
             for symbol in variables(size):
                 assert isinstance(symbol, Symbol)
                 if symbol not in sizes and isinstance(step := stride_along(size, symbol), int):
                     sizes[symbol] = (shape[axis] - evaluate(size, sizes | {symbol: 0})) // step
                     origins[symbol] = f"dimension {axis} of '{argument.name}'"
-                    low, high = (
-                        end if end is None else evaluate(size, sizes | {symbol: end})
-                        for end in (symbol.low, symbol.high)
-                    )
-                    if not symbol.low <= sizes[symbol] <= (sizes[symbol] if symbol.high is None else symbol.high):
-                        span = f"at least {low}" if high is None else f"from {low} to {high}"
+                    if sizes[symbol] < symbol.low or (symbol.high is not None and sizes[symbol] > symbol.high):
+                        span = _allowed_range(size, symbol, sizes)
                         raise _mismatch(argument, shape, f"Dimension {axis} must be {span}, not {shape[axis]}.")
         for argument, shape, axis, size in pending:
             if shape[axis] != (wanted := evaluate(size, sizes)):
@@ -98,6 +101,14 @@ class Signature:
                 deciding = " and ".join(sorted(origins[s] for s in origins if s in variables(size)))
                 raise _mismatch(argument, shape, f"{problem}, since it is {size}, which {deciding} decides.")
         return sizes
+
+
+def _allowed_range(size: Size, symbol: Symbol, sizes: dict[Symbol, int]) -> str:
+    """Say which values a dimension can have, given the range of the symbol in it."""
+    low = evaluate(size, sizes | {symbol: symbol.low})
+    if symbol.high is None:
+        return f"at least {low}"
+    return f"from {low} to {evaluate(size, sizes | {symbol: symbol.high})}"
 
 
 def _mismatch(argument: Argument, shape: Sequence[int], detail: str) -> InputError:

@@ -1,1 +1,1 @@
-"""Runs programs: arenas, the thread team and the native call."""
+"""Runs programs: binds a call's arguments, lays out its arena and walks its steps, on any backend."""

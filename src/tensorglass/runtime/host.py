@@ -10,7 +10,7 @@ from tensorglass.runtime.tensors import TensorAdapter
 
 
 class Host(Protocol):
-    """The framework that runs what no kernel does. The frontend provides it."""
+    """The framework that runs what no kernel does: fallbacks and collectives. Today that is always PyTorch."""
 
     tensors: TensorAdapter
 
@@ -19,11 +19,12 @@ class Host(Protocol):
         """Whether any of its functions may, so that two calls need not agree."""
 
     def borrow(self, address: int, shape: tuple[int, ...], dtype: DType) -> Any:
-        """A tensor over our memory, for the length of one step."""
+        """Wrap our memory as one of the host's tensors, for the length of one step."""
 
     def call(
         self, function: int | Collective, operands: list[Any], sizes: dict[Symbol, int], arguments: Sequence[Any]
-    ) -> Any: ...
+    ) -> Any:
+        """Run a fallback by its number, or a collective. A fallback may also use the call's sizes and `arguments`."""
 
     def detach(self, result: Any, borrowed: list[Any]) -> Any:
-        """`result`, with a copy in place of any tensor that shares memory with one of `borrowed`."""
+        """Give `result`, with a copy in place of any tensor that shares memory with one of `borrowed`."""

@@ -105,6 +105,7 @@ class Runner(abc.ABC, Generic[BackendLayout]):
         lent: CallerMemory | None = None,
         observers: Sequence[Observer] = (),
     ) -> list[Any]:
+        """Make one call on flat arguments, and give the flat outputs. `weights` and `state` are addresses."""
         arguments = given
         plan = self._plans.get((threads, *map(tensors.key, given)))
         if plan is None or self._checks_each_call:

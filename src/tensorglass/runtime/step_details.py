@@ -6,13 +6,16 @@ import zlib
 from typing import Any
 
 from tensorglass.ir.types import DType
-from tensorglass.program.program import KernelStep, Step, Storage
+from tensorglass.program.program import Buffer, KernelStep, Step, Storage
 from tensorglass.runtime.layout import Layout
 
 
 @functools.lru_cache(maxsize=16)
 def step_details(layout: Layout) -> list[dict[str, Any]]:
-    program, changes = layout.program, [0] * (len(layout.program.steps) + 1)
+    """Describe each step for a profile's events. The keys are part of the saved profile's format."""
+    program = layout.program
+    # How the live bytes of the arena change at each step.
+    changes = [0] * (len(layout.program.steps) + 1)
     for entry in layout.memory_map():
         changes[entry.live[0]] += entry.size
         changes[entry.live[1]] -= entry.size
@@ -29,23 +32,23 @@ def step_details(layout: Layout) -> list[dict[str, Any]]:
 
 
 def _describe(step: Step, layout: Layout) -> dict[str, Any]:
+    """Give a step's source, and for a kernel its FLOPs, the bytes that it touches, its precision and its threads."""
     source = step.title if isinstance(step, KernelStep) else step.sources[0]
     described: dict[str, Any] = {"operator": source.operator, "module": source.module, "source": source.location}
-    if isinstance(step, KernelStep):
-        buffers, traffic = layout.program.buffers, {True: 0, False: 0}
-        for buffer in (buffers[n] for n in step.buffers):
-            touched = min(layout.evaluate(buffer.type.nbytes), layout.evaluate(step.reach) * buffer.type.dtype.size)
-            traffic[buffer.storage is Storage.WEIGHT] += touched
-        described |= {
-            "flops": layout.evaluate(step.flops),
-            "bytes": sum(traffic.values()),
-            "weight_bytes": traffic[True],
-        }
-        narrow = (
-            buffers[n].type.dtype
-            for n in step.buffers[1:]
-            if buffers[n].storage is Storage.WEIGHT and buffers[n].type.rank > 2
-        )
-        described["precision"] = next((x.label for x in narrow if x in (DType.I8, DType.BF16)), "float32")
-        described["threads"] = step.workers(layout.evaluate, layout.threads)
-    return described
+    if not isinstance(step, KernelStep):
+        return described
+
+    def touched(buffer: Buffer) -> int:
+        return min(layout.evaluate(buffer.type.nbytes), layout.evaluate(step.reach) * buffer.type.dtype.size)
+
+    buffers = [layout.program.buffers[n] for n in step.buffers]
+    weights = [x for x in buffers if x.storage is Storage.WEIGHT]
+    # Packed panels have three axes or more, and their type is the one in which the kernel multiplies.
+    narrow = [x.type.dtype for x in weights if x.type.rank > 2 and x.type.dtype in (DType.I8, DType.BF16)]
+    return described | {
+        "flops": layout.evaluate(step.flops),
+        "bytes": sum(map(touched, buffers)),
+        "weight_bytes": sum(map(touched, weights)),
+        "precision": narrow[0].label if narrow else "float32",
+        "threads": step.workers(layout.evaluate, layout.threads),
+    }

@@ -93,6 +93,7 @@ class SteppedCall(abc.ABC):
         return read_view(self.memory(at.buffer), self.program.buffers[at.buffer].type, at.view, self.layout.sizes)
 
     def _run_steps(self, observers: Sequence[Observer]) -> None:
+        """Walk the steps. With no observer, kernels run in stretches, up to the next host step or pause."""
         steps = self.program.steps
         number = 0
         while number < len(steps):

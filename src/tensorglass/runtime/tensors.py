@@ -1,4 +1,4 @@
-"""The caller's tensors. The runtime reads and writes them where they lie, through their library's adapter."""
+"""The interface to a library's tensors, and NumPy's adapter. The runtime reads and writes them where they lie."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
@@ -15,26 +15,31 @@ class NeedsGradients(Exception):
 
 
 class TensorAdapter(Protocol):
-    def key(self, x: Any) -> Hashable:
-        """Equal for arguments of one dtype and shape that kernels can read in place, and None for all others."""
+    """How the runtime checks, reads and allocates one library's tensors."""
 
-    def address(self, x: Any) -> int: ...
+    def key(self, x: Any) -> Hashable:
+        """Give what a call's plan is looked up by: the dtype and shape, or None if kernels can't read `x` in place."""
+
+    def address(self, x: Any) -> int:
+        """Give the address of the first element."""
 
     def validate(self, x: Any, name: str, dtype: DType, written: bool) -> None:
-        """Raise `InputError` unless `x` has a faithful copy of type `dtype`."""
+        """Raise `InputError` unless `x` converts to `dtype` without loss. If it is `written`, it must not need to."""
 
     def conform(self, x: Any, dtype: DType) -> Any:
-        """`x` itself or a copy, such that kernels can read it as `dtype`."""
+        """Give `x` itself or a copy, row-major and of type `dtype`, so that kernels can read it."""
 
-    def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Callable[[], Any]: ...
+    def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
+        """Give a function that makes an unset tensor for one output."""
 
-    def may_overlap(self, x: Any, y: Any) -> bool: ...
+    def may_overlap(self, x: Any, y: Any) -> bool:
+        """Whether two tensors may share memory."""
 
     def fills_storage(self, x: Any) -> bool:
         """Whether `x` is row-major, and its storage holds nothing else."""
 
     def write_back(self, x: Any, updated: Any) -> None:
-        """Kernels have written to `updated`, which is what `conform` gave for `x`."""
+        """Pass on to `x` what kernels have written to `updated`, which is what `conform` gave for it."""
 
 
 def wrong_dtype(name: str, dtype: DType | str, given: object, cast: str) -> InputError:
@@ -42,6 +47,7 @@ def wrong_dtype(name: str, dtype: DType | str, given: object, cast: str) -> Inpu
 
 
 def check_foreign(x: Any, name: str, dtype: str) -> None:
+    """Check the type of a tensor that only fallbacks can use, such as a complex one."""
     if not hasattr(x, "dtype"):
         raise InputError(f"Input '{name}' should be a tensor, but is a {type(x).__name__}.")
     if (given := str(x.dtype).rpartition(".")[2]) != dtype:
@@ -49,12 +55,15 @@ def check_foreign(x: Any, name: str, dtype: str) -> None:
 
 
 def check_integers_fit(name: str, dtype: DType, given: object, ends: tuple[int, int]) -> None:
+    """Raise `InputError` unless `dtype` holds `ends`, the least and the greatest of an input's values."""
     for end in ends:
         if not dtype.limits[0] <= end <= dtype.limits[1]:
             raise InputError(f"Input '{name}' should be {dtype}, but is {given} and holds {end}, which {dtype} can't.")
 
 
 class NumpyTensors:
+    """The `TensorAdapter` for NumPy's arrays."""
+
     def key(self, x: Any) -> Hashable:
         return (x.dtype, x.shape) if type(x) is np.ndarray and x.flags.c_contiguous and x.flags.aligned else None
 
@@ -76,7 +85,8 @@ class NumpyTensors:
         return np.require(x, dtype.numpy, ["C", "A", "E"])
 
     def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
-        kind, steps = dtype.numpy, tuple(stride * dtype.size for stride in strides)
+        kind = dtype.numpy
+        steps = tuple(stride * dtype.size for stride in strides)
         return lambda: np.ndarray(shape, kind, strides=steps)
 
     def may_overlap(self, x: Any, y: Any) -> bool:

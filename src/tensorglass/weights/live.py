@@ -1,4 +1,4 @@
-"""Keeps prepared weights in step with a live module's."""
+"""Keeps packed weights in step with a live module's, for `torch.compile`."""
 
 import itertools
 import operator
@@ -22,6 +22,12 @@ _version = operator.attrgetter("_version")
 
 
 class _Snapshot:
+    """A prepared `block`, with what shows whether the tensors that it was made from have changed.
+
+    That is their addresses, their version counters and a digest of a few of their words. `forget` is called when one
+    of them is freed.
+    """
+
     def __init__(
         self, tensors: Sequence[Tensor], fingerprint: Callable[[int, int], int], forget: Callable[[Any], Any]
     ) -> None:
@@ -30,11 +36,13 @@ class _Snapshot:
         self.versioned = [not x.is_inference() for x in tensors]
         self.marks = self._marks(tensors)
         self.samples = np.array([address for x in tensors for address in _sample_addresses(x)], np.int64)
-        self._fingerprint, self._list = fingerprint, (self.samples.ctypes.data, len(self.samples))
+        self._fingerprint = fingerprint
+        self._list = (self.samples.ctypes.data, len(self.samples))
         self.digest = fingerprint(*self._list)
         self.block = Pages(0)
 
     def _marks(self, tensors: Sequence[Tensor]) -> list[int]:
+        """List each tensor's address, and the version of those that have one."""
         return [*map(Tensor.data_ptr, tensors), *map(_version, itertools.compress(tensors, self.versioned))]
 
     def is_current(self, tensors: Sequence[Tensor]) -> bool:
@@ -43,10 +51,12 @@ class _Snapshot:
 
 
 def _sample_addresses(x: Tensor) -> list[int]:
+    """Choose the words of a tensor that are compared on each call."""
     addresses = []
     for n in range(min(SAMPLES, x.numel())):
         # Multiples of the golden ratio spread evenly, and don't fall into step with a row's length.
-        rest, offset = n if x.numel() <= SAMPLES else int(n * 0.6180339887 % 1 * x.numel()), 0
+        rest = n if x.numel() <= SAMPLES else int(n * 0.6180339887 % 1 * x.numel())
+        offset = 0
         for extent, stride in zip(reversed(x.shape), reversed(x.stride()), strict=True):
             rest, position = divmod(rest, extent)
             offset += position * stride
@@ -55,10 +65,11 @@ def _sample_addresses(x: Tensor) -> list[int]:
 
 
 class LiveWeights:
-    """Dynamo gives one graph to every module of a class, so there is a prepared block for each set of weights."""
+    """A cache with a prepared block for each set of weights, since all modules of a class share Dynamo's graph."""
 
     def __init__(self, prepare: Callable[[Sequence[Tensor]], Pages], fingerprint: Callable[[int, int], int]) -> None:
-        self._prepare, self._fingerprint = prepare, fingerprint
+        self._prepare = prepare
+        self._fingerprint = fingerprint
         self._snapshots: dict[tuple[int, ...], _Snapshot] = {}
         self._preparing = Lock()
         refresh.caches.add(self)
@@ -68,7 +79,9 @@ class LiveWeights:
             self._snapshots.clear()
 
     def block_for(self, tensors: Sequence[Tensor]) -> Pages:
-        key, snapshots = tuple(map(id, tensors)), self._snapshots
+        """Give the block for these tensors, prepared again if they have changed."""
+        key = tuple(map(id, tensors))
+        snapshots = self._snapshots
         snapshot = snapshots.get(key)
         if snapshot is None or not snapshot.is_current(tensors):
             with self._preparing.held:
@@ -82,7 +95,7 @@ class LiveWeights:
 
 
 def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Fused optimizers, unlike the others, move no version counter."""
+    """Raise the version counters of a fused optimizer's parameters, which it alone leaves as they were."""
     for group in optimizer.param_groups:
         if group.get("fused"):
             torch.autograd.graph.increment_version([x for x in group["params"] if x.grad is not None])

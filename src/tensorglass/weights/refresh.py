@@ -5,6 +5,8 @@ from typing import Protocol
 
 
 class WeightCache(Protocol):
+    """Something that holds weights prepared from a live module."""
+
     def forget(self) -> None:
         """Drop the prepared weights, so that the next call prepares them again."""
 

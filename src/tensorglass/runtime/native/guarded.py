@@ -79,6 +79,7 @@ class GuardedCall(NativeCall):
                 self._memory.poison(n)
 
     def _stray_access(self, number: int, address: int) -> StrayAccess:
+        """Make the error for a fault at `address`, which names the nearest of the step's buffers."""
         step = self.program.steps[number]
         assert isinstance(step, KernelStep)
         n, place = self._memory.nearest(address, [*step.buffers, *step.scratch])

@@ -14,7 +14,10 @@ _numbers = itertools.count()
 
 
 class Library:
-    """Code that stays mapped for as long as this object lives."""
+    """Object files that are linked and mapped for as long as this object lives. Indexing gives a symbol's address.
+
+    On x86-64 our own linker does it, since importing LLVM takes longer and more memory than all the rest of a load.
+    """
 
     def __init__(self, code: Sequence[Code], symbols: Collection[str]) -> None:
         self._addresses: dict[str, int] = {}
@@ -40,6 +43,7 @@ class Library:
 
 @functools.cache
 def _llvm() -> tuple[Any, Any]:
+    """Import LLVM's bindings, and make the process's one JIT linker."""
     from llvmlite import binding as llvm
 
     llvm.initialize_native_target()
@@ -48,6 +52,7 @@ def _llvm() -> tuple[Any, Any]:
 
 
 def _link_with_llvm(code: Sequence[Code], symbols: Collection[str]) -> Any:
+    """Link with LLVM's ORC. The result keeps the code mapped, and gives the address of each of `symbols`."""
     llvm, linker = _llvm()
     builder = llvm.JITLibraryBuilder().add_current_process()
     for part in code:

@@ -1,4 +1,4 @@
-"""The one thread team of the process. Its threads run generated code only, and never take the GIL."""
+"""The process's one thread pool. Its workers run generated code only, and never take the GIL."""
 
 import ctypes
 import os
@@ -14,6 +14,8 @@ _WORD = ctypes.c_int64
 
 
 class ThreadPool:
+    """The workers, their shared record, and the launcher's entry points. `backends/cpu/launcher.py` is their code."""
+
     def __init__(self, launcher: Code) -> None:
         self._library = Library([launcher], (abi.RUN, abi.WORKER, abi.FINGERPRINT, abi.TRAPPED_RUN, abi.ON_FAULT))
         # ctypes releases the GIL around each call.
@@ -30,27 +32,31 @@ class ThreadPool:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def grow(self, size: int) -> None:
+        """Start workers until there are `size`, counting the calling thread."""
         with self._growing.held:
             while self.size < size:
                 first = abi.PoolField.WORKERS + self.size * abi.WorkerField.WORDS
-                words, seat = self._record.bytes.view("int64")[first:], self.address + first * abi.WORD
-                words[abi.WorkerField.POOL], words[abi.WorkerField.NUMBER] = self.address, self.size
+                words = self._record.bytes.view("int64")[first:]
+                record = self.address + first * abi.WORD
+                words[abi.WorkerField.POOL] = self.address
+                words[abi.WorkerField.NUMBER] = self.size
                 init_mutex_and_condition(
-                    seat + abi.WorkerField.MUTEX * abi.WORD, seat + abi.WorkerField.CONDITION * abi.WORD
+                    record + abi.WorkerField.MUTEX * abi.WORD, record + abi.WorkerField.CONDITION * abi.WORD
                 )
                 self.size += 1
-                # If the system refuses the thread, the others steal its seat's tasks.
-                start_native_thread(self._library[abi.WORKER], seat)
+                # If the system refuses the thread, the others steal its tasks.
+                start_native_thread(self._library[abi.WORKER], record)
 
     def _start_over(self) -> None:
-        """A forked child has none of the workers, and may have been copied in the middle of a step."""
+        """Forget the workers in a forked child, which has none and may have been copied in the middle of a step."""
         self._record.bytes[: (abi.PoolField.WORKERS + self.size * abi.WorkerField.WORDS) * abi.WORD] = 0
         self.size = 1
 
 
-_teams: dict[None, ThreadPool] = {}
+# It has one key, since `setdefault` is atomic and so needs no lock.
+_pools: dict[None, ThreadPool] = {}
 
 
 def shared_pool(launcher: Code) -> ThreadPool:
-    """The team, which runs the launcher of the first program to be loaded. They all have the same one."""
-    return _teams.get(None) or _teams.setdefault(None, ThreadPool(launcher))
+    """Give the pool, which runs the launcher of the first program to be loaded. All programs have the same one."""
+    return _pools.get(None) or _pools.setdefault(None, ThreadPool(launcher))

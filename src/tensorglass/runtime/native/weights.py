@@ -14,7 +14,8 @@ from tensorglass.system.pages import Pages
 @tracing.span(Kind.COMPILE, "prepare the weights")
 def prepare_weights(compiled: CompiledPrograms, sources: Sequence[int], threads: int, guard: str | None) -> Pages:
     """Fold, merge and pack the row-major weights at the addresses `sources` into a new block."""
-    block, executable = Pages(compiled.weight_bytes), NativeExecutable(compiled.prepare)
+    block = Pages(compiled.weight_bytes)
+    executable = NativeExecutable(compiled.prepare)
     layout = executable.layout({}, threads)
     frame = executable.begin(layout, 0, 0, [*sources, *(block.address + offset for offset in compiled.offsets)])
     if guard:

@@ -18,7 +18,7 @@ WAITS = (f"{_NAMESPACE}.wait_tensor", f"{_NAMESPACE}._wrap_tensor_autograd")
 
 
 def library_call(operator: str, arguments: Sequence[Any]) -> Collective | None:
-    """None if this is no collective, or has a setting that is computed on each call."""
+    """Describe a traced operator as a `Collective`. None if it is none, or has a setting that each call computes."""
     namespace, _, name = operator.partition(".")
     if namespace != _NAMESPACE or name not in _COLLECTIVES:
         return None
@@ -29,6 +29,7 @@ def library_call(operator: str, arguments: Sequence[Any]) -> Collective | None:
 
 
 def run_collective(call: Collective, x: Tensor, groups: Mapping[str, str]) -> Any:
+    """Run a collective on `x` and wait for it. `groups` gives PyTorch's names for the program's process groups."""
     if call.operator not in _COLLECTIVES or not torch.distributed.is_initialized():
         raise RankFailure(f"This engine calls {call.operator}, which needs torch.distributed's process groups.")
     operators = getattr(torch.ops, _NAMESPACE)
@@ -39,6 +40,7 @@ def run_collective(call: Collective, x: Tensor, groups: Mapping[str, str]) -> An
 
 @contextlib.contextmanager
 def blaming_ranks(action: str) -> Iterator[None]:
+    """Turn an error of `torch.distributed` into a `RankFailure` that says what was being done."""
     try:
         yield
     except RuntimeError as error:

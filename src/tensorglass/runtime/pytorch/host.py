@@ -22,26 +22,30 @@ from tensorglass.runtime.tensors import TensorAdapter
 
 @dataclass(frozen=True)
 class HostOperand:
-    """Stands for the host call's operand of that number."""
+    """A placeholder, in a fallback's arguments, for the step's operand of that number."""
 
     number: int
 
 
 @dataclass(frozen=True)
 class CallArgument:
-    """Stands for the engine call's own argument of that number."""
+    """A placeholder, in a fallback's arguments, for the engine call's own argument of that number."""
 
     number: int
 
 
 @dataclass(frozen=True)
 class HostFunction:
+    """One fallback: a Python function, and its arguments with placeholders for what each call brings."""
+
     target: Callable[..., Any]
     args: Sequence[Any]
     kwargs: dict[str, Any]
 
 
 class TorchHost:
+    """The `Host` that runs fallbacks and collectives in PyTorch. The importer fills its list of `functions`."""
+
     def __init__(self, groups: Mapping[str, str] | None = None) -> None:
         """`groups` gives PyTorch's name for a process group that the program knows by another."""
         self.groups: Mapping[str, str] = groups or {}

@@ -1,4 +1,4 @@
-"""PyTorch's tensors, as the runtime sees them."""
+"""The runtime's adapter for PyTorch's tensors, and conversions to and from NumPy."""
 
 import functools
 from collections.abc import Callable, Hashable, Iterable
@@ -25,6 +25,8 @@ _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr
 
 
 class TorchTensors:
+    """The `TensorAdapter` for PyTorch's tensors on the CPU."""
+
     address = staticmethod(Tensor.data_ptr)
 
     def key(self, x: Any) -> Hashable:
@@ -68,7 +70,8 @@ class TorchTensors:
         return functools.partial(_empty_strided, shape, strides, TORCH_DTYPES[dtype])
 
     def may_overlap(self, x: Any, y: Any) -> bool:
-        (a, b), (c, d) = _span(x), _span(y)
+        (a, b) = _span(x)
+        (c, d) = _span(y)
         return max(a, c) < min(b, d)
 
     def fills_storage(self, x: Any) -> bool:
@@ -86,11 +89,12 @@ TORCH = TorchTensors()
 
 
 def _has_memory(x: Tensor) -> bool:
-    """A storage can be resized under a tensor, as offloading does. Its address is then null."""
+    """Whether a tensor has an address. Offloading resizes a storage under its tensor, which leaves it none."""
     return bool(x.data_ptr() > x.storage_offset() * x.itemsize or not x.numel())
 
 
 def _readable(x: Tensor) -> bool:
+    """Whether all of a tensor's elements lie within its storage."""
     try:
         first, end = _span(x)
         storage = x.untyped_storage()
@@ -100,18 +104,22 @@ def _readable(x: Tensor) -> bool:
 
 
 def _span(x: Tensor) -> tuple[int, int]:
+    """Give the address of a tensor's first element, and the one just past its last."""
+    if not x.numel():
+        return x.data_ptr(), x.data_ptr()
     last = sum((extent - 1) * stride for extent, stride in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize * bool(x.numel())
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize
 
 
 def from_numpy(array: NDArray[Any]) -> Tensor:
-    """A tensor over the array's memory."""
+    """Wrap an array as a tensor. It is copied only if it is read-only or has a negative stride."""
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array if array.flags.writeable and min(array.strides, default=0) >= 0 else array.copy())
 
 
 def to_numpy(x: Tensor) -> NDArray[Any]:
+    """Wrap a tensor as an array, bfloat16 included. A GPU's tensor is copied."""
     x = x.detach().cpu()
     return x.view(torch.int16).numpy().view(DType.BF16.numpy) if x.dtype is torch.bfloat16 else x.numpy()
 
