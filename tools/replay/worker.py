@@ -77,7 +77,7 @@ def snapshot_of(compiled, tree, file):
     compiled.save(file)
     for name, data in read_sections(file).items():
         if name in RECORD_SECTIONS:
-            document = json.loads(data)
+            document = json.loads(without_accidents(data.decode()))
             forget_own_lines(document["records"], tree)
             snapshot["code"] |= code_digests(document["records"])
             snapshot["sections"][name] = canonical([*document["records"], document["root"]])
@@ -91,6 +91,11 @@ def read_sections(file):
     start = PREAMBLE.size + PREAMBLE.unpack_from(data)[2]
     places = json.loads(data[PREAMBLE.size : start])["sections"]
     return {name: data[start + place["offset"] :][: place["bytes"]] for name, place in places.items()}
+
+
+def without_accidents(text):
+    """Drop what source locations say of this checkout's folder, and of how many graphs FX has made so far."""
+    return re.sub(r"(<eval_with_key>)\.\d+", r"\1", text.replace(str(Path(__file__).parent), ""))
 
 
 def forget_own_lines(records, tree):
