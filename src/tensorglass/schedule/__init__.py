@@ -1,1 +1,1 @@
-"""From a graph to an ordered list of fused kernels, for any target."""
+"""Turns a graph into an ordered list of fused kernels, described independently of the target."""

@@ -1,68 +1,102 @@
-"""How much arithmetic a kernel must do, whatever the target makes of it, and whose work that is."""
+"""Estimates a kernel's FLOPs and memory traffic for any target, and picks the operator that reports name it after."""
 
 import itertools
 from dataclasses import replace
 
 from tensorglass.ir.graph import Node, Source
+from tensorglass.ir.indexing import Shape
 from tensorglass.ir.operators import Gather, Reduce
 from tensorglass.ir.pointwise import Cast, Copy
-from tensorglass.ir.sizes import Size, product
-from tensorglass.ir.winograd import POINTS, patches_of, transforms
+from tensorglass.ir.sizes import Axis, Size, product
+from tensorglass.ir.winograd import POINTS, Matrix, patches_of, transforms
 from tensorglass.schedule import kernels
-from tensorglass.schedule.operands import WHOLE_OPERATORS
-from tensorglass.schedule.terms import Apply, Reduction
+from tensorglass.schedule.operands import DEDICATED_OPERATORS
+from tensorglass.schedule.terms import Apply, Body, Reduction
 
-EVERYTHING = 1 << 62
+# An element count larger than any buffer's.
+UNBOUNDED = 1 << 62
 
 
 def flops_of(kernel: kernels.Kernel) -> Size:
-    """A product counts two for each term, as is usual, and its epilogue nothing."""
-    if isinstance(kernel, kernels.WinogradInputKernel | kernels.WinogradOutputKernel):
-        is_input = isinstance(kernel, kernels.WinogradInputKernel)
-        channel, matrix = getattr(kernel, "channel" if is_input else "column"), transforms()[0 if is_input else 2]
-        terms = sum(map(bool, itertools.chain(*matrix))) * (len(matrix) + POINTS)
-        return product((*patches_of(kernel.results), channel.extent, 2 * terms))
+    """Count the floating-point operations that a kernel must do, however the target implements it.
+
+    As is usual, a matmul counts two for each multiply-add and nothing for its epilogue.
+    """
+    if isinstance(kernel, kernels.WinogradInputKernel):
+        input_transform, _, _ = transforms()
+        return _winograd_flops(input_transform, kernel.results, kernel.channel)
+    if isinstance(kernel, kernels.WinogradOutputKernel):
+        _, _, output_transform = transforms()
+        return _winograd_flops(output_transform, kernel.results, kernel.column)
     if isinstance(kernel, kernels.MatMulKernel):
         taps = kernel.taps if isinstance(kernel, kernels.ConvolutionKernel) else ()
-        depth = () if isinstance(kernel, kernels.DepthwiseKernel) else (kernel.k,)
-        return 2 * product(axis.extent for axis in (kernel.batch, kernel.row, kernel.column, *depth, *taps))
+        k = () if isinstance(kernel, kernels.DepthwiseKernel) else (kernel.k,)
+        return 2 * product(axis.extent for axis in (kernel.batch, kernel.row, kernel.column, *k, *taps))
     if isinstance(kernel, kernels.AttentionKernel):
-        pairs = product(axis.extent for axis in (kernel.batch, kernel.head, kernel.query, kernel.key))
-        return pairs * (kernel.feature.extent + kernel.value_feature.extent) * (1 if kernel.causal else 2)
+        scores = product(axis.extent for axis in (kernel.batch, kernel.head, kernel.query, kernel.key))
+        multiply_adds = scores * (kernel.feature.extent + kernel.value_feature.extent)
+        return multiply_adds if kernel.causal else 2 * multiply_adds  # A causal mask skips half of the scores.
     if isinstance(kernel, kernels.PagedAttentionKernel | kernels.QuantizeKernel):
-        return 0  # It depends on the data, or is no part of a call.
+        return 0  # The first depends on the data, and the second does not run during a call.
     if isinstance(kernel, kernels.LibraryKernel):
-        result, a, b = (x.shape for x in kernel.tensors[:3])
-        return 2 * product(result) * (product(b[1:]) if kernel.is_convolution else a[-1])
+        result, a, b = (tensor.shape for tensor in kernel.tensors[:3])
+        reduction_size = product(b[1:]) if kernel.is_convolution else a[-1]
+        return 2 * product(result) * reduction_size
     if isinstance(kernel, kernels.RecurrenceKernel):
         return 2 * kernel.time.extent * kernel.row.extent * kernel.cell.gates * kernel.features * kernel.features
     if isinstance(kernel, kernels.LoopKernel):
-        body, total = kernel.store.body, list[Size]()
-        for term, free in zip(body, body.free_axes(), strict=True):
-            if term.dtype.is_float and isinstance(term, Reduction):
-                total.append(product(axis.extent for axis in free) * term.axis.extent)
-            elif term.dtype.is_float and isinstance(term, Apply) and not isinstance(term.op, Cast | Copy):
-                total.append(product(axis.extent for axis in free) * term.op.cost)
-        return sum(total)
+        return _body_flops(kernel.store.body)
     return kernel.row.extent * kernel.column.extent
 
 
+def _winograd_flops(transform: Matrix, results: Shape, channel: Axis) -> Size:
+    """Count the FLOPs of applying the sparse `transform` along both axes of every patch, for every channel."""
+    nonzeros = sum(1 for entry in itertools.chain(*transform) if entry)
+    multiply_adds = nonzeros * (len(transform) + POINTS)
+    return product((*patches_of(results), channel.extent, 2 * multiply_adds))
+
+
+def _body_flops(body: Body) -> Size:
+    """Count the FLOPs of a loop kernel's body, with each term evaluated only along the axes that it depends on."""
+    total: Size = 0
+    for term, free in zip(body, body.free_axes(), strict=True):
+        if not term.dtype.is_float:
+            continue
+        if isinstance(term, Reduction):
+            total += product(axis.extent for axis in free) * term.axis.extent
+        elif isinstance(term, Apply) and not isinstance(term.op, Cast | Copy):
+            total += product(axis.extent for axis in free) * term.op.cost
+    return total
+
+
 def reach_of(kernel: kernels.Kernel) -> Size:
-    """A gather reads only a few rows of its table, and a product may read a slice."""
+    """Estimate the most elements that a kernel touches in any one buffer, or return `UNBOUNDED` if that is unknown.
+
+    This can be far less than the buffer's size: a gather reads a few rows of its table, and a matmul may read a slice.
+    """
     if isinstance(kernel, kernels.PagedAttentionKernel):
         return kernel.token.extent * kernel.head.extent * kernel.feature.extent
     if type(kernel) is kernels.MatMulKernel:
-        rows, columns, depth = (axis.extent for axis in (kernel.row, kernel.column, kernel.k))
-        return kernel.batch.extent * (rows * columns + (rows + columns) * depth)
+        rows = kernel.row.extent
+        columns = kernel.column.extent
+        return kernel.batch.extent * (rows * columns + (rows + columns) * kernel.k.extent)
     if not isinstance(kernel, kernels.LoopKernel):
-        return EVERYTHING
-    folds = {term.axis for term in kernel.store.body if isinstance(term, Reduction)}
-    return product(axis.extent for axis in folds | {kernel.row, kernel.column})
+        return UNBOUNDED
+    reduction_axes = {term.axis for term in kernel.store.body if isinstance(term, Reduction)}
+    return product(axis.extent for axis in reduction_axes | {kernel.row, kernel.column})
 
 
 def title_of(nodes: list[Node]) -> Source:
-    """The heaviest node's source. If passes merged several into it, they go by the module that holds them all."""
-    main = max(reversed(nodes), key=lambda x: [isinstance(x.op, kind) for kind in (WHOLE_OPERATORS, Reduce, Gather)])
-    levels = zip(*(source.module.split(".") for source in main.sources), strict=False)
-    shared = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
-    return replace(main.sources[0], module=".".join(names[0] for names in shared))
+    """Pick the source that labels the kernel which fuses `nodes`: that of the costliest kind of node, last on a tie.
+
+    If passes merged several operators into that node, the label has the innermost module that holds them all.
+    """
+
+    def cost_rank(node: Node) -> list[bool]:
+        return [isinstance(node.op, kind) for kind in (DEDICATED_OPERATORS, Reduce, Gather)]
+
+    main = max(reversed(nodes), key=cost_rank)
+    module_paths = [source.module.split(".") for source in main.sources]
+    levels = zip(*module_paths, strict=False)
+    common_levels = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
+    return replace(main.sources[0], module=".".join(names[0] for names in common_levels))

@@ -1,4 +1,4 @@
-"""Decides which values are stored. Every other value is computed inside the kernel that uses it."""
+"""Operator fusion: decides which values are stored in memory, and which are computed in the kernel that uses them."""
 
 import heapq
 from collections import defaultdict
@@ -21,46 +21,62 @@ from tensorglass.ir.operators import (
     ViewOp,
 )
 from tensorglass.ir.pointwise import Cast, Copy, Elementwise
-from tensorglass.ir.sizes import Axis, axes_in, product, typical
-from tensorglass.schedule.operands import PRODUCTS, WHOLE_OPERATORS, operands_of
+from tensorglass.ir.sizes import Axis, Size, axes_in, product, typical
+from tensorglass.schedule.operands import DEDICATED_OPERATORS, MATMUL_OPERATORS, operands_of
 from tensorglass.schedule.terms import Guards
 
-# Bounds a kernel's compile time and the depth of the recursion that writes it.
+# Bounds a kernel's compile time and the depth of the recursion that lowers it.
 MAX_FUSED_NODES = 96
+
+
+class GatherAxis(Axis):
+    """A position in a gather's table that is read from an index tensor, and so is unknown until run time."""
+
+    def __init__(self, extent: Size) -> None:
+        super().__init__("lookup", extent)
+        # Atoms compare by key, and the caches in `ir/` return any equal atom. No plain `Axis` has a key that ends like
+        # this, so a cache can't swap one type for the other.
+        self.key += "?"
 
 
 @dataclass(eq=False)
 class LoopNest:
-    """The loops of one kernel, over `index`. Folds may be fused into it unless it is an epilogue or a scatter."""
+    """The loops of one kernel, which run over `index`."""
 
     index: Index
-    takes_folds: bool
-    nodes: int = 0
+    # Whether reductions may be fused into the kernel. An epilogue or a scatter takes none.
+    allows_reductions: bool
+    # How many nodes have been fused into the kernel so far.
+    node_count: int = 0
 
 
 @dataclass(frozen=True)
 class Read:
-    """A kernel wants a value at `index`, wherever `guards` hold."""
+    """One use of a value: the kernel with the loops `nest` reads it at `index`, wherever `guards` hold."""
 
     nest: LoopNest
     index: Index
     guards: Guards = ()
-    # Whether this is inside a fold that runs anew for each column.
+    # Whether the read is inside a reduction that runs anew for each column.
     per_column: bool = False
 
 
 @dataclass(frozen=True)
 class Fusion:
+    """The fusion decisions for a graph."""
+
+    # The nodes whose values are written to memory. Each is computed by its own launches, unless it is a leaf.
     stored: set[Node]
     # For each stored node that ends a matmul's epilogue, that matmul.
     matmuls: dict[Node, Node]
-    # The concatenations that are written piece by piece, and for the matmuls that write their own piece, which.
+    # The concatenations that are written by one kernel per operand.
     piecewise: set[Node] = field(default_factory=set)
+    # For each key of `matmuls` that is written straight into a concatenation, that concatenation.
     destinations: dict[Node, Node] = field(default_factory=dict)
 
 
-def fold_axis(loops: Index, index: Index, node: Node) -> Axis:
-    """The axis along which `node`, a reduction read at `index`, runs inside a kernel over `loops`.
+def reduction_axis(loops: Index, index: Index, node: Node) -> Axis:
+    """Choose the loop axis for the reduction `node`, which a kernel over `loops` reads at `index`.
 
     It is the kernel's own last axis where it can be. Then a row that is both reduced and rescaled, as in a norm,
     is read at one index throughout, and whatever computes the row is fused once.
@@ -70,125 +86,169 @@ def fold_axis(loops: Index, index: Index, node: Node) -> Axis:
     for axis in axes_in(*loops[-1:]):
         if axis.extent == extent and axis not in taken:
             return axis
-    return next(axis for n in range(len(taken) + 1) if (axis := Axis(f"r{n}", extent)) not in taken)
+    fresh_axes = (Axis(f"r{n}", extent) for n in range(len(taken) + 1))
+    return next(axis for axis in fresh_axes if axis not in taken)
 
 
 def fuse(graph: Graph) -> Fusion:
-    """Walk from the results back to the inputs, passing on the index at which each kernel reads each value."""
-    epilogues = _epilogues(graph)
+    """Decide which nodes of `graph` are stored, and which are fused into the kernels that use them.
+
+    The walk goes from the results back to the inputs, passing on the index at which each kernel reads each value.
+    """
+    epilogues = _find_epilogues(graph)
     matmuls = {region[-1]: region[0] for region in epilogues}
     in_epilogue = {node for region in epilogues for node in region[:-1]}
     stored = {*graph.results(), *matmuls}
-    fusion, users, results = Fusion(stored, matmuls), graph.users(), set(graph.results())
-    reads: dict[Node, dict[Read, None]] = defaultdict(dict)
+    fusion = Fusion(stored, matmuls)
+    users = graph.users()
+    results = set(graph.results())
+    reads_of: dict[Node, dict[Read, None]] = defaultdict(dict)  # Each value is an ordered set.
+
+    def can_write_into(concatenation: Node, piece: Node) -> bool:
+        """Whether `piece` comes from a matmul, and its only use is as one operand of `concatenation`."""
+        if piece not in matmuls or piece in results:
+            return False
+        return users[piece] == [concatenation] and concatenation.inputs.count(piece) == 1
+
     for node in reversed(graph.nodes):
-        wanted = list(reads.pop(node, ()))
-        if not wanted and node not in stored:
+        reads = list(reads_of.pop(node, ()))
+        if not reads and node not in stored:
             continue
-        if node in stored or (node not in in_epilogue and not _can_fuse(node, wanted)):
+        if node in stored or (node not in in_epilogue and not _can_fuse(node, reads)):
             stored.add(node)
-            wanted = [Read(LoopNest(identity(node.shape), node not in matmuls), identity(node.shape))]
+            reads = [_read_in_new_kernel(identity(node.shape), allows_reductions=node not in matmuls)]
         if isinstance(node.op, Concat) and node in stored:
-            own = [x for x in node.inputs if x in matmuls and users[x] == [node] and x not in results]
-            own = [x for x in own if node.inputs.count(x) == 1]
-            if own or len(node.inputs) > MAX_FUSED_PIECES:
+            written_directly = [piece for piece in node.inputs if can_write_into(node, piece)]
+            if written_directly or len(node.inputs) > MAX_FUSED_PIECES:
                 fusion.piecewise.add(node)
-                fusion.destinations.update(dict.fromkeys(own, node))
-                for x in node.inputs:
-                    reads[x][Read(LoopNest(identity(x.shape), takes_folds=True), identity(x.shape))] = None
+                fusion.destinations.update(dict.fromkeys(written_directly, node))
+                for piece in node.inputs:
+                    reads_of[piece][_read_in_new_kernel(identity(piece.shape), allows_reductions=True)] = None
                 continue
-        if isinstance(node.op, HostCall | Adopt):
-            stored.update(node.inputs)
-        elif isinstance(node.op, Choice):
-            stored.add(node.inputs[0])
-        elif isinstance(node.op, WHOLE_OPERATORS):
-            for operand in operands_of(node):
-                direct = operand.node not in stored and operand.offset_in_base() is not None
-                stored.add(operand.node.base if direct else operand.node)
-        for read in wanted:
-            read.nest.nodes += not isinstance(node.op, Full)
-            for operand_node, inner in _operand_reads(node, read):
-                reads[operand_node][inner] = None
+        _store_required_operands(node, stored)
+        for read in reads:
+            if not isinstance(node.op, Full):
+                read.nest.node_count += 1
+            for operand, operand_read in _operand_reads(node, read):
+                reads_of[operand][operand_read] = None
     return fusion
 
 
+def _read_in_new_kernel(index: Index, *, allows_reductions: bool) -> Read:
+    """Start a kernel that loops over `index`, and return its read at that index."""
+    return Read(LoopNest(index, allows_reductions), index)
+
+
+def _store_required_operands(node: Node, stored: set[Node]) -> None:
+    """Add to `stored` the operands that `node` can read only from memory."""
+    if isinstance(node.op, HostCall | Adopt):
+        stored.update(node.inputs)
+    elif isinstance(node.op, Choice):
+        stored.add(node.inputs[0])
+    elif isinstance(node.op, DEDICATED_OPERATORS):
+        for operand in operands_of(node):
+            reads_through_view = operand.node not in stored and operand.offset_in_base() is not None
+            stored.add(operand.node.base if reads_through_view else operand.node)
+
+
 def _operand_reads(node: Node, read: Read) -> list[tuple[Node, Read]]:
-    op, nest, index, guards = node.op, read.nest, read.index, read.guards
+    """List the operands that might be fused into `node`, each with the read of it that a `read` of `node` causes."""
+    op = node.op
+    nest = read.nest
+    index = read.index
     if isinstance(op, Elementwise):
         return [(x, read) for x in node.inputs]
     if isinstance(op, ViewOp):
         return [(node.base, replace(read, index=op.source_index(index)))]
     if isinstance(op, Concat):
         pieces = zip(node.inputs, op.pieces(index, [x.type for x in node.inputs]), strict=True)
-        return [(x, replace(read, index=inner, guards=guards + bounds)) for x, (inner, bounds) in pieces]
+        return [(x, replace(read, index=inner, guards=read.guards + bounds)) for x, (inner, bounds) in pieces]
     if isinstance(op, Gather):
-        anywhere = op.table_index(node.shape, index, [Axis("lookup", a.extent).expr for a in op.lookups])
-        return [(node.inputs[0], Read(nest, anywhere)), *((x, read) for x in node.inputs[1:])]
+        table, *indices = node.inputs
+        positions = [GatherAxis(lookup.extent).expr for lookup in op.lookups]
+        table_read = Read(nest, op.table_index(node.shape, index, positions))
+        return [(table, table_read), *((x, read) for x in indices)]
     if isinstance(op, Scatter):
-        updates = identity(node.inputs[1].shape)
-        writing = Read(LoopNest(updates, takes_folds=False), updates)
-        return [(node.inputs[0], read), *((x, writing) for x in node.inputs[1:])]
+        update_read = _read_in_new_kernel(identity(node.inputs[1].shape), allows_reductions=False)
+        return [(node.inputs[0], read), *((x, update_read) for x in node.inputs[1:])]
     if isinstance(op, Choice):
-        return [(x, Read(LoopNest(index, takes_folds=True), index)) for x in node.inputs[1:]]
+        return [(x, _read_in_new_kernel(index, allows_reductions=True)) for x in node.inputs[1:]]
     if isinstance(op, Reduce):
-        axis = fold_axis(nest.index, index, node)
-        per_column = read.per_column or bool(axes_in(*nest.index[-1:]) & axes_in(*index))
-        return [(node.inputs[0], Read(nest, (*index, along(axis.text, axis.extent)), per_column=per_column))]
-    if isinstance(op, PRODUCTS):
+        axis = reduction_axis(nest.index, index, node)
+        varies_with_column = bool(axes_in(*nest.index[-1:]) & axes_in(*index))
+        row_index = (*index, along(axis.text, axis.extent))
+        return [(node.inputs[0], Read(nest, row_index, per_column=read.per_column or varies_with_column))]
+    if isinstance(op, MATMUL_OPERATORS):
         return [(bias, Read(nest, index[-1:])) for bias in node.inputs[2:]]
     return []
 
 
-def _can_fuse(node: Node, wanted: list[Read]) -> bool:
+def _can_fuse(node: Node, reads: list[Read]) -> bool:
+    """Whether `node` should be computed inside the kernels that make these `reads`, instead of being stored."""
     op = node.op
     if isinstance(op, ViewOp | Full | Iota) or (isinstance(op, Cast) and isinstance(node.inputs[0].op, Full)):
         return True
-    if isinstance(op, (Leaf, HostCall, Adopt, Scatter, Copy, Choice, *WHOLE_OPERATORS)) or len(wanted) > 1:
+    if isinstance(op, (Leaf, HostCall, Adopt, Scatter, Copy, Choice, *DEDICATED_OPERATORS)) or len(reads) > 1:
         return False
     if isinstance(op, Concat) and len(node.inputs) > MAX_FUSED_PIECES:
         return False
-    (read,) = wanted
+    (read,) = reads
     # Where a guard fails a kernel computes on zeros, which must not trip a check or start a loop of reads.
     if read.guards and (isinstance(op, Gather | Reduce) or (isinstance(op, Elementwise) and op.can_fail)):
         return False
-    if (isinstance(op, Reduce) and not read.nest.takes_folds) or read.nest.nodes >= MAX_FUSED_NODES:
+    if isinstance(op, Reduce) and not read.nest.allows_reductions:
         return False
+    return read.nest.node_count < MAX_FUSED_NODES and not _repeats_work(node, read)
+
+
+def _repeats_work(node: Node, read: Read) -> bool:
+    """Whether fusing `node` at `read` might evaluate it for more elements than storing it would."""
+    op = node.op
     # What does not change along a row is computed once per row. Any other repetition is wasted work.
-    repeated = read.nest.index if read.per_column and isinstance(op, Reduce) else read.nest.index[:-1]
-    loops = axes_in(*repeated, *read.index)
-    looked_up = any(axis.text == "lookup" for axis in loops)
+    enclosing = read.nest.index if read.per_column and isinstance(op, Reduce) else read.nest.index[:-1]
+    axes = axes_in(*enclosing, *read.index)
+    if any(isinstance(axis, GatherAxis) for axis in axes):
+        return True  # A gather may read one element any number of times.
     # A piece of a concatenation is computed for the other pieces' elements too, which beats a pass if it is cheap.
-    repeats = MAX_FUSED_PIECES if read.guards and isinstance(op, Elementwise) and op.cost == 1 else 1
-    return not looked_up and typical(product(axis.extent for axis in loops)) <= repeats * typical(node.type.count)
+    is_cheap_piece = read.guards and isinstance(op, Elementwise) and op.cost == 1
+    allowed_repeats = MAX_FUSED_PIECES if is_cheap_piece else 1
+    evaluations = typical(product(axis.extent for axis in axes))
+    return evaluations > allowed_repeats * typical(node.type.count)
 
 
-def _epilogues(graph: Graph) -> list[list[Node]]:
-    """For each matmul: itself, then the longest run of pointwise nodes after it whose only way out is the last."""
-    users, results = graph.users(), set(graph.results())
+def _find_epilogues(graph: Graph) -> list[list[Node]]:
+    """List each matmul followed by the nodes of its epilogue.
+
+    An epilogue is the longest run of pointwise nodes after the matmul of which only the last is used elsewhere.
+    """
+    users = graph.users()
+    results = set(graph.results())
     order = {node: n for n, node in enumerate(graph.nodes)}
     claimed: set[Node] = set()
     regions = []
     for matmul in graph.nodes:
-        if not isinstance(matmul.op, PRODUCTS):
+        if not isinstance(matmul.op, MATMUL_OPERATORS):
             continue
-        region, length = [matmul], 1
-        waiting = sorted(order[user] for user in users[matmul])
-        while waiting and region[-1] not in results and len(region) < MAX_FUSED_NODES // 2:
-            node = graph.nodes[heapq.heappop(waiting)]
-            if node in claimed or not _stays_on_tile(node, matmul):
+        region = [matmul]
+        valid_length = 1  # Of the longest prefix of `region` that can be an epilogue.
+        outside_users = sorted(order[user] for user in users[matmul])  # A heap of positions in the graph.
+        while outside_users and region[-1] not in results and len(region) < MAX_FUSED_NODES // 2:
+            node = graph.nodes[heapq.heappop(outside_users)]
+            if node in claimed or not _fits_epilogue(node, matmul):
                 break
             region.append(node)
-            if not waiting and (node in results or not isinstance(node.op, ViewOp)):
-                length = len(region)
+            if not outside_users and (node in results or not isinstance(node.op, ViewOp)):
+                valid_length = len(region)
             for user in users[node]:
-                if order[user] not in waiting:
-                    heapq.heappush(waiting, order[user])
-        regions.append(region[:length])
-        claimed.update(region[:length])
+                if order[user] not in outside_users:
+                    heapq.heappush(outside_users, order[user])
+        regions.append(region[:valid_length])
+        claimed.update(region[:valid_length])
     return regions
 
 
-def _stays_on_tile(node: Node, matmul: Node) -> bool:
+def _fits_epilogue(node: Node, matmul: Node) -> bool:
+    """Whether `node` can be computed tile by tile: it is pointwise, or a reshape that keeps the matmul's columns."""
     if isinstance(node.op, ViewOp):
         return node.shape[-1:] == matmul.shape[-1:] and node.op.keeps_order(node.base.type)
     return isinstance(node.op, Elementwise)

@@ -1,4 +1,4 @@
-"""Lets a step overwrite a value that nothing reads after it."""
+"""In-place buffer assignment: lets a launch write its result over a value that no later launch reads."""
 
 from collections import Counter
 
@@ -8,68 +8,92 @@ from tensorglass.schedule.kernels import LoopKernel, MatMulKernel
 from tensorglass.schedule.lowering import Launch
 from tensorglass.schedule.terms import Load, Reduction
 
-# For a value that is computed in place, the node whose buffer it takes over.
+# For each value that is computed in place, the node that owns the buffer which it reuses.
 BufferAliases = dict[Node, Node]
 
 
 def compute_in_place(graph: Graph, launches: list[Launch]) -> tuple[list[Launch], BufferAliases]:
-    """An update takes over its target, as it did before tracing, and any other value takes over an operand."""
+    """Choose the results that reuse a dead value's buffer. Return the launches that are still needed, and the aliases.
+
+    An update reuses its target's buffer, as it did before tracing, and any other value reuses an operand's.
+    A copy whose source and destination end up in one buffer is dropped.
+    """
     last_read = {node: n for n, launch in enumerate(launches) for node in launch.reads}
     results = set(graph.results())
     targets = _update_targets(graph, results)
-    writers = Counter(launch.buffers[0] for launch in launches)
-    homes: BufferAliases = {}
-    tenants: dict[Node, Node] = {}
-    kept, begun = [], set()
+    writer_counts = Counter(launch.buffers[0] for launch in launches)
+    aliases: BufferAliases = {}
+    contents: dict[Node, Node] = {}  # By a reused buffer's owner, the value that the buffer now holds.
+
+    def candidate_buffers(launch: Launch) -> list[Node]:
+        """List the owners of the buffers that could hold the launch's result, if their contents are dead."""
+        node = launch.buffers[0]
+        if node in targets:
+            return [targets[node]]
+        operands = [x for x in launch.buffers[1:] if x.type == node.type and x not in results]
+        owners = [aliases.get(x, x) for x in operands]
+        return [owner for owner in owners if not isinstance(owner.op, Leaf | Adopt)]
+
+    kept = []
+    written: set[Node] = set()
     for n, launch in enumerate(launches):
         node = launch.buffers[0]
-        # Where several kernels write one value, a later one might need what an earlier one overwrote.
-        if launch.kernel is not None and node not in begun and (writers[node] == 1 or isinstance(node.op, Scatter)):
-            spare = (homes.get(x, x) for x in launch.buffers[1:] if x.type == node.type and x not in results)
-            options = [targets[node]] if node in targets else [x for x in spare if not isinstance(x.op, Leaf | Adopt)]
-            for home in options:
-                old = tenants.get(home, home)
-                if last_read.get(old, -1) <= n and _can_overwrite(launch, old):
-                    homes[node], tenants[home] = home, node
-                    break
-        if node in begun or not (
-            _is_copy(launch) and homes.get(node) is homes.get(launch.buffers[1], launch.buffers[1])
-        ):
+        if node in written:
             kept.append(launch)
-        begun.add(node)
-    return kept, homes
+            continue
+        written.add(node)
+        # Where several kernels write one value, a later one might need what an earlier one overwrote.
+        if launch.kernel is not None and (writer_counts[node] == 1 or isinstance(node.op, Scatter)):
+            for owner in candidate_buffers(launch):
+                old = contents.get(owner, owner)
+                if last_read.get(old, -1) <= n and _can_overwrite(launch, old):
+                    aliases[node] = owner
+                    contents[owner] = node
+                    break
+        if not _is_copy_onto_itself(launch, aliases):
+            kept.append(launch)
+    return kept, aliases
 
 
 def _update_targets(graph: Graph, results: set[Node]) -> dict[Node, Node]:
-    """Each update's target, and that of the scatters that lead up to it."""
+    """Map each update's new value to the tensor that it updates, and likewise the chain of scatters leading to it."""
     targets = {value: target for target, value in graph.updates.items()}
     for value, target in list(targets.items()):
-        while isinstance(value.op, Scatter) and isinstance((value := value.inputs[0]).op, Scatter):
+        while isinstance(value.op, Scatter) and isinstance(value.inputs[0].op, Scatter):
+            value = value.inputs[0]
             if value not in results:
                 targets[value] = target
     return targets
 
 
 def _can_overwrite(launch: Launch, old: Node) -> bool:
-    """Whether the kernel reads `old` only at the element that it writes, or else before it writes to that row."""
+    """Whether the launch can safely write its result into the buffer that holds `old`.
+
+    It can if it reads `old` only at the element that it writes, or else before it writes to that row.
+    """
     if old not in launch.buffers:
         return True
-    kernel, number = launch.kernel, launch.buffers.index(old)
+    kernel = launch.kernel
+    buffer = launch.buffers.index(old)
     if not isinstance(kernel, LoopKernel | MatMulKernel):
         return False
-    if isinstance(kernel, MatMulKernel) and number in (kernel.a.buffer, kernel.b.buffer):
+    if isinstance(kernel, MatMulKernel) and buffer in (kernel.a.buffer, kernel.b.buffer):
         return False
-    for term, free in zip(kernel.store.body, kernel.store.body.free_axes(), strict=True):
-        # A fold along the row runs first, unless it is inside another fold.
+    body = kernel.store.body
+    for term, free in zip(body, body.free_axes(), strict=True):
+        # A reduction along the row runs before the row is written, unless it is inside another reduction.
         if isinstance(term, Reduction) and term.axis == kernel.column and not free <= {kernel.row}:
             return False
-    offsets = {term.sizes[0] for term in kernel.store.body if isinstance(term, Load) and term.buffer == number}
-    return offsets == {kernel.store.offset}
+    read_offsets = {term.sizes[0] for term in body if isinstance(term, Load) and term.buffer == buffer}
+    return read_offsets == {kernel.store.offset}
 
 
-def _is_copy(launch: Launch) -> bool:
+def _is_copy_onto_itself(launch: Launch, aliases: BufferAliases) -> bool:
+    """Whether the launch is a plain copy whose destination is assigned to its source's buffer."""
     if not isinstance(launch.kernel, LoopKernel) or len(launch.buffers) != 2:
         return False
+    destination, source = launch.buffers
     store = launch.kernel.store
-    same_type = launch.buffers[0].type == launch.buffers[1].type
-    return same_type and store.body == (Load(store.dtype, sizes=(store.offset,), buffer=1),)
+    plain_load = Load(store.dtype, sizes=(store.offset,), buffer=1)
+    is_copy = destination.type == source.type and store.body == (plain_load,)
+    return is_copy and aliases.get(destination) is aliases.get(source, source)

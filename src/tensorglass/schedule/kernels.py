@@ -1,6 +1,8 @@
-"""Fused kernels, described for any target. They name buffers by number, so equal layers give equal kernels.
+"""Target-independent descriptions of fused kernels, which are the schedule's contract with the backends.
 
-Buffer 0 is the one that a kernel writes. A kernel's `kind` starts its symbol, which reports and profiles show.
+A kernel refers to buffers by number, so equal layers give equal kernels. Buffer 0 is the one that it writes.
+Its `Axis` fields are its loop variables, each with an extent, and its offsets are expressions in those variables.
+Its `kind` starts its symbol, which reports and profiles show.
 """
 
 from dataclasses import dataclass, field
@@ -16,7 +18,7 @@ from tensorglass.schedule.terms import Body, Guards
 
 @dataclass(frozen=True)
 class Access:
-    """Buffer number `buffer`, at an element offset that is written in the kernel's axes."""
+    """The location of an operand's element: buffer number `buffer`, at an element offset in the kernel's axes."""
 
     buffer: int
     offset: Size
@@ -24,10 +26,11 @@ class Access:
 
 @dataclass(frozen=True)
 class Store:
-    """Term number `value` of `body` goes to `offset` in buffer 0."""
+    """The computation of one output element: evaluate `body`, and write its term number `value` to buffer 0."""
 
     body: Body
     value: int
+    # In elements, as an expression in the kernel's axes and the body's lookups.
     offset: Size
 
     @property
@@ -37,137 +40,159 @@ class Store:
 
 @dataclass(frozen=True)
 class LoopKernel:
-    """Makes the store at each row and column. If `ordered`, offsets may repeat, and the last wins or all combine."""
+    """Fused pointwise operators, reductions, gathers or a scatter, which perform `store` at each row and column."""
 
     kind: ClassVar[str] = "loop"
     row: Axis
     column: Axis
     store: Store
+    # Whether several iterations may store to one offset, as in a scatter. Then the last wins, or all are combined.
     ordered: bool = False
+    # How a stored value is combined with the one that is already there. None overwrites it.
     combine: Combine | None = None
 
 
 @dataclass(frozen=True)
 class MatMulKernel:
-    """Sums `a * b` along `k`, then makes the store, whose body is the epilogue.
-
-    With a `panel_width`, `b` is packed and its offset is the start of the first panel.
-    """
+    """A batched matmul with a fused epilogue. It sums `a * b` along `k`, and then performs `store`."""
 
     kind: ClassVar[str] = "matmul"
     batch: Axis
-    row: Axis
-    column: Axis
+    row: Axis  # M
+    column: Axis  # N
     k: Axis
     a: Access
     b: Access
+    # The columns in each panel of a packed `b`, whose offset is then the start of the first panel. None if unpacked.
     panel_width: int | None
+    # The epilogue, which gets the matmul's result from its `Accumulator` term.
     store: Store
-    # Which of the target's ways to cut the product into blocks. Only tuning chooses another than the first.
+    # Which of the target's cache blockings to use. Only tuning chooses another than the first.
     blocking: int = field(default=0, kw_only=True)
 
 
 @dataclass(frozen=True)
 class BlockMatMulKernel(MatMulKernel):
-    """`a` is int16, and `b` is as `ir/blocks.py` lays it out."""
+    """A matmul of int16 activations `a` by block-quantized weights `b`, in the layout of `ir/blocks.py`."""
 
     kind: ClassVar[str] = "blockmatmul"
-    bits: int
+    bits: int  # Per weight.
 
 
 @dataclass(frozen=True)
 class QuantizeKernel:
-    """Makes such a `b` from the dense panels in buffer 1."""
+    """A kernel that quantizes the packed float32 panels in buffer 1 into the weights of a `BlockMatMulKernel`."""
 
     kind: ClassVar[str] = "rounding"
-    shape: Shape
-    bits: int
+    shape: Shape  # [panel, K, panel width]
+    bits: int  # Per weight.
 
 
 @dataclass(frozen=True)
 class ConvolutionKernel(MatMulKernel):
-    """A matmul whose batches are groups, whose rows are `pixels` flattened, and which sums along `taps` as well.
+    """A convolution as an implicit GEMM, which sums along the filter's `taps` as well as along `k`.
 
-    `a` is written in the pixels and the taps, and counts as zero where `guards` fail. `b` is packed.
+    The batches are the groups, and `column` and `k` are one group's output and input channels. The offset of `a` is
+    written in the pixels and the taps, not in the row. `b` is packed.
     """
 
     kind: ClassVar[str] = "convolution"
+    # The output's image axis and then its spatial axes. The rows are these, flattened.
     pixels: tuple[Axis, ...]
+    # The position within the filter, along each spatial axis.
     taps: tuple[Axis, ...]
+    # These fail where a tap lands on padding, and there `a` counts as zero.
     guards: Guards
 
 
 @dataclass(frozen=True)
 class DepthwiseKernel(ConvolutionKernel):
-    """Sums along the taps alone: each column reads `a` at the depth that has its own number."""
+    """A depthwise convolution. It sums along the taps alone, and each column reads `a` where `k` equals the column."""
 
     kind: ClassVar[str] = "depthwise"
 
 
 @dataclass(frozen=True)
 class WinogradOutputKernel(MatMulKernel):
-    """Has a matmul's epilogue, on sums that it makes from the products in `a`. The rows are `results` flattened."""
+    """The output transform of a Winograd convolution, followed by a matmul's epilogue.
+
+    It makes its accumulators from `a`, the result of the matmuls in the Winograd domain. `b` is the same buffer.
+    """
 
     kind: ClassVar[str] = "winogradoutput"
+    # The convolution's output batch, height and width. The rows are these, flattened.
     results: Shape
 
 
 @dataclass(frozen=True)
 class WinogradInputKernel:
+    """The input transform of a Winograd convolution, from channels-last images `x` to `[point, patch, channel]`."""
+
     kind: ClassVar[str] = "winogradinput"
+    # The input's image, y and x axes.
     pixel: tuple[Axis, ...]
     channel: Axis
     x: Access
+    # The convolution's output batch, height and width.
     results: Shape
+    # The zero padding above the input and to its left.
     before: tuple[Size, Size]
 
 
 @dataclass(frozen=True)
 class AttentionKernel:
+    """Fused scaled dot-product attention: `out = softmax(scale * q @ k.T + mask) @ v` for each batch and head."""
+
     kind: ClassVar[str] = "attention"
     batch: Axis
     head: Axis
     query: Axis
     key: Axis
-    feature: Axis
-    value_feature: Axis
+    feature: Axis  # The head dimension of `q` and `k`.
+    value_feature: Axis  # The head dimension of `v` and `out`.
     q: Access
     k: Access
     v: Access
     mask: Access | None
     out: Access
     scale: float
+    # Whether query `i` sees only the keys up to `i`.
     causal: bool
+    # What a query gets when its softmax is not a number, as when all of its keys are masked.
     undefined: Undefined
 
 
 @dataclass(frozen=True)
 class PagedAttentionKernel:
-    """`entry` runs along the page table, and `slot` along a page."""
+    """Causal attention of a flat batch of tokens over a paged KV cache, in the layout of `ir/paging.py`."""
 
     kind: ClassVar[str] = "pagedattention"
     token: Axis
     head: Axis
-    feature: Axis
-    value_feature: Axis
-    page: Axis
-    cache_head: Axis
-    slot: Axis
-    entry: Axis
+    feature: Axis  # The head dimension of `q` and `keys`.
+    value_feature: Axis  # The head dimension of `values` and the result.
+    page: Axis  # Over the KV cache's pages.
+    cache_head: Axis  # Over the KV heads, each of which serves neighbouring query heads.
+    slot: Axis  # Over the tokens within a page.
+    entry: Axis  # Over the page table.
     q: Access
     keys: Access
     values: Access
+    # Each token's position in its sequence.
     positions: Access
+    # For each token, the entry of `table` at which its sequence's pages start.
     starts: Access
     table: Access
+    # A scalar that is added to a table entry to give this layer's page number.
     layer: Access
     scale: float = field(kw_only=True)
+    # The size of the sliding window, or None if a token attends to all of its sequence so far.
     window: int | None = field(kw_only=True)
 
 
 @dataclass(frozen=True)
 class Strided:
-    """A tensor within buffer number `buffer`. The offset and the strides count elements."""
+    """A strided tensor within buffer number `buffer`. The offset and the strides count elements."""
 
     buffer: int
     shape: Shape
@@ -177,14 +202,14 @@ class Strided:
 
 @dataclass(frozen=True)
 class LibraryKernel:
-    """A matmul or a convolution that a vendor's library runs. `tensors` are the result and then the operands.
-
-    A matmul's each have a batch, and a bias may follow. A convolution's have their channels last.
-    """
+    """A matmul or a convolution that a vendor's library runs."""
 
     kind: ClassVar[str] = "library"
+    # The result and then the operands. A matmul's have a batch axis, and a bias may follow them.
+    # A convolution's have their channels last.
     tensors: tuple[Strided, ...]
-    settings: tuple[Shape, ...] = ()  # For each spatial axis of a convolution: its padding, stride and dilation.
+    # For each spatial axis of a convolution: its padding, stride and dilation. A matmul has none.
+    settings: tuple[Shape, ...] = ()
 
     @property
     def is_convolution(self) -> bool:
@@ -193,6 +218,8 @@ class LibraryKernel:
 
 @dataclass(frozen=True)
 class ScanKernel:
+    """An inclusive prefix scan, such as a cumulative sum, along each row of `x`."""
+
     kind: ClassVar[str] = "scan"
     row: Axis
     column: Axis
@@ -203,6 +230,8 @@ class ScanKernel:
 
 @dataclass(frozen=True)
 class SortKernel:
+    """A stable argsort of each row of int64 `keys`, which writes the columns of the row's `count` smallest keys."""
+
     kind: ClassVar[str] = "sort"
     row: Axis
     column: Axis
@@ -212,16 +241,22 @@ class SortKernel:
 
 @dataclass(frozen=True)
 class RecurrenceKernel:
-    """Each access gives the start of a dense row. `weights` are packed."""
+    """All time steps of an RNN, GRU or LSTM layer, which writes the cell's states after each step.
+
+    Each access gives the start of a contiguous row.
+    """
 
     kind: ClassVar[str] = "recurrence"
     time: Axis
-    row: Axis
+    row: Axis  # Over the batch's sequences.
     cell: Cell
-    features: Size
+    features: Size  # The hidden size.
+    # The input's contribution to each gate, which an earlier matmul has computed.
     inputs: Access
+    # The hidden-to-hidden weights, packed in panels of `panel_width` columns.
     weights: Access
     bias: Access
+    # The states before the first step.
     initial: Access
     panel_width: int
 

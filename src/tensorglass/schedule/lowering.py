@@ -1,37 +1,20 @@
-"""Writes the kernel that computes a stored node."""
+"""Lowers each stored node of a fused graph to the kernel launches that compute it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from tensorglass.ir.blocks import QuantizeBlocks
 from tensorglass.ir.branches import BranchPath
-from tensorglass.ir.convolution import PackedConvolution
+from tensorglass.ir.convolution import PackedConvolution, Window
 from tensorglass.ir.graph import Alias, Node, Source, merged_sources
-from tensorglass.ir.indexing import Index, axes_of, flatten, identity, may_repeat, unflatten
-from tensorglass.ir.operators import (
-    Attention,
-    Choice,
-    Concat,
-    Full,
-    Gather,
-    Indexed,
-    Iota,
-    MatMul,
-    Reduce,
-    Scan,
-    Scatter,
-    Sort,
-    ViewOp,
-)
+from tensorglass.ir.indexing import Index, Shape, axes_of, flatten, identity, may_repeat, unflatten
+from tensorglass.ir.operators import Attention, Choice, Concat, Full, Iota, MatMul, Scan, Scatter, Sort, ViewOp
 from tensorglass.ir.paging import PagedAttention
-from tensorglass.ir.pointwise import ADD, Elementwise
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, stride_along, substitute, typical
-from tensorglass.ir.types import DType
 from tensorglass.ir.winograd import WinogradInput, WinogradOutput
 from tensorglass.schedule.costs import title_of
-from tensorglass.schedule.fusion import Fusion, fold_axis
+from tensorglass.schedule.fusion import Fusion
 from tensorglass.schedule.kernels import (
     Access,
     AttentionKernel,
@@ -65,246 +48,280 @@ from tensorglass.schedule.operands import (
     scan_axes,
     window_axes,
 )
-from tensorglass.schedule.terms import (
-    Accumulator,
-    Apply,
-    Body,
-    Choose,
-    Constant,
-    Guards,
-    Load,
-    Lookup,
-    Position,
-    Reduction,
-    Term,
-)
+from tensorglass.schedule.term_builder import TermBuilder
+from tensorglass.schedule.terms import Body, Guards
 
 
 @dataclass(frozen=True)
 class Launch:
-    """One use of a kernel, or of the host if there is none. `buffers[0]` is written and the others are read."""
+    """One step of a schedule: a kernel with the buffers that it runs on, or a call to the host if `kernel` is None."""
 
     kernel: Kernel | None
+    # The node behind each of the kernel's buffer numbers. The first is written and the others are read.
     buffers: tuple[Node, ...]
+    # The model's operators that the launch computes.
     sources: tuple[Source, ...]
     # The operator to blame when term number n of the kernel fails its check.
     checks: dict[int, Source] = field(default_factory=dict)
-    # The launch is skipped unless these conditions hold.
+    # The launch is skipped unless these branch conditions hold.
     path: BranchPath = ()
+    # The source that labels the launch in reports and profiles.
     title: Source | None = None
 
     @property
     def reads(self) -> tuple[Node, ...]:
+        """The nodes that the launch reads: its input buffers and its branch conditions."""
         return (*self.buffers[1:], *(condition for condition, _ in self.path))
 
 
 def pieces_of(concatenation: Node) -> list[tuple[Node, ViewOp]]:
+    """Pair each operand of a concatenation with the slice of the result that it fills."""
     assert isinstance(concatenation.op, Concat)
-    return list(zip(concatenation.inputs, concatenation.op.slices([x.type for x in concatenation.inputs]), strict=True))
+    slices = concatenation.op.slices([x.type for x in concatenation.inputs])
+    return list(zip(concatenation.inputs, slices, strict=True))
 
 
 def lower(node: Node, fusion: Fusion) -> list[Launch]:
-    """The launches that compute `node`. A scatter has two, to fill the table and to update it, as has a choice."""
+    """Build the launches that compute the stored `node`.
+
+    Most nodes take one. A scatter takes two, to fill the table and to update it. A choice takes one for each branch,
+    and a piecewise concatenation one for each piece that no matmul writes.
+    """
     if node in fusion.piecewise:
-        left = [(x, place) for x, place in pieces_of(node) if x not in fusion.destinations]
-        return [KernelWriter(node, fusion, Alias(node, place)).pointwise(x) for x, place in left]
-    if whole := fusion.destinations.get(node):
-        return [KernelWriter(node, fusion, Alias(whole, dict(pieces_of(whole))[node])).matmul()]
-    writer = KernelWriter(node, fusion)
-    if isinstance(node.op, Attention):
-        return [writer.attention(node.op)]
-    if isinstance(node.op, LIBRARY_OPERATORS):
-        return [writer.library()]
-    if isinstance(node.op, PagedAttention):
-        return [writer.paged_attention(node.op)]
-    if isinstance(node.op, QuantizeBlocks):
-        writer.access(*operands_of(node))
-        return [writer.launch(QuantizeKernel(node.shape, node.op.bits))]
-    if isinstance(node.op, Scan):
-        kernel = ScanKernel(*scan_axes(node), writer.access(*operands_of(node)), node.dtype, node.op.combine)
-        return [writer.launch(kernel)]
-    if isinstance(node.op, Sort):
-        return [writer.launch(SortKernel(*scan_axes(node), writer.access(*operands_of(node)), node.op.count))]
-    if isinstance(node.op, Recurrence):
-        return [writer.recurrence(node.op)]
-    if isinstance(node.op, WinogradInput):
-        (*pixel, channel), x = image_axes(node.inputs[0]), writer.access(*operands_of(node))
-        return [writer.launch(WinogradInputKernel(tuple(pixel), channel, x, node.op.pixels, node.op.before))]
-    if isinstance(node.op, Choice):
-        condition, *values = node.inputs
-        copies = (KernelWriter(node, fusion).pointwise(value) for value in values)
-        return [replace(copy, path=((condition, n == 0),)) for n, copy in enumerate(copies)]
-    if isinstance(node.op, Scatter):
-        return [writer.pointwise(node.inputs[0]), KernelWriter(node, fusion).scatter(node.op)]
-    return [writer.matmul() if node in fusion.matmuls else writer.pointwise(node)]
+        remaining = [(piece, view) for piece, view in pieces_of(node) if piece not in fusion.destinations]
+        return [KernelWriter(node, fusion, Alias(node, view)).pointwise(piece) for piece, view in remaining]
+    if concatenation := fusion.destinations.get(node):
+        view = dict(pieces_of(concatenation))[node]
+        return [KernelWriter(node, fusion, Alias(concatenation, view)).matmul()]
+    op = node.op
+    if isinstance(op, Choice):
+        condition, then, otherwise = node.inputs
+        return [
+            replace(KernelWriter(node, fusion).pointwise(then), path=((condition, True),)),
+            replace(KernelWriter(node, fusion).pointwise(otherwise), path=((condition, False),)),
+        ]
+    if isinstance(op, Scatter):
+        return [KernelWriter(node, fusion).pointwise(node.inputs[0]), KernelWriter(node, fusion).scatter(op)]
+    return [KernelWriter(node, fusion).single_launch()]
 
 
 class KernelWriter:
-    def __init__(self, root: Node, fusion: Fusion, part: Alias | None = None) -> None:
-        """The result goes to the root's own buffer, unless it is to be `part` of a larger one."""
-        self.root, self.fusion, self.part = root, fusion, part
-        self.loops = identity(part.view.shape if part else root.shape)
-        self.buffers = {part.node if part else root: 0}
-        self.terms: dict[Term, int] = {}
-        self.values: dict[tuple[Node, Index, Guards], int] = {}
-        self.fused: list[Node] = []
-        self.checks: dict[int, Source] = {}
+    """A builder for one launch that computes the stored node `root`. Each writer is used once.
 
-    def launch(self, kernel: Kernel) -> Launch:
-        # Views and constants are shared between layers, and would bring in the sources of all of them.
-        working = [node for node in (*self.fused, self.root) if not isinstance(node.op, ViewOp | Full | Iota)]
-        working = working or [self.root]
-        return Launch(kernel, tuple(self.buffers), merged_sources(working), self.checks, title=title_of(working))
+    The result goes to the root's own buffer, unless `destination` gives a slice of a larger one.
+    """
+
+    def __init__(self, root: Node, fusion: Fusion, destination: Alias | None = None) -> None:
+        self.root = root
+        self.fusion = fusion
+        self.destination = destination
+        loops = identity(destination.view.shape if destination else root.shape)
+        self.builder = TermBuilder(root, fusion, loops, output=destination.node if destination else root)
+
+    def single_launch(self) -> Launch:
+        """Build the launch for a root that takes only one, with the kind of kernel that its operator calls for."""
+        op = self.root.op
+        if isinstance(op, Attention):
+            return self._attention(op)
+        if isinstance(op, LIBRARY_OPERATORS):
+            return self._library()
+        if isinstance(op, PagedAttention):
+            return self._paged_attention(op)
+        if isinstance(op, QuantizeBlocks):
+            self._accesses(self.root)  # Makes the operand buffer 1.
+            return self._launch(QuantizeKernel(self.root.shape, op.bits))
+        if isinstance(op, Scan):
+            row, column = scan_axes(self.root)
+            (x,) = self._accesses(self.root)
+            return self._launch(ScanKernel(row=row, column=column, x=x, dtype=self.root.dtype, combine=op.combine))
+        if isinstance(op, Sort):
+            row, column = scan_axes(self.root)
+            (keys,) = self._accesses(self.root)
+            return self._launch(SortKernel(row=row, column=column, keys=keys, count=op.count))
+        if isinstance(op, Recurrence):
+            return self._recurrence(op)
+        if isinstance(op, WinogradInput):
+            return self._winograd_input(op)
+        return self.matmul() if self.root in self.fusion.matmuls else self.pointwise(self.root)
 
     def pointwise(self, node: Node) -> Launch:
-        return self.launch(loop_kernel(self.loops, self.store(node, self.loops)))
+        """Build the loop kernel that writes every element of `node` to the output."""
+        loops = self.builder.loops
+        return self._launch(loop_kernel(loops, self._store(node, loops)))
 
     def scatter(self, op: Scatter) -> Launch:
+        """Build the loop kernel that writes a scatter's updates into the output, which already holds the table."""
         _, updates, *indices = self.root.inputs
-        self.loops = identity(updates.shape)
-        target = op.table_index(updates.shape, self.loops, self.look_up(self.root, op, indices, self.loops))
-        store = replace(self.store(updates, self.loops), offset=flatten(target, self.root.shape))
-        return self.launch(
-            replace(
-                loop_kernel(self.loops, store),
-                ordered=bool(indices) or _repeats(store.offset, self.loops),
-                combine=op.combine,
-            )
-        )
+        loops = identity(updates.shape)
+        self.builder.loops = loops
+        positions = self.builder.look_up(self.root, op, indices, loops)
+        target = op.table_index(updates.shape, loops, positions)
+        store = replace(self._store(updates, loops), offset=flatten(target, self.root.shape))
+        kernel = loop_kernel(loops, store)
+        ordered = bool(indices) or _may_overlap(store.offset, loops)
+        return self._launch(replace(kernel, ordered=ordered, combine=op.combine))
 
     def matmul(self) -> Launch:
+        """Build the kernel for the matmul or convolution whose epilogue ends at the root."""
         matmul = self.fusion.matmuls[self.root]
-        batch, row, column, depth = matmul_axes(matmul)
-        a, b = map(self.access, operands_of(matmul))
-        width = None if isinstance(matmul.op, MatMul | WinogradOutput) else typical(matmul.inputs[1].shape[2])
-        if not isinstance(op := matmul.op, PackedConvolution):
-            rows = unflatten(position(batch) * row.extent + position(row), self.root.shape[:-1])
-            store = self.store(self.root, (*rows, position(column)))
-            if isinstance(op, WinogradOutput):
-                return self.launch(WinogradOutputKernel(batch, row, column, depth, a, b, width, store, op.pixels))
-            if scales := matmul.inputs[1].type.scales:
-                return self.launch(BlockMatMulKernel(batch, row, column, depth, a, b, width, store, scales.bits))
-            return self.launch(MatMulKernel(batch, row, column, depth, a, b, width, store))
-        channel = position(batch) * column.extent + position(column)
-        store = self.store(self.root, (*unflatten(position(row), self.root.shape[:-1]), channel))
-        pixels, taps, read = window_axes(matmul, op)
-        margins = (m for at, extent in zip(read, matmul.inputs[0].shape, strict=False) for m in (at, extent - 1 - at))
-        guards = tuple(margin for margin in margins if not at_least(margin, 0))
-        kind = DepthwiseKernel if op.depthwise else ConvolutionKernel
-        return self.launch(kind(batch, row, column, depth, a, b, width, store, pixels, taps, guards))
+        op = matmul.op
+        batch, row, column, k = matmul_axes(matmul)
+        a, b = self._accesses(matmul)
+        panel_width = None if isinstance(op, MatMul | WinogradOutput) else typical(matmul.inputs[1].shape[2])
+        if isinstance(op, PackedConvolution):  # Its batches are groups of channels.
+            flat_row = position(row)
+            channel = position(batch) * column.extent + position(column)
+        else:
+            flat_row = position(batch) * row.extent + position(row)
+            channel = position(column)
+        store = self._store(self.root, (*unflatten(flat_row, self.root.shape[:-1]), channel))
+        matmul_fields = (batch, row, column, k, a, b, panel_width, store)
+        if isinstance(op, PackedConvolution):
+            pixels, taps, input_pixel = window_axes(matmul, op)
+            guards = _bounds_guards(input_pixel, matmul.inputs[0].shape)
+            kernel_type = DepthwiseKernel if op.depthwise else ConvolutionKernel
+            return self._launch(kernel_type(*matmul_fields, pixels=pixels, taps=taps, guards=guards))
+        if isinstance(op, WinogradOutput):
+            return self._launch(WinogradOutputKernel(*matmul_fields, results=op.pixels))
+        if scales := matmul.inputs[1].type.scales:
+            return self._launch(BlockMatMulKernel(*matmul_fields, bits=scales.bits))
+        return self._launch(MatMulKernel(*matmul_fields))
 
-    def attention(self, op: Attention) -> Launch:
+    def _attention(self, op: Attention) -> Launch:
         batch, head, query, key, feature, value_feature = attention_axes(self.root)
-        q, k, v, *masks = map(self.access, operands_of(self.root))
-        out = Access(0, flatten([position(axis) for axis in (batch, query, head, value_feature)], self.root.shape))
-        axes, mask = (batch, head, query, key, feature, value_feature), masks[0] if masks else None
-        return self.launch(AttentionKernel(*axes, q, k, v, mask, out, op.scale, op.causal, op.undefined))
+        q, k, v, *masks = self._accesses(self.root)
+        out_index = [position(axis) for axis in (batch, query, head, value_feature)]
+        kernel = AttentionKernel(
+            batch=batch,
+            head=head,
+            query=query,
+            key=key,
+            feature=feature,
+            value_feature=value_feature,
+            q=q,
+            k=k,
+            v=v,
+            mask=masks[0] if masks else None,
+            out=Access(0, flatten(out_index, self.root.shape)),
+            scale=op.scale,
+            causal=op.causal,
+            undefined=op.undefined,
+        )
+        return self._launch(kernel)
 
-    def paged_attention(self, op: PagedAttention) -> Launch:
-        parts: list[Any] = [*paged_attention_axes(self.root), *map(self.access, operands_of(self.root))]
-        self.checks[0] = self.root.sources[0]
-        return self.launch(PagedAttentionKernel(*parts, scale=op.scale, window=op.window))
+    def _paged_attention(self, op: PagedAttention) -> Launch:
+        token, head, feature, value_feature, page, cache_head, slot, entry = paged_attention_axes(self.root)
+        q, keys, values, positions, starts, table, layer = self._accesses(self.root)
+        self.builder.checks[0] = self.root.sources[0]
+        kernel = PagedAttentionKernel(
+            token=token,
+            head=head,
+            feature=feature,
+            value_feature=value_feature,
+            page=page,
+            cache_head=cache_head,
+            slot=slot,
+            entry=entry,
+            q=q,
+            keys=keys,
+            values=values,
+            positions=positions,
+            starts=starts,
+            table=table,
+            layer=layer,
+            scale=op.scale,
+            window=op.window,
+        )
+        return self._launch(kernel)
 
-    def library(self) -> Launch:
-        root, operands = self.root, operands_of(self.root)
-        slides = getattr(root.op, "windows", ())
-        axes = axes_of(root.shape) if slides else matmul_axes(root)[:3]
-        result = Access(0, flatten([*map(position, axes)], [axis.extent for axis in axes]))
-        tensors = (_strided(result, axes), *(_strided(self.access(x), x.even) for x in operands))
-        settings = tuple((slide.before, slide.stride, slide.dilation) for slide in slides)
-        return self.launch(LibraryKernel(tensors, settings))
+    def _library(self) -> Launch:
+        windows: Sequence[Window] = getattr(self.root.op, "windows", ())
+        axes = axes_of(self.root.shape) if windows else matmul_axes(self.root)[:3]
+        result_offset = flatten([position(axis) for axis in axes], [axis.extent for axis in axes])
+        result = _strided(Access(0, result_offset), axes)
+        operands = [_strided(self._access(operand), operand.strided) for operand in operands_of(self.root)]
+        settings = tuple((window.before, window.stride, window.dilation) for window in windows)
+        return self._launch(LibraryKernel((result, *operands), settings))
 
-    def recurrence(self, op: Recurrence) -> Launch:
-        (time, row), (_, features, width) = recurrence_axes(self.root), self.root.inputs[1].shape
-        accesses = (self.access(operand) for operand in operands_of(self.root))
-        starts = [
-            replace(x, offset=substitute(x.offset, dict.fromkeys(axes_in(x.offset) - {time, row}, 0))) for x in accesses
-        ]
-        inputs, weights, bias, initial = starts
-        return self.launch(
-            RecurrenceKernel(time, row, op.cell, features, inputs, weights, bias, initial, typical(width))
+    def _recurrence(self, op: Recurrence) -> Launch:
+        time, row = recurrence_axes(self.root)
+        _, features, panel_width = self.root.inputs[1].shape
+
+        def row_start(access: Access) -> Access:
+            inner_axes = axes_in(access.offset) - {time, row}
+            return replace(access, offset=substitute(access.offset, dict.fromkeys(inner_axes, 0)))
+
+        inputs, weights, bias, initial = map(row_start, self._accesses(self.root))
+        kernel = RecurrenceKernel(
+            time=time,
+            row=row,
+            cell=op.cell,
+            features=features,
+            inputs=inputs,
+            weights=weights,
+            bias=bias,
+            initial=initial,
+            panel_width=typical(panel_width),
+        )
+        return self._launch(kernel)
+
+    def _winograd_input(self, op: WinogradInput) -> Launch:
+        *pixel, channel = image_axes(self.root.inputs[0])
+        (x,) = self._accesses(self.root)
+        kernel = WinogradInputKernel(pixel=tuple(pixel), channel=channel, x=x, results=op.pixels, before=op.before)
+        return self._launch(kernel)
+
+    def _launch(self, kernel: Kernel) -> Launch:
+        """Bind `kernel` to the buffers, sources and checks that were collected while it was built."""
+        # Views and constants are shared between layers, and would bring in the sources of all of them.
+        nodes = (*self.builder.fused_nodes, self.root)
+        computing = [node for node in nodes if not isinstance(node.op, ViewOp | Full | Iota)] or [self.root]
+        return Launch(
+            kernel=kernel,
+            buffers=tuple(self.builder.buffers),
+            sources=merged_sources(computing),
+            checks=self.builder.checks,
+            title=title_of(computing),
         )
 
-    def access(self, operand: Operand) -> Access:
+    def _accesses(self, node: Node) -> list[Access]:
+        """Locate each operand of `node`, which is one of `DEDICATED_OPERATORS`, in the kernel's buffers."""
+        return [self._access(operand) for operand in operands_of(node)]
+
+    def _access(self, operand: Operand) -> Access:
+        """Locate an operand in its own buffer if it is stored, and otherwise in the buffer that it is a view of."""
         if operand.node in self.fusion.stored:
-            return Access(self.buffer(operand.node), flatten(operand.index, operand.node.shape))
+            return Access(self.builder.buffer(operand.node), flatten(operand.index, operand.node.shape))
         offset = operand.offset_in_base()
         assert offset is not None
-        return Access(self.buffer(operand.node.base), offset)
+        return Access(self.builder.buffer(operand.node.base), offset)
 
-    def buffer(self, node: Node) -> int:
-        return self.buffers.setdefault(node, len(self.buffers))
+    def _store(self, node: Node, index: Index) -> Store:
+        """Build the store that computes `node` at `index` and writes it to the matching element of the output."""
+        value = self.builder.value(node, index)
+        if self.destination:
+            offset = flatten(self.destination.view.source_index(index), self.destination.node.shape)
+        else:
+            offset = flatten(index, node.shape)
+        return Store(Body(self.builder.terms), value, offset)
 
-    def store(self, node: Node, index: Index) -> Store:
-        value = self.value(node, index)
-        if self.part:
-            node, index = self.part.node, self.part.view.source_index(index)
-        return Store(Body(self.terms), value, flatten(index, node.shape))
 
-    def add(self, term: Term) -> int:
-        return self.terms.setdefault(term, len(self.terms))
-
-    def value(self, node: Node, index: Index, guards: Guards = ()) -> int:
-        """The number of the term that is `node` at `index`."""
-        key = (node, index, guards)
-        if key not in self.values:
-            if node is not self.root and node in self.fusion.stored:
-                sizes = (flatten(index, node.shape), *guards)
-                self.values[key] = self.add(Load(node.dtype, sizes=sizes, buffer=self.buffer(node)))
-            else:
-                self.values[key] = self.compute(node, index, guards)
-                self.fused.append(node)
-        return self.values[key]
-
-    def compute(self, node: Node, index: Index, guards: Guards) -> int:
-        op, dtype = node.op, node.dtype
-        if isinstance(op, ViewOp):
-            return self.value(node.base, op.source_index(index), guards)
-        if isinstance(op, Full):
-            return self.add(Constant(dtype, literal=op.literal))
-        if isinstance(op, Iota):
-            return self.add(Position(dtype, sizes=ViewOp((op.value,), op.shape).source_index(index)))
-        if isinstance(op, Elementwise):
-            term = self.add(Apply(dtype, tuple([self.value(x, index, guards) for x in node.inputs]), op=op))
-            if op.can_fail:
-                self.checks[term] = node.sources[0]
-            return term
-        if isinstance(op, Concat):
-            pieces = zip(node.inputs, op.pieces(index, [x.type for x in node.inputs]), strict=True)
-            *earlier, (result, _) = [(self.value(x, inner, guards + bounds), bounds) for x, (inner, bounds) in pieces]
-            for value, bounds in reversed(earlier):
-                result = self.add(Choose(dtype, (value, result), bounds))
-            return result
-        if isinstance(op, Gather):
-            positions = self.look_up(node, op, node.inputs[1:], index)
-            return self.value(node.inputs[0], op.table_index(node.shape, index, positions))
-        if isinstance(op, Reduce):
-            axis = fold_axis(self.loops, index, node)
-            row = self.value(node.inputs[0], (*index, position(axis)))
-            return self.add(Reduction(dtype, (row,), combine=op.combine, axis=axis))
-        assert node is self.fusion.matmuls[self.root]
-        result = self.add(Accumulator(dtype, sizes=tuple(axis.expr for axis in matmul_axes(node)[:3])))
-        for bias in node.inputs[2:]:
-            result = self.add(Apply(dtype, (result, self.value(bias, index[-1:])), op=ADD))
-        return result
-
-    def look_up(self, node: Node, op: Indexed, indices: Sequence[Node], index: Index) -> list[Size]:
-        positions: list[Size] = []
-        for lookup, x in zip(op.lookups, indices, strict=True):
-            value = self.value(x, index)
-            axis = Axis(f"t{len(self.terms)}", lookup.extent)
-            self.checks[self.add(Lookup(DType.I64, (value,), axis=axis, wraps=op.wraps))] = node.sources[0]
-            positions.append(axis.expr)
-        return positions
+def _bounds_guards(index: Index, shape: Shape) -> Guards:
+    """Build the guards that `index` lies within the leading axes of `shape`, except those that always hold."""
+    guards: list[Size] = []
+    for coordinate, extent in zip(index, shape, strict=False):
+        guards += [coordinate, extent - 1 - coordinate]
+    return tuple(guard for guard in guards if not at_least(guard, 0))
 
 
 def _strided(access: Access, axes: Sequence[Axis]) -> Strided:
+    """Convert an access that has a constant stride along each of `axes` to a shape, strides and a start offset."""
     strides = tuple(stride_along(access.offset, axis) or 0 for axis in axes)
     start = substitute(access.offset, dict.fromkeys(axes, 0))
-    return Strided(access.buffer, tuple(axis.extent for axis in axes), strides, start)
+    return Strided(buffer=access.buffer, shape=tuple(axis.extent for axis in axes), strides=strides, offset=start)
 
 
-def _repeats(offset: Size, loops: Index) -> bool:
-    """Whether an evenly strided store may meet one element twice, as one through `as_strided` can."""
+def _may_overlap(offset: Size, loops: Index) -> bool:
+    """Whether a strided store at `offset` may write one element twice, as one through `as_strided` can."""
     strides = {axis: stride_along(offset, axis) for axis in axes_in(*loops)}
     return may_repeat((typical(stride), typical(axis.extent)) for axis, stride in strides.items() if stride is not None)

@@ -1,4 +1,4 @@
-"""How the operators that have kernels of their own read their operands."""
+"""The loop axes of each operator that has a dedicated kernel, and the layouts in which it can read its operands."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,11 +14,12 @@ from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, at_least, product, stride_along
 from tensorglass.ir.winograd import WinogradInput, WinogradOutput
 
-# These take an epilogue.
-PRODUCTS = (MatMul, PackedMatMul, PackedConvolution, WinogradOutput)
+# The operators that take a fused epilogue.
+MATMUL_OPERATORS = (MatMul, PackedMatMul, PackedConvolution, WinogradOutput)
 LIBRARY_OPERATORS = (LibraryMatMul, LibraryConvolution)
-WHOLE_OPERATORS = (
-    *PRODUCTS,
+# The operators that have a dedicated kernel, which reads its operands from memory. None is fused into a loop kernel.
+DEDICATED_OPERATORS = (
+    *MATMUL_OPERATORS,
     Attention,
     Scan,
     Sort,
@@ -32,152 +33,217 @@ WHOLE_OPERATORS = (
 
 @dataclass(frozen=True)
 class Operand:
-    """`node` is read at `index`. The kernel steps along each axis of `even` by one stride, and loads vectors
-    along one of the axes of `dense`, whose stride must be among `dense_strides`."""
+    """A dedicated kernel's read of `node` at `index`, with the kernel's requirements on the memory layout."""
 
     node: Node
     index: Index
-    even: Sequence[Axis] = ()
+    # The kernel needs a constant stride along each of these axes.
+    strided: Sequence[Axis] = ()
+    # The kernel loads vectors along one of these axes, whose stride must be among `dense_strides`.
     dense: Sequence[Axis] = ()
     dense_strides: Sequence[int] = (1,)
-    forwards: bool = False  # Whether no stride may be negative.
+    # Whether no stride along `strided` may be negative.
+    nonnegative_strides: bool = False
 
     def offset_in_base(self) -> Size | None:
-        """The offset in the buffer under a view, or None if the kernel can't read it there and needs a copy."""
+        """Return the operand's offset in the buffer that it is a view of, or None if that layout needs a copy."""
         node = self.node
-        offset = flatten(
-            node.op.source_index(self.index) if isinstance(node.op, ViewOp) else self.index, node.base.shape
-        )
-        strides = (stride_along(offset, axis) for axis in self.even)
-        even = all(x is not None and (not self.forwards or at_least(x, 0)) for x in strides)
-        dense = not self.dense or any(
-            a.extent == 1 or stride_along(offset, a) in self.dense_strides for a in self.dense
-        )
-        return offset if even and dense else None
+        base_index = node.op.source_index(self.index) if isinstance(node.op, ViewOp) else self.index
+        offset = flatten(base_index, node.base.shape)
+        for axis in self.strided:
+            stride = stride_along(offset, axis)
+            if stride is None or (self.nonnegative_strides and not at_least(stride, 0)):
+                return None
+        is_dense = (axis.extent == 1 or stride_along(offset, axis) in self.dense_strides for axis in self.dense)
+        return offset if not self.dense or any(is_dense) else None
 
 
 def position(axis: Axis) -> Size:
+    """Return the index expression for the current position along `axis`, which is 0 if its extent is 1."""
     return along(axis.text, axis.extent)
 
 
 def matmul_axes(node: Node) -> tuple[Axis, Axis, Axis, Axis]:
-    """Batch, row, column and depth. With one right operand for all, the whole batch is just more rows."""
-    if isinstance(node.op, WinogradOutput):
-        return Axis("batch", 1), Axis("row", product(node.shape[:-1])), Axis("column", node.shape[-1]), Axis("depth", 1)
+    """Return the batch, row (M), column (N) and reduction (K) axes of a matmul or a convolution.
+
+    If all batches share one right operand, they are flattened into the rows. A convolution's batches are its groups.
+    """
+    op = node.op
+    if isinstance(op, WinogradOutput):
+        return _gemm_axes(batches=1, rows=product(node.shape[:-1]), columns=node.shape[-1], k=1)
     a, b = node.inputs[:2]
-    if isinstance(op := node.op, PackedConvolution):
-        rows, depth = product(node.shape[:-1]), a.shape[-1] // op.groups
-        return Axis("batch", op.groups), Axis("row", rows), Axis("column", op.columns), Axis("depth", depth)
-    batched = a.rank - 2 if isinstance(node.op, MatMul | LibraryMatMul) and b.rank > 2 else 0
-    batch, row = Axis("batch", product(a.shape[:batched])), Axis("row", product(a.shape[batched:-1]))
-    return batch, row, Axis("column", node.shape[-1]), Axis("depth", a.shape[-1])
+    if isinstance(op, PackedConvolution):
+        return _gemm_axes(op.groups, rows=product(node.shape[:-1]), columns=op.columns, k=a.shape[-1] // op.groups)
+    batch_rank = a.rank - 2 if isinstance(op, MatMul | LibraryMatMul) and b.rank > 2 else 0
+    batches = product(a.shape[:batch_rank])
+    return _gemm_axes(batches, rows=product(a.shape[batch_rank:-1]), columns=node.shape[-1], k=a.shape[-1])
+
+
+def _gemm_axes(batches: Size, rows: Size, columns: Size, k: Size) -> tuple[Axis, Axis, Axis, Axis]:
+    return Axis("batch", batches), Axis("row", rows), Axis("column", columns), Axis("depth", k)
 
 
 def window_axes(node: Node, op: PackedConvolution) -> tuple[tuple[Axis, ...], tuple[Axis, ...], Index]:
-    """The axes of the result's pixels and of the taps, and the pixel of the input at which they meet."""
+    """Return a convolution's output pixel axes (batch first), its filter tap axes, and the input pixel they select."""
     pixels = tuple(Axis(f"pixel{n}", extent) for n, extent in enumerate(node.shape[:-1]))
-    taps = tuple(Axis(f"tap{n}", slide.taps) for n, slide in enumerate(op.windows))
-    moves = zip(op.windows, pixels[1:], taps, strict=True)
-    return pixels, taps, (position(pixels[0]), *(slide.position(position(p), position(t)) for slide, p, t in moves))
+    taps = tuple(Axis(f"tap{n}", window.taps) for n, window in enumerate(op.windows))
+    input_pixel = [position(pixels[0])]
+    for window, pixel, tap in zip(op.windows, pixels[1:], taps, strict=True):
+        input_pixel.append(window.position(position(pixel), position(tap)))
+    return pixels, taps, tuple(input_pixel)
 
 
 def attention_axes(node: Node) -> list[Axis]:
+    """Return the loop axes of an attention, in the order of `AttentionKernel`'s fields."""
     q, k, v = node.inputs[:3]
     names = ("batch", "head", "query", "key", "feature", "value_feature")
-    return [Axis(*pair) for pair in zip(names, (*q.shape[:3], *k.shape[2:], v.shape[3]), strict=True)]
+    return _named_axes(names, (*q.shape[:3], *k.shape[2:], v.shape[3]))
 
 
 def paged_attention_axes(node: Node) -> list[Axis]:
+    """Return the loop axes of a paged attention, in the order of `PagedAttentionKernel`'s fields."""
     q, _, values, *_, table, _ = node.inputs
     names = ("token", "head", "feature", "value_feature", "page", "cache_head", "slot", "entry")
-    return [
-        Axis(*pair) for pair in zip(names, (*q.shape, values.shape[3], *values.shape[:3], *table.shape), strict=True)
-    ]
+    return _named_axes(names, (*q.shape, values.shape[3], *values.shape[:3], *table.shape))
 
 
 def scan_axes(node: Node) -> tuple[Axis, Axis]:
+    """Return the row and column axes of a scan's or a sort's input, with all leading axes flattened into rows."""
     return Axis("row", product(node.shape[:-1])), Axis("column", node.inputs[0].shape[-1])
 
 
 def image_axes(x: Node) -> list[Axis]:
-    return [Axis(*pair) for pair in zip(("image", "y", "x", "channel"), x.shape, strict=True)]
+    """Return the four axes of a channels-last (NHWC) batch of images."""
+    return _named_axes(("image", "y", "x", "channel"), x.shape)
 
 
 def recurrence_axes(node: Node) -> tuple[Axis, Axis]:
+    """Return a recurrent layer's time axis, and its row axis, which runs over the batch's sequences."""
     return Axis("time", node.shape[0]), Axis("row", node.shape[1])
 
 
+def _named_axes(names: Sequence[str], extents: Sequence[Size]) -> list[Axis]:
+    return [Axis(name, extent) for name, extent in zip(names, extents, strict=True)]
+
+
 def operands_of(node: Node) -> list[Operand]:
-    """What one of `WHOLE_OPERATORS` reads itself. A matmul's bias is left to its epilogue."""
-    if isinstance(node.op, LIBRARY_OPERATORS):
+    """List the operands that the kernel for `node`, one of `DEDICATED_OPERATORS`, reads from memory.
+
+    The bias of one of `MATMUL_OPERATORS` is not among them, since the epilogue adds it.
+    """
+    op = node.op
+    if isinstance(op, LIBRARY_OPERATORS):
         return _library_operands(node)
-    if isinstance(node.op, Recurrence):
-        (time, sequence), (inputs, weights, bias, initial) = map(position, recurrence_axes(node)), node.inputs
-        packed = Operand(weights, (0, 0, 0))
-        return [_dense_rows(inputs, time, sequence), packed, _dense_rows(bias), _dense_rows(initial, sequence)]
-    if isinstance(node.op, Scan | Sort):
+    if isinstance(op, Recurrence):
+        return _recurrence_operands(node)
+    if isinstance(op, Scan | Sort):
         row, column = scan_axes(node)
         return [Operand(node.inputs[0], (*unflatten(position(row), node.shape[:-1]), position(column)))]
-    if isinstance(node.op, Attention):
+    if isinstance(op, Attention):
         return _attention_operands(node)
-    if isinstance(node.op, PagedAttention):
-        token, head, feature, value_feature, page, cache_head, slot, entry = paged_attention_axes(node)
-        arrays = (token, head, feature), (page, cache_head, feature, slot), (page, cache_head, slot, value_feature)
-        pairs = zip(node.inputs, (*arrays, (token,), (token,), (entry,), ()), strict=True)
-        return [Operand(x, tuple(map(position, axes)), axes, axes[-1:]) for x, axes in pairs]
-    if isinstance(node.op, QuantizeBlocks):
+    if isinstance(op, PagedAttention):
+        return _paged_attention_operands(node)
+    if isinstance(op, QuantizeBlocks):
         return [Operand(node.inputs[0], (0, 0, 0))]
-    if isinstance(node.op, WinogradInput):
+    if isinstance(op, WinogradInput):
         axes = image_axes(node.inputs[0])
-        return [Operand(node.inputs[0], tuple(map(position, axes)), axes[-1:], axes[-1:])]
-    if isinstance(node.op, WinogradOutput):
-        return [Operand(node.inputs[0], (0, 0))] * 2
+        return [Operand(node.inputs[0], _index_along(axes), strided=axes[-1:], dense=axes[-1:])]
+    if isinstance(op, WinogradOutput):
+        return [Operand(node.inputs[0], (0, 0))] * 2  # The one input fills both `a` and `b`.
+    return _matmul_operands(node)
+
+
+def _index_along(axes: Sequence[Axis]) -> Index:
+    return tuple(position(axis) for axis in axes)
+
+
+def _matmul_operands(node: Node) -> list[Operand]:
+    """List the left and right operands of a matmul or a convolution. Packed weights are located by their start."""
+    op = node.op
     a, b = node.inputs[:2]
-    batch, row, column, depth = matmul_axes(node)
-    if isinstance(node.op, PackedConvolution):
-        index = (*window_axes(node, node.op)[2], position(batch) * depth.extent + position(depth))
-        return [Operand(a, index, [depth], [depth]), Operand(b, (0,) * b.rank)]
-    if isinstance(node.op, MatMul) and b.rank > 2:
-        batches = unflatten(position(batch), b.shape[:-2])
-        rows = (*batches, position(row))
+    batch, row, column, k = matmul_axes(node)
+    packed_weights = Operand(b, (0,) * b.rank)
+    if isinstance(op, PackedConvolution):
+        _, _, input_pixel = window_axes(node, op)
+        channel = position(batch) * k.extent + position(k)
+        return [Operand(a, (*input_pixel, channel), strided=[k], dense=[k]), packed_weights]
+    if isinstance(op, MatMul) and b.rank > 2:
+        batch_index = unflatten(position(batch), b.shape[:-2])
+        row_index = (*batch_index, position(row))
     else:
-        batches, rows = (), unflatten(position(row), a.shape[:-1])
-    left = Operand(a, (*rows, position(depth)), [depth])
-    if isinstance(node.op, PackedMatMul):
-        return [left, Operand(b, (0,) * b.rank)]
-    return [left, Operand(b, (*batches, position(depth), position(column)), [depth, column], [depth, column])]
+        batch_index = ()
+        row_index = unflatten(position(row), a.shape[:-1])
+    left = Operand(a, (*row_index, position(k)), strided=[k])
+    if isinstance(op, PackedMatMul):
+        return [left, packed_weights]
+    right = Operand(b, (*batch_index, position(k), position(column)), strided=[k, column], dense=[k, column])
+    return [left, right]
 
 
 def _library_operands(node: Node) -> list[Operand]:
-    def whole(x: Node) -> Operand:
+    """List the operands of a vendor library's matmul or convolution, each of which must be a plain strided tensor."""
+
+    def whole_tensor(x: Node) -> Operand:
         axes = axes_of(x.shape)
-        return Operand(x, tuple(map(position, axes)), axes, axes[-1:], forwards=True)
+        return Operand(x, _index_along(axes), strided=axes, dense=axes[-1:], nonnegative_strides=True)
 
     if isinstance(node.op, LibraryConvolution):
-        return [*map(whole, node.inputs)]
-    (a, b, *bias), (batch, row, column, depth) = node.inputs, matmul_axes(node)
-    rows = unflatten(position(batch) * row.extent + position(row), a.shape[:-1])
-    batches = unflatten(position(batch), b.shape[:-2])
+        return [whole_tensor(x) for x in node.inputs]
+    a, b, *bias = node.inputs
+    batch, row, column, k = matmul_axes(node)
+    a_index = (*unflatten(position(batch) * row.extent + position(row), a.shape[:-1]), position(k))
+    b_index = (*unflatten(position(batch), b.shape[:-2]), position(k), position(column))
     return [
-        Operand(a, (*rows, position(depth)), [batch, row, depth], [row, depth], forwards=True),
-        Operand(
-            b, (*batches, position(depth), position(column)), [batch, depth, column], [depth, column], forwards=True
-        ),
-        *map(whole, bias),
+        Operand(a, a_index, strided=[batch, row, k], dense=[row, k], nonnegative_strides=True),
+        Operand(b, b_index, strided=[batch, k, column], dense=[k, column], nonnegative_strides=True),
+        *map(whole_tensor, bias),
     ]
 
 
-def _dense_rows(x: Node, *outer: Size) -> Operand:
-    column = Axis("column", x.shape[-1])
-    return Operand(x, (*outer, position(column)), [column], [column])
+def _recurrence_operands(node: Node) -> list[Operand]:
+    time, sequence = map(position, recurrence_axes(node))
+    inputs, weights, bias, initial = node.inputs
+
+    def contiguous_row(x: Node, *outer: Size) -> Operand:
+        column = Axis("column", x.shape[-1])
+        return Operand(x, (*outer, position(column)), strided=[column], dense=[column])
+
+    return [
+        contiguous_row(inputs, time, sequence),
+        Operand(weights, (0, 0, 0)),
+        contiguous_row(bias),
+        contiguous_row(initial, sequence),
+    ]
 
 
 def _attention_operands(node: Node) -> list[Operand]:
+    """List the queries, keys, values and optional mask of an attention. The mask may be broadcast over the queries."""
     batch, head, query, key, feature, value_feature = attention_axes(node)
-    q, k, v, *mask = node.inputs
+    q, k, v, *masks = node.inputs
 
-    def read(x: Node, outer: Axis, inner: Axis, *dense: Axis) -> Operand:
-        return Operand(x, tuple(map(position, (batch, head, outer, inner))), [outer, inner], dense)
+    def matrix(x: Node, outer: Axis, inner: Axis, dense: Sequence[Axis] = ()) -> Operand:
+        return Operand(x, _index_along((batch, head, outer, inner)), strided=[outer, inner], dense=dense)
 
-    operands = [read(q, query, feature, feature), read(k, key, feature), read(v, key, value_feature)]
-    return operands + [replace(read(x, key, query, query), dense_strides=(0, 1)) for x in mask]
+    operands = [matrix(q, query, feature, dense=[feature]), matrix(k, key, feature), matrix(v, key, value_feature)]
+    for mask in masks:
+        operands.append(replace(matrix(mask, key, query, dense=[query]), dense_strides=(0, 1)))
+    return operands
+
+
+def _paged_attention_operands(node: Node) -> list[Operand]:
+    """List the operands of a paged attention, each of which must be contiguous along its last axis."""
+    token, head, feature, value_feature, page, cache_head, slot, entry = paged_attention_axes(node)
+    q, keys, values, positions, starts, table, layer = node.inputs
+
+    def tensor(x: Node, *axes: Axis) -> Operand:
+        return Operand(x, _index_along(axes), strided=axes, dense=axes[-1:])
+
+    return [
+        tensor(q, token, head, feature),
+        tensor(keys, page, cache_head, feature, slot),
+        tensor(values, page, cache_head, slot, value_feature),
+        tensor(positions, token),
+        tensor(starts, token),
+        tensor(table, entry),
+        tensor(layer),
+    ]

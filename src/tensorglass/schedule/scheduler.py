@@ -1,4 +1,4 @@
-"""From a graph to an ordered list of launches, and which values share a buffer."""
+"""Schedules a graph: fuses it, lowers it to kernel launches, orders them and assigns in-place buffers."""
 
 from dataclasses import dataclass, replace
 
@@ -17,8 +17,9 @@ from tensorglass.schedule.ordering import order_launches
 
 @dataclass(frozen=True)
 class Schedule:
-    """`graph` is the one that was given, with copies added so that each result has a buffer of its own."""
+    """A graph's launches in execution order, and the buffers that its values share."""
 
+    # The graph that was given, with copies added so that each result has a buffer of its own.
     graph: Graph
     launches: list[Launch]
     aliases: BufferAliases
@@ -26,27 +27,52 @@ class Schedule:
 
 @tracing.span(Kind.COMPILE, "schedule")
 def schedule(graph: Graph) -> Schedule:
+    """Turn an optimized graph into an ordered list of fused kernel launches and host calls."""
     graph = _separate_results(graph)
-    fusion, paths = fuse(graph), branch_paths(graph)
+    fusion = fuse(graph)
+    launches, aliases = order_launches(graph, _lower_graph(graph, fusion))
+    launches += _update_copies(graph, aliases)
+    return Schedule(_relocate_names(graph, fusion), launches, aliases)
+
+
+def _lower_graph(graph: Graph, fusion: Fusion) -> list[Launch]:
+    """Build the launches for every stored node, in the graph's order, each under its node's branch conditions."""
+    paths = branch_paths(graph)
     launches: list[Launch] = []
     for node in graph.nodes:
-        if node not in fusion.stored or isinstance(node.op, Leaf) or (0 in node.shape and not _is_host(node)):
+        if node not in fusion.stored or isinstance(node.op, Leaf):
             continue
-        own = [Launch(None, (node, *node.inputs), node.sources)] if _is_host(node) else lower(node, fusion)
-        launches += [replace(launch, path=paths.get(node, ()) + launch.path) for launch in own]
-    launches, homes = order_launches(graph, launches)
+        if _is_host(node):
+            node_launches = [Launch(None, (node, *node.inputs), node.sources)]
+        elif 0 in node.shape:
+            continue
+        else:
+            node_launches = lower(node, fusion)
+        launches += [replace(launch, path=paths.get(node, ()) + launch.path) for launch in node_launches]
+    return launches
+
+
+def _update_copies(graph: Graph, aliases: BufferAliases) -> list[Launch]:
+    """Build a copy into its target for each update that was not computed in place."""
+    copies = []
     for target, value in graph.updates.items():
-        if homes.get(value) is not target and 0 not in target.shape:
-            copy = KernelWriter(target, Fusion({value}, {})).pointwise(value)
-            launches.append(replace(copy, sources=value.sources))
-    places = {
-        x: Alias(whole, place)
-        for whole in fusion.piecewise
-        for x, place in pieces_of(whole)
-        if x in fusion.destinations
-    }
-    names = {name: at.within(places[at.node]) if at.node in places else at for name, at in graph.names.items()}
-    return Schedule(replace(graph, names=names), launches, homes)
+        if aliases.get(value) is not target and 0 not in target.shape:
+            copy = KernelWriter(target, Fusion(stored={value}, matmuls={})).pointwise(value)
+            copies.append(replace(copy, sources=value.sources))
+    return copies
+
+
+def _relocate_names(graph: Graph, fusion: Fusion) -> Graph:
+    """Point each name of a value that a matmul writes straight into a concatenation at its slice of that buffer."""
+    slices = {}
+    for concatenation in fusion.piecewise:
+        for piece, view in pieces_of(concatenation):
+            if piece in fusion.destinations:
+                slices[piece] = Alias(concatenation, view)
+    names = {}
+    for name, alias in graph.names.items():
+        names[name] = alias.within(slices[alias.node]) if alias.node in slices else alias
+    return replace(graph, names=names)
 
 
 def _is_host(node: Node) -> bool:
@@ -54,7 +80,7 @@ def _is_host(node: Node) -> bool:
 
 
 def _separate_results(graph: Graph) -> Graph:
-    """Outputs never share memory with inputs, weights or each other, even where their values are equal."""
+    """Add copies so that no result shares memory with an input, a weight or another result, even an equal one."""
     g = GraphBuilder()
     taken: set[Node] = set()
 
