@@ -1,4 +1,4 @@
-"""Booking and planning memory. None of this needs the compiler, LLVM or PyTorch."""
+"""Static memory planning, and zero-copy views of tensors. None of this needs the compiler, LLVM or PyTorch."""
 
 from tensorglass.memory.booking import Grantor, Registrar, Registry
 from tensorglass.memory.maps import Entry, MemoryMap

@@ -1,6 +1,7 @@
-"""Booking memory before it is needed, and handing it out afterwards.
+"""Reserves ("books") named buffers before any memory exists, and later hands them out as views of one block.
 
-A `Registry` is the ledger. A `Registrar` writes to it under a path, and a `Grantor` reads it under a path.
+A `Registry` holds the bookings. A `Registrar` adds bookings to it, and a `Grantor` gives out their memory. Keys are
+paths, and both of those can work under a prefix, so that components need not know each other's keys.
 """
 
 from __future__ import annotations
@@ -23,35 +24,40 @@ from tensorglass.system.pages import Pages
 
 @dataclass(frozen=True)
 class Booking:
-    """A kernel's sizes may be symbolic. With no lifetime, a booking is always live."""
+    """A request for one buffer, which has no offset yet."""
 
-    size: Size
+    size: Size  # In bytes. A kernel's may be symbolic.
     dtype: np.dtype[Any]
-    alignment: int
-    preferred: int
-    live: Lifetime | None
+    alignment: int  # What the address must be a multiple of.
+    preferred: int  # What the offset is a multiple of, for speed.
+    live: Lifetime | None  # None means always.
 
 
 class Registry:
+    """A collection of bookings by key, which lays them out in one block. Iterating gives the layout's entries."""
+
     def __init__(self) -> None:
         self._bookings: dict[Key, Booking] = {}
         self._map: MemoryMap | None = None
 
     def registrar(self, *prefix: Hashable) -> Registrar:
+        """Return a registrar that books in this registry, under keys that start with `prefix`."""
         return Registrar(self, prefix)
 
     def grantor(self, memory: Any = None, guard: str | None = None) -> Grantor:
+        """Return a grantor that hands out the bookings so far from `memory`, or else from memory of its own."""
         return Grantor(self.map, memory, guard)
 
     @property
     def map(self) -> MemoryMap:
-        """Where everything that is booked so far lies."""
+        """The layout of everything that is booked so far."""
         if self._map is None:
             self._map = MemoryMap(self._place())
         return self._map
 
     @property
     def size(self) -> int:
+        """The bytes needed to hold all the bookings."""
         return self.map.size
 
     def get(self, key: Hashable) -> Entry:
@@ -71,45 +77,76 @@ class Registry:
         self._map = None
 
     def _place(self) -> Iterator[Entry]:
-        """What is always live goes end to end, in the order of booking. The rest share the space above by liveness."""
-        passing = {key: (*x.live, typical(x.size)) for key, x in self._bookings.items() if x.live}
-        always = min((x[0] for x in passing.values()), default=0), max((x[1] for x in passing.values()), default=1)
-        offsets, end = {}, 0
-        for key, booking in self._bookings.items():
-            if key not in passing:
-                offsets[key] = aligned(end, booking.preferred) if booking.size else 0
-                end = max(end, offsets[key] + typical(booking.size))
-        steps = {step: n for n, step in enumerate(sorted({*always, *(s for x in passing.values() for s in x[:2])}))}
+        """Assign an offset to every booking.
 
-        def dropped(keys: list[Key]) -> tuple[int, dict[Key, int]]:
-            lifetimes = [(0, len(steps)), *((steps[passing[key][0]], steps[passing[key][1]]) for key in keys)]
-            alignments = [1, *(self._bookings[key].preferred for key in keys)]
-            places, top = stack(lifetimes, [end, *(passing[key][2] for key in keys)], alignments)
-            return top, dict(zip(keys, places[1:], strict=True))
+        Those that are always live go end to end, in the order of booking. The rest share the space above by liveness.
+        """
+        lifetimes = {key: booking.live for key, booking in self._bookings.items() if booking.live}
+        first_step = min((first for first, _ in lifetimes.values()), default=0)
+        end_step = max((end for _, end in lifetimes.values()), default=1)
+        offsets = {}
+        permanent_bytes = 0
+        for key, booking in self._bookings.items():
+            if key not in lifetimes:
+                offsets[key] = aligned(permanent_bytes, booking.preferred) if booking.size else 0
+                permanent_bytes = max(permanent_bytes, offsets[key] + typical(booking.size))
+        if lifetimes:
+            offsets |= self._place_temporaries(lifetimes, permanent_bytes)
+        for key, booking in self._bookings.items():
+            yield Entry(
+                key=key,
+                offset=offsets[key],
+                size=typical(booking.size),
+                alignment=booking.alignment,
+                dtype=booking.dtype,
+                live=booking.live or (first_step, end_step),
+            )
+
+    def _place_temporaries(self, lifetimes: dict[Key, Lifetime], base: int) -> dict[Key, int]:
+        """Assign offsets from `base` up to the bookings that have `lifetimes`, sharing memory where those allow it."""
+        sizes = {key: typical(self._bookings[key].size) for key in lifetimes}
+        # `stack` keeps a height for every step, so the steps are renumbered without gaps.
+        steps = sorted({step for lifetime in lifetimes.values() for step in lifetime})
+        step_numbers = {step: n for n, step in enumerate(steps)}
+        renumbered = {key: (step_numbers[first], step_numbers[end]) for key, (first, end) in lifetimes.items()}
+
+        def stack_in_order(keys: list[Key]) -> tuple[int, dict[Key, int]]:
+            # The first buffer stands for all that lies below `base`.
+            offsets, top = stack(
+                lifetimes=[(0, len(steps)), *(renumbered[key] for key in keys)],
+                sizes=[base, *(sizes[key] for key in keys)],
+                alignments=[1, *(self._bookings[key].preferred for key in keys)],
+            )
+            return top, dict(zip(keys, offsets[1:], strict=True))
 
         # The plan knows no alignments. Where they differ much, putting the strictest lowest wastes less than its order.
-        planned = sorted(passing, key=dict(zip(passing, plan(passing.values(), 1).offsets, strict=True)).__getitem__)
-        strictest_first = sorted(planned, key=lambda key: -self._bookings[key].preferred)
-        offsets |= min(dropped(planned), dropped(strictest_first), key=lambda result: result[0])[1]
-        for key, x in self._bookings.items():
-            yield Entry(key, offsets[key], typical(x.size), x.alignment, x.dtype, x.live or always)
+        unaligned_plan = plan([(*lifetimes[key], sizes[key]) for key in lifetimes], alignment=1)
+        planned_offsets = dict(zip(lifetimes, unaligned_plan.offsets, strict=True))
+        planned_order = sorted(lifetimes, key=planned_offsets.__getitem__)
+        strictest_first = sorted(planned_order, key=lambda key: -self._bookings[key].preferred)
+        _, best = min(stack_in_order(planned_order), stack_in_order(strictest_first), key=lambda result: result[0])
+        return best
 
 
 def bookings_in(registry: Registry) -> dict[Key, Booking]:
-    """For the compiler, which places a kernel's bookings in the engine's arena."""
+    """Return a registry's bookings without placing them, so that the compiler can place them in an engine's arena."""
     return registry._bookings
 
 
 class Registrar:
+    """A handle that adds bookings to a registry, under keys that start with `prefix`."""
+
     def __init__(self, registry: Registry, prefix: Key) -> None:
-        self.registry, self.prefix = registry, as_key(prefix)
+        self.registry = registry
+        self.prefix = as_key(prefix)
 
     def nested(self, *prefix: Hashable) -> Registrar:
+        """Return a registrar for the same registry whose prefix is this one's followed by `prefix`."""
         return Registrar(self.registry, (*self.prefix, *prefix))
 
     @property
     def size(self) -> int:
-        """Of the whole registry."""
+        """The bytes needed by the whole registry, not only by the bookings under this prefix."""
         return self.registry.size
 
     def book(
@@ -131,12 +168,19 @@ class Registrar:
         path = self._path(key)
         if not isinstance(count, Expr):
             count = _whole_number(count, f"The count of {path}")
-        dtype = None if isinstance(element, numbers.Number) else _as_dtype(element)
-        width = _whole_number(element, f"The element size of {path}") if dtype is None else dtype.itemsize
-        required = check_alignment((width & -width or 1) if alignment is None else alignment)
-        wanted = max(required, check_alignment(required if preferred is None else preferred))
+        dtype: np.dtype[Any]
+        if isinstance(element, numbers.Number):
+            dtype = np.dtype(np.uint8)
+            element_size = _whole_number(element, f"The element size of {path}")
+        else:
+            dtype = _as_dtype(element)
+            element_size = dtype.itemsize
+        if alignment is None:
+            alignment = (element_size & -element_size) or 1  # The largest power of two that divides the size.
+        alignment = check_alignment(alignment)
+        preferred = alignment if preferred is None else max(alignment, check_alignment(preferred))
         booking = Booking(
-            count * width, np.dtype(np.uint8) if dtype is None else dtype, required, wanted, _lifetime(live)
+            size=count * element_size, dtype=dtype, alignment=alignment, preferred=preferred, live=_lifetime(live)
         )
         self.registry._add({path: booking})
 
@@ -144,8 +188,12 @@ class Registrar:
         """Book all that `registry` holds, under `key`. If `live` is given, it replaces their own lifetimes."""
         if not isinstance(registry, Registry):
             raise PlanError(f"book_registry takes a Registry, not a {type(registry).__name__}.")
-        path, span = self._path(key), _lifetime(live)
-        self.registry._add({(*path, *k): replace(x, live=span or x.live) for k, x in registry._bookings.items()})
+        path = self._path(key)
+        lifetime = _lifetime(live)
+        bookings = {}
+        for inner_key, booking in registry._bookings.items():
+            bookings[(*path, *inner_key)] = replace(booking, live=lifetime or booking.live)
+        self.registry._add(bookings)
 
     def _path(self, key: Hashable) -> Key:
         return (*self.prefix, *as_key(key))
@@ -158,6 +206,7 @@ def _whole_number(value: Any, what: str) -> int:
 
 
 def _lifetime(live: Any) -> Lifetime | None:
+    """Validate a `live` argument, which is None or a first step and a later end step."""
     match live:
         case None:
             return None
@@ -174,9 +223,10 @@ def _as_dtype(element: Any) -> np.dtype[Any]:
 
 
 class Grantor:
-    """Hands out a map's entries as views of `memory`, which is anything that `tg.view` takes, on any device.
+    """A memory map bound to a block of memory, which hands out each of the map's entries as a view.
 
-    With no memory it allocates its own. With `guard`, each entry then lies against a protected page, filled with NaN.
+    `memory` is anything that `tg.view` takes, on any device. With none, the grantor allocates its own. With `guard`,
+    each entry then lies next to a protected page, and starts out filled with NaN.
     """
 
     def __init__(self, map: MemoryMap, memory: Any = None, guard: str | None = None) -> None:
@@ -189,10 +239,12 @@ class Grantor:
             if memory is not None:
                 raise PlanError("Guard mode needs pages of its own. Give it no memory.")
             guarded = GuardedMemory([(entry.size, entry.alignment, entry.dtype) for entry in map], guard)
-            self._offsets, memory = dict(zip(self._offsets, guarded.offsets, strict=True)), guarded.bytes
+            self._offsets = dict(zip(self._offsets, guarded.offsets, strict=True))
+            memory = guarded.bytes
         elif memory is None:
             pages = Pages(map.size + map.alignment)
-            memory = pages.bytes[-pages.address % map.alignment :][: map.size]
+            start = -pages.address % map.alignment
+            memory = pages.bytes[start : start + map.size]
         self.memory: View = view(memory)
         if self.memory.read_only or not self.memory.is_contiguous:
             raise PlanError("The memory should be writable and contiguous.")
@@ -204,16 +256,18 @@ class Grantor:
             )
 
     def nested(self, *prefix: Hashable) -> Grantor:
+        """Return a grantor for the same memory whose prefix is this one's followed by `prefix`."""
         inner = object.__new__(Grantor)
         vars(inner).update(vars(self), prefix=(*self.prefix, *prefix))
         return inner
 
     def get(self, key: Hashable) -> View:
-        """A flat view, which can't grow past its slot."""
+        """Return a flat view of the memory that is booked under `key`. The view can't grow past that slot."""
         entry = self.map.get((*self.prefix, *as_key(key)))
         return self.memory.slot(self._offsets[entry.key], entry.size, entry.dtype)
 
     def __iter__(self) -> Iterator[tuple[Key, View]]:
-        """The entries under this grantor's path, by the rest of theirs."""
+        """Yield the key and the view of each entry under this grantor's prefix, with the prefix removed."""
         depth = len(self.prefix)
-        return ((x.key[depth:], self.get(x.key[depth:])) for x in self.map if x.key[:depth] == self.prefix)
+        keys = (entry.key[depth:] for entry in self.map if entry.key[:depth] == self.prefix)
+        return ((key, self.get(key)) for key in keys)

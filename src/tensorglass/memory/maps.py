@@ -1,4 +1,4 @@
-"""Where each named buffer lies in one block of memory."""
+"""The memory map: the offset, size and lifetime of each named buffer in one block of memory."""
 
 import difflib
 from collections.abc import Hashable, Iterable, Iterator
@@ -16,6 +16,7 @@ Key = tuple[Hashable, ...]
 
 
 def as_key(key: Hashable) -> Key:
+    """Normalize a key to a tuple, and raise `PlanError` if it is not hashable."""
     try:
         hash(key)
     except TypeError:
@@ -25,7 +26,7 @@ def as_key(key: Hashable) -> Key:
 
 @dataclass(frozen=True)
 class Entry:
-    """`size` bytes at `offset`, which are in use from the first step of `live` to before its second."""
+    """One buffer of a memory map: `size` bytes at `offset`, in use from step `live[0]` to just before `live[1]`."""
 
     key: Key
     offset: int
@@ -36,11 +37,15 @@ class Entry:
 
     @property
     def name(self) -> str:
+        """The key's parts, joined by slashes."""
         return "/".join(map(str, self.key))
 
 
 class MemoryMap:
-    """Iterating gives the entries. `size` holds them all, in a block whose address is a multiple of `alignment`."""
+    """The layout of named buffers in one block of memory. Iterating gives the entries.
+
+    The block needs `size` bytes, at an address that is a multiple of `alignment`.
+    """
 
     def __init__(self, entries: Iterable[Entry]) -> None:
         self._entries = {entry.key: entry for entry in entries}
@@ -57,12 +62,12 @@ class MemoryMap:
         return as_key(key) in self._entries
 
     def get(self, key: Hashable) -> Entry:
+        """Return the entry for `key`, or raise `UnknownKey` with the most similar key as a suggestion."""
         if key not in self:
             names = {entry.name: entry.key for entry in self}
             close = difflib.get_close_matches("/".join(map(str, as_key(key))), names, 1)
-            raise UnknownKey(
-                f"Nothing is booked as {as_key(key)}." + "".join(f" Did you mean {names[x]}?" for x in close)
-            )
+            suggestion = f" Did you mean {names[close[0]]}?" if close else ""
+            raise UnknownKey(f"Nothing is booked as {as_key(key)}.{suggestion}")
         return self._entries[as_key(key)]
 
     @property
@@ -71,23 +76,36 @@ class MemoryMap:
         return peak_live_bytes((*entry.live, entry.size) for entry in self)
 
     def peak(self) -> tuple[int, list[Entry]]:
-        """The first step at which most bytes are live, and what is live then, the largest first."""
+        """Return the first step at which the most bytes are live, and the entries live then, the largest first."""
         changes = sorted(change for x in self for change in ((x.live[0], x.size), (x.live[1], -x.size)))
-        step = changes[int(np.cumsum([size for _, size in changes]).argmax())][0] if changes else 0
-        return step, sorted((x for x in self if x.live[0] <= step < x.live[1] and x.size), key=lambda x: -x.size)
+        step = 0
+        if changes:
+            live_bytes = np.cumsum([size for _, size in changes])
+            step, _ = changes[int(live_bytes.argmax())]
+        entries = [entry for entry in self if entry.live[0] <= step < entry.live[1] and entry.size]
+        return step, sorted(entries, key=lambda entry: -entry.size)
 
     def table(self) -> str:
-        """What is live at the peak."""
+        """Format the buffers that are live at the peak as a text table."""
         step, entries = self.peak()
-        rows = [f"{x.size:15,} {x.offset:15,} {f'{x.live[0]}-{x.live[1] - 1}':>11}  {x.name}" for x in entries]
-        title = f"{self.lower_bound:,} of {self.size:,} bytes are live at step {step}"
-        return "\n".join([title, f"{'bytes':>15} {'offset':>15} {'steps':>11}  buffer", *rows])
+        lines = [
+            f"{self.lower_bound:,} of {self.size:,} bytes are live at step {step}",
+            f"{'bytes':>15} {'offset':>15} {'steps':>11}  buffer",
+        ]
+        for entry in entries:
+            steps = f"{entry.live[0]}-{entry.live[1] - 1}"
+            lines.append(f"{entry.size:15,} {entry.offset:15,} {steps:>11}  {entry.name}")
+        return "\n".join(lines)
 
     def svg(self) -> str:
-        """A picture, with the steps across and the offsets up."""
+        """Draw the map as an SVG image, with steps along the x axis and offsets along the y axis."""
         step, entries = self.peak()
         at_peak = {entry.key for entry in entries}
-        boxes = [pictures.Box(x.name, *x.live, x.offset, x.size, x.key in at_peak) for x in self if x.size]
+        boxes = [
+            pictures.Box(x.name, first=x.live[0], end=x.live[1], offset=x.offset, size=x.size, at_peak=x.key in at_peak)
+            for x in self
+            if x.size
+        ]
         return pictures.draw(boxes, self.size, self.lower_bound, step)
 
     _repr_svg_ = svg

@@ -1,4 +1,4 @@
-"""Views of memory that PyTorch, NumPy, a DLPack producer or a buffer owns. Nothing here copies."""
+"""Zero-copy views of memory that is owned by PyTorch, NumPy, a DLPack producer or a Python buffer."""
 
 from __future__ import annotations
 
@@ -19,26 +19,39 @@ Shape = tuple[int, ...]
 
 
 def view(tensor: Any) -> View:
-    """A view of a PyTorch tensor, a NumPy array, any DLPack producer or any buffer, which it keeps alive."""
+    """Return a zero-copy view of a PyTorch tensor, a NumPy array, a DLPack producer or a buffer, and keep it alive."""
     if isinstance(tensor, View):
         return tensor
     if is_torch_tensor(tensor):
         return _TorchView(tensor)
     if not isinstance(tensor, np.ndarray) and hasattr(tensor, "__dlpack__"):
-        x = dlpack.export(tensor)
-        dtype = element_type(x.dtype)
-        strides = None if x.strides is None else tuple(stride * dtype.itemsize for stride in x.strides)
-        return View(tensor, x.capsule, x.address, x.shape, strides, dtype, x.memory_type, x.read_only)
+        return _dlpack_view(tensor)
     array = _as_array(tensor)
     return View(
-        tensor,
-        array,
-        array.ctypes.data,
-        array.shape,
-        array.strides,
-        element_type(array.dtype),
-        "cpu",
-        not array.flags.writeable,
+        owner=tensor,
+        keep=array,
+        address=array.ctypes.data,
+        shape=array.shape,
+        strides=array.strides,
+        dtype=element_type(array.dtype),
+        memory_type="cpu",
+        read_only=not array.flags.writeable,
+    )
+
+
+def _dlpack_view(producer: Any) -> View:
+    exported = dlpack.export(producer)
+    dtype = element_type(exported.dtype)
+    strides = None if exported.strides is None else tuple(stride * dtype.itemsize for stride in exported.strides)
+    return View(
+        owner=producer,
+        keep=exported.capsule,
+        address=exported.address,
+        shape=exported.shape,
+        strides=strides,
+        dtype=dtype,
+        memory_type=exported.memory_type,
+        read_only=exported.read_only,
     )
 
 
@@ -52,6 +65,7 @@ def is_torch_tensor(x: Any) -> bool:
 
 
 def _as_array(x: Any) -> NDArray[Any]:
+    """Wrap an array or a buffer as a plain NumPy array without a copy. A number becomes a read-only scalar array."""
     if isinstance(x, np.ndarray):
         return np.asarray(x)
     if isinstance(x, np.generic | int | float | complex):
@@ -65,7 +79,7 @@ def _as_array(x: Any) -> NDArray[Any]:
 
 
 def element_type(given: Any) -> np.dtype[Any]:
-    """NumPy's dtype for one of its own, for one of PyTorch's, or for a name."""
+    """Convert a NumPy dtype, a PyTorch dtype or a dtype's name to a NumPy dtype, or raise `ViewError`."""
     if isinstance(given, str) or type(given).__module__ == "torch":
         given = str(given).removeprefix("torch.")
         if given.startswith(("bfloat", "float8")):
@@ -80,11 +94,16 @@ def element_type(given: Any) -> np.dtype[Any]:
 
 
 def _row_major(shape: Shape, itemsize: int) -> Shape:
+    """Return the byte strides of a contiguous row-major tensor."""
     return tuple(itemsize * math.prod(max(extent, 1) for extent in shape[n + 1 :]) for n in range(len(shape)))
 
 
 class View:
-    """Made by `tg.view`. `strides` count bytes, and `memory_type` is "cpu", "pinned" or "gpu"."""
+    """The address, shape, strides and dtype of a tensor whose memory belongs to `owner`. `tg.view` makes one.
+
+    `strides` count bytes, and `memory_type` is "cpu", "pinned" or "gpu". `keep` is an object that keeps the memory
+    alive at its address.
+    """
 
     def __init__(
         self,
@@ -97,28 +116,34 @@ class View:
         memory_type: str,
         read_only: bool,
     ) -> None:
-        self.owner, self.dtype, self.memory_type, self.read_only = owner, dtype, memory_type, read_only
-        self._keep, self._capacity = keep, math.prod(shape)
+        self.owner = owner
+        self.dtype = dtype
+        self.memory_type = memory_type
+        self.read_only = read_only
+        self._keep = keep
+        self._capacity = math.prod(shape)
         self._geometry = (address, shape, _row_major(shape, dtype.itemsize) if strides is None else strides)
 
-    def _now(self) -> tuple[int, Shape, Shape]:
+    def _current_geometry(self) -> tuple[int, Shape, Shape]:
+        """Return the current address, shape and byte strides."""
         return self._geometry
 
     @property
     def address(self) -> int:
-        """Of the first element, or 0 if there is none."""
-        return self._now()[0] if self.size else 0
+        """The address of the first element, or 0 if the view is empty."""
+        return self._current_geometry()[0] if self.size else 0
 
     @property
     def shape(self) -> Shape:
-        return self._now()[1]
+        return self._current_geometry()[1]
 
     @property
     def strides(self) -> Shape:
-        return self._now()[2]
+        return self._current_geometry()[2]
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
@@ -127,7 +152,7 @@ class View:
 
     @property
     def capacity(self) -> int:
-        """The most elements that the view has had."""
+        """The most elements that the view has had, which is how many it can be reshaped to without new memory."""
         self._capacity = max(self._capacity, self.size)
         return self._capacity
 
@@ -137,11 +162,13 @@ class View:
         return not self.size or all(extent == 1 or stride == dense for extent, stride, dense in steps)
 
     def reshape(self, *shape: Any) -> View:
-        """Change this view's shape, and with it a PyTorch tensor's own. Only that may grow past its capacity."""
+        """Change this view's shape in place, and return the view. The number of elements may change.
+
+        A viewed PyTorch tensor is resized too. Only a view of a whole PyTorch tensor may grow past its capacity.
+        """
+        extents = shape[0] if len(shape) == 1 and isinstance(shape[0], Iterable) else shape
         try:
-            sizes = tuple(
-                map(operator.index, shape[0] if len(shape) == 1 and isinstance(shape[0], Iterable) else shape)
-            )
+            sizes = tuple(map(operator.index, extents))
         except TypeError:
             raise ViewError(f"A shape should be whole numbers, not {shape!r}.") from None
         if min(sizes, default=0) < 0:
@@ -160,34 +187,46 @@ class View:
         self.reshape(0)
 
     def slice(self, start: int, count: int | None = None) -> View:
-        """A flat view of `count` elements, or of all the rest. It can never grow into its neighbours."""
+        """Return a flat view of `count` elements from `start`, or of all the rest. It can't grow past that range."""
         if not isinstance(start, int | np.integer) or not isinstance(count, int | np.integer | None):
             raise ViewError(f"A slice takes a start and a count that are whole numbers, not {start!r} and {count!r}.")
         count = self.size - start if count is None else count
         return self.slot(start * self.dtype.itemsize, count * self.dtype.itemsize, self.dtype)
 
     def slot(self, offset: int, nbytes: int, dtype: Any = np.uint8) -> View:
-        """As `slice`, but in bytes, and of any type."""
+        """Return a flat view of `nbytes` bytes from the byte `offset`, reinterpreted as `dtype`."""
         kind = element_type(dtype)
         if not self.is_contiguous:
             raise ViewError(f"A view with strides {list(self.strides)} can't be sliced without a copy.")
-        whole = all(isinstance(x, int | np.integer) for x in (offset, nbytes))
-        if not whole or not 0 <= offset <= offset + nbytes <= self.nbytes or nbytes % kind.itemsize:
+        are_integers = all(isinstance(x, int | np.integer) for x in (offset, nbytes))
+        if not are_integers or not 0 <= offset <= offset + nbytes <= self.nbytes or nbytes % kind.itemsize:
             raise ViewError(f"{nbytes} bytes of {kind} at {offset} are not whole elements within these {self.nbytes}.")
-        shape = (int(nbytes) // kind.itemsize,)
         return View(
-            self.owner, self._pin(), self.address + int(offset), shape, None, kind, self.memory_type, self.read_only
+            owner=self.owner,
+            keep=self._pin(),
+            address=self.address + int(offset),
+            shape=(int(nbytes) // kind.itemsize,),
+            strides=None,
+            dtype=kind,
+            memory_type=self.memory_type,
+            read_only=self.read_only,
         )
 
     def numpy(self) -> NDArray[Any]:
-        """The same memory as an array, which is read-only if the view is."""
+        """Return a NumPy array over the same memory, which is read-only if the view is."""
         if self.memory_type == "gpu":
             raise ViewError("This view's memory is on a GPU, where NumPy can't reach it.")
         if not self.size:
             return np.empty(self.shape, self.dtype)
         keep = self._pin()
-        interface = {"version": 3, "shape": self.shape, "strides": self.strides, "typestr": f"|V{self.dtype.itemsize}"}
-        memory = SimpleNamespace(__array_interface__=interface | {"data": (self.address, self.read_only)}, keep=keep)
+        interface = {
+            "version": 3,
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"|V{self.dtype.itemsize}",
+            "data": (self.address, self.read_only),
+        }
+        memory = SimpleNamespace(__array_interface__=interface, keep=keep)
         return np.asarray(memory).view(self.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -206,11 +245,11 @@ class View:
         return self.numpy().__dlpack_device__()
 
     def __repr__(self) -> str:
-        access = ", read-only" * self.read_only
+        access = ", read-only" if self.read_only else ""
         return f"<View {self.dtype}{list(self.shape)} at {self.address:#x} in {self.memory_type} memory{access}>"
 
     def _pin(self) -> Any:
-        """An object that keeps the memory at its present address."""
+        """Return an object that, while it lives, keeps the memory at its present address."""
         return self._keep
 
     def _resize(self, shape: Shape) -> None:
@@ -225,14 +264,17 @@ class View:
 
 
 def _lies_in_storage(x: Any) -> bool:
-    """A storage can be resized under a tensor, as offloading does."""
+    """Whether all of a PyTorch tensor's elements lie within its storage.
+
+    They may not, since a storage can be resized under a tensor, as offloading does.
+    """
     last = x.storage_offset() + sum((extent - 1) * stride for extent, stride in zip(x.shape, x.stride(), strict=True))
     storage = x.untyped_storage()
     return not x.numel() or bool(storage.data_ptr() and (last + 1) * x.itemsize <= storage.nbytes())
 
 
 class _TorchView(View):
-    """It follows the tensor, which its owner too may resize."""
+    """A view of a PyTorch tensor, which rereads the address and shape on each use, since the tensor may be resized."""
 
     def __init__(self, x: Any) -> None:
         import torch
@@ -245,9 +287,19 @@ class _TorchView(View):
             raise ViewError(
                 "This tensor's elements are not in plain memory: it is sparse, nested, lazy or has no data."
             )
-        memory_type = "gpu" if not x.is_cpu else "pinned" if x.is_pinned() else "cpu"
-        dtype = element_type(x.dtype)
-        super().__init__(x, None, 0, tuple(x.shape), None, dtype, memory_type, read_only=False)
+        memory_type = "gpu"
+        if x.is_cpu:
+            memory_type = "pinned" if x.is_pinned() else "cpu"
+        super().__init__(
+            owner=x,
+            keep=None,
+            address=0,
+            shape=tuple(x.shape),
+            strides=None,
+            dtype=element_type(x.dtype),
+            memory_type=memory_type,
+            read_only=False,
+        )
         storage = x.untyped_storage()
         is_only_user = torch._C._storage_Use_Count(storage._cdata) <= 2  # The tensor, and `storage`.
         self._is_whole = x.is_contiguous() and (is_only_user or storage.nbytes() in (0, x.nbytes))
@@ -259,7 +311,7 @@ class _TorchView(View):
         device: tuple[int, int] = self.owner.__dlpack_device__()
         return device
 
-    def _now(self) -> tuple[int, Shape, Shape]:
+    def _current_geometry(self) -> tuple[int, Shape, Shape]:
         x = self.owner
         if not _lies_in_storage(x):
             raise ViewError("This tensor's storage has been freed or shrunk.")
@@ -275,7 +327,8 @@ class _TorchView(View):
         return self.owner.new_empty(0, dtype=torch.uint8).set_(storage).numpy()
 
     def _resize(self, shape: Shape) -> None:
-        storage, wanted = self.owner.untyped_storage(), math.prod(shape)
+        storage = self.owner.untyped_storage()
+        wanted = math.prod(shape)
         if wanted > self.capacity and not self._is_whole:
             raise self._too_large(shape, "it is part of a larger tensor")
         if wanted * self.dtype.itemsize > storage.nbytes() and not storage.resizable():
