@@ -1,1 +1,1 @@
-"""What happens while models run, for dumps and profiles to record."""
+"""Collects timed events, counters and request labels while models run, for profiles and dumps."""

@@ -1,4 +1,4 @@
-"""Gathers events from threads and devices in bounded memory, and counts all that it can't keep."""
+"""Gathers profile events from threads and devices in bounded memory, and counts those that it has to drop."""
 
 import dataclasses
 import itertools
@@ -17,7 +17,10 @@ NO_LIMIT = -1
 
 @dataclass(frozen=True)
 class Limits:
-    """-1 means no limit. With no callback events at all, activities still get their scopes."""
+    """Caps on the events, annotations and GPUs that one profile records. -1 means no limit.
+
+    Activities get their scopes even if no callback events are kept.
+    """
 
     max_callback_api_events: int = 1 << 21
     max_activity_api_events: int = 1 << 21
@@ -31,7 +34,7 @@ class Limits:
 
 
 class DeviceTracer(Protocol):
-    """Feeds a device's events to a collector."""
+    """A source of one device's events, which feeds them to a collector."""
 
     def finish(self) -> None:
         """Wait for the device, and hand over the events that are still in its buffers."""
@@ -41,26 +44,35 @@ Tracer = TypeVar("Tracer", bound=DeviceTracer)
 
 
 class Collector:
-    """Any thread may add to it. `start` is on the host's clock, and `gpu_start` is the same moment on the GPUs'."""
+    """A thread-safe store for the events of one profile, which `finish` turns into a `Trace`.
+
+    The profile starts at `start` on the host's clock, at `gpu_start` on the GPUs' and at `wall_start` since the epoch.
+    """
 
     def __init__(self, limits: Limits, wall_start: int, start: int, gpu_start: int | None = None) -> None:
-        self.limits, self.start, self.offered, self.kept = limits, start, 0, 0
+        self.limits = limits
+        self.start = start
+        # How many events have been reported, and how many of those were within the limits.
+        self.offered = 0
+        self.kept = 0
         self.end: int | None = None
         self.lock = Lock()
         self.trace = Trace(wall_start=wall_start)
         self._gpu_start = start if gpu_start is None else gpu_start
+        # What is left of each limit, by its name.
         self._room = {name: math.inf if n == NO_LIMIT else n for name, n in dataclasses.asdict(limits).items()}
         self._events: list[Event] = []
         self._buffers: list[Callable[[], Iterable[Event]]] = []
         self._samples: list[Samples] = []
         # The scope of each launch by its correlation id, and of each node of a GPU graph when it was made.
         self._annotations: dict[tuple[bool, int], Scope] = {}
-        self._dropped, self._lost = Counter[str](), Counter[str]()
+        self._dropped = Counter[str]()
+        self._lost = Counter[str]()
         self._tracers: dict[Callable[[Collector], Any], Any] = {}
         self._takes_tracers = True
 
     def tracer(self, kind: Callable[["Collector"], Tracer]) -> Tracer | None:
-        """Give the tracer of that kind, which is made on first use. There is none once the tracers have finished."""
+        """Return the device tracer that `kind` makes, creating it on first use, or None after `finish_tracers`."""
         with self.lock.held:
             if self._takes_tracers and kind not in self._tracers:
                 self._tracers[kind] = kind(self)
@@ -75,15 +87,20 @@ class Collector:
 
     def add_event(self, event: Event) -> None:
         with self.lock.held:
-            if self._take("max_activity_api_events" if event.kind in ACTIVITIES else "max_callback_api_events", 1):
+            limit = "max_activity_api_events" if event.kind in ACTIVITIES else "max_callback_api_events"
+            if self._admit(limit, 1):
                 self._events.append(event)
 
     def add_activity_buffer(self, count: int, decode: Callable[[], Iterable[Event]]) -> bool:
-        """Raw records, which are decoded only once tracing has ended. They are kept whole or not at all."""
+        """Add a buffer of `count` raw activity records, and return whether it was kept. It is never kept in part.
+
+        `decode` turns the records into events, and is called only once tracing has ended.
+        """
         with self.lock.held:
-            if kept := self._take("max_activity_api_events", count):
+            kept = self._admit("max_activity_api_events", count)
+            if kept:
                 self._buffers.append(decode)
-            return bool(kept)
+            return kept
 
     def annotate(self, number: int, scope: Scope, is_graph_node: bool = False) -> None:
         """Label the activities that have this correlation id, or that replay this node of a graph."""
@@ -97,56 +114,70 @@ class Collector:
         self._samples.append(samples)
 
     def drop(self, reason: str, count: int) -> None:
-        """For events that were lost before they got here."""
+        """Record that `count` events were dropped for `reason` before they reached the collector."""
         with self.lock.held:
             self.offered += count
             self._dropped[reason] += count
 
     def lose(self, what: str, count: int) -> None:
-        """For what was lost and is no event."""
+        """Record the loss of `count` things other than events, such as annotations or samples."""
         with self.lock.held:
             self._lost[what] += count
 
-    def _take(self, limit: str, count: int) -> int:
-        if self.end is not None:
-            return 0
-        kept = count * (count <= self._room[limit])
-        self.kept += kept
-        self._room[limit] -= kept
+    def _admit(self, limit: str, count: int) -> bool:
+        """Charge `count` events to the named limit and return True, or drop them all if they don't fit."""
+        if self.end is not None or not count:
+            return False
         self.offered += count
-        if kept < count:
-            self._dropped[f"past {limit}={getattr(self.limits, limit)}"] += count - kept
-        return kept
+        if count > self._room[limit]:
+            self._dropped[f"past {limit}={getattr(self.limits, limit)}"] += count
+            return False
+        self.kept += count
+        self._room[limit] -= count
+        return True
 
     def finish(self, end: int) -> Trace:
-        """Decode, label and order the events. One that crosses the window's edge is clipped to it."""
+        """End the profile at the time `end`, and return its trace, with the events decoded, labelled and sorted."""
         with self.lock.held:
             self.end = end
-        trace, decoded = self.trace, (decode() for decode in self._buffers)
+        trace = self.trace
         trace.duration = end - self.start
+        decoded = [decode() for decode in self._buffers]
         for event in itertools.chain(self._events, *decoded):
-            origin = self.start if event.device is None else self._gpu_start
-            first, last = event.start - origin, event.end - origin
-            if last < first:
-                self._dropped["they end before they start"] += 1
-            elif last < 0 or first > trace.duration:
-                self._dropped["outside the profile's window"] += 1
-            elif event.device is not None and not 0 <= event.device < self._room["num_gpus"]:
-                self._dropped["on a device whose number is negative or past num_gpus"] += 1
-            else:
-                labels = self._annotations
-                scope = (
-                    event.scope or labels.get((True, event.graph_node)) or labels.get((False, event.correlation), ())
-                )
-                trace.events.append(event._replace(start=max(first, 0), end=min(last, trace.duration), scope=scope))
+            self._add_to_trace(event)
         trace.events.sort(key=lambda event: (event.start, -event.end))
         for samples in self._samples:
-            self._plot(samples)
-        trace.dropped, trace.lost = dict(+self._dropped), dict(+self._lost)
-        self._events, self._buffers, self._annotations = [], [], {}
+            self._add_counters(samples)
+        # A counter's unary plus removes the reasons whose count is zero.
+        trace.dropped = dict(+self._dropped)
+        trace.lost = dict(+self._lost)
+        self._events = []
+        self._buffers = []
+        self._annotations = {}
         return trace
 
-    def _plot(self, samples: Samples) -> None:
+    def _add_to_trace(self, event: Event) -> None:
+        """Add an event to the trace, in the trace's time and clipped to its window, or count why it is dropped."""
+        origin = self.start if event.device is None else self._gpu_start
+        start = event.start - origin
+        end = event.end - origin
+        duration = self.trace.duration
+        if end < start:
+            self._dropped["they end before they start"] += 1
+        elif end < 0 or start > duration:
+            self._dropped["outside the profile's window"] += 1
+        elif event.device is not None and not 0 <= event.device < self._room["num_gpus"]:
+            self._dropped["on a device whose number is negative or past num_gpus"] += 1
+        else:
+            scope = (
+                event.scope
+                or self._annotations.get((True, event.graph_node))
+                or self._annotations.get((False, event.correlation), ())
+            )
+            self.trace.events.append(event._replace(start=max(start, 0), end=min(end, duration), scope=scope))
+
+    def _add_counters(self, samples: Samples) -> None:
+        """Append the samples to the trace's counter series, and count those that are not finite as lost."""
         origin = self.start if samples.device is None else self._gpu_start
         for span in samples.ranges:
             for metric, value in zip(samples.metrics, span.values, strict=True):

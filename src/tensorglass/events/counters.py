@@ -1,4 +1,7 @@
-"""Samples the process's counters as calls and scopes end. A thread of its own would take a core from the kernels."""
+"""Samples the process's performance counters during a profile.
+
+Samples are taken as calls and scopes end, since a sampling thread would take a core from the kernels.
+"""
 
 import errno
 import itertools
@@ -22,30 +25,41 @@ _REASONS = {
 
 
 class CounterSampler:
+    """A time series of the process's page faults and context switches, and of hardware `events` where allowed."""
+
     def __init__(self, events: Mapping[str, tuple[int, int]] = HARDWARE) -> None:
-        self._hardware, self._notes = None, []
+        self._hardware: PerfCounters | None = None
+        self._notes: list[str] = []
         try:
             self._hardware = PerfCounters(events)
         except OSError as error:
             self._notes.append(f"No hardware counters: {_REASONS.get(error.errno or 0, error.strerror)}.")
         self._metrics = ("page faults", "context switches", *(events if self._hardware else ()))
-        self._interval, self._totals = FIRST_INTERVAL, [self._read()]
+        self._interval = FIRST_INTERVAL
+        self._totals = [self._read()]
 
     def _read(self) -> tuple[int, list[float]]:
+        """Return the current time, and each metric's total so far."""
         usage = resource.getrusage(resource.RUSAGE_SELF)
         software = [float(usage.ru_minflt + usage.ru_majflt), float(usage.ru_nvcsw + usage.ru_nivcsw)]
         return clock.now(), software + (self._hardware.read() if self._hardware else [])
 
     def sample_if_due(self) -> None:
+        """Take a sample if the sampling interval has passed since the last one."""
         if clock.now() - self._totals[-1][0] >= self._interval:
             self._totals.append(self._read())
             if len(self._totals) > MAX_SAMPLES:
-                self._interval, self._totals = 2 * self._interval, self._totals[::2]
+                self._interval *= 2
+                self._totals = self._totals[::2]
 
     def finish(self, collector: Collector) -> None:
-        """Each value is a rate, since the samples are not evenly spaced."""
-        ranges, totals = [], [*self._totals, self._read()]
+        """Take a last sample, close the counters and add the samples to `collector`.
+
+        Each value is given as a rate per second, since the samples are not evenly spaced.
+        """
+        totals = [*self._totals, self._read()]
         self.close()
+        ranges = []
         for number, ((start, before), (end, after)) in enumerate(itertools.pairwise(totals)):
             rates = tuple((b - a) * 1e9 / max(end - start, 1) for a, b in zip(before, after, strict=True))
             ranges.append(SamplerRange(number, start, end, rates))

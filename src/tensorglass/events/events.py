@@ -1,4 +1,4 @@
-"""What a profile is made of. Nothing here assumes a CPU or a GPU."""
+"""The records that make up a profile: events, counter samples and the finished trace, for any device."""
 
 import enum
 from collections.abc import Mapping
@@ -10,6 +10,8 @@ Scope = tuple[str, ...]
 
 
 class Kind(enum.Enum):
+    """The category of an event. As in CUPTI, each is either a callback or an activity."""
+
     # Callbacks: what the host program did, known at once.
     SCOPE = "scope"
     CALL = "call"
@@ -29,8 +31,10 @@ ACTIVITIES = frozenset({Kind.KERNEL, Kind.FALLBACK, Kind.COPY, Kind.BARRIER, Kin
 
 
 class Event(NamedTuple):
-    """Times are in nanoseconds. `line` is a thread of the host if `device` is None, and else a stream of that GPU.
+    """One named interval of work in a profile, with times in nanoseconds.
 
+    `line` is its timeline: a thread of the host if `device` is None, and otherwise a stream of that GPU.
+    `correlation` links an activity to the host event that caused it, and `graph_node` to the GPU graph node it replays.
     `details` may have `operator`, `module`, `source`, `step`, `threads`, `flops`, `bytes`, `weight_bytes` and others.
     """
 
@@ -47,7 +51,7 @@ class Event(NamedTuple):
 
 
 class SamplerRange(NamedTuple):
-    """A value for each metric. NaN means that it was not measured."""
+    """One sampling interval, with a value for each metric. NaN means that the metric was not measured."""
 
     number: int
     start: int
@@ -57,6 +61,8 @@ class SamplerRange(NamedTuple):
 
 @dataclass(frozen=True)
 class Samples:
+    """A series of counter samples for the named `metrics`, from one GPU, or from the host if `device` is None."""
+
     metrics: tuple[str, ...]
     ranges: list[SamplerRange]
     device: int | None = None
@@ -64,7 +70,7 @@ class Samples:
 
 @dataclass
 class Trace:
-    """A finished collection. Its times count from its start, which was at `wall_start` since the epoch.
+    """The events and counters of a finished profile. Times count from its start, `wall_start` since the epoch.
 
     Attributes:
         counters: By device and name, the times at which the value changed, and to what.
@@ -83,16 +89,21 @@ class Trace:
     roofline: dict[str, Any] | None = None
 
     def warnings(self) -> list[str]:
+        """List a sentence for each reason that data was dropped or lost, and then the notes."""
         dropped = [f"Dropped {count:,} events: {reason}." for reason, count in self.dropped.items()]
-        return [*dropped, *(f"Lost {count:,} {what}." for what, count in self.lost.items()), *self.notes]
+        lost = [f"Lost {count:,} {what}." for what, count in self.lost.items()]
+        return [*dropped, *lost, *self.notes]
 
     def scope_tree(self) -> dict[Scope, tuple[int, int]]:
-        """Each scope's number and its parent's. Zero stands for no scope."""
+        """Number the events' scopes, and map each to its own number and its parent's. Zero stands for no scope."""
         tree: dict[Scope, tuple[int, int]] = {(): (0, 0)}
-        for scope in dict.fromkeys((*x.scope, x.name) if x.kind is Kind.SCOPE else x.scope for x in self.events):
+        scopes = ((*event.scope, event.name) if event.kind is Kind.SCOPE else event.scope for event in self.events)
+        for scope in dict.fromkeys(scopes):
             for depth in range(1, len(scope) + 1):
-                tree.setdefault(scope[:depth], (len(tree), tree[scope[: depth - 1]][0]))
+                parent_number, _ = tree[scope[: depth - 1]]
+                tree.setdefault(scope[:depth], (len(tree), parent_number))
         return tree
 
     def line_name(self, device: int | None, line: int) -> str:
+        """Return the display name of a timeline, which is a host thread or a GPU stream."""
         return self.line_names.get((device, line)) or (f"Thread {line}" if device is None else f"Stream #{line}")

@@ -1,4 +1,4 @@
-"""Whose work a call is: its requests, and this process's rank."""
+"""Tracks the request ids, the batch and the process rank with which dumps and profiles label a call."""
 
 import contextlib
 import contextvars
@@ -17,7 +17,7 @@ current_requests = _current.get
 
 @contextlib.contextmanager
 def request_ids(ids: Iterable[int | str]) -> Iterator[None]:
-    """Label the calls that this thread or task makes, in dumps and in profiles."""
+    """Label the calls that this thread or task makes inside the block with `ids`, in dumps and in profiles."""
     listed = list(ids) if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
     listed = [x.item() if hasattr(x, "item") else x for x in listed]
     if not all(isinstance(x, str | numbers.Integral) for x in listed):
@@ -42,7 +42,9 @@ current_batch = _batch.get
 
 @contextlib.contextmanager
 def serving(ids: RequestIds, batch: Batch) -> Iterator[None]:
-    outer_ids, outer_batch = _current.set(ids), _batch.set(batch)
+    """Label the calls inside the block with the requests and the batch of one iteration of generation."""
+    outer_ids = _current.set(ids)
+    outer_batch = _batch.set(batch)
     try:
         yield
     finally:
@@ -51,13 +53,17 @@ def serving(ids: RequestIds, batch: Batch) -> Iterator[None]:
 
 
 def call_details() -> dict[str, Any]:
-    """What a profile says of a call that is made now."""
-    details: dict[str, Any] = {"request_ids": list(ids)} if (ids := current_requests()) else {}
-    return details | {"iteration": batch.iteration} if (batch := current_batch()) else details
+    """Return the current request ids and iteration, where they are set, as details for a call's profile event."""
+    details: dict[str, Any] = {}
+    if ids := current_requests():
+        details["request_ids"] = list(ids)
+    if batch := current_batch():
+        details["iteration"] = batch.iteration
+    return details
 
 
 def rank() -> int:
-    """Give this process's rank, from `torch.distributed` or else from the launcher's environment."""
+    """Return this process's rank, from `torch.distributed` or else from the launcher's environment."""
     if is_imported("torch.distributed"):
         from torch import distributed
 

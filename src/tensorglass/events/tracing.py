@@ -1,4 +1,7 @@
-"""The process's one running profile, and the spans that report to it. With none running, a span costs a clock read."""
+"""Times spans of host work, and reports them to the process's one running profile.
+
+With no profile running, a span costs a clock read.
+"""
 
 import contextlib
 import contextvars
@@ -28,34 +31,42 @@ _open: dict["Span", None] = {}
 
 
 class Span:
-    """It is reported when it closes, or when the profile ends if that comes first."""
+    """An interval of work on the current thread, which starts when the span is created.
+
+    It is reported to the running profile when it closes, or when the profile ends if that comes first.
+    """
 
     def __init__(self, kind: Kind, name: str, correlation: int = 0, **details: Any) -> None:
-        self.event = Event(
-            kind, name, clock.now(), 0, threading.get_native_id(), None, correlation, _scope.get(), details
-        )
+        start = clock.now()
+        thread = threading.get_native_id()
+        # The fields go by position, which is faster, since this runs even when no profile does.
+        self.event = Event(kind, name, start, 0, thread, None, correlation, _scope.get(), details)
         _open[self] = None
 
     def close(self) -> None:
-        if (running := collector) is None:
+        """End the span, and report it if a profile is running."""
+        running = collector
+        if running is None:
             _open.pop(self, None)
             return
         with running.lock.held:
             _open.pop(self, None)
             if running.end is None:
-                kept = running.kept
+                kept_before = running.kept
                 self.report(running, clock.now())
-                if running.kept > kept:
+                if running.kept > kept_before:
                     running.trace.line_names[None, self.event.line] = threading.current_thread().name
                 if sampler is not None:
                     sampler.sample_if_due()
 
     def report(self, to: "Collector", end: int) -> None:
+        """Add the span to the collector `to`, as an event that ends at the time `end`."""
         to.add_event(self.event._replace(end=end))
 
 
 @contextlib.contextmanager
 def span(kind: Kind, name: str, **details: Any) -> Iterator[None]:
+    """Time a `with` block or a decorated function as one event of the running profile."""
     opened = Span(kind, name, **details)
     try:
         yield
@@ -73,6 +84,8 @@ def _is_being_traced() -> bool:
 
 
 class Annotation:
+    """A named profile scope, which works as a context manager and as a decorator. `tg.annotate` makes one."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._entered: list[Span] = []
@@ -84,11 +97,13 @@ class Annotation:
 
     def __exit__(self, *_: object) -> None:
         if not _is_being_traced():
+            opened = self._entered.pop()
             # Not `reset`, since a generator may be resumed in another context.
-            _scope.set((opened := self._entered.pop()).event.scope)
+            _scope.set(opened.event.scope)
             opened.close()
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a function or a coroutine function, so that each call of it runs in a scope of this name."""
         name = self.name
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise OptionError("A generator's work happens after it returns. Put `with tg.annotate(...)` inside it.")
@@ -97,11 +112,11 @@ class Annotation:
             with Annotation(name):
                 return function(*args, **kwargs)
 
-        async def wait(*args: Any, **kwargs: Any) -> Any:
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
             with Annotation(name):
                 return await function(*args, **kwargs)
 
-        return functools.wraps(function)(wait if inspect.iscoroutinefunction(function) else call)
+        return functools.wraps(function)(call_async if inspect.iscoroutinefunction(function) else call)
 
 
 def annotate(name: str) -> Annotation:
@@ -112,6 +127,7 @@ def annotate(name: str) -> Annotation:
 
 
 def start(new: "Collector", counters: "CounterSampler | None") -> None:
+    """Make `new` the running profile's collector, or raise `OptionError` if a profile is already running."""
     global collector, sampler
     if _running.setdefault(None, new) is not new:
         raise OptionError("A profile is already running in this process. End it before starting another.")
@@ -120,7 +136,7 @@ def start(new: "Collector", counters: "CounterSampler | None") -> None:
 
 
 def stop(running: "Collector") -> int:
-    """Returns the time at which it ended."""
+    """End the profile that `running` collects, report the spans that are still open, and return the end time."""
     with running.lock.held:
         end = clock.now()
         for unfinished in [span for span in list(_open) if span.event.start <= end]:
@@ -132,11 +148,13 @@ def stop(running: "Collector") -> int:
 
 
 def _forget() -> None:
+    """Mark that no profile is running."""
     global collector, sampler
     collector = sampler = None
     _running.clear()
 
 
+# Holds the running collector under the key None, so that `setdefault` can claim the one place atomically.
 _running: dict[None, "Collector"] = {}
 os.register_at_fork(after_in_child=_forget)
 os.register_at_fork(after_in_child=_open.clear)

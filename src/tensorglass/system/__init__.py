@@ -1,1 +1,1 @@
-"""All that depends on the operating system."""
+"""Wrappers for the operating system: clocks, files, memory pages, signals, threads and linking."""

@@ -1,4 +1,4 @@
-"""The clock of all events."""
+"""The monotonic clock that timestamps all profile events."""
 
 import functools
 import time

@@ -1,4 +1,4 @@
-"""How many cores this process may use."""
+"""Finds how many CPU cores this process may use."""
 
 import math
 import os
@@ -7,13 +7,14 @@ from pathlib import Path
 
 
 def available_cores(root: Path = Path("/")) -> int:
-    """The CPU affinity's size, capped by the tightest cgroup quota above this process."""
+    """Count the cores in this process's CPU affinity mask, capped by the tightest cgroup quota that applies."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # Rounding down, since a team that spins past its quota is throttled as a whole.
+    # Round down, since a thread pool that spins past its quota is throttled as a whole.
     return max(1, min([cores, *(math.floor(quota) for quota in _quotas(root))]))
 
 
 def _quotas(root: Path) -> Iterator[float]:
+    """Yield the CPU quota, in cores, of each cgroup (v1 or v2) that holds this process and sets one."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
@@ -30,6 +31,7 @@ def _quotas(root: Path) -> Iterator[float]:
 
 
 def _read(path: Path) -> str:
+    """Return a file's stripped text, or an empty string if it can't be read."""
     try:
         return path.read_text().strip()
     except OSError:

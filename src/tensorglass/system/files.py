@@ -1,4 +1,4 @@
-"""Writing files so that a reader finds the old one or the new one, whole."""
+"""Writes files atomically, and recognises file formats by their first bytes."""
 
 import contextlib
 import os
@@ -13,7 +13,11 @@ Path = str | os.PathLike[str]
 
 @contextlib.contextmanager
 def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` if the block ends well. If `durable`, that survives a power cut too."""
+    """Open a temporary file that atomically replaces `path` if the block ends without an exception.
+
+    A reader finds the old file or the new one, whole. If `durable`, the data is synced first, so that this holds
+    after a power cut too.
+    """
     path = os.path.realpath(path)
     if os.path.exists(path) and not os.path.isfile(path):
         raise OSError(0, "It is not a regular file", path)  # A rename would replace a device or a pipe.
@@ -34,6 +38,7 @@ def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[B
 
 
 def make_folder(path: Path) -> None:
+    """Create a folder and its parents if they are missing, or raise `FileError`."""
     try:
         os.makedirs(path, exist_ok=True)
     except OSError as error:
@@ -41,6 +46,7 @@ def make_folder(path: Path) -> None:
 
 
 def write_bytes(path: Path, data: bytes) -> None:
+    """Replace the file at `path` with `data` atomically, or raise `FileError`."""
     try:
         with replacing(path) as file:
             file.write(data)
@@ -66,7 +72,7 @@ _SIGNATURES = {
 
 
 def recognise(start: bytes) -> str | None:
-    """What a file is, by its first 32 bytes, in words that follow "it is"."""
+    """Describe a file's format from its first 32 bytes, in words that follow "it is". Return None if it is unknown."""
     if not start:
         return "empty"
     if start[4:10] == b'\0\0\0\0{"':
@@ -74,4 +80,7 @@ def recognise(start: bytes) -> str | None:
     if start[0] == 8 and start[2:3] in (b"\x12", b"\x1a", b":"):
         return "an ONNX model"
     text = start.lstrip().lower()
-    return next((kind for mark, kind in _SIGNATURES.items() if start.startswith(mark) or text.startswith(mark)), None)
+    for signature, description in _SIGNATURES.items():
+        if start.startswith(signature) or text.startswith(signature):
+            return description
+    return None

@@ -1,4 +1,4 @@
-"""Python's cycle collector."""
+"""Limits the work of Python's cyclic garbage collector."""
 
 import gc
 from collections.abc import Iterator
@@ -9,7 +9,10 @@ _NEVER = 2**30
 
 @contextmanager
 def without_full_collections() -> Iterator[None]:
-    """Each full collection walks every live object, so while a large graph grows they would take quadratic time."""
+    """Turn off the garbage collector's full (oldest-generation) collections for the length of the block.
+
+    Each one walks every live object, so while a large graph grows they would take quadratic time.
+    """
     young, middle, full = gc.get_threshold()
     gc.set_threshold(young, middle, _NEVER)
     try:

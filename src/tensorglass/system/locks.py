@@ -1,4 +1,4 @@
-"""A lock that a forked child finds open, since the thread that held it does not exist there."""
+"""A fork-safe lock."""
 
 import os
 import threading
@@ -6,15 +6,20 @@ import weakref
 
 
 class Lock:
+    """A reentrant lock, taken by `with lock.held:`, that is reset to unlocked in a forked child.
+
+    The thread that held it at the fork does not exist in the child, and so could never release it.
+    """
+
     def __init__(self) -> None:
         self.held = threading.RLock()
         _locks.add(self)
 
 
-def _open_all() -> None:
+def _reset_all() -> None:
     for lock in _locks:
         lock.held = threading.RLock()
 
 
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_open_all)
+os.register_at_fork(after_in_child=_reset_all)

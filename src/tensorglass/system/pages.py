@@ -1,4 +1,4 @@
-"""Memory straight from the system, which gets it back when the last reference goes."""
+"""Allocates memory with `mmap`, so that it returns to the system when the last reference to it goes."""
 
 import contextlib
 import ctypes
@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from tensorglass.errors import OutOfMemory
 from tensorglass.system.platform import libc
 
-PAGE, HUGE_PAGE = mmap.PAGESIZE, 2 << 20
+PAGE = mmap.PAGESIZE
+HUGE_PAGE = 2 << 20
 
 
 class Pages:
@@ -19,9 +20,10 @@ class Pages:
 
     def __init__(self, size: int, may_be_huge: bool = True) -> None:
         huge = may_be_huge and size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+        alignment_padding = HUGE_PAGE if huge else 0
         try:
             # Private, so that a forked child computes in a copy of its own.
-            mapping = mmap.mmap(-1, max(size, 1) + huge * HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            mapping = mmap.mmap(-1, max(size, 1) + alignment_padding, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except (OSError, OverflowError) as error:
             raise OutOfMemory(f"The system refused {size:,} bytes: {error}.") from None
         whole = np.frombuffer(mapping, np.uint8)
@@ -40,12 +42,15 @@ class Pages:
 
 
 def return_free_heap() -> None:
-    """glibc keeps what is freed in the middle of its heap, and compiling frees a great deal."""
+    """Return the C heap's free memory to the system, if the C library can.
+
+    glibc otherwise keeps what is freed in the middle of its heap, and compiling frees a great deal.
+    """
     if hasattr(libc(), "malloc_trim"):
         libc().malloc_trim(0)
 
 
 def bytes_at(address: int, size: int) -> NDArray[np.uint8]:
-    """Wrap memory that something else owns, and that the caller knows to be alive."""
+    """Return a byte array over the memory at `address`, without a copy. The caller must keep that memory alive."""
     memory: Any = (ctypes.c_uint8 * size).from_address(address) if size else bytearray()
     return np.frombuffer(memory, np.uint8)

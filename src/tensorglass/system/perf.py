@@ -1,4 +1,4 @@
-"""Linux's performance counters, and the map from which `perf` names generated code."""
+"""Reads Linux's performance counters, and writes the symbol map from which `perf` names generated code."""
 
 import contextlib
 import ctypes
@@ -13,12 +13,19 @@ from tensorglass.system.platform import architecture
 # Each is a type and a config of `perf_event_attr`.
 HARDWARE = {"cycles": (0, 0), "instructions": (0, 1), "cache misses": (0, 3)}
 _PERF_EVENT_OPEN = {"x86_64": 298, "aarch64": 241}
-_INHERIT, _EXCLUDE_KERNEL, _EXCLUDE_HYPERVISOR = 1 << 1, 1 << 5, 1 << 6
-_WITH_TIMES, _CLOSE_ON_EXEC = 3, 8
+# Flag bits of `perf_event_attr`.
+_INHERIT = 1 << 1
+_EXCLUDE_KERNEL = 1 << 5
+_EXCLUDE_HYPERVISOR = 1 << 6
+_WITH_TIMES = 3  # PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING
+_CLOSE_ON_EXEC = 8  # PERF_FLAG_FD_CLOEXEC
 
 
 class PerfCounters:
-    """Counts in user space over all of this process's threads. Raises `OSError` where that is not allowed."""
+    """A set of `perf_event_open` counters that count `events` in user space, over all of this process's threads.
+
+    Creating one raises `OSError` where that is not allowed.
+    """
 
     def __init__(self, events: Mapping[str, tuple[int, int]]) -> None:
         if sys.platform != "linux":
@@ -29,8 +36,9 @@ class PerfCounters:
             flags = _INHERIT | _EXCLUDE_KERNEL | _EXCLUDE_HYPERVISOR
             attributes = struct.pack("IIQQQQQ16x", kind, 64, config, 0, 0, _WITH_TIMES, flags)
             for thread in os.listdir("/proc/self/task"):
-                words = map(ctypes.c_long, (int(thread), -1, -1, _CLOSE_ON_EXEC))
-                if (file := syscall(ctypes.c_long(_PERF_EVENT_OPEN[architecture()]), attributes, *words)) >= 0:
+                arguments = map(ctypes.c_long, (int(thread), -1, -1, _CLOSE_ON_EXEC))  # Any CPU, and no group.
+                file = syscall(ctypes.c_long(_PERF_EVENT_OPEN[architecture()]), attributes, *arguments)
+                if file >= 0:
                     files.append(file)
                 elif os.path.exists(f"/proc/self/task/{thread}"):
                     code = ctypes.get_errno()
@@ -38,12 +46,16 @@ class PerfCounters:
                     raise OSError(code, os.strerror(code))
 
     def read(self) -> list[float]:
-        """The totals so far. Where the hardware is shared they are estimates, and NaN if it has never counted."""
+        """Return each event's total so far.
+
+        A counter that is multiplexed with others gives an estimate, or NaN if it has never had the hardware.
+        """
         totals = []
         for files in self._files:
             readings = [struct.unpack("3Q", os.read(file, 24)) for file in files]
             counted = [count * enabled / running for count, enabled, running in readings if running]
-            totals.append(sum(counted) if counted or not any(enabled for _, enabled, _ in readings) else math.nan)
+            never_scheduled = not counted and any(enabled for _, enabled, _ in readings)
+            totals.append(math.nan if never_scheduled else sum(counted))
         return totals
 
     def close(self) -> None:
@@ -53,7 +65,10 @@ class PerfCounters:
 
 
 def add_to_perf_map(symbols: Iterable[tuple[str, int, int]]) -> None:
-    """Each is a name, an address and a size. `perf` looks only in this one place."""
+    """Append (name, address, size) symbols to this process's perf map, so that `perf` can name generated code.
+
+    The map is in /tmp because `perf` looks nowhere else.
+    """
     flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
     with contextlib.suppress(OSError), open(os.open(f"/tmp/perf-{os.getpid()}.map", flags, 0o600), "w") as file:
         file.write("".join(f"{address:x} {size:x} {name}\n" for name, address, size in symbols))

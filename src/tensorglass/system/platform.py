@@ -1,4 +1,4 @@
-"""Which system this is, and the few functions of its C library that the runtime needs."""
+"""Identifies the operating system and the processor, and wraps the few C library functions that the runtime needs."""
 
 import contextlib
 import ctypes
@@ -24,7 +24,10 @@ def architecture() -> str:
 
 @functools.cache
 def cpu_features() -> frozenset[str]:
-    """As Linux names them, or else as LLVM does. LLVM is asked last, since importing it takes longer than a load."""
+    """Return the host CPU's ISA features, as Linux names them, or else as LLVM does.
+
+    LLVM is asked last, since importing it takes longer than loading an engine.
+    """
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         for line in lines:
             if line.startswith("flags" if architecture() == "x86_64" else "Features"):
@@ -38,8 +41,10 @@ def cpu_features() -> frozenset[str]:
 
 @functools.cache
 def processor_name() -> str:
+    """Return text that identifies the CPU model, from /proc/cpuinfo, or else just the platform and architecture."""
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
-        fields = (line.partition(":") for line in itertools.takewhile(str.strip, lines))
+        first_processor = itertools.takewhile(str.strip, lines)
+        fields = (line.partition(":") for line in first_processor)
         return " ".join(
             value.strip() for name, _, value in fields if name.startswith(("model", "cpu family", "CPU part"))
         )
@@ -61,5 +66,6 @@ def start_native_thread(function: int, argument: int) -> bool:
 
 
 def init_mutex_and_condition(mutex: int, condition: int) -> None:
+    """Initialize a pthread mutex and a condition variable at these addresses."""
     libc().pthread_mutex_init(ctypes.c_void_p(mutex), None)
     libc().pthread_cond_init(ctypes.c_void_p(condition), None)
