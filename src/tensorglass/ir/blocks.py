@@ -1,8 +1,9 @@
-"""Weights as small integers, with a scale for each block of 32 along the sum.
+"""Block quantization: the format that stores weights as 4-bit or 8-bit integers, with a scale for every 32 along K.
 
-For `[panel, depth, width]`, the blocks follow each other. One is `bits` rows of `width` 32-bit words, and then `width`
-bfloat16 scales. Each half of a word holds `16 / bits` fields, the lowest first. Field `j` of row `r` has the elements
-`2n` (low half) and `2n + 1` (high half), where `n = r * 16 / bits + j`. So two shifts give a pair of 16-bit factors.
+A packed weight `[panel, K, width]` is stored block after block. A block is `bits` rows of `width` 32-bit words,
+followed by `width` bfloat16 scales. Each 16-bit half of a word holds `16 / bits` fields, the lowest first. Field `j`
+of row `r` holds the block's elements `2n` (low half) and `2n + 1` (high half), where `n = r * 16 / bits + j`.
+A kernel can therefore extract a pair of 16-bit factors with two shifts.
 """
 
 from dataclasses import dataclass
@@ -15,12 +16,16 @@ from tensorglass.ir.operators import Operator
 from tensorglass.ir.sizes import typical
 from tensorglass.ir.types import BlockScales, DType, TensorType
 
+# How many weights along K share a scale.
 BLOCK = 32
+# The bits in a weight, for each matmul precision that is block-quantized.
 BITS = {"int8 blocks": 8, "int4": 4}
 
 
 @dataclass(frozen=True)
 class QuantizeBlocks(Operator):
+    """Quantizes packed float32 weights `[panel, K, width]` to `bits` bits each, with a scale for every 32 along K."""
+
     bits: int
 
     @property
@@ -34,16 +39,20 @@ class QuantizeBlocks(Operator):
 
 
 def block_bytes(bits: int, width: int) -> int:
+    """Count the bytes in one block of `width` columns, its scales included."""
     return width * (4 * bits + DType.BF16.size)
 
 
 def decode_blocks(memory: NDArray[np.uint8], kind: TensorType) -> NDArray[Any]:
-    """The float32 elements that a buffer stands for, flat."""
+    """Dequantize the bytes of a block-quantized weight of type `kind` into a flat float32 array."""
     assert kind.scales
-    bits, width = kind.scales.bits, typical(kind.shape[2])
+    bits = kind.scales.bits
+    width = typical(kind.shape[2])
     blocks = memory[: typical(kind.nbytes)].view(np.int16).reshape(-1, block_bytes(bits, width) // 2)
     halves = blocks[:, :-width].reshape(-1, bits, 1, width, 2).swapaxes(3, 4)
-    fields = (halves << np.arange(16 - bits, -1, -bits, dtype=np.int16).reshape(-1, 1, 1)) >> (16 - bits)
+    # Shifting a field to the top of its half and then back down extends its sign.
+    shifts = np.arange(16 - bits, -1, -bits, dtype=np.int16).reshape(-1, 1, 1)
+    fields = (halves << shifts) >> (16 - bits)
     scales = (blocks[:, -width:].astype(np.int32) << 16).view(np.float32)
     elements: NDArray[Any] = fields.reshape(-1, BLOCK, width).astype(np.float32) * scales[:, None]
     return elements.reshape(-1)

@@ -1,29 +1,36 @@
-"""Which nodes belong to a branch. The graph is flat, so that follows from how each value is used."""
+"""Finds the nodes that need to run only when a `Choice` (an if-else) takes one side.
+
+The graph has no nested blocks, so a node belongs to a branch if only that branch uses its value.
+"""
 
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.operators import Choice
 
-# Conditions and the values that they must have, the outermost first.
+# When a node runs: each enclosing condition and the value that it must have, the outermost first.
 BranchPath = tuple[tuple[Node, bool], ...]
 
 
 def branch_paths(graph: Graph) -> dict[Node, BranchPath]:
-    """For each node that not every call needs, when it is needed."""
+    """Map each node inside a branch to the conditions under which it runs. Nodes that always run are left out."""
     if not any(isinstance(node.op, Choice) for node in graph.nodes):
         return {}
     order = {node: n for n, node in enumerate(graph.nodes)}
     paths: dict[Node, BranchPath] = dict.fromkeys(graph.results(), ())
     for node in reversed(graph.nodes):
-        # What comes before a condition can't wait for it.
-        late = [n for n, (condition, _) in enumerate(paths.get(node, ())) if order[condition] > order[node]]
-        paths[node] = paths.get(node, ())[: min(late, default=None)]
+        path = paths.get(node, ())
+        # A node can't be guarded by a condition that is computed after it.
+        too_late = [n for n, (condition, _) in enumerate(path) if order[condition] > order[node]]
+        if too_late:
+            path = path[: too_late[0]]
+        paths[node] = path
         for number, operand in enumerate(node.inputs):
-            path = paths[node]
-            if isinstance(node.op, Choice) and number:
-                path += ((node.inputs[0], number == 1),)
-            paths[operand] = _shared_start(path, paths.get(operand, path))
+            use = path
+            if isinstance(node.op, Choice) and number > 0:
+                is_then_side = number == 1
+                use += ((node.inputs[0], is_then_side),)
+            paths[operand] = _common_prefix(use, paths.get(operand, use))
     return {node: path for node, path in paths.items() if path}
 
 
-def _shared_start(path: BranchPath, other: BranchPath) -> BranchPath:
+def _common_prefix(path: BranchPath, other: BranchPath) -> BranchPath:
     return next(path[:n] for n in range(len(path), -1, -1) if path[:n] == other[:n])

@@ -1,4 +1,4 @@
-"""Convolution, with the channels last."""
+"""The convolution operators, whose layout is channels-last, and the sliding window that they share with pooling."""
 
 from dataclasses import dataclass, field
 
@@ -10,7 +10,11 @@ from tensorglass.ir.types import DType, TensorType
 
 @dataclass(frozen=True)
 class Window:
-    """How a window of `taps` moves along one axis, to give `count` results. The first starts `before` the input."""
+    """The geometry of a convolution's or a pooling's sliding window along one spatial axis.
+
+    `count` is the output's size, `taps` is the kernel's size, and `before` is the padding at the start. The padding at
+    the end follows from the rest.
+    """
 
     count: Size
     taps: Size
@@ -19,46 +23,51 @@ class Window:
     before: Size = 0
 
     def position(self, result: Size, tap: Size) -> Size:
+        """Compute the input position that kernel element `tap` reads for output position `result`."""
         return result * self.stride + tap * self.dilation - self.before
 
     @property
     def end(self) -> Size:
-        """One past the last position that is read."""
+        """One past the last input position that is read."""
         return self.position(self.count - 1, self.taps - 1) + 1
 
     def stays_within(self, extent: Size) -> bool:
+        """Tell whether every read provably falls inside an input of size `extent`, so that no padding is needed."""
         return at_least(0, self.before) and at_least(extent, self.end)
 
 
 @dataclass(frozen=True)
 class Convolution(Operator):
-    """`x[batch, *space, group * in]` by `w[group, *taps, in, out]` gives `[batch, *counts, group * out]`.
+    """A grouped float32 convolution over any number of spatial axes, with the channels last and no bias.
 
-    Beyond its edges, `x` is zero.
+    The operands are `x[batch, *space, group * in]` and `w[group, *taps, in, out]`, where `taps` is the kernel's shape.
+    The result is `[batch, *counts, group * out]`. `windows` has the geometry of each spatial axis. Padding is zero.
     """
 
     windows: tuple[Window, ...]
     precision: MatMulPrecision = field(default="float32", kw_only=True)  # As for `MatMul`.
-    # Whether each result must be summed from its own window, which rules out Winograd's method.
+    # Whether only direct convolution is allowed, which rules out Winograd's method.
     direct: bool = field(default=False, kw_only=True)
 
     def result_shape(self, x: TensorType, channels: Size) -> Shape:
-        return (x.shape[0], *(slide.count for slide in self.windows), channels)
+        return (x.shape[0], *(window.count for window in self.windows), channels)
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, w = operands
         self.require(x.dtype is w.dtype is DType.F32, "float32", operands)
         self.require(x.rank == len(self.windows) + 2, "a slide for each axis of space", operands)
-        self.require(w.shape[1:-2] == tuple(slide.taps for slide in self.windows), "a weight for each tap", operands)
+        self.require(w.shape[1:-2] == tuple(window.taps for window in self.windows), "a weight for each tap", operands)
         self.require(x.shape[-1] == w.shape[0] * w.shape[-2], "a weight for each channel", operands)
         return TensorType(self.result_shape(x, w.shape[0] * w.shape[-1]), x.dtype)
 
 
 @dataclass(frozen=True)
 class PackedConvolution(Convolution):
-    """Each group's weights are a `[taps * in, columns]` matrix, stored in panels as for `PackedMatMul`.
+    """A `Convolution` whose weights have been packed into the panels that the CPU's microkernel reads.
 
-    If `depthwise`, there is one matrix with a row for each tap, and each of its columns meets only its own channel.
+    Each group's weights are a `[taps * in, columns]` matrix, stored as for `PackedMatMul`, where `columns` is the
+    group's output channels. If `depthwise`, there is one matrix with a row for each tap, and each of its columns
+    multiplies only the input channel of the same number.
     """
 
     groups: Size
@@ -67,7 +76,7 @@ class PackedConvolution(Convolution):
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, panels = operands
-        depth = 1 if self.depthwise else x.shape[-1] // self.groups
-        rows = product(slide.taps for slide in self.windows) * depth
+        channels_per_tap = 1 if self.depthwise else x.shape[-1] // self.groups
+        rows = product(window.taps for window in self.windows) * channels_per_tap
         self.require(panels.rank >= 3 and panels.shape[1] * product(panels.shape[3:]) == rows, "panels", operands)
         return TensorType(self.result_shape(x, self.groups * self.columns), panels.accumulator_type)

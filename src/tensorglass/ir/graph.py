@@ -1,4 +1,4 @@
-"""The graph: nodes in the order they can run, each of which knows where in the model it came from."""
+"""The graph and its nodes, with the records that trace a node back to the user's model."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tensorglass.ir.types import DType, TensorType
 
 @dataclass(frozen=True)
 class Source:
-    """An operator of the user's model, by the frontend's name for it."""
+    """Where a node came from in the user's model: the frontend's name for the operator, its module and its line."""
 
     operator: str
     module: str = ""
@@ -21,15 +21,23 @@ class Source:
 
     @property
     def location(self) -> str:
-        return self.file + f":{self.line}" * bool(self.line) if self.file else "an unknown line"
+        """`file:line`, or as much of that as is known."""
+        if not self.file:
+            return "an unknown line"
+        return f"{self.file}:{self.line}" if self.line else self.file
 
     def __str__(self) -> str:
-        return self.operator + (f" in '{self.module}'" if self.module else "") + f" at {self.location}"
+        module = f" in '{self.module}'" if self.module else ""
+        return f"{self.operator}{module} at {self.location}"
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """An immutable value. It has several sources when a pass merged several of the model's operators into it."""
+    """One operator applied to other nodes, and also the tensor that results (an SSA value).
+
+    Nodes are immutable and compare by identity. A node has several `sources` when a pass has merged several of the
+    model's operators into it.
+    """
 
     op: Operator
     inputs: tuple[Node, ...] = field(repr=False)
@@ -50,53 +58,62 @@ class Node:
 
     @property
     def base(self) -> Node:
-        """The node that this one is a view of, or itself. Views are composed as they are built, so never nest."""
+        """The node that this one is a view of, or else itself. Views never nest, since the builder composes them."""
         return self.inputs[0] if isinstance(self.op, ViewOp) else self
 
 
 @dataclass(frozen=True)
 class Alias:
-    """A tensor as a view of a node. Unlike a `ViewOp` node, it survives when passes compose views."""
+    """A reference to a tensor as a view of a node, by which a graph tracks named values and weights through passes.
+
+    It is not part of the graph, so unlike a `ViewOp` node it survives when passes compose views.
+    """
 
     node: Node
     view: ViewOp
 
     @staticmethod
     def of(node: Node) -> Alias:
-        return Alias(node.base, node.op if isinstance(node.op, ViewOp) else ViewOp(identity(node.shape), node.shape))
+        """Describe `node` as a view of its base. A node that is not a view gets the identity view of itself."""
+        view = node.op if isinstance(node.op, ViewOp) else ViewOp(identity(node.shape), node.shape)
+        return Alias(node.base, view)
 
     def moved_to(self, node: Node) -> Alias:
-        """The same tensor, now that `node` has replaced `self.node`."""
+        """Return an alias of the same tensor, given that a pass has replaced `self.node` with `node`."""
         return self.within(Alias.of(node))
 
     def within(self, inner: Alias) -> Alias:
-        """The same tensor, given where `self.node` lies."""
+        """Compose two aliases: given that `self.node` equals `inner`, return this tensor as a view of `inner.node`."""
         return Alias(inner.node, ViewOp(inner.view.source_index(self.view.index), self.view.shape))
 
 
 @dataclass
 class Graph:
+    """A model's computation: its nodes in topological order, its inputs and outputs, and what it updates in place."""
+
     nodes: list[Node]
     inputs: list[Node]
     outputs: list[Node]
-    # For an input or state: the value that it holds after the call.
+    # For each input or state that a call mutates: the value that it holds afterwards.
     updates: dict[Node, Node] = field(default_factory=dict)
-    # The modules' outputs, for as long as some node computes them.
+    # Named values, such as the modules' outputs, for debugging. A name is dropped when no node computes it any more.
     names: dict[str, Alias] = field(default_factory=dict)
     # Each of the model's weights, wherever packing has moved it.
     weights: dict[str, Alias] = field(default_factory=dict)
-    # The float32 weights of which only a rounding is kept there, each with what to multiply that by, if anything.
+    # The float32 weights for which `weights` has only a lower-precision copy, each with its scales if it has any.
     quantized: dict[str, Alias | None] = field(default_factory=dict)
 
     def results(self) -> list[Node]:
-        """The nodes that a call must compute."""
+        """List the nodes that a call must compute: outputs, updated values and host calls with side effects."""
         effects = [node for node in self.nodes if isinstance(node.op, HostCall) and node.op.has_effects]
         return [*self.outputs, *self.updates.values(), *effects]
 
     def weight_nodes(self) -> list[Node]:
+        """List the nodes that hold the model's weights and their quantization scales."""
         return [alias.node for alias in (*self.weights.values(), *self.quantized.values()) if alias]
 
     def users(self) -> dict[Node, list[Node]]:
+        """Map each node to the nodes that have it as an operand, each listed once."""
         users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
         for node in self.nodes:
             for operand in dict.fromkeys(node.inputs):
@@ -104,7 +121,7 @@ class Graph:
         return users
 
     def needed_by(self, roots: Iterable[Node]) -> list[Node]:
-        """The roots and all that they are computed from, in order."""
+        """List `roots` and every node that they depend on, in the graph's order."""
         needed = set(roots)
         for node in reversed(self.nodes):
             if node in needed:
@@ -113,4 +130,5 @@ class Graph:
 
 
 def merged_sources(nodes: Iterable[Node]) -> tuple[Source, ...]:
+    """Collect the sources of `nodes` without duplicates, for a node that replaces them all."""
     return tuple(dict.fromkeys(source for node in nodes for source in node.sources))

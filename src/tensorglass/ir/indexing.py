@@ -1,8 +1,13 @@
-"""Shapes, and the indices that run over them."""
+"""Index maps: the symbolic arithmetic that says which element of its operand each element of a view reads.
+
+An index has one symbolic integer for each axis. An index map is an index written in the variables `i0, i1, ...`, which
+run over the axes of the result. A transpose is `(i1, i0)`, and `x[1::2]` is `(2*i0 + 1,)`.
+"""
 
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from tensorglass.ir.sizes import Axis, Size, axes_in, binary_atoms_in, product, stride_along, substitute
 
@@ -11,30 +16,30 @@ Index = tuple[Size, ...]
 
 
 def along(name: str, extent: Size) -> Size:
-    """A position on an axis. An axis of one element has only position 0."""
+    """Make a variable that runs over `range(extent)`, or the constant 0 if the extent is 1."""
     return 0 if extent == 1 else Axis(name, extent).expr
 
 
 def axes_of(shape: Shape) -> tuple[Axis, ...]:
-    """Make the axes `i0, i1, ...` of a shape. Every index map is written in these."""
+    """Make the variables `i0, i1, ...` that run over the axes of `shape`. Every index map is written in these."""
     return tuple(Axis(f"i{n}", extent) for n, extent in enumerate(shape))
 
 
 @functools.lru_cache(maxsize=1024)
 def identity(shape: Shape) -> Index:
-    """The index `(i0, i1, ...)` over `shape`."""
+    """Make the index map `(i0, i1, ...)` over `shape`, with 0 for each axis of size 1."""
     return tuple(along(axis.name, axis.extent) for axis in axes_of(shape))
 
 
 @functools.lru_cache(maxsize=4096)
 def compose(mapped: Index, shape: Shape, index: Index) -> Index:
-    """Evaluate `mapped`, which is written in the axes of `shape`, at `index`."""
+    """Evaluate the index map `mapped` at `index`, by substituting `index` for the axes `i0, i1, ...` of `shape`."""
     values = dict(zip(axes_of(shape), index, strict=True))
     return tuple(substitute(size, values) for size in mapped)
 
 
 def flatten(index: Sequence[Size], shape: Sequence[Size]) -> Size:
-    """The row-major offset of `index`."""
+    """Compute the row-major offset of `index` in a tensor of `shape`."""
     offset: Size = 0
     for position, extent in zip(index, shape, strict=True):
         offset = offset * extent + position
@@ -42,7 +47,7 @@ def flatten(index: Sequence[Size], shape: Sequence[Size]) -> Size:
 
 
 def unflatten(offset: Size, shape: Sequence[Size]) -> Index:
-    """The index at a row-major offset."""
+    """Compute the index of the element at a row-major `offset` in a tensor of `shape`."""
     index: list[Size] = []
     outer: Size = 0
     for n, extent in enumerate(shape):
@@ -54,8 +59,8 @@ def unflatten(offset: Size, shape: Sequence[Size]) -> Index:
 
 @functools.lru_cache(maxsize=4096)
 def reshaped(index: Index, shape: Shape, other: Shape) -> Index:
-    """The index into `other` of the element that has `index` in `shape`."""
-    # Axes that match are mapped alone, which needs no division and so no proof about symbolic sizes.
+    """Convert an index into `shape` to the index of the same element after a reshape to `other`."""
+    # Groups of axes with equal sizes are mapped separately. That avoids divisions, and so proofs about symbolic sizes.
     for n in range(1, len(shape)):
         for m in range(1, len(other)):
             if product(shape[:n]) == product(other[:m]) and product(shape[n:]) == product(other[m:]):
@@ -65,30 +70,51 @@ def reshaped(index: Index, shape: Shape, other: Shape) -> Index:
 
 @functools.lru_cache(maxsize=1024)
 def inverted(index: Index, shape: Shape, source: Shape) -> Index | None:
-    """The map back from `source` to `shape`, if `index` only reorders elements, as reshapes and transposes do."""
+    """Invert the index map of a view of `shape` into a tensor of shape `source`.
+
+    The result is None unless both shapes are static and the view only reorders elements, as reshapes and transposes do.
+    """
     if not all(isinstance(extent, int) for extent in (*shape, *source)) or product(shape) != product(source):
         return None
-    offset = flatten(index, source)
-    # Cut each axis into digits wherever the map divides it. The offset must then be a number in those digits.
-    digits: list[tuple[int, Size, Axis]] = []
-    for n, position in enumerate(identity(shape)):
-        cuts = {c.right for c in binary_atoms_in(offset) if c.function == "div" and c.left == position} | {1, shape[n]}
-        pairs = itertools.pairwise(sorted(cut for cut in cuts if isinstance(cut, int)))
-        own = [(n, low, Axis(f"d{n}_{low}", high // low)) for low, high in pairs]
-        offset = substitute(offset, dict.fromkeys(axes_in(position), sum(low * digit.expr for _, low, digit in own)))
-        digits += own
-    by_stride = {stride_along(offset, digit): (n, low, digit) for n, low, digit in digits}
-    back: list[Size] = [0] * len(shape)
-    flat = flatten(identity(source), source)
+    offset, digits = _split_into_digits(flatten(index, source), shape)
+    # The view is a permutation if its offset is a mixed-radix number in those digits. Read them off, lowest first.
+    by_stride = {stride_along(offset, digit.variable): digit for digit in digits}
+    inverse: list[Size] = [0] * len(shape)
+    source_offset = flatten(identity(source), source)
     stride: Size = 1
     while stride in by_stride:
-        n, low, digit = by_stride.pop(stride)
-        back[n] += flat // stride % digit.extent * low
-        stride *= digit.extent
-    return tuple(back) if stride == product(source) else None
+        digit = by_stride.pop(stride)
+        inverse[digit.axis] += source_offset // stride % digit.variable.extent * digit.place_value
+        stride *= digit.variable.extent
+    return tuple(inverse) if stride == product(source) else None
+
+
+class _Digit(NamedTuple):
+    """One digit of a position along `axis`. The position is the sum of `variable * place_value` over its digits."""
+
+    axis: int
+    place_value: int
+    variable: Axis
+
+
+def _split_into_digits(offset: Size, shape: Shape) -> tuple[Size, list[_Digit]]:
+    """Split each axis of `shape` into digits wherever `offset` divides it, and rewrite `offset` in those digits."""
+    digits: list[_Digit] = []
+    for axis, position in enumerate(identity(shape)):
+        divisors = {atom.right for atom in binary_atoms_in(offset) if atom.function == "div" and atom.left == position}
+        cuts = sorted(cut for cut in divisors | {1, shape[axis]} if isinstance(cut, int))
+        own = [_Digit(axis, low, Axis(f"d{axis}_{low}", high // low)) for low, high in itertools.pairwise(cuts)]
+        in_digits = sum(digit.place_value * digit.variable.expr for digit in own)
+        offset = substitute(offset, dict.fromkeys(axes_in(position), in_digits))
+        digits += own
+    return offset, digits
 
 
 def may_repeat(axes: Iterable[tuple[int, int]]) -> bool:
-    """Whether a walk along these (stride, extent) axes might meet one offset twice."""
-    steps = sorted((abs(stride), extent) for stride, extent in axes)
-    return any(stride <= sum(s * (n - 1) for s, n in steps[:k]) for k, (stride, _) in enumerate(steps))
+    """Tell whether two indices of a strided layout, given as (stride, extent) pairs, might have the same offset."""
+    reach = 0  # The largest offset that the axes with smaller strides can add up to.
+    for stride, extent in sorted((abs(stride), extent) for stride, extent in axes):
+        if stride <= reach:
+            return True
+        reach += stride * (extent - 1)
+    return False

@@ -1,4 +1,7 @@
-"""What a GPU's libraries and matrix units compute. Unlike the other products, they take and give 16-bit floats too."""
+"""The GPU's forms of matmul, convolution and attention, which run on its libraries or its matrix units.
+
+Unlike the general operators, these take and return 16-bit floats too.
+"""
 
 from dataclasses import dataclass
 
@@ -7,22 +10,22 @@ from tensorglass.ir.operators import Attention, MatMul, Operator
 from tensorglass.ir.types import DType, TensorType
 
 
-def _widened(operands: tuple[TensorType, ...]) -> list[TensorType]:
+def _as_float32(operands: tuple[TensorType, ...]) -> list[TensorType]:
     return [TensorType(x.shape, DType.F32) for x in operands]
 
 
 @dataclass(frozen=True)
 class LibraryMatMul(Operator):
-    """As `MatMul`, with no epilogue but its bias."""
+    """A `MatMul` that cuBLAS computes, in its operands' dtype. Nothing but the bias can be fused into it."""
 
     def infer(self, *operands: TensorType) -> TensorType:
         self.require(len({x.dtype for x in operands}) == 1, "operands of one type", operands)
-        return TensorType(MatMul().infer(*_widened(operands)).shape, operands[0].dtype)
+        return TensorType(MatMul().infer(*_as_float32(operands)).shape, operands[0].dtype)
 
 
 @dataclass(frozen=True)
 class LibraryConvolution(Convolution):
-    """Its weights are `[out, *taps, in]`, and each slide's padding is the same at both ends."""
+    """A `Convolution` that cuDNN computes. Its weights are `[out, *taps, in]`, and its padding is symmetric."""
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, w = operands
@@ -32,8 +35,8 @@ class LibraryConvolution(Convolution):
 
 @dataclass(frozen=True)
 class NarrowAttention(Attention):
-    """Its queries, keys, values and result are 16-bit floats. Scores are float32, as is the mask."""
+    """`Attention` whose queries, keys, values and result are 16-bit floats. The scores and the mask are float32."""
 
     def infer(self, *operands: TensorType) -> TensorType:
         self.require(len({x.dtype for x in operands[:3]}) == 1, "operands of one type", operands)
-        return TensorType(super().infer(*_widened(operands)).shape, operands[0].dtype)
+        return TensorType(super().infer(*_as_float32(operands)).shape, operands[0].dtype)

@@ -1,6 +1,7 @@
-"""The operators, other than pointwise ones. Each holds its attributes, its shape rule and its index arithmetic.
+"""The core operators, each a frozen dataclass with its attributes, its shape rule and its index arithmetic.
 
-Nothing broadcasts or converts silently, and whatever works along one axis works along the last: views do the rest.
+No operator broadcasts or converts its operands implicitly. One that works along an axis always uses the last, whose
+slices are called rows; views bring another axis there. The pointwise operators are in `pointwise.py`.
 """
 
 from __future__ import annotations
@@ -14,28 +15,35 @@ from tensorglass.ir.indexing import Index, Shape, axes_of, compose, flatten, ide
 from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, product, substitute
 from tensorglass.ir.types import OPAQUE, DType, TensorType
 
+# The binary function of a reduction, a scan or an accumulating scatter.
 Combine = Literal["sum", "prod", "max", "min"]
 Precision = Literal["float32", "bfloat16", "int8", "int4"]
-# What one product does. In blocks, as int4 always is, its activations keep 16 bits.
+# The precision of one matmul. The block-quantized ones, "int8 blocks" and "int4", have 16-bit activations.
 MatMulPrecision = Precision | Literal["int8 blocks"]
-# What attention gives a query whose weights are not numbers: zeros only if it sees no key, always NaN, or always zeros.
+# What attention returns for a query whose softmax is NaN. "nan" returns NaN and "zero" returns zeros. "unseen" returns
+# zeros if every key is masked out, and NaN otherwise.
 Undefined = Literal["unseen", "nan", "zero"]
 
 
 @dataclass(frozen=True)
 class Operator:
+    """The base class of what a node computes. An operator holds only attributes; its operands are the node's inputs."""
+
     def infer(self, *operands: TensorType) -> TensorType:
-        """The result's type. Raises `InvalidGraph` if the operands don't fit."""
+        """Compute the result's type from the operands' types. Raise `InvalidGraph` if they don't fit the operator."""
         raise NotImplementedError
 
     @property
     def label(self) -> str:
+        """The operator's name in printed graphs, error messages and saved files."""
         return type(self).__name__.lower()
 
     def attributes(self) -> dict[str, Any]:
+        """Return the fields that a printed graph shows, by name."""
         return {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
 
     def require(self, condition: object, rule: str, operands: Sequence[TensorType]) -> None:
+        """Raise `InvalidGraph` unless `condition` holds. `rule` completes the message "<operator> needs ..."."""
         if not condition:
             raise InvalidGraph(f"{self.label} needs {rule}, but has ({', '.join(map(str, operands))})")
 
@@ -45,6 +53,8 @@ class Operator:
 
 @dataclass(frozen=True)
 class Leaf(Operator):
+    """The base class of named tensors that come from outside the graph, and so have no operands."""
+
     name: str
     type: TensorType = field(repr=False)
 
@@ -55,25 +65,28 @@ class Leaf(Operator):
 
 @dataclass(frozen=True)
 class Input(Leaf):
-    """A tensor that each call brings."""
+    """A tensor that the caller passes to each call."""
 
 
 @dataclass(frozen=True)
 class Weight(Leaf):
-    """A tensor that is the same from call to call."""
+    """A constant tensor, such as a parameter of the model, which is the same in every call."""
 
 
 @dataclass(frozen=True)
 class State(Leaf):
-    """A tensor that the engine keeps and that calls update."""
+    """A mutable tensor that the engine keeps between calls, and that calls may update."""
 
 
-# Values that are made from nothing
+# Values that are generated
 
 
 @dataclass(frozen=True)
 class Full(Operator):
-    """One number everywhere. It is held as text, so that 0.0 differs from -0.0 and NaN equals itself."""
+    """A tensor in which every element is the same constant, like `np.full`.
+
+    The constant is held as text, so that when operators are compared 0.0 differs from -0.0 and NaN equals itself.
+    """
 
     literal: str
     type: TensorType = field(repr=False)
@@ -89,7 +102,10 @@ class Full(Operator):
 
 @dataclass(frozen=True)
 class Iota(Operator):
-    """Each element is a function of its own index and of the symbolic sizes."""
+    """An int64 tensor whose elements are computed from their own index: `result[i0, i1, ...] = value`.
+
+    `value` is an expression in `i0, i1, ...` and the symbolic sizes. `arange(n)` is `Iota(i0, (n,))`.
+    """
 
     value: Size
     shape: Shape = field(repr=False)
@@ -99,12 +115,15 @@ class Iota(Operator):
         return TensorType(self.shape, DType.I64)
 
 
-# Moving elements
+# Data movement
 
 
 @dataclass(frozen=True)
 class ViewOp(Operator):
-    """`result[i0, i1, ...] = x[index]`: any reshape, transpose, slice, broadcast or flip. It copies nothing."""
+    """Any reshape, transpose, slice, broadcast or flip, as the index map `result[i0, i1, ...] = x[index]`.
+
+    It copies nothing. For example, the transpose of a 2 by 3 matrix is `ViewOp((i1, i0), (3, 2))`.
+    """
 
     index: Index
     shape: Shape = field(repr=False)
@@ -114,10 +133,11 @@ class ViewOp(Operator):
         return "view"
 
     def source_index(self, index: Index) -> Index:
+        """Map an index into this view to the index of the same element in its operand."""
         return compose(self.index, self.shape, index)
 
     def keeps_order(self, source: TensorType) -> bool:
-        """Whether this is a plain reshape of `source`."""
+        """Tell whether this view is a plain reshape of `source`: all of its elements, in the same row-major order."""
         same_offsets = flatten(self.index, source.shape) == flatten(identity(self.shape), self.shape)
         return same_offsets and TensorType(self.shape, source.dtype).count == source.count
 
@@ -129,27 +149,36 @@ class ViewOp(Operator):
 
 @dataclass(frozen=True)
 class Concat(Operator):
+    """Concatenates its operands along `axis`."""
+
     axis: int
 
     def slices(self, operands: Sequence[TensorType]) -> list[ViewOp]:
-        """Each operand, as a view of the result."""
+        """Give the slice of the result that each operand fills, as a view of the result."""
         views = []
         start: Size = 0
         for operand in operands:
             index = identity(operand.shape)
-            views.append(
-                ViewOp((*index[: self.axis], index[self.axis] + start, *index[self.axis + 1 :]), operand.shape)
-            )
+            shifted = (*index[: self.axis], index[self.axis] + start, *index[self.axis + 1 :])
+            views.append(ViewOp(shifted, operand.shape))
             start += operand.shape[self.axis]
         return views
 
     def pieces(self, index: Index, operands: Sequence[TensorType]) -> list[tuple[Index, tuple[Size, ...]]]:
-        """For each operand, its own index, and the sizes that are all non-negative where `index` lies within it."""
+        """Work out which operand supplies the result's element at `index`.
+
+        For each operand, give the index into it and a tuple of bounds. The element comes from that operand exactly when
+        all of its bounds are non-negative. Bounds that provably hold are left out.
+        """
         pieces = []
         position = index[self.axis]
         for n, operand in enumerate(operands):
             extent = operand.shape[self.axis]
-            bounds = [position] * (n > 0) + [extent - 1 - position] * (n < len(operands) - 1)
+            bounds = []
+            if n > 0:
+                bounds.append(position)
+            if n < len(operands) - 1:
+                bounds.append(extent - 1 - position)
             inner = (*index[: self.axis], position, *index[self.axis + 1 :])
             pieces.append((inner, tuple(bound for bound in bounds if not at_least(bound, 0))))
             position -= extent
@@ -164,9 +193,11 @@ class Concat(Operator):
 
 @dataclass(frozen=True)
 class Indexed(Operator):
-    """Reaches into a table at `index`, where each of `lookups` stands for an element of an integer operand.
+    """The base class of `Gather` and `Scatter`, which address a table at positions that are read from other tensors.
 
-    Kernels check every such element against its lookup's extent. If `wraps`, negative ones count from the end.
+    `index` is the index into the table. It is written in `i0, i1, ...` and in the variables `lookups`, each of which
+    stands for the current element of one int64 operand. Kernels check every such element against its lookup's extent.
+    If `wraps`, negative ones count from the end.
     """
 
     index: Index
@@ -175,14 +206,17 @@ class Indexed(Operator):
 
     @property
     def positions(self) -> list[Size]:
+        """The lookup variables as expressions. Passing them to `table_index` leaves the lookups symbolic."""
         return [lookup.expr for lookup in self.lookups]
 
     def table_index(self, shape: Shape, index: Index, positions: Sequence[Size]) -> Index:
+        """Compute the table index for the element at `index` of `shape`, given each lookup's value in `positions`."""
         values: dict[Axis, Size] = dict(zip(axes_of(shape), index, strict=True))
         values.update(zip(self.lookups, positions, strict=True))
         return tuple(substitute(size, values) for size in self.index)
 
     def check(self, table: TensorType, shape: Shape, indices: Sequence[TensorType]) -> None:
+        """Raise `InvalidGraph` unless the table has the right rank and each lookup has an int64 operand of `shape`."""
         self.require(table.rank == len(self.index), "an index for each axis of the table", [table])
         fitting = [TensorType(shape, DType.I64)] * len(self.lookups)
         self.require(list(indices) == fitting, f"an int64{list(shape)} for each lookup", indices)
@@ -190,7 +224,11 @@ class Indexed(Operator):
 
 @dataclass(frozen=True)
 class Gather(Indexed):
-    """`(table, *indices)`: `result[i0, i1, ...] = table[index]`."""
+    """Reads a table at positions given by integer tensors: `result[i0, i1, ...] = table[index]`.
+
+    The operands are `(table, *indices)`, and each of `indices` has the result's shape. An embedding lookup has the
+    index `(token, i1)`, where `token` is its one lookup.
+    """
 
     def infer(self, *operands: TensorType) -> TensorType:
         self.require(len(operands) > 1, "a table and indices", operands)
@@ -200,9 +238,10 @@ class Gather(Indexed):
 
 @dataclass(frozen=True)
 class Scatter(Indexed):
-    """`(table, updates, *indices)`: the table with `table[index] = updates[i0, i1, ...]`, done in order.
+    """Returns a table with some elements overwritten, at positions given by integer tensors.
 
-    With `combine`, an update is combined with what is there.
+    The operands are `(table, updates, *indices)`, and the writes `table[index] = updates[i0, i1, ...]` happen in order.
+    With `combine`, each update is combined with the element that is there, as in a scatter-add.
     """
 
     combine: Combine | None = None
@@ -220,7 +259,7 @@ class Scatter(Indexed):
 
 @dataclass(frozen=True)
 class Scan(Operator):
-    """Each element combined with all before it."""
+    """An inclusive cumulative sum, product, maximum or minimum along the last axis."""
 
     combine: Combine
 
@@ -231,7 +270,7 @@ class Scan(Operator):
 
 @dataclass(frozen=True)
 class Sort(Operator):
-    """The positions of each row's `count` least keys, in order. Equal keys keep their order."""
+    """A stable ascending argsort of int64 keys along the last axis, which returns only the first `count` positions."""
 
     count: Size
 
@@ -242,7 +281,7 @@ class Sort(Operator):
 
 @dataclass(frozen=True)
 class Reduce(Operator):
-    """Combines each row into one element. `max` and `min` keep NaN."""
+    """The sum, product, maximum or minimum along the last axis, which it removes. `max` and `min` propagate NaN."""
 
     combine: Combine
 
@@ -253,7 +292,10 @@ class Reduce(Operator):
 
 @dataclass(frozen=True)
 class Normalization(Operator):
-    """Rescales each row by statistics of that row. Gains and biases are pointwise operators that follow."""
+    """The base class of operators that normalize each row (the last axis) by that row's own statistics.
+
+    A learned gain or bias is not included: it is a separate pointwise node.
+    """
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
@@ -263,27 +305,32 @@ class Normalization(Operator):
 
 @dataclass(frozen=True)
 class Softmax(Normalization):
-    pass
+    """`exp(x) / sum(exp(x))` along the last axis."""
 
 
 @dataclass(frozen=True)
 class LayerNorm(Normalization):
+    """`(x - mean(x)) / sqrt(variance(x) + eps)` along the last axis, with no gain or bias."""
+
     eps: float
 
 
 @dataclass(frozen=True)
 class RmsNorm(Normalization):
+    """`x / sqrt(mean(x * x) + eps)` along the last axis, with no gain."""
+
     eps: float
 
 
-# Products
+# Matmul and attention
 
 
 @dataclass(frozen=True)
 class MatMul(Operator):
-    """`a[..., K] @ b[K, N]` with an optional `bias[N]`, or `a[..., M, K] @ b[..., K, N]` with equal batches.
+    """A float32 matrix multiplication, with an optional bias.
 
-    With a lower `precision`, `b` is constant, and the product may be made of roundings of both.
+    It is `a[..., K] @ b[K, N]` plus an optional `bias[N]`, or `a[..., M, K] @ b[..., K, N]` with equal batch axes.
+    A `precision` below float32 allows the backend to quantize both operands, and is set only when `b` is constant.
     """
 
     precision: MatMulPrecision = "float32"
@@ -299,10 +346,11 @@ class MatMul(Operator):
 
 @dataclass(frozen=True)
 class PackedMatMul(Operator):
-    """`MatMul` whose `b[K, N]` is stored as `[panel, K, width]`, with the last panel padded.
+    """A `MatMul` whose weight `b[K, N]` has been packed into the column panels that the CPU's microkernel reads.
 
-    The operands may be narrow, and the result is int32 or float32. If one 32-bit word holds several elements of `a`,
-    `b` is `[panel, K / several, width, several]`.
+    `b` is stored as `[panel, K, width]` with the last panel padded, and `columns` is N. The operands may be narrower
+    than float32, and the result is int32 or float32. If a 32-bit word holds `pack_factor` elements of `a`, then `b` is
+    `[panel, K / pack_factor, width, pack_factor]`.
     """
 
     columns: int
@@ -316,11 +364,11 @@ class PackedMatMul(Operator):
 
 @dataclass(frozen=True)
 class Attention(Operator):
-    """`softmax(scale * q @ k.T + mask) @ v` over `[batch, head, position, feature]`.
+    """Scaled dot-product attention: `softmax(scale * q @ k.T + mask) @ v`.
 
-    The result is `[batch, query, head, feature]`, which the next projection reads as it lies.
-    The optional mask is added to the scores and is `[batch, head, key, query]`. Grouped heads are a view of `k` and
-    `v`. With `causal`, query `i` sees keys up to `i`.
+    `q`, `k` and `v` are `[batch, head, position, feature]`, and the optional mask is `[batch, head, key, query]`.
+    The result is `[batch, query, head, feature]`, so that the next projection needs no transpose. For grouped-query
+    attention, `k` and `v` are views that repeat heads. With `causal`, query `i` sees only the keys up to `i`.
     """
 
     scale: float
@@ -343,7 +391,10 @@ class Attention(Operator):
 
 @dataclass(frozen=True)
 class Choice(Operator):
-    """`(condition, then, otherwise)`. Whatever is needed only for the operand that is not chosen is not computed."""
+    """An if-else over the operands `(condition, then, otherwise)`, where the condition is one boolean.
+
+    Unlike `Where` it is lazy: nodes that only the other side needs are not computed.
+    """
 
     def infer(self, *operands: TensorType) -> TensorType:
         condition, then, otherwise = operands
@@ -356,7 +407,10 @@ class Choice(Operator):
 
 @dataclass(frozen=True)
 class Collective:
-    """A collective among the ranks of `group`. It is plain data, so unlike a fallback it can be saved."""
+    """A description of a collective operation, such as an all-reduce, among the ranks of `group`.
+
+    It serves as a `HostCall`'s function. It is plain data, so unlike a Python fallback it can be saved.
+    """
 
     operator: str
     settings: tuple[Any, ...]
@@ -365,9 +419,11 @@ class Collective:
 
 @dataclass(frozen=True)
 class HostCall(Operator):
-    """Calls the frontend's function of that number, or a library. The result is an object that the host keeps.
+    """Leaves compiled code to call a Python function, such as a fallback to PyTorch, or a collective.
 
-    `reason` says why no kernel does this, and is empty for a library and for plumbing such as unpacking a tuple.
+    `function` is a `Collective`, or an index into the frontend's list of functions. The result is an opaque Python
+    object, which kernels can read only through an `Adopt`. `reason` tells the user why no kernel does this. It is empty
+    for a library call and for plumbing such as unpacking a tuple.
     """
 
     name: str
@@ -381,7 +437,7 @@ class HostCall(Operator):
 
 @dataclass(frozen=True)
 class Adopt(Operator):
-    """Lets kernels read the tensor that a `HostCall` returned."""
+    """Turns the Python object that a `HostCall` returned into a tensor of a known type, which kernels can read."""
 
     type: TensorType = field(repr=False)
 

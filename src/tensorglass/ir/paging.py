@@ -1,22 +1,25 @@
-"""Attention over a paged cache of keys and values."""
+"""The operator for attention over a paged KV cache, which text generation uses."""
 
 from dataclasses import dataclass
 
 from tensorglass.ir.operators import Operator
 from tensorglass.ir.types import DType, TensorType
 
-# Tokens in a page. A page's keys for one feature fill whole vectors on every set.
+# Tokens in a page. A page's keys for one feature fill whole vectors on every ISA.
 PAGE = 16
 
 
 @dataclass(frozen=True)
 class PagedAttention(Operator):
-    """`(q[token, head, feature], keys, values, positions[token], starts[token], table[entry], layer[])`.
+    """Causal attention for a flat batch of tokens from several sequences, with keys and values in a paged KV cache.
 
-    A token attends to its own sequence up to its position, or to the last `window` of that. The sequence's key at
-    position `p` is `keys[table[start + p // PAGE] + layer, head, :, p % PAGE]`, and its value is at
-    `values[the same page, head, p % PAGE]`. Neighbouring heads share one of the cache's. Tokens with one start are
-    neighbours, in the order of their positions.
+    The operands are `(q[token, head, feature], keys, values, positions[token], starts[token], table[entry], layer[])`.
+    A token attends to its own sequence up to its position, or to only the last `window` of those positions.
+
+    `table` is the page table, and a token's start is its sequence's first entry there. Position `p` is in
+    `page = table[start + p // PAGE] + layer`. Its key is `keys[page, head, :, p % PAGE]`, and its value is
+    `values[page, head, p % PAGE]`. Adjacent query heads may share a KV head. The tokens of one sequence must be
+    adjacent, in the order of their positions.
     """
 
     scale: float

@@ -1,4 +1,7 @@
-"""The pointwise operators. Each is one formula, which every target runs over its own `Math`."""
+"""The pointwise operators, each defined once as a formula for a single element.
+
+A formula is written against the `Math` protocol, which each backend implements, so one definition serves them all.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +13,12 @@ from typing import Any, Protocol
 from tensorglass.ir.operators import Combine, Operator
 from tensorglass.ir.types import DType, TensorType
 
-# A target's element or vector. It has a `dtype`, and Python's arithmetic, bitwise and ordering operators.
+# A backend's scalar or vector value. It has a `dtype`, and Python's arithmetic, bitwise and ordering operators.
 Number = Any
 
 
 class Math(Protocol):
-    """What formulas need beyond Python's operators."""
+    """The primitives that a backend supplies to pointwise formulas, beyond Python's operators on its values."""
 
     def where(self, condition: Number, then: Number, otherwise: Number) -> Number: ...
     def equal(self, x: Number, y: Number) -> Number: ...
@@ -23,32 +26,39 @@ class Math(Protocol):
     def reinterpret(self, x: Number, dtype: DType) -> Number: ...
 
     def quotient(self, x: Number, y: Number) -> Number:
-        """Integer division towards zero. A zero divisor is reported as the call's error."""
+        """Divide integers, rounding towards zero. A zero divisor is reported as the call's error."""
 
     def normal_cdf(self, x: Number) -> Number: ...
 
     def function(self, name: str, *operands: Number) -> Number:
-        """A function of floats, by its name in C's math library."""
+        """Call the floating-point function that has this name in C's math library."""
 
 
 @dataclass(frozen=True)
 class Elementwise(Operator):
+    """The base class of operators that compute each element from the operands' elements at the same index."""
+
     def scalar(self, m: Math, *operands: Number) -> Number:
+        """Compute one element of the result, or one vector of them, with the backend's primitives `m`."""
         raise NotImplementedError
 
     @property
     def cost(self) -> int:
-        """Roughly how many instructions one result takes."""
+        """A rough count of the instructions that one element takes."""
         return 1
 
     @property
     def can_fail(self) -> bool:
+        """Whether the operator may report an error at run time, as integer division by zero does."""
         return False
 
 
 @dataclass(frozen=True)
 class Copy(Elementwise):
-    """The same values, stored in the order of this node's own axes. No pass drops it: it decides a layout."""
+    """Stores its operand's values contiguously, in the row-major order of this node's own shape.
+
+    No pass drops it, since its purpose is to fix a memory layout.
+    """
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
@@ -60,6 +70,8 @@ class Copy(Elementwise):
 
 @dataclass(frozen=True)
 class Cast(Elementwise):
+    """Converts each element's value to `dtype`."""
+
     dtype: DType = field(repr=False)
 
     def infer(self, *operands: TensorType) -> TensorType:
@@ -72,6 +84,8 @@ class Cast(Elementwise):
 
 @dataclass(frozen=True)
 class Bitcast(Elementwise):
+    """Reinterprets each element's bits as `dtype`, which must have the same width."""
+
     dtype: DType = field(repr=False)
 
     def infer(self, *operands: TensorType) -> TensorType:
@@ -85,6 +99,8 @@ class Bitcast(Elementwise):
 
 @dataclass(frozen=True)
 class Where(Elementwise):
+    """Selects, element by element, between two tensors: `x if condition else y`. Both are computed."""
+
     def infer(self, *operands: TensorType) -> TensorType:
         condition, x, y = operands
         self.require(x == y and condition == TensorType(x.shape, DType.BOOL), "a condition and equal types", operands)
@@ -96,7 +112,12 @@ class Where(Elementwise):
 
 @dataclass(frozen=True)
 class Formula(Elementwise):
-    """A function of operands of one type, which must be among `domain`. Its name identifies it."""
+    """A named pointwise function, such as `add` or `gelu`, whose `body(m, *operands)` computes one element.
+
+    All operands have the same type, whose dtype must be in `domain`. The result has that type too, or is boolean if the
+    formula `compares`. `instructions` is its cost, and `divides` marks one that may divide an integer by zero. Two
+    formulas are equal if their names are.
+    """
 
     name: str = field(repr=False)
     body: Callable[..., Number] = field(repr=False, compare=False)
@@ -144,29 +165,32 @@ def _minimum(m: Math, x: Number, y: Number) -> Number:
     return m.where((x > y) | ~m.equal(y, y), y, x)
 
 
-def _signs_differ(m: Math, rest: Number, divisor: Number) -> Number:
-    return ~m.equal(rest, 0) & ((rest < 0) ^ (divisor < 0))
+def _signs_differ(m: Math, remainder: Number, divisor: Number) -> Number:
+    """Tell whether a remainder is nonzero and differs in sign from its divisor, so that truncation was not flooring."""
+    return ~m.equal(remainder, 0) & ((remainder < 0) ^ (divisor < 0))
 
 
 def _fmod(m: Math, x: Number, y: Number) -> Number:
+    """Compute C's remainder, which has the sign of `x`."""
     return m.function("fmod", x, y) if x.dtype.is_float else x - m.quotient(x, y) * y
 
 
 def _remainder(m: Math, x: Number, y: Number) -> Number:
-    rest = _fmod(m, x, y)
-    return m.where(_signs_differ(m, rest, y), rest + y, rest)
+    """Compute Python's remainder, which has the sign of `y`."""
+    remainder = _fmod(m, x, y)
+    return m.where(_signs_differ(m, remainder, y), remainder + y, remainder)
 
 
 def _floor_divide(m: Math, x: Number, y: Number) -> Number:
-    rest = _fmod(m, x, y)
+    remainder = _fmod(m, x, y)
     if not x.dtype.is_float:
-        whole = m.quotient(x, y)
-        return m.where(_signs_differ(m, rest, y), whole - 1, whole)
-    # Python's method: flooring x / y would be off by one where the quotient rounds up to a whole number.
-    whole = (x - rest) / y
-    whole = m.function("rint", m.where(_signs_differ(m, rest, y), whole - 1, whole))
-    whole = m.where(m.equal(whole, 0), m.function("copysign", whole, x / y), whole)
-    return m.where(m.equal(y, 0), x / y, whole)
+        quotient = m.quotient(x, y)
+        return m.where(_signs_differ(m, remainder, y), quotient - 1, quotient)
+    # Python's method: flooring x / y would be off by one where the quotient rounds up to an integer.
+    quotient = (x - remainder) / y
+    quotient = m.function("rint", m.where(_signs_differ(m, remainder, y), quotient - 1, quotient))
+    quotient = m.where(m.equal(quotient, 0), m.function("copysign", quotient, x / y), quotient)
+    return m.where(m.equal(y, 0), x / y, quotient)
 
 
 def _truncate_divide(m: Math, x: Number, y: Number) -> Number:
@@ -178,20 +202,25 @@ def _absolute(m: Math, x: Number) -> Number:
 
 
 def _shift_left(m: Math, x: Number, y: Number) -> Number:
+    """Shift left. A count that is negative or at least the type's width gives 0."""
     fits = (y >= 0) & (y < 8 * x.dtype.size)
     return m.where(fits, x << m.where(fits, y, 0), 0)
 
 
 def _shift_right(m: Math, x: Number, y: Number) -> Number:
+    """Shift right. A count that is negative or at least the type's width shifts every bit out."""
     if not x.dtype.is_signed:
         return m.convert(_shift_right(m, m.convert(x, DType.I16), m.convert(y, DType.I16)), x.dtype)
     return x >> m.where((y >= 0) & (y < 8 * x.dtype.size), y, 8 * x.dtype.size - 1)
 
 
 def _integer_power(m: Math, x: Number, y: Number) -> Number:
-    """By squaring, once for each bit of the exponent."""
-    result, square = m.where(m.equal(y & 1, 0), 1, x), x
-    for bit in range(1, 8 * x.dtype.size - x.dtype.is_signed):
+    """Raise an integer to an integer power by repeated squaring, once for each bit of the exponent."""
+    result = m.where(m.equal(y & 1, 0), 1, x)
+    square = x
+    width = 8 * x.dtype.size
+    value_bits = width - 1 if x.dtype.is_signed else width
+    for bit in range(1, value_bits):
         square = square * square
         result = m.where(m.equal(y & (1 << bit), 0), result, result * square)
     return m.where((y < 0) & ~m.equal(_absolute(m, x), 1), 0, result)
@@ -206,7 +235,8 @@ def _gelu_tanh(m: Math, x: Number) -> Number:
     return x / (1 + m.function("exp", (x + 0.044715 * x * x * x) * (-2 * math.sqrt(2 / math.pi))))
 
 
-def _library(name: str, instructions: int = TRANSCENDENTAL) -> Formula:
+def _libm_formula(name: str, instructions: int = TRANSCENDENTAL) -> Formula:
+    """Make the formula that calls the function `name` of C's math library."""
     return Formula(name, lambda m, *operands: m.function(name, *operands), FLOATS, instructions)
 
 
@@ -245,26 +275,27 @@ GELU = Formula("gelu", _gelu, FLOATS, TRANSCENDENTAL)
 GELU_TANH = Formula("gelu_tanh", _gelu_tanh, FLOATS, TRANSCENDENTAL)
 
 INTEGER_POWER = Formula("integer_power", _integer_power, INTEGERS, 10 * TRANSCENDENTAL)
-EXP, LOG, SQRT, POW = _library("exp"), _library("log"), _library("sqrt", 4), _library("pow")
-ROUNDINGS = {name: _library(name, 1) for name in ("floor", "ceil", "trunc", "rint")}
-FUNCTIONS = {
-    name: _library(name)
-    for names in (
-        ("erf", "erfc", "exp2", "expm1", "log2", "log10", "log1p", "hypot", "copysign", "nextafter", "lgamma"),
-        ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
-    )
-    for name in names
-} | {formula.name: formula for formula in (EXP, LOG, SQRT)}
+EXP = _libm_formula("exp")
+LOG = _libm_formula("log")
+SQRT = _libm_formula("sqrt", 4)
+POW = _libm_formula("pow")
+ROUNDINGS = {name: _libm_formula(name, 1) for name in ("floor", "ceil", "trunc", "rint")}
+_GENERAL = ("erf", "erfc", "exp2", "expm1", "log2", "log10", "log1p", "hypot", "copysign", "nextafter", "lgamma")
+_TRIGONOMETRIC = ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")
+_HYPERBOLIC = ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
+FUNCTIONS = {name: _libm_formula(name) for name in (*_GENERAL, *_TRIGONOMETRIC, *_HYPERBOLIC)}
+FUNCTIONS |= {formula.name: formula for formula in (EXP, LOG, SQRT)}
 
 COMBINERS: dict[Combine, Formula] = {"sum": ADD, "prod": MULTIPLY, "max": MAXIMUM, "min": MINIMUM}
 
 
 def neutral(combine: Combine, dtype: DType) -> float:
-    """The result of combining no elements."""
+    """Give the identity element of a reduction, which is its result over no elements."""
     low, high = dtype.limits
     return {"sum": 0, "prod": 1, "max": low, "min": high}[combine]
 
 
+# Every formula by name, which is how a saved graph refers to one.
 FORMULAS = {
     x.name: x for x in (*globals().values(), *ROUNDINGS.values(), *FUNCTIONS.values()) if isinstance(x, Formula)
 }

@@ -1,19 +1,24 @@
-"""Symbolic integers, for sizes and for indices.
+"""Symbolic integers, which represent both dynamic sizes and indices.
 
-A `Size` is an `int` or an `Expr`: a polynomial over atoms, in a normal form, so that equal polynomials compare equal.
-A remainder is spelled `x - d * (x // d)`, so splitting an index and flattening it again cancels by plain algebra.
+A `Size` is an `int` or an `Expr`. An `Expr` is a polynomial whose factors (atoms) are variables, floor divisions,
+maxima and minima. It is kept in a normal form, so that equal polynomials compare equal. A remainder is written as
+`x - d * (x // d)`, so splitting an index and flattening it again cancels by plain algebra.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 
 class Atom:
-    """A factor that is not a polynomial. `key` identifies and orders it, and `text` is how it prints."""
+    """An indivisible factor of a polynomial: a variable, or a floor division, maximum or minimum.
+
+    `key` identifies and orders it, `text` is how it prints, and `variables` are those that it depends on.
+    """
 
     key: str
     text: str
@@ -33,11 +38,12 @@ class Atom:
 
     @property
     def expr(self) -> Expr:
+        """This atom as a polynomial, on which arithmetic can be done."""
         return Expr({(self,): 1})
 
 
 class Variable(Atom):
-    """An atom that is given a value from outside."""
+    """A named integer unknown: the base class of `Symbol` (a dynamic size) and `Axis` (an index)."""
 
     def __init__(self, name: str, key: str) -> None:
         self.name = self.text = name
@@ -46,15 +52,20 @@ class Variable(Atom):
 
 
 class Symbol(Variable):
-    """A size that each call decides, in `low..high`. `hint` is a typical value: it guides choices, never results."""
+    """A dynamic size, such as a batch size, which each call sets to a value from `low` to `high` inclusive.
+
+    `hint` is a typical value. It guides the compiler's heuristics, and never affects results.
+    """
 
     def __init__(self, name: str, low: int = 0, high: int | None = None, hint: int = 64) -> None:
         super().__init__(name, f"{name}<{low},{high},{hint}>")
-        self.low, self.high, self.hint = low, high, hint
+        self.low = low
+        self.high = high
+        self.hint = hint
 
 
 class Axis(Variable):
-    """A position in `range(extent)`. Its name tells loop counters and values read from a tensor apart."""
+    """An index variable that ranges over `range(extent)`: a loop counter, or a position read from a tensor."""
 
     def __init__(self, name: str, extent: Size) -> None:
         super().__init__(name, f"{name}<{_key(extent)}>")
@@ -62,24 +73,32 @@ class Axis(Variable):
 
 
 class BinaryAtom(Atom):
-    """`left // right`, or the larger or the smaller of the two."""
+    """An operation that no polynomial expresses: `left // right` ("div"), or the "max" or "min" of the two."""
 
     def __init__(self, function: str, left: Size, right: Size) -> None:
-        self.function, self.left, self.right = function, left, right
+        self.function = function
+        self.left = left
+        self.right = right
         self.key = f"{function}({_key(left)},{_key(right)})"
         self.text = f"{function}({left}, {right})"
         self.variables = variables(left, right)
 
 
 class Expr:
-    """A polynomial with at least one atom. Arithmetic gives an `int` when the atoms cancel."""
+    """A symbolic integer: an immutable polynomial over atoms, which supports `+`, `-`, `*`, `//` and `%`.
+
+    It always has at least one atom, since arithmetic returns an `int` when the atoms cancel.
+    """
 
     __slots__ = ("key", "terms", "variables")
 
     def __init__(self, terms: Terms) -> None:
+        # The normal form lists the terms of the highest degree first.
         self.terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), term[0])))
-        self.key: str = "+".join(f"{c}*{'*'.join(a.key for a in m)}" for m, c in self.terms.items())
-        self.variables: frozenset[Variable] = frozenset(v for m in terms for a in m for v in a.variables)
+        self.key: str = "+".join(itertools.starmap(_term_key, self.terms.items()))
+        self.variables: frozenset[Variable] = frozenset(
+            variable for monomial in terms for atom in monomial for variable in atom.variables
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.key == other.key
@@ -88,8 +107,8 @@ class Expr:
         return hash(self.key)
 
     def __repr__(self) -> str:
-        products = ("*".join([str(c)] * (c != 1 or not m) + [a.text for a in m]) for m, c in self.terms.items())
-        return " + ".join(products).replace("+ -1*", "- ").replace("+ -", "- ")
+        text = " + ".join(itertools.starmap(_term_text, self.terms.items()))
+        return text.replace("+ -1*", "- ").replace("+ -", "- ")
 
     def __add__(self, other: Size) -> Size:
         return _add(self, other)
@@ -97,7 +116,8 @@ class Expr:
     def __mul__(self, other: Size) -> Size:
         return _multiply(self, other)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __neg__(self) -> Size:
         return self * -1
@@ -122,27 +142,44 @@ class Expr:
 
 
 Size = int | Expr
+# A product of atoms, sorted. The empty one is the constant 1.
 Monomial = tuple[Atom, ...]
+# A polynomial, as the coefficient of each monomial.
 Terms = dict[Monomial, int]
 
-# Equal layers ask the same questions, so a bounded memory of answers takes most of the time out of compiling.
-_remembered = functools.lru_cache(maxsize=1 << 14)
+# Equal layers repeat the same arithmetic, so a bounded cache of results saves most of the compile time.
+_memoized = functools.lru_cache(maxsize=1 << 14)
 
 
 def _key(size: Size) -> str:
     return size.key if isinstance(size, Expr) else str(size)
 
 
+def _term_key(monomial: Monomial, coefficient: int) -> str:
+    return f"{coefficient}*{'*'.join(atom.key for atom in monomial)}"
+
+
+def _term_text(monomial: Monomial, coefficient: int) -> str:
+    factors = [atom.text for atom in monomial]
+    if coefficient != 1 or not monomial:
+        factors.insert(0, str(coefficient))
+    return "*".join(factors)
+
+
 def terms_of(size: Size) -> Terms:
-    return size.terms if isinstance(size, Expr) else {(): size} if size else {}
+    """Give the coefficient of each monomial in `size`. Zero has no terms."""
+    if isinstance(size, Expr):
+        return size.terms
+    return {(): size} if size else {}
 
 
 def _from_terms(terms: Terms) -> Size:
+    """Build a size from terms. Zero terms are dropped, and the result is an `int` if no atom is left."""
     terms = {monomial: c for monomial, c in terms.items() if c}
     return Expr(terms) if any(terms) else terms.get((), 0)
 
 
-@_remembered
+@_memoized
 def _add(left: Expr, right: Size) -> Size:
     terms = dict(left.terms)
     for monomial, c in terms_of(right).items():
@@ -150,27 +187,34 @@ def _add(left: Expr, right: Size) -> Size:
     return _from_terms(terms)
 
 
-@_remembered
+@_memoized
 def _multiply(left: Expr, right: Size) -> Size:
     terms: Terms = {}
-    for m, c in left.terms.items():
-        for n, d in terms_of(right).items():
-            monomial = tuple(sorted(m + n))
-            terms[monomial] = terms.get(monomial, 0) + c * d
+    for left_atoms, left_coefficient in left.terms.items():
+        for right_atoms, right_coefficient in terms_of(right).items():
+            monomial = tuple(sorted(left_atoms + right_atoms))
+            terms[monomial] = terms.get(monomial, 0) + left_coefficient * right_coefficient
     return _from_terms(terms)
 
 
 def variables(*sizes: Size) -> frozenset[Variable]:
+    """Collect the symbols and the index variables that `sizes` depend on."""
     return frozenset(v for size in sizes if isinstance(size, Expr) for v in size.variables)
 
 
 def axes_in(*sizes: Size) -> frozenset[Axis]:
+    """Collect the index variables that `sizes` depend on."""
     return frozenset(v for v in variables(*sizes) if isinstance(v, Axis))
 
 
 def binary_atoms_in(size: Size) -> Iterator[BinaryAtom]:
-    for atom in (atom for monomial in terms_of(size) for atom in monomial if isinstance(atom, BinaryAtom)):
-        yield from (atom, *binary_atoms_in(atom.left), *binary_atoms_in(atom.right))
+    """Yield every floor division, maximum and minimum in `size`, nested ones included."""
+    for monomial in terms_of(size):
+        for atom in monomial:
+            if isinstance(atom, BinaryAtom):
+                yield atom
+                yield from binary_atoms_in(atom.left)
+                yield from binary_atoms_in(atom.right)
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -185,64 +229,85 @@ def ceil_divide(size: Size, divisor: Size) -> Size:
 
 
 def maximum(left: Size, right: Size) -> Size:
-    return left if at_least(left, right) else right if at_least(right, left) else BinaryAtom("max", left, right).expr
+    """Take the larger of two sizes, as a symbolic `max` if their order can't be proved."""
+    if at_least(left, right):
+        return left
+    if at_least(right, left):
+        return right
+    return BinaryAtom("max", left, right).expr
 
 
 def minimum(left: Size, right: Size) -> Size:
-    return right if at_least(left, right) else left if at_least(right, left) else BinaryAtom("min", left, right).expr
+    """Take the smaller of two sizes, as a symbolic `min` if their order can't be proved."""
+    if at_least(left, right):
+        return right
+    if at_least(right, left):
+        return left
+    return BinaryAtom("min", left, right).expr
 
 
-@_remembered
+@_memoized
 def floor_divide(size: Size, divisor: Size) -> Size:
-    """Divide by a positive size. A divisor is zero only when a tensor is empty, and then any answer will do."""
+    """Compute `size // divisor` for a positive divisor, simplified as far as the variables' ranges allow.
+
+    A divisor is zero only when a tensor is empty, and then any answer will do.
+    """
     if divisor == 0:
         return 0
     if isinstance(size, int) and isinstance(divisor, int):
         return size // divisor
-    whole, rest = _long_divide(size, divisor)
-    if rest == 0 or _within(rest, divisor):
-        return whole
+    quotient, remainder = _long_divide(size, divisor)
+    if remainder == 0 or _within(remainder, divisor):
+        return quotient
     if len(terms_of(divisor)) > 1:
         return BinaryAtom("div", size, divisor).expr
-    # (g*a + b) // (g*d) is a // d when b lies in range(g).
-    for monomial, c in terms_of(rest).items():
-        factor = _from_terms({tuple(a for a in monomial if not axes_in(a.expr)): abs(c)})
-        smaller, inexact = _long_divide(divisor, factor)
-        if factor != 1 and inexact == 0:
-            high, low = _long_divide(rest, factor)
+    # Cancel a common factor g: (g*a + b) // (g*d) is a // d when b lies in range(g).
+    for monomial, c in terms_of(remainder).items():
+        without_axes = tuple(atom for atom in monomial if not axes_in(atom.expr))
+        factor = _from_terms({without_axes: abs(c)})
+        reduced_divisor, left_over = _long_divide(divisor, factor)
+        if factor != 1 and left_over == 0:
+            high, low = _long_divide(remainder, factor)
             if low == 0 or _within(low, factor):
-                return whole + high // smaller
-    match list(terms_of(rest).items()):
+                return quotient + high // reduced_divisor
+    # Merge nested divisions: (a // b) // d is a // (b*d).
+    match list(terms_of(remainder).items()):
         case [((BinaryAtom(function="div") as inner,), 1)]:
-            return whole + inner.left // (inner.right * divisor)
-    return whole + BinaryAtom("div", rest, divisor).expr
+            return quotient + inner.left // (inner.right * divisor)
+    return quotient + BinaryAtom("div", remainder, divisor).expr
 
 
 def _long_divide(size: Size, divisor: Size) -> tuple[Size, Size]:
-    """Return `whole, rest` with `size == whole * divisor + rest`, taking out the terms that the divisor leads."""
-    lead, scale = next(iter(terms_of(divisor).items()))
-    whole: Size = 0
+    """Do polynomial long division: return `quotient, remainder` with `size == quotient * divisor + remainder`."""
+    lead_atoms, lead_coefficient = next(iter(terms_of(divisor).items()))
+    quotient: Size = 0
+    remainder = size
     while True:
-        for monomial, c in terms_of(size).items():
-            left = list(monomial)
-            for atom in lead:
-                if atom in left:
-                    left.remove(atom)
-            if len(left) + len(lead) == len(monomial) and (c % scale == 0 or not monomial) and c // scale:
-                part = _from_terms({tuple(left): c // scale})
-                whole, size = whole + part, size - part * divisor
+        for monomial, c in terms_of(remainder).items():
+            other_atoms = list(monomial)
+            for atom in lead_atoms:
+                if atom in other_atoms:
+                    other_atoms.remove(atom)
+            atoms_divide = len(other_atoms) + len(lead_atoms) == len(monomial)
+            # Only the constant term may be divided inexactly.
+            coefficient_divides = c % lead_coefficient == 0 or not monomial
+            if atoms_divide and coefficient_divides and c // lead_coefficient != 0:
+                term = _from_terms({tuple(other_atoms): c // lead_coefficient})
+                quotient += term
+                remainder -= term * divisor
                 break
         else:
-            return whole, size
+            return quotient, remainder
 
 
 def _within(size: Size, extent: Size) -> bool:
+    """Tell whether `size` provably lies in `range(extent)`."""
     return at_least(size, 0) and at_least(extent - 1, size)
 
 
-@_remembered
+@_memoized
 def at_least(left: Size, right: Size) -> bool:
-    """Whether `left >= right` can be proved for every value of the variables."""
+    """Tell whether `left >= right` provably holds for every value of the variables. False means only "not proved"."""
     difference = left - right
     if interval(difference)[0] >= 0:
         return True
@@ -251,35 +316,45 @@ def at_least(left: Size, right: Size) -> bool:
     for monomial, c in terms_of(difference).items():
         if any(interval(atom.expr)[0] < 0 for atom in monomial):
             return False
-        ends = ((0 if c > 0 else a.extent - 1) if isinstance(a, Axis) else a.expr for a in monomial)
-        lowest += c * product(ends)
+        lowest += c * product(_at_worst(atom, c) for atom in monomial)
     return interval(lowest)[0] >= 0
 
 
-@_remembered
+def _at_worst(atom: Atom, coefficient: int) -> Size:
+    """Replace an index variable with the end of its range that minimizes a term with this coefficient."""
+    if not isinstance(atom, Axis):
+        return atom.expr
+    return 0 if coefficient > 0 else atom.extent - 1
+
+
+@_memoized
 def interval(size: Size) -> tuple[float, float]:
-    """Bounds on the value, which may be infinite."""
+    """Compute inclusive lower and upper bounds on `size` by interval arithmetic. They may be infinite."""
     low: float = 0
     high: float = 0
     for monomial, c in terms_of(size).items():
         ends: list[float] = [c]
         for atom in monomial:
+            # Zero times an infinite bound must be zero, not NaN.
             ends = [a * b if a and b else 0 for a in (min(ends), max(ends)) for b in _atom_interval(atom)]
-        low, high = low + min(ends), high + max(ends)
+        low += min(ends)
+        high += max(ends)
     return low, high
 
 
 def _atom_interval(atom: Atom) -> tuple[float, float]:
+    """Compute inclusive lower and upper bounds on one atom."""
     if isinstance(atom, Symbol):
         return atom.low, math.inf if atom.high is None else atom.high
     if isinstance(atom, Axis):
         return 0, max(0, interval(atom.extent)[1] - 1)
     assert isinstance(atom, BinaryAtom)
-    (a, b), (c, d) = interval(atom.left), interval(atom.right)
+    left_low, left_high = interval(atom.left)
+    right_low, right_high = interval(atom.right)
     if atom.function != "div":
         pick = max if atom.function == "max" else min
-        return pick(a, c), pick(b, d)
-    ends = [x if math.isinf(x) else x // max(y, 1) for x in (a, b) for y in (c, d)]
+        return pick(left_low, right_low), pick(left_high, right_high)
+    ends = [x if math.isinf(x) else x // max(y, 1) for x in (left_low, left_high) for y in (right_low, right_high)]
     return min(ends), max(ends)
 
 
@@ -288,7 +363,10 @@ _NUMERIC: dict[str, Callable[[Any, Any], Any]] = {"div": lambda a, b: a // max(b
 
 
 def interpret(size: Size, value_of: Callable[[Variable], Any], functions: Mapping[str, Callable[..., Any]]) -> Any:
-    """Compute `size` in any arithmetic: numbers, arrays, other sizes or generated code."""
+    """Evaluate `size` over any kind of value that has `+` and `*`: numbers, arrays, other sizes or generated code.
+
+    `value_of` gives each variable's value, and `functions` implements "div", "max" and "min".
+    """
     total: Any = 0
     for monomial, c in terms_of(size).items():
         term: Any = c
@@ -304,7 +382,7 @@ def interpret(size: Size, value_of: Callable[[Variable], Any], functions: Mappin
 
 
 def substitute(size: Size, values: Mapping[Any, Size]) -> Size:
-    """Replace variables by sizes, all at once."""
+    """Replace the variables in `size` with their `values`, all at once. Variables that have no value stay."""
     if isinstance(size, int) or size.variables.isdisjoint(values):
         return size
     result: Size = interpret(size, lambda v: values.get(v, v.expr), _FUNCTIONS)
@@ -312,18 +390,19 @@ def substitute(size: Size, values: Mapping[Any, Size]) -> Size:
 
 
 def evaluate(size: Size, values: Mapping[Any, int]) -> int:
+    """Compute `size` as an integer, given a value for each of its variables."""
     return size if isinstance(size, int) else int(interpret(size, values.__getitem__, _NUMERIC))
 
 
 def typical(size: Size) -> int:
-    """The value at the symbols' hints."""
+    """Evaluate `size` with each symbol at its hint. Unless `size` is static, this is only an estimate."""
     if isinstance(size, int):
         return size
     return evaluate(size, {v: v.hint for v in variables(size) if isinstance(v, Symbol)})
 
 
 def stride_along(offset: Size, axis: Variable) -> Size | None:
-    """What one step along `axis` adds to `offset`, or None if that is not the same everywhere."""
+    """Compute how much `offset` grows when `axis` grows by one, or None if that varies from one index to another."""
     stride: Size = 0
     for monomial, c in terms_of(offset).items():
         if any(axis in atom.variables for atom in monomial):

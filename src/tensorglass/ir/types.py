@@ -13,7 +13,10 @@ from tensorglass.ir.sizes import Size, ceil_divide, product
 
 
 class DType(enum.Enum):
-    """Named as in NumPy and PyTorch. The 16-bit floats are only stored and converted: arithmetic is in float32."""
+    """An element type, labelled as in NumPy and PyTorch.
+
+    The 16-bit floats (`is_half`) are only stored and converted: arithmetic on them is done in float32.
+    """
 
     BOOL = "bool", "b", 1
     U8 = "uint8", "u", 1
@@ -27,8 +30,11 @@ class DType(enum.Enum):
     F64 = "float64", "f", 8
 
     def __init__(self, label: str, kind: str, size: int) -> None:
-        self.label, self.size = label, size
-        self.is_float, self.is_signed, self.is_integer = kind == "f", kind == "i", kind in "iu"
+        self.label = label
+        self.size = size
+        self.is_float = kind == "f"
+        self.is_signed = kind == "i"
+        self.is_integer = kind in "iu"
         self.is_half = self.is_float and size == 2
 
     def __repr__(self) -> str:
@@ -47,11 +53,12 @@ class DType(enum.Enum):
 
     @property
     def arithmetic(self) -> DType:
-        """The type in which sums and functions of this type are computed."""
+        """The type in which arithmetic on this type is done: float32 for the 16-bit floats, and otherwise itself."""
         return DType.F32 if self.is_half else self
 
     @property
     def limits(self) -> tuple[float, float]:
+        """The lowest and the highest value, which for floats are the infinities."""
         if self.is_integer:
             return int(np.iinfo(self.label).min), int(np.iinfo(self.label).max)
         return (-np.inf, np.inf) if self.is_float else (False, True)
@@ -59,9 +66,10 @@ class DType(enum.Enum):
 
 @dataclass(frozen=True)
 class BlockScales:
-    """A weight stands for its elements times a scale, one for each `block` elements along `axis`.
+    """Describes a block-quantized weight: each run of `block` elements along `axis` is multiplied by one scale.
 
-    The scales are in the same buffer. With `bits`, each element takes only that many: `blocks.py` has the layout.
+    The scales have type `dtype` and lie in the weight's own buffer. If `bits` is not 0, each element takes only that
+    many bits, in the layout that `blocks.py` describes.
     """
 
     axis: int
@@ -72,6 +80,8 @@ class BlockScales:
 
 @dataclass(frozen=True)
 class TensorType:
+    """A tensor's shape, which may be symbolic, and its element type. A block-quantized weight also has `scales`."""
+
     shape: Shape
     dtype: DType
     scales: BlockScales | None = None
@@ -82,26 +92,32 @@ class TensorType:
 
     @property
     def count(self) -> Size:
+        """The number of elements."""
         return product(self.shape)
 
     @property
     def accumulator_type(self) -> DType:
-        """Of a product with these weights."""
+        """The dtype in which a matmul with weights of this type accumulates."""
         return DType.F32 if self.dtype.is_float or self.scales else DType.I32
 
     @property
     def nbytes(self) -> Size:
-        size = self.count * self.dtype.size
-        if scales := self.scales:
-            size = self.count * scales.bits // 8 if scales.bits else size
-            blocks = (ceil_divide(e, scales.block) if n == scales.axis else e for n, e in enumerate(self.shape))
-            size = (ceil_divide(size, scales.dtype.size) + product(blocks)) * scales.dtype.size
-        return size
+        """The size in bytes of a contiguous buffer of this type, with any block scales."""
+        scales = self.scales
+        if scales is None:
+            return self.count * self.dtype.size
+        element_bytes = self.count * scales.bits // 8 if scales.bits else self.count * self.dtype.size
+        scale_count = product(
+            ceil_divide(extent, scales.block) if axis == scales.axis else extent
+            for axis, extent in enumerate(self.shape)
+        )
+        # The elements are padded so that the scales are aligned.
+        return (ceil_divide(element_bytes, scales.dtype.size) + scale_count) * scales.dtype.size
 
     def __str__(self) -> str:
         scales = f" scaled by {self.scales.block} along {self.scales.axis}" if self.scales else ""
         return f"{self.dtype}{list(self.shape)}{scales}"
 
 
-# The type of a node whose value is not a tensor in our memory. It takes no bytes.
+# The type of a `HostCall`'s result, which is a Python object and takes no bytes of our memory.
 OPAQUE = TensorType((0,), DType.U8)

@@ -7,7 +7,7 @@ from tensorglass.ir.operators import Adopt, HostCall, Input, State, ViewOp, Weig
 
 
 def verify(graph: Graph, blame: str) -> None:
-    """Raise `InvalidGraph`, naming `blame` as the last thing that touched the graph."""
+    """Raise `InvalidGraph` if `graph` breaks a rule of the IR. The message names `blame`, the last pass that ran."""
     try:
         defined: set[Node] = set()
         for node in graph.nodes:
@@ -19,6 +19,7 @@ def verify(graph: Graph, blame: str) -> None:
 
 
 def _verify_node(node: Node, defined: set[Node]) -> None:
+    """Check one node's sources, operands and type, given the nodes that are `defined` before it."""
     if not node.sources:
         raise InvalidGraph(f"{node.op.label} has lost its source")
     what = f"{node.op.label} (from {node.sources[0]})"
@@ -26,7 +27,8 @@ def _verify_node(node: Node, defined: set[Node]) -> None:
         raise InvalidGraph(f"{what} is listed twice")
     if not defined.issuperset(node.inputs):
         raise InvalidGraph(f"{what} uses a value before it is defined")
-    if (inferred := node.op.infer(*(x.type for x in node.inputs))) != node.type:
+    inferred = node.op.infer(*(x.type for x in node.inputs))
+    if inferred != node.type:
         raise InvalidGraph(f"{what} is marked {node.type} but computes {inferred}")
     if isinstance(node.op, ViewOp) and isinstance(node.base.op, ViewOp):
         raise InvalidGraph(f"{what} is a view of a view")
@@ -37,6 +39,7 @@ def _verify_node(node: Node, defined: set[Node]) -> None:
 
 
 def _verify_interface(graph: Graph, defined: set[Node]) -> None:
+    """Check that the graph's inputs, outputs, updates and names refer to suitable nodes of the graph."""
     aliases = [alias.node for alias in (*graph.names.values(), *graph.weights.values())]
     if not defined.issuperset([*graph.inputs, *graph.outputs, *graph.updates, *graph.updates.values(), *aliases]):
         raise InvalidGraph("an input, an output, an update or a name is not produced by any node")

@@ -1,4 +1,8 @@
-"""Winograd's convolution: a 4 by 4 patch of results takes 36 products for each pair of channels, and not 144."""
+"""The operators and the transform matrices for Winograd's F(4x4, 3x3) convolution.
+
+The output is cut into patches of 4 by 4 pixels. For each pair of channels a patch takes 36 multiplications, one for
+each point of the 6 by 6 transformed input, where direct convolution takes 144.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -11,35 +15,54 @@ from tensorglass.ir.operators import Operator
 from tensorglass.ir.sizes import Size, ceil_divide, product
 from tensorglass.ir.types import TensorType
 
-TAPS, RESULTS, POINTS = 3, 4, 6
-# Where the polynomials are evaluated, beside infinity. These give a third of the error of the usual 1 and 2.
-_PLACES = (0, 0.625, -0.625, 1.5, -1.5)
+# Along one axis: the size of the kernel, of an output patch and of a transformed patch.
+TAPS = 3
+RESULTS = 4
+POINTS = 6
+# The interpolation points, beside infinity. These give a third of the error of the usual 1 and 2.
+_FINITE_POINTS = (0, 0.625, -0.625, 1.5, -1.5)
 
 Matrix = list[list[float]]
 
 
 @functools.cache
 def transforms() -> tuple[Matrix, Matrix, Matrix]:
-    """For the input, the weights and the output: along one axis, `y = output @ (weights @ w * (input @ x))`."""
-    others = [_PLACES[:n] + _PLACES[n + 1 :] for n in range(len(_PLACES))]
-    inputs = [[*np.poly(rest)[::-1], 0] for rest in others] + [list(np.poly(_PLACES)[::-1])]
-    weights = [
-        [x**k / np.prod(np.subtract(x, rest)) for k in range(TAPS)] for x, rest in zip(_PLACES, others, strict=True)
-    ]
-    outputs = [[*(x**k for x in _PLACES), k == RESULTS - 1] for k in range(RESULTS)]
-    matrices: tuple[Any, ...] = inputs, [*weights, [0, 0, 1]], outputs
-    first, second, third = ([[*map(float, row)] for row in matrix] for matrix in matrices)
-    return first, second, third
+    """Compute Winograd's transform matrices for the input, the weights and the output.
+
+    Along one axis, the convolution of `x` with `w` is `output @ ((weights @ w) * (input @ x))`.
+    """
+    inputs: list[list[Any]] = []
+    weights: list[list[Any]] = []
+    for n, point in enumerate(_FINITE_POINTS):
+        others = _FINITE_POINTS[:n] + _FINITE_POINTS[n + 1 :]
+        inputs.append([*np.poly(others)[::-1], 0])
+        denominator = np.prod(np.subtract(point, others))
+        weights.append([point**k / denominator for k in range(TAPS)])
+    outputs: list[list[Any]] = [[point**k for point in _FINITE_POINTS] for k in range(RESULTS)]
+    # The point at infinity adds a last row to the first two matrices, and a last column to the third.
+    inputs.append(list(np.poly(_FINITE_POINTS)[::-1]))
+    weights.append([0, 0, 1])
+    for k, row in enumerate(outputs):
+        row.append(1 if k == RESULTS - 1 else 0)
+    return _as_floats(inputs), _as_floats(weights), _as_floats(outputs)
+
+
+def _as_floats(rows: list[list[Any]]) -> Matrix:
+    return [[float(value) for value in row] for row in rows]
 
 
 def patches_of(pixels: Shape) -> Shape:
-    """`pixels` is the result's batch, height and width."""
+    """Compute the shape of the grid of 4 by 4 patches that covers an output of `pixels`: (batch, height, width)."""
     return (pixels[0], *(ceil_divide(extent, RESULTS) for extent in pixels[1:]))
 
 
 @dataclass(frozen=True)
 class WinogradInput(Operator):
-    """`x[batch, height, width, channel]`, with zeros `before` it and after it, as `[point, patch, channel]`."""
+    """Winograd's input transform, from `x[batch, height, width, channel]` to `[point, patch, channel]`.
+
+    `pixels` is the batch, height and width of the convolution's output. `before` is the zero padding above and to the
+    left of `x`, and whatever is read past its other edges is zero too.
+    """
 
     pixels: Shape
     before: tuple[Size, Size]
@@ -51,7 +74,7 @@ class WinogradInput(Operator):
 
 @dataclass(frozen=True)
 class WinogradOutput(Operator):
-    """From the products, `[patch, point * channel]`, to `[*pixels, channel]`."""
+    """Winograd's output transform, from the matmuls' results `[patch, point * channel]` to `[*pixels, channel]`."""
 
     pixels: Shape
 
