@@ -1,4 +1,4 @@
-"""Orders the graph so that native code runs in as few stretches as the fallbacks allow."""
+"""Reorders the graph so that a call switches between compiled code and Python fallbacks as seldom as possible."""
 
 from dataclasses import replace
 
@@ -8,18 +8,25 @@ from tensorglass.ir.operators import Adopt, HostCall
 
 
 def cluster_native_nodes(graph: Graph) -> Graph:
-    """Give each node the earliest phase its operands allow: even phases are native, odd ones are the host's.
+    """Sort the nodes into alternating runs of compiled nodes and host calls, with as few runs as possible.
 
-    Edges only go to the same phase or a later one, so the clusters have no cycle.
+    Each node gets the earliest phase that its operands allow: even phases are compiled, and odd ones run in Python.
+    Edges only go to the same phase or a later one, so sorting by phase keeps the order topological.
     """
     phases: dict[Node, int] = {}
-    last_effect, paths = 0, branch_paths(graph)
+    paths = branch_paths(graph)
+    last_effect_phase = 0
     for node in graph.nodes:
+        conditions = [condition for condition, _ in paths.get(node, ())]
+        phase = max((phases[x] for x in (*node.inputs, *conditions)), default=0)
         has_effects = isinstance(node.op, HostCall) and node.op.has_effects
-        # Calls that draw random numbers keep their order, so that a seed gives what it gives in the model.
-        earliest = max(
-            [last_effect if has_effects else 0, *(phases[x] for x in (*node.inputs, *dict(paths.get(node, ()))))]
-        )
-        phases[node] = earliest + (earliest % 2 != isinstance(node.op, HostCall | Adopt))
-        last_effect = phases[node] if has_effects else last_effect
+        if has_effects:
+            # Calls that draw random numbers keep their order, so that a seed gives what it gives in the model.
+            phase = max(phase, last_effect_phase)
+        is_host_phase = phase % 2 == 1
+        if is_host_phase != isinstance(node.op, HostCall | Adopt):
+            phase += 1
+        phases[node] = phase
+        if has_effects:
+            last_effect_phase = phase
     return replace(graph, nodes=sorted(graph.nodes, key=phases.__getitem__))

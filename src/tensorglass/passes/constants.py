@@ -1,10 +1,10 @@
-"""Constant folding: splits off all that depends only on the weights, as a graph that runs once."""
+"""Constant folding: moves everything that depends only on the weights into a separate graph, which runs once."""
 
 from dataclasses import dataclass, replace
 
 from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.graph import Alias, Graph, Node
-from tensorglass.ir.operators import Adopt, Concat, Full, HostCall, Input, Iota, MatMul, State, ViewOp, Weight
+from tensorglass.ir.operators import Adopt, Concat, Full, HostCall, Indexed, Input, Iota, MatMul, State, ViewOp, Weight
 from tensorglass.ir.pointwise import Cast, Copy
 from tensorglass.ir.sizes import Symbol, typical, variables
 from tensorglass.passes.cleanup import drop_dead_nodes
@@ -16,7 +16,11 @@ MAX_GROWN_ELEMENTS = 1 << 20
 
 @dataclass(frozen=True)
 class Folded:
-    """`prepare` takes the model's weights as inputs. Its outputs are `main`'s weights, in the order of `prepared`."""
+    """The two graphs that constant folding produces: `prepare`, which runs once, and `main`, which runs on each call.
+
+    `prepare` takes the model's weights as inputs. Its outputs are the values of the `Weight` nodes in `prepared`, in
+    order, which `main` reads.
+    """
 
     prepare: Graph
     main: Graph
@@ -24,62 +28,100 @@ class Folded:
 
 
 def constant_nodes(graph: Graph) -> set[Node]:
+    """Find the nodes to fold: those that depend on no input, state or dynamic size, and are not too large to store."""
     constants: set[Node] = set()
     for node in graph.nodes:
-        if constants.issuperset(node.inputs) and _is_fixed(node) and not _grows(node):
+        if constants.issuperset(node.inputs) and _is_same_in_every_call(node) and not _is_too_large(node):
             constants.add(node)
     return constants
 
 
-def _is_fixed(node: Node) -> bool:
+def _is_same_in_every_call(node: Node) -> bool:
+    """Tell whether `node` has the same value in every call, supposing that its operands do."""
     op = node.op
-    sizes = (op.value,) if isinstance(op, Iota) else getattr(op, "index", ())
-    varies = any(isinstance(variable, Symbol) for variable in variables(*node.shape, *sizes))
-    return not varies and not isinstance(op, Input | State | HostCall | Adopt)
+    if isinstance(op, Input | State | HostCall | Adopt):
+        return False
+    sizes = list(node.shape)
+    if isinstance(op, Iota):
+        sizes.append(op.value)
+    elif isinstance(op, ViewOp | Indexed):
+        sizes += op.index
+    return not any(isinstance(variable, Symbol) for variable in variables(*sizes))
 
 
-def _grows(node: Node) -> bool:
+def _is_too_large(node: Node) -> bool:
+    """Tell whether storing `node` would take much more memory than storing its operands."""
     if isinstance(node.op, Weight | ViewOp | Concat | Copy) or _is_free(node):
         return False
-    stored = sum(typical(x.base.type.count) for x in node.inputs if not _is_free(x.base))
-    # A product is too costly to repeat for a modest growth, such as that of Winograd's weights.
-    return typical(node.type.count) > max(MAX_GROWN_ELEMENTS, stored * (4 if isinstance(node.op, MatMul) else 1))
+    operand_elements = sum(typical(x.base.type.count) for x in node.inputs if not _is_free(x.base))
+    # A matmul is too costly to repeat for a modest growth, such as that of Winograd's weights.
+    allowed_growth = 4 if isinstance(node.op, MatMul) else 1
+    return typical(node.type.count) > max(MAX_GROWN_ELEMENTS, operand_elements * allowed_growth)
 
 
 def _is_free(node: Node) -> bool:
-    """Whether a kernel makes this value faster than it could load it."""
+    """Tell whether a kernel can generate this value faster than it could load it, so that it is never stored."""
     return isinstance(node.op, Full | Iota) or (isinstance(node.op, Cast) and isinstance(node.inputs[0].op, Full))
 
 
 def fold_constants(graph: Graph) -> Folded:
-    constants = constant_nodes(graph)
-    read = [x for node in graph.nodes if node not in constants for x in node.inputs] + graph.results()
-    frontier = [x.base for x in read if x in constants and not _is_free(x.base)]
-    exact = {x.op.name: Alias.of(x) for x in frontier if isinstance(x.op, Weight) and x.op.name in graph.quantized}
-    rounded = {name: scale for name, scale in graph.quantized.items() if name not in exact}
-    graph = replace(graph, weights=graph.weights | exact, quantized=rounded)
-    # A weight that was packed is read where it now lies, so that a tied one is not stored twice.
-    homes = {x: graph.weights[x.op.name] for x in frontier if isinstance(x.op, Weight)}
-    kept = [homes[x].node if x in homes else x for x in frontier] + graph.weight_nodes()
+    """Split `graph` into one that precomputes all that depends only on the weights, and one that reads the results.
 
-    prepared: dict[Node, Node] = {}
-    for number, node in enumerate(dict.fromkeys(kept)):
+    For example, `x @ (w * s)` becomes `p = w * s` in `prepare`, and `x @ p` in `main`, where `p` is a new weight.
+    """
+    frontier = _constant_frontier(graph)
+    weights_read = {x: x.op.name for x in frontier if isinstance(x.op, Weight)}
+    # A quantized weight that something still reads directly must be stored exactly.
+    exact = {name: Alias.of(x) for x, name in weights_read.items() if name in graph.quantized}
+    quantized = {name: scale for name, scale in graph.quantized.items() if name not in exact}
+    graph = replace(graph, weights=graph.weights | exact, quantized=quantized)
+    # A weight that was packed is read from its packed copy, so that a tied one is not stored twice.
+    locations = {x: graph.weights[name] for x, name in weights_read.items()}
+    stored = [locations[x].node if x in locations else x for x in frontier] + graph.weight_nodes()
+
+    prepared: dict[Node, Node] = {}  # For each stored constant, the `Weight` that stands for it in the main graph.
+    for number, node in enumerate(dict.fromkeys(stored)):
         name = node.op.name if isinstance(node.op, Weight) else f"{node.sources[0].module}.{node.op.label}#{number}"
         prepared[node] = Node(Weight(name, node.type), (), node.type, node.sources)
-    listed: set[Node] = set()
+    return Folded(
+        prepare=_prepare_graph(graph, list(prepared)),
+        main=_main_graph(graph, prepared, locations),
+        prepared=list(prepared.values()),
+    )
 
-    def read_prepared(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
-        home = homes.get(node) or (Alias.of(node) if node in prepared else None)
-        if home is None:
-            return None
-        if home.node not in listed:
-            listed.add(home.node)
-            g.nodes.append(prepared[home.node])
-        return g.add(home.view, prepared[home.node])
+
+def _constant_frontier(graph: Graph) -> list[Node]:
+    """List the constants that must be stored, because they are results or a node that is not constant reads them."""
+    constants = constant_nodes(graph)
+    read = [x for node in graph.nodes if node not in constants for x in node.inputs] + graph.results()
+    return [x.base for x in read if x in constants and not _is_free(x.base)]
+
+
+def _prepare_graph(graph: Graph, outputs: list[Node]) -> Graph:
+    """Extract the part of `graph` that computes `outputs`, with the model's weights turned into inputs."""
 
     def take_as_input(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
         return g.add(Input(node.op.name, node.type)) if isinstance(node.op, Weight) else None
 
-    prepare = rewrite(Graph(graph.needed_by(prepared), [], list(prepared)), take_as_input)
+    prepare = rewrite(Graph(nodes=graph.needed_by(outputs), inputs=[], outputs=outputs), take_as_input)
     prepare.inputs = [node for node in prepare.nodes if isinstance(node.op, Input)]
-    return Folded(prepare, drop_dead_nodes(rewrite(graph, read_prepared)), list(prepared.values()))
+    return prepare
+
+
+def _main_graph(graph: Graph, prepared: dict[Node, Node], locations: dict[Node, Alias]) -> Graph:
+    """Replace each constant in `prepared` with its new weight, and each weight in `locations` with a view of one."""
+    added: set[Node] = set()
+
+    def read_prepared(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
+        if node in locations:
+            location = locations[node]
+        elif node in prepared:
+            location = Alias.of(node)
+        else:
+            return None
+        if location.node not in added:
+            added.add(location.node)
+            g.nodes.append(prepared[location.node])
+        return g.add(location.view, prepared[location.node])
+
+    return drop_dead_nodes(rewrite(graph, read_prepared))

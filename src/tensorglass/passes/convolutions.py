@@ -1,4 +1,4 @@
-"""Passes that make convolutions simpler."""
+"""Simplifies convolutions, by absorbing explicit padding and by turning the 1 by 1 ones into matmuls."""
 
 from dataclasses import replace
 
@@ -9,28 +9,43 @@ from tensorglass.ir.operators import Concat, Full, MatMul
 
 
 def simplify_convolutions(graph: Graph) -> Graph:
-    """Take explicit zero padding into the convolution, and turn one that has a single tap into a matmul."""
+    """Fold explicit zero padding into the convolution that reads it, and turn 1 by 1 convolutions into matmuls.
+
+    `conv(pad(x, 1))` becomes `conv(x, padding=1)`. An ungrouped, unpadded 1 by 1 `conv(x, w, stride=2)` becomes
+    `x[:, ::2, ::2] @ w`.
+    """
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
         if not isinstance(node.op, Convolution):
             return None
-        x, slides = _without_padding(inputs[0], list(node.op.windows))
-        w, spans = inputs[1], zip(slides, x.shape[1:], strict=False)
-        if w.shape[0] != 1 or not all(slide.taps == 1 and slide.stays_within(extent) for slide, extent in spans):
-            return g.add(replace(node.op, windows=tuple(slides)), x, w)
-        for axis, slide in enumerate(slides, 1):
-            x = g.slice(x, axis, -slide.before, slide.count, slide.stride)
+        padded, w = inputs
+        x, windows = _without_padding(padded, list(node.op.windows))
+        spatial_axes = zip(windows, x.shape[1:], strict=False)
+        is_matmul = w.shape[0] == 1 and all(
+            window.taps == 1 and window.stays_within(extent) for window, extent in spatial_axes
+        )
+        if not is_matmul:
+            return g.add(replace(node.op, windows=tuple(windows)), x, w)
+        for axis, window in enumerate(windows, 1):
+            x = g.slice(x, axis, -window.before, window.count, window.stride)
         return g.add(MatMul(node.op.precision), x, g.reshape(w, w.shape[-2:]))
 
     return rewrite(graph, rule)
 
 
-def _without_padding(x: Node, slides: list[Window]) -> tuple[Node, list[Window]]:
-    while isinstance(x.op, Concat) and 0 < (axis := x.op.axis) <= len(slides):
-        inner = [n for n, piece in enumerate(x.inputs) if not (isinstance(piece.op, Full) and piece.op.value == 0)]
-        if len(inner) != 1:
+def _without_padding(x: Node, windows: list[Window]) -> tuple[Node, list[Window]]:
+    """Strip the zeros that were concatenated to `x` along its spatial axes, and add them to the windows' padding."""
+    while isinstance(x.op, Concat) and 0 < x.op.axis <= len(windows):
+        axis = x.op.axis
+        nonzero = [n for n, piece in enumerate(x.inputs) if not _is_zero(piece)]
+        if len(nonzero) != 1:
             break
-        zeros = sum(piece.shape[axis] for piece in x.inputs[: inner[0]])
-        slides[axis - 1] = replace(slides[axis - 1], before=slides[axis - 1].before + zeros)
-        x = x.inputs[inner[0]]
-    return x, slides
+        leading_zeros = sum(piece.shape[axis] for piece in x.inputs[: nonzero[0]])
+        window = windows[axis - 1]
+        windows[axis - 1] = replace(window, before=window.before + leading_zeros)
+        x = x.inputs[nonzero[0]]
+    return x, windows
+
+
+def _is_zero(node: Node) -> bool:
+    return isinstance(node.op, Full) and node.op.value == 0

@@ -1,7 +1,8 @@
-"""Stores each value with the same axis innermost as the value that it comes from.
+"""Layout propagation: moves transposes past the operators that follow them, so that they cancel.
 
-Convolutions work with the channels last and hand back a transposed view. Moving that view past whatever follows lets
-it cancel against the next convolution's, and puts batch norm, the activation and the residual in the epilogue.
+A convolution works channels-last, and the model gets a transposed view of its result. Moving that view past whatever
+follows lets it cancel against the next convolution's, and puts batch norm, the activation and the residual in the
+convolution's epilogue.
 """
 
 from dataclasses import replace
@@ -16,7 +17,13 @@ from tensorglass.passes.constants import constant_nodes
 
 
 def choose_layouts(graph: Graph) -> Graph:
-    constants, order = constant_nodes(graph), {node: n for n, node in enumerate(graph.nodes)}
+    """Compute each value with the same axis innermost as its main operand has in memory, and transpose afterwards.
+
+    For example, `relu(transpose(x))` becomes `transpose(relu(x))`. This applies to pointwise operators,
+    concatenations, gathers and reductions.
+    """
+    constants = constant_nodes(graph)
+    order = {node: n for n, node in enumerate(graph.nodes)}
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
         op = node.op
@@ -25,41 +32,63 @@ def choose_layouts(graph: Graph) -> Graph:
         if not any(isinstance(x.op, ViewOp) and x.base.rank > 1 for x in inputs):
             return None
         if isinstance(op, Gather):
-            axis = _dense_axis(inputs[0], op.index, node.shape)
-            if axis is None or any(axes_in(identity(node.shape)[axis]) <= _varying_axes(x) for x in inputs[1:]):
-                return None
+            axis = _gather_axis(op, node.shape, inputs)
         else:
-            # The largest operand decides, and among equals the latest, since its kernel may take this node in.
-            ranks = [(_elements_read(x), order[old.base]) for x, old in zip(inputs, node.inputs, strict=True)]
-            leader = inputs[ranks.index(max(ranks))]
-            axis = _dense_axis(leader, identity(leader.shape), leader.shape[: node.rank])
-        return None if axis is None else g.move_axis(_with_axis_last(g, node, inputs, axis), -1, axis)
+            # The largest operand decides, and among equals the latest, since this node may fuse into its kernel.
+            priorities = [(_elements_read(x), order[old.base]) for x, old in zip(inputs, node.inputs, strict=True)]
+            leader = inputs[priorities.index(max(priorities))]
+            axis = _contiguous_axis(leader, identity(leader.shape), leader.shape[: node.rank])
+        if axis is None:
+            return None
+        return g.move_axis(_with_axis_last(g, node, inputs, axis), -1, axis)
 
     return rewrite(graph, rule)
 
 
+def _gather_axis(op: Gather, shape: Shape, inputs: list[Node]) -> int | None:
+    """Find the axis of a gather's result to move last: one that reads the table contiguously, with fixed indices."""
+    table, *indices = inputs
+    axis = _contiguous_axis(table, op.index, shape)
+    if axis is None:
+        return None
+    variable = axes_in(identity(shape)[axis])
+    return None if any(variable <= _varying_axes(x) for x in indices) else axis
+
+
 def _elements_read(x: Node) -> int:
-    return 0 if isinstance(x.base.op, Full | Iota) else typical(product(axis.extent for axis in _varying_axes(x)))
+    """Estimate how many distinct elements reading `x` loads. Broadcast axes and generated values don't count."""
+    if isinstance(x.base.op, Full | Iota):
+        return 0
+    return typical(product(axis.extent for axis in _varying_axes(x)))
 
 
 def _varying_axes(x: Node) -> frozenset[Axis]:
+    """Collect the axes along which `x` is not a broadcast."""
     return axes_in(*Alias.of(x).view.index)
 
 
-def _dense_axis(x: Node, index: Index, shape: Shape) -> int | None:
-    """The axis of `shape` along which `x[index]` runs through memory, unless that is the last one already."""
+def _contiguous_axis(x: Node, index: Index, shape: Shape) -> int | None:
+    """Find the axis of `shape` along which `x[index]` has stride 1. Give None if there is none, or it is the last."""
     if not isinstance(x.op, ViewOp):
         return None
     offset = flatten(x.op.source_index(index), x.base.shape)
-    dense = [n for n, at in enumerate(identity(shape)) for axis in axes_in(at) if stride_along(offset, axis) == 1]
-    return dense[-1] if dense and dense[-1] != len(shape) - 1 else None
+    found = None
+    for n, position in enumerate(identity(shape)):
+        if any(stride_along(offset, axis) == 1 for axis in axes_in(position)):
+            found = n
+    return None if found == len(shape) - 1 else found
 
 
 def _with_axis_last(g: GraphBuilder, node: Node, inputs: list[Node], axis: int) -> Node:
-    op, order = node.op, [*range(axis), *range(axis + 1, node.rank), axis]
+    """Rebuild `node` on transposed operands, so that the result has `axis` moved to the end."""
+    op = node.op
+    order = [*range(axis), *range(axis + 1, node.rank), axis]
     if isinstance(op, Gather):
-        loops = identity(tuple(node.shape[n] for n in order))
-        index = op.table_index(node.shape, tuple(loops[order.index(n)] for n in range(node.rank)), op.positions)
-        return g.add(replace(op, index=index), inputs[0], *(g.permute(x, order) for x in inputs[1:]))
-    op = Concat(order.index(op.axis)) if isinstance(op, Concat) else op
+        new_index = identity(tuple(node.shape[n] for n in order))
+        old_index = tuple(new_index[order.index(n)] for n in range(node.rank))
+        op = replace(op, index=op.table_index(node.shape, old_index, op.positions))
+        return g.add(op, inputs[0], *(g.permute(x, order) for x in inputs[1:]))
+    if isinstance(op, Concat):
+        op = Concat(order.index(op.axis))
+    # A reduction's operand has one more axis than its result, which stays last.
     return g.add(op, *(g.permute(x, [*order, *range(node.rank, x.rank)]) for x in inputs))

@@ -14,15 +14,16 @@ from tensorglass.ir.types import DType
 
 
 def narrow_weights(graph: Graph, weights: MutableMapping[str, NDArray[Any]], tables_only: bool) -> Graph:
-    """Halve each matrix that bfloat16 holds exactly, and put the narrow array in `weights`.
+    """Store as bfloat16 each float32 weight matrix that loses nothing by it, and replace its array in `weights`.
 
-    With `tables_only`, only embedding tables are narrowed, since a matrix that is to be quantized gains nothing.
+    A use of `w` becomes `cast(w, float32)`. With `tables_only`, only embedding tables are narrowed, since a matrix that
+    is to be quantized gains nothing.
     """
     gathered = (node.inputs[0].op for node in graph.nodes if isinstance(node.op, Gather))
     tables = {op.name for op in gathered if isinstance(op, Weight)}
     names = []
-    for name, at in graph.weights.items():
-        if at.node.rank == 2 and at.node.dtype is DType.F32 and (name in tables or not tables_only):
+    for name, alias in graph.weights.items():
+        if alias.node.rank == 2 and alias.node.dtype is DType.F32 and (name in tables or not tables_only):
             # A bfloat16 is the upper half of a float32, and all supported machines are little-endian.
             halves = np.ascontiguousarray(weights[name]).view(np.uint16)
             if not halves[:, ::2].any():
@@ -32,7 +33,7 @@ def narrow_weights(graph: Graph, weights: MutableMapping[str, NDArray[Any]], tab
 
 
 def _narrow(graph: Graph, names: Collection[str]) -> Graph:
-    """Declare these weights to be bfloat16, and widen them where they are used."""
+    """Change the type of the named weights to bfloat16, and cast them back to float32 where they are used."""
     narrow: dict[Node, Node] = {}
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
@@ -44,4 +45,5 @@ def _narrow(graph: Graph, names: Collection[str]) -> Graph:
         return None
 
     result = rewrite(graph, rule)
-    return replace(result, weights=result.weights | {x: Alias.of(narrow[graph.weights[x].node]) for x in names})
+    locations = {name: Alias.of(narrow[graph.weights[name].node]) for name in names}
+    return replace(result, weights=result.weights | locations)

@@ -1,4 +1,4 @@
-"""Spells softmax and the norms out in reductions, so that they fuse with their neighbours like any other."""
+"""Decomposes softmax, layer norm and RMS norm, so that they fuse with their neighbours like any other reduction."""
 
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import GraphBuilder, rewrite
@@ -7,22 +7,29 @@ from tensorglass.ir.operators import LayerNorm, RmsNorm, Softmax
 
 
 def expand_normalizations(graph: Graph) -> Graph:
+    """Replace `Softmax`, `LayerNorm` and `RmsNorm` with reductions and pointwise operators.
+
+    For example, `softmax(x)` becomes `e * (1 / sum(e))`, where `e = exp(x - max(x))`.
+    """
+
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
         last = [node.rank - 1]
         match node.op, inputs:
             case Softmax(), [x]:
-                powers = g.apply(pw.EXP, g.apply(pw.SUBTRACT, x, g.reduce("max", x, last)))
-                return g.apply(pw.MULTIPLY, powers, g.apply(pw.DIVIDE, 1, g.reduce("sum", powers, last)))
+                row_max = g.reduce("max", x, last)
+                exponentials = g.apply(pw.EXP, g.apply(pw.SUBTRACT, x, row_max))
+                row_sum = g.reduce("sum", exponentials, last)
+                return g.apply(pw.MULTIPLY, exponentials, g.apply(pw.DIVIDE, 1, row_sum))
             case LayerNorm(eps=eps), [x]:
                 # Centring first keeps the variance exact when the mean dwarfs the spread.
-                return _unit_power(g, g.apply(pw.SUBTRACT, x, g.mean(x, last)), eps)
+                return _divide_by_rms(g, g.apply(pw.SUBTRACT, x, g.mean(x, last)), eps)
             case RmsNorm(eps=eps), [x]:
-                return _unit_power(g, x, eps)
+                return _divide_by_rms(g, x, eps)
         return None
 
     return rewrite(graph, rule)
 
 
-def _unit_power(g: GraphBuilder, x: Node, eps: float) -> Node:
-    power = g.mean(g.apply(pw.MULTIPLY, x, x), [x.rank - 1])
-    return g.apply(pw.MULTIPLY, x, g.apply(pw.RSQRT, g.apply(pw.ADD, power, eps)))
+def _divide_by_rms(g: GraphBuilder, x: Node, eps: float) -> Node:
+    mean_square = g.mean(g.apply(pw.MULTIPLY, x, x), [x.rank - 1])
+    return g.apply(pw.MULTIPLY, x, g.apply(pw.RSQRT, g.apply(pw.ADD, mean_square, eps)))

@@ -1,4 +1,7 @@
-"""Lower precision: which products may have it, and the roundings that go around such a product."""
+"""Chooses which matmuls and convolutions run in a lower precision, and builds the nodes that quantize operands.
+
+The passes here only set each operator's `precision`. `packing.py` later inserts the casts and the quantization.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -12,44 +15,49 @@ from tensorglass.ir.operators import MatMul, MatMulPrecision
 from tensorglass.ir.sizes import product, typical
 from tensorglass.ir.types import DType
 from tensorglass.passes.constants import constant_nodes
-from tensorglass.passes.projections import has_fixed_weight
+from tensorglass.passes.projections import has_constant_weight
 
-# A shorter sum is quicker than rounding its operands, and has too few terms for their errors to cancel.
-MIN_DEPTH = 16
-# A longer sum of products of bytes might not fit 32 bits.
-MAX_DEPTH = 1 << 17
-# Both operands are symmetric about zero, so -128 is not used.
-INT8_PEAK, INT16_PEAK = 127, 32767
-# What is added to activations for an instruction that takes them unsigned.
+# With a smaller K, the matmul is quicker than quantizing its operands, and has too few terms for errors to cancel.
+MIN_K = 16
+# With a larger K, an int8 matmul might overflow its 32-bit accumulators.
+MAX_K = 1 << 17
+# Both operands are quantized symmetrically about zero, so -128 is not used.
+INT8_MAX = 127
+INT16_MAX = 32767
+# The zero point of activations, for a dot-product instruction that takes them unsigned.
 UNSIGNED_ZERO = 128
 
 
 def matmul_layers(graph: Graph) -> dict[Node, str]:
-    """Those with a constant weight, each with its layer's name: its module's, or else its weight's."""
+    """Map each matmul and convolution that has a constant weight to its layer's name.
+
+    That is the name of its module, or of its weight if it has no module.
+    """
     constants = constant_nodes(graph)
-
-    def layer_of(node: Node) -> str:
-        return node.sources[0].module or getattr(node.inputs[1].base.op, "name", "").removesuffix(".weight")
-
-    return {
-        x: layer_of(x)
-        for x in graph.nodes
-        if has_fixed_weight(x, constants)
-        or (isinstance(x.op, Convolution) and x not in constants and x.inputs[1] in constants)
-    }
+    layers = {}
+    for node in graph.nodes:
+        is_convolution = isinstance(node.op, Convolution) and node not in constants and node.inputs[1] in constants
+        if is_convolution or has_constant_weight(node, constants):
+            weight_name = getattr(node.inputs[1].base.op, "name", "")
+            layers[node] = node.sources[0].module or weight_name.removesuffix(".weight")
+    return layers
 
 
 def _can_lower(node: Node, precision: MatMulPrecision) -> bool:
+    """Tell whether a matmul or a convolution supports `precision` and has a K that suits it."""
     w = node.inputs[1]
     if precision in BITS:
-        return isinstance(node.op, MatMul) and typical(w.shape[0]) >= MIN_DEPTH
+        return isinstance(node.op, MatMul) and typical(w.shape[0]) >= MIN_K
     if isinstance(node.op, Convolution) and (w.shape[0] != 1 or w.shape[-2] % 4 != 0):
-        return False  # A tap's channels must fill whole words.
-    return typical(w.shape[-2]) >= MIN_DEPTH and typical(product(w.shape[:-1])) <= MAX_DEPTH
+        return False  # A tap's channels must fill whole 32-bit words.
+    return typical(w.shape[-2]) >= MIN_K and typical(product(w.shape[:-1])) <= MAX_K
 
 
 def lower_precision(graph: Graph, precision: MatMulPrecision, kept_layers: Collection[str]) -> Graph:
-    """Marks the traced graph itself, so that whatever is compiled from it later has the same precision."""
+    """Set `precision` on each suitable matmul and convolution with a constant weight, except those of `kept_layers`.
+
+    This marks the traced graph itself, so that whatever is compiled from it later has the same precision.
+    """
     chosen = {
         node for node, layer in matmul_layers(graph).items() if layer not in kept_layers and _can_lower(node, precision)
     }
@@ -63,9 +71,10 @@ def lower_precision(graph: Graph, precision: MatMulPrecision, kept_layers: Colle
 
 
 def quantize_in_blocks(graph: Graph, head: str | None) -> Graph:
-    """Give a language model's int8 matmuls a scale for each block of weights, and 16-bit activations.
+    """Switch a language model's int8 matmuls to block-quantized weights and 16-bit activations ("int8 blocks").
 
-    Its activations have outliers that 8 bits can't hold. The layer `head` is too sensitive for int4, and gets this too.
+    Such a model's activations have outliers that 8 bits can't hold. The output layer, `head`, is too sensitive for
+    int4, so it is switched too.
     """
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
@@ -78,13 +87,19 @@ def quantize_in_blocks(graph: Graph, head: str | None) -> Graph:
     return rewrite(graph, rule)
 
 
-def quantized(g: GraphBuilder, x: Node, axes: range, dtype: DType, most: int = INT8_PEAK) -> tuple[Node, Node]:
-    """`x` as whole numbers, and the scale of those that differ only along `axes`. A NaN is kept by the scale."""
-    peak = g.reduce("max", g.apply(pw.ABSOLUTE, x), axes)
-    scale = g.apply(pw.MULTIPLY, peak, 1 / most)
-    steps = g.apply(pw.ROUNDINGS["rint"], g.apply(pw.MULTIPLY, x, g.apply(pw.DIVIDE, 1, scale)))
-    whole = g.cast(steps, DType.I32)
-    return g.cast(g.apply(pw.ADD, whole, UNSIGNED_ZERO) if dtype is DType.U8 else whole, dtype), scale
+def quantize(g: GraphBuilder, x: Node, axes: range, dtype: DType, limit: int = INT8_MAX) -> tuple[Node, Node]:
+    """Quantize `x` symmetrically to integers within `limit` of zero, and return them with their scales.
+
+    Elements that differ only along `axes` share a scale, which is NaN if one of them is. uint8 gets `UNSIGNED_ZERO`
+    as its zero point.
+    """
+    absolute_max = g.reduce("max", g.apply(pw.ABSOLUTE, x), axes)
+    scale = g.apply(pw.MULTIPLY, absolute_max, 1 / limit)
+    scaled = g.apply(pw.MULTIPLY, x, g.apply(pw.DIVIDE, 1, scale))
+    integers = g.cast(g.apply(pw.ROUNDINGS["rint"], scaled), DType.I32)
+    if dtype is DType.U8:
+        integers = g.apply(pw.ADD, integers, UNSIGNED_ZERO)
+    return g.cast(integers, dtype), scale
 
 
 def layers_by_precision(graph: Graph) -> tuple[list[str], list[str]]:
@@ -94,5 +109,6 @@ def layers_by_precision(graph: Graph) -> tuple[list[str], list[str]]:
     kept: dict[str, None] = {}
     for node, layer in matmul_layers(graph).items():
         if node in live and isinstance(node.op, MatMul | Convolution):
-            (kept if node.op.precision == "float32" else lowered)[layer] = None
+            layers = kept if node.op.precision == "float32" else lowered
+            layers[layer] = None
     return list(lowered), list(kept)

@@ -1,15 +1,17 @@
-"""Tensor parallelism for any graph: one rank's share of the weights, and the sums that join the ranks.
+"""Tensor parallelism: cuts any graph down to one rank's shard, and adds the all-reduces that join the ranks.
 
-A product that is needed whole is split along its sum, and ends in an all-reduce. It then needs only a part of its left
-operand, and that need is passed back through views, pointwise operators and attention's heads, until it reaches a
-product that computes just those columns. For a transformer this gives two all-reduces in each layer.
+A linear layer whose whole result is needed is split along K (row-parallel), and ends in an all-reduce. It then needs
+only a slice of its left operand. That demand is passed back through views, pointwise operators and attention's heads,
+until it reaches a linear layer that computes just those columns (column-parallel). For a transformer this gives two
+all-reduces in each layer.
 
-Whether an axis is restricted never depends on the rank, so all ranks make the same calls in the same order.
+Whether an axis is cut never depends on the rank, so all ranks make the same calls in the same order.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import MutableMapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from numpy.typing import NDArray
@@ -37,205 +39,316 @@ from tensorglass.ir.operators import (
 from tensorglass.ir.paging import PagedAttention
 from tensorglass.ir.sizes import axes_in, interval, typical
 from tensorglass.passes.constants import constant_nodes
-from tensorglass.passes.projections import has_fixed_weight
+from tensorglass.passes.projections import has_constant_weight
 
+# The name of the group of ranks among which the all-reduces run.
 GROUP = "tensor_parallel"
-Span = tuple[int, int] | None  # The start and the end, or None for a whole axis.
+# A range along one axis, as its start and its exclusive end, or None for the whole axis.
+Span = tuple[int, int] | None
+# A rectangular part of a tensor, with a span for each axis.
 Box = tuple[Span, ...]
-
-
-@dataclass(frozen=True)
-class Shard:
-    """`pieces` gives each of the graph's weights as the model's, and the index that cuts it out."""
-
-    graph: Graph
-    pieces: dict[str, tuple[str, tuple[slice, ...]]]
 
 
 def shard_weights(
     graph: Graph, weights: MutableMapping[str, NDArray[Any]], rank: int, ranks: int, granule: int
 ) -> Graph:
-    """Give one rank's part of the graph, and put that rank's slice of each weight in `weights`.
+    """Return the graph that `rank` runs under tensor parallelism, and add its slice of each weight to `weights`.
 
+    On rank 0 of 2, `relu(x @ a) @ b` becomes `all_reduce(relu(x @ a[:, :half]) @ b[:half])`.
     Cuts fall on multiples of `granule`. An input that the graph updates, such as a KV cache, may be cut as well.
     """
-    shard = _Sharding(graph, rank, ranks, granule).run()
-    weights.update({name: weights[whole][index] for name, (whole, index) in shard.pieces.items()})
-    return shard.graph
+    sharder = _Sharder(graph, rank, ranks, granule)
+    shard = sharder.run()
+    weights.update({name: weights[original][slices] for name, (original, slices) in sharder.slices.items()})
+    return shard
 
 
 def _whole(node: Node) -> Box:
     return (None,) * node.rank
 
 
-def _only(box: Box, *axes: int) -> Box:
+def _is_cut(box: Box) -> bool:
+    return any(span is not None for span in box)
+
+
+def _cut_only(box: Box, *axes: int) -> Box:
+    """Keep the spans of `box` along `axes`, and widen every other axis to the whole."""
     return tuple(span if axis in axes else None for axis, span in enumerate(box))
 
 
-def _shape(node: Node, box: Box) -> Shape:
+def _box_shape(node: Node, box: Box) -> Shape:
     return tuple(span[1] - span[0] if span else extent for extent, span in zip(node.shape, box, strict=True))
 
 
-def _index(node: Node, box: Box) -> Index:
-    """The node's own index of each element of that part."""
-    return tuple(at + (span[0] if span else 0) for at, span in zip(identity(_shape(node, box)), box, strict=True))
+def _start(span: Span) -> int:
+    return span[0] if span else 0
+
+
+def _box_index(node: Node, box: Box) -> Index:
+    """Make the index map from the part `box` of `node` to the whole of `node`."""
+    local = identity(_box_shape(node, box))
+    return tuple(position + _start(span) for position, span in zip(local, box, strict=True))
 
 
 def _overlap(one: Box, other: Box) -> bool:
     return all(not x or not y or max(x[0], y[0]) < min(x[1], y[1]) for x, y in zip(one, other, strict=True))
 
 
-def _hull(one: Box, other: Box) -> Box:
+def _bounding_box(one: Box, other: Box) -> Box:
     return tuple((min(x[0], y[0]), max(x[1], y[1])) if x and y else None for x, y in zip(one, other, strict=True))
 
 
-def _straight_axes(node: Node) -> dict[int, int]:
-    """For a gather or a scatter: the table's axes that its elements run straight along, each with their own axis."""
+def _passthrough_axes(node: Node) -> dict[int, int]:
+    """Find the axes that a gather or a scatter copies whole and in order, such as an embedding's features.
+
+    The result maps each such axis of the table to the matching axis of the gathered or scattered elements.
+    """
     assert isinstance(node.op, Indexed)
-    own, table = node.inputs[1].shape, node.inputs[0].shape
-    pairs = ((a, b) for a, at in enumerate(node.op.index) for b, mine in enumerate(identity(own)) if at == mine)
-    return {a: b for a, b in pairs if table[a] == own[b] != 1}
+    table_shape = node.inputs[0].shape
+    shape = node.inputs[1].shape
+    axes = {}
+    for table_axis, table_position in enumerate(node.op.index):
+        for axis, position in enumerate(identity(shape)):
+            if table_position == position and table_shape[table_axis] == shape[axis] != 1:
+                axes[table_axis] = axis
+    return axes
 
 
-class _Sharding:
+def _heads_per_kv_head(attention: Node) -> int:
+    return typical(attention.shape[1] // attention.inputs[1].shape[1])
+
+
+def _viewed_box(node: Node, box: Box) -> Box:
+    """Find a box of a view's operand that holds the part `box` of the view."""
+    op = node.op
+    assert isinstance(op, ViewOp)
+    cut_axes = axes_in(*(position for position, span in zip(identity(op.shape), box, strict=True) if span))
+    index_in_box = op.source_index(_box_index(node, box))
+    spans: list[Span] = []
+    for position, position_in_box, extent in zip(op.index, index_in_box, node.base.shape, strict=True):
+        if isinstance(extent, int) and not cut_axes.isdisjoint(axes_in(position)):
+            low, high = interval(position_in_box)
+            spans.append((int(max(low, 0)), int(min(high + 1, extent))))
+        else:
+            spans.append(None)
+    return tuple(spans)
+
+
+class _Sharder:
+    """Builds one rank's graph in two sweeps.
+
+    The first goes from the results back to the inputs, and finds which parts (boxes) of each node this rank needs.
+    The second goes forwards, and builds a node for each of those parts.
+    """
+
     def __init__(self, graph: Graph, rank: int, ranks: int, granule: int) -> None:
-        self.graph, self.rank, self.ranks, self.granule = graph, rank, ranks, granule
-        self.constants, self.g = constant_nodes(graph), GraphBuilder()
+        self.graph = graph
+        self.rank = rank
+        self.ranks = ranks
+        self.granule = granule
+        self.constants = constant_nodes(graph)
+        self.g = GraphBuilder()
+        # For each node of the old graph: the disjoint parts that are needed, and the new node for each.
         self.needs: dict[Node, list[Box]] = defaultdict(list)
-        self.made: dict[Node, dict[Box, Node]] = defaultdict(dict)
-        self.pieces: dict[str, tuple[str, tuple[slice, ...]]] = {}
+        self.built: dict[Node, dict[Box, Node]] = defaultdict(dict)
+        # For each weight and state of the new graph: the name of the model's tensor, and the slices that cut it out.
+        self.slices: dict[str, tuple[str, tuple[slice, ...]]] = {}
 
-    def run(self) -> Shard:
+    def run(self) -> Graph:
+        """Build this rank's graph, and fill in `slices`."""
+        self._find_needs()
+        for node in self.graph.nodes:
+            for box in self.needs[node]:
+                self.g.sources = node.sources
+                self.built[node][box] = self._build(node, box)
+        for target, value in self.graph.updates.items():
+            if len(self.needs[target]) != 1 or self.needs[target] != self.needs[value]:
+                raise CaptureError("The model's layers can't all be split by the same heads.")
+        return self._finished_graph()
+
+    def _find_needs(self) -> None:
+        """Fill in `needs`. Inputs and results are needed whole, except those of in-place updates."""
         graph = self.graph
         for node in (*graph.results(), *graph.inputs):
             if node not in graph.updates and node not in graph.updates.values():
                 self._need(node, _whole(node))
         for node in reversed(graph.nodes):
             for box in self.needs[node]:
-                for operand, part in zip(node.inputs, self._operand_boxes(node, box), strict=True):
-                    self._need(operand, part)
-        for node in graph.nodes:
-            for box in self.needs[node]:
-                self.g.sources = node.sources
-                self.made[node][box] = self._make(node, box)
-        if any(len(self.needs[x]) != 1 or self.needs[x] != self.needs[value] for x, value in graph.updates.items()):
-            raise CaptureError("The model's layers can't all be split by the same heads.")
-        only = {node: next(iter(made.values())) for node, made in self.made.items() if len(made) == 1}
-        names = {name: alias for name, at in graph.names.items() if (alias := self._alias(at))}
-        weights = {x.op.name: Alias.of(x) for x in self.g.nodes if isinstance(x.op, Weight)}
-        updates = {only[target]: only[value] for target, value in graph.updates.items()}
-        inputs, outputs = ([only[x] for x in nodes] for nodes in (graph.inputs, graph.outputs))
-        return Shard(Graph(self.g.nodes, inputs, outputs, updates, names, weights), self.pieces)
+                for operand, operand_box in zip(node.inputs, self._operand_boxes(node, box), strict=True):
+                    self._need(operand, operand_box)
+
+    def _finished_graph(self) -> Graph:
+        """Wrap the new nodes in a graph, with the old graph's inputs, outputs, updates and names carried over."""
+        graph = self.graph
+        new = {node: next(iter(parts.values())) for node, parts in self.built.items() if len(parts) == 1}
+        names = {}
+        for name, alias in graph.names.items():
+            if local := self._local_alias(alias):
+                names[name] = local
+        return Graph(
+            nodes=self.g.nodes,
+            inputs=[new[x] for x in graph.inputs],
+            outputs=[new[x] for x in graph.outputs],
+            updates={new[target]: new[value] for target, value in graph.updates.items()},
+            names=names,
+            weights={x.op.name: Alias.of(x) for x in self.g.nodes if isinstance(x.op, Weight)},
+        )
 
     def _need(self, node: Node, box: Box) -> None:
-        box, boxes = self._computable(node, box), self.needs[node]
-        while (other := next((x for x in boxes if _overlap(x, box)), None)) is not None:
-            boxes.remove(other)
-            box = _hull(box, other)
+        """Record that the part `box` of `node` is needed, and merge it with the needed parts that it overlaps."""
+        box = self._computable_box(node, box)
+        boxes = self.needs[node]
+        while overlapping := [other for other in boxes if _overlap(other, box)]:
+            boxes.remove(overlapping[0])
+            box = _bounding_box(box, overlapping[0])
         boxes.append(box)
 
-    def _computable(self, node: Node, box: Box) -> Box:
-        """The least part that holds `box` and can be computed alone."""
+    def _computable_box(self, node: Node, box: Box) -> Box:
+        """Widen `box` to the smallest part of `node` that its operator can compute without the rest."""
         op = node.op
         if isinstance(op, ViewOp | pw.Elementwise | Reduce | Weight) or node in self.graph.updates:
             return box
         if isinstance(op, Concat | Normalization):
-            along = op.axis if isinstance(op, Concat) else node.rank - 1
-            return _only(box, *(axis for axis in range(node.rank) if axis != along))
+            whole_axis = op.axis if isinstance(op, Concat) else node.rank - 1
+            return _cut_only(box, *(axis for axis in range(node.rank) if axis != whole_axis))
         if isinstance(op, Scatter):
-            return _only(box, *_straight_axes(node))
+            return _cut_only(box, *_passthrough_axes(node))
         if isinstance(op, PagedAttention) and box[1]:
-            group = typical(node.shape[1] // node.inputs[1].shape[1])
-            return None, (box[1][0] // group * group, -(-box[1][1] // group) * group), None
-        return _only(box, node.rank - 1) if has_fixed_weight(node, self.constants) else _whole(node)
+            # The query heads that share a KV head stay together.
+            group = _heads_per_kv_head(node)
+            start, end = box[1]
+            heads = (start // group * group, math.ceil(end / group) * group)
+            return None, heads, None
+        if has_constant_weight(node, self.constants):
+            return _cut_only(box, node.rank - 1)
+        return _whole(node)
 
-    def _share(self, node: Node, box: Box) -> Span:
-        """This rank's part of the sum of a product, or of the columns of an embedding, if `node` is to be split."""
-        if has_fixed_weight(node, self.constants) and not any(box):
+    def _rank_span(self, node: Node, box: Box) -> Span:
+        """Give this rank's range of a linear layer's K or of an embedding's features, which an all-reduce then joins.
+
+        The result is None for a node that is not split in that way, or is too small to give every rank a granule.
+        """
+        if has_constant_weight(node, self.constants) and not _is_cut(box):
             extent = typical(node.inputs[1].shape[0])
-        elif isinstance(node.op, Gather) and isinstance(node.inputs[0].op, Weight) and node not in self.constants:
-            is_embedding = node.inputs[0].rank == 2 and _straight_axes(node) == {1: node.rank - 1}
-            extent = typical(node.shape[-1]) if is_embedding else 0
+        elif self._is_embedding(node):
+            extent = typical(node.shape[-1])
         else:
             return None
-        units = -(-extent // self.granule)
-        start, end = (min(units * n // self.ranks * self.granule, extent) for n in (self.rank, self.rank + 1))
-        return (start, end) if units >= self.ranks else None
+        granules = math.ceil(extent / self.granule)
+        if granules < self.ranks:
+            return None
+        start = granules * self.rank // self.ranks * self.granule
+        end = granules * (self.rank + 1) // self.ranks * self.granule
+        return min(start, extent), min(end, extent)
+
+    def _is_embedding(self, node: Node) -> bool:
+        """Tell whether `node` gathers whole rows of a weight matrix, at indices that are not constant."""
+        if not isinstance(node.op, Gather) or node in self.constants:
+            return False
+        table = node.inputs[0]
+        return isinstance(table.op, Weight) and table.rank == 2 and _passthrough_axes(node) == {1: node.rank - 1}
 
     def _operand_boxes(self, node: Node, box: Box) -> list[Box]:
-        op, boxes = node.op, [*map(_whole, node.inputs)]
-        if share := self._share(node, box):
-            last = (*box[:-1], share)
-            return (
-                [(None, share), *[last] * len(boxes[1:])]
-                if isinstance(op, Gather)
-                else [last, (share, None), *boxes[2:]]
-            )
-        if not any(box):
-            return boxes
+        """List the part of each operand that this rank reads to compute the part `box` of `node`."""
+        op = node.op
+        whole = [_whole(x) for x in node.inputs]
+        if span := self._rank_span(node, box):
+            last_axis_cut = (*box[:-1], span)
+            if isinstance(op, Gather):
+                return [(None, span), *(last_axis_cut for _ in node.inputs[1:])]
+            return [last_axis_cut, (span, None), *whole[2:]]
+        if not _is_cut(box):
+            return whole
         if isinstance(op, ViewOp):
-            cut = axes_in(*(at for at, span in zip(identity(op.shape), box, strict=True) if span))
-            spans: list[Span] = []
-            for whole, part, extent in zip(op.index, op.source_index(_index(node, box)), node.base.shape, strict=True):
-                (low, high), is_cut = interval(part), isinstance(extent, int) and not cut.isdisjoint(axes_in(whole))
-                spans.append((int(max(low, 0)), int(min(high + 1, typical(extent)))) if is_cut else None)
-            return [tuple(spans)]
+            return [_viewed_box(node, box)]
         if isinstance(op, Scatter):
-            table_axes = {own: axis for axis, own in _straight_axes(node).items()}
-            updates = tuple(box[table_axes[n]] if n in table_axes else None for n in range(node.inputs[1].rank))
-            return [box, *[updates] * len(boxes[1:])]
+            spans = {axis: box[table_axis] for table_axis, axis in _passthrough_axes(node).items()}
+            updates = tuple(spans.get(axis) for axis in range(node.inputs[1].rank))
+            return [box, *(updates for _ in node.inputs[1:])]
         if isinstance(op, PagedAttention) and box[1]:
-            group = typical(node.shape[1] // node.inputs[1].shape[1])
-            cache = None, (box[1][0] // group, box[1][1] // group), None, None
-            return [box, cache, cache, *boxes[3:]]
-        if has_fixed_weight(node, self.constants):
-            return [boxes[0], (None, box[-1]), box[-1:]][: len(boxes)]
-        return [(*box, None) if isinstance(op, Reduce) else box] * len(boxes)
+            group = _heads_per_kv_head(node)
+            start, end = box[1]
+            kv_cache = (None, (start // group, end // group), None, None)
+            return [box, kv_cache, kv_cache, *whole[3:]]
+        if has_constant_weight(node, self.constants):
+            columns = box[-1]
+            boxes: list[Box] = [whole[0], (None, columns), (columns,)]
+            return boxes[: len(node.inputs)]  # There may be no bias.
+        if isinstance(op, Reduce):
+            return [(*box, None)]
+        return [box for _ in node.inputs]
 
-    def _make(self, node: Node, box: Box) -> Node:
-        g, op, boxes = self.g, node.op, self._operand_boxes(node, box)
+    def _build(self, node: Node, box: Box) -> Node:
+        """Build the node that computes the part `box` of `node`, with an all-reduce if the ranks split its work."""
+        g = self.g
+        op = node.op
+        boxes = self._operand_boxes(node, box)
         if isinstance(op, Leaf):
-            cut = ", ".join(f"{span[0]}:{span[1]}" if span else ":" for span in box)
-            name = op.name + f"[{cut}]" * (any(box) and isinstance(op, Weight))
-            if not isinstance(op, Input):
-                self.pieces[name] = op.name, tuple(slice(*span or (None,)) for span in box)
-            return g.add(replace(op, name=name, type=replace(op.type, shape=_shape(node, box))))
+            return self._build_leaf(op, box, _box_shape(node, box))
         if isinstance(op, ViewOp):
-            return self._read(node.base, boxes[0], op.source_index(_index(node, box)), _shape(node, box))
+            return self._read(node.base, boxes[0], op.source_index(_box_index(node, box)), _box_shape(node, box))
         operands = [
-            self._read(x, part, _index(x, part), _shape(x, part)) for x, part in zip(node.inputs, boxes, strict=True)
+            self._read(x, part, _box_index(x, part), _box_shape(x, part))
+            for x, part in zip(node.inputs, boxes, strict=True)
         ]
         if isinstance(op, Indexed) and node.inputs[1:]:
+            # The index map is written in the axes of the old shape, whose extents have changed.
             op = replace(op, index=op.table_index(node.inputs[1].shape, identity(operands[1].shape), op.positions))
-        if not (share := self._share(node, box)):
+        span = self._rank_span(node, box)
+        if span is None:
             return g.add(op, *operands)
         if isinstance(op, Gather):
-            return self._summed(g.pad(g.add(op, *operands), -1, share[0], node.shape[-1] - share[1]))
-        total = self._summed(g.add(op, *operands[:2]))
-        return g.apply(pw.ADD, total, operands[2]) if operands[2:] else total
+            # With zeros for the other ranks' features, the sum is a concatenation.
+            start, end = span
+            return self._all_reduce(g.pad(g.add(op, *operands), -1, start, node.shape[-1] - end))
+        # The bias comes after the all-reduce, so that it is added only once.
+        a, b, *bias = operands
+        total = self._all_reduce(g.add(op, a, b))
+        return g.apply(pw.ADD, total, *bias) if bias else total
+
+    def _build_leaf(self, op: Leaf, box: Box, shape: Shape) -> Node:
+        """Build the part `box` of an input, a weight or a state. A cut weight gets a name such as `w[:, 0:64]`."""
+        name = op.name
+        if isinstance(op, Weight) and _is_cut(box):
+            subscript = ", ".join(f"{span[0]}:{span[1]}" if span else ":" for span in box)
+            name += f"[{subscript}]"
+        if not isinstance(op, Input):
+            slices = tuple(slice(*span) if span else slice(None) for span in box)
+            self.slices[name] = (op.name, slices)
+        return self.g.add(replace(op, name=name, type=replace(op.type, shape=shape)))
 
     def _read(self, node: Node, box: Box, index: Index, shape: Shape) -> Node:
-        """`node[index]`, which lies within `box`."""
+        """Build the view `node[index]`, which lies within `box`, from the part of `node` that this rank has."""
+        parts = self.built[node]
         if isinstance(node.op, HostCall):
-            return self.made[node][box]
-        held = next(x for x in self.made[node] if _overlap(x, box))
-        within = tuple(at - (span[0] if span else 0) for at, span in zip(index, held, strict=True))
-        return self.g.view(self.made[node][held], shape, within)
+            return parts[box]
+        held = next(part for part in parts if _overlap(part, box))
+        local_index = tuple(position - _start(span) for position, span in zip(index, held, strict=True))
+        return self.g.view(parts[held], shape, local_index)
 
-    def _summed(self, x: Node) -> Node:
-        g, sources = self.g, self.g.sources
-        g.sources = (replace(sources[0], operator="_c10d_functional.all_reduce"),)
-        call = g.add(HostCall(g.sources[0].operator, Collective("all_reduce", ("sum",), GROUP), "", True), x)
+    def _all_reduce(self, x: Node) -> Node:
+        """Build the sum of `x` over all ranks."""
+        g = self.g
+        sources = g.sources
+        name = "_c10d_functional.all_reduce"
+        collective = Collective(operator="all_reduce", settings=("sum",), group=GROUP)
+        g.sources = (replace(sources[0], operator=name),)
+        call = g.add(HostCall(name=name, function=collective, reason="", has_effects=True), x)
         g.sources = sources
         return g.add(Adopt(x.type), call)
 
-    def _alias(self, at: Alias) -> Alias | None:
-        """A module's output is the columns that this rank computes, if they are in one piece."""
-        if len(self.made[at.node]) != 1:
+    def _local_alias(self, alias: Alias) -> Alias | None:
+        """Find a named value in this rank's graph: all of it, or the one range of its columns that the rank computes.
+
+        The result is None if the rank has any other part of it, or none.
+        """
+        node = alias.node
+        view = alias.view
+        if len(self.built[node]) != 1:
             return None
-        ((box, made),) = self.made[at.node].items()
-        if not any(box):
-            return at.moved_to(made)
-        if any(box[:-1]) or at.view.shape[-1:] != at.node.shape[-1:] or not at.view.keeps_order(at.node.type):
+        ((box, part),) = self.built[node].items()
+        if not _is_cut(box):
+            return alias.moved_to(part)
+        if _is_cut(box[:-1]) or view.shape[-1:] != node.shape[-1:] or not view.keeps_order(node.type):
             return None
-        return Alias.of(GraphBuilder().reshape(made, (*at.view.shape[:-1], made.shape[-1])))
+        return Alias.of(GraphBuilder().reshape(part, (*view.shape[:-1], part.shape[-1])))

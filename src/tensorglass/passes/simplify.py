@@ -1,4 +1,4 @@
-"""Algebra that holds for every value, NaN and the sign of zero included."""
+"""Algebraic simplification. Every rewrite here is exact for all values, NaN and the sign of zero included."""
 
 import math
 
@@ -10,52 +10,82 @@ from tensorglass.ir.operators import Attention, Full, Iota, ViewOp
 from tensorglass.ir.sizes import Size, at_least, axes_in, interval
 from tensorglass.ir.types import DType
 
-# The value on the right that leaves the left as it is. Adding a float zero is absent: it turns -0 into +0.
-_FLOAT_NEUTRAL = {pw.MULTIPLY: 1, pw.DIVIDE: 1}
-_INTEGER_NEUTRAL = {pw.MULTIPLY: 1, pw.ADD: 0, pw.SUBTRACT: 0, pw.OR: 0}
-_BOOL_NEUTRAL = {pw.AND: 1, pw.OR: 0}
+# Each operator's right identity. Adding a float zero is absent, since that turns -0 into +0.
+_FLOAT_IDENTITIES = {pw.MULTIPLY: 1, pw.DIVIDE: 1}
+_INTEGER_IDENTITIES = {pw.MULTIPLY: 1, pw.ADD: 0, pw.SUBTRACT: 0, pw.OR: 0}
+_BOOL_IDENTITIES = {pw.AND: 1, pw.OR: 0}
 
 
 def simplify(graph: Graph) -> Graph:
+    """Apply local algebraic rewrites that change no result.
+
+    - `x * 1` becomes `x`, and a `where` with a constant condition becomes one of its sides.
+    - Views, sums and comparisons of `arange`s are done symbolically.
+    - `f(broadcast(x))` becomes `broadcast(f(x))`.
+    - Attention loses a mask that is all zeros.
+    """
+
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
-        if isinstance(node.op, ViewOp) and isinstance(iota := inputs[0].op, Iota):
-            return g.add(Iota(compose((iota.value,), iota.shape, node.op.index)[0], node.shape))
-        if isinstance(node.op, Attention) and isinstance(mask := inputs[-1].op, Full) and inputs[3:] and not mask.value:
-            return g.add(node.op, *inputs[:3])  # A mask that hides nothing. Softmax can't tell -0 from +0.
-        if not isinstance(node.op, pw.Elementwise):
-            return None
-        return _drop_neutral(node, inputs) or _compute_positions(g, node, inputs) or _narrow(g, node, inputs)
+        match node.op, inputs:
+            case ViewOp(index=index), [Node(op=Iota() as iota)]:
+                (value,) = compose((iota.value,), iota.shape, index)
+                return g.add(Iota(value, node.shape))
+            case Attention(), [q, k, v, Node(op=Full(value=0))]:
+                return g.add(node.op, q, k, v)  # The mask hides nothing. Softmax can't tell -0 from +0.
+            case pw.Elementwise(), _:
+                return (
+                    _drop_identity(node, inputs)
+                    or _fold_index_arithmetic(g, node, inputs)
+                    or _sink_broadcast(g, node, inputs)
+                )
+        return None
 
     return rewrite(graph, rule)
 
 
-def _drop_neutral(node: Node, inputs: list[Node]) -> Node | None:
+def _drop_identity(node: Node, inputs: list[Node]) -> Node | None:
+    """Return the operand that `node` passes on unchanged, if any, as in `x * 1` or `where(True, x, y)`."""
     if isinstance(node.op, pw.Where) and isinstance(inputs[0].op, Full):
         return inputs[1] if inputs[0].op.value else inputs[2]
-    table = _FLOAT_NEUTRAL if node.dtype.is_float else _INTEGER_NEUTRAL if node.dtype.is_integer else _BOOL_NEUTRAL
-    if isinstance(node.op, pw.Formula) and node.op in table:
-        for x, other in (inputs, inputs[::-1])[: 1 if node.op in (pw.SUBTRACT, pw.DIVIDE) else 2]:
-            if isinstance(other.op, Full) and other.op.value == table[node.op]:
-                return x
+    if node.dtype.is_float:
+        identities = _FLOAT_IDENTITIES
+    elif node.dtype.is_integer:
+        identities = _INTEGER_IDENTITIES
+    else:
+        identities = _BOOL_IDENTITIES
+    if not isinstance(node.op, pw.Formula) or node.op not in identities:
+        return None
+    commutes = node.op not in (pw.SUBTRACT, pw.DIVIDE)
+    orders = [inputs, inputs[::-1]] if commutes else [inputs]
+    for x, other in orders:
+        if isinstance(other.op, Full) and other.op.value == identities[node.op]:
+            return x
     return None
 
 
-def _compute_positions(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
-    """Do arithmetic on `arange`s symbolically. Models build masks from them, and much of that is decided here."""
-    values = [value for x in inputs if (value := _as_size(x)) is not None]
-    if len(values) != 2 or len(inputs) != 2:
+def _fold_index_arithmetic(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
+    """Add or subtract `arange`s symbolically, and turn a comparison of them into a constant if it can be decided.
+
+    Models build their masks from `arange`s, and much of a mask is decided here.
+    """
+    if len(inputs) != 2:
         return None
-    x, y = values
+    x, y = map(_as_size, inputs)
+    if x is None or y is None:
+        return None
     if node.op in (pw.ADD, pw.SUBTRACT):
         return g.add(Iota(x + y if node.op == pw.ADD else x - y, node.shape))
-    margin = {pw.GREATER_EQUAL: x - y, pw.GREATER: x - y - 1, pw.LESS_EQUAL: y - x, pw.LESS: y - x - 1}
-    if isinstance(node.op, pw.Formula) and node.op in margin:
-        holds, fails = at_least(margin[node.op], 0), at_least(-1, margin[node.op])
-        return g.full(node.shape, holds, DType.BOOL) if holds or fails else None
+    # Each comparison is true exactly when its difference is not negative.
+    differences = {pw.GREATER_EQUAL: x - y, pw.GREATER: x - y - 1, pw.LESS_EQUAL: y - x, pw.LESS: y - x - 1}
+    if isinstance(node.op, pw.Formula) and node.op in differences:
+        always_true = at_least(differences[node.op], 0)
+        always_false = at_least(-1, differences[node.op])
+        return g.full(node.shape, always_true, DType.BOOL) if always_true or always_false else None
     return None
 
 
 def _as_size(x: Node) -> Size | None:
+    """Express an int64 `Iota` or `Full` as a symbolic integer. Give None for any other node."""
     if not isinstance(x.op, Iota | Full) or x.dtype is not DType.I64:
         return None
     value = x.op.value if isinstance(x.op, Iota) else int(x.op.literal)
@@ -63,8 +93,8 @@ def _as_size(x: Node) -> Size | None:
     return None if any(2**40 < abs(end) < math.inf for end in interval(value)) else value
 
 
-def _narrow(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
-    """Compute once what is the same all along an axis, and broadcast the result."""
+def _sink_broadcast(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
+    """Turn `f(broadcast(x))` into `broadcast(f(x))`, along the axes where none of the operands varies."""
     varying: list[Size] = []
     for x in inputs:
         if isinstance(x.op, ViewOp):

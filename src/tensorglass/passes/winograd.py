@@ -12,34 +12,47 @@ from tensorglass.ir.types import DType
 from tensorglass.ir.winograd import POINTS, TAPS, WinogradInput, WinogradOutput, patches_of, transforms
 from tensorglass.passes.constants import constant_nodes
 
-# With fewer channels the transforms cost more than the products save. They come in whole vectors of any width.
-MIN_CHANNELS, CHANNEL_MULTIPLE = 48, 16
-# The weights grow fourfold, and with fewer patches to use them, reading them takes longer than the direct sum.
+# With fewer channels, the transforms cost more than the smaller matmuls save.
+MIN_CHANNELS = 48
+# The channels must fill whole vectors on every ISA.
+CHANNEL_MULTIPLE = 16
+# The weights grow fourfold, and with fewer patches to use them, reading them takes longer than direct convolution.
 MIN_PATCHES = 16
 
 
 def use_winograd(graph: Graph) -> Graph:
+    """Replace each 3 by 3 convolution that would gain by it with Winograd's F(4x4, 3x3).
+
+    `conv(x, w)` becomes `output_transform(input_transform(x) @ weight_transform(w))`, with one matmul for each of the
+    36 points. Constant folding later computes the weights' transform once.
+    """
     constants = constant_nodes(graph)
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
-        if not isinstance(op := node.op, Convolution) or node.inputs[1] not in constants or not _pays(op, node):
+        op = node.op
+        if not isinstance(op, Convolution) or node.inputs[1] not in constants or not _suits_winograd(op, node):
             return None
-        (x, w), pixels, points = inputs, node.shape[:-1], POINTS**2
-        spread = g.add(WinogradInput(pixels, (op.windows[0].before, op.windows[1].before)), x)
-        patches, (depth, columns) = spread.shape[1], w.shape[-2:]
-        mixed = g.add(MatMul(), _weight_transform(g), g.reshape(w, (TAPS**2, depth * columns)))
-        # Each point is a group of its own, in a convolution of one tap.
-        rows, matrices = (
-            g.reshape(g.move_axis(spread, 0, 1), (patches, points * depth)),
-            g.reshape(mixed, (points, depth, columns)),
-        )
+        x, w = inputs
+        pixels = node.shape[:-1]
+        points = POINTS**2
+        in_channels, out_channels = w.shape[-2:]
+        padding = (op.windows[0].before, op.windows[1].before)
+        transformed_x = g.add(WinogradInput(pixels, padding), x)
+        transformed_w = g.add(MatMul(), _weight_transform(g), g.reshape(w, (TAPS**2, in_channels * out_channels)))
+        # The matmuls are expressed as one convolution with no spatial axes, in which each point is a group.
+        patches = transformed_x.shape[1]
+        rows = g.reshape(g.move_axis(transformed_x, 0, 1), (patches, points * in_channels))
+        matrices = g.reshape(transformed_w, (points, in_channels, out_channels))
         return g.add(WinogradOutput(pixels), g.add(Convolution(()), rows, matrices))
 
     return rewrite(graph, rule)
 
 
 def forbid_winograd(graph: Graph) -> Graph:
-    """Marks the traced graph itself, so that it holds when a saved engine is compiled again."""
+    """Mark every convolution as `direct`, so that `use_winograd` leaves it alone.
+
+    The mark is on the traced graph itself, so it still holds when a saved engine is compiled again.
+    """
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
         return g.add(replace(node.op, direct=True), *inputs) if isinstance(node.op, Convolution) else None
@@ -47,21 +60,27 @@ def forbid_winograd(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
-def _pays(op: Convolution, node: Node) -> bool:
-    groups, *_, depth, columns = node.inputs[1].shape
+def _suits_winograd(op: Convolution, node: Node) -> bool:
+    """Tell whether a convolution is a plain float32 3 by 3 one, with enough channels and patches to gain."""
+    groups, *_, in_channels, out_channels = node.inputs[1].shape
+    channels = (in_channels, out_channels)
     return (
-        [(slide.taps, slide.stride, slide.dilation) for slide in op.windows] == [(TAPS, 1, 1)] * 2
+        [(window.taps, window.stride, window.dilation) for window in op.windows] == [(TAPS, 1, 1)] * 2
         and (groups, op.precision, op.direct) == (1, "float32", False)
-        and all(isinstance(n, int) and n >= MIN_CHANNELS and n % CHANNEL_MULTIPLE == 0 for n in (depth, columns))
+        and all(isinstance(n, int) and n >= MIN_CHANNELS and n % CHANNEL_MULTIPLE == 0 for n in channels)
         and typical(product(patches_of(node.shape[:-1]))) >= MIN_PATCHES
     )
 
 
 def _weight_transform(g: GraphBuilder) -> Node:
-    """`[point, tap]`, for both axes at once."""
-    numbers = g.reshape(g.positions((POINTS * TAPS,), 0), (POINTS, TAPS))
-    table = g.full(numbers.shape, 0, DType.F32)
-    for number, value in enumerate(value for row in transforms()[1] for value in row):
-        table = g.apply(pw.Where(), g.apply(pw.EQUAL, numbers, number), value, table) if value else table
-    both = g.apply(pw.MULTIPLY, g.reshape(table, (POINTS, 1, TAPS, 1)), g.reshape(table, (1, POINTS, 1, TAPS)))
-    return g.reshape(both, (POINTS**2, TAPS**2))
+    """Build the `[36, 9]` matrix that applies Winograd's weight transform along both spatial axes at once."""
+    _, matrix, _ = transforms()
+    values = [value for row in matrix for value in row]
+    # The IR has no literal arrays, so each nonzero entry is selected by its position.
+    positions = g.reshape(g.positions((POINTS * TAPS,), 0), (POINTS, TAPS))
+    table = g.full(positions.shape, 0, DType.F32)
+    for position, value in enumerate(values):
+        if value:
+            table = g.apply(pw.Where(), g.apply(pw.EQUAL, positions, position), value, table)
+    kronecker = g.apply(pw.MULTIPLY, g.reshape(table, (POINTS, 1, TAPS, 1)), g.reshape(table, (1, POINTS, 1, TAPS)))
+    return g.reshape(kronecker, (POINTS**2, TAPS**2))
