@@ -22,51 +22,69 @@ def _pi_like(x: Tensor) -> Tensor:
 
 @decomposes("round.decimals")
 def round_to(x: Tensor, decimals: int) -> Tensor:
-    x, unit = widened(x), 10.0 ** abs(decimals)
+    x = widened(x)
+    unit = 10.0 ** abs(decimals)
     return (x * unit).round() / unit if decimals >= 0 else (x / unit).round() * unit
 
 
 @decomposes("addbmm")
-def add_products(bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
+def addbmm(bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
+    """Add a batch of matmuls to `bias`, as one matmul whose K dimension covers the whole batch."""
     return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
 
 
 @decomposes("bilinear")
 def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    halves = F.linear(widened(y), widened(weight).flatten(0, 1)).unflatten(-1, weight.shape[:2])
-    result: Tensor = (halves * x.unsqueeze(-2)).sum(-1)
+    weighted_y = F.linear(widened(y), widened(weight).flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    result: Tensor = (weighted_y * x.unsqueeze(-2)).sum(-1)
     return result if bias is None else result + bias
 
 
 @decomposes("_cdist_forward")
-def distances(x: Tensor, y: Tensor, power: float, *_: Any) -> Tensor:
-    return _norms(x.unsqueeze(-2) - y.unsqueeze(-3), power)
+def cdist(x: Tensor, y: Tensor, power: float, *_: Any) -> Tensor:
+    """Compute the p-norm distance from each row of `x` to each row of `y`."""
+    return _p_norms(x.unsqueeze(-2) - y.unsqueeze(-3), power)
 
 
 @decomposes("_pdist_forward")
-def distances_within(x: Tensor, power: float) -> Tensor:
+def pdist(x: Tensor, power: float) -> Tensor:
+    """Compute the p-norm distance between each pair of rows of `x`, in the order of the upper triangle."""
     count = x.shape[0]
     # Counted from the last pair, the rows of the upper triangle start at the triangular numbers.
-    back = torch.arange(count * (count - 1) // 2).flip(0)
-    row = (((8 * back + 1).double().sqrt() - 1) / 2).long()
-    first, second = count - 2 - row, count - 1 - (back - row * (row + 1) // 2)
-    return _norms(x.index_select(0, first) - x.index_select(0, second), power)
+    pair_from_end = torch.arange(count * (count - 1) // 2).flip(0)
+    row_from_end = (((8 * pair_from_end + 1).double().sqrt() - 1) / 2).long()
+    first = count - 2 - row_from_end
+    column_from_end = pair_from_end - row_from_end * (row_from_end + 1) // 2
+    second = count - 1 - column_from_end
+    return _p_norms(x.index_select(0, first) - x.index_select(0, second), power)
 
 
-def _norms(x: Tensor, power: float) -> Tensor:
-    norms: Tensor = F.pad(x.abs(), (1, 0)).amax(-1) if power == math.inf else torch.linalg.vector_norm(x, power, -1)
+def _p_norms(x: Tensor, power: float) -> Tensor:
+    """Compute the p-norm along the last axis."""
+    if power == math.inf:
+        return F.pad(x.abs(), (1, 0)).amax(-1)  # The extra zero gives an empty axis a maximum.
+    norms: Tensor = torch.linalg.vector_norm(x, power, -1)
     return norms
 
 
 @decomposes("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor")
-def evenly_spaced(start: Any, end: Any, count: Any, dtype: torch.dtype | None, *_: Any) -> Tensor:
-    """Eager converts the ends to the result's type first, and counts each half from its own end."""
+def linspace(start: Any, end: Any, count: Any, dtype: torch.dtype | None, *_: Any) -> Tensor:
+    """Compute `count` evenly spaced values from `start` to `end`, rounded as in eager mode.
+
+    Eager mode converts the ends to the result's type first, and counts each half from its own end.
+    """
     dtype = dtype or torch.get_default_dtype()
-    first, last = (
-        (x if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=torch.float64)).to(dtype) for x in (start, end)
-    )
-    first, last = (widened(x) if dtype.is_floating_point else x.double() for x in (first, last))
-    places, step = torch.arange(count), (last - first) / torch.sym_max(count - 1, 1)
+    first = _as_tensor(start).to(dtype)
+    last = _as_tensor(end).to(dtype)
+    first = widened(first) if dtype.is_floating_point else first.double()
+    last = widened(last) if dtype.is_floating_point else last.double()
+    positions = torch.arange(count)
+    step = (last - first) / torch.sym_max(count - 1, 1)
     # In float64, since eager's multiply and add are fused.
-    rising, falling = first.double() + step * places.double(), last.double() - step * (count - 1 - places).double()
-    return torch.where(places < torch.sym_max(count // 2, 1), rising, falling).to(dtype)
+    from_first = first.double() + step * positions.double()
+    from_last = last.double() - step * (count - 1 - positions).double()
+    return torch.where(positions < torch.sym_max(count // 2, 1), from_first, from_last).to(dtype)
+
+
+def _as_tensor(x: Any) -> Tensor:
+    return x if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=torch.float64)

@@ -13,9 +13,12 @@ from tensorglass.ir.indexing import Shape, identity
 from tensorglass.ir.sizes import Size, product
 
 
-def _slides(counts: Shape, taps: Shape, *settings: Sequence[Size]) -> tuple[Window, ...]:
-    """`settings` are the strides, the dilations and the padding."""
-    return tuple(map(Window, counts, taps, *(per_axis(setting, len(taps)) for setting in settings)))
+def _windows(
+    counts: Shape, taps: Shape, strides: Sequence[Size], dilations: Sequence[Size], padding: Sequence[Size]
+) -> tuple[Window, ...]:
+    """Build the `Window` of each spatial axis, which has `taps` taps and takes `counts` positions."""
+    settings = [per_axis(setting, len(taps)) for setting in (strides, dilations, padding)]
+    return tuple(map(Window, counts, taps, *settings))
 
 
 @lowers("convolution _convolution")
@@ -32,45 +35,56 @@ def convolution(
     groups: Size,
     *__: Any,
 ) -> Node:
+    """Lower a convolution, plain or transposed, to a channels-last one between two transposes."""
     taps = w.shape[2:]
-    space = g.result.shape[-len(taps) :]
+    output_size = g.result.shape[-len(taps) :]
     if isinstance(padding, str):
-        spans = (d * (k - 1) for d, k in zip(per_axis(dilations, len(taps)), taps, strict=True))
-        padding = [span // 2 if padding == "same" else 0 for span in spans]
-    x, w = g.operand(x), g.operand(w)
-    x = g.move_axis(x if x.rank == w.rank else g.reshape(x, (1, *x.shape)), 1, -1)
-    for extent in (*space, *x.shape[1:-1]):
+        reaches = [dilation * (k - 1) for dilation, k in zip(per_axis(dilations, len(taps)), taps, strict=True)]
+        padding = [reach // 2 if padding == "same" else 0 for reach in reaches]
+    x = g.operand(x)
+    w = g.operand(w)
+    if x.rank != w.rank:  # It has no batch axis.
+        x = g.reshape(x, (1, *x.shape))
+    x = g.move_axis(x, 1, -1)
+    input_size = x.shape[1:-1]
+    for extent in (*output_size, *input_size):
         g.require(extent - 1, "the input is smaller than the kernel")
     if transposed:
-        result = convolve_transposed(g, x, w, groups, space, _slides(x.shape[1:-1], taps, strides, dilations, padding))
+        windows = _windows(input_size, taps, strides, dilations, padding)
+        result = convolve_transposed(g, x, w, groups, output_size, windows)
     else:
-        result = convolve(g, x, grouped_weights(g, w, groups), _slides(space, taps, strides, dilations, padding))
-    result = result if bias is None else g.apply(pw.ADD, result, g.operand(bias))
+        windows = _windows(output_size, taps, strides, dilations, padding)
+        result = convolve(g, x, grouped_weights(g, w, groups), windows)
+    if bias is not None:
+        result = g.apply(pw.ADD, result, g.operand(bias))
     return g.reshape(g.move_axis(result, -1, 1), g.result.shape)
 
 
 @lowers("conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding")
-def plain(g: Lowering, x: Node, w: Node, bias: Any, strides: Any, padding: Any, dilations: Any, groups: Size) -> Node:
+def conv(g: Lowering, x: Node, w: Node, bias: Any, strides: Any, padding: Any, dilations: Any, groups: Size) -> Node:
     return convolution(g, x, w, bias, strides, padding, dilations, False, None, groups)
 
 
 @lowers("conv_transpose1d conv_transpose2d.input conv_transpose3d.input")
-def transposed(
+def conv_transpose(
     g: Lowering, x: Node, w: Node, bias: Any, strides: Any, padding: Any, _: Any, groups: Size, dilations: Any
 ) -> Node:
     return convolution(g, x, w, bias, strides, padding, dilations, True, None, groups)
 
 
-def _patch_slides(space: Shape, *settings: Sequence[Size]) -> tuple[Window, ...]:
+def _patch_windows(image_size: Shape, *settings: Sequence[Size]) -> tuple[Window, ...]:
+    """Build the two windows of `im2col` or `col2im`, whose `settings` are the size, dilation, padding and stride."""
     taps, dilations, padding, strides = (per_axis(setting, 2) for setting in settings)
-    spans = zip(space, taps, dilations, padding, strides, strict=True)
-    counts = tuple((extent + 2 * p - d * (k - 1) - 1) // s + 1 for extent, k, d, p, s in spans)
-    return _slides(counts, tuple(taps), strides, dilations, padding)
+    counts = []
+    for extent, k, dilation, pad, stride in zip(image_size, taps, dilations, padding, strides, strict=True):
+        counts.append((extent + 2 * pad - dilation * (k - 1) - 1) // stride + 1)
+    return _windows(tuple(counts), tuple(taps), strides, dilations, padding)
 
 
 @lowers("im2col")
-def unfold(g: Lowering, x: Node, *settings: Sequence[Size]) -> Node:
-    down, across = _patch_slides(x.shape[-2:], *settings)
+def im2col(g: Lowering, x: Node, *settings: Sequence[Size]) -> Node:
+    """Lower `F.unfold`, which makes a column of each patch of a zero-padded image."""
+    down, across = _patch_windows(x.shape[-2:], *settings)
     shape = (*x.shape[:-2], down.taps, across.taps, down.count, across.count)
     *outer, i, j, row, column = identity(shape)
     patches = read_padded(g, x, shape, (*outer, down.position(row, i), across.position(column, j)), 0)
@@ -78,9 +92,12 @@ def unfold(g: Lowering, x: Node, *settings: Sequence[Size]) -> Node:
 
 
 @lowers("col2im")
-def fold(g: Lowering, x: Node, _: Any, *settings: Sequence[Size]) -> Node:
+def col2im(g: Lowering, x: Node, _: Any, *settings: Sequence[Size]) -> Node:
+    """Lower `F.fold`, which puts patches back into an image and sums them where they overlap."""
     *_, channels, height, width = g.result.shape
-    down, across = slides = _patch_slides((height, width), *settings)
+    windows = _patch_windows((height, width), *settings)
+    down, across = windows
     shape = (product(x.shape[:-2]), channels, down.taps, across.taps, down.count, across.count)
     patches = g.permute(g.reshape(g.operand(x), shape), (0, 4, 5, 2, 3, 1))
-    return g.reshape(g.move_axis(overlap_and_add(g, patches, (height, width), slides), -1, 1), g.result.shape)
+    image = overlap_and_add(g, patches, (height, width), windows)
+    return g.reshape(g.move_axis(image, -1, 1), g.result.shape)

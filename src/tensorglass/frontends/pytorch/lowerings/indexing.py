@@ -14,6 +14,7 @@ from tensorglass.ir.operators import Combine, Gather, Scatter
 from tensorglass.ir.sizes import Size
 from tensorglass.ir.types import DType
 
+# By the names that PyTorch's scatters use. A mean is a sum that is divided afterwards.
 _REDUCTIONS: dict[str, Combine] = {
     "sum": "sum",
     "add": "sum",
@@ -26,6 +27,7 @@ _REDUCTIONS: dict[str, Combine] = {
 
 
 def _gather(g: Lowering, table: Node, selection: Selection, wraps: bool) -> Node:
+    """Read the selected elements of `table`. If `wraps`, negative indices count from the end."""
     _, index, lookups, indices = selection
     return g.reshape(g.add(Gather(index, lookups, wraps), table, *indices), g.result.shape)
 
@@ -33,6 +35,10 @@ def _gather(g: Lowering, table: Node, selection: Selection, wraps: bool) -> Node
 def _scatter(
     g: Lowering, table: Node, values: Node, selection: Selection, wraps: bool, combine: Combine | None
 ) -> Node:
+    """Write `values` to the selected elements of a copy of `table`, or merge them in with `combine`.
+
+    If `wraps`, negative indices count from the end.
+    """
     shape, index, lookups, indices = selection
     if 0 in shape:
         return g.reshape(table, g.result.shape)
@@ -42,17 +48,30 @@ def _scatter(
     return g.reshape(result, g.result.shape)
 
 
-def _scatter_reduce(g: Lowering, table: Node, values: Node, selection: Selection, how: str, with_table: bool) -> Node:
-    def update(into: Node, update: Node | float, combine: Combine | None) -> Node:
-        result = _scatter(g, into, g.tensor(update, into.dtype), selection, wraps=False, combine=combine)
+def _scatter_reduce(
+    g: Lowering, table: Node, values: Node, selection: Selection, reduction: str, include_self: bool
+) -> Node:
+    """Reduce `values` into the selected elements of `table`, whose old values take part only if `include_self`."""
+
+    def scatter_into(target: Node, updates: Node | float, combine: Combine | None) -> Node:
+        result = _scatter(g, target, g.tensor(updates, target.dtype), selection, wraps=False, combine=combine)
         return g.reshape(result, table.shape)
 
-    combine = _REDUCTIONS[how]
-    total = update(table if with_table else update(table, pw.neutral(combine, table.dtype), None), values, combine)
-    if how == "mean":
-        counts = g.apply(pw.MAXIMUM, update(g.full(table.shape, with_table, DType.I64), 1, "sum"), 1)
-        total = g.apply(pw.DIVIDE if total.dtype.is_float else pw.FLOOR_DIVIDE, total, g.cast(counts, total.dtype))
+    combine = _REDUCTIONS[reduction]
+    initial = table if include_self else scatter_into(table, pw.neutral(combine, table.dtype), None)
+    total = scatter_into(initial, values, combine)
+    if reduction == "mean":
+        initial_counts = g.full(table.shape, include_self, DType.I64)
+        counts = g.apply(pw.MAXIMUM, scatter_into(initial_counts, 1, "sum"), 1)
+        divide = pw.DIVIDE if total.dtype.is_float else pw.FLOOR_DIVIDE
+        total = g.apply(divide, total, g.cast(counts, total.dtype))
     return g.reshape(total, g.result.shape)
+
+
+def _select_slices(g: Lowering, table: Node, dim: int, indices: Node) -> Selection:
+    """Select whole slices of `table` along `dim`, as `table[:, :, indices]` does for a `dim` of 2."""
+    leading_axes: list[Node | None] = [None] * axis_of(table, dim)
+    return advanced(g, table, [*leading_axes, indices])
 
 
 @lowers("embedding")
@@ -68,7 +87,7 @@ def index(g: Lowering, table: Node, indices: list[Node | None]) -> Node:
 @lowers("index_select")
 def index_select(g: Lowering, table: Node, dim: int, indices: Node) -> Node:
     table = at_least_1d(g, table)
-    return _gather(g, table, advanced(g, table, [*[None] * axis_of(table, dim), indices]), wraps=False)
+    return _gather(g, table, _select_slices(g, table, dim, indices), wraps=False)
 
 
 @lowers("gather")
@@ -79,38 +98,44 @@ def gather(g: Lowering, table: Node, dim: int, indices: Node, *_: Any) -> Node:
 
 @lowers("index_put _unsafe_index_put")
 def index_put(g: Lowering, table: Node, indices: list[Node | None], values: Node, accumulates: bool) -> Node:
-    (axis, mask), *others = [(axis, x) for axis, x in enumerate(indices) if x is not None]
-    after = table.rank - axis - mask.rank
-    if (
-        not others
-        and mask.dtype in (DType.BOOL, DType.U8)
-        and all(e == 1 for e in values.shape[: max(0, values.rank - after)])
-    ):
-        values = g.operand(g.reshape(values, values.shape[max(0, values.rank - after) :]))
-        values = g.apply(pw.ADD, g.operand(table), values) if accumulates else values
-        return g.apply(
-            pw.Where(), g.reshape(g.cast(mask, DType.BOOL), mask.shape + (1,) * after), values, g.operand(table)
-        )
+    """Lower `table[indices] = values`, or `+=` if it `accumulates`.
+
+    One mask with the same values for every element that it picks becomes a `where`. Anything else is a scatter.
+    """
+    (axis, first), *others = [(axis, x) for axis, x in enumerate(indices) if x is not None]
+    if not others and first.dtype in (DType.BOOL, DType.U8):
+        trailing_rank = table.rank - axis - first.rank
+        leading_rank = max(0, values.rank - trailing_rank)
+        if all(extent == 1 for extent in values.shape[:leading_rank]):
+            values = g.operand(g.reshape(values, values.shape[leading_rank:]))
+            if accumulates:
+                values = g.apply(pw.ADD, g.operand(table), values)
+            mask = g.reshape(g.cast(first, DType.BOOL), first.shape + (1,) * trailing_rank)
+            return g.apply(pw.Where(), mask, values, g.operand(table))
     selection = advanced(g, table, indices)
-    values = g.reshape(values, values.shape[max(0, values.rank - len(selection[0])) :])
+    selected_shape = selection[0]
+    extra_rank = max(0, values.rank - len(selected_shape))
+    values = g.reshape(values, values.shape[extra_rank:])
     return _scatter(g, table, values, selection, wraps=True, combine="sum" if accumulates else None)
 
 
-def _slices(g: Lowering, table: Node, dim: int, indices: Node, values: Node) -> tuple[Node, Node, Selection]:
+def _slice_operands(g: Lowering, table: Node, dim: int, indices: Node, values: Node) -> tuple[Node, Node, Selection]:
+    """Prepare the table, the values and the selection for a scatter that writes whole slices along `dim`."""
     table = at_least_1d(g, table)
-    selection = advanced(g, table, [*[None] * axis_of(table, dim), at_least_1d(g, indices)])
-    return table, g.reshape(values, selection[0]), selection
+    selection = _select_slices(g, table, dim, at_least_1d(g, indices))
+    selected_shape = selection[0]
+    return table, g.reshape(values, selected_shape), selection
 
 
 @lowers("index_copy")
 def index_copy(g: Lowering, *arguments: Any) -> Node:
-    return _scatter(g, *_slices(g, *arguments), wraps=False, combine=None)
+    return _scatter(g, *_slice_operands(g, *arguments), wraps=False, combine=None)
 
 
 @lowers("index_fill.int_Scalar index_fill.int_Tensor")
 def index_fill(g: Lowering, table: Node, dim: int, indices: Node, value: Any) -> Node:
     table = at_least_1d(g, table)
-    selection = advanced(g, table, [*[None] * axis_of(table, dim), indices])
+    selection = _select_slices(g, table, dim, indices)
     return _scatter(g, table, g.tensor(value, table.dtype), selection, wraps=True, combine=None)
 
 
@@ -118,38 +143,54 @@ def index_fill(g: Lowering, table: Node, dim: int, indices: Node, value: Any) ->
 def one_hot(g: Lowering, classes: Node, count: Any) -> Node:
     numbers = g.positions(g.result.shape[-1:], 0)
     _, index, lookups, indices = advanced(g, numbers, [g.reshape(classes, (*classes.shape, 1))])
-    return g.apply(pw.EQUAL, g.add(Gather(index, lookups, wraps=False), numbers, *indices), numbers)
+    # The gather gives each class back unchanged, but raises for one that is out of range.
+    checked = g.add(Gather(index, lookups, wraps=False), numbers, *indices)
+    return g.apply(pw.EQUAL, checked, numbers)
 
 
 @lowers("index_add")
 def index_add(g: Lowering, table: Node, dim: int, indices: Node, values: Node, alpha: Any) -> Node:
-    values = values if alpha == 1 else g.apply(pw.MULTIPLY, g.operand(values), g.operand(alpha))
-    return _scatter(g, *_slices(g, table, dim, indices, values), wraps=False, combine="sum")
+    if alpha != 1:
+        values = g.apply(pw.MULTIPLY, g.operand(values), g.operand(alpha))
+    return _scatter(g, *_slice_operands(g, table, dim, indices, values), wraps=False, combine="sum")
 
 
 @lowers("index_reduce")
-def index_reduce(g: Lowering, table: Node, dim: int, indices: Node, values: Node, how: str, with_table: bool) -> Node:
-    return _scatter_reduce(g, *_slices(g, table, dim, indices, values), how, with_table)
+def index_reduce(
+    g: Lowering, table: Node, dim: int, indices: Node, values: Node, reduction: str, include_self: bool
+) -> Node:
+    return _scatter_reduce(g, *_slice_operands(g, table, dim, indices, values), reduction, include_self)
 
 
 @lowers("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two")
 def scatter(
-    g: Lowering, table: Node, dim: int, indices: Node, values: Any, how: str | None = None, with_table: bool = True
+    g: Lowering,
+    table: Node,
+    dim: int,
+    indices: Node,
+    values: Any,
+    reduction: str | None = None,
+    include_self: bool = True,
 ) -> Node:
+    """Write or reduce `values` into `table`, at the positions along `dim` that `indices` gives for each element."""
     if 0 in indices.shape:
         return table
     table = at_least_1d(g, table)
-    selection, values = along_axis(g, table, dim, indices), g.tensor(values, table.dtype)
-    values = g.view(values, selection[0], identity(selection[0])) if values.rank else values
-    if how is None:
+    selection = along_axis(g, table, dim, indices)
+    values = g.tensor(values, table.dtype)
+    if values.rank:  # They may be larger than the indices, and then the excess is ignored.
+        selected_shape = selection[0]
+        values = g.view(values, selected_shape, identity(selected_shape))
+    if reduction is None:
         return _scatter(g, table, values, selection, wraps=False, combine=None)
-    return _scatter_reduce(g, table, values, selection, how, with_table)
+    return _scatter_reduce(g, table, values, selection, reduction, include_self)
 
 
-lowers("scatter_add")(functools.partial(scatter, how="sum"))
+lowers("scatter_add")(functools.partial(scatter, reduction="sum"))
 
 
 def _write_view(g: Lowering, table: Node, values: Node, index: Index) -> Node:
+    """Write `values` into a copy of `table`, at the positions that `index` maps their elements to."""
     return _scatter(g, table, values, (values.shape, index, (), []), wraps=False, combine=None)
 
 

@@ -12,6 +12,11 @@ from tensorglass.ir.operators import LayerNorm, RmsNorm
 from tensorglass.ir.sizes import Size
 
 
+def _first_result_only(g: Lowering, result: Node) -> list[Node | None]:
+    """List `result`, and then None for each of the operator's other results, which are statistics for gradients."""
+    return [result, *[None] * (len(g.results) - 1)]
+
+
 @lowers("softmax.int _softmax")
 def softmax(g: Lowering, x: Node, dim: int, *_: Any) -> Node:
     x = at_least_1d(g, g.operand(x))
@@ -26,13 +31,14 @@ def layer_norm(
 
 
 @lowers("native_layer_norm")
-def layer_norm_with_statistics(g: Lowering, *arguments: Any) -> list[Node | None]:
+def native_layer_norm(g: Lowering, *arguments: Any) -> list[Node | None]:
     return [layer_norm(g, *arguments), None, None]
 
 
 @lowers("rms_norm")
 def rms_norm(g: Lowering, x: Node, shape: list[Size], gain: Node | None, eps: float | None) -> Node:
-    eps = float(np.finfo(x.dtype.arithmetic.label).eps) if eps is None else eps
+    if eps is None:
+        eps = float(np.finfo(x.dtype.arithmetic.label).eps)
     return normalized(g, RmsNorm(float(eps)), g.operand(x), len(shape), gain)
 
 
@@ -40,21 +46,25 @@ def rms_norm(g: Lowering, x: Node, shape: list[Size], gain: Node | None, eps: fl
 def frozen_batch_norm(
     g: Lowering, x: Node, gain: Node | None, bias: Node | None, mean: Node, variance: Node, _: Any, eps: float
 ) -> list[Node | None]:
+    """Lower batch norm for inference, which normalizes with the running mean and variance."""
     x = g.operand(x)
-    return [with_statistics(g, x, gain, bias, mean, variance, g.tensor(eps, x.dtype)), *[None] * (len(g.results) - 1)]
+    return _first_result_only(g, with_statistics(g, x, gain, bias, mean, variance, g.tensor(eps, x.dtype)))
 
 
 @lowers("batch_norm native_batch_norm _native_batch_norm_legit")
 def batch_norm(
     g: Lowering, x: Node, gain: Any, bias: Any, mean: Any, variance: Any, training: bool, _: Any, eps: float, *__: Any
 ) -> list[Node | None]:
+    """Lower batch norm in either mode. Raises `Unsupported` if it would update its running statistics."""
     if not training:
         return frozen_batch_norm(g, x, gain, bias, mean, variance, None, eps)
     if mean is not None:
         raise Unsupported("it updates its statistics in place")
+    # With the batch's own statistics, this is a group norm of one sample that has a group for each channel.
     by_channel = g.reshape(g.move_axis(g.operand(x), 0, 1), (1, x.shape[1], x.shape[0], *x.shape[2:]))
-    result = g.reshape(normalize_groups(g, by_channel, x.shape[1], gain, bias, g.factor(eps)), by_channel.shape[1:])
-    return [g.move_axis(result, 0, 1), *[None] * (len(g.results) - 1)]
+    result = normalize_groups(g, by_channel, x.shape[1], gain, bias, g.factor(eps))
+    result = g.reshape(result, by_channel.shape[1:])
+    return _first_result_only(g, g.move_axis(result, 0, 1))
 
 
 @lowers("group_norm")
@@ -63,15 +73,25 @@ def group_norm(g: Lowering, x: Node, groups: Size, gain: Any, bias: Any, eps: fl
 
 
 @lowers("native_group_norm")
-def group_norm_with_statistics(g: Lowering, x: Node, gain: Any, bias: Any, *sizes_and_eps: Any) -> list[Node | None]:
+def native_group_norm(g: Lowering, x: Node, gain: Any, bias: Any, *sizes_and_eps: Any) -> list[Node | None]:
     groups, eps = sizes_and_eps[-2:]
     return [group_norm(g, x, groups, gain, bias, eps), None, None]
 
 
 @lowers("instance_norm")
 def instance_norm(
-    g: Lowering, x: Node, gain: Any, bias: Any, mean: Any, variance: Any, own: bool, _: Any, eps: float, *__: Any
+    g: Lowering,
+    x: Node,
+    gain: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    use_input_stats: bool,
+    _: Any,
+    eps: float,
+    *__: Any,
 ) -> Node | list[Node | None]:
-    if own and mean is None:
+    """Lower instance norm as a group norm with a group for each channel, or as batch norm if it has running stats."""
+    if use_input_stats and mean is None:
         return group_norm(g, x, x.shape[1], gain, bias, eps)
-    return batch_norm(g, x, gain, bias, mean, variance, own, None, eps)
+    return batch_norm(g, x, gain, bias, mean, variance, use_input_stats, None, eps)

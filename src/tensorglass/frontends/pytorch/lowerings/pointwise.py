@@ -11,20 +11,24 @@ from tensorglass.ir.graph import Node
 from tensorglass.ir.types import DType
 
 
-def _promoted(formula: pw.Formula, g: Lowering, *operands: Any) -> Node:
+def _apply_promoted(formula: pw.Formula, g: Lowering, *operands: Any) -> Node:
+    """Apply `formula` to the operands, after promoting each to the result's dtype."""
     return g.apply(formula, *map(g.operand, operands))
 
 
-def _compared(formula: pw.Formula, g: Lowering, x: Any, y: Any) -> Node:
+def _compare(formula: pw.Formula, g: Lowering, x: Any, y: Any) -> Node:
+    """Apply a comparison, after promoting both operands to their common dtype."""
     dtype = common_dtype(x, y)
     return g.apply(formula, g.operand(x, dtype), g.operand(y, dtype))
 
 
-def _rounded(formula: pw.Formula, g: Lowering, x: Node) -> Node:
+def _round(formula: pw.Formula, g: Lowering, x: Node) -> Node:
+    """Apply a rounding function to floats. Integers are returned as they are."""
     return g.apply(formula, g.operand(x)) if x.dtype.is_float else x
 
 
-def _both(*names: str) -> str:
+def _tensor_and_scalar(*names: str) -> str:
+    """List the `Tensor` and `Scalar` overloads of each operator, in the form that `lowers` takes."""
     return " ".join(f"{name}.Tensor {name}.Scalar" for name in names)
 
 
@@ -37,14 +41,14 @@ _PROMOTED = {
     "rsqrt": pw.RSQRT,
     "sigmoid": pw.SIGMOID,
     "silu": pw.SILU,
-    _both("remainder") + " remainder.Scalar_Tensor": pw.REMAINDER,
-    _both("fmod"): pw.FMOD,
-    _both("copysign"): pw.FUNCTIONS["copysign"],
-    _both("bitwise_and", "__and__") + " logical_and": pw.AND,
-    _both("bitwise_or", "__or__") + " logical_or": pw.OR,
-    _both("bitwise_xor", "__xor__") + " logical_xor": pw.XOR,
-    _both("__lshift__") + " bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": pw.SHIFT_LEFT,
-    _both("__rshift__") + " bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": pw.SHIFT_RIGHT,
+    _tensor_and_scalar("remainder") + " remainder.Scalar_Tensor": pw.REMAINDER,
+    _tensor_and_scalar("fmod"): pw.FMOD,
+    _tensor_and_scalar("copysign"): pw.FUNCTIONS["copysign"],
+    _tensor_and_scalar("bitwise_and", "__and__") + " logical_and": pw.AND,
+    _tensor_and_scalar("bitwise_or", "__or__") + " logical_or": pw.OR,
+    _tensor_and_scalar("bitwise_xor", "__xor__") + " logical_xor": pw.XOR,
+    _tensor_and_scalar("__lshift__") + " bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": pw.SHIFT_LEFT,
+    _tensor_and_scalar("__rshift__") + " bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": pw.SHIFT_RIGHT,
     "bitwise_not logical_not": pw.NOT,
 } | {name: formula for name, formula in pw.FUNCTIONS.items() if name not in ("copysign", "nextafter")}
 _COMPARED = {
@@ -57,38 +61,38 @@ _COMPARED = {
 }
 
 for _names, _formula in _PROMOTED.items():
-    lowers(_names)(functools.partial(_promoted, _formula))
+    lowers(_names)(functools.partial(_apply_promoted, _formula))
 for _names, _formula in _COMPARED.items():
-    lowers(_both(_names))(functools.partial(_compared, _formula))
+    lowers(_tensor_and_scalar(_names))(functools.partial(_compare, _formula))
 for _names, _formula in pw.ROUNDINGS.items():
-    lowers("round" if _names == "rint" else _names)(functools.partial(_rounded, _formula))
+    lowers("round" if _names == "rint" else _names)(functools.partial(_round, _formula))
 
 
 def _scaled(g: Lowering, x: Any, alpha: Any) -> Node:
     return g.operand(x) if alpha == 1 else g.apply(pw.MULTIPLY, g.operand(x), g.operand(alpha))
 
 
-@lowers(_both("add"))
+@lowers(_tensor_and_scalar("add"))
 def add(g: Lowering, x: Any, y: Any, alpha: Any) -> Node:
     return g.apply(pw.ADD, g.operand(x), _scaled(g, y, alpha))
 
 
-@lowers(_both("sub"))
+@lowers(_tensor_and_scalar("sub"))
 def subtract(g: Lowering, x: Any, y: Any, alpha: Any) -> Node:
     return g.apply(pw.SUBTRACT, g.operand(x), _scaled(g, y, alpha))
 
 
-@lowers(_both("rsub"))
-def subtract_from(g: Lowering, x: Any, y: Any, alpha: Any) -> Node:
+@lowers(_tensor_and_scalar("rsub"))
+def reverse_subtract(g: Lowering, x: Any, y: Any, alpha: Any) -> Node:
     return subtract(g, y, x, alpha)
 
 
-@lowers(_both("mul"))
+@lowers(_tensor_and_scalar("mul"))
 def multiply(g: Lowering, x: Any, y: Any) -> Node:
     return g.apply(pw.MULTIPLY, g.operand(x), g.factor(y))
 
 
-@lowers(_both("div", "true_divide") + " div.Tensor_mode div.Scalar_mode")
+@lowers(_tensor_and_scalar("div", "true_divide") + " div.Tensor_mode div.Scalar_mode")
 def divide(g: Lowering, x: Any, y: Any, rounding: str | None = None) -> Node:
     formula = {None: pw.DIVIDE, "floor": pw.FLOOR_DIVIDE, "trunc": pw.TRUNCATE_DIVIDE}[rounding]
     return g.apply(formula, g.operand(x), g.factor(y))
@@ -101,7 +105,7 @@ lowers("floor_divide floor_divide.Scalar")(functools.partial(divide, rounding="f
 def next_after(g: Lowering, x: Node, towards: Node) -> Node:
     if g.result.dtype.is_half:
         raise Unsupported("its kernel takes only float32 and float64")
-    return _promoted(pw.FUNCTIONS["nextafter"], g, x, towards)
+    return _apply_promoted(pw.FUNCTIONS["nextafter"], g, x, towards)
 
 
 @lowers("reciprocal")
@@ -111,11 +115,13 @@ def reciprocal(g: Lowering, x: Node) -> Node:
 
 @lowers("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
 def power(g: Lowering, x: Any, exponent: Any) -> Node:
+    """Lower `pow`. Small integer exponents become multiplications, and 0.5 and -0.5 become square roots."""
     base = g.operand(x)
     if isinstance(exponent, int | float):
         if exponent in (0, 1, 2, 3) or (base.dtype.is_float and exponent in (-1, -2)):
-            one = g.broadcast(g.tensor(1, base.dtype), base.shape)
-            result = functools.reduce(functools.partial(g.apply, pw.MULTIPLY), [base] * abs(int(exponent)), one)
+            result = g.broadcast(g.tensor(1, base.dtype), base.shape)
+            for _ in range(abs(int(exponent))):
+                result = g.apply(pw.MULTIPLY, result, base)
             return g.apply(pw.DIVIDE, 1, result) if exponent < 0 else result
         if abs(exponent) == 0.5:
             return g.apply(pw.SQRT if exponent > 0 else pw.RSQRT, base)
@@ -130,15 +136,18 @@ def gelu(g: Lowering, x: Node, approximate: str) -> Node:
 @lowers("clamp clamp.Tensor hardtanh")
 def clamp(g: Lowering, x: Node, low: Any, high: Any = None) -> Node:
     x = g.operand(x)
-    x = x if low is None else g.apply(pw.MAXIMUM, x, g.operand(low))
-    return x if high is None else g.apply(pw.MINIMUM, x, g.operand(high))
+    if low is not None:
+        x = g.apply(pw.MAXIMUM, x, g.operand(low))
+    if high is not None:
+        x = g.apply(pw.MINIMUM, x, g.operand(high))
+    return x
 
 
 lowers("clamp_min clamp_min.Tensor")(clamp)
 
 
 @lowers("clamp_max clamp_max.Tensor")
-def clamp_above(g: Lowering, x: Node, high: Any) -> Node:
+def clamp_max(g: Lowering, x: Node, high: Any) -> Node:
     return clamp(g, x, None, high)
 
 
@@ -147,12 +156,14 @@ def sign(g: Lowering, x: Node) -> Node:
     x = g.operand(x)
     if x.dtype is DType.BOOL:
         return x
-    return g.apply(pw.SUBTRACT, *(g.cast(g.apply(formula, x, 0), x.dtype) for formula in (pw.GREATER, pw.LESS)))
+    positive = g.cast(g.apply(pw.GREATER, x, 0), x.dtype)
+    negative = g.cast(g.apply(pw.LESS, x, 0), x.dtype)
+    return g.apply(pw.SUBTRACT, positive, negative)
 
 
 @lowers("isnan")
 def is_nan(g: Lowering, x: Node) -> Node:
-    return _compared(pw.NOT_EQUAL, g, x, x)
+    return _compare(pw.NOT_EQUAL, g, x, x)
 
 
 @lowers("isinf")
@@ -168,7 +179,7 @@ def where(g: Lowering, condition: Node, x: Any, y: Any) -> Node:
     return g.apply(pw.Where(), g.cast(condition, DType.BOOL), g.tensor(x, dtype), g.tensor(y, dtype))
 
 
-@lowers(_both("masked_fill"))
+@lowers(_tensor_and_scalar("masked_fill"))
 def masked_fill(g: Lowering, x: Node, mask: Node, value: Any) -> Node:
     return where(g, mask, value, x)
 
@@ -178,6 +189,7 @@ def masked_fill(g: Lowering, x: Node, mask: Node, value: Any) -> Node:
     "clone contiguous alias detach lift_fresh lift_fresh_copy resolve_conj resolve_neg positive"
 )
 def convert(g: Lowering, x: Node, *_: Any) -> Node:
+    """Lower a copy or a dtype conversion to `x` itself, since the translator casts each result to its dtype."""
     return x
 
 
@@ -188,11 +200,13 @@ def reinterpret(g: Lowering, x: Node, *_: Any) -> Node:
 
 @lowers("copy fill.Scalar fill.Tensor")
 def overwrite(g: Lowering, x: Node, value: Any, *_: Any) -> Node:
+    """Lower `copy` or `fill`: the result is `value`, with the dtype and shape of `x`."""
     return g.broadcast(g.tensor(value, x.dtype), x.shape)
 
 
 @lowers("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 def dropout(g: Lowering, x: Node, probability: float, training: bool) -> Node:
+    """Lower dropout that is turned off to `x` itself. Raises `Unsupported` if it is on."""
     if training and probability:
         raise Unsupported("it draws random numbers; call .eval() on the model to turn it off")
     return x
@@ -204,6 +218,9 @@ def dropout_with_mask(g: Lowering, x: Node, probability: float, training: bool |
 
 
 @lowers("rrelu")
-def random_leak(g: Lowering, x: Node, low: float, high: float, training: bool, *_: Any) -> Node:
+def rrelu(g: Lowering, x: Node, low: float, high: float, training: bool, *_: Any) -> Node:
+    """Lower randomized leaky ReLU for inference, where its slope is the mean of the two bounds."""
     x = g.operand(dropout(g, x, 1, training))
-    return g.apply(pw.Where(), g.apply(pw.GREATER, x, 0), x, g.apply(pw.MULTIPLY, x, (low + high) / 2))
+    is_positive = g.apply(pw.GREATER, x, 0)
+    scaled = g.apply(pw.MULTIPLY, x, (low + high) / 2)
+    return g.apply(pw.Where(), is_positive, x, scaled)

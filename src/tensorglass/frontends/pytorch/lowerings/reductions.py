@@ -17,9 +17,12 @@ Dims = int | Sequence[int] | None
 
 
 def _axes(x: Node, dims: Dims) -> list[int]:
-    """No dimensions mean all of them."""
-    listed = [dims] if isinstance(dims, int) else dims or range(x.rank)
-    return [axis_of(x, dim) for dim in listed] if x.rank else []
+    """List the axes of `x` to reduce. None or an empty list means all of them."""
+    if not x.rank:
+        return []
+    if isinstance(dims, int):
+        dims = [dims]
+    return [axis_of(x, dim) for dim in dims or range(x.rank)]
 
 
 def reduce(combine: Combine, g: Lowering, x: Node, dims: Dims = None, *_: Any) -> Node:
@@ -30,8 +33,8 @@ def reduce_all(combine: Combine, g: Lowering, x: Node, *_: Any) -> Node:
     return reduce(combine, g, x)
 
 
-def test(combine: Combine, g: Lowering, x: Node, dims: Dims = None, *_: Any) -> Node:
-    """`any` and `all`. Unlike the others, they take an empty list of dimensions to mean none."""
+def logical_reduce(combine: Combine, g: Lowering, x: Node, dims: Dims = None, *_: Any) -> Node:
+    """Lower `any` or `all`. Unlike other reductions, they take an empty list of dimensions to mean none."""
     axes = [] if isinstance(dims, Sequence) and not dims else _axes(x, dims)
     return g.reshape(g.reduce(combine, g.cast(x, DType.BOOL), axes), g.result.shape)
 
@@ -45,30 +48,42 @@ lowers("mean")(lambda g, x, *_: mean(g, x))
 
 
 def _moments(g: Lowering, x: Node, dims: Dims, correction: Any) -> list[Node]:
+    """Compute the variance and the mean in two passes. The variance's divisor is the count less `correction`."""
     axes = _axes(x, dims)
     average = g.mean(x, axes)
     centred = g.apply(pw.SUBTRACT, x, average)
     count = g.scalar(product(x.shape[axis] for axis in axes), x.dtype)
-    freedom = g.apply(pw.RELU, g.apply(pw.SUBTRACT, count, g.tensor(1 if correction is None else correction, x.dtype)))
-    spread = g.apply(pw.DIVIDE, g.reduce("sum", g.apply(pw.MULTIPLY, centred, centred), axes), freedom)
-    return [g.reshape(result, g.result.shape) for result in (spread, average)]
+    correction = g.tensor(1 if correction is None else correction, x.dtype)
+    degrees_of_freedom = g.apply(pw.RELU, g.apply(pw.SUBTRACT, count, correction))
+    sum_of_squares = g.reduce("sum", g.apply(pw.MULTIPLY, centred, centred), axes)
+    mean_square = g.apply(pw.DIVIDE, sum_of_squares, degrees_of_freedom)
+    return [g.reshape(result, g.result.shape) for result in (mean_square, average)]
 
 
 @lowers("var.correction var_mean.correction")
 def variance(g: Lowering, x: Node, dims: Dims, correction: Any, *_: Any) -> list[Node]:
+    """Compute the variance, and for `var_mean` the mean too."""
     return _moments(g, g.operand(x), dims, correction)[: len(g.results)]
 
 
 @lowers("std.correction std_mean.correction")
-def deviation(g: Lowering, x: Node, dims: Dims, correction: Any, *_: Any) -> list[Node]:
-    """In float64, since the squares of a spread that float32 holds may overflow it or vanish."""
+def standard_deviation(g: Lowering, x: Node, dims: Dims, correction: Any, *_: Any) -> list[Node]:
+    """Compute the standard deviation, and for `std_mean` the mean too.
+
+    This uses float64, since the squares of a deviation that float32 holds may overflow or underflow it.
+    """
     squared, average = _moments(g, g.cast(x, DType.F64), dims, correction)
     return [g.apply(pw.SQRT, squared), average][: len(g.results)]
 
 
 def extreme(combine: Combine, g: Lowering, x: Node, dim: int | None, *_: Any) -> list[Node]:
+    """Find the maximum or minimum along `dim`, or of all the elements if that is None, and its first position."""
     x = g.operand(x, x.dtype)
-    x, axis = (g.reshape(x, (x.type.count,)), 0) if dim is None or not x.rank else (x, axis_of(x, dim))
+    if dim is None or not x.rank:
+        x = g.reshape(x, (x.type.count,))
+        axis = 0
+    else:
+        axis = axis_of(x, dim)
     return [g.reshape(result, g.result.shape) for result in first_extreme(g, combine, x, axis)]
 
 
@@ -77,27 +92,32 @@ def position_of_extreme(combine: Combine, g: Lowering, *arguments: Any) -> Node:
 
 
 def scan(combine: Combine, g: Lowering, x: Node, dim: int, *_: Any) -> Node:
-    return _running(g, combine, g.operand(x), dim)
+    return _scan_along(g, combine, g.operand(x), dim)
 
 
-def _running(g: Lowering, combine: Combine, x: Node, dim: int) -> Node:
+def _scan_along(g: Lowering, combine: Combine, x: Node, dim: int) -> Node:
+    """Add a cumulative reduction along `dim`. `Scan` works on the last axis, so `dim` is moved there and back."""
     rows = g.move_axis(at_least_1d(g, x), dim, -1)
     return g.reshape(g.move_axis(g.add(Scan(combine), rows), -1, dim), x.shape)
 
 
 def running_extreme(combine: Combine, g: Lowering, x: Node, dim: int) -> list[Node]:
-    """The extreme so far, and its last position."""
+    """Lower `cummax` or `cummin`: the extreme so far along `dim`, and the last position at which it occurred."""
     best = scan(combine, g, x, dim)
     x = g.operand(x)
-    wins = g.apply(pw.OR, g.apply(pw.EQUAL, x, best), g.apply(pw.NOT_EQUAL, x, x))
-    places = g.positions(x.shape, axis_of(x, dim)) if x.rank else g.full((), 0, DType.I64)
-    return [best, _running(g, "max", g.apply(pw.Where(), wins, places, 0), dim)]
+    is_best = g.apply(pw.EQUAL, x, best)
+    is_nan = g.apply(pw.NOT_EQUAL, x, x)
+    wins = g.apply(pw.OR, is_best, is_nan)
+    positions = g.positions(x.shape, axis_of(x, dim)) if x.rank else g.full((), 0, DType.I64)
+    winning_positions = g.apply(pw.Where(), wins, positions, 0)
+    return [best, _scan_along(g, "max", winning_positions, dim)]
 
 
+# For each lowering, the operators that it serves with each way of combining elements.
 _FAMILIES: dict[Any, dict[Combine, str]] = {
     reduce: {"sum": "sum.dim_IntList", "prod": "prod.dim_int", "max": "amax", "min": "amin"},
     reduce_all: {"sum": "sum", "prod": "prod", "max": "max", "min": "min"},
-    test: {"max": "any any.dim any.dims", "min": "all all.dim all.dims"},
+    logical_reduce: {"max": "any any.dim any.dims", "min": "all all.dim all.dims"},
     extreme: {"max": "max.dim", "min": "min.dim"},
     position_of_extreme: {"max": "argmax", "min": "argmin"},
     scan: {"sum": "cumsum", "prod": "cumprod"},

@@ -23,8 +23,15 @@ def reshape(g: Lowering, x: Node, *_: Any) -> Node:
 
 @lowers("squeeze squeeze.dim squeeze.dims prims::squeeze")
 def squeeze(g: Lowering, x: Node, dims: int | list[int] | None = None) -> Node:
-    for dim in range(x.rank) if dims is None or not x.rank else [dims] if isinstance(dims, int) else dims:
-        if isinstance(extent := x.shape[dim], Expr):
+    """Drop axes of size 1. Tracing keeps a dynamic axis, so a shape guard rejects calls in which that is 1."""
+    if dims is None or not x.rank:
+        dims = list(range(x.rank))
+    elif isinstance(dims, int):
+        dims = [dims]
+    for dim in dims:
+        extent = x.shape[dim]
+        if isinstance(extent, Expr):
+            # This is negative only for an extent of 1.
             g.require(maximum(extent - 2, -extent), "a dynamic dimension of size 1 would be dropped")
     return reshape(g, x)
 
@@ -36,8 +43,9 @@ def expand(g: Lowering, x: Node, *_: Any) -> Node:
 
 @lowers("prims::broadcast_in_dim")
 def broadcast_in_dim(g: Lowering, x: Node, shape: Any, dims: list[int]) -> Node:
-    index = identity(g.result.shape)
-    return g.view(x, g.result.shape, tuple(0 if e == 1 else index[d] for e, d in zip(x.shape, dims, strict=True)))
+    positions = identity(g.result.shape)
+    index = tuple(0 if extent == 1 else positions[dim] for extent, dim in zip(x.shape, dims, strict=True))
+    return g.view(x, g.result.shape, index)
 
 
 @lowers("permute")
@@ -52,23 +60,27 @@ def transpose(g: Lowering, x: Node, first: int = 0, second: int = -1) -> Node:
 
 
 def slice_index(shape: Shape, x: Node, dim: int, start: Size | None, step: Size) -> Index:
-    """The index into `x` of each element of its slice, which has `shape`."""
+    """Map each element of a slice of `x`, which has `shape`, to its index in `x`."""
     first = maximum(from_end(start or 0, x.shape[dim]), 0)
     return replaced(identity(shape), dim, first + identity(shape)[dim] * step)
 
 
 def select_index(shape: Shape, x: Node, dim: int, position: Size) -> Index:
-    axis, index = axis_of(x, dim), identity(shape)
+    """Map each element of `x.select(dim, position)`, which has `shape`, to its index in `x`."""
+    axis = axis_of(x, dim)
+    index = identity(shape)
     return (*index[:axis], from_end(position, x.shape[axis]), *index[axis:])
 
 
 def diagonal_index(shape: Shape, x: Node, offset: int, first: int, second: int) -> Index:
+    """Map each element of `x.diagonal(offset, first, second)`, which has `shape`, to its index in `x`."""
     *others, position = identity(shape)
     fixed = {axis_of(x, first): position + max(-offset, 0), axis_of(x, second): position + max(offset, 0)}
     return tuple(fixed[axis] if axis in fixed else others.pop(0) for axis in range(x.rank))
 
 
 def window_index(shape: Shape, dim: int, step: Size) -> Index:
+    """Map each element of the result of `unfold`, which has `shape`, to its index in the input."""
     *outer, within = identity(shape)
     return replaced(tuple(outer), dim, outer[dim] * step + within) if outer else ()
 
@@ -102,13 +114,18 @@ def unbind(g: Lowering, x: Node, dim: int) -> list[Node]:
 @lowers("flip")
 def flip(g: Lowering, x: Node, dims: list[int]) -> Node:
     axes = {axis_of(x, dim) for dim in dims}
-    return g.view(x, x.shape, tuple(x.shape[n] - 1 - i if n in axes else i for n, i in enumerate(identity(x.shape))))
+    index = list(identity(x.shape))
+    for axis in range(x.rank):
+        if axis in axes:
+            index[axis] = x.shape[axis] - 1 - index[axis]
+    return g.view(x, x.shape, tuple(index))
 
 
 @lowers("repeat")
 def repeat(g: Lowering, x: Node, *_: Any) -> Node:
-    index = identity(g.result.shape)[g.result.rank - x.rank :]
-    return g.view(x, g.result.shape, tuple(i % extent for i, extent in zip(index, x.shape, strict=True) if extent != 0))
+    positions = identity(g.result.shape)[g.result.rank - x.rank :]
+    index = tuple(position % extent for position, extent in zip(positions, x.shape, strict=True) if extent != 0)
+    return g.view(x, g.result.shape, index)
 
 
 @lowers("unfold")
@@ -130,6 +147,7 @@ def stack(g: Lowering, pieces: list[Node], dim: int) -> Node:
 
 @lowers("constant_pad_nd")
 def pad(g: Lowering, x: Node, amounts: list[Size], value: Any) -> Node:
+    """Pad with a constant. `amounts` are (before, after) pairs from the last axis back, and negative ones crop."""
     if isinstance(value, Expr | Computed):
         raise Unsupported("the padding's value is computed from a dynamic size")
     for n, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
@@ -140,17 +158,21 @@ def pad(g: Lowering, x: Node, amounts: list[Size], value: Any) -> Node:
 
 
 def _edge_pad(mode: str, g: Lowering, x: Node, amounts: list[Size]) -> Node:
+    """Pad as a view of the tensor's own elements. `mode` is `reflect`, `replicate` or `circular`."""
     index = list(identity(g.result.shape))
     for axis, before, after in zip(range(x.rank - 1, -1, -1), amounts[::2], amounts[1::2], strict=False):
-        at, last = index[axis] - before, x.shape[axis] - 1
-        g.require(last - maximum(before, after) * (mode == "reflect"), "a dimension is too short for its padding")
+        at = index[axis] - before
+        last = x.shape[axis] - 1
+        reflected = maximum(before, after) if mode == "reflect" else 0
+        g.require(last - reflected, "a dimension is too short for its padding")
         if mode == "reflect":
             index[axis] = minimum(maximum(at, -at), 2 * last - at)
         elif mode == "replicate":
             index[axis] = minimum(maximum(at, 0), last)
         else:
             cropped = maximum(-before, 0)
-            index[axis] = cropped + (at - cropped) % maximum(last + 1 - cropped - maximum(-after, 0), 1)
+            period = maximum(last + 1 - cropped - maximum(-after, 0), 1)
+            index[axis] = cropped + (at - cropped) % period
     return g.view(x, g.result.shape, tuple(index))
 
 
@@ -161,20 +183,29 @@ lowers("_pad_circular")(functools.partial(_edge_pad, "circular"))
 
 @lowers("pad")
 def pad_in_any_mode(g: Lowering, x: Node, amounts: list[Size], mode: str, value: Any) -> Node:
-    return pad(g, x, amounts, 0 if value is None else value) if mode == "constant" else _edge_pad(mode, g, x, amounts)
+    if mode == "constant":
+        return pad(g, x, amounts, 0 if value is None else value)
+    return _edge_pad(mode, g, x, amounts)
 
 
 @lowers("roll")
 def roll(g: Lowering, x: Node, shifts: list[Size], dims: list[int]) -> Node:
-    x = x if dims else g.reshape(x, (x.type.count,))
+    """Rotate `x` along each of `dims` by swapping two slices. With no `dims`, it is rotated as if it were flat."""
+    if not dims:
+        x = g.reshape(x, (x.type.count,))
     for shift, dim in zip(shifts, dims or [0], strict=True):
-        kept = -shift % (extent := at_least_1d(g, x).shape[dim])
-        x = g.concat([g.slice(x, dim, kept, extent - kept), g.slice(x, dim, 0, kept)], dim) if kept != 0 else x
+        extent = at_least_1d(g, x).shape[dim]
+        cut = -shift % extent
+        if cut != 0:
+            tail = g.slice(x, dim, cut, extent - cut)
+            head = g.slice(x, dim, 0, cut)
+            x = g.concat([tail, head], dim)
     return g.reshape(x, g.result.shape)
 
 
 @lowers("tril")
 def lower_triangle(g: Lowering, x: Node, diagonal: Size, side: pw.Formula = pw.LESS_EQUAL) -> Node:
+    """Zero the elements above the given diagonal, or those below it if `side` is `GREATER_EQUAL`."""
     row, column = identity(x.shape[-2:])
     kept = g.apply(side, g.add(Iota(column - row - diagonal, x.shape[-2:])), 0)
     return g.apply(pw.Where(), kept, x, 0)
@@ -186,6 +217,7 @@ def upper_triangle(g: Lowering, x: Node, diagonal: Size) -> Node:
 
 
 def filled(g: Lowering, value: Any) -> Node:
+    """Build a tensor of the result's shape and dtype in which every element is `value`."""
     return g.broadcast(g.tensor(value, g.result.dtype), g.result.shape)
 
 
@@ -199,7 +231,8 @@ lowers("full full_like")(lambda g, _, value, *__: filled(g, value))
 lowers("new_full")(lambda g, _, __, value, *___: filled(g, value))
 
 
-def _progression(g: Lowering, start: Any, step: Any) -> Node:
+def _arange(g: Lowering, start: Any, step: Any) -> Node:
+    """Build `start + i * step` for each position `i` of the result: exactly for integers, otherwise in float64."""
     shape = g.result.shape
     if isinstance(start, Size) and isinstance(step, Size):
         return g.add(Iota(start + identity(shape)[0] * step, shape))
@@ -209,7 +242,7 @@ def _progression(g: Lowering, start: Any, step: Any) -> Node:
     return g.apply(pw.ADD, steps, g.tensor(start, DType.F64))
 
 
-lowers("arange")(lambda g, *_: _progression(g, 0, 1))
-lowers("arange.start")(lambda g, start, *_: _progression(g, start, 1))
-lowers("arange.start_step")(lambda g, start, _, step, *__: _progression(g, start, step))
-lowers("prims::iota")(lambda g, _, start, step, *__: _progression(g, start, step))
+lowers("arange")(lambda g, *_: _arange(g, 0, 1))
+lowers("arange.start")(lambda g, start, *_: _arange(g, start, 1))
+lowers("arange.start_step")(lambda g, start, _, step, *__: _arange(g, start, step))
+lowers("prims::iota")(lambda g, _, start, step, *__: _arange(g, start, step))

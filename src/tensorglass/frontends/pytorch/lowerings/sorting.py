@@ -9,6 +9,7 @@ from tensorglass.ir.sizes import Size
 
 
 def _ranked(g: Lowering, x: Node, dim: int, descending: bool, first: Size, end: Size | None = None) -> list[Node]:
+    """Sort along `dim`, and return the values and the indices from rank `first` to before `end`."""
     return [g.reshape(y, g.result.shape) for y in ranked(g, x, dim, descending, first, end)]
 
 
@@ -21,10 +22,10 @@ lowers("sort.stable")(lambda g, x, _, dim, descending: sort(g, x, dim, descendin
 
 
 @lowers("topk")
-def top(g: Lowering, x: Node, count: Size, dim: int, largest: bool, *_: Any) -> list[Node]:
+def topk(g: Lowering, x: Node, count: Size, dim: int, largest: bool, *_: Any) -> list[Node]:
     return _ranked(g, x, dim, largest, 0, count)
 
 
 @lowers("kthvalue")
-def kth_least(g: Lowering, x: Node, rank: Size, dim: int, *_: Any) -> list[Node]:
+def kthvalue(g: Lowering, x: Node, rank: Size, dim: int, *_: Any) -> list[Node]:
     return _ranked(g, x, dim, False, rank - 1, rank)
