@@ -1,1 +1,1 @@
-"""From PyTorch to a graph. No other folder knows ATen's operator names."""
+"""The PyTorch frontend, which traces a model and translates it to our IR. No other folder knows ATen's operators."""

@@ -1,4 +1,4 @@
-"""From a functional ATen graph to ours. What can't be translated becomes a call to the host."""
+"""Translates a functional ATen graph to our IR. A call that can't be translated falls back to PyTorch."""
 
 import operator
 from collections.abc import Sequence
@@ -8,44 +8,49 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from tensorglass.errors import CaptureError
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
 from tensorglass.frontends.imported import ImportedModel
+from tensorglass.frontends.pytorch.fallbacks import TorchFallbacks
 from tensorglass.frontends.pytorch.lowerings import Lowering
 from tensorglass.frontends.pytorch.lowerings.shapes import window_index
 from tensorglass.frontends.pytorch.policy import Policy
-from tensorglass.frontends.pytorch.repairs import is_mistaken_bound, unfolded_base
 from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.shape_guards import traced_guards
 from tensorglass.frontends.pytorch.sources import module_outputs, operator_name, source_of
 from tensorglass.frontends.pytorch.storages import READERS
 from tensorglass.frontends.pytorch.symbols import Symbols
 from tensorglass.frontends.pytorch.translator import Translator
+from tensorglass.frontends.pytorch.workarounds import is_masked_select_bound, unfolded_base
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.shape_guards import bounds_guards, non_negative_guard
 from tensorglass.ir.graph import Alias, Graph, Node, Source
-from tensorglass.ir.operators import Adopt, Choice, HostCall, Input, Scatter, State, Weight
+from tensorglass.ir.operators import Choice, HostCall, Input, Scatter, State, Weight
 from tensorglass.ir.sizes import typical
 from tensorglass.ir.types import DType
 from tensorglass.program.formulas import Computed
 from tensorglass.program.signature import Argument, Signature
 from tensorglass.runtime.pytorch.collectives import WAITS, library_call
-from tensorglass.runtime.pytorch.host import CallArgument, HostFunction, HostOperand, TorchHost
+from tensorglass.runtime.pytorch.host import CallArgument, TorchHost
 from tensorglass.runtime.pytorch.weights import TorchWeights
 
 aten = torch.ops.aten
 
-# Tracing has already checked these.
-_SETTLED = ("aten._assert_tensor_metadata", "aten.sym_constrain_range", "aten.sym_constrain_range_for_size")
+# Assertions that tracing has already checked.
+_REDUNDANT_ASSERTIONS = (
+    "aten._assert_tensor_metadata",
+    "aten.sym_constrain_range",
+    "aten.sym_constrain_range_for_size",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImportedTorchModel(ImportedModel):
-    """A model from PyTorch, whose weights are still its own tensors."""
+    """A model imported from PyTorch, whose weights are still PyTorch's tensors."""
 
     weights: TorchWeights
     host: TorchHost
@@ -55,244 +60,350 @@ class ImportedTorchModel(ImportedModel):
 
 @tracing.span(Kind.COMPILE, "import the graph")
 def import_graph(name: str, module: fx.GraphModule, roles: Roles, policy: Policy) -> ImportedTorchModel:
-    """Translate a functional ATen graph. `name` is what reports, profiles and the cache call the model."""
-    return _Importer(module, roles, policy).run(name)
+    """Translate a functional ATen graph to our IR. `name` is what reports, profiles and the cache call the model."""
+    return _AtenImporter(module, roles, policy).run(name)
 
 
 def _same(value: Any) -> Any:
+    """Return `value`. As a host call, this brings a Python object into the graph, which records this name."""
     return value
 
 
-class _Importer:
+class _AtenImporter:
+    """The state of one import, which walks an FX graph in order and gives each of its nodes a value in our IR."""
+
     def __init__(self, module: fx.GraphModule, roles: Roles, policy: Policy) -> None:
-        self.module, self.roles, self.policy = module, roles, policy
+        self.module = module
+        self.roles = roles
+        self.policy = policy
         fakes = [node.meta.get("val") for node in module.graph.nodes]
         device = "cuda" if any(getattr(fake, "is_cuda", False) for fake in fakes) else "cpu"
-        self.g, self.symbols, self.host = Lowering(), Symbols(roles.minimums, device), TorchHost()
-        modes = [fake.fake_mode for fake in fakes if hasattr(fake, "fake_mode")]
-        self.translator = Translator(self.g, self.symbols, modes[-1] if modes else None)
+        fake_modes = [fake.fake_mode for fake in fakes if hasattr(fake, "fake_mode")]
+        self.g = Lowering()
+        self.symbols = Symbols(roles.minimums, device)
+        self.fallbacks = TorchFallbacks(self.g, self.symbols)
+        self.translator = Translator(self.g, self.symbols, fake_modes[-1] if fake_modes else None)
+        # What each FX node became: a node, a list of nodes, a size or a Python constant.
         self.values: dict[fx.Node, Any] = {}
         self.arguments: list[Argument] = []
-        self.leaves: dict[str, Node] = {}
-        self.tensors: dict[str, Tensor] = {}
+        self.weight_nodes: dict[str, Node] = {}
+        self.weight_tensors: dict[str, Tensor] = {}
         self.foreign: dict[str, Tensor] = {}
-        self.finished: set[fx.Node] = set()  # The collectives that need no waiting for.
-        self.assumed = dict(roles.assumed)
+        self.finished_collectives: set[fx.Node] = set()  # These need no waiting for.
+        self.guards = dict(roles.guards)
 
-    def run(self, model: str) -> ImportedTorchModel:
-        g, nodes = self.g, list(self.module.graph.nodes)
-        for node in self.roles.arguments:
-            name, fake = self.roles.names[node], node.meta.get("val")
-            for axis, size in enumerate(fake.shape if isinstance(fake, Tensor) and not fake.is_nested else [fake]):
-                self.symbols.declare(size, name + f".shape[{axis}]" * isinstance(fake, Tensor))
-        self.values |= self.roles.fixed
-        self.values |= {node: self._argument(node) for node in self.roles.arguments}
-        used = [node for node in self.roles.weights if node.users or node in self.roles.updates]
-        self.values |= {node: self._weight(self.roles.names[node], self.roles.weights[node]) for node in used}
-        self._walk(self.module)
-        g.sources = (Source("output"),)
-        outputs, orders = zip(*map(self._output, self.roles.outputs), strict=True) if self.roles.outputs else ((), ())
-        updates = {}
-        for target, value in self.roles.updates.items():
-            leaf = self.values[target]
-            if not (_is_tensor(leaf) and _is_tensor(self.values[value])):
-                raise CaptureError(
-                    f"The model changes '{self.roles.names[target]}' in place, and no kernel can hold that tensor."
-                )
-            updates[leaf] = g.broadcast(g.cast(self.values[value], leaf.dtype), leaf.shape)
-        named = ((name, self.values[node]) for name, node in module_outputs(nodes).items() if node in self.values)
+    def run(self, model_name: str) -> ImportedTorchModel:
+        """Import the placeholders, the calls, the outputs and the mutations, in that order."""
+        self._declare_symbols()
+        self._import_placeholders()
+        self._import_body(self.module)
+
+        self.g.sources = (Source("output"),)
+        outputs = []
+        output_orders = []
+        for result in self.roles.outputs:
+            output, order = self._output(result)
+            outputs.append(output)
+            output_orders.append(order)
+        updates = self._updates()
+
         graph = Graph(
-            g.nodes,
-            [node for node in g.nodes if isinstance(node.op, Input)],
-            list(outputs),
-            updates,
-            {name: Alias.of(value) for name, value in named if _is_tensor(value)},
-            {name: Alias.of(node) for name, node in self.leaves.items() if isinstance(node.op, Weight)},
+            nodes=self.g.nodes,
+            inputs=[node for node in self.g.nodes if isinstance(node.op, Input)],
+            outputs=outputs,
+            updates=updates,
+            names=self._named_values(),
+            weights={name: Alias.of(node) for name, node in self.weight_nodes.items() if isinstance(node.op, Weight)},
         )
-        weights = TorchWeights(dict(self.tensors))
-        self.tensors.clear()  # Cycles keep the importer alive for a while, and it must not keep the model's weights.
-        signature = self._signature(orders)
-        return ImportedTorchModel(model, graph, signature, weights=weights, host=self.host, foreign=self.foreign)
+        weights = TorchWeights(dict(self.weight_tensors))
+        # Cycles keep the importer alive for a while, and it must not keep the model's weights.
+        self.weight_tensors.clear()
+        return ImportedTorchModel(
+            name=model_name,
+            graph=graph,
+            signature=self._signature(output_orders),
+            weights=weights,
+            host=self.fallbacks.host,
+            foreign=self.foreign,
+        )
 
-    def _walk(self, module: fx.GraphModule, prefix: str = "") -> None:
-        for node in module.graph.nodes:
-            if node.op == "get_attr":
-                value = operator.attrgetter(str(node.target))(module)
-                self.values[node] = (
-                    self._weight(f"{prefix}{node.target}", value) if isinstance(value, Tensor) else value
-                )
-            elif node.op == "call_function":
-                self.g.sources = (source_of(node),)
-                self.values[node] = self._call(node)
-            if _is_tensor(value := self.values.get(node)) and isinstance(fake := node.meta.get("val"), Tensor):
-                self.translator.storages.note(fake, value)
+    def _declare_symbols(self) -> None:
+        """Create a symbol for each dynamic size that the arguments determine."""
+        for node in self.roles.arguments:
+            name = self.roles.names[node]
+            fake = node.meta.get("val")
+            if isinstance(fake, Tensor) and not fake.is_nested:
+                for axis, size in enumerate(fake.shape):
+                    self.symbols.declare(size, f"{name}.shape[{axis}]")
+            else:
+                self.symbols.declare(fake, name)
 
-    def _signature(self, orders: Sequence[tuple[int, ...]]) -> Signature:
-        conditions = (
-            *traced_guards(self.symbols, self.assumed.items()),
-            *(non_negative_guard(*requirement) for requirement in self.g.shape_guards.items()),
-            *bounds_guards(self.g.nodes),
-        )
-        read = self.translator.storages.inputs_read
-        arguments = tuple(
-            replace(x, shows_layout=x.name in read, row_major=x.name in self.roles.row_major) for x in self.arguments
-        )
-        derived = tuple((symbol, formula) for formula, symbol in self.symbols.derived.items())
-        return Signature(arguments, tuple(orders), derived, conditions)
+    def _import_placeholders(self) -> None:
+        self.values |= self.roles.fixed
+        for node in self.roles.arguments:
+            self.values[node] = self._argument(node)
+        for node, tensor in self.roles.weights.items():
+            if node.users or node in self.roles.updates:
+                self.values[node] = self._weight(self.roles.names[node], tensor)
 
     def _argument(self, node: fx.Node) -> Any:
-        name, fake = self.roles.names[node], node.meta.get("val")
+        """Add an argument to the signature, and return its value: a size, an `Input`, or an object on the host."""
+        name = self.roles.names[node]
+        fake = node.meta.get("val")
         self.g.sources = (Source("input"),)
-        argument = Argument(name)
+        host_argument = Argument(name)
         try:
             if isinstance(fake, torch.SymInt):
-                self.arguments.append(Argument(name, (size := self.symbols.size(fake),)))
+                size = self.symbols.size(fake)
+                self.arguments.append(Argument(name, (size,)))
                 return size
             if isinstance(fake, Tensor) and not fake.is_nested:
                 shape = tuple(map(self.symbols.size, fake.shape))
-                argument = Argument(name, shape, foreign_dtype=str(fake.dtype).removeprefix("torch."))
-                kind = self.symbols.type(fake)
-                self.arguments.append(Argument(name, shape, kind.dtype))
-                return self.g.add(Input(name, kind))
+                # If kernels can't hold this type of tensor, each call still checks its shape and dtype.
+                host_argument = Argument(name, shape, foreign_dtype=str(fake.dtype).removeprefix("torch."))
+                tensor_type = self.symbols.type(fake)
+                self.arguments.append(Argument(name, shape, tensor_type.dtype))
+                return self.g.add(Input(name, tensor_type))
         except Unsupported:
             pass
-        self.arguments.append(argument)
-        return self._host_call(_same, [CallArgument(len(self.arguments) - 1)], {})
+        self.arguments.append(host_argument)
+        return self.fallbacks.call(_same, [CallArgument(len(self.arguments) - 1)], {})
 
     def _weight(self, name: str, tensor: Tensor) -> Node:
-        """Tied weights come with the same name, and become one node."""
+        """Return the node for a weight: a `Weight`, a `State` if the model updates it, or else a copy on the host.
+
+        Tied weights come with the same name, and become one node.
+        """
         self.g.sources = (Source("weight", name.rpartition(".")[0]),)
-        if name not in self.leaves:
-            try:
-                kind = self.symbols.type(tensor)
-            except Unsupported:
-                self.foreign[name] = tensor.detach().clone()
-                return self._host_call(torch.clone, [self.foreign[name]], {})  # An output may be a view of it.
-            updated = any(self.roles.names[target] == name for target in self.roles.updates)
-            self.leaves[name], self.tensors[name] = self.g.add((State if updated else Weight)(name, kind)), tensor
-        return self.leaves[name]
+        if name in self.weight_nodes:
+            return self.weight_nodes[name]
+        try:
+            tensor_type = self.symbols.type(tensor)
+        except Unsupported:
+            self.foreign[name] = tensor.detach().clone()
+            return self.fallbacks.call(torch.clone, [self.foreign[name]], {})  # An output may be a view of it.
+        is_updated = any(self.roles.names[target] == name for target in self.roles.updates)
+        op = State(name, tensor_type) if is_updated else Weight(name, tensor_type)
+        self.weight_nodes[name] = self.g.add(op)
+        self.weight_tensors[name] = tensor
+        return self.weight_nodes[name]
+
+    def _import_body(self, module: fx.GraphModule, prefix: str = "") -> None:
+        """Import the attributes and calls of the model's graph or a branch's. `prefix` goes before weights' names."""
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                attribute = operator.attrgetter(str(node.target))(module)
+                if isinstance(attribute, Tensor):
+                    attribute = self._weight(f"{prefix}{node.target}", attribute)
+                self.values[node] = attribute
+            elif node.op == "call_function":
+                self.g.sources = (source_of(node),)
+                self.values[node] = self._call(node)
+            value = self.values.get(node)
+            fake = node.meta.get("val")
+            if _is_tensor(value) and isinstance(fake, Tensor):
+                self.translator.storages.register(fake, value)
 
     def _call(self, node: fx.Node) -> Any:
-        target, fake = node.target, node.meta.get("val")
-        values = map_arg((node.args, node.kwargs), self.values.__getitem__)
-        args: Any = values[0]
-        if operator_name(target) in _SETTLED or is_mistaken_bound(node):
+        """Import one call, and return its value. Special cases come first, and then the general path."""
+        values: Any = map_arg((node.args, node.kwargs), self.values.__getitem__)
+        args, kwargs = values
+        if operator_name(node.target) in _REDUNDANT_ASSERTIONS or is_masked_select_bound(node):
             return None
-        if target is operator.getitem and isinstance(args[0], list):
+        if node.target is operator.getitem and isinstance(args[0], list):
             return args[0][args[1]]
-        if target is aten.copy_.default and node.args[0] in self.roles.updates and _is_tensor(args[0]):
-            return self.g.broadcast(self.g.cast(args[1], args[0].dtype), args[0].shape)
-        if (base := unfolded_base(node)) and _is_tensor(table := self.values[base]) and _is_tensor(args[0]):
-            index = window_index(args[0].shape, args[2], args[4])
-            return self.g.add(Scatter(index, (), wraps=False), table, self.g.cast(args[0], table.dtype))
-        if operator_name(target) in WAITS and isinstance(args[0], Node):
-            if node.all_input_nodes[0] in self.finished:
-                self.finished.add(node)
-                return args[0]
-        elif (collective := library_call(operator_name(target), args)) and _is_tensor(args[0]):
-            self.finished.add(node)
-            return self._adopt(self.g.add(HostCall(operator_name(target), collective, "", True), args[0]), fake)
-        mark, reason = len(self.g.nodes), ""
+        if (written := self._write_back(node, args)) is not None:
+            return written
+        if (communicated := self._collective(node, args)) is not None:
+            return communicated
+        return self._native_or_fallback(node, args, kwargs)
+
+    def _write_back(self, node: fx.Node, args: Any) -> Node | None:
+        """Import a call that functionalization left to store a mutation's result. Returns None for any other call.
+
+        These are the `copy_` into a mutated input, and the rebuilding of a tensor that was written through `unfold`.
+        """
+        if node.target is aten.copy_.default and node.args[0] in self.roles.updates and _is_tensor(args[0]):
+            return self._cast_like(args[1], args[0])
+        base = unfolded_base(node)
+        if base is None:
+            return None
+        table = self.values[base]
+        windows, _, dim, _, step = args
+        if not (_is_tensor(table) and _is_tensor(windows)):
+            return None
+        index = window_index(windows.shape, dim, step)
+        return self.g.add(Scatter(index, (), wraps=False), table, self.g.cast(windows, table.dtype))
+
+    def _collective(self, node: fx.Node, args: Any) -> Node | None:
+        """Import a collective as a blocking library call, and a wait for one as a no-op. Returns None otherwise."""
+        name = operator_name(node.target)
+        if name in WAITS and isinstance(args[0], Node):
+            if node.all_input_nodes[0] not in self.finished_collectives:
+                return None
+            self.finished_collectives.add(node)
+            return args[0]
+        collective = library_call(name, args)
+        if not collective or not _is_tensor(args[0]):
+            return None
+        self.finished_collectives.add(node)
+        result = self.g.add(HostCall(name, collective, reason="", has_effects=True), args[0])
+        return self.fallbacks.adopt(result, node.meta.get("val"))
+
+    def _native_or_fallback(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        """Turn a call into a size, a shape guard or native nodes. If that fails, undo the attempt and call PyTorch."""
+        target = node.target
+        fake = node.meta.get("val")
+        node_count = len(self.g.nodes)
+        reason = ""
         try:
             if isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool):
                 return self.symbols.number(fake)
             if type(fake) is int:
                 return fake
             if target is aten._assert_scalar.default and isinstance(args[0], Computed):
-                return self.assumed.update({node.all_input_nodes[0].meta["val"].node.expr: ""})
+                asserted = node.all_input_nodes[0].meta["val"].node.expr
+                self.guards[asserted] = ""
+                return None
             if target is torch.ops.higher_order.cond:
-                return self._choose(node, *args)
+                return self._cond(node, *args)
             if isinstance(target, OpOverload):
-                return self._translate(node, target, values)
+                return self._translate(node, target, (args, kwargs))
             if isinstance(target, torch._ops.HigherOrderOperator):
                 raise Unsupported("there is no kernel for it")
         except Unsupported as refusal:
-            self.translator.storages.forget(self.g.nodes[mark:])
-            self.g.nodes[mark:] = [x for x in self.g.nodes[mark:] if isinstance(x.op, Weight)]
+            self._roll_back(node_count)
             reason = str(refusal)
+        return self._fallback(node, args, kwargs, reason)
+
+    def _roll_back(self, node_count: int) -> None:
+        """Remove the nodes after the first `node_count`, except weights, which `weight_nodes` still refers to."""
+        added = self.g.nodes[node_count:]
+        self.translator.storages.forget(added)
+        self.g.nodes[node_count:] = [x for x in added if isinstance(x.op, Weight)]
+
+    def _fallback(self, node: fx.Node, args: Any, kwargs: Any, reason: str) -> Node:
+        """Have PyTorch make this call at run time, and let kernels read the result if its type is certain."""
+        target = node.target
         if operator_name(target).startswith(("aten.sym_", "aten._assert_scalar")):
             reason = ""  # Arithmetic on sizes is no operator of the model's.
         # Our buffers are row-major whatever the traced strides were, so a view may have to copy.
         called = aten.reshape.default if target in (aten.view.default, aten._unsafe_view.default) else target
-        result = self._host_call(called, args, values[1], reason)
-        # Tracing misjudges the shapes of some such operators' other results, as of `unique_consecutive`'s.
-        unsure = target is operator.getitem and torch.Tag.dynamic_output_shape in getattr(
-            node.all_input_nodes[0].target, "tags", ()
-        )
-        return result if unsure else self._adopt(result, fake)
+        result = self.fallbacks.call(called, args, kwargs, reason)
+        if target is operator.getitem:
+            producer_tags = getattr(node.all_input_nodes[0].target, "tags", ())
+            # Tracing misjudges the shapes of some such operators' other results, as of `unique_consecutive`'s.
+            if torch.Tag.dynamic_output_shape in producer_tags:
+                return result
+        return self.fallbacks.adopt(result, node.meta.get("val"))
 
     def _translate(self, node: fx.Node, op: OpOverload, values: Any) -> Any:
+        """Translate an ATen call to native nodes. Raises `Unsupported` if the policy or an operand rules that out."""
         if str(op) not in READERS:  # PyTorch can't run these for us, since our buffers don't have its strides.
             self.policy.check(op)
         for operand in node.all_input_nodes:
-            if isinstance(value := self.values[operand], Node) and isinstance(value.op, HostCall):
-                if isinstance(fake := operand.meta.get("val"), Tensor):
+            value = self.values[operand]
+            if isinstance(value, Node) and isinstance(value.op, HostCall):
+                fake = operand.meta.get("val")
+                if isinstance(fake, Tensor):
                     self.symbols.type(fake)  # Raises, with the reason why this tensor was not adopted.
                 raise Unsupported("an argument is computed in Python")
-        fakes, result = map_arg((node.args, node.kwargs), lambda x: x.meta.get("val")), node.meta.get("val")
-        unused: set[int] = set()
-        if isinstance(result, list | tuple) and all(user.target is operator.getitem for user in node.users):
-            unused = set(range(1, len(result))) - {user.args[1] for user in node.users if user.users}
-        return self.translator.translate(op, fakes, values, result, unused)
+        fakes = map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
+        return self.translator.translate(op, fakes, values, node.meta.get("val"), _unused_results(node))
 
-    def _choose(self, node: fx.Node, condition: Any, then: Any, otherwise: Any, operands: Sequence[Any]) -> list[Node]:
-        g, sources, mark = self.g, self.g.sources, len(self.g.nodes)
-        branches: list[list[Any]] = []
-        for n, branch in enumerate((then, otherwise)):
-            self.values.update(zip(branch.graph.find_nodes(op="placeholder"), operands, strict=True))
-            self._walk(branch, f"{node.name}.{n}.")
-            branches.append(tree_leaves(map_arg(branch.graph.output_node().args[0], self.values.__getitem__)))
+    def _cond(self, node: fx.Node, predicate: Any, then: Any, otherwise: Any, operands: Sequence[Any]) -> list[Node]:
+        """Inline both branches of a `torch.cond`, and return a `Choice` between them for each result."""
+        g = self.g
+        sources = g.sources
+        node_count = len(g.nodes)
+        if_true = self._branch(then, operands, f"{node.name}.0.")
+        if_false = self._branch(otherwise, operands, f"{node.name}.1.")
         g.sources = sources
-        for inner in g.nodes[mark:]:
+        for inner in g.nodes[node_count:]:
             if isinstance(inner.op, HostCall) and inner.op.has_effects:
                 raise Unsupported(f"{inner.op.name} has effects, and is in a branch")
-        if not all(map(_is_tensor, (*branches[0], *branches[1]))) or any(
-            x.type != y.type for x, y in zip(*branches, strict=True)
-        ):
+        all_tensors = all(map(_is_tensor, (*if_true, *if_false)))
+        if not all_tensors or any(x.type != y.type for x, y in zip(if_true, if_false, strict=True)):
             raise Unsupported("its branches do not give tensors of the same shapes")
-        if isinstance(condition, Node) and not _is_tensor(condition):
+        if isinstance(predicate, Node) and not _is_tensor(predicate):
             raise Unsupported("its condition is computed in Python")
-        holds = g.reshape(g.tensor(condition, DType.BOOL), ())
-        return [g.add(Choice(), holds, x, y) for x, y in zip(*branches, strict=True)]
+        holds = g.reshape(g.tensor(predicate, DType.BOOL), ())
+        return [g.add(Choice(), holds, x, y) for x, y in zip(if_true, if_false, strict=True)]
 
-    def _host_call(self, target: Any, args: Any, kwargs: Any, reason: str = "") -> Node:
-        operands: dict[Node, int] = {}
-
-        def slot(x: Any) -> Any:
-            if not isinstance(x, Node):
-                return x
-            return HostOperand(operands.setdefault(x.inputs[0] if isinstance(x.op, Adopt) else x, len(operands)))
-
-        template: Any = map_aggregate((args, kwargs), slot)
-        self.host.functions.append(HostFunction(target, template[0], dict(template[1])))
-        if isinstance(target, OpOverload):
-            has_effects = torch.Tag.nondeterministic_seeded in target.tags or not target._schema.returns
-        else:
-            has_effects = isinstance(target, torch._ops.HigherOrderOperator)
-        return self.g.add(HostCall(operator_name(target), len(self.host.functions) - 1, reason, has_effects), *operands)
-
-    def _adopt(self, result: Node, fake: Any) -> Node:
-        try:
-            return self.g.add(Adopt(self.symbols.type(fake)), result) if isinstance(fake, Tensor) else result
-        except Unsupported:
-            return result
+    def _branch(self, branch: fx.GraphModule, operands: Sequence[Any], prefix: str) -> list[Any]:
+        """Import one branch of a `torch.cond` on `operands`, and return its flattened results."""
+        self.values.update(zip(branch.graph.find_nodes(op="placeholder"), operands, strict=True))
+        self._import_body(branch, prefix)
+        return tree_leaves(map_arg(branch.graph.output_node().args[0], self.values.__getitem__))
 
     def _output(self, result: Any) -> tuple[Node, tuple[int, ...]]:
-        """The output's node, and the order of its axes in memory, which is eager's so that views of it work."""
+        """Return an output's node and the order of its axes in memory, which is eager's so that views of it work."""
         value = self.values[result] if isinstance(result, fx.Node) else result
         if not isinstance(value, Node):
-            return self._host_call(_same, [value], {}), ()
+            return self.fallbacks.call(_same, [value], {}), ()
         if isinstance(value.op, HostCall):
             return value, ()
-        fake, order = result.meta["val"], list(range(value.rank))
-        if fake.device.type != self.symbols.device:  # Kernels hold a single number for the CPU too.
-            return self._host_call(Tensor.cpu, [value], {}, "its result is to be on the CPU"), ()
+        fake = result.meta["val"]
+        if fake.device.type != self.symbols.device:  # Kernels on a GPU also hold the CPU's scalar tensors.
+            return self.fallbacks.call(Tensor.cpu, [value], {}, "its result is to be on the CPU"), ()
         strides = [typical(self.symbols.size(stride)) for stride in fake.stride()]
-        moving = [axis for axis in order if value.shape[axis] != 1 and strides[axis]]
-        for place, axis in zip(moving, sorted(moving, key=lambda axis: -strides[axis]), strict=True):
-            order[place] = axis
+        order = list(range(value.rank))
+        # Broadcast axes and those of size 1 keep their places. The rest are sorted by decreasing stride.
+        movable = [axis for axis in order if value.shape[axis] != 1 and strides[axis]]
+        by_stride = sorted(movable, key=lambda axis: -strides[axis])
+        for position, axis in zip(movable, by_stride, strict=True):
+            order[position] = axis
         return self.g.permute(value, order), tuple(order)
+
+    def _updates(self) -> dict[Node, Node]:
+        """Map each input or state that the model mutates to the value that it holds after the call."""
+        updates = {}
+        for placeholder, result in self.roles.updates.items():
+            target = self.values[placeholder]
+            if not (_is_tensor(target) and _is_tensor(self.values[result])):
+                name = self.roles.names[placeholder]
+                raise CaptureError(f"The model changes '{name}' in place, and no kernel can hold that tensor.")
+            updates[target] = self._cast_like(self.values[result], target)
+        return updates
+
+    def _cast_like(self, value: Node, target: Node) -> Node:
+        """Cast and broadcast `value` to the type of `target`, as `copy_` does."""
+        return self.g.broadcast(self.g.cast(value, target.dtype), target.shape)
+
+    def _named_values(self) -> dict[str, Alias]:
+        """Map the name of each submodule's output to its node, where that is a tensor that kernels hold."""
+        named = {}
+        for name, node in module_outputs(self.module.graph.nodes).items():
+            value = self.values.get(node)
+            if _is_tensor(value):
+                named[name] = Alias.of(value)
+        return named
+
+    def _signature(self, output_orders: Sequence[tuple[int, ...]]) -> Signature:
+        """Build the program's signature, with the shape guards from tracing, from lowerings and from views' bounds."""
+        guards = (
+            *traced_guards(self.symbols, self.guards.items()),
+            *(non_negative_guard(size, message) for size, message in self.g.shape_guards.items()),
+            *bounds_guards(self.g.nodes),
+        )
+        read_by_storage = self.translator.storages.inputs_read
+        arguments = tuple(
+            replace(x, shows_layout=x.name in read_by_storage, row_major=x.name in self.roles.row_major)
+            for x in self.arguments
+        )
+        derived = tuple((symbol, formula) for formula, symbol in self.symbols.derived.items())
+        return Signature(arguments=arguments, output_orders=tuple(output_orders), derived=derived, guards=guards)
+
+
+def _unused_results(node: fx.Node) -> set[int]:
+    """Find the positions of a call's results that nothing reads. The first result always counts as read."""
+    result = node.meta.get("val")
+    if not isinstance(result, list | tuple) or any(user.target is not operator.getitem for user in node.users):
+        return set()
+    used = {user.args[1] for user in node.users if user.users}
+    return set(range(1, len(result))) - used
 
 
 def _is_tensor(value: Any) -> TypeGuard[Node]:
+    """Whether `value` is a node that kernels can read, as opposed to a constant or an object on the host."""
     return isinstance(value, Node) and not isinstance(value.op, HostCall)

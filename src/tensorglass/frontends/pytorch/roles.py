@@ -1,4 +1,4 @@
-"""What the two ways of tracing tell the importer about a graph."""
+"""The description of a traced graph's inputs and outputs, which both export and Dynamo hand to the importer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,18 +7,23 @@ from typing import Any
 from torch import Tensor, fx
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Roles:
-    """What the graph's placeholders and results are. A weight that is updated becomes the engine's state."""
+    """The role of each placeholder and result of an FX graph, and what tracing assumed of the arguments."""
 
+    # The name of each argument and weight.
     names: Mapping[fx.Node, str]
+    # The placeholders that each call supplies, in order.
     arguments: list[fx.Node]
     weights: Mapping[fx.Node, Tensor]
+    # The other placeholders, whose values were fixed by tracing.
     fixed: Mapping[fx.Node, Any]
+    # The new value of each placeholder that the model mutates. A weight that is updated becomes the engine's state.
     updates: Mapping[fx.Node, Any]
     outputs: list[Any]
-    # PyTorch's expressions that must hold of a call's sizes, and its symbols' least values. Dynamo checks its own.
-    assumed: Mapping[Any, str] = field(default_factory=dict)
+    # SymPy expressions that a call's sizes must satisfy, each with where it arose. Dynamo checks its own.
+    guards: Mapping[Any, str] = field(default_factory=dict)
+    # The least values of the dynamic sizes, by symbol or by the name of a `Dim`.
     minimums: Mapping[Any, int] = field(default_factory=dict)
     # Arguments for which the trace holds only if they are row-major.
     row_major: frozenset[str] = frozenset()

@@ -1,4 +1,4 @@
-"""The conditions on a call's sizes under which the traced graph is the model."""
+"""Converts the guards from PyTorch's tracing into the shape guards that an engine checks on each call."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,12 +8,15 @@ from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.program.formulas import ShapeGuard, SizeFormula
 
 
-def traced_guards(symbols: Symbols, assumed: Iterable[tuple[Any, str]]) -> Iterator[ShapeGuard]:
-    """`assumed` are PyTorch's expressions, each with the place that asked."""
-    for expr, place in assumed:
+def traced_guards(symbols: Symbols, guards: Iterable[tuple[Any, str]]) -> Iterator[ShapeGuard]:
+    """Yield a `ShapeGuard` for each SymPy expression that depends on the arguments' sizes and nothing else.
+
+    Each expression comes with a clause for the error message that says where it arose.
+    """
+    for expr, origin in guards:
         try:
             holds = symbols.formula(expr)
         except Unsupported:
             continue  # It is about the data, and the graph asserts it.
         if isinstance(holds, SizeFormula):
-            yield ShapeGuard(holds, f"the model was traced for sizes with {holds}{place}. Compile another for these")
+            yield ShapeGuard(holds, f"the model was traced for sizes with {holds}{origin}. Compile another for these")

@@ -1,4 +1,4 @@
-"""Where each traced operator came from: its module, the user's line, and which module's output it is."""
+"""Records where each traced operator came from: its module, the user's line, and which module's output it is."""
 
 import functools
 import itertools
@@ -19,67 +19,85 @@ from torch.utils._pytree import tree_leaves
 from tensorglass.ir.graph import Source
 
 _FRAME = re.compile(r'File "(.*?)", line (\d+)')
-_TORCH, _OURS = (str(folder) + "/" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
+_TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
+_OUR_FOLDER = f"{Path(__file__).parents[2]}/"
+# The key in a node's `meta["custom"]` that lists the module outputs which that node is.
 _TAG = "tensorglass_names"
 
 
 def operator_name(target: Any) -> str:
-    """Such as `aten.add`, whichever overload it is."""
+    """Name an FX node's target without its overload, such as `aten.add`."""
     if isinstance(target, torch._ops.OpOverload):
         return str(target.overloadpacket)
     return str(getattr(target, "__name__", target))
 
 
 def source_of(node: fx.Node) -> Source:
-    calls = list(_module_calls(node).values())
-    return Source(
-        operator_name(node.target), calls[-1] if calls else "", *users_line(node.meta.get("stack_trace") or "")
-    )
+    """Return a node's operator name, the path of the innermost module that called it, and the user's line."""
+    paths = list(_module_calls(node).values())
+    file, line = users_line(node.meta.get("stack_trace") or "")
+    return Source(operator_name(node.target), paths[-1] if paths else "", file, line)
 
 
 @functools.lru_cache(maxsize=1024)
 def users_line(trace: str) -> tuple[str, int]:
-    """The innermost frame outside PyTorch, or inside it if the model is only PyTorch's layers."""
-    frames = [(file, int(line)) for file, line in _FRAME.findall(trace) if not file.startswith(_OURS)]
-    outside = [frame for frame in frames if not frame[0].startswith((_TORCH, "<eval_with_key>"))]
+    """Find the file and line of a formatted traceback's innermost frame outside PyTorch and Tensorglass.
+
+    If the model is only PyTorch's layers, the innermost frame inside PyTorch is used.
+    """
+    frames = [(file, int(line)) for file, line in _FRAME.findall(trace) if not file.startswith(_OUR_FOLDER)]
+    outside = [frame for frame in frames if not frame[0].startswith((_TORCH_FOLDER, "<eval_with_key>"))]
     return (outside or frames or [("", 0)])[-1]
 
 
-def is_users(file: str) -> bool:
-    return not file.startswith((_TORCH, _OURS))
+def is_user_file(file: str) -> bool:
+    """Whether a source file is outside both PyTorch and Tensorglass."""
+    return not file.startswith((_TORCH_FOLDER, _OUR_FOLDER))
 
 
 def users_stack_level() -> int:
-    """The `stacklevel` at which the caller's warning points to the user's own line."""
+    """Return the `stacklevel` at which the caller's `warnings.warn` points to the user's own line."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return next((n for n, file in enumerate(files, 1) if is_users(file) and not file.endswith("contextlib.py")), 1)
+    for level, file in enumerate(files, 1):
+        if is_user_file(file) and not file.endswith("contextlib.py"):
+            return level
+    return 1
 
 
-def _users_frame(stack: traceback.StackSummary) -> traceback.StackSummary:
-    inside = list(itertools.dropwhile(lambda frame: frame.name != "forward", stack))
-    users = [frame for frame in inside if is_users(frame.filename)]
-    return traceback.StackSummary.from_list((users or [frame for frame in inside if frame.name == "forward"])[-1:])
+def _innermost_user_frame(stack: traceback.StackSummary) -> traceback.StackSummary:
+    """Reduce a stack to the user's innermost frame within the model, or failing that, to the innermost `forward`."""
+    in_model = list(itertools.dropwhile(lambda frame: frame.name != "forward", stack))
+    frames = [frame for frame in in_model if is_user_file(frame.filename)]
+    if not frames:
+        frames = [frame for frame in in_model if frame.name == "forward"]
+    return traceback.StackSummary.from_list(frames[-1:])
 
 
 def _module_calls(node: fx.Node) -> dict[str, str]:
-    """The calls that were open when `node` ran, outermost first, as {key of the call: module path}."""
+    """Map the key of each module call that encloses `node` to the module's path, from the outermost call in."""
     return {key: plain_path(path) for key, (path, _) in (node.meta.get("nn_module_stack") or {}).items()}
 
 
 @functools.lru_cache(maxsize=4096)
 def plain_path(path: str) -> str:
-    """Dynamo spells a path as the Python that reaches it, such as `L['self']._modules['layers'][0]`."""
+    """Turn Dynamo's expression for a module, such as `L['self']._modules['layers'][0]`, into `layers.0`."""
     path = re.sub(r"getattr\((.*), '(\w+)'\)", r"\1.\2", path)
     path = re.sub(r"^[LG]\[.*?\]|\._modules(?=\[)", "", path)
     return re.sub(r"\['?(.*?)'?\]", r".\1", path).lstrip(".")
 
 
 def numbered(path: str, call: int, output: int) -> str:
-    return path + f"@{call}" * (call > 0) + f":{output}" * (output > 0)
+    """Name one output of one call of the module at `path`, as `path@call:output`. A number that is 0 is left out."""
+    name = path
+    if call > 0:
+        name += f"@{call}"
+    if output > 0:
+        name += f":{output}"
+    return name
 
 
 def named_modules(model: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
-    """Those that take hooks, other than the model itself."""
+    """List the submodules that accept hooks, with their paths. The model itself is left out."""
     return [(path, m) for path, m in model.named_modules() if path and not isinstance(m, torch.jit.ScriptModule)]
 
 
@@ -92,27 +110,24 @@ def annotating(model: torch.nn.Module) -> Iterator[None]:
     """While `model` is traced, record the user's line of each node, and mark the nodes that modules return."""
     calls: Counter[str] = Counter()
 
-    def start(module: torch.nn.Module, args: Any) -> None:
+    def install_frame_filter(module: torch.nn.Module, args: Any) -> None:
         if (mode := get_proxy_mode()) is not None:
             # Export would keep only the frames named `forward`, and lose the line in a function or a helper.
-            vars(mode.tracer)["_filter_traceback_frames"] = _users_frame
+            vars(mode.tracer)["_filter_traceback_frames"] = _innermost_user_frame
 
-    def tag(path: str, module: torch.nn.Module, args: Any, output: Any) -> None:
+    def tag_outputs(path: str, module: torch.nn.Module, args: Any, output: Any) -> None:
         # Dynamo traces the branches of `torch.cond`, and the hooks of any module in them.
-        if torch.compiler.is_dynamo_compiling() or (mode := get_proxy_mode()) is None:
+        if torch.compiler.is_dynamo_compiling():
+            return
+        mode = get_proxy_mode()
+        if mode is None:
             return
         for number, tensor in enumerate(tensors_in(output)):
-            if (slot := get_proxy_slot(tensor, mode.tracer, None)) is not None:
-                if not tensor.is_inference() and tensor._version:
-                    # Its node may predate a write through a view, or turn into that view's base when functionalized.
-                    slot.proxy = get_proxy_slot(torch.ops.aten.alias.default(tensor), mode.tracer).proxy
-                meta = slot.proxy.node.meta
-                names = (*meta.get("custom", {}).get(_TAG, ()), numbered(path, calls[path], number))
-                meta["custom"] = {**meta.get("custom", {}), _TAG: names}
+            _tag(mode.tracer, tensor, numbered(path, calls[path], number))
         calls[path] += 1
 
-    hooks = [module.register_forward_hook(functools.partial(tag, path)) for path, module in named_modules(model)]
-    hooks.append(model.register_forward_pre_hook(start))
+    hooks = [m.register_forward_hook(functools.partial(tag_outputs, path)) for path, m in named_modules(model)]
+    hooks.append(model.register_forward_pre_hook(install_frame_filter))
     try:
         yield
     finally:
@@ -120,8 +135,24 @@ def annotating(model: torch.nn.Module) -> Iterator[None]:
             hook.remove()
 
 
+def _tag(tracer: Any, tensor: Tensor, name: str) -> None:
+    """Mark the node that `tracer` has for `tensor`, if any, as the module output called `name`."""
+    slot = get_proxy_slot(tensor, tracer, None)
+    if slot is None:
+        return
+    if not tensor.is_inference() and tensor._version:
+        # Its node may predate a write through a view, or turn into that view's base when functionalized.
+        slot.proxy = get_proxy_slot(torch.ops.aten.alias.default(tensor), tracer).proxy
+    meta = slot.proxy.node.meta
+    custom = meta.get("custom", {})
+    meta["custom"] = {**custom, _TAG: (*custom.get(_TAG, ()), name)}
+
+
 def module_outputs(nodes: Iterable[fx.Node]) -> dict[str, fx.Node]:
-    """Names such as `encoder.layer.3`. A module's second call adds `@1`, and its second tensor `:1`."""
+    """Map the name of each submodule's output, such as `encoder.layer.3`, to the node that computes it.
+
+    A module's second call adds `@1` to the name, and its second tensor `:1`.
+    """
     tensors = [node for node in nodes if isinstance(node.meta.get("val"), Tensor)]
     # When a tagged node was decomposed, all its parts have the tag, and the last is the result.
     tagged = {name: node for node in tensors for name in node.meta.get("custom", {}).get(_TAG, ())}
@@ -129,19 +160,38 @@ def module_outputs(nodes: Iterable[fx.Node]) -> dict[str, fx.Node]:
 
 
 def _escaping_values(nodes: list[fx.Node]) -> dict[str, fx.Node]:
-    """For a graph that someone else traced: a call's outputs are the values made inside it and used outside."""
+    """Infer the modules' outputs in a graph that `annotating` did not tag, and name them.
+
+    A call's outputs are the values that are made inside it and used outside.
+    """
     calls: dict[tuple[str, str], list[fx.Node]] = {}
     for node in nodes:
-        for key, path in _module_calls(node).items() if node.op == "call_function" else ():
-            if path and any(
-                user.op == "output" or key not in user.meta.get("nn_module_stack", {}) for user in node.users
-            ):
+        if node.op != "call_function":
+            continue
+        for key, path in _module_calls(node).items():
+            if path and _is_used_outside(node, key):
                 calls.setdefault((key, path), []).append(node)
-    names: list[tuple[str, fx.Node]] = []
-    seen: Counter[str] = Counter()
+
+    named: list[tuple[str, fx.Node]] = []
+    call_counts: Counter[str] = Counter()
     for (_, path), outputs in calls.items():
-        # The order in which it returned several is not known, so they get names that no hook would give them.
-        names += [(numbered(path, seen[path], 0) + f"#{n}" * (len(outputs) > 1), x) for n, x in enumerate(outputs)]
-        seen[path] += 1
-    order = {node: n for n, node in enumerate(nodes)}
-    return dict(sorted(names, key=lambda item: (order[item[1]], -item[0].count("."))))
+        name = numbered(path, call_counts[path], 0)
+        call_counts[path] += 1
+        if len(outputs) == 1:
+            named.append((name, outputs[0]))
+        else:
+            # The order in which it returned them is not known, so they get names that no hook would give them.
+            named += [(f"{name}#{n}", output) for n, output in enumerate(outputs)]
+
+    position = {node: n for n, node in enumerate(nodes)}
+
+    def graph_order_then_innermost(item: tuple[str, fx.Node]) -> tuple[int, int]:
+        name, node = item
+        return position[node], -name.count(".")
+
+    return dict(sorted(named, key=graph_order_then_innermost))
+
+
+def _is_used_outside(node: fx.Node, call_key: str) -> bool:
+    """Whether the graph returns `node`, or uses it outside the module call with this key."""
+    return any(user.op == "output" or call_key not in user.meta.get("nn_module_stack", {}) for user in node.users)

@@ -1,4 +1,4 @@
-"""PyTorch's symbolic sizes and tensor types, as ours."""
+"""Converts PyTorch's symbolic sizes, which are SymPy expressions, and its tensor types to ours."""
 
 import functools
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ from tensorglass.ir.types import TensorType
 from tensorglass.program.formulas import FUNCTIONS, Computed, SizeFormula
 from tensorglass.runtime.pytorch.tensors import DTYPES
 
+# The SymPy functions that our own sizes can express, by class name.
 _POLYNOMIAL: dict[str, Any] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: sizes.product(factors),
@@ -25,6 +26,7 @@ _DIVISIONS: dict[str, Any] = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda x, y: x // y),
     **dict.fromkeys(("Mod", "PythonMod"), lambda x, y: x % y),
 }
+# For a function of `SizeFormula`, the SymPy classes that mean it. Any other goes by its class name in lower case.
 _SYMPY_NAMES = {
     "+": "Add Identity",
     "*": "Mul",
@@ -44,21 +46,26 @@ _SYMPY_NAMES = {
     "trunc": "TruncToInt TruncToFloat",
     "round": "RoundToInt RoundDecimal",
 }
-_FORMULAS = {name: function for function, names in _SYMPY_NAMES.items() for name in names.split()}
-_LOWEST = -(2**63)
+_FORMULA_FUNCTIONS = {name: function for function, names in _SYMPY_NAMES.items() for name in names.split()}
+_INT64_MIN = -(2**63)
 
 
 class Symbols:
-    """The symbols that the arguments decide, and those derived from them. Any other depends on the data."""
+    """A converter of PyTorch's sizes and types to ours, which holds the symbols of one graph.
+
+    A symbol is either declared by an argument or derived from those that are. Any other depends on the data, and
+    converting it raises `Unsupported`.
+    """
 
     def __init__(self, stated_minimums: Mapping[Any, int], device: str = "cpu") -> None:
-        self.device = device  # The kind that kernels hold tensors of.
+        self.device = device  # The type of device on which kernels hold their tensors.
         self._minimums = stated_minimums
         self._known: dict[Any, Symbol] = {}
+        # The sizes that no polynomial expresses. Python computes them once for each shape.
         self.derived: dict[SizeFormula, Symbol] = {}
 
-    def declare(self, size: Any, place: str) -> None:
-        """Take note of the symbols in an argument's size, which the user knows as `place`."""
+    def declare(self, size: Any, label: str) -> None:
+        """Create a symbol for each new SymPy symbol in an argument's size. `label` is a name such as `x.shape[0]`."""
         if not isinstance(size, torch.SymInt):
             return
         environment = size.node.shape_env
@@ -66,47 +73,56 @@ class Symbols:
             bounds = environment.var_to_range[symbol]
             if not bounds.lower.is_Integer or bounds.lower < 0:
                 continue  # An integer argument that may be negative is no size.
+            dim_name = _dim_name(environment, symbol)
             # PyTorch traces as if every size were at least 2, and holds the graph good for 0 and 1 as well.
-            stated = _stated_name(environment, symbol)
-            low = int(bounds.lower) if bounds.lower > 2 else self._minimums.get(stated, self._minimums.get(symbol, 0))
-            hints = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
+            stated_low = self._minimums.get(dim_name, self._minimums.get(symbol, 0))
+            low = int(bounds.lower) if bounds.lower > 2 else stated_low
             high = int(bounds.upper) if bounds.upper.is_Integer else None
-            names = (stated, place * size.node.expr.is_Symbol, str(symbol))
-            name = next(name for name in names if name and all(name != s.text for s in self._known.values()))
+            hints = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
+            # The label describes the symbol only if the size is nothing but that symbol.
+            candidates = (dim_name, label if size.node.expr.is_Symbol else "", str(symbol))
+            taken = {known.text for known in self._known.values()}
+            name = next(name for name in candidates if name and name not in taken)
             self._known[symbol] = Symbol(name, low, high, int(hints.get(symbol, 64)))
 
     def size(self, size: Any) -> Size:
+        """Convert an int or a `SymInt` to a `Size`."""
         return self._convert(size.node.expr) if isinstance(size, torch.SymInt) else int(size)
 
     def number(self, x: Any) -> Any:
-        """One of PyTorch's symbolic numbers, as a size, a plain number or a `Computed`."""
+        """Convert a `SymInt` to a size, and a `SymFloat` or a `SymBool` to a constant or a `Computed`."""
         if isinstance(x, torch.SymInt):
             return self.size(x)
         kind = float if isinstance(x, torch.SymFloat) else bool
         if not x.node.expr.free_symbols:
             return kind(x.node.expr)
-        formula = SizeFormula("float" if kind is float else "or", (self.formula(x.node.expr),))
-        return Computed(formula, self._derive(formula, _LOWEST), kind)
+        conversion = "float" if kind is float else "or"  # With one operand, `or` converts to bool.
+        formula = SizeFormula(conversion, (self.formula(x.node.expr),))
+        return Computed(formula, self._derive(formula, _INT64_MIN), kind)
 
     def formula(self, expr: Any) -> Any:
-        """A `SizeFormula`, or a number or a size where that says the same."""
+        """Convert a SymPy expression to a `SizeFormula`, or to a number or a size if it is a constant or a symbol."""
         if not expr.free_symbols:
-            return bool(expr) if expr.is_Boolean else int(expr) if expr.is_Integer else float(expr)
+            if expr.is_Boolean:
+                return bool(expr)
+            return int(expr) if expr.is_Integer else float(expr)
         if expr.is_Symbol:
             return self._convert(expr)
         kind = type(expr).__name__
-        function = _FORMULAS.get(kind, kind.removeprefix("OpaqueUnaryFn_").lower())
+        function = _FORMULA_FUNCTIONS.get(kind, kind.removeprefix("OpaqueUnaryFn_").lower())
         if function not in FUNCTIONS:
             raise Unsupported(f"the size {expr} is beyond Tensorglass's arithmetic")
         return SizeFormula(function, tuple(map(self.formula, expr.args)))
 
     def _derive(self, formula: SizeFormula, low: int) -> Symbol:
+        """Return the derived symbol for the value of `formula`, creating it with the lower bound `low` if need be."""
         if formula not in self.derived:
             hint = formula.word({symbol: symbol.hint for symbol in formula.symbols()})
             self.derived[formula] = Symbol(f"{{{formula}}}", min(low, hint), hint=hint)
         return self.derived[formula]
 
     def _convert(self, expr: Any) -> Size:
+        """Convert an integer SymPy expression to a `Size`. What a `Size` can't express becomes a derived symbol."""
         kind = type(expr).__name__
         if expr.is_Integer:
             return int(expr)
@@ -122,9 +138,10 @@ class Symbols:
                 result: Size = (_POLYNOMIAL | _DIVISIONS)[kind](*operands)
                 return result
         formula = SizeFormula("trunc", (self.formula(expr),))
-        return self._derive(formula, 0 if _never_negative(formula) else _LOWEST).expr
+        return self._derive(formula, 0 if _never_negative(formula) else _INT64_MIN).expr
 
     def type(self, x: Tensor) -> TensorType:
+        """Convert a tensor's shape and dtype. Raises `Unsupported` if kernels can't hold such a tensor."""
         if x.device.type != self.device and not (x.is_cpu and x.dim() == 0):
             raise Unsupported(f"a tensor is on {x.device}")
         if x.layout is not torch.strided or x.is_nested:
@@ -134,16 +151,18 @@ class Symbols:
         return TensorType(tuple(map(self.size, x.shape)), DTYPES[x.dtype])
 
 
-def _stated_name(environment: Any, symbol: Any) -> str:
-    """The name of the `Dim` that the user gave this size, if any."""
+def _dim_name(environment: Any, symbol: Any) -> str:
+    """Return the name of the `Dim` that the user gave this symbol, or an empty string."""
     for source in environment.var_to_sources.get(symbol, ()):
-        spelled = source.name() if callable(source.name) else source.name
-        if (name := str(environment.source_name_to_debug_name.get(spelled, ""))).isidentifier():
+        source_name = source.name() if callable(source.name) else source.name
+        name = str(environment.source_name_to_debug_name.get(source_name, ""))
+        if name.isidentifier():
             return name
     return ""
 
 
 def _never_negative(x: Any) -> bool:
+    """Whether a formula, a size or a number is known to be at least 0."""
     if isinstance(x, SizeFormula):
         return x.function not in ("log", "log2", "sin", "cos") and all(map(_never_negative, x.operands))
     return bool(x >= 0 if isinstance(x, float) else sizes.at_least(x, 0))
