@@ -10,11 +10,11 @@ from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.backends.cpu.kernels.attention import emit_attention
 from tensorglass.backends.cpu.kernels.block_matmul import emit_block_matmul
 from tensorglass.backends.cpu.kernels.convolution import emit_convolution, emit_depthwise
-from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs
+from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.loops import emit_loops, emit_scan
 from tensorglass.backends.cpu.kernels.matmul import emit_matmul
 from tensorglass.backends.cpu.kernels.paged_attention import emit_paged_attention
-from tensorglass.backends.cpu.kernels.quantization import emit_rounding
+from tensorglass.backends.cpu.kernels.quantization import emit_quantize
 from tensorglass.backends.cpu.kernels.recurrence import emit_recurrence
 from tensorglass.backends.cpu.kernels.sorting import emit_sort
 from tensorglass.backends.cpu.kernels.winograd import emit_winograd_input, emit_winograd_output
@@ -27,7 +27,7 @@ from tensorglass.program.program import Code
 from tensorglass.schedule import kernels
 from tensorglass.schedule.kernels import Kernel
 
-_EMITTERS: dict[type, Callable[[KernelFrame, Any], Needs]] = {
+_EMITTERS: dict[type, Callable[[KernelFrame, Any], CpuWorkload]] = {
     kernels.LoopKernel: emit_loops,
     kernels.MatMulKernel: emit_matmul,
     kernels.ConvolutionKernel: emit_convolution,
@@ -37,7 +37,7 @@ _EMITTERS: dict[type, Callable[[KernelFrame, Any], Needs]] = {
     kernels.AttentionKernel: emit_attention,
     kernels.PagedAttentionKernel: emit_paged_attention,
     kernels.BlockMatMulKernel: emit_block_matmul,
-    kernels.QuantizeKernel: emit_rounding,
+    kernels.QuantizeKernel: emit_quantize,
     kernels.ScanKernel: emit_scan,
     kernels.SortKernel: emit_sort,
     kernels.RecurrenceKernel: emit_recurrence,
@@ -46,7 +46,7 @@ _EMITTERS: dict[type, Callable[[KernelFrame, Any], Needs]] = {
 
 def kernel_module(
     kernel: Kernel, dtypes: tuple[DType, ...], target: CpuTarget
-) -> tuple[Module, str, KernelFrame, Needs]:
+) -> tuple[Module, str, KernelFrame, CpuWorkload]:
     """`dtypes` are those of the kernel's buffers."""
     module = Module(target)
     with module.function("kernel", 4) as b:

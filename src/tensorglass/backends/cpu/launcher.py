@@ -73,11 +73,11 @@ def _drain(b: Builder) -> None:
     threads = team.atomic_load(PoolField.THREADS)
     with b.loop(threads) as distance:
         seat, done, own = _seat(team, (me + distance) % threads), b.variable(0), b.equal(distance, 0)
-        with b.forever() as leave_if:
+        with b.forever() as break_if:
             word = seat.atomic_load(WorkerField.TASKS)
             first, end = word & _TASK_MASK, (word >> TASK_BITS) & _TASK_MASK
             # A late worker may be looking at the step of a call that has no scratch space for it.
-            leave_if((first >= end) | (me >= word >> 2 * TASK_BITS))
+            break_if((first >= end) | (me >= word >> 2 * TASK_BITS))
             with b.when(
                 seat.compare_exchange(WorkerField.TASKS, word, b.where(own, word + 1, word - (1 << TASK_BITS)))
             ):
@@ -119,8 +119,8 @@ def _share(b: Builder) -> None:
             b.call("pthread_cond_signal", seat + WorkerField.CONDITION)
     b.call(_DRAIN, team, 0)
     spins = b.variable(0)
-    with b.forever() as leave_if:
-        leave_if(b.equal(team.atomic_load(PoolField.REMAINING), 0))
+    with b.forever() as break_if:
+        break_if(b.equal(team.atomic_load(PoolField.REMAINING), 0))
         spins.value = _spin(b, spins.value)
 
 
@@ -133,14 +133,14 @@ def _worker(b: Builder) -> None:
 
     with b.forever():
         spins = b.variable(0)
-        with b.forever() as leave_if:
-            leave_if(called() | (spins.value >= SPINS_BEFORE_SLEEP))
+        with b.forever() as break_if:
+            break_if(called() | (spins.value >= SPINS_BEFORE_SLEEP))
             spins.value = _spin(b, spins.value)
         with b.when(~called()):
             b.call("pthread_mutex_lock", seat + WorkerField.MUTEX)
             seat.atomic_store(WorkerField.ASLEEP, 1)
-            with b.forever() as leave_if:
-                leave_if(called())
+            with b.forever() as break_if:
+                break_if(called())
                 b.call("pthread_cond_wait", seat + WorkerField.CONDITION, seat + WorkerField.MUTEX)
             seat.atomic_store(WorkerField.ASLEEP, 0)
             b.call("pthread_mutex_unlock", seat + WorkerField.MUTEX)
@@ -152,8 +152,8 @@ def _run(b: Builder) -> None:
     call = b.pointer(b.parameters[0])
     table, team, threads = b.pointer(call[CallField.TABLE]), b.pointer(call[CallField.POOL]), call[CallField.THREADS]
     step, has_team = b.variable(call[CallField.FIRST]), b.variable(b.constant(False, DType.BOOL))
-    with b.forever() as leave_if:
-        leave_if((step.value >= call[CallField.END]) | (call.atomic_load(CallField.STOP) > 0))
+    with b.forever() as break_if:
+        break_if((step.value >= call[CallField.END]) | (call.atomic_load(CallField.STOP) > 0))
         row = table + step.value * len(StepField)
         kind, function, tasks, arguments = (
             row[StepField.KIND],
@@ -161,7 +161,7 @@ def _run(b: Builder) -> None:
             row[StepField.TASKS],
             table + row[StepField.ARGUMENTS],
         )
-        leave_if(b.equal(kind, StepKind.HOST))
+        break_if(b.equal(kind, StepKind.HOST))
         stamp = b.where(
             b.equal(call[CallField.TRACE], 0), 0, call[CallField.TRACE] + step.value * (len(Timestamp) * WORD)
         )
@@ -169,13 +169,13 @@ def _run(b: Builder) -> None:
         parallel = b.equal(kind, StepKind.PARALLEL)
         with b.when(parallel & ~has_team.value):
             has_team.value = team.compare_exchange(PoolField.BUSY, 0, 1)  # A caller that finds it busy runs alone.
-        with b.either(parallel & has_team.value) as (shared, alone):
+        with b.if_else(parallel & has_team.value) as (shared, alone):
             with shared:
                 b.call(_SHARE, call, function, arguments, tasks, b.minimum(threads, tasks), stamp)
             with alone, b.loop(b.where(b.equal(kind, StepKind.BRANCH), 0, tasks)) as task:
                 b.call(function, call, arguments, task, 0)
         _stamp(b, stamp, Timestamp.JOINED)
-        leave_if(call[CallField.FAULT] > 0)
+        break_if(call[CallField.FAULT] > 0)
         step.value += 1
         with b.when(b.equal(kind, StepKind.BRANCH)):
             holds = b.pointer(call[arguments[0]] + arguments[1], DType.BOOL)[0]

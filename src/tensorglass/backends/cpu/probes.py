@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tensorglass.backends.cpu.builder import Builder, Helper, Module, Variable
+from tensorglass.backends.cpu.builder import Builder, Helper, Module, StackSlot
 from tensorglass.backends.cpu.builder.dots import add_dot
 from tensorglass.ir.types import DType
 
@@ -25,7 +25,7 @@ class Probes(Helper):
     def define(self, module: Module) -> None:
         with module.function(self.symbol, 1) as b:
             (turns,) = b.parameters
-            small = b.spread(1 / b.convert(turns, F32))
+            small = b.broadcast(1 / b.convert(turns, F32))
             words, dtype = b.reinterpret(small, DType.I32), F32 if self.operand.is_float else DType.I32
             sums = [b.variable(b.convert(small + n, dtype)) for n in range(SUMS)]
             with b.loop(turns):
@@ -42,6 +42,6 @@ class Probes(Helper):
             _use(b, sums)
 
 
-def _use(b: Builder, sums: list[Variable]) -> None:
+def _use(b: Builder, sums: list[StackSlot]) -> None:
     total = sum((x.value for x in sums[1:]), sums[0].value)
-    b.result = b.convert(b.across_lanes(total, lambda x, y: x + y), DType.I64)
+    b.result = b.convert(b.reduce_lanes(total, lambda x, y: x + y), DType.I64)

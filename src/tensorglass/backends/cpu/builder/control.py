@@ -13,7 +13,7 @@ from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.ir.types import DType
 
 
-class Variable:
+class StackSlot:
     """A value that can be assigned in loops and branches. It lives in a register."""
 
     def __init__(self, b: Control, initial: Value) -> None:
@@ -46,16 +46,16 @@ class Control(Arithmetic):
         yield
         self.ir = here
 
-    def variable(self, initial: Value | int) -> Variable:
-        return Variable(self, initial if isinstance(initial, Value) else self.constant(initial))
+    def variable(self, initial: Value | int) -> StackSlot:
+        return StackSlot(self, initial if isinstance(initial, Value) else self.constant(initial))
 
     @contextmanager
     def when(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
         with self.ir.if_then(condition.raw, likely):
             yield
 
-    def either(self, condition: Value) -> Any:
-        """`with b.either(c) as (then, otherwise)`, and then a `with` block for each."""
+    def if_else(self, condition: Value) -> Any:
+        """`with b.if_else(c) as (then, otherwise)`, and then a `with` block for each."""
         return self.ir.if_else(condition.raw)
 
     @contextmanager
@@ -64,27 +64,27 @@ class Control(Arithmetic):
             yield self.constant(start)
             return
         counter = self.variable(start)
-        with self.when(self.binary("<", start, stop)), self.forever() as leave_if:
+        with self.when(self.binary("<", start, stop)), self.forever() as break_if:
             position = counter.value
             yield position
             counter.value = following = Value(
                 self, self.ir.add(position.raw, self.constant(step).raw, flags=["nsw"]), DType.I64
             )
-            leave_if(following >= stop)
+            break_if(following >= stop)
 
     @contextmanager
     def forever(self) -> Iterator[Callable[[Value], None]]:
         """Repeat the block. It is given a function that leaves the loop if a condition holds."""
         head, after = self.ir.append_basic_block(), self.ir.append_basic_block()
 
-        def leave_if(condition: Value) -> None:
+        def break_if(condition: Value) -> None:
             rest = self.ir.append_basic_block()
             self.ir.cbranch(condition.raw, after, rest)
             self.ir.position_at_end(rest)
 
         self.ir.branch(head)
         self.ir.position_at_end(head)
-        yield leave_if
+        yield break_if
         self.ir.branch(head)
         self.ir.position_at_end(after)
 
@@ -101,6 +101,6 @@ class Control(Arithmetic):
             with self.when(self.binary(">", rest, 0)):
                 yield self.value(stop - rest), self.first_lanes(rest)
 
-    def leave(self) -> None:
+    def return_early(self) -> None:
         """Return early. This must end a `when` block."""
         self.ir.ret(self.constant(0).raw)

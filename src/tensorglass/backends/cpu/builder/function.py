@@ -95,7 +95,7 @@ class Builder(Control):
         self.module.ir.globals["_setjmp"].attributes.add("returns_twice")
         return self.convert(result, DType.I32)
 
-    def keep_order(self) -> None:
+    def compiler_barrier(self) -> None:
         """Stop LLVM from moving loads up past this point. It emits nothing."""
         self.ir.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 

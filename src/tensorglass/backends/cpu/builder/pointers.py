@@ -45,7 +45,7 @@ class Pointer:
             return self._loaded(self._masked_load("load", at.raw, "p0", mask))
         # Other sets' masked accesses are slow or made lane by lane, so a mask that is all on or off avoids them.
         result = b.variable(b.constant(0, self._stored, b.lanes))
-        with b.either(b.any(~mask)) as (partial, whole):
+        with b.if_else(b.any(~mask)) as (partial, whole):
             with partial, b.when(b.any(mask)):
                 result.value = self._masked_load("load", at.raw, "p0", mask)
             with whole:
@@ -59,9 +59,9 @@ class Pointer:
         elif b.target.machine is AVX512:
             # LLVM 22 turns a truncation and a store of one known lane into a store of the wide element.
             truncated = self.dtype.size < 8 and self.dtype is not DType.F32
-            self._masked_store("store", raw, at, "p0", b.hidden(b.spread(mask)) if truncated else mask)
+            self._masked_store("store", raw, at, "p0", b.opaque(b.broadcast(mask)) if truncated else mask)
         else:
-            with b.either(b.any(~mask)) as (partial, whole):
+            with b.if_else(b.any(~mask)) as (partial, whole):
                 with partial:
                     self._masked_store("store", raw, at, "p0", mask)
                 with whole:

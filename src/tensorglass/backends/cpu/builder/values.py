@@ -94,7 +94,7 @@ class Arithmetic:
         first = self.ir.insert_element(ir.Constant(llvm_type(dtype, lanes), ir.Undefined), x.raw, self.constant(0).raw)
         return self.shuffle(Value(self, first, dtype, lanes), None, [0] * lanes)
 
-    def spread(self, x: Value) -> Value:
+    def broadcast(self, x: Value) -> Value:
         return self.value(x, x.dtype, self.lanes)
 
     def unify(self, *operands: Operand, lanes: int = 1) -> list[Value]:
@@ -102,12 +102,12 @@ class Arithmetic:
         dtype = values[0].dtype if values else DType.I64
         return [self.value(x, dtype, max([lanes, *(v.lanes for v in values)])) for x in operands]
 
-    def lane_numbers(self, dtype: DType = DType.I64) -> Value:
+    def lane_indices(self, dtype: DType = DType.I64) -> Value:
         return Value(self, ir.Constant(llvm_type(dtype, self.lanes), list(range(self.lanes))), dtype, self.lanes)
 
     def first_lanes(self, count: Integer) -> Value:
         """A mask of the first `count` lanes."""
-        return self.lane_numbers(DType.I32) < self.convert(self.minimum(count, self.lanes), DType.I32)
+        return self.lane_indices(DType.I32) < self.convert(self.minimum(count, self.lanes), DType.I32)
 
     def binary(self, name: str, left: Operand, right: Operand) -> Value:
         x, y = self.unify(left, right)
@@ -195,7 +195,7 @@ class Arithmetic:
         order = ir.Constant(llvm_type(DType.I32, len(picks)), list(picks))
         return Value(self, self.ir.shuffle_vector(x.raw, x.raw if y is None else y.raw, order), x.dtype, len(picks))
 
-    def across_lanes(self, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    def reduce_lanes(self, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
         while x.lanes > 2:
             half = x.lanes // 2
             x = combine(self.shuffle(x, None, range(half)), self.shuffle(x, None, range(half, x.lanes)))
@@ -207,7 +207,7 @@ class Arithmetic:
         symbol = f"llvm.vector.reduce.or.{mangled(DType.BOOL, mask.lanes)}"
         return Value(self, self.call_raw(symbol, llvm_type(DType.BOOL), [mask.raw]), DType.BOOL)
 
-    def hidden(self, mask: Value) -> Value:
+    def opaque(self, mask: Value) -> Value:
         """The same mask, of which LLVM then knows nothing."""
         bits, word = ir.IntType(mask.lanes), llvm_type(DType.I64)
         given = self.ir.zext(self.ir.bitcast(mask.raw, bits), word)

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from tensorglass.backends.cpu.builder import Integer, Pointer, Value
 from tensorglass.backends.cpu.isa import CACHE_LINE
-from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs, Positions
+from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame, Positions
 from tensorglass.backends.cpu.kernels.matmul import MIN_TASKS, even_blocks
 from tensorglass.backends.cpu.kernels.microkernels import TileProduct, Transpose, row_addresses
-from tensorglass.backends.cpu.kernels.vector_math import exp_of_score
+from tensorglass.backends.cpu.kernels.vector_math import softmax_exp
 from tensorglass.ir.sizes import Axis, ceil_divide, minimum, product, stride_along, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import Access, AttentionKernel
@@ -28,7 +28,7 @@ MAX_STRIPS = 8
 MAX_FETCHED_FEATURES = 128
 
 
-def emit_attention(frame: KernelFrame, kernel: AttentionKernel) -> Needs:
+def emit_attention(frame: KernelFrame, kernel: AttentionKernel) -> CpuWorkload:
     return _Attention(frame, kernel).emit()
 
 
@@ -85,7 +85,7 @@ class _Attention:
             self.q, self.sums, self.peaks, self.totals = (x + at * self.frame.size(n) for x, n in self.by_strip)
             yield
 
-    def emit(self) -> Needs:
+    def emit(self) -> CpuWorkload:
         b, frame, kernel, width = self.b, self.frame, self.kernel, self.tile.width
         features, keys = frame.size(kernel.feature.extent), frame.size(kernel.key.extent)
         for _ in self.each_strip():
@@ -114,7 +114,7 @@ class _Attention:
         for _ in self.each_strip():
             self._write()
         depth = kernel.feature.extent + kernel.value_feature.extent
-        return Needs(product(self.counts), product([*self.counts, self.strips, width, kernel.key.extent, depth]))
+        return CpuWorkload(product(self.counts), product([*self.counts, self.strips, width, kernel.key.extent, depth]))
 
     def _block(self, name: str, access: Access, feature: Axis, first: Value, count: Value) -> _Rows:
         """One head's rows lie far apart, and so evict each other from the caches. A dense copy pays if it is reused."""
@@ -192,16 +192,16 @@ class _Attention:
         strided, short, row = not isinstance(stride, int) or stride != 1, -(-2 * tile.rows // 3), b.variable(0)
         known = stride if isinstance(stride, int) and strided else 0
         # Up to two shorter tiles end it, so that 32 rows in sixes are not computed as 36.
-        with b.when(row.value < count), b.forever() as leave_if:
+        with b.when(row.value < count), b.forever() as break_if:
             rest, c = count - row.value, result + row.value * tile.width
             addresses = row_addresses(b, tile.rows, row.value, count, address)
-            with b.either((rest <= short) | ((rest > tile.rows) & (rest <= 2 * short))) as branches:
+            with b.if_else((rest <= short) | ((rest > tile.rows) & (rest <= 2 * short))) as branches:
                 for branch, height in zip(branches, (short, tile.rows), strict=True):
                     with branch:
                         helper = TileProduct(replace(tile, rows=height), strided, known_step=known)
                         b.call(helper, addresses, stride, right, length, c, accumulate, 0, 0)
                         row.value += height
-            leave_if(row.value >= count)
+            break_if(row.value >= count)
 
     def _soften(self, first: Value, count: Value, coming: list[_Coming]) -> None:
         """Turn a block's products into weights relative to the highest score so far, and rescale what came before."""
@@ -216,7 +216,7 @@ class _Attention:
                 peak.value = b.maximum(score, peak.value)  # A NaN is passed over here, and spreads through the sums.
 
         shifts = [b.where(b.equal(peak.value, -math.inf), 0, peak.value) for peak in peaks]
-        decays = [exp_of_score(b, old - shift) for old, shift in zip(before, shifts, strict=True)]
+        decays = [softmax_exp(b, old - shift) for old, shift in zip(before, shifts, strict=True)]
         added = [b.variable(b.constant(0, F32, b.lanes)) for _ in self.lanes]
         shares = [(rows, self._share_of_lines(rows.length)) for rows in coming]
         with b.loop(count) as row:
@@ -224,7 +224,7 @@ class _Attention:
                 for offset in offsets:
                     (rows.start + offset).prefetch(b.minimum(row, rows.last) * rows.stride)
             for lane, shift, total in zip(self.lanes, shifts, added, strict=True):
-                weight = exp_of_score(b, self.scores.load(row * width + lane) - shift)
+                weight = softmax_exp(b, self.scores.load(row * width + lane) - shift)
                 self.scores.store(row * width + lane, weight)
                 total.value += weight
         for lane, peak, decay, more in zip(self.lanes, peaks, decays, added, strict=True):

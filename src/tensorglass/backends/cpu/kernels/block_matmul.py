@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from tensorglass.backends.cpu.builder import Helper, Integer, Module, Pointer, Value
 from tensorglass.backends.cpu.builder.dots import add_dot, field_pairs, load_words
 from tensorglass.backends.cpu.isa import CACHE_LINE, Tile
-from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs
-from tensorglass.backends.cpu.kernels.matmul import BlockedProduct
+from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
+from tensorglass.backends.cpu.kernels.matmul import BlockedGemm
 from tensorglass.ir.blocks import BLOCK, block_bytes
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import BlockMatMulKernel
@@ -14,11 +14,11 @@ from tensorglass.schedule.kernels import BlockMatMulKernel
 F32, I32 = DType.F32, DType.I32
 
 
-def emit_block_matmul(frame: KernelFrame, kernel: BlockMatMulKernel) -> Needs:
+def emit_block_matmul(frame: KernelFrame, kernel: BlockMatMulKernel) -> CpuWorkload:
     return _BlockMatMul(frame, kernel).emit()
 
 
-class _BlockMatMul(BlockedProduct):
+class _BlockMatMul(BlockedGemm):
     def __init__(self, frame: KernelFrame, kernel: BlockMatMulKernel) -> None:
         super().__init__(frame, kernel, BLOCK)
         self.bits = kernel.bits
@@ -75,11 +75,11 @@ class BlockTile(Helper):
                         packed = (words.load((first + step // fields) * tile.width + at) for at in lanes)
                         right = [field_pairs(b, x, step % fields, self.bits) for x in packed]
                         for row, totals in zip(rows, sums, strict=True):
-                            left = b.spread(row[block * (BLOCK // 2) + first * fields + step])
+                            left = b.broadcast(row[block * (BLOCK // 2) + first * fields + step])
                             for total, vector in zip(totals, right, strict=True):
                                 total.value = add_dot(b, total.value, left, vector, DType.I16)
                         if tile.rows > 1:
-                            b.keep_order()  # Keeping the packed words for the next step would spill the sums.
+                            b.compiler_barrier()  # Keeping the packed words for the next step would spill the sums.
                 scales = b.pointer((words + self.bits * tile.width).address, DType.BF16)
                 for number, at in enumerate(lanes):
                     scale = b.reinterpret(load_words(b, scales + at, F32), F32)

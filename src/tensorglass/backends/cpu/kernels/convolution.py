@@ -10,8 +10,8 @@ from contextlib import ExitStack
 
 from tensorglass.backends.cpu.builder import Integer, Pointer, Value
 from tensorglass.backends.cpu.kernels.epilogue import emit_tile_epilogue
-from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs
-from tensorglass.backends.cpu.kernels.matmul import BlockedProduct, even_blocks
+from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
+from tensorglass.backends.cpu.kernels.matmul import BlockedGemm, even_blocks
 from tensorglass.backends.cpu.kernels.microkernels import DepthwiseTile, TileProduct
 from tensorglass.ir.sizes import Axis, Size, ceil_divide, product, typical
 from tensorglass.ir.types import DType
@@ -23,7 +23,7 @@ DEPTHWISE_TASK_ELEMENTS = 8192
 MAX_WRITTEN_TAPS = 9
 
 
-def emit_convolution(frame: KernelFrame, kernel: ConvolutionKernel) -> Needs:
+def emit_convolution(frame: KernelFrame, kernel: ConvolutionKernel) -> CpuWorkload:
     return _Convolution(frame, kernel).emit()
 
 
@@ -62,7 +62,7 @@ def _each_tap(frame: KernelFrame, taps: tuple[Axis, ...]) -> Iterator[dict[Axis,
         yield {tap: loops.enter_context(frame.b.loop(frame.size(tap.extent))) for tap in taps}
 
 
-class _Convolution(BlockedProduct):
+class _Convolution(BlockedGemm):
     """A block of the sum is several whole taps where the channels are few, and part of one tap where they are many."""
 
     def __init__(self, frame: KernelFrame, kernel: ConvolutionKernel) -> None:
@@ -93,7 +93,7 @@ class _Convolution(BlockedProduct):
             self.b.call(helper, lists, 1, panel, depth, *rest, taps, step, start)
 
 
-def emit_depthwise(frame: KernelFrame, kernel: DepthwiseKernel) -> Needs:
+def emit_depthwise(frame: KernelFrame, kernel: DepthwiseKernel) -> CpuWorkload:
     """A task takes all the channels of a few pixels, and so reads and writes memory in order."""
     b, channels = frame.b, kernel.column.extent
     assert kernel.panel_width
@@ -109,4 +109,4 @@ def emit_depthwise(frame: KernelFrame, kernel: DepthwiseKernel) -> Needs:
         b.call(helper, table + (row - first), rows, frame.size(taps), column, end_column - column, panel, sums)
         emit_tile_epilogue(frame, kernel, 0, (row, b.minimum(row + tile.rows, end)), column, sums, tile.width)
     # Each multiplication has a load to itself, and so costs about as much as four of a matmul's.
-    return Needs(ceil_divide(kernel.row.extent, rows), kernel.row.extent * channels * taps * 4)
+    return CpuWorkload(ceil_divide(kernel.row.extent, rows), kernel.row.extent * channels * taps * 4)

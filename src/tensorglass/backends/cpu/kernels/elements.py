@@ -24,7 +24,7 @@ _INSTRUCTIONS = {"sqrt", "fabs", "copysign", "floor", "ceil", "trunc", "rint"}
 
 
 @dataclass
-class Scope:
+class VectorScope:
     """A place in a nest of loops. Lanes run along the axis `vector`, from its position on."""
 
     positions: dict[Axis, Integer] = field(default_factory=dict)
@@ -71,7 +71,7 @@ class CpuMath:
         return self.b.intrinsic(name, *operands) if name in _INSTRUCTIONS else self.b.library_call(name, *operands)
 
 
-class Elements:
+class VectorTermEmitter:
     def __init__(self, frame: KernelFrame, store: Store) -> None:
         self.frame, self.b, self.store, self.body = frame, frame.b, store, store.body
         self.needs, self.free = self.body.needs(), self.body.free_axes()
@@ -79,9 +79,9 @@ class Elements:
         # The terms that the store itself uses: its value, and the lookups in its offset.
         self.roots = [store.value, *sorted(self.lookups[a] for a in axes_in(store.offset) if a in self.lookups)]
         # Called in each turn of the fold with that number, after its operand is computed.
-        self.taps: dict[int, Callable[[Scope], None]] = {}
+        self.taps: dict[int, Callable[[VectorScope], None]] = {}
 
-    def hoist(self, roots: list[int], scope: Scope, without: Axis) -> None:
+    def hoist(self, roots: list[int], scope: VectorScope, without: Axis) -> None:
         """Before a loop along `without`, emit whatever `roots` need that does not change along it."""
         known = frozenset(scope.positions) - {without}
         pending, seen = [(root, known) for root in roots], set()
@@ -96,12 +96,14 @@ class Elements:
                 term = self.body[n]
                 pending += [(m, known - {term.axis} if isinstance(term, Reduction) else known) for m in self.needs[n]]
 
-    def enter(self, scope: Scope, axis: Axis, position: Integer, vector: bool = False, mask: Mask = None) -> Scope:
+    def enter(
+        self, scope: VectorScope, axis: Axis, position: Integer, vector: bool = False, mask: Mask = None
+    ) -> VectorScope:
         values = {n: value for n, value in scope.values.items() if axis not in self.free[n]}
         lanes = (axis, mask) if vector else (None, None) if scope.vector == axis else (scope.vector, scope.mask)
-        return Scope({**scope.positions, axis: position}, values, *lanes)
+        return VectorScope({**scope.positions, axis: position}, values, *lanes)
 
-    def write(self, scope: Scope, value: Value | None = None) -> None:
+    def write(self, scope: VectorScope, value: Value | None = None) -> None:
         value = self.value(self.store.value, scope) if value is None else value
         out, offset = self.frame.buffers[0], self.store.offset
         if scope.vector is None:
@@ -109,15 +111,15 @@ class Elements:
         elif self.stride(offset, scope.vector) == 1:
             out.store(self.size(offset, scope), value, scope.mask)
         else:
-            out.scatter(self.b.spread(self.size(offset, scope, each_lane=True)), value, scope.mask)
+            out.scatter(self.b.broadcast(self.size(offset, scope, each_lane=True)), value, scope.mask)
 
-    def size(self, size: Size, scope: Scope, each_lane: bool = False) -> Value:
+    def size(self, size: Size, scope: VectorScope, each_lane: bool = False) -> Value:
         positions = dict(scope.positions)
         for axis in sorted(axes_in(size)):
             if axis in self.lookups:
                 positions[axis] = self.value(self.lookups[axis], scope)
             elif each_lane and axis == scope.vector:
-                positions[axis] = self.b.lane_numbers() + positions[axis]
+                positions[axis] = self.b.lane_indices() + positions[axis]
         return self.b.unify(self.frame.size(size, positions))[0]
 
     def stride(self, offset: Size, along: Axis | None) -> Size | None:
@@ -126,12 +128,12 @@ class Elements:
         looked_up = (self.free[self.lookups[axis]] for axis in axes_in(offset) if axis in self.lookups)
         return None if any(along in free for free in looked_up) else stride_along(offset, along)
 
-    def value(self, n: int, scope: Scope) -> Value:
+    def value(self, n: int, scope: VectorScope) -> Value:
         if n not in scope.values:
             scope.values[n] = self._emit(n, scope)
         return scope.values[n]
 
-    def _emit(self, n: int, scope: Scope) -> Value:
+    def _emit(self, n: int, scope: VectorScope) -> Value:
         b, term = self.b, self.body[n]
         if isinstance(term, Reduction):
             return self._fold(n, term, scope)
@@ -156,14 +158,14 @@ class Elements:
         self.frame.fail_if(bad & scope.mask if bad.lanes > 1 and scope.mask is not None else bad, n, index, extent)
         return position
 
-    def _holds(self, guards: Guards, scope: Scope) -> Mask:
+    def _holds(self, guards: Guards, scope: VectorScope) -> Mask:
         holds = None
         for guard in guards:
             test = self.size(guard, scope, each_lane=True) >= 0
             holds = test if holds is None else holds & test
         return holds
 
-    def _load(self, term: Load, scope: Scope) -> Value:
+    def _load(self, term: Load, scope: VectorScope) -> Value:
         b, buffer, offset = self.b, self.frame.buffers[term.buffer], term.sizes[0]
         holds, stride = self._holds(term.sizes[1:], scope), self.stride(offset, scope.vector)
         if stride == 0 and holds is None:
@@ -176,12 +178,12 @@ class Elements:
             with b.when(b.any(mask)):
                 element.value = buffer[at]
             return element.value
-        mask = None if mask is None else b.spread(mask)
+        mask = None if mask is None else b.broadcast(mask)
         if stride == 1:
             return buffer.load(self.size(offset, scope), mask)
-        return buffer.gather(b.spread(self.size(offset, scope, each_lane=True)), mask)
+        return buffer.gather(b.broadcast(self.size(offset, scope, each_lane=True)), mask)
 
-    def _fold(self, n: int, term: Reduction, scope: Scope) -> Value:
+    def _fold(self, n: int, term: Reduction, scope: VectorScope) -> Value:
         """A fold that differs from lane to lane is a plain loop. Any other has the lanes to itself."""
         b, (operand,), extent = self.b, term.operands, self.frame.size(term.axis.extent)
         self.hoist([operand], scope, term.axis)
@@ -195,7 +197,7 @@ class Elements:
             result: Value = COMBINERS[term.combine].scalar(CpuMath(self.frame), x, y)
             return result
 
-        def add(inner: Scope, mask: Mask) -> None:
+        def add(inner: VectorScope, mask: Mask) -> None:
             value = b.convert(self.value(operand, inner), dtype)
             total.value = combine(value if mask is None else b.where(mask, value, start), total.value)
             if n in self.taps:
@@ -207,4 +209,4 @@ class Elements:
             return b.convert(total.value, term.dtype)
         for position, mask in b.vectors(extent):
             add(self.enter(scope, term.axis, position, vector=True, mask=mask), mask)
-        return b.convert(b.across_lanes(total.value, combine), term.dtype)
+        return b.convert(b.reduce_lanes(total.value, combine), term.dtype)

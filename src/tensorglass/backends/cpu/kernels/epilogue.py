@@ -2,7 +2,7 @@
 
 from tensorglass.backends.cpu.builder import Integer, Pointer, Value
 from tensorglass.backends.cpu.isa import CACHE_LINE
-from tensorglass.backends.cpu.kernels.elements import Elements, Scope
+from tensorglass.backends.cpu.kernels.elements import VectorScope, VectorTermEmitter
 from tensorglass.backends.cpu.kernels.frame import KernelFrame
 from tensorglass.ir.sizes import axes_in, stride_along
 from tensorglass.schedule.kernels import MatMulKernel
@@ -34,10 +34,10 @@ def emit_tile_epilogue(
     if extent % width != 0:
         emit_epilogue(frame, kernel, batch, rows, (first, b.minimum(first + width, frame.size(extent))), sums, width)
         return
-    elements, columns = Elements(frame, kernel.store), []
+    elements, columns = VectorTermEmitter(frame, kernel.store), []
     product = product_term(kernel)
     for at in range(0, width, b.lanes):
-        columns.append(elements.enter(Scope({kernel.batch: batch}), kernel.column, first + at, vector=True))
+        columns.append(elements.enter(VectorScope({kernel.batch: batch}), kernel.column, first + at, vector=True))
         elements.hoist(elements.roots, columns[-1], kernel.row)
     with b.loop(rows[1], rows[0]) as row:
         for at, scope in zip(range(0, width, b.lanes), columns, strict=True):
@@ -50,10 +50,10 @@ def emit_epilogue(
     frame: KernelFrame, kernel: MatMulKernel, batch: Integer, rows: Span, columns: Span, sums: Pointer, width: int
 ) -> None:
     """Runs as a loop over the tile, still in L1: written out for each register, it would take long to compile."""
-    b, elements = frame.b, Elements(frame, kernel.store)
+    b, elements = frame.b, VectorTermEmitter(frame, kernel.store)
     product = product_term(kernel)
     with b.loop(rows[1], rows[0]) as row:
-        scope = Scope({kernel.batch: batch, kernel.row: row})
+        scope = VectorScope({kernel.batch: batch, kernel.row: row})
         elements.hoist(elements.roots, scope, kernel.column)
         for column, mask in b.vectors(columns[1], columns[0], ragged=kernel.column.extent % b.lanes != 0):
             inner = elements.enter(scope, kernel.column, column, vector=True, mask=mask)

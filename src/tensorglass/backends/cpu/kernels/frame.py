@@ -18,7 +18,7 @@ Positions = Mapping[Axis, Integer]
 
 
 @dataclass(frozen=True)
-class Needs:
+class CpuWorkload:
     """What a kernel asks of the runtime."""
 
     tasks: Size
@@ -104,12 +104,12 @@ class KernelFrame:
         b = self.b
         with b.when(b.any(bad), likely=False):
             with b.when(self._call.compare_exchange(CallField.FAULT, 0, check + 1)):
-                lanes = b.where(bad, b.lane_numbers(), b.lanes) if value.lanes > 1 else b.constant(0)
+                lanes = b.where(bad, b.lane_indices(), b.lanes) if value.lanes > 1 else b.constant(0)
                 self._call[CallField.FAULT_VALUE] = b.convert(
-                    b.lane(value, b.across_lanes(lanes, b.minimum)), DType.I64
+                    b.lane(value, b.reduce_lanes(lanes, b.minimum)), DType.I64
                 )
                 self._call[CallField.FAULT_LIMIT] = limit
-            b.leave()
+            b.return_early()
 
 
 def _may_divide_negatives(size: Size) -> bool:

@@ -1,15 +1,15 @@
 """The kernels that walk over rows: fused pointwise work and reductions, and scans."""
 
 from tensorglass.backends.cpu.builder import Integer, Value
-from tensorglass.backends.cpu.kernels.elements import CpuMath, Elements, Scope
-from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs
+from tensorglass.backends.cpu.kernels.elements import CpuMath, VectorScope, VectorTermEmitter
+from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.ir.pointwise import COMBINERS, TRANSCENDENTAL, neutral
 from tensorglass.ir.sizes import Size, ceil_divide, interval, maximum, product, stride_along
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import LoopKernel, ScanKernel
 from tensorglass.schedule.terms import Apply, Load, Reduction
 
-# Elements in a task: a few microseconds, against the tenth of one that claiming it takes. A multiple of any width.
+# VectorTermEmitter in a task: a few microseconds, against the tenth of one that claiming it takes. A multiple of any width.
 TASK_ELEMENTS = 8192
 # Columns in a task when each is a fold down the rows, and so costs many elements.
 FOLDED_COLUMNS = 256
@@ -20,9 +20,9 @@ def rows_per_task(elements_per_row: Size) -> Size:
     return maximum(1, TASK_ELEMENTS // maximum(elements_per_row, 1))
 
 
-def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> Needs:
+def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> CpuWorkload:
     b, row, column, body = frame.b, kernel.row, kernel.column, kernel.store.body
-    elements = Elements(frame, kernel.store)
+    elements = VectorTermEmitter(frame, kernel.store)
     folds = [(term, free) for term, free in zip(body, elements.free, strict=True) if isinstance(term, Reduction)]
     folded = sum(term.axis.extent * (column.extent if column in free else 1) for term, free in folds)
     per_row = column.extent + folded
@@ -44,10 +44,10 @@ def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> Needs:
     kept = _keep_in_output(elements, kernel)
     first = block * frame.size(height)
     with b.loop(b.minimum(first + frame.size(height), frame.size(row.extent)), first) as position:
-        scope = Scope({row: position})
+        scope = VectorScope({row: position})
         if not isinstance(column.extent, int):
             with b.when(b.equal(stop, 0)):  # Nothing may be hoisted out of an empty row.
-                b.leave()
+                b.return_early()
         elements.hoist(elements.roots, scope, column)
         # Lanes that may meet at one address would lose updates.
         if _is_better_unvectorized(elements, kernel) or (
@@ -61,10 +61,10 @@ def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> Needs:
                 if kept is not None:
                     inner.values[kept] = _read_output(elements, inner)
                 _write(elements, kernel, inner)
-    return Needs(blocks * parts, work)
+    return CpuWorkload(blocks * parts, work)
 
 
-def _is_better_unvectorized(elements: Elements, kernel: LoopKernel) -> bool:
+def _is_better_unvectorized(elements: VectorTermEmitter, kernel: LoopKernel) -> bool:
     """A gather takes as long for three lanes, such as an image's colours, as for all."""
     column, body = kernel.column, kernel.store.body
     if (
@@ -78,19 +78,19 @@ def _is_better_unvectorized(elements: Elements, kernel: LoopKernel) -> bool:
     )
 
 
-def _read_output(elements: Elements, scope: Scope) -> Value:
+def _read_output(elements: VectorTermEmitter, scope: VectorScope) -> Value:
     out, offset = elements.frame.buffers[0], elements.size(elements.store.offset, scope)
     return out[offset] if scope.vector is None else out.load(offset, scope.mask)
 
 
-def _write(elements: Elements, kernel: LoopKernel, scope: Scope) -> None:
+def _write(elements: VectorTermEmitter, kernel: LoopKernel, scope: VectorScope) -> None:
     value = elements.value(kernel.store.value, scope)
     if kernel.combine:
         value = COMBINERS[kernel.combine].scalar(CpuMath(elements.frame), _read_output(elements, scope), value)
     elements.write(scope, value)
 
 
-def _keep_in_output(elements: Elements, kernel: LoopKernel) -> int | None:
+def _keep_in_output(elements: VectorTermEmitter, kernel: LoopKernel) -> int | None:
     """Park a costly value that a fold and the store both need, such as softmax's powers, in the output's row."""
     store, body = kernel.store, kernel.store.body
     if kernel.column.extent == 1 or stride_along(store.offset, kernel.column) != 1:
@@ -109,7 +109,7 @@ def _keep_in_output(elements: Elements, kernel: LoopKernel) -> int | None:
     return None
 
 
-def _reads_own_row_later(elements: Elements, fold: int, parked: int) -> bool:
+def _reads_own_row_later(elements: VectorTermEmitter, fold: int, parked: int) -> bool:
     """The output may be in the place of an operand, which parking a value would then destroy too early."""
     store, pending, seen = elements.store, list(elements.roots), {fold, parked}
     while pending:
@@ -121,7 +121,7 @@ def _reads_own_row_later(elements: Elements, fold: int, parked: int) -> bool:
     return False
 
 
-def emit_scan(frame: KernelFrame, kernel: ScanKernel) -> Needs:
+def emit_scan(frame: KernelFrame, kernel: ScanKernel) -> CpuWorkload:
     b, row, column = frame.b, kernel.row, kernel.column
     wide = DType.F64 if kernel.dtype.is_float else kernel.dtype  # As PyTorch does on the CPU.
     height, length = rows_per_task(column.extent), frame.size(column.extent)
@@ -132,4 +132,4 @@ def emit_scan(frame: KernelFrame, kernel: ScanKernel) -> Needs:
             element = b.convert(frame.at(kernel.x, {row: position, column: at})[0], wide)
             total.value = COMBINERS[kernel.combine].scalar(CpuMath(frame), total.value, element)
             frame.buffers[0][position * length + at] = b.convert(total.value, kernel.dtype)
-    return Needs(ceil_divide(row.extent, height), product([row.extent, column.extent, b.lanes]))
+    return CpuWorkload(ceil_divide(row.extent, height), product([row.extent, column.extent, b.lanes]))

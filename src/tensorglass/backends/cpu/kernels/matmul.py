@@ -8,7 +8,7 @@ from dataclasses import replace
 from tensorglass.backends.cpu.builder import Integer, Pointer, Value
 from tensorglass.backends.cpu.isa import CACHE_LINE, Tile
 from tensorglass.backends.cpu.kernels.epilogue import emit_tile_epilogue, prefetch_for_epilogue, product_term
-from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs
+from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.microkernels import UNROLL, TileProduct, Transpose, row_addresses
 from tensorglass.ir.sizes import Size, ceil_divide, maximum, minimum, product, stride_along, typical
 from tensorglass.schedule.kernels import MatMulKernel
@@ -23,8 +23,8 @@ MIN_TASKS = 24
 MIN_BLOCK_ROWS = 24
 
 
-def emit_matmul(frame: KernelFrame, kernel: MatMulKernel) -> Needs:
-    return BlockedProduct(frame, kernel).emit()
+def emit_matmul(frame: KernelFrame, kernel: MatMulKernel) -> CpuWorkload:
+    return BlockedGemm(frame, kernel).emit()
 
 
 def even_blocks(total: Size, most: int, multiple: int) -> tuple[Size, Size]:
@@ -35,7 +35,7 @@ def even_blocks(total: Size, most: int, multiple: int) -> tuple[Size, Size]:
     return ceil_divide(total, size), size
 
 
-class BlockedProduct:
+class BlockedGemm:
     """The sum of `length` terms is made in `blocks` parts. A subclass may change what they are, and how `a` is read."""
 
     def __init__(self, frame: KernelFrame, kernel: MatMulKernel, granule: int = 0) -> None:
@@ -83,7 +83,7 @@ class BlockedProduct:
             else 1
         )
 
-    def emit(self) -> Needs:
+    def emit(self) -> CpuWorkload:
         b, frame, kernel, tile = self.b, self.frame, self.kernel, self.tile
         in_one_go, dtype = self.blocks == 1, kernel.store.body[product_term(kernel)].dtype
         with frame.part("product"):
@@ -116,7 +116,7 @@ class BlockedProduct:
         tasks = kernel.batch.extent * self.row_blocks * self.groups
         # One row costs about as much as four, since the time goes into loading `b`.
         work = kernel.batch.extent * maximum(kernel.row.extent, 4) * kernel.column.extent * self.length
-        return Needs(tasks, work)
+        return CpuWorkload(tasks, work)
 
     def block_span(self, block: Value) -> tuple[Value, Value]:
         """The first of a block's terms, and how many it has."""

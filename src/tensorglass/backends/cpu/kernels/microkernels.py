@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tensorglass.backends.cpu.builder import Builder, Helper, Integer, Module, Pointer, Value, Variable
+from tensorglass.backends.cpu.builder import Builder, Helper, Integer, Module, Pointer, StackSlot, Value
 from tensorglass.backends.cpu.builder.dots import add_dot, load_words
 from tensorglass.backends.cpu.isa import Tile
 from tensorglass.ir.types import DType
@@ -62,7 +62,7 @@ class TileProduct(Helper):
                         for v in range(tile.vectors)
                     ]
                     for row, totals in zip(rows, sums, strict=True):
-                        left = b.spread(row[k * (self.known_step or a_step) if self.strided else k])
+                        left = b.broadcast(row[k * (self.known_step or a_step) if self.strided else k])
                         for total, vector in zip(totals, right, strict=True):
                             total.value = add_dot(b, total.value, left, vector, operand)
 
@@ -70,7 +70,7 @@ class TileProduct(Helper):
                 with b.loop(unrolled, step=UNROLL) as k:
                     for u in range(UNROLL):
                         step(k + u)
-                        b.keep_order()  # Loading the next step's operands early would spill the sums.
+                        b.compiler_barrier()  # Loading the next step's operands early would spill the sums.
                         for _ in range(u, self.prefetches, UNROLL):
                             b.pointer(wanted.value, DType.U8).prefetch()
                             wanted.value += ahead_step
@@ -115,7 +115,7 @@ class DepthwiseTile(Helper):
                 c.store(n * b.lanes, total.value)
 
 
-def _zeroed_sums(b: Builder, tile: Tile, dtype: DType = F32) -> list[list[Variable]]:
+def _zeroed_sums(b: Builder, tile: Tile, dtype: DType = F32) -> list[list[StackSlot]]:
     return [[b.variable(b.constant(0, dtype, b.lanes)) for _ in range(tile.vectors)] for _ in range(tile.rows)]
 
 

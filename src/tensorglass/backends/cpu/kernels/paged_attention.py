@@ -8,8 +8,8 @@ import math
 from dataclasses import dataclass
 
 from tensorglass.backends.cpu.builder import Integer, Mask, Pointer, Value
-from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs
-from tensorglass.backends.cpu.kernels.vector_math import exp_of_score
+from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
+from tensorglass.backends.cpu.kernels.vector_math import softmax_exp
 from tensorglass.ir.paging import PAGE
 from tensorglass.ir.sizes import ceil_divide, typical
 from tensorglass.ir.types import DType
@@ -22,7 +22,7 @@ BLOCK_KEYS = 64
 ASSUMED_KEYS = 512
 
 
-def emit_paged_attention(frame: KernelFrame, kernel: PagedAttentionKernel) -> Needs:
+def emit_paged_attention(frame: KernelFrame, kernel: PagedAttentionKernel) -> CpuWorkload:
     return _PagedAttention(frame, kernel).emit()
 
 
@@ -55,17 +55,19 @@ class _PagedAttention:
             frame.book(x, most * frame.b.lanes) for x in ("peaks", "totals", "decays")
         )
 
-    def emit(self) -> Needs:
+    def emit(self) -> CpuWorkload:
         b, kernel, first = self.b, self.kernel, self.number * self.tokens
         end = b.minimum(first + self.tokens, self.frame.size(kernel.token.extent))
         is_one_sequence = b.equal(self._of(kernel.starts, first), self._of(kernel.starts, end - 1))
-        with b.either(b.equal(end - first, self.tokens) & is_one_sequence) as (together, apart):
+        with b.if_else(b.equal(end - first, self.tokens) & is_one_sequence) as (together, apart):
             with together:
                 self._attend(first, self.tokens)
             with apart, b.loop(end, first) as token:
                 self._attend(token, 1)
         depth = kernel.feature.extent + self.features
-        return Needs(self.counts[0] * self.counts[1], kernel.token.extent * kernel.head.extent * depth * ASSUMED_KEYS)
+        return CpuWorkload(
+            self.counts[0] * self.counts[1], kernel.token.extent * kernel.head.extent * depth * ASSUMED_KEYS
+        )
 
     def _of(self, access: Access, token: Value) -> Value:
         return self.frame.at(access, {self.kernel.token: token})[0]
@@ -101,7 +103,7 @@ class _PagedAttention:
             self._weigh(block)
         with b.loop(rows) as row:
             number = (token + row // self.heads) * self.frame.size(kernel.head.extent) + self.head + row % self.heads
-            total = b.across_lanes(self.totals.load(row * b.lanes), lambda x, y: x + y)
+            total = b.reduce_lanes(self.totals.load(row * b.lanes), lambda x, y: x + y)
             for at, mask in b.vectors(self.features):
                 self.frame.buffers[0].store(
                     number * self.features + at, self.sums.load(row * self.width + at) / total, mask
@@ -138,12 +140,12 @@ class _PagedAttention:
                 is_seen &= ~b.first_lanes(b.maximum(self._first_seen(position) - key, 0))
             scores.store(key, score := b.where(is_seen, scores.load(key), -math.inf))
             peak.value = b.maximum(score, peak.value)
-        self.peaks.store(own, highest := b.spread(b.across_lanes(peak.value, b.maximum)))
+        self.peaks.store(own, highest := b.broadcast(b.reduce_lanes(peak.value, b.maximum)))
         shift = b.where(b.equal(highest, -math.inf), 0, highest)
-        self.decays.store(own, decay := exp_of_score(b, before - shift))
+        self.decays.store(own, decay := softmax_exp(b, before - shift))
         total = b.variable(self.totals.load(own) * decay)
         with b.loop(block.high, block.low & -PAGE, b.lanes) as key:
-            scores.store(key, weight := exp_of_score(b, scores.load(key) - shift))
+            scores.store(key, weight := softmax_exp(b, scores.load(key) - shift))
             total.value += weight
         self.totals.store(own, total.value)
 

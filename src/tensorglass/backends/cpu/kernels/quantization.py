@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from tensorglass.backends.cpu.builder import Builder, Integer, Value
-from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs
+from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.ir.blocks import BLOCK, block_bytes
 from tensorglass.ir.sizes import typical
 from tensorglass.ir.types import DType
@@ -17,7 +17,7 @@ LEVELS = {4: (8, 7, 7.25, 7.5, 7.75, 8.25, 8.5), 8: (127, 128, 126)}
 Column = Callable[[Integer], Value]
 
 
-def emit_rounding(frame: KernelFrame, kernel: QuantizeKernel) -> Needs:
+def emit_quantize(frame: KernelFrame, kernel: QuantizeKernel) -> CpuWorkload:
     (panels, depth, width), b, bits = map(typical, kernel.shape), frame.b, kernel.bits
     blocks, fields = depth // BLOCK, 16 // bits
     with b.loop((frame.task + 1) * blocks, frame.task * blocks) as block, b.loop(width, step=b.lanes) as at:
@@ -37,7 +37,7 @@ def emit_rounding(frame: KernelFrame, kernel: QuantizeKernel) -> Needs:
         b.pointer((words + bits * width).address, DType.I16).store(
             at, b.convert(b.reinterpret(scale, I32) >> 16, DType.I16)
         )
-    return Needs(panels, panels * depth * width * len(LEVELS[bits]))
+    return CpuWorkload(panels, panels * depth * width * len(LEVELS[bits]))
 
 
 def _level(b: Builder, weight: Value, scale: Value, bits: int) -> Value:

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from tensorglass.backends.cpu.builder import Pointer, Value
 from tensorglass.backends.cpu.kernels.elements import CpuMath
-from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs
+from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.microkernels import TileProduct, row_addresses
 from tensorglass.ir.sizes import ceil_divide, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import RecurrenceKernel
 
 
-def emit_recurrence(frame: KernelFrame, kernel: RecurrenceKernel) -> Needs:
+def emit_recurrence(frame: KernelFrame, kernel: RecurrenceKernel) -> CpuWorkload:
     b, cell, batch = frame.b, kernel.cell, kernel.row.extent
     tile = b.target.isa.tile_of_width(kernel.panel_width)
     tile = replace(tile, rows=max(1, min(tile.rows, typical(batch))))
@@ -44,4 +44,4 @@ def emit_recurrence(frame: KernelFrame, kernel: RecurrenceKernel) -> Needs:
                 for place, state in zip(places, states, strict=False):
                     states_after(time, row).store(place, state, mask)
     work = kernel.time.extent * batch * kernel.features * padded
-    return Needs(ceil_divide(batch, tile.rows), work)
+    return CpuWorkload(ceil_divide(batch, tile.rows), work)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tensorglass.backends.cpu.builder import Helper, Module
-from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs
+from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.loops import rows_per_task
 from tensorglass.ir.sizes import ceil_divide, minimum
 from tensorglass.ir.types import DType
@@ -15,7 +15,7 @@ SPARE_CANDIDATES = 16
 WORK_PER_KEY = 64
 
 
-def emit_sort(frame: KernelFrame, kernel: SortKernel) -> Needs:
+def emit_sort(frame: KernelFrame, kernel: SortKernel) -> CpuWorkload:
     """Keys that beat the worst of the best so far are collected. When the list is full, it is sorted and cut."""
     b, row, column = frame.b, kernel.row, kernel.column
     room = minimum(column.extent, 2 * kernel.count + SPARE_CANDIDATES)
@@ -36,7 +36,7 @@ def emit_sort(frame: KernelFrame, kernel: SortKernel) -> Needs:
             held.value, worst.value, cut.value = count, pairs[2 * b.maximum(count - 1, 0)], True
         with b.loop(count) as n:
             frame.buffers[0][position * count + n] = pairs[2 * n + 1]
-    return Needs(ceil_divide(row.extent, height), row.extent * column.extent * WORK_PER_KEY)
+    return CpuWorkload(ceil_divide(row.extent, height), row.extent * column.extent * WORK_PER_KEY)
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def exp(b: Builder, x: Value) -> Value:
     return b.where(vanishes, 0, series * _power_of_two(b, n >> 1) * _power_of_two(b, n - (n >> 1)))
 
 
-def exp_of_score(b: Builder, x: Value) -> Value:
+def softmax_exp(b: Builder, x: Value) -> Value:
     """`exp` for x <= 0, for weights that are summed beside a 1: within 2e-7 of that 1. Under 2**-100 it is zero."""
     shifted = b.fma(x, 1 / math.log(2), ROUNDER + 127)
     series = polynomial(

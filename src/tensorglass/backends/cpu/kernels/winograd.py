@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tensorglass.backends.cpu.builder import Builder, Pointer, Value
 from tensorglass.backends.cpu.kernels.epilogue import emit_epilogue
-from tensorglass.backends.cpu.kernels.frame import KernelFrame, Needs
+from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.ir.sizes import Size, ceil_divide, product, typical
 from tensorglass.ir.types import DType
 from tensorglass.ir.winograd import POINTS, RESULTS, Matrix, patches_of, transforms
@@ -29,18 +29,18 @@ def _transform(
             result.store(at, total)
 
 
-def _patches(frame: KernelFrame, counts: Sequence[Size], channels: int) -> tuple[Value, Value, Needs]:
+def _patches(frame: KernelFrame, counts: Sequence[Size], channels: int) -> tuple[Value, Value, CpuWorkload]:
     """The first of this task's patches, and one past its last."""
     each, count = max(TASK_CHANNELS // channels, 1), product(counts)
     first = frame.task * each
     return (
         first,
         frame.b.minimum(first + each, frame.size(count)),
-        Needs(ceil_divide(count, each), count * channels * POINTS**3 * 2),
+        CpuWorkload(ceil_divide(count, each), count * channels * POINTS**3 * 2),
     )
 
 
-def emit_winograd_input(frame: KernelFrame, kernel: WinogradInputKernel) -> Needs:
+def emit_winograd_input(frame: KernelFrame, kernel: WinogradInputKernel) -> CpuWorkload:
     b, channels, (image, row, column) = frame.b, typical(kernel.channel.extent), kernel.pixel
     counts, matrix = patches_of(kernel.results), transforms()[0]
     half, zeros = frame.book("half", POINTS**2 * channels), frame.book("zeros", channels)
@@ -66,7 +66,7 @@ def emit_winograd_input(frame: KernelFrame, kernel: WinogradInputKernel) -> Need
     return needs
 
 
-def emit_winograd_output(frame: KernelFrame, kernel: WinogradOutputKernel) -> Needs:
+def emit_winograd_output(frame: KernelFrame, kernel: WinogradOutputKernel) -> CpuWorkload:
     b, channels, matrix = frame.b, typical(kernel.column.extent), transforms()[2]
     (height, width), counts = map(frame.size, kernel.results[1:]), patches_of(kernel.results)
     half, sums = frame.book("half", RESULTS * POINTS * channels), frame.book("sums", RESULTS * channels)
