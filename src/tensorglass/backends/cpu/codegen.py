@@ -1,8 +1,8 @@
-"""Compiles a kernel to an object file of its own."""
+"""Dispatches each scheduled kernel to its emitter, and compiles it and its helpers to one object file each."""
 
 import hashlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorglass.backends.cpu.builder import Helper, Module
 from tensorglass.backends.cpu.builder.machine import object_file
@@ -44,17 +44,25 @@ _EMITTERS: dict[type, Callable[[KernelFrame, Any], CpuWorkload]] = {
 }
 
 
-def kernel_module(
-    kernel: Kernel, dtypes: tuple[DType, ...], target: CpuTarget
-) -> tuple[Module, str, KernelFrame, CpuWorkload]:
-    """`dtypes` are those of the kernel's buffers."""
+class CpuKernelModule(NamedTuple):
+    """A kernel as LLVM IR, with the frame that recorded its size arguments and scratch space, and its workload."""
+
+    module: Module
+    symbol: str
+    frame: KernelFrame
+    workload: CpuWorkload
+
+
+def kernel_module(kernel: Kernel, dtypes: tuple[DType, ...], target: CpuTarget) -> CpuKernelModule:
+    """Emit the LLVM IR of a kernel whose buffers have `dtypes`. Its symbol is its kind and a hash of that IR."""
     module = Module(target)
     with module.function("kernel", 4) as b:
         frame = KernelFrame(b, dtypes)
-        needs = _EMITTERS[type(kernel)](frame, kernel)
-    symbol = f"{kernel.kind}_{hashlib.sha256(module.text().encode()).hexdigest()[:16]}"
+        workload = _EMITTERS[type(kernel)](frame, kernel)
+    digest = hashlib.sha256(module.text().encode()).hexdigest()
+    symbol = f"{kernel.kind}_{digest[:16]}"
     module.rename("kernel", symbol)
-    return module, symbol, frame, needs
+    return CpuKernelModule(module, symbol, frame, workload)
 
 
 def helper_module(helper: Helper, target: CpuTarget) -> Module:
@@ -65,11 +73,18 @@ def helper_module(helper: Helper, target: CpuTarget) -> Module:
 
 @tracing.span(Kind.COMPILE, "generate a kernel")
 def generate_kernel(kernel: Kernel, dtypes: tuple[DType, ...], target: CpuTarget, cache: HelperCache) -> CompiledKernel:
-    module, symbol, frame, needs = kernel_module(kernel, dtypes, target)
+    """Compile a kernel to machine code, along with any helper that it calls and that `cache` lacks."""
+    module, symbol, frame, workload = kernel_module(kernel, dtypes, target)
     helpers = tuple(cached_helper(helper, target, cache) for helper in module.helpers)
     scratch = {tuple(map(str, key)): booking.size for key, booking in bookings_in(frame.registry).items()}
-    code = Code(symbol, object_file(module))
-    return CompiledKernel(code, helpers, needs.tasks, needs.work, tuple(frame.symbols), scratch)
+    return CompiledKernel(
+        code=Code(symbol, object_file(module)),
+        helpers=helpers,
+        tasks=workload.tasks,
+        work=workload.work,
+        symbols=tuple(frame.symbols),
+        scratch=scratch,
+    )
 
 
 def cached_helper(helper: Helper, target: CpuTarget, cache: HelperCache) -> Code:

@@ -1,8 +1,9 @@
-"""The vector instruction sets, and the choice among them."""
+"""Describes each vector ISA and its register tiles, and selects the target to compile for."""
 
 import functools
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensorglass.errors import OptionError
 from tensorglass.ir.blocks import BITS
@@ -15,7 +16,10 @@ CACHE_LINE = 64
 
 @dataclass(frozen=True)
 class Tile:
-    """A block of a product that is summed in registers: `rows` by `vectors` of `lanes` floats."""
+    """A microkernel's register tile: the block of a matmul's output that it accumulates in registers.
+
+    The tile has `rows` rows (BLIS's MR), each of `vectors` vectors of `lanes` elements. `width` is BLIS's NR.
+    """
 
     rows: int
     vectors: int
@@ -28,7 +32,10 @@ class Tile:
 
 @dataclass(frozen=True)
 class Isa:
-    """`tiles` lists (rows, vectors), the fastest first. Each leaves registers for a row of b and an element of a."""
+    """A vector instruction set: its width in 32-bit lanes, its register tiles and the CPU features that it needs.
+
+    `tiles` lists (rows, vectors), the fastest first. Each leaves registers for a row of B and an element of A.
+    """
 
     name: str
     lanes: int
@@ -37,14 +44,15 @@ class Isa:
     features: tuple[str, ...]
 
     def tile_for(self, columns: int) -> Tile:
-        """The tile that covers `columns` soonest, counting the lanes that it wastes past the end."""
+        """Choose the fastest register tile for an output of `columns` columns, counting the lanes wasted on padding."""
 
-        def time(tile: Tile) -> float:
-            # A narrow tile loads more for each multiplication, and has fewer sums in flight to hide latency.
-            loads_per_product = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
-            return typical(ceil_divide(columns, tile.width)) * tile.width * (3 + loads_per_product)
+        def cost(tile: Tile) -> float:
+            # A narrow tile loads more for each multiplication, and has fewer accumulators to hide latency.
+            loads_per_fma = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
+            padded_columns = typical(ceil_divide(columns, tile.width)) * tile.width
+            return padded_columns * (3 + loads_per_fma)
 
-        return min((Tile(*shape, self.lanes) for shape in self.tiles), key=time)
+        return min((Tile(*shape, self.lanes) for shape in self.tiles), key=cost)
 
     def tile_of_width(self, width: int) -> Tile:
         return next(Tile(rows, vectors, self.lanes) for rows, vectors in self.tiles if vectors * self.lanes == width)
@@ -52,32 +60,43 @@ class Isa:
 
 # No tile has more than eight rows, since each row's address takes one of x86's 15 general registers.
 _AVX2_FEATURES = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
-AVX512 = Isa(
-    "avx512", 16, ((8, 3), (8, 2), (8, 1)), "x86_64", (*_AVX2_FEATURES, "avx512f", "avx512vl", "avx512bw", "avx512dq")
-)
-AVX2 = Isa("avx2", 8, ((6, 2), (8, 1)), "x86_64", _AVX2_FEATURES)
-NEON = Isa("neon", 4, ((8, 3), (8, 2), (8, 1)), "aarch64", ("neon",))
+_AVX512_FEATURES = (*_AVX2_FEATURES, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+AVX512 = Isa("avx512", lanes=16, tiles=((8, 3), (8, 2), (8, 1)), architecture="x86_64", features=_AVX512_FEATURES)
+AVX2 = Isa("avx2", lanes=8, tiles=((6, 2), (8, 1)), architecture="x86_64", features=_AVX2_FEATURES)
+NEON = Isa("neon", lanes=4, tiles=((8, 3), (8, 2), (8, 1)), architecture="aarch64", features=("neon",))
 # Without fused multiply-add each product needs a register of its own, and SSE2 has 16.
-GENERIC = Isa("generic", 4, ((4, 2), (8, 1)), None, ())
+GENERIC = Isa("generic", lanes=4, tiles=((4, 2), (8, 1)), architecture=None, features=())
 ISAS = {isa.name: isa for isa in (AVX512, AVX2, NEON, GENERIC)}
 
 
-# For each set, its dot product of each precision: our name for it, LLVM's feature, and the flag that Linux lists.
+class DotExtension(NamedTuple):
+    """An ISA extension that adds a dot-product instruction, as a target's name, LLVM and Linux each spell it."""
+
+    name: str
+    llvm_feature: str
+    linux_flag: str
+
+    def is_on_host(self) -> bool:
+        return not cpu_features().isdisjoint((self.llvm_feature, self.linux_flag))
+
+
+# The dot-product extensions, by ISA and precision.
 DOTS = {
-    ("avx512", "int8"): ("vnni", "avx512vnni", "avx512_vnni"),
-    ("avx512", "bfloat16"): ("bf16", "avx512bf16", "avx512_bf16"),
-    ("avx2", "int8"): ("vnni", "avxvnni", "avx_vnni"),
-    ("neon", "int8"): ("dotprod", "dotprod", "asimddp"),
-    ("neon", "bfloat16"): ("bf16", "bf16", "bf16"),
+    ("avx512", "int8"): DotExtension("vnni", "avx512vnni", "avx512_vnni"),
+    ("avx512", "bfloat16"): DotExtension("bf16", "avx512bf16", "avx512_bf16"),
+    ("avx2", "int8"): DotExtension("vnni", "avxvnni", "avx_vnni"),
+    ("neon", "int8"): DotExtension("dotprod", "dotprod", "asimddp"),
+    ("neon", "bfloat16"): DotExtension("bf16", "bf16", "bf16"),
 }
 
 
 @dataclass(frozen=True)
 class CpuTarget:
-    """Kernels are shaped for `isa` and its `dot` product, and LLVM may use the instructions of `machine`.
+    """The CPU that code is generated for.
 
-    The two differ when building for another machine. LLVM then splits vectors that are too wide, and unless
-    `has_dot` that instruction is spelled out in others, so the code runs here.
+    Kernels are tiled for `isa` and the dot-product extension named `dot`, while LLVM may use only the instructions of
+    `machine`. The two differ when building for another machine, so that the code still runs here: LLVM splits vectors
+    that are too wide, and unless `has_dot` the dot product is emulated.
     """
 
     isa: Isa
@@ -91,15 +110,21 @@ class CpuTarget:
 
     @property
     def features(self) -> tuple[str, ...]:
-        dots = (feature for (isa, _), (name, feature, _) in DOTS.items() if (isa, name) == (self.isa.name, self.dot))
-        return (*self.machine.features, *(dots if self.has_dot else ()))
+        """The CPU features that LLVM may use."""
+        if not self.has_dot:
+            return self.machine.features
+        dots = [dot for (isa, _), dot in DOTS.items() if isa == self.isa.name and dot.name == self.dot]
+        return (*self.machine.features, *(dot.llvm_feature for dot in dots))
 
     def as_built(self) -> "CpuTarget":
-        """For the machine that it is meant for."""
+        """Return this target as it is compiled for a machine that has its ISA and dot product, with no emulation."""
         return CpuTarget(self.isa, self.isa, self.dot, bool(self.dot))
 
     def operand_type(self, precision: str) -> DType:
-        """Of activations. Without a dot product of bytes they take 16 bits, in which no pair of products saturates."""
+        """Return the type in which a matmul of `precision` takes its activations.
+
+        Without an 8-bit dot product, int8 activations are held in 16 bits, where no pair of products saturates.
+        """
         if precision in BITS:
             return DType.I16
         if precision == "int8":
@@ -107,20 +132,21 @@ class CpuTarget:
         return DType.BF16 if (precision, self.dot) == ("bfloat16", "bf16") else DType.F32
 
     def __str__(self) -> str:
-        return f"cpu:{self.isa.name}" + f"+{self.dot}" * bool(self.dot)
+        return f"cpu:{self.isa.name}+{self.dot}" if self.dot else f"cpu:{self.isa.name}"
 
 
 @functools.cache
 def host_isas() -> tuple[Isa, ...]:
-    """The sets that this machine runs, the widest first."""
+    """List the ISAs that this machine supports, the widest first."""
     if architecture() == "aarch64":
         return NEON, GENERIC  # Every 64-bit Arm has NEON.
     features = cpu_features()
-    return *(isa for isa in (AVX512, AVX2) if features.issuperset(isa.features)), GENERIC
+    supported = [isa for isa in (AVX512, AVX2) if features.issuperset(isa.features)]
+    return (*supported, GENERIC)
 
 
 def usable_isas() -> list[Isa]:
-    """Those of this machine's sets that `TENSORGLASS_ISA` allows."""
+    """List the ISAs that this machine supports and that `TENSORGLASS_ISA` allows, the widest first."""
     cap = os.environ.get("TENSORGLASS_ISA", "").strip().lower() or AVX512.name
     if cap not in ISAS:
         raise OptionError(f"TENSORGLASS_ISA is {cap!r}. Set it to one of {', '.join(ISAS)}, or unset it.")
@@ -129,25 +155,34 @@ def usable_isas() -> list[Isa]:
 
 
 def select_target(requested: str | None, precision: str = "float32") -> CpuTarget:
-    """What `requested` names, or else the widest set that is usable, with any dot product that `precision` can use."""
-    dots = {f"cpu:{isa}+{name}": (ISAS[isa], name, {feature, flag}) for (isa, _), (name, feature, flag) in DOTS.items()}
-    if requested in (None, "cpu"):
-        isa = usable_isas()[0]
-        name, *spellings = DOTS.get((isa.name, precision), ("",))
-        return (
-            CpuTarget(isa, isa, name, True) if name and cpu_features().intersection(spellings) else CpuTarget(isa, isa)
-        )
-    named = {f"cpu:{name}": (isa, "", set[str]()) for name, isa in ISAS.items()} | dots
+    """Return the target that `requested` names, such as "cpu:avx2+vnni", or the best one here for None or "cpu"."""
+    if requested is None or requested == "cpu":
+        return _best_host_target(precision)
+    named: dict[str, tuple[Isa, DotExtension | None]] = {f"cpu:{name}": (isa, None) for name, isa in ISAS.items()}
+    named |= {f"cpu:{name}+{dot.name}": (ISAS[name], dot) for (name, _), dot in DOTS.items()}
     if requested not in named:
         raise OptionError(f"There is no target {requested!r}. Choose among 'cpu', {', '.join(map(repr, named))}.")
-    isa, dot, needed = named[requested]
-    is_here = isa in host_isas()
-    return CpuTarget(isa, isa if is_here else host_isas()[0], dot, is_here and bool(dot and cpu_features() & needed))
+    isa, dot = named[requested]
+    is_on_host = isa in host_isas()
+    machine = isa if is_on_host else host_isas()[0]
+    if dot is None:
+        return CpuTarget(isa, machine)
+    return CpuTarget(isa, machine, dot.name, has_dot=is_on_host and dot.is_on_host())
+
+
+def _best_host_target(precision: str) -> CpuTarget:
+    """Choose the widest usable ISA, with its dot-product extension for `precision` if this machine has one."""
+    isa = usable_isas()[0]
+    dot = DOTS.get((isa.name, precision))
+    if dot is not None and dot.is_on_host():
+        return CpuTarget(isa, isa, dot.name, has_dot=True)
+    return CpuTarget(isa, isa)
 
 
 def can_run(built_for: str) -> bool:
+    """Tell whether code that was compiled for the target named `built_for` can run here, under `TENSORGLASS_ISA`."""
     try:
         target = select_target(built_for)
-    except OptionError:  # A later release's.
+    except OptionError:  # The target is one that a later release added.
         return False
     return target == target.as_built() and target.isa in usable_isas()

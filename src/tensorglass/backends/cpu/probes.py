@@ -1,4 +1,4 @@
-"""Loops that find this machine's limits."""
+"""Microbenchmarks of peak arithmetic throughput and memory bandwidth, for the profiler's roofline."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,21 @@ from tensorglass.backends.cpu.builder.dots import add_dot
 from tensorglass.ir.types import DType
 
 F32 = DType.F32
-# Enough independent sums to hide an FMA's latency on any core, and few enough for 16 registers.
+# Enough independent accumulators to hide an FMA's latency on any core, and few enough for 16 registers.
 SUMS = 12
-MULTIPLY, READ = "probe_multiply", "probe_read"
+# Memory is read in this many streams at once, since one core's prefetcher can't fill the bus from a single one.
+READ_STREAMS = 8
+MULTIPLY = "probe_multiply"
+READ = "probe_read"
 
 
 @dataclass(frozen=True)
 class Probes(Helper):
-    """`multiply(turns)` does `SUMS` dot products in each turn. `read(address, floats, turns)` adds memory up."""
+    """The two generated loops that the profiler times.
+
+    `multiply(iterations)` does `SUMS` vector dot products of type `operand` in each iteration.
+    `read(address, floats, iterations)` sums an array of float32 in each iteration.
+    """
 
     operand: DType
 
@@ -24,24 +31,36 @@ class Probes(Helper):
 
     def define(self, module: Module) -> None:
         with module.function(self.symbol, 1) as b:
-            (turns,) = b.parameters
-            small = b.broadcast(1 / b.convert(turns, F32))
-            words, dtype = b.reinterpret(small, DType.I32), F32 if self.operand.is_float else DType.I32
-            sums = [b.variable(b.convert(small + n, dtype)) for n in range(SUMS)]
-            with b.loop(turns):
-                for total in sums:  # Each sum is a factor too, or LLVM would take the product out of the loop.
-                    total.value = add_dot(b, total.value, b.reinterpret(total.value, DType.I32), words, self.operand)
-            _use(b, sums)
+            _emit_multiply(b, self.operand)
         with module.function(READ, 3) as b:
-            address, floats, turns = b.parameters
-            memory, sums = b.pointer(address, F32), [b.variable(b.constant(0, F32, b.lanes)) for _ in range(8)]
-            # Eight streams at once, since one core's prefetcher can't fill the bus from a single one.
-            with b.loop(turns), b.loop(floats // len(sums), step=b.lanes) as at:
-                for n, total in enumerate(sums):
-                    total.value += memory.load(at + n * (floats // len(sums)))
-            _use(b, sums)
+            _emit_read(b)
 
 
-def _use(b: Builder, sums: list[StackSlot]) -> None:
-    total = sum((x.value for x in sums[1:]), sums[0].value)
+def _emit_multiply(b: Builder, operand: DType) -> None:
+    (iterations,) = b.parameters
+    small = b.broadcast(1 / b.convert(iterations, F32))
+    weights = b.reinterpret(small, DType.I32)
+    accumulator_type = F32 if operand.is_float else DType.I32
+    accumulators = [b.variable(b.convert(small + n, accumulator_type)) for n in range(SUMS)]
+    with b.loop(iterations):
+        for acc in accumulators:  # Each is a factor too, or LLVM would hoist the multiplication out of the loop.
+            acc.value = add_dot(b, acc.value, b.reinterpret(acc.value, DType.I32), weights, operand)
+    _return_sum(b, accumulators)
+
+
+def _emit_read(b: Builder) -> None:
+    address, floats, iterations = b.parameters
+    memory = b.pointer(address, F32)
+    accumulators = [b.variable(b.constant(0, F32, b.lanes)) for _ in range(READ_STREAMS)]
+    with b.loop(iterations), b.loop(floats // READ_STREAMS, step=b.lanes) as at:
+        for stream, acc in enumerate(accumulators):
+            acc.value += memory.load(at + stream * (floats // READ_STREAMS))
+    _return_sum(b, accumulators)
+
+
+def _return_sum(b: Builder, accumulators: list[StackSlot]) -> None:
+    """Make the sum of the accumulators the function's result, so that LLVM can't remove the loop as dead code."""
+    total = accumulators[0].value
+    for acc in accumulators[1:]:
+        total += acc.value
     b.result = b.convert(b.reduce_lanes(total, lambda x, y: x + y), DType.I64)

@@ -25,16 +25,20 @@ Memories = dict[tuple[int, int], Pages]
 
 
 class CpuTuner:
-    """A candidate is a position in `BLOCKINGS`."""
+    """The autotuner of the matmul's cache blocking. A candidate is an index into `BLOCKINGS`."""
 
     def candidates(self, kernel: Kernel, same_bits: bool) -> list[int]:
-        """With `same_bits`, only blockings that cut K as the default does are tried, since others round differently."""
+        """List the blockings to try for a kernel.
+
+        With `same_bits`, only those that cut K as the default does are listed, since others round differently.
+        """
         if type(kernel) not in (MatMulKernel, ConvolutionKernel):
             return []
         _, default_k = BLOCKINGS[DEFAULT_BLOCKING]
         return [n for n, (_, k) in enumerate(BLOCKINGS) if not same_bits or k == default_k]
 
     def fastest(self, programs: Mapping[int, Program], threads: int) -> int:
+        """Time each candidate's program and return the fastest, or the default if none clearly beats it."""
         memories: Memories = {}
         runs = {candidate: _on_zeros(program, threads, memories) for candidate, program in programs.items()}
         times: dict[int, list[float]] = {candidate: [] for candidate in programs}

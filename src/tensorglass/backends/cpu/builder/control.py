@@ -1,4 +1,4 @@
-"""Variables, branches and loops."""
+"""The builder's structured control flow: branches, loops and mutable variables."""
 
 from __future__ import annotations
 
@@ -14,10 +14,15 @@ from tensorglass.ir.types import DType
 
 
 class StackSlot:
-    """A value that can be assigned in loops and branches. It lives in a register."""
+    """A mutable variable of the generated code, which can be assigned in loops and branches.
+
+    It is an `alloca` that LLVM promotes to a register. Reading `value` emits a load, and assigning it a store.
+    """
 
     def __init__(self, b: Control, initial: Value) -> None:
-        self.b, self.dtype, self.lanes = b, initial.dtype, initial.lanes
+        self.b = b
+        self.dtype = initial.dtype
+        self.lanes = initial.lanes
         self._slot = b.allocate(initial.raw.type)
         self.value = initial
 
@@ -31,18 +36,22 @@ class StackSlot:
 
 
 class Control(Arithmetic):
+    """The part of the builder that emits branches and loops. Each is a `with` or `for` statement in Python."""
+
     def __init__(self, target: CpuTarget, function: Any) -> None:
         self._entry = ir.IRBuilder(function.append_basic_block())
         super().__init__(target, ir.IRBuilder(function.append_basic_block()))
         self._entry.position_before(self._entry.branch(self.ir.block))
 
     def allocate(self, type: Any, count: int | None = None) -> Any:
+        """Emit an `alloca` in the function's entry block."""
         return self._entry.alloca(type, count)
 
     @contextmanager
     def at_entry(self) -> Iterator[None]:
-        """Emit the block at the function's start, so that its values can be used anywhere."""
-        here, self.ir = self.ir, self._entry
+        """Emit the `with` body in the function's entry block, so that its values can be used anywhere."""
+        here = self.ir
+        self.ir = self._entry
         yield
         self.ir = here
 
@@ -51,15 +60,20 @@ class Control(Arithmetic):
 
     @contextmanager
     def when(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
+        """Emit the `with` body so that it runs only if `condition` holds. `likely` is a branch hint."""
         with self.ir.if_then(condition.raw, likely):
             yield
 
     def if_else(self, condition: Value) -> Any:
-        """`with b.if_else(c) as (then, otherwise)`, and then a `with` block for each."""
+        """Emit a two-way branch: write `with b.if_else(c) as (then, otherwise)`, and inside it a `with` for each."""
         return self.ir.if_else(condition.raw)
 
     @contextmanager
     def loop(self, stop: Integer, start: Integer = 0, step: int = 1) -> Iterator[Value]:
+        """Emit the `with` body as a loop over `range(start, stop, step)`, and give it the counter.
+
+        A loop that is known to run exactly once becomes straight-line code.
+        """
         if isinstance(start, int) and isinstance(stop, int) and start < stop <= start + step:
             yield self.constant(start)
             return
@@ -67,15 +81,16 @@ class Control(Arithmetic):
         with self.when(self.binary("<", start, stop)), self.forever() as break_if:
             position = counter.value
             yield position
-            counter.value = following = Value(
-                self, self.ir.add(position.raw, self.constant(step).raw, flags=["nsw"]), DType.I64
-            )
+            incremented = self.ir.add(position.raw, self.constant(step).raw, flags=["nsw"])
+            following = Value(self, incremented, DType.I64)
+            counter.value = following
             break_if(following >= stop)
 
     @contextmanager
     def forever(self) -> Iterator[Callable[[Value], None]]:
-        """Repeat the block. It is given a function that leaves the loop if a condition holds."""
-        head, after = self.ir.append_basic_block(), self.ir.append_basic_block()
+        """Emit the `with` body as an endless loop, and give it a function `break_if(condition)` that exits the loop."""
+        head = self.ir.append_basic_block()
+        after = self.ir.append_basic_block()
 
         def break_if(condition: Value) -> None:
             rest = self.ir.append_basic_block()
@@ -88,19 +103,20 @@ class Control(Arithmetic):
         self.ir.branch(head)
         self.ir.position_at_end(after)
 
-    def vectors(self, stop: Integer, start: Integer = 0, ragged: bool = True) -> Iterator[tuple[Value, Mask]]:
-        """Emit the caller's loop body for the whole vectors in `start..stop`, then again, masked, for the rest.
+    def vectors(self, stop: Integer, start: Integer = 0, has_tail: bool = True) -> Iterator[tuple[Value, Mask]]:
+        """Emit the caller's `for` body as a vectorized loop over `start..stop`, yielding a position and a mask.
 
-        `start` is a multiple of the width. With `ragged=False` the caller promises that `stop` is one too.
+        The body is emitted up to twice: in a loop over the full vectors, with no mask, and then masked for the tail.
+        `start` is a multiple of the vector width. With `has_tail=False` the caller promises that `stop` is one too.
         """
-        rest = stop % self.lanes if ragged else 0
+        tail = stop % self.lanes if has_tail else 0
         if not (isinstance(stop, int) and stop < self.lanes):
-            with self.loop(stop - rest, start, self.lanes) as position:
+            with self.loop(stop - tail, start, self.lanes) as position:
                 yield position, None
-        if not (isinstance(rest, int) and rest == 0):
-            with self.when(self.binary(">", rest, 0)):
-                yield self.value(stop - rest), self.first_lanes(rest)
+        if not (isinstance(tail, int) and tail == 0):
+            with self.when(self.binary(">", tail, 0)):
+                yield self.value(stop - tail), self.first_lanes(tail)
 
     def return_early(self) -> None:
-        """Return early. This must end a `when` block."""
+        """Emit a return from the function. This must be the last thing in a `when` block."""
         self.ir.ret(self.constant(0).raw)

@@ -1,4 +1,4 @@
-"""Modules, functions and calls. Every parameter is a 64-bit integer, which may be an address."""
+"""LLVM modules, their functions, and calls. Every parameter and result is a 64-bit integer, or an address as one."""
 
 from __future__ import annotations
 
@@ -18,28 +18,36 @@ _WORD = llvm_type(DType.I64)
 
 
 class _Attributes(ir.FunctionAttributes):  # type: ignore[misc]
+    """The LLVM attributes that every generated function has."""
+
     # Without the two widths LLVM splits 512-bit vectors in halves. llvmlite has no call that sets such attributes.
     _known = frozenset(["nounwind", '"min-legal-vector-width"="512"', '"prefer-vector-width"="512"'])
 
 
 class Module:
-    """One object file in the making. `helpers` are the functions that it calls and that other modules define."""
+    """An LLVM module under construction, which becomes one object file.
+
+    `helpers` is the ordered set of the functions that it calls and that other modules define.
+    """
 
     def __init__(self, target: CpuTarget) -> None:
-        self.target, self.ir = target, ir.Module()
+        self.target = target
+        self.ir = ir.Module()
         self.helpers: dict[Helper, None] = {}
         self._text: str | None = None
 
     def text(self) -> str:
-        """The finished module's IR."""
+        """Return the module's IR as text. The text is cached, so the module must be finished."""
         self._text = self._text or str(self.ir)
         return self._text
 
     def rename(self, old: str, new: str) -> None:
+        """Rename a function in the finished module's text."""
         self._text = self.text().replace(f'@"{old}"', f'@"{new}"')
 
     @contextmanager
     def function(self, symbol: str, parameters: int) -> Iterator[Builder]:
+        """Define a function whose body the `with` block emits. The function returns the builder's `result`."""
         function = ir.Function(self.ir, ir.FunctionType(_WORD, [_WORD] * parameters), symbol)
         function.attributes = _Attributes(_Attributes._known)
         b = Builder(self, function)
@@ -48,20 +56,27 @@ class Module:
 
 
 class Helper:
-    """A function that kernels share. It is compiled once for each distinct value of the subclass's fields."""
+    """A generated function that kernels share, such as a microkernel, in an object file of its own.
+
+    A subclass is a frozen dataclass. It is compiled once for each `symbol`, which must therefore encode its fields.
+    """
 
     @property
     def symbol(self) -> str:
         raise NotImplementedError
 
     def define(self, module: Module) -> None:
+        """Emit the function into `module`."""
         raise NotImplementedError
 
 
 class Builder(Control):
+    """The emitter of one function's body. It adds parameters, pointers and calls to arithmetic and control flow."""
+
     def __init__(self, module: Module, function: Any) -> None:
         super().__init__(module.target, function)
-        self.module, self.result = module, self.constant(0)
+        self.module = module
+        self.result = self.constant(0)
         self.parameters = [Value(self, argument, DType.I64) for argument in function.args]
 
     def stack_array(self, dtype: DType, count: int) -> Pointer:
@@ -74,29 +89,34 @@ class Builder(Control):
 
     def call(self, callee: Helper | Value | str, *arguments: Integer | Pointer) -> Value:
         """Call a helper, an address, or a function of this module or of the C library."""
-        raws = [(x.address if isinstance(x, Pointer) else self.value(x)).raw for x in arguments]
+        raws = [self._as_word(x).raw for x in arguments]
         if isinstance(callee, Value):
             function = self.ir.inttoptr(callee.raw, ir.FunctionType(_WORD, [_WORD] * len(raws)).as_pointer())
             return Value(self, self.ir.call(function, raws), DType.I64)
         if isinstance(callee, Helper):
             self.module.helpers[callee] = None
-        return Value(self, self.call_raw(callee if isinstance(callee, str) else callee.symbol, _WORD, raws), DType.I64)
+        symbol = callee.symbol if isinstance(callee, Helper) else callee
+        return Value(self, self.call_raw(symbol, _WORD, raws), DType.I64)
+
+    def _as_word(self, argument: Integer | Pointer) -> Value:
+        return argument.address if isinstance(argument, Pointer) else self.value(argument)
 
     def global_word(self, symbol: str) -> Pointer:
-        """A word that this module's functions share."""
+        """Return a pointer to a 64-bit global that is private to this module, defining it as zero on first use."""
         if symbol not in self.module.ir.globals:
             variable = ir.GlobalVariable(self.module.ir, _WORD, symbol)
-            variable.linkage, variable.initializer = "internal", self.constant(0).raw
+            variable.linkage = "internal"
+            variable.initializer = self.constant(0).raw
         return self.pointer(Value(self, self.ir.ptrtoint(self.module.ir.globals[symbol], _WORD), DType.I64))
 
     def set_jump(self, buffer: Pointer) -> Value:
-        """C's `_setjmp`."""
+        """Call C's `_setjmp`, and tell LLVM that it returns twice."""
         result = self.call("_setjmp", buffer)
         self.module.ir.globals["_setjmp"].attributes.add("returns_twice")
         return self.convert(result, DType.I32)
 
     def compiler_barrier(self) -> None:
-        """Stop LLVM from moving loads up past this point. It emits nothing."""
+        """Stop LLVM from moving loads up past this point. The barrier costs no instruction."""
         self.ir.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     def pause(self) -> None:

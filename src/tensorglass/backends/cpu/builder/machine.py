@@ -1,4 +1,4 @@
-"""From a module to machine code."""
+"""Runs LLVM on a finished module, to give an object file, assembly or optimized IR."""
 
 import functools
 from typing import Any
@@ -16,12 +16,13 @@ _lock = Lock()
 
 @functools.cache
 def _machine(target: CpuTarget) -> tuple[Any, Any]:
+    """Create LLVM's target machine for `target`, and a pass builder for that machine."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     native = target.architecture == architecture()
     triple = llvm.get_process_triple() if native else f"{target.architecture}-unknown-linux-gnu"
     # A baseline processor plus named features, so that the code runs wherever those features are.
-    # The A72 is the first Arm architecture too, but out of order: scheduled for "generic", the 8x12 tile spills.
+    # The A72 is baseline Armv8 too, but out of order. Scheduled for "generic", the 8x12 microkernel spills.
     cpu = "x86-64" if target.architecture == "x86_64" else "cortex-a72"
     features = ",".join(f"+{name}" for name in target.features)
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, 2, "pic", "small")
@@ -29,10 +30,14 @@ def _machine(target: CpuTarget) -> tuple[Any, Any]:
 
 
 def _optimized(module: Module) -> tuple[Any, Any]:
-    """Kernels are vectorized and unrolled as written, so only the clean-up passes run."""
+    """Parse, verify and optimize a module, and return the target machine and the result.
+
+    The emitters have already vectorized and unrolled the code, so only clean-up passes run.
+    """
     machine, pass_builder = _machine(module.target)
     parsed = llvm.parse_assembly(module.text(), llvm.create_context())
-    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+    parsed.triple = machine.triple
+    parsed.data_layout = str(machine.target_data)
     parsed.verify()
     with llvm.create_new_module_pass_manager() as passes:
         passes.add_sroa_pass()
@@ -50,7 +55,8 @@ def object_file(module: Module) -> bytes:
 
 def llvm_ir(module: Module) -> str:
     with _lock.held:
-        return str(_optimized(module)[1])
+        _, parsed = _optimized(module)
+        return str(parsed)
 
 
 def assembly(module: Module) -> str:

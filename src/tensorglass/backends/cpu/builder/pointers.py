@@ -15,11 +15,17 @@ POINTER = ir.PointerType()
 
 
 class Pointer:
-    """Offsets count elements. Masked-off lanes are never touched, and load as zero."""
+    """A pointer to elements of `dtype` in the generated code.
+
+    Indexing it loads or stores a scalar, while `load` and `store` move a vector. Offsets count elements.
+    Masked-off lanes are never accessed, and load as zero.
+    """
 
     def __init__(self, b: Control, raw: Any, dtype: DType) -> None:
-        self.b, self.raw, self.dtype = b, raw, dtype
-        self._stored = DType.U8 if dtype is DType.BOOL else dtype
+        self.b = b
+        self.raw = raw
+        self.dtype = dtype
+        self._stored = DType.U8 if dtype is DType.BOOL else dtype  # A bool is a byte in memory.
 
     def __add__(self, offset: Integer) -> Pointer:
         if isinstance(offset, int) and offset == 0:
@@ -32,39 +38,46 @@ class Pointer:
         return Value(self.b, self.b.ir.ptrtoint(self.raw, llvm_type(DType.I64)), DType.I64)
 
     def __getitem__(self, offset: Integer) -> Value:
-        return self._loaded((self + offset)._load_whole(1))
+        return self._loaded((self + offset)._load_unmasked(1))
 
     def __setitem__(self, offset: Integer, value: Operand) -> None:
         self.b.ir.store(self._to_store(value, 1), (self + offset).raw, align=1)
 
     def load(self, offset: Integer, mask: Mask = None) -> Value:
-        b, at = self.b, self + offset
+        """Load a vector of consecutive elements."""
+        b = self.b
+        at = self + offset
         if mask is None:
-            return self._loaded(at._load_whole(b.lanes))
+            return self._loaded(at._load_unmasked(b.lanes))
         if b.target.machine is AVX512:
             return self._loaded(self._masked_load("load", at.raw, "p0", mask))
-        # Other sets' masked accesses are slow or made lane by lane, so a mask that is all on or off avoids them.
+        # Other ISAs' masked accesses are slow or made lane by lane, so a mask that is all on or off avoids them.
         result = b.variable(b.constant(0, self._stored, b.lanes))
-        with b.if_else(b.any(~mask)) as (partial, whole):
+        with b.if_else(b.any(~mask)) as (partial, full):
             with partial, b.when(b.any(mask)):
                 result.value = self._masked_load("load", at.raw, "p0", mask)
-            with whole:
-                result.value = at._load_whole(b.lanes)
+            with full:
+                result.value = at._load_unmasked(b.lanes)
         return self._loaded(result.value)
 
     def store(self, offset: Integer, value: Operand, mask: Mask = None) -> None:
-        b, at, raw = self.b, (self + offset).raw, self._to_store(value, self.b.lanes)
+        """Store a vector to consecutive elements. A scalar `value` is broadcast."""
+        b = self.b
+        at = (self + offset).raw
+        raw = self._to_store(value, b.lanes)
         if mask is None:
             b.ir.store(raw, at, align=1)
         elif b.target.machine is AVX512:
             # LLVM 22 turns a truncation and a store of one known lane into a store of the wide element.
-            truncated = self.dtype.size < 8 and self.dtype is not DType.F32
-            self._masked_store("store", raw, at, "p0", b.opaque(b.broadcast(mask)) if truncated else mask)
+            may_be_truncated = self.dtype.size < 8 and self.dtype is not DType.F32
+            if may_be_truncated:
+                mask = b.opaque(b.broadcast(mask))
+            self._masked_store("store", raw, at, "p0", mask)
         else:
-            with b.if_else(b.any(~mask)) as (partial, whole):
+            with b.if_else(b.any(~mask)) as (partial, full):
                 with partial:
                     self._masked_store("store", raw, at, "p0", mask)
-                with whole:
+                with full:
                     b.ir.store(raw, at, align=1)
 
     def gather(self, offsets: Value, mask: Mask = None) -> Value:
@@ -75,7 +88,7 @@ class Pointer:
         self._masked_store("scatter", raw, self._addresses(offsets), f"v{self.b.lanes}p0", mask)
 
     def prefetch(self, offset: Integer = 0) -> None:
-        """Ask for a cache line in the second level. Any address will do, mapped or not."""
+        """Prefetch the cache line at `offset` into L2. The address need not be mapped."""
         read, second_level, data = (self.b.constant(n, DType.I32).raw for n in (0, 2, 1))
         self.b.call_raw("llvm.prefetch.p0", ir.VoidType(), [(self + offset).raw, read, second_level, data])
 
@@ -92,33 +105,35 @@ class Pointer:
         self.b.ir.atomic_rmw("add", (self + offset).raw, self._to_store(value, 1), "seq_cst")
 
     def compare_exchange(self, offset: Integer, expected: Integer, value: Integer) -> Value:
-        """Whether the word was `expected`, and so is now `value`."""
+        """Atomically replace the element with `value` if it equals `expected`, and return whether it did."""
         pair = self.b.ir.cmpxchg((self + offset).raw, self._to_store(expected, 1), self._to_store(value, 1), "seq_cst")
         return Value(self.b, self.b.ir.extract_value(pair, 1), DType.BOOL)
 
-    def _load_whole(self, lanes: int) -> Value:
+    def _load_unmasked(self, lanes: int) -> Value:
         return Value(self.b, self.b.ir.load(self.raw, align=1, typ=llvm_type(self._stored, lanes)), self._stored, lanes)
 
     def _loaded(self, value: Value) -> Value:
+        """Convert a value from its type in memory to its type in registers."""
         return self.b.convert(value, self.dtype)
 
     def _to_store(self, value: Operand, lanes: int) -> Any:
+        """Broadcast an operand to `lanes`, and convert it to its type in memory."""
         return self.b.convert(self.b.value(value, self.dtype, lanes), self._stored).raw
 
     def _addresses(self, offsets: Value) -> Any:
         addresses = self.address + offsets * self.dtype.size
         return self.b.ir.inttoptr(addresses.raw, ir.VectorType(POINTER, self.b.lanes))
 
-    def _lanes_on(self, mask: Mask) -> Any:
+    def _raw_mask(self, mask: Mask) -> Any:
         return self.b.value(True if mask is None else mask, DType.BOOL, self.b.lanes).raw
 
     def _masked_load(self, kind: str, at: Any, at_type: str, mask: Mask) -> Value:
+        """Call `llvm.masked.<kind>`, a load or a gather. `at_type` is the mangled type of the address `at`."""
         zeros = self.b.constant(0, self._stored, self.b.lanes).raw
         symbol = f"llvm.masked.{kind}.{mangled(self._stored, self.b.lanes)}.{at_type}"
-        return Value(
-            self.b, self.b.call_raw(symbol, zeros.type, [at, self._lanes_on(mask), zeros]), self._stored, self.b.lanes
-        )
+        raw = self.b.call_raw(symbol, zeros.type, [at, self._raw_mask(mask), zeros])
+        return Value(self.b, raw, self._stored, self.b.lanes)
 
     def _masked_store(self, kind: str, raw: Any, at: Any, at_type: str, mask: Mask) -> None:
         symbol = f"llvm.masked.{kind}.{mangled(self._stored, self.b.lanes)}.{at_type}"
-        self.b.call_raw(symbol, ir.VoidType(), [raw, at, self._lanes_on(mask)])
+        self.b.call_raw(symbol, ir.VoidType(), [raw, at, self._raw_mask(mask)])

@@ -1,4 +1,4 @@
-"""Scalars and vectors in registers, and arithmetic on them."""
+"""Typed SSA values, scalar or vector, and the builder's arithmetic, conversions and shuffles on them."""
 
 from __future__ import annotations
 
@@ -15,17 +15,21 @@ from tensorglass.ir.types import DType
 
 @functools.cache
 def llvm_type(dtype: DType, lanes: int = 1) -> Any:
-    """A bool is one bit in a register, and a 16-bit float is carried as its bits."""
+    """Return the LLVM type of `lanes` elements in a register. A bool is `i1`, and a 16-bit float is an `i16`."""
     floats = {DType.F32: ir.FloatType(), DType.F64: ir.DoubleType()}
     element = floats.get(dtype) or ir.IntType(1 if dtype is DType.BOOL else 8 * dtype.size)
     return element if lanes == 1 else ir.VectorType(element, lanes)
 
 
 def mangled(dtype: DType, lanes: int) -> str:
-    return (f"v{lanes}" if lanes > 1 else "") + str(llvm_type(dtype).intrinsic_name)
+    """Spell a type as LLVM does in the name of an overloaded intrinsic, such as `v8f32`."""
+    element = str(llvm_type(dtype).intrinsic_name)
+    return f"v{lanes}{element}" if lanes > 1 else element
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
+    """Make a method of `Value` that emits the binary operation `name`, with the operands swapped if `reflected`."""
+
     def method(self: Value, other: Operand) -> Value:
         return self.b.binary(name, other, self) if reflected else self.b.binary(name, self, other)
 
@@ -33,25 +37,44 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Value, Operand], 
 
 
 class Value:
-    """One element, or a vector of `lanes`. Numbers and scalars that meet a vector are spread over it."""
+    """A typed SSA value in the generated code: a scalar, or a vector of `lanes` elements.
+
+    Python's operators emit instructions. A number or a scalar that is combined with a vector is broadcast.
+    """
 
     __slots__ = ("b", "dtype", "lanes", "raw")
 
     def __init__(self, b: Arithmetic, raw: Any, dtype: DType, lanes: int = 1) -> None:
-        self.b, self.raw, self.dtype, self.lanes = b, raw, dtype, lanes
+        self.b = b
+        self.raw = raw
+        self.dtype = dtype
+        self.lanes = lanes
 
-    __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
-    __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
-    __mul__, __rmul__ = _operator("*"), _operator("*", reflected=True)
-    __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)
-    # These two are for counters: neither side may be negative.
-    __floordiv__, __mod__ = _operator("//"), _operator("%")
-    __and__, __or__, __xor__ = _operator("&"), _operator("|"), _operator("^")
-    __lshift__, __rshift__ = _operator("<<"), _operator(">>")
-    __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")
+    __add__ = _operator("+")
+    __radd__ = _operator("+", reflected=True)
+    __sub__ = _operator("-")
+    __rsub__ = _operator("-", reflected=True)
+    __mul__ = _operator("*")
+    __rmul__ = _operator("*", reflected=True)
+    __truediv__ = _operator("/")
+    __rtruediv__ = _operator("/", reflected=True)
+    # These two are unsigned, for counters: neither side may be negative.
+    __floordiv__ = _operator("//")
+    __mod__ = _operator("%")
+    __and__ = _operator("&")
+    __or__ = _operator("|")
+    __xor__ = _operator("^")
+    __lshift__ = _operator("<<")
+    __rshift__ = _operator(">>")
+    __lt__ = _operator("<")
+    __le__ = _operator("<=")
+    __gt__ = _operator(">")
+    __ge__ = _operator(">=")
 
     def __neg__(self) -> Value:
-        return Value(self.b, self.b.ir.fneg(self.raw), self.dtype, self.lanes) if self.dtype.is_float else 0 - self
+        if self.dtype.is_float:
+            return Value(self.b, self.b.ir.fneg(self.raw), self.dtype, self.lanes)
+        return 0 - self
 
     def __invert__(self) -> Value:
         return self ^ -1
@@ -65,59 +88,92 @@ Integer = Value | int
 Mask = Value | None  # None means every lane.
 
 _FLOAT_INSTRUCTIONS = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
-_INTEGER_INSTRUCTIONS = {"+": "add", "-": "sub", "*": "mul", "&": "and_", "|": "or_", "^": "xor", "<<": "shl"}
-_INTEGER_INSTRUCTIONS |= {"//": "udiv", "%": "urem", ">>": "ashr", "quotient": "sdiv"}
+_INTEGER_INSTRUCTIONS = {
+    "+": "add",
+    "-": "sub",
+    "*": "mul",
+    "//": "udiv",
+    "%": "urem",
+    "quotient": "sdiv",
+    "&": "and_",
+    "|": "or_",
+    "^": "xor",
+    "<<": "shl",
+    ">>": "ashr",
+}
+_COMPARISONS = ("<", "<=", ">", ">=", "==")
 
 
 class Arithmetic:
-    """The instructions that touch neither memory nor control flow. Floats follow IEEE 754: no flag loosens them."""
+    """The part of the builder that emits arithmetic, conversions and shuffles, but no memory access or control flow.
+
+    Floats follow IEEE 754: no fast-math flag is set. `lanes` is the ISA's vector width, in 32-bit elements.
+    """
 
     def __init__(self, target: CpuTarget, builder: Any) -> None:
-        self.target, self.lanes, self.ir = target, target.isa.lanes, builder
+        self.target = target
+        self.lanes = target.isa.lanes
+        self.ir = builder
 
     def constant(self, value: float, dtype: DType = DType.I64, lanes: int = 1) -> Value:
+        """Make a constant with `value` in every lane. Floats are rounded to `dtype`, and integers wrap around."""
         if dtype is DType.F32:
             with np.errstate(over="ignore"):
                 value = float(np.float32(value))
-        kind = llvm_type(dtype)
-        element = ir.Constant(kind, int(value) % 2**kind.width if isinstance(kind, ir.IntType) else float(value))
+        element_type = llvm_type(dtype)
+        if isinstance(element_type, ir.IntType):
+            element = ir.Constant(element_type, int(value) % 2**element_type.width)
+        else:
+            element = ir.Constant(element_type, float(value))
         raw = element if lanes == 1 else ir.Constant(llvm_type(dtype, lanes), [element] * lanes)
         return Value(self, raw, dtype, lanes)
 
     def value(self, x: Operand, dtype: DType = DType.I64, lanes: int = 1) -> Value:
+        """Turn a Python number or a `Value` into `lanes` lanes of `dtype`. A scalar is broadcast, but not converted."""
         if not isinstance(x, Value):
             return self.constant(x, dtype, lanes)
         if x.dtype is not dtype or x.lanes not in (1, lanes):
             raise TypeError(f"expected {lanes} lanes of {dtype}, not {x.lanes} of {x.dtype}")
         if x.lanes == lanes:
             return x
-        first = self.ir.insert_element(ir.Constant(llvm_type(dtype, lanes), ir.Undefined), x.raw, self.constant(0).raw)
-        return self.shuffle(Value(self, first, dtype, lanes), None, [0] * lanes)
+        undefined = ir.Constant(llvm_type(dtype, lanes), ir.Undefined)
+        in_first_lane = self.ir.insert_element(undefined, x.raw, self.constant(0).raw)
+        return self.shuffle(Value(self, in_first_lane, dtype, lanes), None, [0] * lanes)
 
     def broadcast(self, x: Value) -> Value:
+        """Copy a scalar to every lane of a vector. A vector is returned as it is."""
         return self.value(x, x.dtype, self.lanes)
 
     def unify(self, *operands: Operand, lanes: int = 1) -> list[Value]:
+        """Give all the operands the type of the first `Value` among them, and the widest one's lanes, or `lanes`."""
         values = [x for x in operands if isinstance(x, Value)]
         dtype = values[0].dtype if values else DType.I64
-        return [self.value(x, dtype, max([lanes, *(v.lanes for v in values)])) for x in operands]
+        widest = max([lanes, *(x.lanes for x in values)])
+        return [self.value(x, dtype, widest) for x in operands]
 
     def lane_indices(self, dtype: DType = DType.I64) -> Value:
+        """Make the constant vector 0, 1, 2, and so on."""
         return Value(self, ir.Constant(llvm_type(dtype, self.lanes), list(range(self.lanes))), dtype, self.lanes)
 
     def first_lanes(self, count: Integer) -> Value:
-        """A mask of the first `count` lanes."""
+        """Make a mask in which only the first `count` lanes are on. `count` may exceed the vector width."""
         return self.lane_indices(DType.I32) < self.convert(self.minimum(count, self.lanes), DType.I32)
 
     def binary(self, name: str, left: Operand, right: Operand) -> Value:
+        """Emit the operation or comparison that Python spells `name`. "quotient" is signed integer division."""
         x, y = self.unify(left, right)
         dtype = x.dtype
-        if name in ("<", "<=", ">", ">=", "=="):
-            integer = self.ir.icmp_signed if dtype.is_signed else self.ir.icmp_unsigned
-            compare = self.ir.fcmp_ordered if dtype.is_float else integer
+        if name in _COMPARISONS:
+            if dtype.is_float:
+                compare = self.ir.fcmp_ordered
+            elif dtype.is_signed:
+                compare = self.ir.icmp_signed
+            else:
+                compare = self.ir.icmp_unsigned
             return Value(self, compare(name, x.raw, y.raw), DType.BOOL, x.lanes)
-        instruction = (_FLOAT_INSTRUCTIONS if dtype.is_float else _INTEGER_INSTRUCTIONS)[name]
-        return Value(self, getattr(self.ir, instruction)(x.raw, y.raw), dtype, x.lanes)
+        instructions = _FLOAT_INSTRUCTIONS if dtype.is_float else _INTEGER_INSTRUCTIONS
+        emit = getattr(self.ir, instructions[name])
+        return Value(self, emit(x.raw, y.raw), dtype, x.lanes)
 
     def equal(self, x: Operand, y: Operand) -> Value:
         return self.binary("==", x, y)
@@ -127,27 +183,31 @@ class Arithmetic:
         return Value(self, self.ir.select(condition.raw, x.raw, y.raw), x.dtype, x.lanes)
 
     def maximum(self, x: Operand, y: Operand) -> Value:
-        """If either is NaN, this is `y`. That is one instruction on x86."""
+        """Emit the larger of `x` and `y`, or `y` if either is NaN. With that rule it is one instruction on x86."""
         return self.where(self.binary(">", x, y), x, y)
 
     def minimum(self, x: Operand, y: Operand) -> Value:
+        """Emit the smaller of `x` and `y`, or `y` if either is NaN."""
         return self.where(self.binary("<", x, y), x, y)
 
     def fma(self, x: Operand, y: Operand, z: Operand) -> Value:
-        """`x * y + z`, rounded once on machines that can."""
+        """Emit `x * y + z`, as a fused multiply-add on machines that have one."""
         return self.intrinsic("fmuladd", x, y, z)
 
     def intrinsic(self, name: str, *operands: Operand) -> Value:
+        """Call the intrinsic `llvm.<name>`, whose operands and result all have one type."""
         values = self.unify(*operands)
-        dtype, lanes = values[0].dtype, values[0].lanes
+        dtype = values[0].dtype
+        lanes = values[0].lanes
         raw = self.call_raw(f"llvm.{name}.{mangled(dtype, lanes)}", llvm_type(dtype, lanes), [x.raw for x in values])
         return Value(self, raw, dtype, lanes)
 
     def library_call(self, name: str, *operands: Value) -> Value:
-        """Call the C library's function of floats on each lane."""
+        """Call the C math library's function `name` once for each lane, in its `f` form for float32."""
         values = self.unify(*operands)
-        dtype, lanes = values[0].dtype, values[0].lanes
-        symbol = name + "f" * (dtype is DType.F32)
+        dtype = values[0].dtype
+        lanes = values[0].lanes
+        symbol = f"{name}f" if dtype is DType.F32 else name
         result = self.constant(0, dtype, lanes).raw
         for lane in range(lanes):
             element = self.call_raw(symbol, llvm_type(dtype), [self.lane(x, lane).raw for x in values])
@@ -155,6 +215,7 @@ class Arithmetic:
         return Value(self, result, dtype, lanes)
 
     def call_raw(self, symbol: str, returns: Any, arguments: Sequence[Any]) -> Any:
+        """Call the function `symbol` on llvmlite's own values, declaring it on first use."""
         function = self.ir.module.globals.get(symbol)
         if function is None:
             function = ir.Function(self.ir.module, ir.FunctionType(returns, [x.type for x in arguments]), symbol)
@@ -164,60 +225,81 @@ class Arithmetic:
         return Value(self, self.ir.bitcast(x.raw, llvm_type(dtype, x.lanes)), dtype, x.lanes)
 
     def convert(self, x: Value, dtype: DType) -> Value:
-        """Convert as C does. A float that no integer holds gives the lowest one, as PyTorch does on x86."""
-        source, to = x.dtype, llvm_type(dtype, x.lanes)
+        """Convert `x` to `dtype` as a cast in C does."""
+        source = x.dtype
+        to = llvm_type(dtype, x.lanes)
         if source is dtype:
             return x
         if dtype is DType.BOOL:
             return ~self.equal(x, 0)
         if source.is_float and dtype.is_float:
-            raw = (self.ir.fpext if dtype.size > source.size else self.ir.fptrunc)(x.raw, to)
+            cast = self.ir.fpext if dtype.size > source.size else self.ir.fptrunc
         elif source.is_float:
-            wide = DType.I64 if dtype in (DType.I64, DType.U8) else DType.I32
-            whole = Value(self, self.ir.fptosi(x.raw, llvm_type(wide, x.lanes)), wide, x.lanes)
-            lowest = wide.limits[0]
-            return self.convert(self.where(self.intrinsic("fabs", x) < -lowest, whole, lowest), dtype)
+            return self._float_to_integer(x, dtype)
         elif dtype.is_float:
-            raw = (self.ir.sitofp if source.is_signed else self.ir.uitofp)(x.raw, to)
+            cast = self.ir.sitofp if source.is_signed else self.ir.uitofp
         elif dtype.size < source.size:
-            raw = self.ir.trunc(x.raw, to)
+            cast = self.ir.trunc
         elif dtype.size == source.size and source is not DType.BOOL:
-            raw = x.raw
+            return Value(self, x.raw, dtype, x.lanes)
         else:
-            raw = (self.ir.sext if source.is_signed else self.ir.zext)(x.raw, to)
-        return Value(self, raw, dtype, x.lanes)
+            cast = self.ir.sext if source.is_signed else self.ir.zext
+        return Value(self, cast(x.raw, to), dtype, x.lanes)
 
-    def lane(self, x: Value, number: Integer) -> Value:
-        return x if x.lanes == 1 else Value(self, self.ir.extract_element(x.raw, self.value(number).raw), x.dtype)
+    def _float_to_integer(self, x: Value, dtype: DType) -> Value:
+        """Truncate a float to `dtype`, by way of a 32-bit or 64-bit integer.
 
-    def shuffle(self, x: Value, y: Value | None, picks: Sequence[int]) -> Value:
-        """Pick lanes from `x` followed by `y`."""
-        order = ir.Constant(llvm_type(DType.I32, len(picks)), list(picks))
-        return Value(self, self.ir.shuffle_vector(x.raw, x.raw if y is None else y.raw, order), x.dtype, len(picks))
+        A float that is out of that integer's range, or NaN, gives its lowest value, as in PyTorch on x86.
+        """
+        wide = DType.I64 if dtype in (DType.I64, DType.U8) else DType.I32
+        truncated = Value(self, self.ir.fptosi(x.raw, llvm_type(wide, x.lanes)), wide, x.lanes)
+        lowest = wide.limits[0]
+        in_range = self.intrinsic("fabs", x) < -lowest
+        return self.convert(self.where(in_range, truncated, lowest), dtype)
+
+    def lane(self, x: Value, index: Integer) -> Value:
+        """Extract one lane of a vector. A scalar is returned as it is."""
+        if x.lanes == 1:
+            return x
+        return Value(self, self.ir.extract_element(x.raw, self.value(index).raw), x.dtype)
+
+    def shuffle(self, x: Value, y: Value | None, indices: Sequence[int]) -> Value:
+        """Make a vector of the lanes at `indices` in the concatenation of `x` and `y`."""
+        order = ir.Constant(llvm_type(DType.I32, len(indices)), list(indices))
+        second = x if y is None else y
+        return Value(self, self.ir.shuffle_vector(x.raw, second.raw, order), x.dtype, len(indices))
 
     def reduce_lanes(self, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Reduce a vector horizontally to a scalar, by combining its two halves until one lane is left."""
         while x.lanes > 2:
             half = x.lanes // 2
             x = combine(self.shuffle(x, None, range(half)), self.shuffle(x, None, range(half, x.lanes)))
         return combine(self.lane(x, 0), self.lane(x, 1)) if x.lanes == 2 else x
 
     def any(self, mask: Value) -> Value:
+        """Emit a scalar that is true if any lane of `mask` is on."""
         if mask.lanes == 1:
             return mask
         symbol = f"llvm.vector.reduce.or.{mangled(DType.BOOL, mask.lanes)}"
         return Value(self, self.call_raw(symbol, llvm_type(DType.BOOL), [mask.raw]), DType.BOOL)
 
     def opaque(self, mask: Value) -> Value:
-        """The same mask, of which LLVM then knows nothing."""
-        bits, word = ir.IntType(mask.lanes), llvm_type(DType.I64)
-        given = self.ir.zext(self.ir.bitcast(mask.raw, bits), word)
-        same = self.ir.asm(ir.FunctionType(word, [word]), "", "=r,0", [given], side_effect=False)
-        return Value(self, self.ir.bitcast(self.ir.trunc(same, bits), mask.raw.type), DType.BOOL, mask.lanes)
+        """Pass a mask through empty inline assembly, so that LLVM can't optimize on what it knows of the lanes."""
+        bits = ir.IntType(mask.lanes)
+        word = llvm_type(DType.I64)
+        as_word = self.ir.zext(self.ir.bitcast(mask.raw, bits), word)
+        copy = self.ir.asm(ir.FunctionType(word, [word]), "", "=r,0", [as_word], side_effect=False)
+        return Value(self, self.ir.bitcast(self.ir.trunc(copy, bits), mask.raw.type), DType.BOOL, mask.lanes)
 
     def transpose(self, rows: Sequence[Value]) -> list[Value]:
-        """Transpose a square of vectors, by interleaving the upper half with the lower once per bit of the width."""
-        lanes, half = len(rows), len(rows) // 2
-        zips = [[start + n // 2 + n % 2 * lanes for n in range(lanes)] for start in (0, half)]
+        """Transpose a square matrix whose rows are vectors, in registers.
+
+        Each of the log2(lanes) rounds interleaves the rows of the upper half with those of the lower half.
+        """
+        lanes = len(rows)
+        half = lanes // 2
+        zip_low = [index for n in range(half) for index in (n, n + lanes)]
+        zip_high = [index + half for index in zip_low]
         for _ in range(lanes.bit_length() - 1):
-            rows = [self.shuffle(rows[n], rows[n + half], picks) for n in range(half) for picks in zips]
+            rows = [self.shuffle(rows[n], rows[n + half], order) for n in range(half) for order in (zip_low, zip_high)]
         return list(rows)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tensorglass.backends.cpu.builder import Helper, Integer, Module, Pointer, Value
-from tensorglass.backends.cpu.builder.dots import add_dot, field_pairs, load_words
+from tensorglass.backends.cpu.builder.dots import add_dot, load_words, unpack_field_pairs
 from tensorglass.backends.cpu.isa import CACHE_LINE, Tile
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.matmul import BlockedGemm
@@ -73,7 +73,7 @@ class BlockTile(Helper):
                 with b.loop(self.bits, step=unrolled) as first:
                     for step in range(unrolled * fields):
                         packed = (words.load((first + step // fields) * tile.width + at) for at in lanes)
-                        right = [field_pairs(b, x, step % fields, self.bits) for x in packed]
+                        right = [unpack_field_pairs(b, x, step % fields, self.bits) for x in packed]
                         for row, totals in zip(rows, sums, strict=True):
                             left = b.broadcast(row[block * (BLOCK // 2) + first * fields + step])
                             for total, vector in zip(totals, right, strict=True):

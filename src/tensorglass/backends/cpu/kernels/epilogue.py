@@ -55,7 +55,7 @@ def emit_epilogue(
     with b.loop(rows[1], rows[0]) as row:
         scope = VectorScope({kernel.batch: batch, kernel.row: row})
         elements.hoist(elements.roots, scope, kernel.column)
-        for column, mask in b.vectors(columns[1], columns[0], ragged=kernel.column.extent % b.lanes != 0):
+        for column, mask in b.vectors(columns[1], columns[0], has_tail=kernel.column.extent % b.lanes != 0):
             inner = elements.enter(scope, kernel.column, column, vector=True, mask=mask)
             inner.values[product] = sums.load((row - rows[0]) * width + column - columns[0])
             elements.write(inner)

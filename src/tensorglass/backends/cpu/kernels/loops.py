@@ -9,7 +9,7 @@ from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import LoopKernel, ScanKernel
 from tensorglass.schedule.terms import Apply, Load, Reduction
 
-# VectorTermEmitter in a task: a few microseconds, against the tenth of one that claiming it takes. A multiple of any width.
+# Elements in a task: a few microseconds, against the tenth of one that claiming it takes. A multiple of any width.
 TASK_ELEMENTS = 8192
 # Columns in a task when each is a fold down the rows, and so costs many elements.
 FOLDED_COLUMNS = 256
@@ -56,7 +56,7 @@ def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> CpuWorkload:
             with b.loop(stop, start) as at:
                 _write(elements, kernel, elements.enter(scope, column, at))
         else:
-            for at, mask in b.vectors(stop, start, ragged=column.extent % b.lanes != 0):
+            for at, mask in b.vectors(stop, start, has_tail=column.extent % b.lanes != 0):
                 inner = elements.enter(scope, column, at, vector=True, mask=mask)
                 if kept is not None:
                     inner.values[kept] = _read_output(elements, inner)
