@@ -1,251 +1,394 @@
-"""Attention, a block of keys at a time with a running softmax, so that the score matrix is never stored.
+"""Fused attention in the style of FlashAttention: an online softmax over blocks of keys, with no full score matrix.
 
-A task takes a few vectors of queries, one query to a lane, and works on the transposed problem. Then keys and values
-need no transpose, and softmax no sum across lanes.
+A task takes a few tiles of queries of one head:
+
+    transpose each tile of Q into scratch space
+    for each block of keys:
+        copy the block of K and of V to dense scratch space, if several tiles will read it
+        for each tile of queries:
+            S = K @ Q^T, with the GEMM microkernel
+            scale and mask S, update the row max and the row sum, set P = exp(S - row max), and rescale O
+            O += V^T @ P, with the same microkernel
+    divide each tile of O by its row sum, and transpose it into the output
+
+S, P and O are held transposed, with one query in each lane. K and V then need no transpose, and the softmax needs no
+horizontal reduction. "Row max" and "row sum" keep their usual meaning, of one value for each query.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tensorglass.backends.cpu.builder import Integer, Pointer, Value
+from tensorglass.backends.cpu.builder import Integer, Pointer, StackSlot, Value
 from tensorglass.backends.cpu.isa import CACHE_LINE
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame, Positions
 from tensorglass.backends.cpu.kernels.matmul import MIN_TASKS, even_blocks
-from tensorglass.backends.cpu.kernels.microkernels import TileProduct, Transpose, row_addresses
+from tensorglass.backends.cpu.kernels.microkernels import TileProduct, Transpose, row_table
 from tensorglass.backends.cpu.kernels.vector_math import softmax_exp
-from tensorglass.ir.sizes import Axis, ceil_divide, minimum, product, stride_along, typical
+from tensorglass.ir.sizes import Axis, Size, ceil_divide, minimum, product, stride_along, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import Access, AttentionKernel
 
 F32 = DType.F32
-# A block's scores, with the queries and the sums, should stay in a 32 KiB L1 cache. A multiple of every tile's rows.
+# A block's scores, with a tile of Q and of O, should stay in a 32 KiB L1 cache. A multiple of every tile's rows.
 BLOCK_KEYS = 144
-# The most tiles of queries that share one copy of a block of keys and values. Their sums stay in a 256 KiB L2 cache.
-MAX_STRIPS = 8
-# Past this many, the processor sees a row as a stream and fetches the rest itself.
-MAX_FETCHED_FEATURES = 128
+# The most tiles of queries that share one copy of a block of keys and values. Their O stays in a 256 KiB L2 cache.
+MAX_QUERY_TILES = 8
+# Past this many, the hardware prefetcher sees a row as a stream and fetches the rest itself.
+MAX_PREFETCHED_FEATURES = 128
 
 
 def emit_attention(frame: KernelFrame, kernel: AttentionKernel) -> CpuWorkload:
-    return _Attention(frame, kernel).emit()
+    return _CpuAttentionEmitter(frame, kernel).emit()
 
 
-class _Rows(NamedTuple):
-    """A block of keys or of values: `address(key, feature)`, counted within the block, and each one's stride."""
+@dataclass(frozen=True)
+class _QueryTile:
+    """One register tile's width of queries, and its scratch space, in which each lane belongs to one query."""
+
+    index: Value  # Among the task's tiles.
+    first_query: Value
+    queries: Value
+    origin: dict[Axis, Integer]  # The position of its first query's first feature.
+    q: Pointer
+    output: Pointer  # Not yet divided by the row sum.
+    row_max: Pointer
+    row_sum: Pointer
+
+
+class _KeyValueBlock(NamedTuple):
+    """A block of K or of V. `address(key, feature)` locates an element, with keys counted from the block's first."""
 
     address: Callable[[Integer, Integer], Pointer]
     key_stride: Integer
     feature_stride: Integer
 
 
-class _Coming(NamedTuple):
-    """Rows that are needed soon. They lie too far apart for the processor to foresee."""
+class _PrefetchRows(NamedTuple):
+    """Rows of an operand to prefetch in software, since they lie too far apart for the hardware prefetcher."""
 
     start: Pointer
     stride: Integer
-    last: Integer
-    length: int
+    last_row: Integer
+    features: int
 
 
-class _Attention:
+class _CpuAttentionEmitter:
+    """The emitter of the attention kernel. Making one chooses the tiling and books the scratch space."""
+
     def __init__(self, frame: KernelFrame, kernel: AttentionKernel) -> None:
-        self.frame, self.b, self.kernel = frame, frame.b, kernel
-        self.tile = tile = frame.b.target.isa.tile_for(typical(kernel.query.extent))
-        strips, heads = ceil_divide(kernel.query.extent, tile.width), kernel.batch.extent * kernel.head.extent
-        most = max(1, min(MAX_STRIPS, typical(strips), typical(heads * strips) // MIN_TASKS))
-        groups, self.strips = even_blocks(strips, most, 1)
-        self.counts = kernel.batch.extent, kernel.head.extent, groups
-        batch, head, group = frame.split_task(*self.counts)
-        self.start = group * frame.size(self.strips * tile.width)
-        self.end = frame.b.minimum(self.start + frame.size(self.strips * tile.width), frame.size(kernel.query.extent))
+        self.frame = frame
+        self.b = frame.b
+        self.kernel = kernel
+        self.tile = self.b.target.isa.tile_for(typical(kernel.query.extent))
+        width = self.tile.width
+        self.vector_offsets = range(0, width, self.b.lanes)
+
+        tiles_per_head = ceil_divide(kernel.query.extent, width)
+        all_tiles = kernel.batch.extent * kernel.head.extent * tiles_per_head
+        max_tiles = max(1, min(MAX_QUERY_TILES, typical(tiles_per_head), typical(all_tiles) // MIN_TASKS))
+        query_blocks, self.tiles_per_task = even_blocks(tiles_per_head, max_tiles, 1)
+        self.block_queries = self.tiles_per_task * width
+        self.grid = (kernel.batch.extent, kernel.head.extent, query_blocks)
+
+        batch, head, query_block = frame.unravel_task(*self.grid)
+        self.first_query, self.end_query = frame.block_range(query_block, self.block_queries, kernel.query.extent)
         self.origin: dict[Axis, Integer] = {kernel.batch: batch, kernel.head: head}
         self.origin |= {kernel.feature: 0, kernel.value_feature: 0}
-        self.value_features, self.lanes = frame.size(kernel.value_feature.extent), range(0, tile.width, frame.b.lanes)
-        # A tile writes all its rows, even past the last that is wanted.
-        self.scores = frame.book("scores", (minimum(kernel.key.extent, BLOCK_KEYS) + tile.rows) * tile.width)
-        heights = {
-            "queries": kernel.feature.extent,
-            "sums": kernel.value_feature.extent + tile.rows,
-            "peaks": 1,
-            "totals": 1,
-        }
-        self.by_strip = [(frame.book(name, self.strips * n * tile.width), n) for name, n in heights.items()]
+        self.value_features = frame.size(kernel.value_feature.extent)
 
-    def each_strip(self) -> Iterator[None]:
-        """Emit the caller's code for each tile's width of the task's queries, with this object turned to it."""
-        b, width = self.b, self.tile.width
-        with b.loop(self.end - self.start if self.strips != 1 else 1, step=width) as at:
-            self.strip, self.first_query = at // width, self.start + at
-            self.queries, self.origin[self.kernel.query] = (
-                b.minimum(width, self.end - self.first_query),
-                self.first_query,
-            )
-            self.q, self.sums, self.peaks, self.totals = (x + at * self.frame.size(n) for x, n in self.by_strip)
-            yield
+        # The microkernel writes all its rows, even past the last that is wanted, so S and O have a tile to spare.
+        score_rows = minimum(kernel.key.extent, BLOCK_KEYS) + self.tile.rows
+        self.output_rows = kernel.value_feature.extent + self.tile.rows
+        self.scores = frame.book("scores", score_rows * width)
+        self.q = frame.book("queries", self.block_queries * kernel.feature.extent)
+        self.output = frame.book("sums", self.block_queries * self.output_rows)
+        self.row_max = frame.book("peaks", self.block_queries)
+        self.row_sum = frame.book("totals", self.block_queries)
 
     def emit(self) -> CpuWorkload:
-        b, frame, kernel, width = self.b, self.frame, self.kernel, self.tile.width
-        features, keys = frame.size(kernel.feature.extent), frame.size(kernel.key.extent)
-        for _ in self.each_strip():
-            q, q_stride = frame.at(kernel.q, self.origin), frame.stride(kernel.q, kernel.query)
-            b.call(Transpose(), self.q, width, q, q_stride, self.queries, features, width)
-            for lane in self.lanes:
-                self.peaks.store(lane, -math.inf)
-                self.totals.store(lane, 0)
-        keys = b.minimum(keys, self.end) if kernel.causal else keys
-        with b.loop(keys, step=BLOCK_KEYS) as first:
-            whole = b.minimum(BLOCK_KEYS, keys - first)
-            k = self._block("keys", kernel.k, kernel.feature, first, whole)
-            v = self._block("values", kernel.v, kernel.value_feature, first, whole)
-            coming = self._coming_rows(first, is_last=first + BLOCK_KEYS >= keys)
-            for _ in self.each_strip():
-                count = b.minimum(whole, self.first_query + self.queries - first) if kernel.causal else whole
-                with b.when(count > 0):
-                    self._multiply(
-                        lambda key: k.address(key, 0), count, k.feature_stride, features, self.q, self.scores, 0
-                    )
-                    self._soften(first, count, coming)
-                    rows = self.value_features
-                    self._multiply(
-                        lambda row: v.address(0, row), rows, v.key_stride, count, self.scores, self.sums, first
-                    )
-        for _ in self.each_strip():
-            self._write()
-        depth = kernel.feature.extent + kernel.value_feature.extent
-        return CpuWorkload(product(self.counts), product([*self.counts, self.strips, width, kernel.key.extent, depth]))
+        """Emit one task's loop nest."""
+        b = self.b
+        kernel = self.kernel
+        features = self.frame.size(kernel.feature.extent)
+        keys = self.frame.size(kernel.key.extent)
+        for tile in self._each_query_tile():
+            self._initialize(tile, features)
+        if kernel.causal:
+            keys = b.minimum(keys, self.end_query)
+        with b.loop(keys, step=BLOCK_KEYS) as first_key:
+            self._attend_to_block(first_key, keys, features)
+        for tile in self._each_query_tile():
+            self._normalize_and_store(tile)
 
-    def _block(self, name: str, access: Access, feature: Axis, first: Value, count: Value) -> _Rows:
-        """One head's rows lie far apart, and so evict each other from the caches. A dense copy pays if it is reused."""
-        b, frame, key = self.b, self.frame, self.kernel.key
-        origin = {axis: at for axis, at in self.origin.items() if axis != self.kernel.query}
-        strides = frame.stride(access, key), frame.stride(access, feature)
-        rows = _Rows(lambda n, at: frame.at(access, origin | {key: first + n, feature: at}), *strides)
-        if self.strips == 1 or stride_along(access.offset, feature) != 1:
-            return rows
-        copy, length = frame.book(name, minimum(key.extent, BLOCK_KEYS) * feature.extent), frame.size(feature.extent)
-        with b.loop(count) as n:
-            source = rows.address(n, 0)
-            for at, mask in b.vectors(length):
-                copy.store(n * length + at, source.load(at, mask), mask)
-        return _Rows(lambda n, at: copy + (n * length + at), length, 1)
+        tasks = product(self.grid)
+        work_per_score = kernel.feature.extent + kernel.value_feature.extent
+        return CpuWorkload(tasks, work=tasks * self.block_queries * kernel.key.extent * work_per_score)
 
-    def _coming_rows(self, first: Value, is_last: Value) -> list[_Coming]:
-        """The next block's keys and values, or else the next task's. Also that task's queries, and our own results."""
-        b, frame, kernel, height = self.b, self.frame, self.kernel, self.strips * self.tile.width
-        batch, head, group = frame.split(frame.task + 1, *self.counts)
-        last_query = self.end - self.start - 1
-        query = b.minimum(first, last_query)  # Each block of keys takes its turn of the queries.
-        own = self.origin | {kernel.key: first + BLOCK_KEYS, kernel.query: self.start + query}
-        following: dict[Axis, Integer] = {**own, kernel.batch: batch, kernel.head: head, kernel.key: 0}
-        following[kernel.query] = group * frame.size(height) + query
-        block = {axis: b.where(is_last, following[axis], own[axis]) for axis in own}
-        wanted: list[tuple[Access, Positions, Axis, Axis, Integer]] = [
-            (kernel.k, block, kernel.key, kernel.feature, BLOCK_KEYS),
-            (kernel.v, block, kernel.key, kernel.value_feature, BLOCK_KEYS),
+    def _each_query_tile(self) -> Iterator[_QueryTile]:
+        """Emit the caller's `for` body as a loop over the task's tiles of queries, and yield the current tile."""
+        b = self.b
+        frame = self.frame
+        width = self.tile.width
+        stop = 1 if self.tiles_per_task == 1 else self.end_query - self.first_query
+        with b.loop(stop, step=width) as at:
+
+            def slice_of(scratch: Pointer, rows: Size) -> Pointer:
+                return scratch + at * frame.size(rows)
+
+            index = at // width
+            first_query = self.first_query + at
+            yield _QueryTile(
+                index=index,
+                first_query=first_query,
+                queries=b.minimum(width, self.end_query - first_query),
+                origin=self.origin | {self.kernel.query: first_query},
+                q=slice_of(self.q, self.kernel.feature.extent),
+                output=slice_of(self.output, self.output_rows),
+                row_max=slice_of(self.row_max, 1),
+                row_sum=slice_of(self.row_sum, 1),
+            )
+
+    def _initialize(self, tile: _QueryTile, features: Integer) -> None:
+        """Transpose a tile of Q into scratch space, and reset its row max and row sum."""
+        width = self.tile.width
+        q = self.frame.at(self.kernel.q, tile.origin)
+        q_stride = self.frame.stride(self.kernel.q, self.kernel.query)
+        self.b.call(Transpose(), tile.q, width, q, q_stride, tile.queries, features, width)
+        for at in self.vector_offsets:
+            tile.row_max.store(at, -math.inf)
+            tile.row_sum.store(at, 0)
+
+    def _attend_to_block(self, first_key: Value, end_key: Integer, features: Integer) -> None:
+        """Add the block of keys from `first_key` on to the online softmax and the output of each tile of queries."""
+        b = self.b
+        kernel = self.kernel
+        block_keys = b.minimum(BLOCK_KEYS, end_key - first_key)
+        k = self._key_value_block("keys", kernel.k, kernel.feature, first_key, block_keys)
+        v = self._key_value_block("values", kernel.v, kernel.value_feature, first_key, block_keys)
+        prefetches = self._rows_to_prefetch(first_key, is_last_block=first_key + BLOCK_KEYS >= end_key)
+        for tile in self._each_query_tile():
+            keys = block_keys
+            if kernel.causal:
+                keys = b.minimum(block_keys, tile.first_query + tile.queries - first_key)
+            with b.when(keys > 0):
+                self._matmul(
+                    a_row=lambda key: k.address(key, 0),
+                    a_stride=k.feature_stride,
+                    rows=keys,
+                    k=features,
+                    panel=tile.q,
+                    result=self.scores,
+                    accumulate=0,
+                )
+                self._online_softmax(tile, first_key, keys, prefetches)
+                self._matmul(
+                    a_row=lambda feature: v.address(0, feature),
+                    a_stride=v.key_stride,
+                    rows=self.value_features,
+                    k=keys,
+                    panel=self.scores,
+                    result=tile.output,
+                    accumulate=first_key,
+                )
+
+    def _key_value_block(
+        self, name: str, access: Access, feature: Axis, first_key: Value, keys: Value
+    ) -> _KeyValueBlock:
+        """Locate a block of K or V, first copying it to the dense scratch space `name` if several tiles will read it.
+
+        One head's rows lie far apart, and so evict each other from the caches. The copy pays only if it is reused.
+        """
+        b = self.b
+        frame = self.frame
+        key = self.kernel.key
+
+        def address(n: Integer, at: Integer) -> Pointer:
+            return frame.at(access, self.origin | {key: first_key + n, feature: at})
+
+        in_place = _KeyValueBlock(address, frame.stride(access, key), frame.stride(access, feature))
+        if self.tiles_per_task == 1 or stride_along(access.offset, feature) != 1:
+            return in_place
+        copy = frame.book(name, minimum(key.extent, BLOCK_KEYS) * feature.extent)
+        features = frame.size(feature.extent)
+        with b.loop(keys) as n:
+            source = address(n, 0)
+            for at, mask in b.vectors(features):
+                copy.store(n * features + at, source.load(at, mask), mask)
+        return _KeyValueBlock(lambda n, at: copy + (n * features + at), key_stride=features, feature_stride=1)
+
+    def _rows_to_prefetch(self, first_key: Value, is_last_block: Value) -> list[_PrefetchRows]:
+        """List the rows to prefetch during the block of keys at `first_key`.
+
+        They are the next block of K and V, which after the last block is the next task's first. A task of several tiles
+        also prefetches the next task's queries and its own rows of the output.
+        """
+        b = self.b
+        frame = self.frame
+        kernel = self.kernel
+        next_batch, next_head, next_query_block = frame.unravel(frame.task + 1, *self.grid)
+        last_query = self.end_query - self.first_query - 1
+        query = b.minimum(first_key, last_query)  # Each block of keys prefetches a different range of the queries.
+        next_key = first_key + BLOCK_KEYS
+        this_task = self.origin | {kernel.query: self.first_query + query, kernel.key: next_key}
+        next_task: dict[Axis, Integer] = {**this_task, kernel.batch: next_batch, kernel.head: next_head, kernel.key: 0}
+        next_task[kernel.query] = next_query_block * frame.size(self.block_queries) + query
+        next_block = {axis: b.where(is_last_block, next_task[axis], this_task[axis]) for axis in this_task}
+
+        operands: list[tuple[Access, Positions, Axis, Axis, Integer]] = [
+            (kernel.k, next_block, kernel.key, kernel.feature, BLOCK_KEYS),
+            (kernel.v, next_block, kernel.key, kernel.value_feature, BLOCK_KEYS),
         ]
-        if self.strips != 1:
-            wanted.append((kernel.q, following, kernel.query, kernel.feature, last_query - query))
-            wanted.append((kernel.out, own, kernel.query, kernel.value_feature, last_query - query))
-        return [
-            _Coming(frame.at(access, at), frame.stride(access, axis), last, typical(feature.extent))
-            for access, at, axis, feature, last in wanted
-            if stride_along(access.offset, feature) == 1
-        ]
+        if self.tiles_per_task != 1:
+            operands.append((kernel.q, next_task, kernel.query, kernel.feature, last_query - query))
+            operands.append((kernel.out, this_task, kernel.query, kernel.value_feature, last_query - query))
+        prefetches = []
+        for access, start, row_axis, feature, last_row in operands:
+            if stride_along(access.offset, feature) == 1:
+                rows = _PrefetchRows(
+                    start=frame.at(access, start),
+                    stride=frame.stride(access, row_axis),
+                    last_row=last_row,
+                    features=typical(feature.extent),
+                )
+                prefetches.append(rows)
+        return prefetches
 
-    def _share_of_lines(self, length: int) -> list[Value]:
-        """Where in a row those cache lines lie that this strip asks for."""
-        lines = math.ceil(min(length, MAX_FETCHED_FEATURES) * F32.size / CACHE_LINE)
-        each = math.ceil(lines / max(typical(self.strips), 1))
-        return [(self.strip * each + n) % lines * (CACHE_LINE // F32.size) for n in range(each)]
+    def _prefetch_offsets(self, tile: _QueryTile, features: int) -> list[Value]:
+        """Divide a row's cache lines among the task's tiles, and return the element offsets of those of `tile`."""
+        floats_per_line = CACHE_LINE // F32.size
+        lines = math.ceil(min(features, MAX_PREFETCHED_FEATURES) / floats_per_line)
+        lines_per_tile = math.ceil(lines / max(typical(self.tiles_per_task), 1))
+        return [(tile.index * lines_per_tile + n) % lines * floats_per_line for n in range(lines_per_tile)]
 
-    def _write(self) -> None:
-        b, frame, kernel, width = self.b, self.frame, self.kernel, self.tile.width
-        totals = [self.totals.load(lane) for lane in self.lanes]
-        zeroed, factors = [*map(self._is_zeroed, totals)], [1 / total for total in totals]
-        with b.loop(self.value_features) as row:
-            for lane, nothing, factor in zip(self.lanes, zeroed, factors, strict=True):
-                self.sums.store(row * width + lane, b.where(nothing, 0, self.sums.load(row * width + lane) * factor))
-        out, out_stride = frame.at(kernel.out, self.origin), frame.stride(kernel.out, kernel.query)
-        b.call(Transpose(), out, out_stride, self.sums, width, self.value_features, self.queries, self.value_features)
-
-    def _is_zeroed(self, total: Value) -> Value:
-        """`total` is zero for a query that sees no key, and NaN for one that has a NaN among its scores."""
-        if self.kernel.undefined == "zero":
-            return ~(total > 0)
-        has_no_keys = self.b.equal(self.frame.size(self.kernel.key.extent), 0)
-        return self.b.equal(total, 0) & (has_no_keys | (self.kernel.undefined == "unseen"))
-
-    def _multiply(
+    def _matmul(
         self,
-        address: Callable[[Value], Pointer],
-        count: Integer,
-        stride: Integer,
-        length: Integer,
-        right: Pointer,
+        a_row: Callable[[Value], Pointer],
+        a_stride: Integer,
+        rows: Integer,
+        k: Integer,
+        panel: Pointer,
         result: Pointer,
         accumulate: Integer,
     ) -> None:
-        """`result[:count] = left @ right`, where each row of `left` has an `address` and `length` elements."""
-        b, tile = self.b, self.tile
-        strided, short, row = not isinstance(stride, int) or stride != 1, -(-2 * tile.rows // 3), b.variable(0)
-        known = stride if isinstance(stride, int) and strided else 0
-        # Up to two shorter tiles end it, so that 32 rows in sixes are not computed as 36.
-        with b.when(row.value < count), b.forever() as break_if:
-            rest, c = count - row.value, result + row.value * tile.width
-            addresses = row_addresses(b, tile.rows, row.value, count, address)
-            with b.if_else((rest <= short) | ((rest > tile.rows) & (rest <= 2 * short))) as branches:
+        """Compute `result[:rows] = A @ panel` with the microkernel, or `+=` if `accumulate` is positive.
+
+        Row `r` of A starts at `a_row(r)`, and has `k` elements that are `a_stride` apart.
+        """
+        b = self.b
+        tile = self.tile
+        strided = not isinstance(a_stride, int) or a_stride != 1
+        known_step = a_stride if isinstance(a_stride, int) and strided else 0
+        # Up to two shorter tiles end the loop, so that 32 rows in sixes are not computed as 36.
+        short = math.ceil(2 * tile.rows / 3)
+        row = b.variable(0)
+        with b.when(row.value < rows), b.forever() as break_if:
+            remaining = rows - row.value
+            c = result + row.value * tile.width
+            a_rows = row_table(b, tile.rows, row.value, rows, a_row)
+            fits_one_short = remaining <= short
+            fits_two_short = (remaining > tile.rows) & (remaining <= 2 * short)
+            with b.if_else(fits_one_short | fits_two_short) as branches:
                 for branch, height in zip(branches, (short, tile.rows), strict=True):
                     with branch:
-                        helper = TileProduct(replace(tile, rows=height), strided, known_step=known)
-                        b.call(helper, addresses, stride, right, length, c, accumulate, 0, 0)
+                        microkernel = TileProduct(replace(tile, rows=height), strided, known_step=known_step)
+                        b.call(microkernel, a_rows, a_stride, panel, k, c, accumulate, 0, 0)
                         row.value += height
-            break_if(row.value >= count)
+            break_if(row.value >= rows)
 
-    def _soften(self, first: Value, count: Value, coming: list[_Coming]) -> None:
-        """Turn a block's products into weights relative to the highest score so far, and rescale what came before."""
-        b, width = self.b, self.tile.width
-        before = [self.peaks.load(lane) for lane in self.lanes]
-        peaks = [*map(b.variable, before)]
-        masks = [b.first_lanes(self.queries - lane) for lane in self.lanes]
-        with b.loop(count) as row:
-            for lane, peak, mask in zip(self.lanes, peaks, masks, strict=True):
-                score = self._score(self.scores.load(row * width + lane), first + row, lane, mask)
-                self.scores.store(row * width + lane, score)
-                peak.value = b.maximum(score, peak.value)  # A NaN is passed over here, and spreads through the sums.
+    def _online_softmax(self, tile: _QueryTile, first_key: Value, keys: Value, prefetches: list[_PrefetchRows]) -> None:
+        """Turn a block's scores into `exp(score - row max)`, and bring the row max, the row sum and O up to date."""
+        b = self.b
+        width = self.tile.width
+        offsets = self.vector_offsets
+        old_maxes = [tile.row_max.load(at) for at in offsets]
+        new_maxes = [b.variable(old_max) for old_max in old_maxes]
+        masks = [b.first_lanes(tile.queries - at) for at in offsets]
+        with b.loop(keys) as key:
+            for at, new_max, mask in zip(offsets, new_maxes, masks, strict=True):
+                score = self._scale_and_mask(tile, self.scores.load(key * width + at), first_key + key, at, mask)
+                self.scores.store(key * width + at, score)
+                new_max.value = b.maximum(score, new_max.value)  # A NaN is skipped here, and spreads through the sums.
 
-        shifts = [b.where(b.equal(peak.value, -math.inf), 0, peak.value) for peak in peaks]
-        decays = [softmax_exp(b, old - shift) for old, shift in zip(before, shifts, strict=True)]
-        added = [b.variable(b.constant(0, F32, b.lanes)) for _ in self.lanes]
-        shares = [(rows, self._share_of_lines(rows.length)) for rows in coming]
-        with b.loop(count) as row:
-            for rows, offsets in shares:  # This loop is all arithmetic, and leaves the memory idle.
+        # Where every score so far is -inf, subtracting the max would give NaN.
+        shifts = [b.where(b.equal(new_max.value, -math.inf), 0, new_max.value) for new_max in new_maxes]
+        corrections = [softmax_exp(b, old_max - shift) for old_max, shift in zip(old_maxes, shifts, strict=True)]
+        block_sums = self._exponentiate(tile, keys, shifts, prefetches)
+        for at, new_max, correction, block_sum in zip(offsets, new_maxes, corrections, block_sums, strict=True):
+            tile.row_max.store(at, new_max.value)
+            tile.row_sum.store(at, b.fma(tile.row_sum.load(at), correction, block_sum.value))
+        with b.when(first_key > 0), b.loop(self.value_features) as feature:
+            for at, correction in zip(offsets, corrections, strict=True):
+                tile.output.store(feature * width + at, tile.output.load(feature * width + at) * correction)
+
+    def _exponentiate(
+        self, tile: _QueryTile, keys: Value, shifts: list[Value], prefetches: list[_PrefetchRows]
+    ) -> list[StackSlot]:
+        """Replace each of a block's scores by `exp(score - shift)`, and return their sums for each vector of queries.
+
+        This loop is all arithmetic and leaves the memory idle, so it also issues the prefetches.
+        """
+        b = self.b
+        width = self.tile.width
+        sums = [b.variable(b.constant(0, F32, b.lanes)) for _ in self.vector_offsets]
+        prefetch_offsets = [self._prefetch_offsets(tile, rows.features) for rows in prefetches]
+        with b.loop(keys) as key:
+            for rows, offsets in zip(prefetches, prefetch_offsets, strict=True):
                 for offset in offsets:
-                    (rows.start + offset).prefetch(b.minimum(row, rows.last) * rows.stride)
-            for lane, shift, total in zip(self.lanes, shifts, added, strict=True):
-                weight = softmax_exp(b, self.scores.load(row * width + lane) - shift)
-                self.scores.store(row * width + lane, weight)
+                    (rows.start + offset).prefetch(b.minimum(key, rows.last_row) * rows.stride)
+            for at, shift, total in zip(self.vector_offsets, shifts, sums, strict=True):
+                weight = softmax_exp(b, self.scores.load(key * width + at) - shift)
+                self.scores.store(key * width + at, weight)
                 total.value += weight
-        for lane, peak, decay, more in zip(self.lanes, peaks, decays, added, strict=True):
-            self.peaks.store(lane, peak.value)
-            self.totals.store(lane, b.fma(self.totals.load(lane), decay, more.value))
-        with b.when(first > 0), b.loop(self.value_features) as row:
-            for lane, decay in zip(self.lanes, decays, strict=True):
-                self.sums.store(row * width + lane, self.sums.load(row * width + lane) * decay)
+        return sums
 
-    def _score(self, products: Value, key: Value, lane: int, inside: Value) -> Value:
-        b, kernel = self.b, self.kernel
+    def _scale_and_mask(self, tile: _QueryTile, dots: Value, key: Value, at: int, in_range: Value) -> Value:
+        """Turn one key's dot products with the vector of queries at `at` into scores: scale them and apply the masks.
+
+        `in_range` says which of the lanes hold a query.
+        """
+        b = self.b
+        kernel = self.kernel
         if kernel.mask is None:
-            score = products * kernel.scale
+            score = dots * kernel.scale
         else:
-            mask = self.frame.at(kernel.mask, self.origin | {kernel.key: key})
-            per_key = stride_along(kernel.mask.offset, kernel.query) == 0
-            score = b.fma(
-                products,
-                kernel.scale,
-                mask[0] if per_key else mask.load(lane, None if kernel.query.extent % self.tile.width == 0 else inside),
-            )
+            mask_row = self.frame.at(kernel.mask, tile.origin | {kernel.key: key})
+            if stride_along(kernel.mask.offset, kernel.query) == 0:
+                bias = mask_row[0]
+            elif kernel.query.extent % self.tile.width == 0:
+                bias = mask_row.load(at)
+            else:
+                bias = mask_row.load(at, in_range)
+            score = b.fma(dots, kernel.scale, bias)
         if kernel.causal:
-            score = b.where(b.first_lanes(b.maximum(key - self.first_query - lane, 0)), -math.inf, score)
+            is_before_key = b.first_lanes(b.maximum(key - tile.first_query - at, 0))
+            score = b.where(is_before_key, -math.inf, score)
         return score
+
+    def _normalize_and_store(self, tile: _QueryTile) -> None:
+        """Divide a tile of O by its row sum, and transpose it into the kernel's output."""
+        b = self.b
+        kernel = self.kernel
+        width = self.tile.width
+        row_sums = [tile.row_sum.load(at) for at in self.vector_offsets]
+        zeroed = [self._gives_zeros(row_sum) for row_sum in row_sums]
+        reciprocals = [1 / row_sum for row_sum in row_sums]
+        with b.loop(self.value_features) as feature:
+            for at, is_zeroed, reciprocal in zip(self.vector_offsets, zeroed, reciprocals, strict=True):
+                offset = feature * width + at
+                normalized = tile.output.load(feature * width + at) * reciprocal
+                tile.output.store(offset, b.where(is_zeroed, 0, normalized))
+        out = self.frame.at(kernel.out, tile.origin)
+        out_stride = self.frame.stride(kernel.out, kernel.query)
+        b.call(Transpose(), out, out_stride, tile.output, width, self.value_features, tile.queries, self.value_features)
+
+    def _gives_zeros(self, row_sum: Value) -> Value:
+        """Make the mask of the queries whose softmax is undefined and whose output, by `kernel.undefined`, is zeros.
+
+        `row_sum` is zero for a query that sees no key, and NaN for one that has a NaN among its scores.
+        """
+        if self.kernel.undefined == "zero":
+            return ~(row_sum > 0)
+        has_no_keys = self.b.equal(self.frame.size(self.kernel.key.extent), 0)
+        return self.b.equal(row_sum, 0) & (has_no_keys | (self.kernel.undefined == "unseen"))

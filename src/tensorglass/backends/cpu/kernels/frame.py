@@ -1,4 +1,4 @@
-"""What every kernel starts from: its buffers, sizes and scratch space, and a way to report a failed check."""
+"""The prologue that every CPU kernel shares: its buffers, symbolic sizes, scratch space, task index and error path."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -6,111 +6,141 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorglass.backends.cpu.builder import Builder, Integer, Pointer, Value
-from tensorglass.ir.sizes import Axis, Size, Symbol, binary_atoms_in, interpret, interval, stride_along
-from tensorglass.ir.sizes import Variable as SizeVariable
+from tensorglass.ir.sizes import Axis, Size, Symbol, Variable, binary_atoms_in, interpret, interval, stride_along
 from tensorglass.ir.types import DType
 from tensorglass.memory.booking import Registry
 from tensorglass.memory.planner import ALIGNMENT
 from tensorglass.program.abi import SCRATCH_WORDS, CallField
 from tensorglass.schedule.kernels import Access
 
+# The current index along each loop axis.
 Positions = Mapping[Axis, Integer]
 
 
 @dataclass(frozen=True)
 class CpuWorkload:
-    """What a kernel asks of the runtime."""
+    """What an emitter tells the runtime about its kernel.
+
+    `tasks` is how many times to call the kernel. `work` estimates the operations on single elements in all of them,
+    from which the runtime decides whether to use the thread pool.
+    """
 
     tasks: Size
     work: Size
 
 
 class KernelFrame:
-    """A kernel's view of `abi`'s arguments. It records the symbols that the kernel uses, and what it books."""
+    """An emitter's access to the arguments of `kernel(call, arguments, task, thread)`, as `program/abi.py` has them.
+
+    It records the symbolic sizes that the kernel reads and the scratch space that it books, for the runtime to supply.
+    """
 
     def __init__(self, b: Builder, dtypes: tuple[DType, ...]) -> None:
         call, arguments, self.task, self._thread = b.parameters
-        self.b, self._call, self._arguments = b, b.pointer(call), b.pointer(arguments)
+        self.b = b
+        self._call = b.pointer(call)
+        self._arguments = b.pointer(arguments)
         self.buffers = [self._buffer(n, dtype) for n, dtype in enumerate(dtypes)]
         self.symbols: dict[Symbol, Value] = {}
         self.registry = Registry()
         self._registrar = self.registry.registrar()
 
     def _buffer(self, number: int, dtype: DType) -> Pointer:
-        slot, offset = self._arguments[2 * number], self._arguments[2 * number + 1]
+        slot = self._arguments[2 * number]
+        offset = self._arguments[2 * number + 1]
         return self.b.pointer(self._call[slot] + offset, dtype)
 
     def book(self, name: str, count: Size, dtype: DType = DType.F32) -> Pointer:
-        """An array of this thread's own, in the arena."""
+        """Reserve `count` elements of per-thread scratch space in the arena, and return the current thread's copy."""
         self._registrar.book(name, count, dtype.numpy, preferred=ALIGNMENT)
-        slot, offset, share = (self._arguments[n - SCRATCH_WORDS * len(self.registry)] for n in range(SCRATCH_WORDS))
-        return self.b.pointer(self._call[slot] + offset + self._thread * share, dtype)
+        first_word = -SCRATCH_WORDS * len(self.registry)
+        slot, offset, thread_stride = (self._arguments[first_word + n] for n in range(SCRATCH_WORDS))
+        return self.b.pointer(self._call[slot] + offset + self._thread * thread_stride, dtype)
 
     @contextmanager
-    def part(self, name: str) -> Iterator[None]:
-        """What a part of the kernel books goes under its name."""
-        outer, self._registrar = self._registrar, self._registrar.nested(name)
+    def scratch_namespace(self, name: str) -> Iterator[None]:
+        """Prefix with `name` the key of all scratch space that is booked inside the `with` block."""
+        outer = self._registrar
+        self._registrar = outer.nested(name)
         yield
         self._registrar = outer
 
     def size(self, size: Size, positions: Positions | None = None) -> Integer:
+        """Emit code that evaluates a symbolic size or index, with its axes at `positions`. An int stays an int."""
         if isinstance(size, int):
             return size
 
-        def value_of(variable: SizeVariable) -> Integer:
+        def value_of(variable: Variable) -> Integer:
             if isinstance(variable, Axis):
                 return (positions or {})[variable]
             assert isinstance(variable, Symbol)
             return self._symbol(variable)
 
-        b = self.b
         # Unsigned division is quicker, and right whenever no dividend can be negative.
-        divide = self._floor_divide if _may_divide_negatives(size) else lambda x, y: b.binary("//", x, b.maximum(y, 1))
-        result: Integer = interpret(size, value_of, {"div": divide, "max": b.maximum, "min": b.minimum})
+        divide = self._floor_divide if _may_divide_negatives(size) else self._unsigned_divide
+        result: Integer = interpret(size, value_of, {"div": divide, "max": self.b.maximum, "min": self.b.minimum})
         return result
 
+    def _unsigned_divide(self, x: Any, y: Any) -> Value:
+        return self.b.binary("//", x, self.b.maximum(y, 1))
+
     def _floor_divide(self, x: Any, y: Any) -> Value:
-        b, divisor = self.b, self.b.maximum(y, 1)
-        return b.binary("quotient", b.where(b.binary("<", x, 0), x - divisor + 1, x), divisor)
+        b = self.b
+        divisor = b.maximum(y, 1)
+        dividend = b.where(b.binary("<", x, 0), x - divisor + 1, x)
+        return b.binary("quotient", dividend, divisor)
 
     def _symbol(self, symbol: Symbol) -> Value:
+        """Return a symbolic size's value. Its first use makes it the kernel's next argument, loaded on entry."""
         if symbol not in self.symbols:
             with self.b.at_entry():
-                words = self.b.pointer(self.b.parameters[1])
-                self.symbols[symbol] = words[2 * len(self.buffers) + len(self.symbols)]
+                arguments = self.b.pointer(self.b.parameters[1])
+                self.symbols[symbol] = arguments[2 * len(self.buffers) + len(self.symbols)]
         return self.symbols[symbol]
 
     def at(self, access: Access, positions: Positions) -> Pointer:
+        """Compute the address of an operand's element at `positions`."""
         return self.buffers[access.buffer] + self.size(access.offset, positions)
 
     def stride(self, access: Access, axis: Axis) -> Integer:
+        """Compute an operand's stride along `axis`, in elements."""
         stride = stride_along(access.offset, axis)
         assert stride is not None, "the schedule copies operands that have no even stride"
         return self.size(stride)
 
-    def split_task(self, *counts: Size) -> list[Value]:
-        """The task's number as an index over `counts`, the last varying fastest."""
-        return self.split(self.task, *counts)
+    def unravel_task(self, *shape: Size) -> list[Value]:
+        """Turn the task's number into its index in a row-major grid of `shape`."""
+        return self.unravel(self.task, *shape)
 
-    def split(self, number: Value, *counts: Size) -> list[Value]:
-        rest, index = number, []
-        for count in reversed(counts[1:]):
-            index.append(rest % self.size(count))
-            rest = rest // self.size(count)
-        return [rest, *reversed(index)]
+    def unravel(self, flat: Value, *shape: Size) -> list[Value]:
+        """Turn a flat index into one index for each dimension of a row-major `shape`."""
+        rest = flat
+        inner_first = []
+        for extent in reversed(shape[1:]):
+            inner_first.append(rest % self.size(extent))
+            rest = rest // self.size(extent)
+        return [rest, *reversed(inner_first)]
+
+    def block_range(self, block: Value, block_size: Size, extent: Size) -> tuple[Value, Value]:
+        """Compute the start and the end of block number `block`, when `0..extent` is cut into blocks of that size."""
+        start = block * self.size(block_size)
+        end = self.b.minimum(start + self.size(block_size), self.size(extent))
+        return start, end
 
     def fail_if(self, bad: Value, check: int, value: Value, limit: Integer) -> None:
-        """If any lane is bad, report the first such lane of `value` and end the task."""
+        """Emit a run-time check that ends the task if any lane of `bad` is on.
+
+        The call's first failure is recorded: the number `check`, the first bad lane of `value`, and `limit`.
+        """
         b = self.b
         with b.when(b.any(bad), likely=False):
             with b.when(self._call.compare_exchange(CallField.FAULT, 0, check + 1)):
-                lanes = b.where(bad, b.lane_indices(), b.lanes) if value.lanes > 1 else b.constant(0)
-                self._call[CallField.FAULT_VALUE] = b.convert(
-                    b.lane(value, b.reduce_lanes(lanes, b.minimum)), DType.I64
-                )
+                bad_lanes = b.where(bad, b.lane_indices(), b.lanes) if value.lanes > 1 else b.constant(0)
+                first_bad_lane = b.reduce_lanes(bad_lanes, b.minimum)
+                self._call[CallField.FAULT_VALUE] = b.convert(b.lane(value, first_bad_lane), DType.I64)
                 self._call[CallField.FAULT_LIMIT] = limit
             b.return_early()
 
 
 def _may_divide_negatives(size: Size) -> bool:
-    return any(call.function == "div" and interval(call.left)[0] < 0 for call in binary_atoms_in(size))
+    return any(atom.function == "div" and interval(atom.left)[0] < 0 for atom in binary_atoms_in(size))

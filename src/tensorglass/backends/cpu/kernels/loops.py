@@ -1,8 +1,17 @@
-"""The kernels that walk over rows: fused pointwise work and reductions, and scans."""
+"""Loop kernels, which fuse pointwise operators, gathers, scatters and reductions, and the scan kernel.
+
+A loop kernel sees its output as rows and columns. A task takes a block of rows, or a segment of one long row:
+
+    for each row:
+        compute what is constant along the row, such as the reductions of softmax or of a norm
+        for each vector of columns, with a masked tail:
+            compute the remaining terms and store the result
+"""
 
 from tensorglass.backends.cpu.builder import Integer, Value
-from tensorglass.backends.cpu.kernels.elements import CpuMath, VectorScope, VectorTermEmitter
+from tensorglass.backends.cpu.kernels.elements import VectorScope, VectorTermEmitter
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
+from tensorglass.backends.cpu.kernels.pointwise import CpuMath
 from tensorglass.ir.pointwise import COMBINERS, TRANSCENDENTAL, neutral
 from tensorglass.ir.sizes import Size, ceil_divide, interval, maximum, product, stride_along
 from tensorglass.ir.types import DType
@@ -11,8 +20,9 @@ from tensorglass.schedule.terms import Apply, Load, Reduction
 
 # Elements in a task: a few microseconds, against the tenth of one that claiming it takes. A multiple of any width.
 TASK_ELEMENTS = 8192
-# Columns in a task when each is a fold down the rows, and so costs many elements.
-FOLDED_COLUMNS = 256
+# Columns in a task when each column has a reduction of its own, and so costs many elements.
+REDUCED_COLUMNS_PER_TASK = 256
+# Up to this many columns, such as an image's three colours, scalar loads beat a gather, which costs as much as if full.
 MAX_SCALAR_COLUMNS = 4
 
 
@@ -21,115 +31,166 @@ def rows_per_task(elements_per_row: Size) -> Size:
 
 
 def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> CpuWorkload:
-    b, row, column, body = frame.b, kernel.row, kernel.column, kernel.store.body
-    elements = VectorTermEmitter(frame, kernel.store)
-    folds = [(term, free) for term, free in zip(body, elements.free, strict=True) if isinstance(term, Reduction)]
-    folded = sum(term.axis.extent * (column.extent if column in free else 1) for term, free in folds)
-    per_row = column.extent + folded
-    cost = sum(term.op.cost if isinstance(term, Apply) else 1 for term in body)
-    work = row.extent * per_row * cost
+    """Cut a loop kernel's rows and columns into tasks, and emit one task's loop nest."""
+    b = frame.b
+    row = kernel.row
+    column = kernel.column
+    terms = VectorTermEmitter(frame, kernel.store)
+    elements_per_row = _elements_per_row(terms, kernel)
+    block_rows = maximum(row.extent, 1) if kernel.ordered else rows_per_task(elements_per_row)
+    row_blocks = ceil_divide(row.extent, block_rows)
+    segments, segment_size = _row_segments(terms, kernel)
 
-    # A row that has a fold of its own stays whole, or each part would repeat the fold.
-    whole_rows = kernel.ordered or any(column not in free for _, free in folds)
-    span = FOLDED_COLUMNS if folds else TASK_ELEMENTS
-    parts = 1 if whole_rows or interval(column.extent)[1] <= span else ceil_divide(column.extent, span)
-    height = maximum(row.extent, 1) if kernel.ordered else rows_per_task(per_row)
-    blocks = ceil_divide(row.extent, height)
-    block, part = frame.split_task(blocks, parts)
+    row_block, segment = frame.unravel_task(row_blocks, segments)
     start: Integer = 0
     stop = frame.size(column.extent)
-    if parts != 1:
-        start, stop = part * span, b.minimum(part * span + span, stop)
+    if segments != 1:
+        start = segment * segment_size
+        stop = b.minimum(segment * segment_size + segment_size, stop)
 
-    kept = _keep_in_output(elements, kernel)
-    first = block * frame.size(height)
-    with b.loop(b.minimum(first + frame.size(height), frame.size(row.extent)), first) as position:
+    cached_term = _cache_in_output(terms, kernel)
+    first_row, end_row = frame.block_range(row_block, block_rows, row.extent)
+    with b.loop(end_row, start=first_row) as position:
         scope = VectorScope({row: position})
         if not isinstance(column.extent, int):
             with b.when(b.equal(stop, 0)):  # Nothing may be hoisted out of an empty row.
                 b.return_early()
-        elements.hoist(elements.roots, scope, column)
-        # Lanes that may meet at one address would lose updates.
-        if _is_better_unvectorized(elements, kernel) or (
-            kernel.ordered and elements.stride(kernel.store.offset, column) != 1
-        ):
-            with b.loop(stop, start) as at:
-                _write(elements, kernel, elements.enter(scope, column, at))
-        else:
+        terms.hoist(terms.roots, scope, column)
+        if _should_vectorize(terms, kernel):
             for at, mask in b.vectors(stop, start, has_tail=column.extent % b.lanes != 0):
-                inner = elements.enter(scope, column, at, vector=True, mask=mask)
-                if kept is not None:
-                    inner.values[kept] = _read_output(elements, inner)
-                _write(elements, kernel, inner)
-    return CpuWorkload(blocks * parts, work)
+                inner = terms.enter(scope, column, at, vectorized=True, mask=mask)
+                if cached_term is not None:
+                    inner.values[cached_term] = _read_output(terms, inner)
+                _write(terms, kernel, inner)
+        else:
+            with b.loop(stop, start) as at:
+                _write(terms, kernel, terms.enter(scope, column, at))
+
+    cost_per_element = sum(term.op.cost if isinstance(term, Apply) else 1 for term in terms.body)
+    return CpuWorkload(tasks=row_blocks * segments, work=row.extent * elements_per_row * cost_per_element)
 
 
-def _is_better_unvectorized(elements: VectorTermEmitter, kernel: LoopKernel) -> bool:
-    """A gather takes as long for three lanes, such as an image's colours, as for all."""
-    column, body = kernel.column, kernel.store.body
-    if (
-        not isinstance(column.extent, int)
-        or column.extent > MAX_SCALAR_COLUMNS
-        or any(isinstance(t, Reduction) for t in body)
-    ):
-        return column.extent == 1
-    return column.extent == 1 or any(
-        elements.stride(t.sizes[0], column) not in (0, 1) for t in body if isinstance(t, Load)
-    )
+def _reductions(terms: VectorTermEmitter) -> dict[int, Reduction]:
+    return {n: term for n, term in enumerate(terms.body) if isinstance(term, Reduction)}
 
 
-def _read_output(elements: VectorTermEmitter, scope: VectorScope) -> Value:
-    out, offset = elements.frame.buffers[0], elements.size(elements.store.offset, scope)
-    return out[offset] if scope.vector is None else out.load(offset, scope.mask)
+def _elements_per_row(terms: VectorTermEmitter, kernel: LoopKernel) -> Size:
+    """Count the elements that one row of the output visits: its own columns, and those of its reductions."""
+    count = kernel.column.extent
+    for n, reduction in _reductions(terms).items():
+        repeats = kernel.column.extent if kernel.column in terms.free_axes[n] else 1
+        count += reduction.axis.extent * repeats
+    return count
 
 
-def _write(elements: VectorTermEmitter, kernel: LoopKernel, scope: VectorScope) -> None:
-    value = elements.value(kernel.store.value, scope)
+def _row_segments(terms: VectorTermEmitter, kernel: LoopKernel) -> tuple[Size, int]:
+    """Choose into how many tasks each row is cut, and how many columns such a segment has."""
+    reductions = _reductions(terms)
+    size = REDUCED_COLUMNS_PER_TASK if reductions else TASK_ELEMENTS
+    # A row that has a reduction of its own stays whole, or each segment would repeat the reduction.
+    has_row_reduction = any(kernel.column not in terms.free_axes[n] for n in reductions)
+    _, max_columns = interval(kernel.column.extent)
+    if kernel.ordered or has_row_reduction or max_columns <= size:
+        return 1, size
+    return ceil_divide(kernel.column.extent, size), size
+
+
+def _should_vectorize(terms: VectorTermEmitter, kernel: LoopKernel) -> bool:
+    """Decide whether the loop over the columns is vectorized, or stays scalar because that is faster or necessary."""
+    column = kernel.column
+    if column.extent == 1:
+        return False
+    if kernel.ordered and terms.stride(kernel.store.offset, column) != 1:
+        return False  # Lanes that store to one address would lose updates.
+    is_narrow = isinstance(column.extent, int) and column.extent <= MAX_SCALAR_COLUMNS
+    if not is_narrow or _reductions(terms):
+        return True
+    strides = [terms.stride(term.sizes[0], column) for term in terms.body if isinstance(term, Load)]
+    needs_gather = any(stride not in (0, 1) for stride in strides)
+    return not needs_gather
+
+
+def _read_output(terms: VectorTermEmitter, scope: VectorScope) -> Value:
+    out = terms.frame.buffers[0]
+    offset = terms.index(terms.store.offset, scope)
+    return out[offset] if scope.vector_axis is None else out.load(offset, scope.mask)
+
+
+def _write(terms: VectorTermEmitter, kernel: LoopKernel, scope: VectorScope) -> None:
+    """Compute the result in `scope` and store it, combined with what the output holds if the kernel accumulates."""
+    value = terms.value(kernel.store.value, scope)
     if kernel.combine:
-        value = COMBINERS[kernel.combine].scalar(CpuMath(elements.frame), _read_output(elements, scope), value)
-    elements.write(scope, value)
+        value = COMBINERS[kernel.combine].scalar(CpuMath(terms.frame), _read_output(terms, scope), value)
+    terms.write(scope, value)
 
 
-def _keep_in_output(elements: VectorTermEmitter, kernel: LoopKernel) -> int | None:
-    """Park a costly value that a fold and the store both need, such as softmax's powers, in the output's row."""
-    store, body = kernel.store, kernel.store.body
-    if kernel.column.extent == 1 or stride_along(store.offset, kernel.column) != 1:
+def _cache_in_output(terms: VectorTermEmitter, kernel: LoopKernel) -> int | None:
+    """Avoid computing twice a costly term that a row's reduction and the store both need, such as softmax's `exp`.
+
+    The reduction's loop is made to store the term in the output's row. Return the term's number, so that the caller
+    reads it back from there, or None if no term is cached.
+    """
+    if kernel.column.extent == 1 or stride_along(kernel.store.offset, kernel.column) != 1:
         return None
-    stored = body.cone(store.value)
-    for number, fold in enumerate(body):
-        if isinstance(fold, Reduction) and fold.axis == kernel.column and elements.free[number] <= {kernel.row}:
-            for n in sorted(stored & body.cone(fold.operands[0]), reverse=True):
-                term = body[n]
-                costly = isinstance(term, Apply) and term.op.cost >= TRANSCENDENTAL
-                if costly and term.dtype is store.dtype and kernel.column in elements.free[n]:
-                    if _reads_own_row_later(elements, number, n):
-                        return None
-                    elements.taps[number] = lambda scope: elements.write(scope, elements.value(n, scope))  # noqa: B023
-                    return n
+    found = _costly_shared_term(terms, kernel)
+    if found is None:
+        return None
+    reduction, cached = found
+    if _may_read_output_afterwards(terms, reduction, cached):
+        return None
+    terms.reduction_hooks[reduction] = lambda scope: terms.write(scope, terms.value(cached, scope))
+    return cached
+
+
+def _costly_shared_term(terms: VectorTermEmitter, kernel: LoopKernel) -> tuple[int, int] | None:
+    """Find a reduction along the row, and a costly term of the output's type that it shares with the store."""
+    body = terms.body
+    used_by_store = body.cone(kernel.store.value)
+    for number, reduction in _reductions(terms).items():
+        is_along_row = reduction.axis == kernel.column and terms.free_axes[number] <= {kernel.row}
+        if not is_along_row:
+            continue
+        shared = used_by_store & body.cone(reduction.operands[0])
+        for n in sorted(shared, reverse=True):
+            term = body[n]
+            is_costly = isinstance(term, Apply) and term.op.cost >= TRANSCENDENTAL
+            if is_costly and term.dtype is kernel.store.dtype and kernel.column in terms.free_axes[n]:
+                return number, n
     return None
 
 
-def _reads_own_row_later(elements: VectorTermEmitter, fold: int, parked: int) -> bool:
-    """The output may be in the place of an operand, which parking a value would then destroy too early."""
-    store, pending, seen = elements.store, list(elements.roots), {fold, parked}
+def _may_read_output_afterwards(terms: VectorTermEmitter, reduction: int, cached: int) -> bool:
+    """Tell whether the store needs a load at the output's own offset, other than through `reduction` or `cached`.
+
+    The output may alias that operand, and caching a term in the output would then overwrite the operand too early.
+    """
+    pending = list(terms.roots)
+    seen = {reduction, cached}
     while pending:
-        if (n := pending.pop()) not in seen:
-            seen.add(n)
-            if isinstance(term := store.body[n], Load) and term.sizes[0] == store.offset:
-                return True
-            pending += elements.needs[n]
+        n = pending.pop()
+        if n in seen:
+            continue
+        seen.add(n)
+        term = terms.body[n]
+        if isinstance(term, Load) and term.sizes[0] == terms.store.offset:
+            return True
+        pending += terms.dependencies[n]
     return False
 
 
 def emit_scan(frame: KernelFrame, kernel: ScanKernel) -> CpuWorkload:
-    b, row, column = frame.b, kernel.row, kernel.column
-    wide = DType.F64 if kernel.dtype.is_float else kernel.dtype  # As PyTorch does on the CPU.
-    height, length = rows_per_task(column.extent), frame.size(column.extent)
-    first = frame.task * frame.size(height)
-    with b.loop(b.minimum(first + frame.size(height), frame.size(row.extent)), first) as position:
-        total = b.variable(b.constant(neutral(kernel.combine, wide), wide))
+    """Emit an inclusive scan along each row, such as `cumsum`, as a scalar loop. A task takes a block of rows."""
+    b = frame.b
+    row = kernel.row
+    column = kernel.column
+    accumulator_type = DType.F64 if kernel.dtype.is_float else kernel.dtype  # As PyTorch does on the CPU.
+    block_rows = rows_per_task(column.extent)
+    length = frame.size(column.extent)
+    first_row, end_row = frame.block_range(frame.task, block_rows, row.extent)
+    with b.loop(end_row, start=first_row) as position:
+        accumulator = b.variable(b.constant(neutral(kernel.combine, accumulator_type), accumulator_type))
         with b.loop(length) as at:
-            element = b.convert(frame.at(kernel.x, {row: position, column: at})[0], wide)
-            total.value = COMBINERS[kernel.combine].scalar(CpuMath(frame), total.value, element)
-            frame.buffers[0][position * length + at] = b.convert(total.value, kernel.dtype)
-    return CpuWorkload(ceil_divide(row.extent, height), product([row.extent, column.extent, b.lanes]))
+            element = b.convert(frame.at(kernel.x, {row: position, column: at})[0], accumulator_type)
+            accumulator.value = COMBINERS[kernel.combine].scalar(CpuMath(frame), accumulator.value, element)
+            frame.buffers[0][position * length + at] = b.convert(accumulator.value, kernel.dtype)
+    return CpuWorkload(tasks=ceil_divide(row.extent, block_rows), work=product([row.extent, column.extent, b.lanes]))

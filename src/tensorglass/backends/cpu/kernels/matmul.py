@@ -1,25 +1,39 @@
-"""Matrix products. A task multiplies a block of rows by one panel of columns, and ends with the fused epilogue."""
+"""Matmul as a cache-blocked GEMM, `C = A @ B`, in the style of BLIS, with a fused epilogue.
+
+A task computes one block of rows (MC) by one panel of columns (NR), or by several panels if K is small:
+
+    for each block of K (KC):
+        find this block of B's panel, packing it into scratch space unless the weights were packed ahead of time
+        for each register tile of rows (MR):
+            for each of the task's panels:
+                call the microkernel, which accumulates into scratch space and prefetches the next block of B
+                after the last block of K, apply the epilogue to the tile and store the result
+
+A is never packed: the microkernel reads it in place, through a table of row addresses.
+"""
 
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
-from tensorglass.backends.cpu.builder import Integer, Pointer, Value
+from tensorglass.backends.cpu.builder import Pointer, Value
+from tensorglass.backends.cpu.builder.dots import pack_factor
 from tensorglass.backends.cpu.isa import CACHE_LINE, Tile
-from tensorglass.backends.cpu.kernels.epilogue import emit_tile_epilogue, prefetch_for_epilogue, product_term
+from tensorglass.backends.cpu.kernels.epilogue import accumulator_term, emit_tile_epilogue, prefetch_for_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
-from tensorglass.backends.cpu.kernels.microkernels import UNROLL, TileProduct, Transpose, row_addresses
+from tensorglass.backends.cpu.kernels.microkernels import UNROLL, TileProduct, Transpose, row_table
 from tensorglass.ir.sizes import Size, ceil_divide, maximum, minimum, product, stride_along, typical
-from tensorglass.schedule.kernels import MatMulKernel
+from tensorglass.schedule.kernels import ConvolutionKernel, MatMulKernel
 
-# A task's rows of `a`, its block of `b` and the block being prefetched come to 240 KiB, which any L2 cache holds.
-# The rows are a multiple of every tile's, and enough that loading `b` from memory hides behind the arithmetic.
-# Each is a number of rows, and of words along the sum. The others are what tuning tries.
+# Cache blockings, as (rows, 32-bit words along K): BLIS's MC and KC. The first is the default, and tuning tries all.
+# With it, a task's rows of A, its block of B and the block being prefetched come to 240 KiB, which any L2 cache holds.
+# The rows are a multiple of every tile's, and enough that loading B from memory hides behind the arithmetic.
 BLOCKINGS = ((144, 256), (48, 256), (288, 256), (96, 512), (48, 1024), (240, 128))
-# Panels are not joined into fewer tasks than this, so that a large team has work for all.
+# Panels are not grouped into fewer tasks than this, so that a large thread pool has work for every thread.
 MIN_TASKS = 24
-# To reach that, rows are cut finer too, but not below this many, which still hide the loading of `b`.
+# To reach that, row blocks are made smaller too, but not below this many rows, which still hide the loading of B.
 MIN_BLOCK_ROWS = 24
 
 
@@ -27,165 +41,254 @@ def emit_matmul(frame: KernelFrame, kernel: MatMulKernel) -> CpuWorkload:
     return BlockedGemm(frame, kernel).emit()
 
 
-def even_blocks(total: Size, most: int, multiple: int) -> tuple[Size, Size]:
-    """Cut `total` into a number of blocks and their size, so that the last is not much smaller than the rest."""
+def even_blocks(total: Size, max_size: int, multiple: int) -> tuple[Size, Size]:
+    """Cut `total` into blocks of at most about `max_size`, and return their number and their size.
+
+    If `total` is known, the size is evened out so that the last block is not much smaller than the rest, and then
+    rounded up to a multiple of `multiple`.
+    """
     if not isinstance(total, int):
-        return ceil_divide(total, most), most
-    size = ceil_divide(ceil_divide(total, ceil_divide(total, most)), multiple) * multiple
+        return ceil_divide(total, max_size), max_size
+    even_size = ceil_divide(total, ceil_divide(total, max_size))
+    size = ceil_divide(even_size, multiple) * multiple
     return ceil_divide(total, size), size
 
 
+class MicrokernelArguments(NamedTuple):
+    """The arguments that every GEMM microkernel takes after its operands, in order."""
+
+    c: Pointer
+    accumulate: Value  # Positive to add to C, and zero to overwrite it.
+    prefetch_address: Value
+    prefetch_stride: Value
+
+
 class BlockedGemm:
-    """The sum of `length` terms is made in `blocks` parts. A subclass may change what they are, and how `a` is read."""
+    """The emitter of the GEMM's loop nest around the microkernel.
 
-    def __init__(self, frame: KernelFrame, kernel: MatMulKernel, granule: int = 0) -> None:
-        """A part is a multiple of `granule` terms. Weights that need one are small, so their parts are longer."""
-        self.frame, self.b, self.kernel = frame, frame.b, kernel
-        isa, width = frame.b.target.isa, kernel.panel_width
-        self.tile = isa.tile_of_width(width) if width else isa.tile_for(typical(kernel.column.extent))
-        self.types = frame.buffers[kernel.a.buffer].dtype, frame.buffers[kernel.b.buffer].dtype
-        self.several = 4 // self.types[0].size
-        most_rows, words = BLOCKINGS[kernel.blocking]
-        words *= 2 if granule else 1
-        self.most_depth = words * self.several
-        if isinstance(rows := kernel.row.extent, int) and 0 < rows <= most_rows:
-            # A last tile of a row or two waits on its own sums, so 49 rows are better as seven tiles of seven.
-            self.tile = replace(self.tile, rows=typical(even_blocks(rows, self.tile.rows, 1)[1]))
-        self.length, self.panels = kernel.k.extent, ceil_divide(kernel.column.extent, self.tile.width)
-        most_rows = self._rows_per_task(most_rows)
-        self.row_blocks, self.block_rows = even_blocks(kernel.row.extent, most_rows, self.tile.rows)
-        self.blocks, self.block_depth = even_blocks(kernel.k.extent, self.most_depth, granule or frame.b.lanes)
-        self.groups, self.group_panels = even_blocks(self.panels, self._panels_per_task(words), 1)
-        self.batch, row_block, self.group = frame.split_task(kernel.batch.extent, self.row_blocks, self.groups)
-        self.first_row = row_block * frame.size(self.block_rows)
-        self.end_row = self.b.minimum(self.first_row + frame.size(self.block_rows), frame.size(kernel.row.extent))
+    It reduces over `total_k` elements in `k_blocks` blocks. Convolution and the block-quantized matmul subclass it, to
+    change what a block of K is, how A is addressed and which microkernel is called.
+    """
 
-    def _rows_per_task(self, most: int) -> int:
-        """With few tasks, the others wait long for the thread that has the last."""
-        rows, others = self.kernel.row.extent, self.kernel.batch.extent * self.panels
-        if not isinstance(rows, int) or not isinstance(others, int) or not rows:
-            return most
-        blocks = math.ceil(rows / most)
-        while blocks * others < MIN_TASKS and rows // (2 * blocks) >= MIN_BLOCK_ROWS:
+    def __init__(self, frame: KernelFrame, kernel: MatMulKernel, quantization_block: int = 0) -> None:
+        """Choose the register tile and the cache blocking, and emit the code that finds the task's rows and panels.
+
+        If the weights have a scale for each `quantization_block` elements of K, a block of K is a multiple of that.
+        """
+        self.frame = frame
+        self.b = frame.b
+        self.kernel = kernel
+        a_type = frame.buffers[kernel.a.buffer].dtype
+        self.b_type = frame.buffers[kernel.b.buffer].dtype
+        self.types = (a_type, self.b_type)
+        self.pack_factor = pack_factor(a_type)
+
+        max_rows, max_words = BLOCKINGS[kernel.blocking]
+        if quantization_block:
+            max_words *= 2  # Such weights are small, so a longer block of them fits the cache.
+        self.max_block_k = max_words * self.pack_factor
+        self.tile = self._choose_tile(max_rows)
+        self.total_k = kernel.k.extent
+        self.panels = ceil_divide(kernel.column.extent, self.tile.width)
+        self.row_blocks, self.block_rows = even_blocks(kernel.row.extent, self._rows_per_task(max_rows), self.tile.rows)
+        self.k_blocks, self.block_k = even_blocks(kernel.k.extent, self.max_block_k, quantization_block or self.b.lanes)
+        self.panel_groups, self.group_size = even_blocks(self.panels, self._panels_per_task(), 1)
+
+        grid = (kernel.batch.extent, self.row_blocks, self.panel_groups)
+        self.batch, row_block, self.panel_group = frame.unravel_task(*grid)
+        self.first_row, self.end_row = frame.block_range(row_block, self.block_rows, kernel.row.extent)
+
+    def _choose_tile(self, max_rows: int) -> Tile:
+        """Choose the register tile: as wide as B's panels, and shortened to divide a single block of rows evenly."""
+        kernel = self.kernel
+        isa = self.b.target.isa
+        if kernel.panel_width:
+            tile = isa.tile_of_width(kernel.panel_width)
+        else:
+            tile = isa.tile_for(typical(kernel.column.extent))
+        rows = kernel.row.extent
+        if isinstance(rows, int) and 0 < rows <= max_rows:
+            # A last tile of a row or two is bound by FMA latency, so 49 rows are better as seven tiles of seven.
+            _, even_rows = even_blocks(rows, tile.rows, 1)
+            return replace(tile, rows=typical(even_rows))
+        return tile
+
+    def _rows_per_task(self, max_rows: int) -> int:
+        """Choose how many rows one task covers, halving the blocks until there are `MIN_TASKS` tasks.
+
+        With few tasks, the other threads wait long for the one that has the last.
+        """
+        rows = self.kernel.row.extent
+        tasks_per_block = self.kernel.batch.extent * self.panels
+        if not isinstance(rows, int) or not isinstance(tasks_per_block, int) or rows == 0:
+            return max_rows
+        blocks = math.ceil(rows / max_rows)
+        while blocks * tasks_per_block < MIN_TASKS and rows // (2 * blocks) >= MIN_BLOCK_ROWS:
             blocks *= 2
         return math.ceil(rows / blocks)
 
-    def _panels_per_task(self, words: int) -> int:
-        """A short sum is mostly its stores, which want whole rows. The panels together are no more than one block."""
+    def _panels_per_task(self) -> int:
+        """Choose how many weight panels one task covers.
+
+        With a small K the matmul is bound by its stores, so a task takes several panels and writes whole rows.
+        Together those panels are no larger than two full blocks of K of a single panel.
+        """
         kernel = self.kernel
         if not kernel.panel_width or not isinstance(self.panels, int):
             return 1
-        length = typical(kernel.k.extent * product(tap.extent for tap in getattr(kernel, "taps", ())))
-        others = typical(kernel.batch.extent * self.row_blocks)
-        return (
-            max(1, min(2 * words * self.several // max(length, 1), self.panels * others // MIN_TASKS))
-            if length <= words * self.several
-            else 1
-        )
+        taps = kernel.taps if isinstance(kernel, ConvolutionKernel) else ()
+        k = typical(kernel.k.extent * product(tap.extent for tap in taps))
+        if k > self.max_block_k:
+            return 1
+        cache_limit = 2 * self.max_block_k // max(k, 1)
+        parallelism_limit = self.panels * typical(kernel.batch.extent * self.row_blocks) // MIN_TASKS
+        return max(1, min(cache_limit, parallelism_limit))
 
     def emit(self) -> CpuWorkload:
-        b, frame, kernel, tile = self.b, self.frame, self.kernel, self.tile
-        in_one_go, dtype = self.blocks == 1, kernel.store.body[product_term(kernel)].dtype
-        with frame.part("product"):
-            sums = frame.book("sums", (self.heights()[-1] if in_one_go else self.block_rows) * tile.width, dtype)
-        tiles = (self.end_row - self.first_row + tile.rows - 1) // tile.rows
-        blocks = frame.size(maximum(self.blocks, 1))  # A product over nothing still writes its zeros.
-        with b.loop(blocks) as block:
-            start, depth = self.block_span(block)
-            first = self.group * frame.size(self.group_panels)
-            end, panels = (
-                b.minimum(first + frame.size(self.group_panels), frame.size(self.panels)),
-                self._panel(first, start, depth),
-            )
-            # Packed weights are read once, front to back, so each tile fetches its share of the block that follows.
-            span = self.elements_of(depth)
-            share = span * self.types[1].size // tiles
-            step = share // b.maximum(self.turns(depth) * self.prefetches(), 1)
-            with b.loop(tiles) as number:
-                row = self.first_row + number * tile.rows
-                c, a = sums if in_one_go else sums + number * (tile.rows * tile.width), self.rows_at(row, block)
-                with b.loop(1 if self.group_panels == 1 else end - first) as n:
-                    panel, column = panels + n * span, (first + n) * tile.width
-                    ahead = (panel + span * frame.size(self.group_panels)).address + number * share
-                    rows, is_last = (row, b.minimum(row + tile.rows, self.end_row)), b.equal(block, blocks - 1)
-                    with b.when(is_last):
-                        prefetch_for_epilogue(frame, kernel, self.batch, rows, column, tile.width)
-                    self.multiply(row, block, a, panel, c, block, ahead, step)
-                    with b.when(is_last):
-                        emit_tile_epilogue(frame, kernel, self.batch, rows, column, c, tile.width)
-        tasks = kernel.batch.extent * self.row_blocks * self.groups
-        # One row costs about as much as four, since the time goes into loading `b`.
-        work = kernel.batch.extent * maximum(kernel.row.extent, 4) * kernel.column.extent * self.length
+        """Emit the task's loop over the blocks of K."""
+        frame = self.frame
+        kernel = self.kernel
+        # With a single block of K each tile is finished at once, so one tile of scratch space serves them all.
+        scratch_rows = self.tile_heights()[-1] if self.k_blocks == 1 else self.block_rows
+        accumulator_type = kernel.store.body[accumulator_term(kernel)].dtype
+        with frame.scratch_namespace("product"):
+            accumulators = frame.book("sums", scratch_rows * self.tile.width, accumulator_type)
+        row_tiles = (self.end_row - self.first_row + self.tile.rows - 1) // self.tile.rows
+        k_blocks = frame.size(maximum(self.k_blocks, 1))  # A matmul with K = 0 still writes its zeros.
+        with self.b.loop(k_blocks) as k_block:
+            self._emit_k_block(k_block, k_blocks, row_tiles, accumulators)
+
+        tasks = kernel.batch.extent * self.row_blocks * self.panel_groups
+        # One row costs about as much as four, since the time goes into loading B.
+        work = kernel.batch.extent * maximum(kernel.row.extent, 4) * kernel.column.extent * self.total_k
         return CpuWorkload(tasks, work)
 
-    def block_span(self, block: Value) -> tuple[Value, Value]:
-        """The first of a block's terms, and how many it has."""
-        size = self.frame.size(self.block_depth)
-        return block * size, self.b.minimum(size, self.frame.size(self.kernel.k.extent) - block * size)
+    def _emit_k_block(self, k_block: Value, k_blocks: Value | int, row_tiles: Value, accumulators: Pointer) -> None:
+        """Emit the macrokernel: the loops over the task's row tiles and panels, for one block of K."""
+        b = self.b
+        frame = self.frame
+        tile = self.tile
+        k_start, k_count = self.k_range(k_block)
+        first_panel, end_panel = frame.block_range(self.panel_group, self.group_size, self.panels)
+        panels = self._packed_panel(first_panel, k_start, k_count)
+        panel_size = self.panel_elements(k_count)
+        # Packed weights are read once, front to back, so each row tile prefetches a slice of the block that follows.
+        slice_bytes = panel_size * self.b_type.size // row_tiles
+        prefetch_stride = slice_bytes // b.maximum(self.iterations(k_count) * self.prefetches(), 1)
 
-    def elements_of(self, depth: Value) -> Value:
-        """What so many terms take in a panel of `b`."""
-        return depth * self.tile.width
+        with b.loop(row_tiles) as row_tile:
+            row = self.first_row + row_tile * tile.rows
+            c = accumulators if self.k_blocks == 1 else accumulators + row_tile * (tile.rows * tile.width)
+            a_rows = self.row_table(row, k_block)
+            panel_count = 1 if self.group_size == 1 else end_panel - first_panel
+            with b.loop(panel_count) as n:
+                panel = panels + n * panel_size
+                column = (first_panel + n) * tile.width
+                next_block = panel + panel_size * frame.size(self.group_size)
+                arguments = MicrokernelArguments(
+                    c=c,
+                    accumulate=k_block,
+                    prefetch_address=next_block.address + row_tile * slice_bytes,
+                    prefetch_stride=prefetch_stride,
+                )
+                rows = (row, b.minimum(row + tile.rows, self.end_row))
+                is_last_block = b.equal(k_block, k_blocks - 1)
+                with b.when(is_last_block):
+                    prefetch_for_epilogue(frame, self.kernel, self.batch, rows, column, tile.width)
+                self.call_microkernel(row, k_block, a_rows, panel, arguments)
+                with b.when(is_last_block):
+                    emit_tile_epilogue(frame, self.kernel, self.batch, rows, column, c, tile.width)
 
-    def turns(self, depth: Value) -> Value:
-        return depth // (UNROLL * self.several)
+    def k_range(self, k_block: Value) -> tuple[Value, Value]:
+        """Compute where along K a block starts, and how many elements it has."""
+        size = self.frame.size(self.block_k)
+        start = k_block * size
+        remaining = self.frame.size(self.kernel.k.extent) - k_block * size
+        return start, self.b.minimum(size, remaining)
+
+    def panel_elements(self, k_count: Value) -> Value:
+        """Compute how many elements of B's buffer `k_count` rows of a packed panel take."""
+        return k_count * self.tile.width
+
+    def iterations(self, k_count: Value) -> Value:
+        """Compute how many iterations the microkernel's unrolled loop takes for `k_count` elements of K."""
+        return k_count // (UNROLL * self.pack_factor)
 
     def prefetches(self) -> int:
-        """Lines to ask for in each turn of the tile's loop, so that a task's tiles cover a block between them."""
+        """Choose how many cache lines the microkernel prefetches in each iteration.
+
+        Between them, a task's row tiles then cover the next block of packed weights.
+        """
         if not self.kernel.panel_width:
             return 0
         rows = self.block_rows if isinstance(self.kernel.row.extent, int) else self.tile.rows
-        return typical(
-            ceil_divide(
-                UNROLL * self.tile.width * self.several * self.types[1].size, CACHE_LINE * (rows // self.tile.rows)
-            )
-        )
+        row_tiles = rows // self.tile.rows
+        bytes_per_iteration = UNROLL * self.tile.width * self.pack_factor * self.b_type.size
+        return typical(ceil_divide(bytes_per_iteration, CACHE_LINE * row_tiles))
 
-    def _panel(self, panel: Value, start: Value, depth: Value) -> Pointer:
-        """`b[start : start + depth]` for that panel's columns, dense."""
-        b, frame, kernel, width = self.b, self.frame, self.kernel, self.tile.width
-        if kernel.panel_width:
-            number = self.batch * frame.size(self.panels) + panel
-            return frame.at(kernel.b, {}) + self.elements_of(number * frame.size(self.length) + start)
-        scratch = frame.book("panel", minimum(self.block_depth, kernel.k.extent) * width)
-        source = frame.at(kernel.b, {kernel.batch: self.batch, kernel.k: start, kernel.column: panel * width})
+    def _packed_panel(self, panel: Value, k_start: Value, k_count: Value) -> Pointer:
+        """Return a pointer to one block of K of a panel of B, dense, packing it now if B is not packed already."""
+        if not self.kernel.panel_width:
+            return self._pack_panel(panel, k_start, k_count)
+        frame = self.frame
+        panel_index = self.batch * frame.size(self.panels) + panel
+        return frame.at(self.kernel.b, {}) + self.panel_elements(panel_index * frame.size(self.total_k) + k_start)
+
+    def _pack_panel(self, panel: Value, k_start: Value, k_count: Value) -> Pointer:
+        """Copy one block of K of a panel of B into scratch space, transposing it if B is contiguous along K."""
+        b = self.b
+        frame = self.frame
+        kernel = self.kernel
+        width = self.tile.width
+        packed = frame.book("panel", minimum(self.block_k, kernel.k.extent) * width)
+        source = frame.at(kernel.b, {kernel.batch: self.batch, kernel.k: k_start, kernel.column: panel * width})
         columns = b.minimum(width, frame.size(kernel.column.extent) - panel * width)
         if kernel.column.extent == 1 or stride_along(kernel.b.offset, kernel.column) == 1:
             masks = {at: b.first_lanes(columns - at) for at in range(0, width, b.lanes)}
-            with b.loop(depth) as k:
+            with b.loop(k_count) as k:
                 for at, mask in masks.items():
-                    scratch.store(k * width + at, source.load(k * frame.stride(kernel.b, kernel.k) + at, mask))
+                    packed.store(k * width + at, source.load(k * frame.stride(kernel.b, kernel.k) + at, mask))
         else:
-            b.call(Transpose(), scratch, width, source, frame.stride(kernel.b, kernel.column), columns, depth, width)
-        return scratch
+            b.call(Transpose(), packed, width, source, frame.stride(kernel.b, kernel.column), columns, k_count, width)
+        return packed
 
-    def heights(self) -> list[int]:
-        """The heights of tile that the last rows may call for."""
-        rows, full = self.kernel.row.extent, self.tile.rows
-        return sorted({min(rows, full), rows % full or full} if isinstance(rows, int) else {1, full // 2, full})
+    def tile_heights(self) -> list[int]:
+        """List the heights of microkernel to generate, shortest first: the full tile's, and any for the last rows."""
+        rows = self.kernel.row.extent
+        full = self.tile.rows
+        if not isinstance(rows, int):
+            return sorted({1, full // 2, full})
+        last = rows % full or full
+        return sorted({min(rows, full), last})
 
-    def tiles_for(self, row: Value) -> Iterator[Tile]:
-        """Emit the caller's code for each height, so that it runs for the shortest tile that covers the rest."""
-        left = self.b.minimum(self.end_row - row, self.tile.rows)
-        for shorter, height in itertools.pairwise([0, *self.heights()]):
-            with self.b.when((left > shorter) & (left <= height)):
+    def dispatch_on_height(self, row: Value) -> Iterator[Tile]:
+        """Emit the caller's `for` body once for each tile height, and yield that tile.
+
+        At run time, only the body of the shortest tile that covers the remaining rows from `row` on is executed.
+        """
+        remaining = self.b.minimum(self.end_row - row, self.tile.rows)
+        for shorter, height in itertools.pairwise([0, *self.tile_heights()]):
+            with self.b.when((remaining > shorter) & (remaining <= height)):
                 yield replace(self.tile, rows=height)
 
-    def rows_at(self, row: Value, block: Value) -> Pointer:
-        """The list of the addresses of a tile's rows of `a`."""
-        kernel, (start, _) = self.kernel, self.block_span(block)
+    def row_table(self, row: Value, k_block: Value) -> Pointer:
+        """Return the table of the addresses in A of the tile that starts at `row`, for one block of K."""
+        kernel = self.kernel
+        k_start, _ = self.k_range(k_block)
 
-        def address(at: Value) -> Pointer:
-            return self.frame.at(kernel.a, {kernel.batch: self.batch, kernel.row: at, kernel.k: start})
+        def address_of(a_row: Value) -> Pointer:
+            return self.frame.at(kernel.a, {kernel.batch: self.batch, kernel.row: a_row, kernel.k: k_start})
 
-        return row_addresses(self.b, self.heights()[-1], row, self.end_row, address)
+        return row_table(self.b, self.tile_heights()[-1], row, self.end_row, address_of)
 
-    def multiply(self, row: Value, block: Value, addresses: Pointer, panel: Pointer, *rest: Integer | Pointer) -> None:
-        """`rest` are the arguments of `TileProduct` that follow the depth."""
-        b, frame, kernel, (_, depth) = self.b, self.frame, self.kernel, self.block_span(block)
-        step = frame.stride(kernel.a, kernel.k)
+    def call_microkernel(
+        self, row: Value, k_block: Value, a_rows: Pointer, panel: Pointer, arguments: MicrokernelArguments
+    ) -> None:
+        """Multiply the tile of A that starts at `row` by `panel`, over one block of K."""
+        kernel = self.kernel
+        _, k_count = self.k_range(k_block)
+        a_stride = self.frame.stride(kernel.a, kernel.k)
         strided = kernel.k.extent != 1 and stride_along(kernel.a.offset, kernel.k) != 1
-        for tile in self.tiles_for(row):
-            b.call(
-                TileProduct(tile, strided, self.prefetches(), types=self.types), addresses, step, panel, depth, *rest
-            )
+        for tile in self.dispatch_on_height(row):
+            microkernel = TileProduct(tile, strided, prefetches=self.prefetches(), types=self.types)
+            self.b.call(microkernel, a_rows, a_stride, panel, k_count, *arguments)

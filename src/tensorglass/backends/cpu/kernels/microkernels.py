@@ -1,30 +1,40 @@
-"""The helpers that matmul, convolution and attention share: the register tiles, and a transpose."""
+"""The microkernels that matmul, convolution, attention and recurrent layers share, and a transpose for packing.
+
+The GEMM microkernel is BLIS's. It keeps a register tile of C in accumulators and, for each step of K, loads a row of a
+packed panel of B, broadcasts one element of each row of A, and does a rank-1 update. Unlike in BLIS, A is not packed:
+it is read through a table of row addresses, like XNNPACK's indirection buffer.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tensorglass.backends.cpu.builder import Builder, Helper, Integer, Module, Pointer, StackSlot, Value
-from tensorglass.backends.cpu.builder.dots import add_dot, load_words
+from tensorglass.backends.cpu.builder.dots import add_dot, load_words, pack_factor
 from tensorglass.backends.cpu.isa import Tile
 from tensorglass.ir.types import DType
 
 F32 = DType.F32
-# Steps along the depth in one turn of the loop. Four make its own counting negligible beside the multiplications.
+# Steps of K in one iteration of the microkernel's loop. Four make the loop's overhead negligible beside the FMAs.
 UNROLL = 4
+
+# A register tile's accumulators, by row and then by vector.
+Accumulators = list[list[StackSlot]]
 
 
 @dataclass(frozen=True)
 class TileProduct(Helper):
-    """`c[rows, width] = a[rows, depth] @ b[depth, width]`, or `+=`, with `b` and `c` dense.
+    """The GEMM microkernel: `C[rows, width] = A[rows, K] @ B[K, width]`, or `+=`, with B and C dense.
 
-    `a` is a list of row addresses, so its rows may lie anywhere, and `strided` lets its elements lie apart too.
-    A `known_step` between them becomes part of the instructions, which saves a quarter of them.
-    Each turn of the loop also asks the cache for `prefetches` lines that a later tile will need.
+    Its arguments are `(row_table, a_stride, b, k, c, accumulate, prefetch_address, prefetch_stride)`.
 
-    If `windowed`, it sums over several such lists, one for each tap of a convolution, while `b` runs on. It then
-    also takes how many lists there are, how far apart, and where in each row to start.
+    `row_table` holds the address of each row of A, so the rows may lie anywhere. If `strided`, a row's elements are
+    `a_stride` apart. A `known_step` is that stride as a constant, which the addressing modes absorb, and that saves a
+    quarter of the instructions. Each iteration also prefetches `prefetches` cache lines that a later tile will need.
 
-    `types` are those of `a` and `b`. Each step takes one word of `a`, and `c` is float32 or, for integers, int32.
+    If `windowed`, it sums over one row table for each tap of a convolution, while B runs on. It then takes three more
+    arguments: the number of taps, the distance between their tables, and where in each row to start.
+
+    `types` are those of A and B. Each step of K takes one 32-bit word of A. C is float32 or, for integers, int32.
     """
 
     tile: Tile
@@ -36,102 +46,142 @@ class TileProduct(Helper):
 
     @property
     def symbol(self) -> str:
-        variant = (
-            f"_strided{self.known_step or ''}" * self.strided
-            + "_windowed" * self.windowed
-            + "_{}_{}".format(*self.types) * (self.types != (F32, F32))
-        )
-        return f"tile_{self.tile.rows}x{self.tile.width}{variant}_prefetch{self.prefetches}"
+        symbol = f"tile_{self.tile.rows}x{self.tile.width}"
+        if self.strided:
+            symbol += f"_strided{self.known_step or ''}"
+        if self.windowed:
+            symbol += "_windowed"
+        if self.types != (F32, F32):
+            symbol += "_{}_{}".format(*self.types)
+        return f"{symbol}_prefetch{self.prefetches}"
 
     def define(self, module: Module) -> None:
         with module.function(self.symbol, 11 if self.windowed else 8) as b:
-            lists, a_step, b_address, depth, c_address, accumulate, ahead, ahead_step = b.parameters[:8]
-            window: Sequence[Integer] = b.parameters[8:] or (1, 0, 0)
-            taps, list_step, start = window
-            (operand, stored), several = self.types, 4 // self.types[0].size
-            tile, c, wanted = self.tile, b.pointer(c_address, F32 if operand.is_float else DType.I32), b.variable(ahead)
-            sums, depth = _zeroed_sums(b, tile, c.dtype), depth // several
-            with b.loop(taps) as tap:
-                starts = (b.pointer(b.pointer(lists)[tap * list_step + r], operand) + start for r in range(tile.rows))
-                rows = [b.pointer(row.address, DType.I32 if several > 1 else F32) for row in starts]
-                panel = b.pointer(b_address, stored) + tap * depth * (tile.width * several)
+            self._emit(b)
 
-                def step(k: Value) -> None:
-                    right = [
-                        load_words(b, panel + (k * tile.width + v * b.lanes) * several, operand)
-                        for v in range(tile.vectors)
-                    ]
-                    for row, totals in zip(rows, sums, strict=True):
-                        left = b.broadcast(row[k * (self.known_step or a_step) if self.strided else k])
-                        for total, vector in zip(totals, right, strict=True):
-                            total.value = add_dot(b, total.value, left, vector, operand)
+    def _emit(self, b: Builder) -> None:
+        """Emit the loops over the taps and over K, and then the update of C."""
+        row_tables, a_stride, b_address, k, c_address, accumulate, prefetch_start, prefetch_stride = b.parameters[:8]
+        window: Sequence[Integer] = b.parameters[8:] if self.windowed else (1, 0, 0)
+        taps, table_stride, row_start = window
+        a_type, b_type = self.types
+        pack = pack_factor(a_type)
+        word_type = DType.I32 if pack > 1 else F32
 
-                unrolled = depth & -UNROLL
-                with b.loop(unrolled, step=UNROLL) as k:
-                    for u in range(UNROLL):
-                        step(k + u)
-                        b.compiler_barrier()  # Loading the next step's operands early would spill the sums.
-                        for _ in range(u, self.prefetches, UNROLL):
-                            b.pointer(wanted.value, DType.U8).prefetch()
-                            wanted.value += ahead_step
-                with b.loop(depth, unrolled) as k:
-                    step(k)
+        c = b.pointer(c_address, F32 if a_type.is_float else DType.I32)
+        prefetch_address = b.variable(prefetch_start)
+        accumulators = zeroed_accumulators(b, self.tile, c.dtype)
+        steps = k // pack
+        with b.loop(taps) as tap:
+            a_rows = []
+            for r in range(self.tile.rows):
+                row = b.pointer(b.pointer(row_tables)[tap * table_stride + r], a_type) + row_start
+                a_rows.append(b.pointer(row.address, word_type))
+            panel = b.pointer(b_address, b_type) + tap * steps * (self.tile.width * pack)
 
-            flat = [total for totals in sums for total in totals]
-            with b.when(accumulate > 0):
-                for n, total in enumerate(flat):
-                    total.value += c.load(n * b.lanes)
-            for n, total in enumerate(flat):
-                c.store(n * b.lanes, total.value)
+            unrolled_steps = steps & -UNROLL
+            with b.loop(unrolled_steps, step=UNROLL) as step:
+                for u in range(UNROLL):
+                    self._emit_step(b, accumulators, a_rows, a_stride, panel, step + u)
+                    b.compiler_barrier()  # Loading the next step's operands early would spill the accumulators.
+                    for _ in range(u, self.prefetches, UNROLL):
+                        prefetch_and_advance(b, prefetch_address, prefetch_stride)
+            with b.loop(steps, start=unrolled_steps) as step:
+                self._emit_step(b, accumulators, a_rows, a_stride, panel, step)
+
+        with b.when(accumulate > 0):
+            for n, acc in enumerate(_row_major(accumulators)):
+                acc.value += c.load(n * b.lanes)
+        _store_tile(b, accumulators, c)
+
+    def _emit_step(
+        self, b: Builder, accumulators: Accumulators, a_rows: list[Pointer], a_stride: Value, panel: Pointer, k: Value
+    ) -> None:
+        """Emit the rank-1 update for step `k`: a row of B's panel times one broadcast word from each row of A."""
+        a_type, _ = self.types
+        stride = self.known_step or a_stride
+        b_vectors = [
+            load_words(b, panel + (k * self.tile.width + column) * pack_factor(a_type), a_type)
+            for column in range(0, self.tile.width, b.lanes)
+        ]
+        for a_row, row_accumulators in zip(a_rows, accumulators, strict=True):
+            offset = k * stride if self.strided else k
+            a_word = b.broadcast(a_row[offset])
+            for acc, b_vector in zip(row_accumulators, b_vectors, strict=True):
+                acc.value = add_dot(b, acc.value, a_word, b_vector, a_type)
 
 
 @dataclass(frozen=True)
-class DepthwiseTile(Helper):
-    """`(lists, list_step, taps, start, columns, b, c)`: `c[r, n]` is the sum of `a[tap][r][start + n] * b[tap, n]`.
+class DepthwiseMicrokernel(Helper):
+    """The microkernel of depthwise convolution: `C[r, n]` is the sum over taps of `A[tap][r][start + n] * B[tap, n]`.
 
-    The lists are as for `TileProduct`. If `ragged`, only `columns` of each row are read.
+    Its arguments are `(row_tables, table_stride, taps, start, columns, b, c)`, with one table of row addresses for each
+    tap, as in `TileProduct`. If `masked`, only `columns` elements of each row are read.
     """
 
     tile: Tile
-    ragged: bool
+    masked: bool
 
     @property
     def symbol(self) -> str:
-        return f"tile_{self.tile.rows}x{self.tile.width}_depthwise{'_ragged' * self.ragged}"
+        symbol = f"tile_{self.tile.rows}x{self.tile.width}_depthwise"
+        return f"{symbol}_ragged" if self.masked else symbol
 
     def define(self, module: Module) -> None:
+        tile = self.tile
         with module.function(self.symbol, 7) as b:
-            lists, list_step, taps, start, columns, b_address, c_address = b.parameters
-            tile, panel, c = self.tile, b.pointer(b_address, F32), b.pointer(c_address, F32)
-            masks = {at: b.first_lanes(columns - at) if self.ragged else None for at in range(0, tile.width, b.lanes)}
-            sums = _zeroed_sums(b, tile)
+            row_tables, table_stride, taps, start, columns, b_address, c_address = b.parameters
+            panel = b.pointer(b_address, F32)
+            c = b.pointer(c_address, F32)
+            offsets = range(0, tile.width, b.lanes)
+            masks = [b.first_lanes(columns - at) if self.masked else None for at in offsets]
+            accumulators = zeroed_accumulators(b, tile)
             with b.loop(taps) as tap:
-                right = [panel.load(tap * tile.width + at) for at in masks]
-                for r, totals in enumerate(sums):
-                    row = b.pointer(b.pointer(lists)[tap * list_step + r], F32) + start
-                    for total, vector, (at, mask) in zip(totals, right, masks.items(), strict=True):
-                        total.value = b.fma(row.load(at, mask), vector, total.value)
-            for n, total in enumerate(total for totals in sums for total in totals):
-                c.store(n * b.lanes, total.value)
+                weights = [panel.load(tap * tile.width + at) for at in offsets]
+                for r, row_accumulators in enumerate(accumulators):
+                    row = b.pointer(b.pointer(row_tables)[tap * table_stride + r], F32) + start
+                    for acc, weight, at, mask in zip(row_accumulators, weights, offsets, masks, strict=True):
+                        acc.value = b.fma(row.load(at, mask), weight, acc.value)
+            _store_tile(b, accumulators, c)
 
 
-def _zeroed_sums(b: Builder, tile: Tile, dtype: DType = F32) -> list[list[StackSlot]]:
+def zeroed_accumulators(b: Builder, tile: Tile, dtype: DType = F32) -> Accumulators:
     return [[b.variable(b.constant(0, dtype, b.lanes)) for _ in range(tile.vectors)] for _ in range(tile.rows)]
 
 
-def row_addresses(b: Builder, rows: int, first: Value, end: Integer, address: Callable[[Value], Pointer]) -> Pointer:
-    """List the rows from `first` on. Past `end` the last one repeats, so a ragged tile reads nothing new."""
-    addresses = b.stack_array(DType.I64, rows)
+def _row_major(accumulators: Accumulators) -> list[StackSlot]:
+    return [acc for row in accumulators for acc in row]
+
+
+def _store_tile(b: Builder, accumulators: Accumulators, c: Pointer) -> None:
+    for n, acc in enumerate(_row_major(accumulators)):
+        c.store(n * b.lanes, acc.value)
+
+
+def prefetch_and_advance(b: Builder, address: StackSlot, stride: Value) -> None:
+    """Prefetch the cache line at `address`, and move `address` on by `stride` bytes."""
+    b.pointer(address.value, DType.U8).prefetch()
+    address.value += stride
+
+
+def row_table(b: Builder, rows: int, first: Value, end: Integer, address_of: Callable[[Value], Pointer]) -> Pointer:
+    """Build on the stack a microkernel's table of the addresses of `rows` rows of A, from row `first` on.
+
+    From row `end` on, the last row's address repeats, so that a partial tile reads nothing out of bounds.
+    """
+    table = b.stack_array(DType.I64, rows)
     for r in range(rows):
-        addresses[r] = address(b.minimum(first + r, end - 1) if r else first).address
-    return addresses
+        row = first if r == 0 else b.minimum(first + r, end - 1)
+        table[r] = address_of(row).address
+    return table
 
 
 @dataclass(frozen=True)
 class Transpose(Helper):
-    """`(to, to_stride, source, source_stride, rows, columns, width)`: `to[c, r] = source[r, c]` for r < `width`.
+    """A helper that transposes a float32 matrix, one square of registers at a time.
 
-    Where `width` is more than `rows`, the last row repeats.
+    Its arguments are `(to, to_stride, source, source_stride, rows, columns, width)`, and it sets
+    `to[c, r] = source[r, c]` for r < `width`. Where `width` is more than `rows`, the source's last row repeats.
     """
 
     @property
@@ -141,10 +191,17 @@ class Transpose(Helper):
     def define(self, module: Module) -> None:
         with module.function(self.symbol, 7) as b:
             to_address, to_stride, source_address, source_stride, rows, columns, width = b.parameters
-            to, source = b.pointer(to_address, F32), b.pointer(source_address, F32)
+            to = b.pointer(to_address, F32)
+            source = b.pointer(source_address, F32)
             with b.loop(width, step=b.lanes) as r, b.loop(columns, step=b.lanes) as c:
-                inside, wanted = b.first_lanes(columns - c), b.first_lanes(width - r)
-                square = [source.load(b.minimum(r + n, rows - 1) * source_stride + c, inside) for n in range(b.lanes)]
+                load_mask = b.first_lanes(columns - c)
+                store_mask = b.first_lanes(width - r)
+                square = []
+                for n in range(b.lanes):
+                    source_row = b.minimum(r + n, rows - 1)
+                    square.append(source.load(source_row * source_stride + c, load_mask))
+                transposed = b.transpose(square)
                 # From the last to the first, so that the true last column overwrites those past the edge.
-                for n, vector in reversed(list(enumerate(b.transpose(square)))):
-                    to.store(b.minimum(c + n, columns - 1) * to_stride + r, vector, wanted)
+                for n in reversed(range(b.lanes)):
+                    to_row = b.minimum(c + n, columns - 1)
+                    to.store(to_row * to_stride + r, transposed[n], store_mask)

@@ -1,47 +1,90 @@
-"""Recurrent layers. A task takes a few sequences through all their steps, so threads never wait for each other."""
+"""The time loop of a recurrent layer, such as an LSTM or a GRU. An earlier matmul has projected all the inputs.
+
+A task takes one register tile of sequences through all their time steps, so threads never wait for each other:
+
+    for each time step:
+        multiply the previous hidden states by the packed recurrent weights, with the GEMM microkernel
+        for each sequence, apply the cell's pointwise formula to the gates and store the new states
+"""
 
 from dataclasses import replace
 
 from tensorglass.backends.cpu.builder import Pointer, Value
-from tensorglass.backends.cpu.kernels.elements import CpuMath
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
-from tensorglass.backends.cpu.kernels.microkernels import TileProduct, row_addresses
+from tensorglass.backends.cpu.kernels.microkernels import TileProduct, row_table
+from tensorglass.backends.cpu.kernels.pointwise import CpuMath
 from tensorglass.ir.sizes import ceil_divide, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import RecurrenceKernel
 
 
 def emit_recurrence(frame: KernelFrame, kernel: RecurrenceKernel) -> CpuWorkload:
-    b, cell, batch = frame.b, kernel.cell, kernel.row.extent
-    tile = b.target.isa.tile_of_width(kernel.panel_width)
-    tile = replace(tile, rows=max(1, min(tile.rows, typical(batch))))
-    padded = ceil_divide(cell.gates * kernel.features, tile.width) * tile.width
-    sums, products = frame.book("sums", tile.rows * tile.width), frame.book("gates", tile.rows * padded)
-    features, first = frame.size(kernel.features), frame.task * tile.rows
-    end = b.minimum(first + tile.rows, frame.size(batch))
+    return _CpuRecurrenceEmitter(frame, kernel).emit()
 
-    def states_after(time: Value, row: Value) -> Pointer:
-        stored = frame.buffers[0] + (time * frame.size(batch) + row) * (cell.states * features)
+
+class _CpuRecurrenceEmitter:
+    """The emitter of a recurrent layer's kernel. A row is one sequence of the batch."""
+
+    def __init__(self, frame: KernelFrame, kernel: RecurrenceKernel) -> None:
+        self.frame = frame
+        self.b = frame.b
+        self.kernel = kernel
+        tile = self.b.target.isa.tile_of_width(kernel.panel_width)
+        self.tile = replace(tile, rows=max(1, min(tile.rows, typical(kernel.row.extent))))
+        # The columns of all the gates, padded to whole panels.
+        self.gate_columns = ceil_divide(kernel.cell.gates * kernel.features, tile.width) * tile.width
+        self.accumulators = frame.book("sums", self.tile.rows * tile.width)
+        self.hidden_gates = frame.book("gates", self.tile.rows * self.gate_columns)
+        self.features = frame.size(kernel.features)
+        self.first_row, self.end_row = frame.block_range(frame.task, self.tile.rows, kernel.row.extent)
+
+    def emit(self) -> CpuWorkload:
+        kernel = self.kernel
+        with self.b.loop(self.frame.size(kernel.time.extent)) as time:
+            self._project_hidden_states(time)
+            with self.b.loop(self.end_row, start=self.first_row) as row:
+                self._apply_cell(time, row)
+        work = kernel.time.extent * kernel.row.extent * kernel.features * self.gate_columns
+        return CpuWorkload(ceil_divide(kernel.row.extent, self.tile.rows), work)
+
+    def _states_after(self, time: Value, row: Value) -> Pointer:
+        """Return the address of a sequence's states after step `time`: in the output, or the initial ones for -1."""
+        frame = self.frame
+        kernel = self.kernel
+        stored = frame.buffers[0] + (time * frame.size(kernel.row.extent) + row) * (kernel.cell.states * self.features)
         initial = frame.at(kernel.initial, {kernel.row: row})
-        return b.pointer(b.where(time < 0, initial.address, stored.address), DType.F32)
+        return self.b.pointer(self.b.where(time < 0, initial.address, stored.address), DType.F32)
 
-    with b.loop(frame.size(kernel.time.extent)) as time:
-        rows = row_addresses(b, tile.rows, first, end, lambda row: states_after(time - 1, row))
-        with b.loop(frame.size(padded), step=tile.width) as column:
-            panel = frame.at(kernel.weights, {}) + column * features
-            b.call(TileProduct(tile, strided=False), rows, 1, panel, features, sums, 0, 0, 0)
-            with b.loop(end - first) as r:
-                for lane in range(0, tile.width, b.lanes):
-                    products.store(r * frame.size(padded) + column + lane, sums.load(r * tile.width + lane))
-        with b.loop(end, first) as row:
-            inputs, bias = (frame.at(x, {kernel.time: time, kernel.row: row}) for x in (kernel.inputs, kernel.bias))
-            hidden, before = products + (row - first) * frame.size(padded), states_after(time - 1, row)
-            for at, mask in b.vectors(features):
-                places = [at + n * features for n in range(cell.gates)]
-                x = [inputs.load(place, mask) for place in places]
-                h = [hidden.load(place, mask) + bias.load(place, mask) for place in places]
-                states = cell.step(CpuMath(frame), x, h, [before.load(place, mask) for place in places[: cell.states]])
-                for place, state in zip(places, states, strict=False):
-                    states_after(time, row).store(place, state, mask)
-    work = kernel.time.extent * batch * kernel.features * padded
-    return CpuWorkload(ceil_divide(batch, tile.rows), work)
+    def _project_hidden_states(self, time: Value) -> None:
+        """Multiply the hidden states from before step `time` by the recurrent weights, into `hidden_gates`."""
+        b = self.b
+        frame = self.frame
+        tile = self.tile
+        a_rows = row_table(b, tile.rows, self.first_row, self.end_row, lambda row: self._states_after(time - 1, row))
+        with b.loop(frame.size(self.gate_columns), step=tile.width) as column:
+            panel = frame.at(self.kernel.weights, {}) + column * self.features
+            b.call(TileProduct(tile, strided=False), a_rows, 1, panel, self.features, self.accumulators, 0, 0, 0)
+            with b.loop(self.end_row - self.first_row) as r:
+                for at in range(0, tile.width, b.lanes):
+                    offset = r * frame.size(self.gate_columns) + column + at
+                    self.hidden_gates.store(offset, self.accumulators.load(r * tile.width + at))
+
+    def _apply_cell(self, time: Value, row: Value) -> None:
+        """Compute and store one sequence's states after step `time`, from its gates and its previous states."""
+        frame = self.frame
+        kernel = self.kernel
+        cell = kernel.cell
+        positions = {kernel.time: time, kernel.row: row}
+        input_gates = frame.at(kernel.inputs, positions)
+        bias = frame.at(kernel.bias, positions)
+        hidden_gates = self.hidden_gates + (row - self.first_row) * frame.size(self.gate_columns)
+        previous_states = self._states_after(time - 1, row)
+        for at, mask in self.b.vectors(self.features):
+            # Gates and states alike lie one after another, `features` apart.
+            offsets = [at + n * self.features for n in range(cell.gates)]
+            x = [input_gates.load(offset, mask) for offset in offsets]
+            h = [hidden_gates.load(offset, mask) + bias.load(offset, mask) for offset in offsets]
+            previous = [previous_states.load(offset, mask) for offset in offsets[: cell.states]]
+            states = cell.step(CpuMath(frame), x, h, previous)
+            for offset, state in zip(offsets, states, strict=False):
+                self._states_after(time, row).store(offset, state, mask)

@@ -1,4 +1,4 @@
-"""Functions of float32 vectors, and the 16-bit float formats.
+"""Vectorized float32 approximations of transcendental functions, and conversions to and from the 16-bit floats.
 
 tools/fit_polynomials.py prints the coefficients, and tests/test_vector_math.py holds each function to its bound.
 """
@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from tensorglass.backends.cpu.builder import Builder, Value
 from tensorglass.ir.types import DType
 
-F32, I32 = DType.F32, DType.I32
+F32 = DType.F32
+I32 = DType.I32
 
-# ln 2 in two parts. The first has so few bits that its product with any exponent is exact.
+# ln 2 in two parts (Cody and Waite). The first has so few bits that its product with any exponent is exact.
 LN2_HIGH = 355 / 512
 LN2_LOW = math.log(2) - LN2_HIGH
 # Adding this leaves no bits for a fraction, so the sum's low bits are the nearest integer.
@@ -19,6 +20,7 @@ ROUNDER = 1.5 * 2**23
 
 
 def polynomial(b: Builder, x: Value, coefficients: Sequence[float]) -> Value:
+    """Evaluate a polynomial by Horner's rule. The coefficients start with the lowest power."""
     result = b.constant(coefficients[-1], F32)
     for coefficient in reversed(coefficients[:-1]):
         result = b.fma(result, x, coefficient)
@@ -26,10 +28,10 @@ def polynomial(b: Builder, x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _split_exp(b: Builder, x: Value) -> tuple[Value, Value]:
-    """Return m and n with exp(x) = m * 2**n."""
+    """Return a float m and an integer n with exp(x) = m * 2**n, by range reduction and a polynomial."""
     shifted = b.fma(x, 1 / math.log(2), ROUNDER)
-    whole = shifted - ROUNDER
-    r = b.fma(whole, -LN2_LOW, b.fma(whole, -LN2_HIGH, x))
+    n = shifted - ROUNDER
+    r = b.fma(n, -LN2_LOW, b.fma(n, -LN2_HIGH, x))
     series = polynomial(b, r, (1, 1, 0.5, 0.16666578, 0.041666854, 0.008363141, 0.0013901285))
     return series, b.reinterpret(shifted, I32) - b.reinterpret(b.constant(ROUNDER, F32), I32)
 
@@ -39,31 +41,34 @@ def _power_of_two(b: Builder, n: Value) -> Value:
 
 
 def exp(b: Builder, x: Value) -> Value:
-    """Within 2 ulp, subnormal results included."""
+    """Compute exp(x) to within 2 ulp, subnormal results included."""
     # Rounding to zero by underflow is slow on Intel, and masked scores would all take that path.
-    vanishes = x < -104
-    series, n = _split_exp(b, b.minimum(89, b.where(vanishes, 0, x)))
+    underflows = x < -104
+    series, n = _split_exp(b, b.minimum(89, b.where(underflows, 0, x)))
     # Two factors, since 2**n alone may not be a normal number.
-    return b.where(vanishes, 0, series * _power_of_two(b, n >> 1) * _power_of_two(b, n - (n >> 1)))
+    return b.where(underflows, 0, series * _power_of_two(b, n >> 1) * _power_of_two(b, n - (n >> 1)))
 
 
 def softmax_exp(b: Builder, x: Value) -> Value:
-    """`exp` for x <= 0, for weights that are summed beside a 1: within 2e-7 of that 1. Under 2**-100 it is zero."""
-    shifted = b.fma(x, 1 / math.log(2), ROUNDER + 127)
-    series = polynomial(
-        b,
-        b.fma(x, 1 / math.log(2), (ROUNDER + 127) - shifted),
-        (1, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727),
-    )
-    return b.where(x < -69.5, 0, series * b.reinterpret(b.reinterpret(shifted, I32) << 23, F32))
+    """Compute a cheaper exp(x) for x <= 0, with an absolute error under 2e-7. Results under 2**-100 become zero.
+
+    That suits a softmax whose row max has been subtracted, since its weights are summed beside a 1.
+    """
+    biased_rounder = ROUNDER + 127  # Leaves the result's biased exponent in the low bits of `shifted`.
+    shifted = b.fma(x, 1 / math.log(2), biased_rounder)
+    fraction = b.fma(x, 1 / math.log(2), biased_rounder - shifted)
+    series = polynomial(b, fraction, (1, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727))
+    is_negligible = x < -69.5
+    power_of_two = b.reinterpret(b.reinterpret(shifted, I32) << 23, F32)
+    return b.where(is_negligible, 0, series * power_of_two)
 
 
 def log(b: Builder, x: Value) -> Value:
-    """Within 2 ulp."""
+    """Compute the natural logarithm to within 2 ulp."""
     subnormal = x < 2.0**-126
     bits = b.reinterpret(b.where(subnormal, x * 2.0**23, x), I32)
     exponent = (bits - b.reinterpret(b.constant(math.sqrt(0.5), F32), I32)) >> 23
-    f = b.reinterpret(bits - (exponent << 23), F32) - 1  # 1 + f lies between the roots of a half and of two.
+    f = b.reinterpret(bits - (exponent << 23), F32) - 1  # 1 + f lies between sqrt(1/2) and sqrt(2).
     n = b.convert(b.where(subnormal, exponent - 23, exponent), F32)
     s = f / (f + 2)
     # log(1 + f) = 2 atanh(s) = f - s * (f - tail), whose first term is exact.
@@ -74,72 +79,84 @@ def log(b: Builder, x: Value) -> Value:
 
 
 def tanh(b: Builder, x: Value) -> Value:
-    """Within 2 ulp."""
-    size, square = b.intrinsic("fabs", x), x * x
+    """Compute tanh(x) to within 2 ulp: by a polynomial near zero, and from exp(2|x|) elsewhere."""
+    magnitude = b.intrinsic("fabs", x)
+    square = x * x
     series = polynomial(b, square, (-0.33333328, 0.13332768, -0.0538508, 0.020996837, -0.0060963524))
-    power, n = _split_exp(b, b.minimum(20, size + size))
-    far = 1 - 2 / b.fma(power, _power_of_two(b, n), 1)
-    return b.intrinsic("copysign", b.where(size < 0.625, b.fma(size * square, series, size), far), x)
+    mantissa, n = _split_exp(b, b.minimum(20, magnitude + magnitude))
+    far = 1 - 2 / b.fma(mantissa, _power_of_two(b, n), 1)
+    is_near_zero = magnitude < 0.625
+    near = b.fma(magnitude * square, series, magnitude)
+    return b.intrinsic("copysign", b.where(is_near_zero, near, far), x)
 
 
 def erf(b: Builder, x: Value) -> Value:
-    """Within 8 ulp, never past 1, and exactly 1 from 3.92 on, where the true value rounds to it."""
-    size = b.minimum(4, b.intrinsic("fabs", x))
-    square = size * size
-    top = polynomial(b, square, (1.1283791, 0.1904053, 0.052748557, 0.0037655646, 0.00028488127, 2.0500922e-06))
-    bottom = polynomial(b, square, (1, 0.502075, 0.114108615, 0.0149691105, 0.0011625224, 3.809169e-05))
-    return b.intrinsic("copysign", b.where(size >= 3.92, 1, b.minimum(1, size * top / bottom)), x)
+    """Compute erf(x) to within 8 ulp, by a rational function.
+
+    The result is never past 1, and is exactly 1 from 3.92 on, where the true value rounds to it.
+    """
+    magnitude = b.minimum(4, b.intrinsic("fabs", x))
+    square = magnitude * magnitude
+    numerator = polynomial(b, square, (1.1283791, 0.1904053, 0.052748557, 0.0037655646, 0.00028488127, 2.0500922e-06))
+    denominator = polynomial(b, square, (1, 0.502075, 0.114108615, 0.0149691105, 0.0011625224, 3.809169e-05))
+    is_saturated = magnitude >= 3.92
+    ratio = b.minimum(1, magnitude * numerator / denominator)
+    return b.intrinsic("copysign", b.where(is_saturated, 1, ratio), x)
 
 
 def normal_cdf(b: Builder, x: Value) -> Value:
-    """Within 2e-7, and within 1e-4 of its value down to -6, below which it is zero. `1 + erf` would cancel there."""
-    size = b.minimum(6, b.intrinsic("fabs", x))
-    exponent = polynomial(
-        b,
-        size,
-        (
-            -0.9999997,
-            -1.1511215,
-            -0.4590712,
-            -0.05290995,
-            0.007644169,
-            -0.0005575436,
-            -2.4832172e-05,
-            8.314006e-06,
-            -4.7348604e-07,
-        ),
+    """Compute the standard normal CDF, for GELU, as 2 to the power of a polynomial in |x|.
+
+    The absolute error is under 2e-7. The relative error is under 1e-4 down to -6, below which the result is zero.
+    `1 + erf` would lose that negative tail to cancellation.
+    """
+    magnitude = b.minimum(6, b.intrinsic("fabs", x))
+    log2_coefficients = (
+        -0.9999997,
+        -1.1511215,
+        -0.4590712,
+        -0.05290995,
+        0.007644169,
+        -0.0005575436,
+        -2.4832172e-05,
+        8.314006e-06,
+        -4.7348604e-07,
     )
-    shifted = exponent + ROUNDER
-    series = polynomial(
-        b,
-        exponent - (shifted - ROUNDER),
-        (1, 0.6931472, 0.24022649, 0.055503573, 0.009618238, 0.0013390735, 0.00015403512),
-    )
-    # The low bits of `shifted` are the whole part, and shifting drops the others.
+    log2_tail = polynomial(b, magnitude, log2_coefficients)
+    shifted = log2_tail + ROUNDER
+    fraction = log2_tail - (shifted - ROUNDER)
+    series = polynomial(b, fraction, (1, 0.6931472, 0.24022649, 0.055503573, 0.009618238, 0.0013390735, 0.00015403512))
+    # The low bits of `shifted` are the integer part, and shifting drops the others.
     tail = b.reinterpret(b.reinterpret(series, I32) + (b.reinterpret(shifted, I32) << 23), F32)
     return b.where(x < -6, 0, b.where(x < 0, tail, 1 - tail))
 
 
 def widen(b: Builder, x: Value) -> Value:
-    """A 16-bit float as float32."""
+    """Convert a float16 or a bfloat16 to float32."""
     bits = b.convert(b.reinterpret(x, DType.I16), I32)
     if x.dtype is DType.BF16:
         return b.reinterpret(bits << 16, F32)
     moved = (bits & 0x7FFF) << 13
+    is_inf_or_nan = moved >= 0x7C00 << 13
+    inf_or_nan = b.reinterpret(moved | 0x7F800000, F32)
     # Multiplying corrects the exponent's bias and normalizes subnormals at once.
-    size = b.where(moved >= 0x7C00 << 13, b.reinterpret(moved | 0x7F800000, F32), b.reinterpret(moved, F32) * 2.0**112)
-    return b.intrinsic("copysign", size, b.reinterpret(bits, F32))
+    finite = b.reinterpret(moved, F32) * 2.0**112
+    magnitude = b.where(is_inf_or_nan, inf_or_nan, finite)
+    return b.intrinsic("copysign", magnitude, b.reinterpret(bits, F32))
 
 
 def narrow(b: Builder, x: Value, dtype: DType) -> Value:
     """Round a float32 to the nearest 16-bit float, ties to even."""
     bits = b.reinterpret(x, I32)
     if dtype is DType.BF16:
-        result = b.where(b.equal(x, x), (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        is_number = b.equal(x, x)
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        result = b.where(is_number, rounded, 0x7FC0)
     else:
-        size = b.intrinsic("fabs", x)
+        magnitude = b.intrinsic("fabs", x)
         normal = ((bits & 0x7FFFFFFF) - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13
-        subnormal = b.reinterpret(size + 0.5, I32) - 0x3F000000  # Beside 0.5, one ulp is float16's least value.
-        finite = b.where(size < 2.0**-14, subnormal, b.where(size < 65520, normal, 0x7C00))
-        result = b.where(b.equal(x, x), finite, 0x7E00) | ((bits >> 16) & 0x8000)
+        subnormal = b.reinterpret(magnitude + 0.5, I32) - 0x3F000000  # Beside 0.5, one ulp is float16's least value.
+        rounded = b.where(magnitude < 2.0**-14, subnormal, b.where(magnitude < 65520, normal, 0x7C00))
+        unsigned = b.where(b.equal(x, x), rounded, 0x7E00)
+        result = unsigned | ((bits >> 16) & 0x8000)
     return b.reinterpret(b.convert(result, DType.I16), dtype)

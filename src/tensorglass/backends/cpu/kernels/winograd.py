@@ -1,4 +1,8 @@
-"""Winograd's two transforms. Each goes down a patch's columns and then along its rows, a whole pixel at a time."""
+"""The input and output transforms of Winograd's F(4x4, 3x3) convolution. A batched matmul runs between the two.
+
+A task takes a few patches, which the literature calls tiles. Each 2-D transform is two 1-D passes, down the patch's
+columns and then along its rows, vectorized over the channels. The output transform ends with the fused epilogue.
+"""
 
 from collections.abc import Sequence
 
@@ -17,70 +21,97 @@ TASK_CHANNELS = 256
 def _transform(
     b: Builder, matrix: Matrix, sources: Sequence[Pointer], results: Sequence[Pointer], channels: int
 ) -> None:
+    """Emit a 1-D transform of pixels: for each channel, `results = matrix @ sources`."""
     with b.loop(channels, step=b.lanes) as at:
         values = [source.load(at) for source in sources]
-        for row, result in zip(matrix, results, strict=True):
-            (factor, first), *rest = sorted(
-                ((c, x) for c, x in zip(row, values, strict=True) if c), key=lambda term: term[0] != 1
-            )
-            total = first if factor == 1 else first * factor
-            for factor, x in rest:
-                total = total + x if factor == 1 else total - x if factor == -1 else b.fma(x, factor, total)
-            result.store(at, total)
+        for coefficients, result in zip(matrix, results, strict=True):
+            result.store(at, _linear_combination(b, coefficients, values))
 
 
-def _patches(frame: KernelFrame, counts: Sequence[Size], channels: int) -> tuple[Value, Value, CpuWorkload]:
-    """The first of this task's patches, and one past its last."""
-    each, count = max(TASK_CHANNELS // channels, 1), product(counts)
-    first = frame.task * each
-    return (
-        first,
-        frame.b.minimum(first + each, frame.size(count)),
-        CpuWorkload(ceil_divide(count, each), count * channels * POINTS**3 * 2),
-    )
+def _linear_combination(b: Builder, coefficients: Sequence[float], values: Sequence[Value]) -> Value:
+    """Emit the sum of `values` times constant `coefficients`, with no multiplication by 0 or 1."""
+    terms = [(factor, x) for factor, x in zip(coefficients, values, strict=True) if factor != 0]
+    terms.sort(key=lambda term: term[0] != 1)  # A factor of 1 goes first, to start the sum for free.
+    factor, x = terms[0]
+    total = x if factor == 1 else x * factor
+    for factor, x in terms[1:]:
+        if factor == 1:
+            total += x
+        elif factor == -1:
+            total -= x
+        else:
+            total = b.fma(x, factor, total)
+    return total
+
+
+def _task_patches(frame: KernelFrame, grid: Sequence[Size], channels: int) -> tuple[Value, Value, CpuWorkload]:
+    """Cut a grid of patches into tasks. Return this task's first patch, one past its last, and the whole workload."""
+    patches = product(grid)
+    patches_per_task = max(TASK_CHANNELS // channels, 1)
+    first, end = frame.block_range(frame.task, patches_per_task, patches)
+    workload = CpuWorkload(tasks=ceil_divide(patches, patches_per_task), work=patches * channels * POINTS**3 * 2)
+    return first, end, workload
 
 
 def emit_winograd_input(frame: KernelFrame, kernel: WinogradInputKernel) -> CpuWorkload:
-    b, channels, (image, row, column) = frame.b, typical(kernel.channel.extent), kernel.pixel
-    counts, matrix = patches_of(kernel.results), transforms()[0]
-    half, zeros = frame.book("half", POINTS**2 * channels), frame.book("zeros", channels)
+    """Emit the input transform of each 6x6 patch of the zero-padded image, stored as `[point, patch, channel]`."""
+    b = frame.b
+    channels = typical(kernel.channel.extent)
+    image_axis, row_axis, column_axis = kernel.pixel
+    pad_top, pad_left = kernel.before
+    grid = patches_of(kernel.results)
+    matrix, _, _ = transforms()
+    intermediate = frame.book("half", POINTS**2 * channels)
+    zeros = frame.book("zeros", channels)
     with b.loop(channels, step=b.lanes) as at:
         zeros.store(at, 0)
-    first, end, needs = _patches(frame, counts, channels)
-    with b.loop(end, first) as patch:
-        number, down, across = frame.split(patch, *counts)
-        top, left = (n * RESULTS - frame.size(before) for n, before in zip((down, across), kernel.before, strict=True))
 
-        def pixel(y: Value, x: Value) -> Pointer:
-            inside = (y >= 0) & (y < frame.size(row.extent)) & (x >= 0) & (x < frame.size(column.extent))
-            address = frame.at(kernel.x, {image: number, row: y, column: x, kernel.channel: 0}).address
-            return b.pointer(b.where(inside, address, zeros.address), DType.F32)
+    def pixel(image: Value, y: Value, x: Value) -> Pointer:
+        inside = (y >= 0) & (y < frame.size(row_axis.extent)) & (x >= 0) & (x < frame.size(column_axis.extent))
+        address = frame.at(kernel.x, {image_axis: image, row_axis: y, column_axis: x, kernel.channel: 0}).address
+        return b.pointer(b.where(inside, address, zeros.address), DType.F32)
 
+    first_patch, end_patch, workload = _task_patches(frame, grid, channels)
+    with b.loop(end_patch, start=first_patch) as patch:
+        image, patch_y, patch_x = frame.unravel(patch, *grid)
+        top = patch_y * RESULTS - frame.size(pad_top)
+        left = patch_x * RESULTS - frame.size(pad_left)
         with b.loop(POINTS) as j:
-            results = [half + (j + i * POINTS) * channels for i in range(POINTS)]
-            _transform(b, matrix, [pixel(top + i, left + j) for i in range(POINTS)], results, channels)
+            results = [intermediate + (j + i * POINTS) * channels for i in range(POINTS)]
+            sources = [pixel(image, top + i, left + j) for i in range(POINTS)]
+            _transform(b, matrix, sources, results, channels)
         with b.loop(POINTS) as i:
             points = [i * POINTS + j for j in range(POINTS)]
-            results = [frame.buffers[0] + (point * frame.size(product(counts)) + patch) * channels for point in points]
-            _transform(b, matrix, [half + point * channels for point in points], results, channels)
-    return needs
+            results = [frame.buffers[0] + (point * frame.size(product(grid)) + patch) * channels for point in points]
+            sources = [intermediate + point * channels for point in points]
+            _transform(b, matrix, sources, results, channels)
+    return workload
 
 
 def emit_winograd_output(frame: KernelFrame, kernel: WinogradOutputKernel) -> CpuWorkload:
-    b, channels, matrix = frame.b, typical(kernel.column.extent), transforms()[2]
-    (height, width), counts = map(frame.size, kernel.results[1:]), patches_of(kernel.results)
-    half, sums = frame.book("half", RESULTS * POINTS * channels), frame.book("sums", RESULTS * channels)
-    first, end, needs = _patches(frame, counts, channels)
-    with b.loop(end, first) as patch:
-        number, down, across = frame.split(patch, *counts)
-        products = frame.at(kernel.a, {}) + patch * (POINTS**2 * channels)
+    """Emit the output transform of each patch's 6x6 matmul results to 4x4 pixels, followed by the epilogue."""
+    b = frame.b
+    channels = typical(kernel.column.extent)
+    _, _, matrix = transforms()
+    height, width = map(frame.size, kernel.results[1:])
+    grid = patches_of(kernel.results)
+    intermediate = frame.book("half", RESULTS * POINTS * channels)
+    output_row = frame.book("sums", RESULTS * channels)
+    first_patch, end_patch, workload = _task_patches(frame, grid, channels)
+    with b.loop(end_patch, start=first_patch) as patch:
+        image, patch_y, patch_x = frame.unravel(patch, *grid)
+        matmul_results = frame.at(kernel.a, {}) + patch * (POINTS**2 * channels)
         with b.loop(POINTS) as j:
-            places = [(j + i * POINTS) * channels for i in range(POINTS)]
-            _transform(b, matrix, [products + at for at in places], [half + at for at in places[:RESULTS]], channels)
-        with b.loop(b.minimum(RESULTS, height - down * RESULTS)) as i:
-            sources = [half + (i * POINTS + j) * channels for j in range(POINTS)]
-            _transform(b, matrix, sources, [sums + j * channels for j in range(RESULTS)], channels)
-            start = (number * height + down * RESULTS + i) * width + across * RESULTS
-            rows = start, start + b.minimum(RESULTS, width - across * RESULTS)
-            emit_epilogue(frame, kernel, 0, rows, (b.constant(0), b.constant(channels)), sums, channels)
-    return needs
+            offsets = [(j + i * POINTS) * channels for i in range(POINTS)]
+            sources = [matmul_results + at for at in offsets]
+            results = [intermediate + at for at in offsets[:RESULTS]]
+            _transform(b, matrix, sources, results, channels)
+        with b.loop(b.minimum(RESULTS, height - patch_y * RESULTS)) as i:
+            sources = [intermediate + (i * POINTS + j) * channels for j in range(POINTS)]
+            results = [output_row + j * channels for j in range(RESULTS)]
+            _transform(b, matrix, sources, results, channels)
+            first_pixel = (image * height + patch_y * RESULTS + i) * width + patch_x * RESULTS
+            end_pixel = first_pixel + b.minimum(RESULTS, width - patch_x * RESULTS)
+            all_channels = (b.constant(0), b.constant(channels))
+            emit_epilogue(frame, kernel, 0, (first_pixel, end_pixel), all_channels, output_row, channels)
+    return workload

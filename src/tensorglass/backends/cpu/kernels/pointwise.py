@@ -1,0 +1,78 @@
+"""Lowers the primitives that pointwise formulas are written in to vector instructions, polynomials or libm calls."""
+
+import math
+from typing import Any
+
+from tensorglass.backends.cpu.builder import Mask, Value
+from tensorglass.backends.cpu.kernels import vector_math
+from tensorglass.backends.cpu.kernels.frame import KernelFrame
+from tensorglass.ir.types import DType
+
+_FLOAT32_APPROXIMATIONS = {
+    "exp": vector_math.exp,
+    "log": vector_math.log,
+    "tanh": vector_math.tanh,
+    "erf": vector_math.erf,
+}
+_LLVM_INTRINSICS = {"sqrt", "fabs", "copysign", "floor", "ceil", "trunc", "rint"}
+
+
+class CpuMath:
+    """The implementation of the IR's `Math` protocol that emits CPU vector code.
+
+    A division by zero in an active lane of `mask` is reported as a failure of the check numbered `check`.
+    """
+
+    def __init__(self, frame: KernelFrame, check: int = 0, mask: Mask = None) -> None:
+        self.frame = frame
+        self.b = frame.b
+        self.check = check
+        self.mask = mask
+
+    def where(self, condition: Any, then: Any, otherwise: Any) -> Value:
+        return self.b.where(condition, then, otherwise)
+
+    def equal(self, x: Any, y: Any) -> Value:
+        return self.b.equal(x, y)
+
+    def reinterpret(self, x: Value, dtype: DType) -> Value:
+        return self.b.reinterpret(x, dtype)
+
+    def convert(self, x: Value, dtype: DType) -> Value:
+        """Convert `x` to `dtype`, going through float32 if either type is a 16-bit float."""
+        if x.dtype.is_half:
+            x = vector_math.widen(self.b, x)
+        converted = self.b.convert(x, dtype.arithmetic)
+        return vector_math.narrow(self.b, converted, dtype) if dtype.is_half else converted
+
+    def quotient(self, x: Value, y: Value) -> Value:
+        """Divide integers, rounding towards zero, after checking that the divisor is not zero."""
+        b = self.b
+        is_zero = b.equal(y, 0)
+        self.frame.fail_if(in_active_lanes(is_zero, self.mask), self.check, y, -1)
+        if not x.dtype.is_signed:
+            return x // b.where(is_zero, 1, y)
+        is_minus_one = b.equal(y, -1)  # Dividing the lowest integer by -1 would trap.
+        negated = -x
+        safe_divisor = b.where(is_zero | is_minus_one, 1, y)
+        return b.where(is_minus_one, negated, b.binary("quotient", x, safe_divisor))
+
+    def normal_cdf(self, x: Value) -> Value:
+        if x.dtype is DType.F32:
+            return vector_math.normal_cdf(self.b, x)
+        return self.function("erfc", x * -math.sqrt(0.5)) * 0.5
+
+    def function(self, name: str, *operands: Value) -> Value:
+        """Emit the C math function `name`: as our own approximation, as an LLVM intrinsic, or else as libm calls."""
+        if name in _FLOAT32_APPROXIMATIONS and operands[0].dtype is DType.F32:
+            return _FLOAT32_APPROXIMATIONS[name](self.b, *operands)
+        if name in _LLVM_INTRINSICS:
+            return self.b.intrinsic(name, *operands)
+        return self.b.library_call(name, *operands)
+
+
+def in_active_lanes(condition: Value, mask: Mask) -> Value:
+    """Turn a vector `condition` off in the lanes that `mask` has off. A scalar condition is returned as it is."""
+    if condition.lanes > 1 and mask is not None:
+        return condition & mask
+    return condition
