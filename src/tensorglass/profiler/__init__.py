@@ -1,1 +1,1 @@
-"""Profiles: their tables, and reading and writing other tools' formats."""
+"""Turns collected events into profiles: their tables, their roofline, and other tools' file formats."""

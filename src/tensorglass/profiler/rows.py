@@ -1,4 +1,4 @@
-"""Adds a trace's events up by kernel, by operator or by module."""
+"""Adds up a trace's events into the rows of a profile: by kernel, by operator, by module or by scope."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -9,19 +9,25 @@ import numpy as np
 
 from tensorglass.errors import OptionError
 from tensorglass.events.events import Event, Kind, Trace
-from tensorglass.profiler.roofline import least_seconds
+from tensorglass.profiler.roofline import time_bounds
 
 GROUPINGS = ("kernel", "operator", "module", "scope")
+# The values of `Row.limit`.
+COMPUTE_BOUND = "arithmetic"
+MEMORY_BOUND = "memory"
+FALLBACK = "fallback"
 
 
 @dataclass(frozen=True)
 class Row:
-    """A figure that does not apply is None.
+    """The total time and work of one kernel, operator, module or scope. A figure that does not apply is None.
 
     Attributes:
-        imbalance: The share of its threads' time that they spent waiting for each other.
-        roofline: The least time that this machine's measured limits allow, as a share of the time taken.
-        limit: Which of those is the nearer, "arithmetic" or "memory". For a fallback it is "fallback".
+        share: Its fraction of the time of all the rows.
+        p50: The median seconds of one of its `calls`. `p99` is the 99th percentile.
+        imbalance: The fraction of its threads' time that they spent waiting for each other.
+        roofline: The least time that this machine's measured limits allow, as a fraction of the time taken.
+        limit: Which of those limits is the nearer, "arithmetic" or "memory". For a fallback it is "fallback".
         where: The modules or the operators that it stands for.
     """
 
@@ -40,116 +46,187 @@ class Row:
 
     @property
     def winnable_seconds(self) -> float:
+        """The time that would be saved if it ran at the roofline, or all its time if that is not known."""
         return self.seconds * max(1 - (self.roofline or 0), 0)
 
 
 @dataclass
-class _Run:
-    """One step of one call, on all its threads."""
+class StepRun:
+    """One run of one step, merged over all its threads. Times are in nanoseconds.
 
-    first: Event
+    Attributes:
+        event: The first of its events, which gives its name and details.
+        busy: The time that its threads spent working, added up.
+    """
+
+    event: Event
     start: int
     end: int
     busy: int = 0
 
+    @property
+    def duration(self) -> int:
+        return self.end - self.start
 
-def _runs(trace: Trace) -> Iterator[_Run]:
-    steps: dict[tuple[int, int], _Run] = {}
-    working = [x for x in trace.events if x.kind in (Kind.KERNEL, Kind.FALLBACK, Kind.COPY)]
-    for event in (x for x in working if "clipped" not in x.details):
-        run = _Run(event, event.start, event.end)
-        if "step" in event.details:
-            run = steps.setdefault((event.correlation, event.details["step"]), run)
-        run.end, run.busy = max(run.end, event.end), run.busy + event.end - event.start
+
+def _step_runs(trace: Trace) -> Iterator[StepRun]:
+    """Yield a run for each kernel, fallback and copy, with the events of one step on several threads merged.
+
+    A trace without kernels and fallbacks, such as PyTorch's on a CPU, yields its operators' self times too.
+    """
+    work = [x for x in trace.events if x.kind in (Kind.KERNEL, Kind.FALLBACK, Kind.COPY)]
+    steps: dict[tuple[int, int], StepRun] = {}  # By correlation id and step.
+    for event in work:
+        if "clipped" in event.details:
+            continue
         if "step" not in event.details:
-            yield run
-    for event in (x for x in trace.events if x.kind is Kind.BARRIER):
-        if waited := steps.get((event.correlation, event.details.get("step", -1))):
-            waited.end = max(waited.end, event.end)
+            yield StepRun(event, event.start, event.end, busy=event.end - event.start)
+            continue
+        key = (event.correlation, event.details["step"])
+        run = steps.setdefault(key, StepRun(event, event.start, event.end))
+        run.end = max(run.end, event.end)
+        run.busy += event.end - event.start
+
+    # A step lasts until its threads have stopped waiting for each other.
+    for event in trace.events:
+        if event.kind is Kind.BARRIER:
+            key = (event.correlation, event.details.get("step", -1))
+            if key in steps:
+                steps[key].end = max(steps[key].end, event.end)
     yield from steps.values()
-    if all(x.kind is Kind.COPY for x in working):
-        for run in own_times(trace, Kind.OPERATOR):
-            yield _Run(
-                run.first._replace(details={**run.first.details, "operator": run.first.name}), run.start, run.end
-            )
+
+    if all(x.kind is Kind.COPY for x in work):
+        for run in self_times(trace, Kind.OPERATOR):
+            details = {**run.event.details, "operator": run.event.name}
+            yield StepRun(run.event._replace(details=details), run.start, run.end)
 
 
-def own_times(trace: Trace, kind: Kind) -> list[_Run]:
-    """Each event of that kind, less the time of those inside it."""
-    runs, stacks = [], defaultdict[int, list[tuple[int, _Run]]](list)
-    for event in (x for x in trace.events if x.kind is kind):
+def self_times(trace: Trace, kind: Kind) -> list[StepRun]:
+    """Give a run for each event of a kind, whose duration leaves out the events of that kind nested inside it."""
+    runs = []
+    stacks: dict[int, list[StepRun]] = defaultdict(list)  # By line, the runs whose events are open.
+    for event in trace.events:
+        if event.kind is not kind:
+            continue
         stack = stacks[event.line]
-        while stack and stack[-1][0] <= event.start:
+        while stack and stack[-1].event.end <= event.start:
             stack.pop()
         if stack:
-            stack[-1][1].end -= min(event.end, stack[-1][0]) - event.start
-        runs.append(_Run(event, event.start, event.end))
-        stack.append((event.end, runs[-1]))
+            parent = stack[-1]
+            parent.end -= min(event.end, parent.event.end) - event.start
+        run = StepRun(event, event.start, event.end)
+        runs.append(run)
+        stack.append(run)
     return runs
 
 
-def _namer(by: str, depth: int | None) -> Callable[[Event], str]:
+def _group_key(by: str, depth: int | None) -> Callable[[Event], str]:
+    """Check a grouping's arguments, and return the function that names the row to which an event belongs."""
     if by not in GROUPINGS:
         raise OptionError(f"by should be one of {', '.join(GROUPINGS)}, not {by!r}.")
     if depth is not None and (type(depth) is not int or depth < 1):
         raise OptionError(f"depth should be a positive whole number, not {depth!r}.")
-    return {
-        "kernel": lambda x: x.name,
-        "operator": lambda x: str(x.details.get("operator", x.name)),
-        "module": lambda x: ".".join(str(x.details.get("module", "")).split(".")[:depth]) or "(no module)",
-        "scope": lambda x: " / ".join(x.scope[:depth]) or "(no scope)",
-    }[by]
+
+    def name_of(event: Event) -> str:
+        if by == "kernel":
+            return event.name
+        if by == "operator":
+            return str(event.details.get("operator", event.name))
+        if by == "module":
+            parts = str(event.details.get("module", "")).split(".")
+            return ".".join(parts[:depth]) or "(no module)"
+        return " / ".join(event.scope[:depth]) or "(no scope)"
+
+    return name_of
 
 
 def rows_of(trace: Trace, by: str = "kernel", depth: int | None = None) -> list[Row]:
-    """The slowest first."""
-    name_of, groups = _namer(by, depth), defaultdict(list)
-    for run in _runs(trace):
-        groups[name_of(run.first)].append(run)
-    total = sum(run.end - run.start for runs in groups.values() for run in runs)
-    return sorted(
-        (_row(name, runs, total, trace.roofline, by) for name, runs in groups.items()), key=lambda row: -row.seconds
-    )
+    """Add up a trace's steps into a row for each kernel, operator, module or scope, the slowest first."""
+    name_of = _group_key(by, depth)
+    groups = defaultdict(list)
+    for run in _step_runs(trace):
+        groups[name_of(run.event)].append(run)
+    total = sum(run.duration for runs in groups.values() for run in runs)
+    rows = [_row(name, runs, total, trace.roofline, by) for name, runs in groups.items()]
+    return sorted(rows, key=lambda row: -row.seconds)
 
 
-def _row(name: str, runs: list[_Run], total: int, roofline: Mapping[str, Any] | None, by: str) -> Row:
-    times, details = np.array([run.end - run.start for run in runs]) / 1e9, [run.first.details for run in runs]
-    seconds, (p50, p99) = float(times.sum()), map(float, np.percentile(times, [50, 99]))
-    flops, size = (sum(x.get(key, 0) for x in details) or None for key in ("flops", "bytes"))
-    size = (
-        size
-        if all("bytes" in x or run.first.kind is Kind.FALLBACK for x, run in zip(details, runs, strict=True))
-        else None
-    )
-    shared = [run for run in runs if run.first.details.get("threads", 1) > 1]
-    offered = sum((run.end - run.start) * run.first.details["threads"] for run in shared)
-    imbalance = max(1 - sum(run.busy for run in shared) / offered, 0) if offered else None
-    share, limit = None, "fallback" * all(run.first.kind is Kind.FALLBACK for run in runs)
-    if roofline and seconds and (least := [least_seconds(roofline, x) for x in details if "weight_bytes" in x]):
-        share = sum(map(max, least)) / seconds
-        limit = "arithmetic" if sum(a for a, _ in least) > sum(b for _, b in least) else "memory"
-    operators, modules = (
-        [*dict.fromkeys(str(x[key]) for x in details if x.get(key))] for key in ("operator", "module")
-    )
-    where = {
-        "kernel": f"{_first_of([x for x in operators if x != name])} {_first_of(modules)}",
-        "module": _first_of(operators),
-    }.get(by, "")
+def _row(name: str, runs: list[StepRun], total: int, roofline: Mapping[str, Any] | None, by: str) -> Row:
+    """Summarize a group of runs as one row. `total` is the nanoseconds of all the groups."""
+    times = np.array([run.duration for run in runs]) / 1e9
+    seconds = float(times.sum())
+    p50, p99 = np.percentile(times, [50, 99])
+    roofline_fraction, limit = _against_roofline(runs, seconds, roofline)
     return Row(
-        name,
-        seconds,
-        seconds * 1e9 / (total or 1),
-        len(runs),
-        p50,
-        p99,
-        flops,
-        size,
-        imbalance,
-        share,
-        limit,
-        where.strip(),
+        name=name,
+        seconds=seconds,
+        share=seconds * 1e9 / (total or 1),
+        calls=len(runs),
+        p50=float(p50),
+        p99=float(p99),
+        flops=sum(run.event.details.get("flops", 0) for run in runs) or None,
+        bytes=_total_bytes(runs),
+        imbalance=_imbalance(runs),
+        roofline=roofline_fraction,
+        limit=limit,
+        where=_where(name, runs, by),
     )
 
 
-def _first_of(names: list[str]) -> str:
-    return "".join(names[:1]) + f" (+{len(names) - 1})" * (len(names) > 1)
+def _total_bytes(runs: list[StepRun]) -> int | None:
+    """Add up the bytes that the runs move. Return None if there are none, or if a kernel or a copy does not say."""
+    total = sum(run.event.details.get("bytes", 0) for run in runs)
+    is_complete = all("bytes" in run.event.details or run.event.kind is Kind.FALLBACK for run in runs)
+    return total if total and is_complete else None
+
+
+def _imbalance(runs: list[StepRun]) -> float | None:
+    """Compute the fraction of their time that the threads of parallel runs were idle, or None if none was parallel."""
+    parallel = [run for run in runs if run.event.details.get("threads", 1) > 1]
+    available = sum(run.duration * run.event.details["threads"] for run in parallel)
+    if not available:
+        return None
+    busy = sum(run.busy for run in parallel)
+    return max(1 - busy / available, 0)
+
+
+def _against_roofline(
+    runs: list[StepRun], seconds: float, roofline: Mapping[str, Any] | None
+) -> tuple[float | None, str]:
+    """Compute what fraction of the roofline the runs reach, if that is known, and which limit binds them."""
+    bounds = []
+    if roofline and seconds:
+        bounds = [time_bounds(roofline, run.event.details) for run in runs if "weight_bytes" in run.event.details]
+    if not bounds:
+        is_fallback = all(run.event.kind is Kind.FALLBACK for run in runs)
+        return None, FALLBACK if is_fallback else ""
+    least_seconds = sum(max(x.compute, x.memory) for x in bounds)
+    is_compute_bound = sum(x.compute for x in bounds) > sum(x.memory for x in bounds)
+    return least_seconds / seconds, COMPUTE_BOUND if is_compute_bound else MEMORY_BOUND
+
+
+def _where(name: str, runs: list[StepRun], by: str) -> str:
+    """Say briefly which operators and modules a kernel's row stands for, or which operators a module's row does."""
+    operators = _distinct_details(runs, "operator")
+    if by == "kernel":
+        other_operators = [x for x in operators if x != name]
+        modules = _distinct_details(runs, "module")
+        return f"{_abbreviate(other_operators)} {_abbreviate(modules)}".strip()
+    if by == "module":
+        return _abbreviate(operators).strip()
+    return ""
+
+
+def _distinct_details(runs: list[StepRun], key: str) -> list[str]:
+    """List the distinct values that the runs have for one key of their details, leaving out empty ones."""
+    values = (run.event.details.get(key) for run in runs)
+    return list(dict.fromkeys(str(value) for value in values if value))
+
+
+def _abbreviate(names: list[str]) -> str:
+    """Give the first name and how many others there are, as in "fc1 (+2)"."""
+    if not names:
+        return ""
+    if len(names) == 1:
+        return names[0]
+    return f"{names[0]} (+{len(names) - 1})"
