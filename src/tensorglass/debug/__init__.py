@@ -1,1 +1,1 @@
-"""Looking inside a running engine: recordings, dumps, comparison, the check for NaN, and the report page."""
+"""Tools that inspect a running engine: recordings, dumps, comparison, the check for NaN, and the report page."""

@@ -1,114 +1,175 @@
 """Compares an engine with a PyTorch model or another engine, layer by layer."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorglass.debug.capture import Capture, Selection
 from tensorglass.debug.comparison import Comparison, Difference, Layer, tolerance_for
-from tensorglass.debug.forcing import Forcing, Origins, steps_of
 from tensorglass.debug.locator import TensorLocator
+from tensorglass.debug.origins import LayerOrigins, steps_leading_to
 from tensorglass.debug.rematerialization import Array
 from tensorglass.debug.reproducer import StepSaver
+from tensorglass.debug.teacher_forcing import TeacherForcing
 from tensorglass.debug.trial import Trial
 from tensorglass.engine.core import EngineCore
 from tensorglass.errors import InputError, OptionError
 
 
+class _ReferenceRun(NamedTuple):
+    """What the reference computed: its tensors by name and its outputs by position, with the weights that it used."""
+
+    tensors: Mapping[str, Array]
+    outputs: Mapping[int, Array]
+    weights: Mapping[str, Array]
+
+
 def compare_engine(
     subject: EngineCore, reference: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], tolerance: float | None
 ) -> Comparison:
-    """Run both on the same arguments, and judge each tensor that they have in common."""
-    ours = Trial(subject, args, kwargs)
+    """Run an engine and its reference on the same arguments, and compare each tensor that they have in common."""
+    trial = Trial(subject, args, kwargs)
     precisions = [subject.options.precision]
-    weights: Mapping[str, Array]
     if isinstance(reference, EngineCore):
-        theirs = Trial(reference, args, kwargs)
-        expected = theirs.record(list(theirs.locator.tensors))
-        results = {n: expected[name] for name, n in theirs.locator.output_numbers.items()}
-        weights = theirs.locator.weights
+        theirs = _run_engine(reference, args, kwargs)
         precisions.append(reference.options.precision)
     else:
-        from tensorglass.debug.eager import run_reference, weights_of  # Two engines are compared without PyTorch.
+        theirs = _run_eagerly(reference, args, kwargs)
 
-        expected, listed = run_reference(reference, args, kwargs)
-        results = {n: x for n, x in enumerate(listed) if x is not None}
-        weights = weights_of(reference)
-
-    locator = ours.locator
-    known = {name: x for name, x in expected.items() if name in locator.tensors and name not in locator.inputs}
-    known |= {name: results[n] for name, n in locator.output_numbers.items() if n in results}
-    if not known:
+    locator = trial.locator
+    expected = {name: x for name, x in theirs.tensors.items() if name in locator.tensors and name not in locator.inputs}
+    expected |= {name: theirs.outputs[n] for name, n in locator.output_numbers.items() if n in theirs.outputs}
+    if not expected:
         raise InputError("The engine and the reference have no tensor in common.")
-    return _judge(ours, known, weights, tolerance, [x for x in precisions if x != "float32"])
+    lower_precisions: list[str] = [x for x in precisions if x != "float32"]
+    return _compare_layers(trial, expected, theirs.weights, tolerance, lower_precisions)
 
 
-def _judge(
-    trial: Trial, expected: dict[str, Array], weights: Mapping[str, Array], given: float | None, precisions: list[str]
+def _run_engine(engine: EngineCore, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> _ReferenceRun:
+    trial = Trial(engine, args, kwargs)
+    tensors = trial.record(list(trial.locator.tensors))
+    outputs = {n: tensors[name] for name, n in trial.locator.output_numbers.items()}
+    return _ReferenceRun(tensors, outputs, trial.locator.weights)
+
+
+def _run_eagerly(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> _ReferenceRun:
+    from tensorglass.debug.eager import run_reference, weights_of  # Two engines are compared without PyTorch.
+
+    tensors, results = run_reference(model, args, kwargs)
+    outputs = {n: x for n, x in enumerate(results) if x is not None}
+    return _ReferenceRun(tensors, outputs, weights_of(model))
+
+
+def _compare_layers(
+    trial: Trial,
+    expected: dict[str, Array],
+    reference_weights: Mapping[str, Array],
+    tolerance: float | None,
+    precisions: list[str],
 ) -> Comparison:
-    locator, totals, owns = trial.locator, dict[str, Difference](), dict[str, Difference]()
+    """Measure each layer's total error in a plain run, and its own error in a second run under teacher forcing."""
+    locator = trial.locator
+    total_errors: dict[str, Difference] = {}
+    trial.run(Capture(Selection(locator, list(expected)), _measure_into(total_errors, expected)))
 
-    def measure(into: dict[str, Difference], name: str, got: Array) -> None:
-        into[name] = Difference.between(got, expected[name])
+    # Between two arrays, a difference has a note only if their shapes differ.
+    same_shape = {name: x for name, x in expected.items() if not total_errors[name].note}
+    own_errors: dict[str, Difference] = {}
+    forcing = TeacherForcing(locator, same_shape, _measure_into(own_errors, expected))
+    trial.run(forcing)
 
-    trial.run(Capture(Selection(locator, list(expected)), functools.partial(measure, totals)))
-    fitting = {name: x for name, x in expected.items() if not totals[name].note}
-    trial.run(forcing := Forcing(locator, fitting, functools.partial(measure, owns)))
-    forced, changed = list(forcing.forced.values()), _changed_weights(locator, weights, list(expected), precisions)
-    origins, layers = Origins(locator, forced), []
+    changed_weights = _changed_weights(locator, reference_weights, list(expected), precisions)
+    origins = LayerOrigins(locator, list(forcing.forced.values()))
+    layers = []
     for name, value in expected.items():
-        own, dtypes = owns.get(name, totals[name]), (value.dtype.name, locator.tensors[name].node.dtype.label)
-        tolerance = max(tolerance_for(given, dtype, *precisions) for dtype in dtypes)
-        layers.append(
-            Layer(
-                name,
-                totals[name].error,
-                own.error,
-                tolerance,
-                own,
-                weights=changed.get(name, {}),
-                is_output=name in locator.outputs,
-                **origins.of(name),
-            )
+        own = own_errors.get(name, total_errors[name])
+        dtypes = (value.dtype.name, locator.tensors[name].node.dtype.label)
+        origin = origins.of(name)
+        layer = Layer(
+            name=name,
+            error=total_errors[name].error,
+            own_error=own.error,
+            tolerance=max(tolerance_for(tolerance, dtype, *precisions) for dtype in dtypes),
+            worst=own,
+            module=origin.module,
+            file=origin.file,
+            line=origin.line,
+            kernels=origin.kernels,
+            recomputed=origin.is_rematerialized,
+            weights=changed_weights.get(name, {}),
+            is_output=name in locator.outputs,
         )
+        layers.append(layer)
 
-    def reproduce(folder: Path) -> Path:
-        if not trial.instance.backend.emits_object_files:
-            raise OptionError(
-                "Only a step on the CPU can be written as a script. The report page has a GPU kernel's source."
-            )
-        wrong = (x for x in layers if x.worst.error > x.tolerance and x.name in forcing.forced and x.kernels)
-        if (layer := next(wrong, None)) is None:
-            raise OptionError("No kernel's result is past its tolerance, so there is no step to reproduce.")
-        saver = StepSaver(steps_of(locator, place := forcing.forced[layer.name], forced))
-        trial.run(Forcing(locator, fitting, lambda *_: None), saver)
-        return saver.write(folder, layer, place, expected[layer.name])
-
+    notes = []
     unmatched = len(locator.tensors.keys() - locator.inputs.keys() - expected.keys())
-    notes = (f"The reference lacks {unmatched} of the engine's tensors, which were not compared.",) * bool(unmatched)
-    return Comparison(layers, notes, reproduce)
+    if unmatched:
+        notes.append(f"The reference lacks {unmatched} of the engine's tensors, which were not compared.")
+    return Comparison(layers, tuple(notes), functools.partial(_write_reproducer, trial, layers, same_shape))
+
+
+def _measure_into(differences: dict[str, Difference], expected: Mapping[str, Array]) -> Callable[[str, Array], None]:
+    """Make a callback for a `Capture` that stores in `differences` how far each tensor is from the expected one."""
+
+    def measure(name: str, got: Array) -> None:
+        differences[name] = Difference.between(got, expected[name])
+
+    return measure
+
+
+def _write_reproducer(trial: Trial, layers: list[Layer], expected: Mapping[str, Array], folder: Path) -> Path:
+    """Write a script that reruns the kernels of the first stored layer that is past its tolerance. Return its path."""
+    if not trial.instance.backend.emits_object_files:
+        raise OptionError(
+            "Only a step on the CPU can be written as a script. The report page has a GPU kernel's source."
+        )
+    forcing = TeacherForcing(trial.locator, expected, keep=lambda *_: None)
+    faulty = (x for x in layers if x.worst.error > x.tolerance and x.name in forcing.forced and x.kernels)
+    layer = next(faulty, None)
+    if layer is None:
+        raise OptionError("No kernel's result is past its tolerance, so there is no step to reproduce.")
+    placement = forcing.forced[layer.name]
+    saver = StepSaver(steps_leading_to(trial.locator, placement, list(forcing.forced.values())))
+    trial.run(forcing, saver)
+    return saver.write(folder, layer, placement, expected[layer.name])
 
 
 def _changed_weights(
-    locator: TensorLocator, theirs: Mapping[str, Array], layers: list[str], precisions: list[str]
+    locator: TensorLocator, reference_weights: Mapping[str, Array], layers: list[str], precisions: list[str]
 ) -> dict[str, dict[str, Difference]]:
-    """By the layer that owns them. One input can't show a change in a row or a channel that it does not use."""
+    """Find the weights that differ from the reference's, grouped by the layer that is blamed for them.
+
+    Weights are compared directly because one input can't show a change in a row or a channel that it does not use.
+    """
     changed: dict[str, dict[str, Difference]] = {}
-    for name in (name for name in locator.weights if name in theirs):
-        ours, other = locator.weights[name], theirs[name]
-        difference = Difference.between(ours, other.astype(ours.dtype))
-        is_exact = ours.dtype == other.dtype and not precisions
-        if difference.error > (0 if is_exact else tolerance_for(None, other.dtype.name, *precisions)):
-            # A parent ends after its children, so a weight of its own may be felt in one of them first.
-            owner = max((layer for layer in layers if name.startswith(layer + ".")), key=len, default=layers[-1])
-            changed.setdefault(min(owner, _first_user(locator, name, layers), key=layers.index), {})[name] = difference
+    for name in locator.weights:
+        if name not in reference_weights:
+            continue
+        ours = locator.weights[name]
+        theirs = reference_weights[name]
+        difference = Difference.between(ours, theirs.astype(ours.dtype))
+        must_be_exact = ours.dtype == theirs.dtype and not precisions
+        allowed = 0 if must_be_exact else tolerance_for(None, theirs.dtype.name, *precisions)
+        if difference.error > allowed:
+            changed.setdefault(_layer_to_blame(locator, name, layers), {})[name] = difference
     return changed
 
 
-def _first_user(locator: TensorLocator, weight: str, layers: list[str]) -> str:
-    reached = {locator.graph.weights[weight].node}
+def _layer_to_blame(locator: TensorLocator, weight: str, layers: list[str]) -> str:
+    """Choose the earlier of the layer that owns a weight and the first layer that depends on it.
+
+    A parent module ends after its children, so a weight of its own may affect one of them first.
+    """
+    enclosing = (layer for layer in layers if weight.startswith(layer + "."))
+    owner = max(enclosing, key=len, default=layers[-1])
+    return min(owner, _first_dependent(locator, weight, layers), key=layers.index)
+
+
+def _first_dependent(locator: TensorLocator, weight: str, layers: list[str]) -> str:
+    """Find the first of `layers` whose value depends on a weight, or the last layer if none does."""
+    dependents = {locator.graph.weights[weight].node}
     for node in locator.graph.nodes:
-        if not reached.isdisjoint(node.inputs):
-            reached.add(node)
-    return next((name for name in layers if locator.tensors[name].node in reached), layers[-1])
+        if not dependents.isdisjoint(node.inputs):
+            dependents.add(node)
+    return next((name for name in layers if locator.tensors[name].node in dependents), layers[-1])

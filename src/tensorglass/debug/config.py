@@ -1,4 +1,4 @@
-"""What to keep of each call."""
+"""The settings of a recording or a dump, and how they are read from arguments or from the environment."""
 
 import dataclasses
 import os
@@ -15,7 +15,7 @@ ENVIRONMENT_MAX_BYTES = 4 << 30
 
 @dataclass(frozen=True)
 class DebugConfig:
-    """Given to `engine.record` or `engine.dump`, whole or as keywords.
+    """Which tensors and calls `engine.record` or `engine.dump` keeps. Pass it whole, or its fields as keywords.
 
     Args:
         names: Names or globs. They override `inputs` and `outputs`.
@@ -36,9 +36,10 @@ class DebugConfig:
     raw: bool = False
 
     def __post_init__(self) -> None:
+        """Turn `names` into a tuple, and reject any setting of the wrong type."""
         if self.names is not None:
-            several = isinstance(self.names, Iterable) and not isinstance(self.names, str)
-            object.__setattr__(self, "names", tuple(self.names) if several else (self.names,))
+            is_collection = isinstance(self.names, Iterable) and not isinstance(self.names, str)
+            object.__setattr__(self, "names", tuple(self.names) if is_collection else (self.names,))
             if not all(isinstance(name, str) for name in self.names):
                 raise OptionError(f"names should be strings, such as 'encoder.layer.*', not {self.names!r}.")
         for name in ("inputs", "outputs", "statistics", "raw"):
@@ -52,32 +53,42 @@ class DebugConfig:
 
 
 def configure(names: Any, settings: Mapping[str, Any]) -> DebugConfig:
+    """Build a config from the arguments of `record` or `dump`. `names` may be a config, which `settings` override."""
     known = [field.name for field in dataclasses.fields(DebugConfig)]
-    for name in settings.keys() - known:
-        raise OptionError(f"There is no setting {name!r}. The settings are {', '.join(known)}.")
-    return dataclasses.replace(names if isinstance(names, DebugConfig) else DebugConfig(names), **settings)
+    if unknown := list(settings.keys() - known):
+        raise OptionError(f"There is no setting {unknown[0]!r}. The settings are {', '.join(known)}.")
+    config = names if isinstance(names, DebugConfig) else DebugConfig(names)
+    return dataclasses.replace(config, **settings)
 
 
 def config_from_environment() -> DebugConfig:
-    def setting(name: str, default: str) -> str:
-        return os.environ.get(f"TENSORGLASS_DUMP_{name}", "").strip() or default
-
-    span, budget, mode = (
-        setting("ITERATIONS", ":"),
-        setting("BYTES", str(ENVIRONMENT_MAX_BYTES)),
-        setting("MODE", "npy"),
-    )
-    first, colon, end = span.partition(":")
-    if not all(x.isdecimal() for x in (first, end) if x):
-        raise OptionError(f"TENSORGLASS_DUMP_ITERATIONS is {span!r}. Set it to a number, or to a range such as 10:20.")
+    """Build the config of a dump from the `TENSORGLASS_DUMP_*` variables."""
+    iterations = _parse_iterations(_environment_setting("ITERATIONS", ":"))
+    budget = _environment_setting("BYTES", str(ENVIRONMENT_MAX_BYTES))
     if not budget.isdecimal():
         raise OptionError(f"TENSORGLASS_DUMP_BYTES is {budget!r}. Set it to a whole number of bytes.")
+    mode = _environment_setting("MODE", "npy")
     if mode not in ("npy", "raw", "statistics"):
         raise OptionError(f"TENSORGLASS_DUMP_MODE is {mode!r}. Set it to npy, raw or statistics.")
+    names = _environment_setting("NAMES", "*").split(",")
     return DebugConfig(
-        [name.strip() for name in setting("NAMES", "*").split(",") if name.strip()],
-        iterations=range(int(first or 0), int(end or sys.maxsize) if colon else int(first) + 1),
+        names=[name.strip() for name in names if name.strip()],
+        iterations=iterations,
         max_bytes=int(budget),
         statistics=mode == "statistics",
         raw=mode == "raw",
     )
+
+
+def _environment_setting(name: str, default: str) -> str:
+    return os.environ.get(f"TENSORGLASS_DUMP_{name}", "").strip() or default
+
+
+def _parse_iterations(text: str) -> range:
+    """Parse one iteration's number, or a range `first:end` in which either bound may be left out."""
+    first, colon, end = text.partition(":")
+    if not all(bound.isdecimal() for bound in (first, end) if bound):
+        raise OptionError(f"TENSORGLASS_DUMP_ITERATIONS is {text!r}. Set it to a number, or to a range such as 10:20.")
+    if not colon:
+        return range(int(first), int(first) + 1)
+    return range(int(first or 0), int(end or sys.maxsize))

@@ -18,56 +18,75 @@ from tensorglass.runtime.pytorch.tensors import DTYPES, from_numpy, to_numpy
 Arrays = dict[str, np.ndarray[Any, Any]]
 
 
-def _is_plain(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.dtype in DTYPES and x.layout is torch.strided and not x.is_nested
-
-
-def _copy(x: Tensor) -> np.ndarray[Any, Any]:
-    return to_numpy(x.detach().cpu().resolve_neg()).copy()
-
-
 def run_reference(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Arrays, list[Any]]:
-    """The modules' outputs in the order they finish, and the results. Arguments and buffers are left as they were."""
-    model = getattr(model, "_orig_mod", model)
-    model = model.module() if isinstance(model, torch.export.ExportedProgram) else model
-    outputs: Arrays = {}
-    calls: Counter[str] = Counter()
+    """Run a model eagerly. Return its modules' outputs, in the order in which they finish, and its flattened results.
 
-    def keep(path: str, module: nn.Module, args: Any, output: Any) -> None:
-        outputs.update(
-            (numbered(path, calls[path], n), _copy(x)) for n, x in enumerate(tensors_in(output)) if _is_plain(x)
-        )
-        calls[path] += 1
+    A result that is not a plain tensor is None. The arguments and the model's buffers are left as they were.
+    """
+    model = _uncompiled(model)
+    if isinstance(model, torch.export.ExportedProgram):
+        model = model.module()
+    module_outputs: Arrays = {}
+    call_counts: Counter[str] = Counter()
 
-    def fresh(x: Any) -> Any:
-        if isinstance(x, Mapping):
-            return pytree.tree_map(fresh, dict(x))
-        x = from_numpy(x.astype(x.dtype.newbyteorder("="))) if isinstance(x, np.ndarray) else x
-        return x.detach().clone() if isinstance(x, Tensor) else x
+    def keep_output(path: str, module: nn.Module, args: Any, output: Any) -> None:
+        for position, tensor in enumerate(tensors_in(output)):
+            if _is_plain(tensor):
+                module_outputs[numbered(path, call_counts[path], position)] = _copy_to_numpy(tensor)
+        call_counts[path] += 1
 
     with torch.no_grad(), ExitStack() as undo:
-        for path, module in named_modules(model) if isinstance(model, nn.Module) else ():
-            undo.enter_context(module.register_forward_hook(functools.partial(keep, path)))
-        for buffer in model.buffers() if isinstance(model, nn.Module) else ():
-            undo.callback(_restore, buffer, buffer.clone())
-        for module in model.modules() if isinstance(model, nn.Module) else ():
-            undo.callback(module._buffers.update, dict(module._buffers))  # It may assign new ones.
-        args, kwargs = pytree.tree_map(fresh, (args, dict(kwargs)))
+        if isinstance(model, nn.Module):
+            for path, module in named_modules(model):
+                undo.enter_context(module.register_forward_hook(functools.partial(keep_output, path)))
+            _restore_buffers_on_exit(model, undo)
+        args, kwargs = pytree.tree_map(_copy_argument, (args, dict(kwargs)))
         results: list[Any] = []
         PyTree.of(model(*args, **kwargs), lambda x: isinstance(x, Tensor), results)
-        return outputs, [_copy(x) if _is_plain(x) else None for x in results]
-
-
-def _restore(buffer: Tensor, before: Tensor) -> None:
-    if _is_plain(buffer) and not torch.equal(buffer, before):
-        with torch.inference_mode(buffer.is_inference()), torch.no_grad():
-            buffer.copy_(before)
+        return module_outputs, [_copy_to_numpy(x) if _is_plain(x) else None for x in results]
 
 
 def weights_of(model: Any) -> Arrays:
-    """Not copies."""
-    model = getattr(model, "_orig_mod", model)
+    """Give a model's parameters and buffers by name, as arrays that share their memory."""
+    model = _uncompiled(model)
     if not isinstance(model, nn.Module):
         return {}
     named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
     return {name: to_numpy(x) for name, x in named if _is_plain(x)}
+
+
+def _uncompiled(model: Any) -> Any:
+    """Unwrap the module inside a result of `torch.compile`. Any other model is returned as it is."""
+    return getattr(model, "_orig_mod", model)
+
+
+def _is_plain(x: Any) -> bool:
+    """Tell whether `x` is a dense tensor of a dtype that engines support."""
+    return isinstance(x, Tensor) and x.dtype in DTYPES and x.layout is torch.strided and not x.is_nested
+
+
+def _copy_to_numpy(x: Tensor) -> np.ndarray[Any, Any]:
+    return to_numpy(x.detach().cpu().resolve_neg()).copy()
+
+
+def _copy_argument(x: Any) -> Any:
+    """Copy an array or a tensor into a new tensor, which the model is free to mutate."""
+    if isinstance(x, Mapping):
+        return pytree.tree_map(_copy_argument, dict(x))
+    if isinstance(x, np.ndarray):
+        x = from_numpy(x.astype(x.dtype.newbyteorder("=")))
+    return x.detach().clone() if isinstance(x, Tensor) else x
+
+
+def _restore_buffers_on_exit(model: nn.Module, undo: ExitStack) -> None:
+    """Have `undo` put the model's buffers back, whether the model writes to them or assigns new ones."""
+    for buffer in model.buffers():
+        undo.callback(_restore_buffer, buffer, buffer.clone())
+    for module in model.modules():
+        undo.callback(module._buffers.update, dict(module._buffers))
+
+
+def _restore_buffer(buffer: Tensor, before: Tensor) -> None:
+    if _is_plain(buffer) and not torch.equal(buffer, before):
+        with torch.inference_mode(buffer.is_inference()), torch.no_grad():
+            buffer.copy_(before)

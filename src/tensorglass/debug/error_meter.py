@@ -44,11 +44,15 @@ class ComparingMeter:
 
 
 def _distance(got: Any, want: Any) -> float:
-    """For integers, the share that differ. What is equal, such as a mask's huge filling, is no part of the norm."""
+    """Measure the relative L2 error of `got`, or for integers the fraction of elements that differ.
+
+    Elements that are equal, such as a mask's huge fill value, are left out of both norms.
+    """
     if want.dtype.kind in "biu":
         return float(np.count_nonzero(got != want) / max(want.size, 1))
     with np.errstate(all="ignore"):
-        got, want = got.astype(np.float64), want.astype(np.float64)
+        got = got.astype(np.float64)
+        want = want.astype(np.float64)
         differs = (got != want) & ~(np.isnan(got) & np.isnan(want))
         distance = float(differs.any() and np.linalg.norm((got - want)[differs]) / np.linalg.norm(want[differs]))
     return math.inf if math.isnan(distance) else distance

@@ -1,4 +1,4 @@
-"""The tensors of one call."""
+"""The tensors that were recorded in one call, and the statistics that can be kept in place of their elements."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,10 @@ from tensorglass.tables import Table
 
 @dataclass(frozen=True)
 class Statistics:
-    """`min`, `max` and `mean` are of the finite elements, and None if there are none."""
+    """A summary of a tensor: its type, its range and mean, and how many elements are NaN or infinite.
+
+    `min`, `max` and `mean` are of the finite elements, and None if there are none.
+    """
 
     dtype: str
     shape: tuple[int, ...]
@@ -27,29 +30,44 @@ class Statistics:
 
     @staticmethod
     def of(array: NDArray[Any]) -> "Statistics":
+        """Summarize an array. Complex elements count by their magnitudes."""
         with np.errstate(all="ignore"):
             values = np.abs(array) if array.dtype.kind == "c" else array
-            values = (
-                values
-                if values.dtype.name in ("float32", "float64") or values.dtype.kind in "iu"
-                else values.astype("f8")
-            )
+            if values.dtype.name not in ("float32", "float64") and values.dtype.kind not in "iu":
+                values = values.astype("f8")
             is_finite = np.isfinite(values)
-            finite, nans = values if is_finite.all() else values[is_finite], int(np.isnan(values).sum())
-            low, high = (finite.min().item(), finite.max().item()) if finite.size else (None, None)
-            mean = float(finite.mean(dtype="f8")) if finite.size else None
-            mean = mean if mean is None or math.isfinite(mean) else float((finite / finite.size).sum())
-        return Statistics(array.dtype.name, array.shape, low, high, mean, nans, array.size - finite.size - nans)
+            finite = values if is_finite.all() else values[is_finite]
+            nans = int(np.isnan(values).sum())
+            return Statistics(
+                dtype=array.dtype.name,
+                shape=array.shape,
+                min=finite.min().item() if finite.size else None,
+                max=finite.max().item() if finite.size else None,
+                mean=_mean(finite) if finite.size else None,
+                nans=nans,
+                infinities=array.size - finite.size - nans,
+            )
+
+
+def _mean(finite: NDArray[Any]) -> float:
+    """Average finite values. If their sum overflows, each is divided by the count first."""
+    mean = float(finite.mean(dtype="f8"))
+    return mean if math.isfinite(mean) else float((finite / finite.size).sum())
+
+
+def statistics_of(value: NDArray[Any] | Statistics) -> Statistics:
+    """Give the statistics of a recorded value, which is an array or already a `Statistics`."""
+    return value if isinstance(value, Statistics) else Statistics.of(value)
 
 
 @dataclass(eq=False, repr=False)
 class Iteration(Mapping[str, Any]):
-    """Maps each name to its array, or to its `Statistics` if only those were kept.
+    """The recorded tensors of one call. It maps each name to its array, or to its `Statistics` if only those were kept.
 
     Attributes:
-        recomputed: The names that fusion never stored, which were computed on the side from real buffers.
+        recomputed: The names of the tensors that fusion never stored, which were rematerialized from real buffers.
         omitted: The names that did not fit the byte budget.
-        error: What the call raised. Then there is only what it had stored by then.
+        error: What the call raised. The tensors are then only those that it had stored by that point.
         rows: For a language model's tensors, the axis that runs over tokens, and how many each request has.
     """
 
@@ -62,14 +80,20 @@ class Iteration(Mapping[str, Any]):
     rows: Mapping[str, tuple[int, Sequence[int]]] = field(default_factory=dict)
 
     def for_request(self, request_id: int | str) -> "Iteration":
-        """That request's rows of each tensor that has rows for tokens."""
+        """Slice one request's tokens out of a batched iteration. Tensors without a token axis are left out."""
         if request_id not in self.request_ids:
             raise UnknownKey(f"Iteration {self.number} served {list(self.request_ids)}, and not {request_id!r}.")
-        place, own = self.request_ids.index(request_id), {}
+        position = self.request_ids.index(request_id)
+        sliced = {}
         for name, (axis, counts) in self.rows.items():
-            if isinstance(whole := self.get(name), np.ndarray):
-                own[name] = whole.take(range(sum(counts[:place]), sum(counts[: place + 1])), axis)
-        return Iteration(self.number, (request_id,), own, self.recomputed, error=self.error)
+            batched = self.get(name)
+            if isinstance(batched, np.ndarray):
+                start = sum(counts[:position])
+                end = sum(counts[: position + 1])
+                sliced[name] = batched.take(range(start, end), axis)
+        return Iteration(
+            number=self.number, request_ids=(request_id,), tensors=sliced, recomputed=self.recomputed, error=self.error
+        )
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.tensors:
@@ -85,20 +109,27 @@ class Iteration(Mapping[str, Any]):
 
     @property
     def nbytes(self) -> int:
+        """The total size of the arrays, in bytes. Statistics count for nothing."""
         return sum(x.nbytes for x in self.tensors.values() if isinstance(x, np.ndarray))
 
     def _table(self) -> Table:
-        rows = []
-        for name, value in self.items():
-            x = value if isinstance(value, Statistics) else Statistics.of(value)
-            numbers = ["" if number is None else f"{number:.4g}" for number in (x.min, x.max, x.mean)]
-            origin = "recomputed" if name in self.recomputed else ""
-            rows.append([name, f"{x.dtype}{list(x.shape)}", *numbers, str(x.nans), str(x.infinities), origin])
-        title = f"Iteration {self.number}" + f", requests {list(self.request_ids)}" * bool(self.request_ids)
-        notes = [f"{len(self.omitted)} more did not fit max_bytes."] * bool(self.omitted) + [self.error or ""] * bool(
-            self.error
-        )
+        """Build a table with each tensor's statistics."""
+        rows = [self._table_row(name, statistics_of(value)) for name, value in self.items()]
+        title = f"Iteration {self.number}"
+        if self.request_ids:
+            title += f", requests {list(self.request_ids)}"
+        notes = []
+        if self.omitted:
+            notes.append(f"{len(self.omitted)} more did not fit max_bytes.")
+        if self.error:
+            notes.append(self.error)
         return Table(title, ("tensor", "type", ">min", ">max", ">mean", ">NaN", ">inf", ""), rows, notes)
+
+    def _table_row(self, name: str, statistics: Statistics) -> list[str]:
+        tensor_type = f"{statistics.dtype}{list(statistics.shape)}"
+        numbers = ["" if x is None else f"{x:.4g}" for x in (statistics.min, statistics.max, statistics.mean)]
+        origin = "recomputed" if name in self.recomputed else ""
+        return [name, tensor_type, *numbers, str(statistics.nans), str(statistics.infinities), origin]
 
     def __repr__(self) -> str:
         return self._table().text()

@@ -1,4 +1,4 @@
-"""Where each of a model's tensors can be found: in a buffer once some step has run, or by a recipe from such."""
+"""Finds a model's named tensors in its compiled program: in a buffer after some step, or else by rematerialization."""
 
 import difflib
 import fnmatch
@@ -9,99 +9,168 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from tensorglass.debug.rematerialization import Rematerializer
 from tensorglass.engine.instance import Instance
 from tensorglass.errors import UnknownKey
-from tensorglass.ir.graph import Alias, Node
+from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.indexing import identity
 from tensorglass.ir.operators import HostCall, Input, ViewOp, Weight
-from tensorglass.program.program import BranchStep, Placement, Storage
+from tensorglass.program.program import BranchStep, Placement, Program, Storage
 
-# Each holds a copy of the weights that it needs.
+# How many rematerializers a locator caches. Each holds a copy of the weights that it needs.
 MAX_REMATERIALIZERS = 64
 
 
 class TensorLocator:
-    """`tensors` has the inputs, the modules' outputs and the outputs. A module keeps its name if another wants it."""
+    """Maps the names of one instance's tensors to nodes of the traced graph, and those nodes to buffers.
+
+    Attributes:
+        tensors: The inputs, the modules' outputs and the outputs, by name. Where names clash, a module keeps its own,
+            and the input or the output gets the suffix `@input` or `@output`.
+        output_numbers: Each named output's position among the model's flattened results.
+        placements: Where each traced node that is stored lies.
+        order: Each traced node's position in the graph.
+    """
 
     def __init__(self, instance: Instance, output_names: Sequence[str]) -> None:
-        self.model, self.graph, self.program = instance.model, instance.traced(), instance.runner.program
-        self.weights, self.backend, self.options = instance.weights, instance.backend.host, instance.options
-        graph, program = self.graph, self.program
-        self.order = {node: n for n, node in enumerate(graph.nodes)}
-        branches = [(n, step.target) for n, step in enumerate(program.steps) if isinstance(step, BranchStep)]
-        # What a branch may skip is recomputed, since the model itself may have needed it.
-        skippable = {n + 1 for first, end in branches for n in range(first, end)}
-        self.places = {graph.nodes[n]: at for n, at in program.values.items() if at.steps not in skippable}
+        self.model = instance.model
+        self.graph = instance.traced()
+        self.program = instance.runner.program
+        self.weights = instance.weights
+        self.backend = instance.backend.host
+        self.options = instance.options
+        self.order = {node: n for n, node in enumerate(self.graph.nodes)}
+        self.placements = _unconditional_placements(self.graph, self.program)
         self._rematerializers: dict[object, Rematerializer] = {}
 
-        lost: set[Node] = set()  # Only PyTorch could recompute these.
-        for node in graph.nodes:
-            if isinstance(node.op, HostCall) or (node not in self.places and not lost.isdisjoint(node.inputs)):
-                lost.add(node)
-        modules = {name: at for name, at in graph.names.items() if at.node not in lost}
-        given = [(node.op.name, Alias.of(node)) for node in graph.inputs if isinstance(node.op, Input)]
-        self.inputs = {name + "@input" * (name in modules): at for name, at in given}
+        unavailable = _unavailable_nodes(self.graph, self.placements)
+        modules = {name: alias for name, alias in self.graph.names.items() if alias.node not in unavailable}
+        self.inputs: dict[str, Alias] = {}
+        for node in self.graph.inputs:
+            if isinstance(node.op, Input):
+                name = f"{node.op.name}@input" if node.op.name in modules else node.op.name
+                self.inputs[name] = Alias.of(node)
         self.outputs: dict[str, Alias] = {}
         self.output_numbers: dict[str, int] = {}
-        self._output_places: dict[Alias, Placement] = {}
-        for n, (name, node, order) in enumerate(
-            zip(output_names, graph.outputs, instance.runner.signature.output_orders, strict=True)
-        ):
-            if not isinstance(node.op, HostCall):
-                shape = tuple(node.shape[order.index(axis)] for axis in range(node.rank))
-                back = ViewOp(tuple(identity(shape)[axis] for axis in order), shape)
-                alias = Alias(node, back).moved_to(node)
-                name += "@output" * ((self.inputs | modules).get(name, alias) != alias)
-                self.outputs[name], self.output_numbers[name] = alias, n
-                self._output_places[alias] = Placement(program.outputs[n], back, len(program.steps))
+        self._output_placements: dict[Alias, Placement] = {}
+        self._add_outputs(output_names, instance.runner.signature.output_orders, self.inputs | modules)
         self.tensors = self.inputs | modules | self.outputs
 
+    def _add_outputs(self, names: Sequence[str], axis_orders: Sequence[Sequence[int]], named: dict[str, Alias]) -> None:
+        """Name and locate the model's tensor outputs. `named` has the names that are already in use.
+
+        The graph gives each output with its axes in memory order, so a view transposes them back to the model's.
+        """
+        for number, (name, node, order) in enumerate(zip(names, self.graph.outputs, axis_orders, strict=True)):
+            if isinstance(node.op, HostCall):
+                continue
+            shape = tuple(node.shape[order.index(axis)] for axis in range(node.rank))
+            transpose = ViewOp(tuple(identity(shape)[axis] for axis in order), shape)
+            alias = Alias(node, transpose).moved_to(node)
+            if name in named and named[name] != alias:
+                name += "@output"
+            self.outputs[name] = alias
+            self.output_numbers[name] = number
+            self._output_placements[alias] = Placement(self.program.outputs[number], transpose, len(self.program.steps))
+
     def select(self, patterns: Iterable[str], missing_ok: bool = False) -> list[str]:
-        """In the model's order. A name stands for itself, even if it has brackets."""
+        """List the tensors' names that match any of the globs, in the model's order.
+
+        A pattern that matches nothing raises `UnknownKey`, unless `missing_ok`.
+        """
         chosen: set[str] = set()
         for pattern in patterns:
-            found = (
-                [pattern] if pattern in self.tensors else [x for x in self.tensors if fnmatch.fnmatchcase(x, pattern)]
-            )
-            if not found and not missing_ok:
-                endings = [name for name in self.tensors if fnmatch.fnmatchcase(name, f"*.{pattern}")]
-                close = endings[:3] or difflib.get_close_matches(pattern, self.tensors, 3)
-                hint = f"Did you mean {' or '.join(map(repr, close))}?" if close else "engine.tensor_names lists them."
-                raise UnknownKey(f"No tensor of {self.model} is named '{pattern}'. {hint}")
-            chosen.update(found)
+            # An exact name stands for itself, even if it has brackets.
+            matches = [pattern] if pattern in self.tensors else self._names_matching(pattern)
+            if not matches and not missing_ok:
+                raise UnknownKey(f"No tensor of {self.model} is named '{pattern}'. {self._hint_for(pattern)}")
+            chosen.update(matches)
         return [name for name in self.tensors if name in chosen]
 
-    def place_of(self, alias: Alias) -> Placement | None:
-        at = self.places.get(alias.node)
-        return self._output_places.get(alias) if at is None else at.narrowed(alias.view)
+    def _names_matching(self, glob: str) -> list[str]:
+        return [name for name in self.tensors if fnmatch.fnmatchcase(name, glob)]
 
-    def is_computed_by_calls(self, node: Node, steps: float = math.inf) -> bool:
-        """Whether each call puts it in a buffer. What was folded into the weights is recomputed from them."""
-        at = self.places.get(node)
-        return at is not None and at.steps <= steps and self.program.buffers[at.buffer].storage is not Storage.WEIGHT
+    def _hint_for(self, pattern: str) -> str:
+        """Suggest up to three names for a pattern that matched none: those that end in it, or else similar ones."""
+        similar = self._names_matching(f"*.{pattern}")[:3] or difflib.get_close_matches(pattern, self.tensors, 3)
+        if not similar:
+            return "engine.tensor_names lists them."
+        return f"Did you mean {' or '.join(map(repr, similar))}?"
 
-    def cone(self, roots: Collection[Node], is_given: Callable[[Node], bool]) -> tuple[list[Node], list[Node]]:
-        """The nodes that compute `roots`, in order, and the given ones that they start from."""
-        inside, given, pending = set(roots), set(), list(roots)
+    def placement_of(self, alias: Alias) -> Placement | None:
+        """Find the buffer that holds a tensor and the step after which it is ready, or None if it is never stored."""
+        placement = self.placements.get(alias.node)
+        if placement is None:
+            return self._output_placements.get(alias)
+        return placement.narrowed(alias.view)
+
+    def is_stored_by_call(self, node: Node, steps: float = math.inf) -> bool:
+        """Tell whether each call has the node's value in a buffer within its first `steps` steps.
+
+        A value that was constant-folded into the weights does not count: it is rematerialized from them.
+        """
+        placement = self.placements.get(node)
+        if placement is None or placement.steps > steps:
+            return False
+        return self.program.buffers[placement.buffer].storage is not Storage.WEIGHT
+
+    def backward_slice(
+        self, roots: Collection[Node], is_given: Callable[[Node], bool]
+    ) -> tuple[list[Node], list[Node]]:
+        """Walk back from `roots` to the nearest nodes for which `is_given` holds. Weights never count as given.
+
+        Returns the nodes that must be computed and the given ones that they read, each in topological order.
+        """
+        computed = set(roots)
+        given = set()
+        pending = list(roots)
         while pending:
             for operand in pending.pop().inputs:
                 if is_given(operand) and not isinstance(operand.op, Weight):
                     given.add(operand)
-                elif operand not in inside:
-                    inside.add(operand)
+                elif operand not in computed:
+                    computed.add(operand)
                     pending.append(operand)
-        return sorted(inside, key=self.order.__getitem__), sorted(given, key=self.order.__getitem__)
+        return sorted(computed, key=self.order.__getitem__), sorted(given, key=self.order.__getitem__)
 
     def rematerializer(
-        self, wanted: Sequence[Alias], also_given: Collection[Node] = (), steps: float = math.inf
+        self, targets: Sequence[Alias], also_given: Collection[Node] = (), steps: float = math.inf
     ) -> Rematerializer:
-        """It starts from the nearest values that are stored within so many `steps`, and from `also_given`."""
-        key = (tuple(wanted), frozenset(also_given), steps)
-        if (found := self._rematerializers.get(key)) is None:
-            inside, given = self.cone(
-                {at.node for at in wanted}, lambda x: x in key[1] or self.is_computed_by_calls(x, steps)
-            )
-            found = Rematerializer(self.model, inside, given, wanted, self.weights, self.backend, self.options)
-            self._rematerializers = dict(list(self._rematerializers.items())[1 - MAX_REMATERIALIZERS :]) | {key: found}
-        return found
+        """Compile a program that recomputes `targets`, or take it from the cache.
+
+        It starts from the nearest values that a call stores within its first `steps` steps, and from `also_given`.
+        """
+        supplied = frozenset(also_given)
+        key = (tuple(targets), supplied, steps)
+        if cached := self._rematerializers.get(key):
+            return cached
+
+        def is_given(node: Node) -> bool:
+            return node in supplied or self.is_stored_by_call(node, steps)
+
+        computed, given = self.backward_slice({alias.node for alias in targets}, is_given)
+        rematerializer = Rematerializer(self.model, computed, given, targets, self.weights, self.backend, self.options)
+        entries = [*self._rematerializers.items(), (key, rematerializer)]
+        self._rematerializers = dict(entries[-MAX_REMATERIALIZERS:])
+        return rematerializer
+
+
+def _unconditional_placements(graph: Graph, program: Program) -> dict[Node, Placement]:
+    """Map each traced node to its placement, leaving out those whose step a branch may skip.
+
+    Those are rematerialized instead, since the model itself may have needed them.
+    """
+    skippable: set[int] = set()  # As counts of steps that have run, like `Placement.steps`.
+    for number, step in enumerate(program.steps):
+        if isinstance(step, BranchStep):
+            skippable.update(range(number + 1, step.target + 1))
+    return {graph.nodes[n]: placement for n, placement in program.values.items() if placement.steps not in skippable}
+
+
+def _unavailable_nodes(graph: Graph, stored: Collection[Node]) -> set[Node]:
+    """Find the nodes that only PyTorch could recompute: host calls, and unstored values that depend on one."""
+    unavailable: set[Node] = set()
+    for node in graph.nodes:
+        if isinstance(node.op, HostCall) or (node not in stored and not unavailable.isdisjoint(node.inputs)):
+            unavailable.add(node)
+    return unavailable
 
 
 _locators: weakref.WeakKeyDictionary[Instance, TensorLocator] = weakref.WeakKeyDictionary()

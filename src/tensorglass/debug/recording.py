@@ -1,4 +1,4 @@
-"""What `engine.record` and `engine.dump` give: the iterations of a stretch of calls."""
+"""Collects the tensors of successive calls for `engine.record` and `engine.dump`, within their limits."""
 
 import functools
 import itertools
@@ -22,20 +22,27 @@ from tensorglass.system.locks import Lock
 
 
 class Recording(Sequence[Iteration]):
-    """The iterations that are held in memory, the oldest first.
+    """The result of `engine.record` or `engine.dump`: a sequence of the iterations held in memory, the oldest first.
+
+    With `max_iterations` it is a ring buffer of the latest ones.
 
     Attributes:
-        dropped: How many iterations the ring pushed out, or the byte budget had no room for.
+        dropped: How many iterations the ring buffer evicted, or the byte budget had no room for.
         paths: For a dump, the folder of each iteration that was written.
     """
 
     def __init__(self, config: DebugConfig, writer: DumpWriter | None = None, missing_ok: bool = False) -> None:
-        self.config, self.dropped = config, 0
+        self.config = config
+        self.dropped = 0
         self.paths: list[Path] = []
-        self._writer, self._missing_ok = writer, missing_ok
+        self._writer = writer
+        self._missing_ok = missing_ok
         self._held: deque[Iteration] = deque()
         self._selections: weakref.WeakKeyDictionary[TensorLocator, Selection] = weakref.WeakKeyDictionary()
-        self._numbers, self._bytes, self._is_spent, self._warned = itertools.count(), 0, False, False
+        self._call_numbers = itertools.count()
+        self._used_bytes = 0
+        self._budget_is_spent = False
+        self._has_warned = False
         self._lock = Lock()
 
     def __getitem__(self, index: Any) -> Any:
@@ -51,53 +58,77 @@ class Recording(Sequence[Iteration]):
         return f"<Recording: {len(self)} iterations held, {len(self.paths)} written, {self.dropped} dropped>"
 
     def drain(self) -> list[Iteration]:
-        """The iterations that were kept since the last drain. They no longer count against the ring or the budget."""
+        """Remove and return the held iterations. They no longer count against `max_iterations` or `max_bytes`."""
         with self._lock.held:
-            drained, self._held = list(self._held), deque()
-            self._bytes -= sum(iteration.nbytes for iteration in drained)
-            self._is_spent &= not drained
+            drained = list(self._held)
+            self._held = deque()
+            self._used_bytes -= sum(iteration.nbytes for iteration in drained)
+            if drained:
+                self._budget_is_spent = False
         return drained
 
     def _selection(self, locator: TensorLocator) -> Selection:
-        config = self.config
+        """Give the plan for capturing the configured tensors from one instance, which is made on first use."""
         with self._lock.held:
             if locator not in self._selections:
-                ends = [*locator.inputs] * config.inputs + [*locator.outputs] * config.outputs
-                names = locator.select(ends if config.names is None else config.names, self._missing_ok)
+                names = locator.select(self._patterns(locator), self._missing_ok)
                 self._selections[locator] = Selection(locator, names)
             return self._selections[locator]
 
+    def _patterns(self, locator: TensorLocator) -> Sequence[str]:
+        """List the names or globs to record: the configured ones, or else the inputs and outputs as configured."""
+        if self.config.names is not None:
+            return self.config.names
+        names: list[str] = []
+        if self.config.inputs:
+            names += locator.inputs
+        if self.config.outputs:
+            names += locator.outputs
+        return names
+
     def _begin_call(self) -> int | None:
-        """The call's number, if it is to be kept."""
+        """Count a call. Return its number if it is to be recorded, and else None."""
         with self._lock.held:
-            number = next(self._numbers)
+            number = next(self._call_numbers)
             if self.config.iterations is not None and number not in self.config.iterations:
                 return None
-            self.dropped += self._is_spent
-            return None if self._is_spent else number
+            if self._budget_is_spent:
+                self.dropped += 1
+                return None
+            return number
 
     def _add(self, iteration: Iteration) -> None:
+        """Hold a finished iteration in memory, or write it at once if this is a dump without a ring buffer."""
         config = self.config
         with self._lock.held:
             if config.max_iterations and len(self._held) == config.max_iterations:
-                self._bytes -= self._held.popleft().nbytes
+                self._used_bytes -= self._held.popleft().nbytes
                 self.dropped += 1
-            self._fit(iteration)
+            self._trim_to_budget(iteration)
             if self._writer is None or config.max_iterations:
                 self._held.append(iteration)
                 return
         self.paths.append(self._writer.write(iteration, config.raw))
 
-    def _fit(self, iteration: Iteration) -> None:
-        kept, budget = {}, self.config.max_bytes
+    def _trim_to_budget(self, iteration: Iteration) -> None:
+        """Charge an iteration's tensors to the byte budget, and remove those that don't fit. Warn the first time."""
+        budget = self.config.max_bytes
+        is_ring = self.config.max_iterations > 0
+        copies = 2 if self.config.raw and not is_ring else 1  # A raw dump writes each tensor twice.
+        kept = {}
+        omitted = []
         for name, value in iteration.items():
-            size = getattr(value, "nbytes", 0) * (1 + (self.config.raw and not self.config.max_iterations))
-            if budget is None or self._bytes + size <= budget:
-                kept[name], self._bytes = value, self._bytes + size
-        iteration.tensors, iteration.omitted = kept, tuple(name for name in iteration if name not in kept)
-        self._is_spent = bool(iteration.omitted) and not self.config.max_iterations
-        if iteration.omitted and not self._warned:
-            self._warned = True
+            size = getattr(value, "nbytes", 0) * copies
+            if budget is None or self._used_bytes + size <= budget:
+                kept[name] = value
+                self._used_bytes += size
+            else:
+                omitted.append(name)
+        iteration.tensors = kept
+        iteration.omitted = tuple(omitted)
+        self._budget_is_spent = bool(omitted) and not is_ring
+        if omitted and not self._has_warned:
+            self._has_warned = True
             message = (
                 f"The budget of {budget:,} bytes is spent in iteration {iteration.number}, so tensors are left out."
             )
@@ -105,49 +136,72 @@ class Recording(Sequence[Iteration]):
 
 
 def prepare(recording: Recording, locator: TensorLocator) -> None:
-    """Check the names, and compile whatever recomputes them, before any call is made."""
+    """Check a recording's names, and compile whatever rematerializes them, before any call is made."""
     recording._selection(locator)
 
 
 def finish(recording: Recording) -> None:
-    """A dump that kept a ring writes it now."""
+    """Write the iterations that a dump has held back in its ring buffer. A recording in memory needs nothing."""
     if recording._writer is not None:
         recording.paths += [recording._writer.write(iteration, recording.config.raw) for iteration in recording]
 
 
 class Recorder(Observer):
-    """A call is counted only once its arguments have been accepted."""
+    """An observer that captures one call's tensors, and adds them to a recording as an iteration.
+
+    The call is counted in `begin`, and so only once its arguments have been accepted.
+    """
 
     def __init__(self, recording: Recording, locator: TensorLocator) -> None:
-        self._recording, self._selection = recording, recording._selection(locator)
-        self._atlas, self._tensors = locator, dict[str, Any]()
-        self._capture: Observer = Observer()
+        self._recording = recording
+        self._selection = recording._selection(locator)
+        self._locator = locator
+        self._tensors: dict[str, Any] = {}
+        self._capture: Observer = Observer()  # It does nothing, for a call that is not recorded.
 
     def begin(self, call: SteppedCall) -> None:
         self._number = self._recording._begin_call()
         if self._number is not None:
-            self._capture = Capture(self._selection, functools.partial(_keep, self._tensors, self._recording.config))
+            # A bound method would make a reference cycle, which would keep the call's buffers alive.
+            keep = functools.partial(_keep, self._tensors, self._recording.config)
+            self._capture = Capture(self._selection, keep)
             self._capture.begin(call)
 
     def after(self, step: int) -> None:
         self._capture.after(step)
 
     def end(self, error: Exception | None) -> None:
+        """Add the captured tensors to the recording, in the model's order, even if the call failed."""
         self._capture.end(error)
-        if self._number is not None:
-            tensors = {name: self._tensors[name] for name in self._selection.names if name in self._tensors}
-            recomputed, failure = frozenset(self._selection.recomputed), error and f"{type(error).__name__}: {error}"
-            iteration = Iteration(self._number, current_requests(), tensors, recomputed, error=failure or None)
-            if batch := current_batch():
-                iteration.number, iteration.rows = batch.iteration, self._rows(batch, tensors)
-            self._recording._add(iteration)
+        if self._number is None:
+            return
+        tensors = {name: self._tensors[name] for name in self._selection.names if name in self._tensors}
+        iteration = Iteration(
+            number=self._number,
+            request_ids=current_requests(),
+            tensors=tensors,
+            recomputed=frozenset(self._selection.rematerialized),
+            error=f"{type(error).__name__}: {error}" if error else None,
+        )
+        if batch := current_batch():
+            iteration.number = batch.iteration
+            iteration.rows = self._token_axes(batch, tensors)
+        self._recording._add(iteration)
 
-    def _rows(self, batch: Batch, names: Iterable[str]) -> dict[str, tuple[int, Sequence[int]]]:
-        """An axis runs over the requests' rows if its symbolic size is that of an input that does."""
-        counts = {self._atlas.inputs[name].view.shape[0]: own for name, own in batch.rows.items()}
-        axes = ((name, enumerate(self._atlas.tensors[name].view.shape)) for name in names)
-        return {name: (axis, counts[extent]) for name, shape in axes for axis, extent in shape if extent in counts}
+    def _token_axes(self, batch: Batch, names: Iterable[str]) -> dict[str, tuple[int, Sequence[int]]]:
+        """Find each named tensor's axis that runs over the batch's tokens, and how many rows each request has on it.
+
+        An axis does so if its symbolic size is that of an input that does.
+        """
+        counts_by_size = {self._locator.inputs[name].view.shape[0]: counts for name, counts in batch.rows.items()}
+        axes: dict[str, tuple[int, Sequence[int]]] = {}
+        for name in names:
+            for axis, size in enumerate(self._locator.tensors[name].view.shape):
+                if size in counts_by_size:
+                    axes[name] = (axis, counts_by_size[size])
+        return axes
 
 
 def _keep(tensors: dict[str, Any], config: DebugConfig, name: str, array: Array) -> None:
+    """Store a captured array in `tensors`, or only its statistics if the config asks for those."""
     tensors[name] = Statistics.of(array) if config.statistics else array

@@ -1,4 +1,4 @@
-"""The report page: one file, with its style, its script and its data inside."""
+"""Renders the report page: one HTML file, with its style, its script and its data inside."""
 
 import base64
 import hashlib
@@ -9,11 +9,20 @@ from string import Template
 from typing import Any
 
 
-def render_page(facts: Mapping[str, Any], memory_svg: str) -> str:
-    """The script builds everything from the data, and only ever as text. Nothing else may run or be fetched."""
-    page, style, script = (
-        resources.files(__name__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-    )
+def render_page(data: Mapping[str, Any], memory_svg: str) -> str:
+    """Fill the page's HTML template with its style, its script, the report's data as JSON, and the memory map.
+
+    The script builds everything from the data, and only ever as text. The page's content security policy names the
+    script's digest, so nothing else may run or be fetched.
+    """
+    script = _read_resource("page.js")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    data = json.dumps(facts, separators=(",", ":")).replace("<", "\\u003c")
-    return Template(page).substitute(style=style, script=script, digest=digest, data=data, memory=memory_svg)
+    # With `<` escaped, no name can close the element that holds the data.
+    escaped_data = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+    return Template(_read_resource("page.html")).substitute(
+        style=_read_resource("page.css"), script=script, digest=digest, data=escaped_data, memory=memory_svg
+    )
+
+
+def _read_resource(name: str) -> str:
+    return resources.files(__name__).joinpath(name).read_text("utf-8")

@@ -1,71 +1,97 @@
-"""Gathers what the report page shows."""
+"""Gathers the data that the report page shows, under the keys by which `page.js` reads it."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from tensorglass.compiler.driver import listings_of
-from tensorglass.debug.locator import locator_of
+from tensorglass.debug.locator import TensorLocator, locator_of
 from tensorglass.debug.page import render_page
 from tensorglass.engine.core import EngineCore
 from tensorglass.engine.report import summary_of
-from tensorglass.events.events import Kind, Trace
+from tensorglass.events.events import Event, Kind, Trace
 from tensorglass.ir.types import TensorType
 from tensorglass.profiler.rows import rows_of
 from tensorglass.profiler.tables import profile_table
-from tensorglass.program.program import BranchStep, KernelStep
+from tensorglass.program.program import BranchStep, HostStep, KernelStep, Program
 
 # The timeline is of one call, or of a trace's start, and a browser draws this many shapes without a pause.
 MAX_TIMELINE_EVENTS = 6000
 
 
 def page_of(engine: EngineCore, comparison: Mapping[str, Any] | None, trace: Trace | None) -> str:
+    """Render the report page of an engine's current specialization, with a comparison's JSON and a trace if given."""
     instance = engine.specializations.current
-    locator, program = locator_of(instance, engine.output_names()), instance.runner.program
-    steps = [
-        {
-            "kernel": step.symbol
-            if isinstance(step, KernelStep)
-            else "branch"
-            if isinstance(step, BranchStep)
-            else "fallback",
-            "module": (step.title if isinstance(step, KernelStep) else step.sources[0]).module,
-            "result": str(program.buffers[step.buffers[0]].type) if isinstance(step, KernelStep) else "",
-            "sources": [[x.operator, x.module, x.location] for x in step.sources],
-            "reason": getattr(step, "reason", ""),
-            "number": number,
-        }
-        for number, step in enumerate(program.steps)
-        if getattr(step, "reason", True)
-    ]
-    tensors = [
-        {
-            "name": name,
-            "type": str(TensorType(at.view.shape, at.node.dtype)),
-            "stored": locator.place_of(at) is not None,
-        }
-        for name, at in locator.tensors.items()
-    ]
-    facts = {
+    locator = locator_of(instance, engine.output_names())
+    data = {
         "model": instance.model,
         "summary": summary_of(engine.report()),
-        "steps": steps,
-        "tensors": tensors,
+        "steps": _describe_steps(instance.runner.program),
+        "tensors": _describe_tensors(locator),
         "assembly": {symbol: listing.for_page() for symbol, listing in listings_of(instance).items()},
         "comparison": comparison,
-        "profile": trace and _profile(trace),
+        "profile": _describe_profile(trace) if trace else None,
     }
-    return render_page(facts, engine.layout().memory_map().svg())
+    return render_page(data, engine.layout().memory_map().svg())
 
 
-def _profile(trace: Trace) -> dict[str, Any]:
-    calls = sorted((x for x in trace.events if x.kind is Kind.CALL), key=lambda x: x.end - x.start)
-    shown = [x for x in trace.events if x.kind in (Kind.KERNEL, Kind.FALLBACK, Kind.COPY, Kind.BARRIER)]
-    typical = [x for x in shown if calls and x.correlation == calls[len(calls) // 2].correlation]
+def _describe_steps(program: Program) -> list[dict[str, Any]]:
+    """Describe each kernel, branch and fallback of a program. Host steps that give no reason are left out."""
+    described = []
+    for number, step in enumerate(program.steps):
+        if isinstance(step, HostStep) and not step.reason:
+            continue
+        if isinstance(step, KernelStep):
+            kernel = step.symbol
+            module = step.title.module
+            result = str(program.buffers[step.buffers[0]].type)
+        else:
+            kernel = "branch" if isinstance(step, BranchStep) else "fallback"
+            module = step.sources[0].module
+            result = ""
+        entry = {
+            "kernel": kernel,
+            "module": module,
+            "result": result,
+            "sources": [[x.operator, x.module, x.location] for x in step.sources],
+            "reason": step.reason if isinstance(step, HostStep) else "",
+            "number": number,
+        }
+        described.append(entry)
+    return described
+
+
+def _describe_tensors(locator: TensorLocator) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "type": str(TensorType(alias.view.shape, alias.node.dtype)),
+            "stored": locator.placement_of(alias) is not None,
+        }
+        for name, alias in locator.tensors.items()
+    ]
+
+
+def _describe_profile(trace: Trace) -> dict[str, Any]:
+    """Gather a trace's timeline, its rows and table by kernel, and the machine's roofline."""
     timeline = [
         [trace.line_name(x.device, x.line), x.kind.value, x.name, x.details.get("module", ""), x.start, x.end]
-        for x in (typical or shown)[:MAX_TIMELINE_EVENTS]
+        for x in _timeline_events(trace)[:MAX_TIMELINE_EVENTS]
     ]
     rows = rows_of(trace)
-    table = profile_table(trace, rows, "kernel", None)._asdict()
-    return {"timeline": timeline, "rows": [*map(dataclasses.asdict, rows)], "table": table, "roofline": trace.roofline}
+    return {
+        "timeline": timeline,
+        "rows": [dataclasses.asdict(row) for row in rows],
+        "table": profile_table(trace, rows, by="kernel", limit=None)._asdict(),
+        "roofline": trace.roofline,
+    }
+
+
+def _timeline_events(trace: Trace) -> list[Event]:
+    """Choose the activities to draw: those of the call of median length, or all of them if no such call has any."""
+    activities = [x for x in trace.events if x.kind in (Kind.KERNEL, Kind.FALLBACK, Kind.COPY, Kind.BARRIER)]
+    calls = sorted((x for x in trace.events if x.kind is Kind.CALL), key=lambda x: x.end - x.start)
+    if not calls:
+        return activities
+    median_call = calls[len(calls) // 2]
+    return [x for x in activities if x.correlation == median_call.correlation] or activities

@@ -1,0 +1,80 @@
+"""Attributes each layer of a comparison to its module, its source line and the kernels that compute it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorglass.debug.locator import TensorLocator
+from tensorglass.ir.graph import Node
+from tensorglass.program.program import KernelStep, Placement
+
+# What follows a module's path in a tensor's name: which call of the module it is, and which of its outputs.
+_CALL_AND_OUTPUT_SUFFIX = re.compile(r"(@\d+)?([:#]\d+)?$")
+
+
+def steps_leading_to(locator: TensorLocator, placement: Placement, forced: Sequence[Placement]) -> list[int]:
+    """List, in order, the kernel steps that compute `placement` from the nearest values that teacher forcing wrote."""
+    forced_writes = {(x.buffer, x.steps - 1) for x in forced}  # Each is a buffer and the step that wrote it.
+    needed_buffers = {placement.buffer}
+    found: list[int] = []
+    for number in reversed(range(placement.steps)):
+        step = locator.program.steps[number]
+        result, *operands = step.buffers
+        if result not in needed_buffers:
+            continue
+        # The first step found writes `placement` itself, and counts even though that is forced too.
+        is_forced_operand = bool(found) and (result, number) in forced_writes
+        if isinstance(step, KernelStep) and not is_forced_operand:
+            found.append(number)
+            needed_buffers.update(operands)
+        else:
+            needed_buffers.remove(result)
+    return found[::-1]
+
+
+@dataclass(frozen=True)
+class LayerOrigin:
+    """Where a named tensor comes from, in the model's source and in the compiled program."""
+
+    module: str
+    file: str
+    line: int
+    kernels: tuple[str, ...]
+    is_rematerialized: bool
+
+
+class LayerOrigins:
+    """Finds the origin of each named tensor, given the placements that teacher forcing overwrites."""
+
+    def __init__(self, locator: TensorLocator, forced: Sequence[Placement]) -> None:
+        self._locator = locator
+        self._forced = forced
+        # For an unstored value, the stored one whose kernel has it fused in.
+        self._fused_into: dict[Node, Placement] = {}
+        for alias in locator.outputs.values():
+            self._fused_into[alias.node] = locator.placement_of(alias) or Placement(0, alias.view)
+        for node in reversed(locator.graph.nodes):
+            stored = locator.placements[node] if locator.is_stored_by_call(node) else self._fused_into.get(node)
+            if stored:
+                self._fused_into |= dict.fromkeys(node.inputs, stored)
+
+    def of(self, name: str) -> LayerOrigin:
+        """Find the module, the source line and the kernels of the tensor with this name."""
+        alias = self._locator.tensors[name]
+        source = alias.node.sources[0]
+        placement = self._locator.placement_of(alias)
+        stored = placement or self._fused_into.get(alias.node)
+        module = source.module
+        if name in self._locator.graph.names and source.line:
+            module = _CALL_AND_OUTPUT_SUFFIX.sub("", name)
+        return LayerOrigin(
+            module=module,
+            file=source.file,
+            line=source.line,
+            kernels=self._kernels_leading_to(stored) if stored else (),
+            is_rematerialized=placement is None,
+        )
+
+    def _kernels_leading_to(self, placement: Placement) -> tuple[str, ...]:
+        steps = [self._locator.program.steps[n] for n in steps_leading_to(self._locator, placement, self._forced)]
+        return tuple(step.symbol for step in steps if isinstance(step, KernelStep))
