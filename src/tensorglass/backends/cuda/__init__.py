@@ -1,1 +1,1 @@
-"""Kernels as Triton's source, for NVIDIA GPUs."""
+"""The backend for NVIDIA GPUs. It generates Triton kernels, calls cuBLAS and cuDNN, and replays CUDA graphs."""

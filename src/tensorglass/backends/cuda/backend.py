@@ -42,6 +42,7 @@ class CudaBackend(Backend):
 
     @classmethod
     def select(cls, options: Options, gpu: int | None, is_language_model: bool) -> Self:
+        """Make the backend for `options`, and refuse those that work only on the CPU."""
         if is_language_model:
             raise OptionError(f"target is {options.target!r}, but a LanguageModel runs only on the CPU.")
         if options.guard:
@@ -97,6 +98,7 @@ class CudaBackend(Backend):
     def make_runner(
         self, model: str, program: Program, signature: Signature, host: Host | None, options: Options
     ) -> Runner[Any]:
+        """Make the runner that calls `program` on the GPU. The driver is not started until the first call."""
         try:
             from tensorglass.backends.cuda.runtime import startup
             from tensorglass.backends.cuda.runtime.runner import DeviceRunner
@@ -114,6 +116,7 @@ class CudaBackend(Backend):
 
 
 def _capability_in(name: str) -> int | None:
+    """Parse the compute capability in a target such as 'cuda:sm_90'. Plain 'cuda' gives None."""
     found = re.fullmatch(r"cuda(?::sm_(\d{2,3}))?", name)
     if not found or int(found[1] or MIN_CAPABILITY) < MIN_CAPABILITY:
         raise OptionError(f"There is no target {name!r}. A GPU is 'cuda', or 'cuda:sm_{MIN_CAPABILITY}' or later.")

@@ -1,4 +1,4 @@
-"""All that the runtime asks of a GPU. Work is queued on the calling thread's current stream."""
+"""The interface through which the runtime uses a GPU. Tests put a simulation behind it."""
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
@@ -15,64 +15,74 @@ from tensorglass.runtime.tensors import TensorAdapter
 # Bytes on the device, which can be sliced. When the last reference goes, they are freed in their stream's order.
 Memory = Any
 Bytes = NDArray[np.uint8]
-# Takes the step's buffers, its record of faults, its sizes and its number of tasks.
+# Launches one kernel, given the step's buffers, its fault record, its sizes and its number of programs.
 KernelLauncher = Callable[[Sequence[Memory], Memory, dict[Symbol, int], int], None]
 
 
 class DeviceDriver(Protocol):
+    """Memory, kernel launches, graph capture and events on one GPU. Work is queued on the thread's current stream."""
+
     device: int
     tensors: TensorAdapter
 
     def using(self) -> AbstractContextManager[Any]:
-        """Makes this the thread's device."""
+        """Make this GPU the calling thread's current device, for the length of a `with` block."""
 
-    def stream(self) -> int: ...
+    def stream(self) -> int:
+        """Return the handle of the calling thread's current stream."""
 
     def settings(self) -> Hashable:
-        """Whatever a captured graph would keep, and the user may change, such as the leave to use TF32."""
+        """Return the user's global settings that a captured graph would freeze, such as whether TF32 is allowed."""
 
     def allocate(self, size: int) -> Memory: ...
 
     def share(self, memory: Memory) -> None:
-        """Memory of another stream's is used on this one too, so freeing it must wait for both."""
+        """Record that the current stream uses memory from another stream, so that freeing it waits for both."""
 
     def bytes_of(self, tensor: Any) -> Memory:
-        """Of a dense tensor."""
+        """View a dense tensor's memory as bytes."""
 
-    def tensor_over(self, memory: Memory, shape: Sequence[int], dtype: DType) -> Any: ...
+    def tensor_over(self, memory: Memory, shape: Sequence[int], dtype: DType) -> Any:
+        """View device memory as a row-major tensor."""
 
     def adopt(self, tensor: Any) -> Any:
-        """A fallback's result, on this device."""
+        """Move the tensor that a fallback returned to this device. Any other object is returned unchanged."""
 
-    def lasts(self, tensor: Any) -> bool:
-        """Whether the next call is likely to bring the same memory, as it does with a parameter."""
+    def is_persistent(self, tensor: Any) -> bool:
+        """Tell whether the next call is likely to pass the same memory again, as it does with a parameter."""
 
-    def copy(self, targets: Sequence[Memory], sources: Sequence[Memory]) -> None: ...
+    def copy(self, targets: Sequence[Memory], sources: Sequence[Memory]) -> None:
+        """Queue a device-to-device copy from each source to its target."""
 
-    def clear(self, memory: Memory) -> None: ...
+    def clear(self, memory: Memory) -> None:
+        """Queue filling `memory` with zeros."""
 
     def upload(self, memory: Memory, data: Bytes) -> None:
-        """`data` may change as soon as this returns."""
+        """Queue a copy from the host to the device. The caller may change `data` as soon as this returns."""
 
     def download(self, memory: Memory) -> Bytes:
-        """Waits for the stream."""
+        """Copy device memory to the host, which waits for all the work queued on the current stream."""
 
-    def load(self, code: Code, dtypes: Sequence[DType], is_library: bool) -> KernelLauncher: ...
+    def load(self, code: Code, dtypes: Sequence[DType], is_library: bool) -> KernelLauncher:
+        """Turn a step's code, which is a Triton kernel or a library call, into a function that launches it."""
 
-    def can_capture(self) -> bool: ...
+    def can_capture(self) -> bool:
+        """Tell whether this driver supports CUDA graphs."""
 
     def is_capturing(self) -> bool:
-        """Whether the caller is capturing a graph of its own."""
+        """Tell whether the engine's caller is capturing a CUDA graph of its own on the current stream."""
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Runs `work` once to warm up, and records it. The result replays it."""
+        """Run `work` once to warm up, capture it as a CUDA graph, and return a function that replays the graph."""
 
     def mark(self) -> Any:
-        """A point in the stream."""
+        """Record a CUDA event at the end of the current stream, and return it."""
 
-    def wait_for(self, mark: Any) -> None: ...
+    def wait_for(self, mark: Any) -> None:
+        """Block the calling thread until the GPU has reached an event from `mark`."""
 
-    def nanoseconds_between(self, first: Any, last: Any) -> int: ...
+    def nanoseconds_between(self, first: Any, last: Any) -> int:
+        """Return the GPU's time between two events from `mark`."""
 
     def synchronize(self) -> None:
-        """Waits for all the device's streams."""
+        """Wait for all the device's streams."""

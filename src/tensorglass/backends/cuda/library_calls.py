@@ -1,4 +1,4 @@
-"""A call of cuBLAS or cuDNN as a step's code: a description that the driver reads back when it loads the step."""
+"""Serializes a cuBLAS or cuDNN call. That is a library step's code, which the driver reads when it loads the step."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ CUDNN = "cudnn"
 
 @dataclass(frozen=True)
 class LibraryCall:
-    """A `LibraryKernel` with the library that runs it."""
+    """The operands and settings of a `LibraryKernel`, with the name of the library that runs it."""
 
     library: str
     tensors: tuple[Strided, ...]

@@ -1,82 +1,104 @@
-"""Formulas, reductions and products of blocks, in Triton."""
+"""Emits Triton's arithmetic on blocks: pointwise math with PyTorch's semantics, reductions, and `tl.dot`."""
 
 import math
 from typing import Any
 
-from tensorglass.backends.cuda.kernels.writer import BOOL, F32, I32, I64, Value, Writer
+from tensorglass.backends.cuda.kernels.helpers import COMBINE_FUNCTIONS, DOT_BFLOAT16
+from tensorglass.backends.cuda.kernels.writer import BOOL, F32, I32, I64, TritonValue, TritonWriter
 from tensorglass.ir.operators import Combine
 from tensorglass.ir.types import DType
 
-# For `tl.reduce` and `tl.associative_scan`, by name.
-COMBINERS = {
-    "sum": "x + y",
-    "prod": "x * y",
-    "max": "tl.where((x < y) | (y != y), y, x)",
-    "min": "tl.where((x > y) | (y != y), y, x)",
-}
+# Every other function of C's math library has the same name in libdevice.
+_RENAMED_FUNCTIONS = {"fabs": "tl.abs", "sqrt": "libdevice.sqrt_rn"}
+_BFLOAT16_NAN = 0x7FC0
 
 
 class TritonMath:
-    """The `Math` of pointwise formulas, for the term numbered `check`, in the lanes of `mask`."""
+    """The implementation of `Math` that turns a pointwise operator's formula into Triton statements.
 
-    def __init__(self, w: Writer, check: int = 0, mask: Value | None = None) -> None:
-        self.w, self.check, self.mask = w, check, mask
+    An integer division by zero is reported as a fault of term number `check`, but only in the lanes of `mask`.
+    """
 
-    def where(self, condition: Value, then: Any, otherwise: Any) -> Value:
+    def __init__(self, w: TritonWriter, check: int = 0, mask: TritonValue | None = None) -> None:
+        self.w = w
+        self.check = check
+        self.mask = mask
+
+    def where(self, condition: TritonValue, then: Any, otherwise: Any) -> TritonValue:
         return self.w.where(condition, then, otherwise)
 
-    def equal(self, x: Any, y: Any) -> Value:
+    def equal(self, x: Any, y: Any) -> TritonValue:
         return self.w.equal(x, y)
 
-    def reinterpret(self, x: Value, dtype: DType) -> Value:
+    def reinterpret(self, x: TritonValue, dtype: DType) -> TritonValue:
         return self.w.reinterpret(x, dtype)
 
-    def convert(self, x: Value, dtype: DType) -> Value:
+    def convert(self, x: TritonValue, dtype: DType) -> TritonValue:
+        """Convert `x` to `dtype` as PyTorch does. 16-bit floats go by way of float32."""
         w = self.w
         if x.dtype is dtype:
             return x
-        x = w.reinterpret(w.cast(x, I32) << 16, F32) if x.dtype is DType.BF16 else w.cast(x, x.dtype.arithmetic)
+        x = self._from_bfloat16(x) if x.dtype is DType.BF16 else w.cast(x, x.dtype.arithmetic)
         if dtype is BOOL:
             return ~w.equal(x, 0)
         if x.dtype.is_float and dtype.is_integer:  # Through a wide type, so that a narrow one wraps around.
-            return w.cast(w.cast(x, I64 if dtype in (I64, DType.U8) else I32), dtype)
-        x = w.cast(w.cast(x, DType.U8) if x.dtype is BOOL else x, dtype.arithmetic)
-        if dtype is DType.BF16:
-            bits = w.reinterpret(x, I32)
-            return w.cast(w.where(w.equal(x, x), (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0), dtype)
-        return w.cast(x, dtype)
+            wide_type = I64 if dtype in (I64, DType.U8) else I32
+            return w.cast(w.cast(x, wide_type), dtype)
+        x = w.cast(w.bool_as_byte(x), dtype.arithmetic)
+        return self._to_bfloat16(x) if dtype is DType.BF16 else w.cast(x, dtype)
 
-    def quotient(self, x: Value, y: Value) -> Value:
-        w, zero = self.w, self.w.equal(y, 0)
-        w.fail_if(zero if self.mask is None else zero & self.mask, self.check, y, -1)
+    def _from_bfloat16(self, x: TritonValue) -> TritonValue:
+        return self.w.reinterpret(self.w.cast(x, I32) << 16, F32)
+
+    def _to_bfloat16(self, x: TritonValue) -> TritonValue:
+        """Round float32 to the nearest bfloat16, with ties to even."""
+        w = self.w
+        bits = w.reinterpret(x, I32)
+        is_number = w.equal(x, x)
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return w.cast(w.where(is_number, rounded, _BFLOAT16_NAN), DType.BF16)
+
+    def quotient(self, x: TritonValue, y: TritonValue) -> TritonValue:
+        """Divide integers, rounding towards zero, and report a fault where the divisor is zero."""
+        w = self.w
+        is_zero = w.equal(y, 0)
+        failed = is_zero if self.mask is None else is_zero & self.mask
+        w.fail_if(failed, self.check, y, -1)
         if not x.dtype.is_signed:
-            return x // w.where(zero, 1, y)
-        negates = w.equal(y, -1)  # The lowest integer divided by -1 is undefined.
-        return w.where(negates, -x, x // w.where(zero | negates, 1, y))
+            return x // w.where(is_zero, 1, y)
+        is_minus_one = w.equal(y, -1)  # The lowest integer divided by -1 is undefined.
+        negated = -x
+        safe_divisor = w.where(is_zero | is_minus_one, 1, y)
+        return w.where(is_minus_one, negated, x // safe_divisor)
 
-    def normal_cdf(self, x: Value) -> Value:
+    def normal_cdf(self, x: TritonValue) -> TritonValue:
         return self.function("erfc", x * -math.sqrt(0.5)) * 0.5
 
-    def function(self, name: str, *operands: Value) -> Value:
-        values = self.w.unify(*operands)
-        called = {"fabs": "tl.abs", "sqrt": "libdevice.sqrt_rn"}.get(name, f"libdevice.{name}")
-        return self.w.let(f"{called}({', '.join(map(str, values))})", values[0].dtype)
+    def function(self, name: str, *operands: TritonValue) -> TritonValue:
+        """Call the GPU's version of the function that C's math library calls `name`."""
+        values = self.w.promote(*operands)
+        callee = _RENAMED_FUNCTIONS.get(name, f"libdevice.{name}")
+        arguments = ", ".join(map(str, values))
+        return self.w.let(f"{callee}({arguments})", values[0].dtype)
 
 
-def reduce(w: Writer, x: Value, combine: Combine, dimension: int) -> Value:
-    """The dimension stays, with one element. A NaN wins."""
+def reduce(w: TritonWriter, x: TritonValue, combine: Combine, dimension: int) -> TritonValue:
+    """Reduce the block `x` along `dimension`, which is kept with length 1. A NaN in the input gives a NaN."""
     wide = x if x.dtype.size >= 4 else w.cast(x, I32)
     if combine == "prod":
-        return TritonMath(w).convert(w.let(f"tl.reduce({wide}, {dimension}, _prod, True)", wide.dtype), x.dtype)
-    result = w.let(f"tl.{combine}({wide}, {dimension}, keep_dims=True)", wide.dtype)
-    if combine != "sum" and x.dtype.is_float:
-        nans = reduce(w, w.where(w.equal(x, x), 0, x), "sum", dimension)
-        result = w.where(w.equal(nans, nans), result, nans)
+        multiply = w.use_helper(COMBINE_FUNCTIONS[combine])
+        result = w.let(f"tl.reduce({wide}, {dimension}, {multiply}, True)", wide.dtype)
+    else:
+        result = w.let(f"tl.{combine}({wide}, {dimension}, keep_dims=True)", wide.dtype)
+    if combine in ("max", "min") and x.dtype.is_float:  # `tl.max` and `tl.min` ignore NaNs.
+        only_nans = w.where(w.equal(x, x), 0, x)
+        nan_or_zero = reduce(w, only_nans, "sum", dimension)
+        result = w.where(w.equal(nan_or_zero, nan_or_zero), result, nan_or_zero)
     return TritonMath(w).convert(result, x.dtype)
 
 
-def add_product(w: Writer, total: Value, a: Value, b: Value) -> Value:
-    """Never in TF32."""
+def dot(w: TritonWriter, accumulator: TritonValue, a: TritonValue, b: TritonValue) -> TritonValue:
+    """Emit `accumulator + a @ b` for blocks, with a float32 result. Float32 operands are never rounded to TF32."""
     if a.dtype is DType.BF16:
-        return w.let(f"_dot_bfloat16({a}, {b}, {total})", F32)
-    return w.let(f'tl.dot({a}, {b}, {total}, input_precision="ieee")', F32)
+        return w.let(f"{w.use_helper(DOT_BFLOAT16)}({a}, {b}, {accumulator})", F32)
+    return w.let(f'tl.dot({a}, {b}, {accumulator}, input_precision="ieee")', F32)

@@ -1,58 +1,107 @@
-"""The kernels over rows and columns: fused pointwise work, reductions, norms and scatters."""
+"""Emits the Triton kernels that loop over rows and columns: fused pointwise work, reductions, norms and scatters."""
+
+from dataclasses import dataclass
 
 from tensorglass.backends.cuda.kernels.arithmetic import TritonMath
-from tensorglass.backends.cuda.kernels.elements import Elements, Lanes, Scope
-from tensorglass.backends.cuda.kernels.writer import Writer, block_size
+from tensorglass.backends.cuda.kernels.terms import AxisLanes, TritonScope, TritonTermEmitter
+from tensorglass.backends.cuda.kernels.writer import TritonWriter, block_size
 from tensorglass.ir.pointwise import COMBINERS
 from tensorglass.ir.sizes import Size, axes_in, ceil_divide, stride_along, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import LoopKernel
-from tensorglass.schedule.terms import Reduction
+from tensorglass.schedule.terms import Lookup, Reduction
 
 # For each of a program's 128 threads, eight elements: one 16-byte load of 16-bit floats.
 PROGRAM_ELEMENTS = 1024
 _ATOMIC_TYPES = (DType.F32, DType.F64, DType.I32, DType.I64)
 
 
-def emit_loops(w: Writer, kernel: LoopKernel, deterministic: bool) -> Size:
-    """A program has a block of rows, and one block of their columns unless it must first reduce them."""
-    row, column, store = kernel.row, kernel.column, kernel.store
-    folds = [
-        (term, free)
-        for term, free in zip(store.body, store.body.free_axes(), strict=True)
-        if isinstance(term, Reduction)
-    ]
-    is_atomic = kernel.ordered and kernel.combine == "sum" and store.dtype in _ATOMIC_TYPES and not deterministic
-    in_order = kernel.ordered and not is_atomic
-    limits = [1, PROGRAM_ELEMENTS] if w.rank == 2 else [1, 128, 8, *[1] * (w.rank - 3)]
-    width = block_size(column.extent, limits[1] if not in_order or _columns_never_meet(kernel) else 1)
-    widest = max([width, *(block_size(term.axis.extent, limits[1]) for term, _ in folds)])
-    height = 1 if in_order else block_size(row.extent, max(1, limits[1] // widest))
-    whole_rows = in_order or any(column not in free for _, free in folds)
-    counts = 1 if in_order else ceil_divide(row.extent, height), 1 if whole_rows else ceil_divide(column.extent, width)
-    elements, (row_block, column_block) = Elements(w, store, limits), w.split_task(*counts)
-    with w.loop(w.size(row.extent) if in_order else 1) as turn:
-        rows = Scope(w.lines, {row: Lanes(*w.span(row_block + turn, height, 0, row.extent, height), 0, height)})
-        with w.loop(w.size(column.extent) if whole_rows else 1, width) as first:
-            span = (
-                w.span(first, width, 1, column.extent)
-                if whole_rows
-                else w.span(column_block, width, 1, column.extent, width)
-            )
-            scope = Scope(w.lines, {column: Lanes(*span, 1, width)}, rows)
-            value, offset = elements.value(store.value, scope), elements.size(store.offset, scope)
-            masks = elements.masks(axes_in(store.offset) | {row, column}, scope)
-            if kernel.combine and not is_atomic:
-                value = COMBINERS[kernel.combine].scalar(TritonMath(w), w.load(0, offset, *masks), value)
-            w.store(offset, value, w.shape({0: height, 1: width}), *masks, add=is_atomic)
-            if in_order:
-                w.barrier()
-    return counts[0] * counts[1]
+@dataclass(frozen=True)
+class _TritonLoopTiling:
+    """How the rows and columns of a loop kernel are divided among Triton programs."""
+
+    height: int  # Rows in a block.
+    width: int  # Columns in a block.
+    max_lanes: list[int]  # The largest block length along each block dimension.
+    is_atomic: bool  # The kernel is a scatter that sums with atomic adds.
+    is_serial: bool  # The kernel is a scatter whose order matters, so one program loops over all the rows.
+    whole_rows: bool  # A program loops over all the columns of its rows.
 
 
-def _columns_never_meet(kernel: LoopKernel) -> bool:
-    store, wanted = kernel.store, axes_in(kernel.store.offset)
-    pairs = zip(store.body, store.body.free_axes(), strict=True)
-    looked_up = any(getattr(term, "axis", None) in wanted and kernel.column in free for term, free in pairs)
+def emit_loops(w: TritonWriter, kernel: LoopKernel, deterministic: bool) -> Size:
+    """Emit a kernel that computes and stores a value at each row and column, and return its number of programs.
+
+    A program handles one block of rows and columns, or whole rows if it has to reduce them first.
+    """
+    row = kernel.row
+    column = kernel.column
+    tiling = _choose_tiling(kernel, w.rank, deterministic)
+    row_blocks = 1 if tiling.is_serial else ceil_divide(row.extent, tiling.height)
+    column_blocks = 1 if tiling.whole_rows else ceil_divide(column.extent, tiling.width)
+    row_block, column_block = w.grid_index(row_blocks, column_blocks)
+
+    with w.loop(w.size(row.extent) if tiling.is_serial else 1) as serial_row:
+        rows = w.masked_range(row_block + serial_row, tiling.height, 0, row.extent, unit=tiling.height)
+        row_scope = TritonScope(w.lines, {row: AxisLanes(*rows, dimension=0, count=tiling.height)})
+        with w.loop(w.size(column.extent) if tiling.whole_rows else 1, tiling.width) as first_column:
+            if tiling.whole_rows:
+                columns = w.masked_range(first_column, tiling.width, 1, column.extent)
+            else:
+                columns = w.masked_range(column_block, tiling.width, 1, column.extent, unit=tiling.width)
+            scope = TritonScope(w.lines, {column: AxisLanes(*columns, dimension=1, count=tiling.width)}, row_scope)
+            _emit_block(w, kernel, tiling, scope)
+    return row_blocks * column_blocks
+
+
+def _emit_block(w: TritonWriter, kernel: LoopKernel, tiling: _TritonLoopTiling, scope: TritonScope) -> None:
+    """Compute one block of results and store it. A scatter that reduces combines it with what the output holds."""
+    store = kernel.store
+    terms = TritonTermEmitter(w, store, tiling.max_lanes)
+    value = terms.value(store.value, scope)
+    offset = terms.size(store.offset, scope)
+    masks = terms.masks(axes_in(store.offset) | {kernel.row, kernel.column}, scope)
+    if kernel.combine and not tiling.is_atomic:
+        previous = w.load(0, offset, *masks)
+        value = COMBINERS[kernel.combine].scalar(TritonMath(w), previous, value)
+    shape = w.shape({0: tiling.height, 1: tiling.width})
+    w.store(offset, value, shape, *masks, atomic_add=tiling.is_atomic)
+    if tiling.is_serial:
+        w.barrier()
+
+
+def _choose_tiling(kernel: LoopKernel, rank: int, deterministic: bool) -> _TritonLoopTiling:
+    """Choose a loop kernel's block shape and, if its stores may collide, between atomic adds and a serial loop."""
+    body = kernel.store.body
+    free_axes = body.free_axes()
+    reductions = {n: term for n, term in enumerate(body) if isinstance(term, Reduction)}
+    reduces_rows = any(kernel.column not in free_axes[n] for n in reductions)
+
+    can_add_atomically = kernel.combine == "sum" and kernel.store.dtype in _ATOMIC_TYPES
+    is_atomic = kernel.ordered and can_add_atomically and not deterministic
+    is_serial = kernel.ordered and not is_atomic
+
+    max_lanes = [1, PROGRAM_ELEMENTS] if rank == 2 else [1, 128, 8] + [1] * (rank - 3)
+    max_width = max_lanes[1]
+    one_column_at_a_time = is_serial and not _columns_never_collide(kernel)
+    width = block_size(kernel.column.extent, 1 if one_column_at_a_time else max_width)
+    reduction_widths = [block_size(term.axis.extent, max_width) for term in reductions.values()]
+    max_height = max(1, max_width // max([width, *reduction_widths]))
+    return _TritonLoopTiling(
+        height=1 if is_serial else block_size(kernel.row.extent, max_height),
+        width=width,
+        max_lanes=max_lanes,
+        is_atomic=is_atomic,
+        is_serial=is_serial,
+        whole_rows=is_serial or reduces_rows,
+    )
+
+
+def _columns_never_collide(kernel: LoopKernel) -> bool:
+    """Tell whether the columns of one row are sure to be stored at different offsets."""
+    store = kernel.store
+    offset_axes = axes_in(store.offset)
+    for term, free_axes in zip(store.body, store.body.free_axes(), strict=True):
+        if isinstance(term, Lookup | Reduction) and term.axis in offset_axes and kernel.column in free_axes:
+            return False
     stride = stride_along(store.offset, kernel.column)
-    return not looked_up and stride is not None and typical(stride) != 0
+    return stride is not None and typical(stride) != 0

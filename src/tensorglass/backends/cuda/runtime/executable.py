@@ -1,4 +1,4 @@
-"""A program that is loaded on a GPU, and its buffers for one call."""
+"""Loads a program's kernels on a GPU, launches its steps, and raises the errors that its kernels report."""
 
 import contextlib
 import functools
@@ -13,27 +13,33 @@ from tensorglass.program.program import BranchStep, KernelStep, Program, Storage
 from tensorglass.runtime.checks import failed_check
 from tensorglass.runtime.layout import Layout
 
-# A step's record of faults is the check's number, the value and the limit, padded so that each record is aligned.
+# A step's fault record is the check's number, the value and the limit, padded so that each record is aligned.
 FAULT_WORDS = 4
 FAULT_BYTES = 8 * FAULT_WORDS
 
 
 @dataclass(frozen=True)
 class DeviceFrame:
-    """`buffers` has None for a host's object, and for a tensor that is yet to be adopted."""
+    """The device memory of one call: each of the program's buffers, and the fault records."""
 
     layout: Layout
-    buffers: list[Memory]
+    buffers: list[Memory]  # None for a Python object, and for a fallback's result until it is adopted.
     faults: Memory
 
 
 class DeviceExecutable:
-    """The driver is made when it is first needed, so that a program can be compiled and saved with no GPU."""
+    """A program on one GPU. It launches ranges of steps, and loads each kernel when it is first launched.
+
+    The driver too is made on first use, so that a program can be compiled and saved with no GPU.
+    """
 
     def __init__(self, program: Program, make_driver: Callable[[], DeviceDriver]) -> None:
-        self.program, self.steps, self._make_driver = program, len(program.steps), make_driver
-        checked = (n for n, step in enumerate(program.steps) if isinstance(step, KernelStep) and step.checks)
-        self._records = {step: n for n, step in enumerate(checked)}
+        self.program = program
+        self.steps = len(program.steps)
+        self._make_driver = make_driver
+        checked_steps = [n for n, step in enumerate(program.steps) if isinstance(step, KernelStep) and step.checks]
+        # For each step that has run-time checks, the number of its fault record.
+        self._fault_records = {step: record for record, step in enumerate(checked_steps)}
         self._launchers: dict[str, KernelLauncher] = {}
         self._code = {code.symbol: code for code in program.code}
 
@@ -41,21 +47,26 @@ class DeviceExecutable:
     def driver(self) -> DeviceDriver:
         return self._make_driver()
 
-    def frame(self, layout: Layout, arena: Memory, own: dict[int, Memory]) -> DeviceFrame:
-        """`own` has the memory of the inputs, the outputs, the weights and the state."""
-        buffers = [own.get(n) for n in range(len(self.program.buffers))]
+    def frame(self, layout: Layout, arena: Memory, external: dict[int, Memory]) -> DeviceFrame:
+        """Give each buffer its memory for one call: a slice of `arena`, or its entry in `external`.
+
+        `external` has the inputs, the outputs, the weights and the state, by buffer number.
+        """
+        buffers = [external.get(n) for n in range(len(self.program.buffers))]
         for n, buffer in enumerate(self.program.buffers):
             if buffer.storage is Storage.ARENA:
-                buffers[n] = arena[layout.offsets[n] : layout.offsets[n] + layout.evaluate(buffer.type.nbytes)]
-        return DeviceFrame(layout, buffers, self.driver.allocate(FAULT_BYTES * max(len(self._records), 1)))
+                start = layout.offsets[n]
+                buffers[n] = arena[start : start + layout.evaluate(buffer.type.nbytes)]
+        faults = self.driver.allocate(FAULT_BYTES * max(len(self._fault_records), 1))
+        return DeviceFrame(layout, buffers, faults)
 
     def launch(self, frame: DeviceFrame, first: int, end: int, watch: StepWatch | None = None) -> int:
-        """Queue the steps `first..end`. Returns where it stopped: at `end` or past it, or at a host step."""
+        """Queue steps `first..end`. Returns where it stopped: at `end`, past it after a branch, or at a host step."""
         while first < end:
             step = self.program.steps[first]
             if isinstance(step, BranchStep):
-                holds = bool(self.driver.download(frame.buffers[step.buffers[0]])[0])
-                first = first + 1 if holds == step.expected else step.target
+                condition = bool(self.driver.download(frame.buffers[step.buffers[0]])[0])
+                first = first + 1 if condition == step.expected else step.target
             elif isinstance(step, KernelStep):
                 with watch(first) if watch else contextlib.nullcontext():
                     self._launch_kernel(frame, first, step)
@@ -65,27 +76,35 @@ class DeviceExecutable:
         return first
 
     def _launch_kernel(self, frame: DeviceFrame, number: int, step: KernelStep) -> None:
+        """Queue one step's kernel, unless its grid is empty."""
         if step.symbol not in self._launchers:
             dtypes = [self.program.buffers[n].type.dtype for n in step.buffers]
             self._launchers[step.symbol] = self.driver.load(self._code[step.symbol], dtypes, step.is_library)
-        layout, record = frame.layout, frame.faults[FAULT_BYTES * self._records.get(number, 0) :]
-        if tasks := layout.evaluate(step.tasks):
-            sizes = {symbol: layout.sizes[symbol] for symbol in step.sizes}
-            self._launchers[step.symbol]([frame.buffers[n] for n in step.buffers], record, sizes, tasks)
+        programs = frame.layout.evaluate(step.tasks)
+        if programs:
+            buffers = [frame.buffers[n] for n in step.buffers]
+            fault_record = frame.faults[FAULT_BYTES * self._fault_records.get(number, 0) :]
+            sizes = {symbol: frame.layout.sizes[symbol] for symbol in step.sizes}
+            self._launchers[step.symbol](buffers, fault_record, sizes, programs)
 
     def clear_faults(self, frame: DeviceFrame) -> None:
-        if self._records:
+        if self._fault_records:
             self.driver.clear(frame.faults)
 
     def raise_fault(self, frame: DeviceFrame, steps: Sequence[int] | None = None) -> None:
-        """If any of `steps` checks its indices or divisors, this waits for the stream."""
-        if (
-            not self._records
-            or (steps is not None and self._records.keys().isdisjoint(steps))
-            or self.driver.is_capturing()
-        ):
+        """Raise the error for the first bad index or zero divisor that a kernel has reported, if there is one.
+
+        Reading the fault records waits for the stream, so it is skipped if none of `steps` (by default, all of them)
+        has a check, and while the caller is capturing a graph.
+        """
+        if not self._fault_records:
             return
-        records = self.driver.download(frame.faults).view(np.int64).reshape(-1, FAULT_WORDS).tolist()
-        for number, (check, index, extent, _) in zip(self._records, records, strict=True):
+        if steps is not None and self._fault_records.keys().isdisjoint(steps):
+            return
+        if self.driver.is_capturing():
+            return
+        words = self.driver.download(frame.faults).view(np.int64)
+        records = words.reshape(-1, FAULT_WORDS).tolist()
+        for number, (check, index, extent, _) in zip(self._fault_records, records, strict=True):
             if check:
                 raise failed_check(self.program.steps[number], check, index, extent)

@@ -1,15 +1,16 @@
-"""Calls a program on a GPU. From the second call at a shape on, that is one replay of a CUDA graph."""
+"""Calls a program on a GPU. The first call at a shape launches each step, and later ones replay a CUDA graph."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from tensorglass.backends.cuda.driver import Bytes, DeviceDriver, Memory
 from tensorglass.backends.cuda.profiling.tracer import GpuTracer, StepLabel, StepWatch
-from tensorglass.backends.cuda.runtime.executable import DeviceExecutable
+from tensorglass.backends.cuda.runtime.executable import DeviceExecutable, DeviceFrame
+from tensorglass.backends.cuda.runtime.graphs import CapturedCall, DeviceBindings, copy_transient
 from tensorglass.backends.cuda.runtime.stepping import DeviceCall
-from tensorglass.backends.cuda.runtime.workspace import CapturedCall, Workspace
+from tensorglass.backends.cuda.runtime.workspace import Workspace
 from tensorglass.errors import InputError
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
@@ -28,16 +29,18 @@ from tensorglass.system.locks import Lock
 from tensorglass.system.pages import bytes_at
 
 MAX_STREAMS = 8
-# Takes a call's arguments and a function that makes the call, and gives its results.
-Supervisor = Callable[[Sequence[Any], Callable[[], list[Any]]], list[Any]]
+# A profile would hold these details of a step against the CPU's roofline.
+_CPU_ONLY_DETAILS = ("team", "threads", "precision", "weight_bytes")
+# Takes a call's arguments and a function that makes the call. It checks the results and returns them.
+CallCheck = Callable[[Sequence[Any], Callable[[], list[Any]]], list[Any]]
 
 
 @functools.lru_cache(maxsize=16)
 def _step_labels(layout: Layout) -> list[StepLabel]:
-    """Label each step for a profile, without the details that would be held against the CPU's roofline."""
+    """Make the label under which a profile shows each of the program's steps."""
     labels = []
     for step, details in zip(layout.program.steps, step_details(layout), strict=True):
-        kept = {k: v for k, v in details.items() if k not in ("team", "threads", "precision", "weight_bytes")}
+        kept = {key: value for key, value in details.items() if key not in _CPU_ONLY_DETAILS}
         if isinstance(step, KernelStep):
             labels.append(StepLabel(Kind.KERNEL, step.symbol, kept))
         else:
@@ -46,7 +49,10 @@ def _step_labels(layout: Layout) -> list[StepLabel]:
 
 
 class DeviceRunner(Runner[Layout]):
-    """The weights are copied to the device once. State, and NumPy's arrays, go there and back on each call."""
+    """The `Runner` for a GPU, which launches a program's steps or replays them as a CUDA graph.
+
+    The weights are copied to the device once. State and NumPy arrays are copied there and back on each call.
+    """
 
     def __init__(
         self,
@@ -59,13 +65,15 @@ class DeviceRunner(Runner[Layout]):
     ) -> None:
         super().__init__(model, program, signature, host, limit)
         self.executable = DeviceExecutable(program, driver)
-        self.first_call: Supervisor | None = None
+        self.first_call_check: CallCheck | None = None
+        # These three are lists of buffer numbers.
         self._outputs = [n for n in program.outputs if program.buffers[n].storage is Storage.OUTPUT]
         self._state = [n for n, buffer in enumerate(program.buffers) if buffer.storage is Storage.STATE]
-        self._is_one_graph = all(isinstance(step, KernelStep) for step in program.steps)
+        self._written = [*(program.inputs[n] for n in program.mutated), *self._outputs, *self._state]
+        self._has_only_kernels = all(isinstance(step, KernelStep) for step in program.steps)
         self._weights: dict[int, Memory] | None = None
-        self._workspaces: dict[int, Workspace] = {}
-        self._preparing = Lock()
+        self._workspaces: dict[int, Workspace] = {}  # By stream.
+        self._setup_lock = Lock()
 
     def __call__(
         self,
@@ -77,6 +85,7 @@ class DeviceRunner(Runner[Layout]):
         lent: CallerMemory | None = None,
         observers: Sequence[Observer] = (),
     ) -> list[Any]:
+        """Check the arguments and run the program on this runner's GPU, under `first_call_check` if that is due."""
         if lent is not None:
             raise InputError(
                 "On a GPU, the arena and the outputs come from PyTorch's allocator. Call the engine plainly."
@@ -88,10 +97,12 @@ class DeviceRunner(Runner[Layout]):
             with driver.using():
                 return Runner.__call__(self, tensors, given, weights, state, threads, None, observers)
 
-        if (supervise := self.first_call) is None or observers or driver.is_capturing():
+        first_call_check = self.first_call_check
+        if first_call_check is None or observers or driver.is_capturing():
             return call()
         self.check(tensors, given, threads)
-        results, self.first_call = supervise(given, call), None
+        results = first_call_check(given, call)
+        self.first_call_check = None
         return results
 
     def check(self, tensors: TensorAdapter, given: Sequence[Any], threads: int) -> tuple[list[Any], CallPlan[Layout]]:
@@ -115,111 +126,137 @@ class DeviceRunner(Runner[Layout]):
         outputs: list[Any],
         arena: int | None,
     ) -> list[Any]:
-        driver, program = self.executable.driver, self.program
-        given = dict(
-            zip(
-                (*program.inputs, *self._outputs),
-                [*self.inputs_among(arguments), *outputs],
-                strict=True,
-            )
-        )
-        written = [*(program.inputs[n] for n in program.mutated), *self._outputs, *self._state]
-        on_host = {n: self._on_host(layout, n, state + program.buffers[n].offset) for n in self._state}
-        if tensors is NUMPY:
-            on_host |= {n: self._on_host(layout, n, NUMPY.address(given.pop(n))) for n in list(given)}
-        staged = {n: driver.allocate(len(data)) for n, data in on_host.items()}
-        for n in staged.keys() - self._outputs:
-            driver.upload(staged[n], on_host[n])
-        workspace, objects = self._workspace(weights, layout), dict[int, Any]()
-        tracer = None if (collector := tracing.collector) is None else collector.tracer(GpuTracer)
-        with workspace.turn.held, self._traced(tracer, layout) as (watch, may_replay):
-            fixed = {n: tensors.address(x) for n, x in given.items() if driver.lasts(x) and n not in written}
-            moving = staged | {n: driver.bytes_of(x) for n, x in given.items() if n not in fixed}
-            # A graph's nodes get their labels as they are made, so a profile needs graphs of its own.
-            key = layout, driver.settings(), tracer.number if tracer else 0, *fixed.items()
-            may_replay &= self._is_one_graph and not observers and driver.can_capture() and not driver.is_capturing()
-            if may_replay and key in workspace.seen:
-                captured = workspace.graphs.get(key) or self._capture(
-                    workspace, layout, moving, {n: given[n] for n in fixed}, watch
-                )
-                workspace.remember(key, captured)
-                self._replay(captured, moving, written)
+        """Queue the program on the current stream, as a CUDA graph if a call like this one has been made before."""
+        driver = self.executable.driver
+        buffers = (*self.program.inputs, *self._outputs)
+        given = dict(zip(buffers, [*self.inputs_among(arguments), *outputs], strict=True))
+        on_device, on_host = self._split_by_location(tensors, given, layout, state)
+        staged = self._stage(on_host)
+        workspace = self._workspace(weights, layout)
+        collector = tracing.collector
+        tracer = None if collector is None else collector.tracer(GpuTracer)
+
+        with workspace.lock.held, self._traced(tracer, layout) as (watch, profile_allows_graphs):
+            bindings = self._bind(tensors, on_device, staged)
+            key = self._graph_key(layout, bindings, tracer)
+            can_use_graph = profile_allows_graphs and not observers and self._can_capture()
+            if can_use_graph and key in workspace.seen:
+                self._graph_for(key, workspace, layout, bindings, watch).replay(bindings)
+                objects = {}
             else:
-                own = {**(self._weights or {}), **moving, **{n: driver.bytes_of(given[n]) for n in fixed}}
-                # The caller's own graph must not point into an arena that may be replaced.
-                memory = (
-                    driver.allocate(layout.arena_bytes)
-                    if driver.is_capturing()
-                    else workspace.arena(layout.arena_bytes)
-                )
-                frame = self.executable.frame(layout, memory, own)
+                frame = self._eager_frame(workspace, layout, bindings)
                 objects = DeviceCall(self.executable, self.host, frame, arguments, watch).run(observers)
-                if may_replay:
+                if can_use_graph:
                     workspace.remember(key, None)
-        for n in on_host.keys() & written:
+
+        for n in on_host.keys() & self._written:
             on_host[n][:] = driver.download(staged[n])
         return self.merge_outputs(outputs, objects)
 
-    def _on_host(self, layout: Layout, buffer: int, address: int) -> Bytes:
+    def _split_by_location(
+        self, tensors: TensorAdapter, given: dict[int, Any], layout: Layout, state: int
+    ) -> tuple[dict[int, Any], dict[int, Bytes]]:
+        """Sort a call's buffers into tensors that are on the device, and bytes on the host: state and NumPy arrays."""
+        on_host = {n: self._host_bytes(layout, n, state + self.program.buffers[n].offset) for n in self._state}
+        if tensors is not NUMPY:
+            return given, on_host
+        for n, array in given.items():
+            on_host[n] = self._host_bytes(layout, n, NUMPY.address(array))
+        return {}, on_host
+
+    def _host_bytes(self, layout: Layout, buffer: int, address: int) -> Bytes:
         return bytes_at(address, layout.evaluate(self.program.buffers[buffer].type.nbytes))
 
-    def _workspace(self, weights: int, layout: Layout) -> Workspace:
+    def _stage(self, on_host: dict[int, Bytes]) -> dict[int, Memory]:
+        """Allocate device memory for buffers that are on the host, and upload the contents of all but the outputs."""
         driver = self.executable.driver
-        if (found := self._workspaces.get(stream := driver.stream())) is not None:
-            return found
-        with self._preparing.held:
+        staged = {n: driver.allocate(len(data)) for n, data in on_host.items()}
+        for n, data in on_host.items():
+            if n not in self._outputs:
+                driver.upload(staged[n], data)
+        return staged
+
+    def _bind(self, tensors: TensorAdapter, on_device: dict[int, Any], staged: dict[int, Memory]) -> DeviceBindings:
+        """Sort a call's device memory into what is likely to keep its address between calls, and what is not."""
+        driver = self.executable.driver
+        bindings = DeviceBindings(transient=dict(staged), persistent={}, addresses=[])
+        for n, tensor in on_device.items():
+            if driver.is_persistent(tensor) and n not in self._written:
+                bindings.persistent[n] = tensor
+                bindings.addresses.append((n, tensors.address(tensor)))
+            else:
+                bindings.transient[n] = driver.bytes_of(tensor)
+        return bindings
+
+    def _graph_key(self, layout: Layout, bindings: DeviceBindings, tracer: GpuTracer | None) -> Hashable:
+        """Collect all that a CUDA graph freezes, so that calls with equal keys can replay the same graph."""
+        # A graph's nodes get their labels as they are made, so a profile needs graphs of its own.
+        profile = tracer.number if tracer else 0
+        return layout, self.executable.driver.settings(), profile, *bindings.addresses
+
+    def _can_capture(self) -> bool:
+        driver = self.executable.driver
+        return self._has_only_kernels and driver.can_capture() and not driver.is_capturing()
+
+    def _graph_for(
+        self, key: Hashable, workspace: Workspace, layout: Layout, bindings: DeviceBindings, watch: StepWatch | None
+    ) -> CapturedCall:
+        """Find the workspace's CUDA graph for `key`, or capture it now."""
+        captured = workspace.graphs.get(key)
+        if captured is None:
+            buffers = copy_transient(self.executable.driver, bindings) | self._memory_used_in_place(bindings)
+            frame = self.executable.frame(layout, workspace.arena(layout.arena_bytes), buffers)
+            captured = CapturedCall(self.executable, frame, self._outputs, self._written, watch)
+        workspace.remember(key, captured)
+        return captured
+
+    def _eager_frame(self, workspace: Workspace, layout: Layout, bindings: DeviceBindings) -> DeviceFrame:
+        """Make the frame for a call that uses no graph of ours, and so works directly on the caller's tensors."""
+        driver = self.executable.driver
+        buffers = bindings.transient | self._memory_used_in_place(bindings)
+        # The caller's own graph must not point into an arena that may be replaced.
+        arena = driver.allocate(layout.arena_bytes) if driver.is_capturing() else workspace.arena(layout.arena_bytes)
+        return self.executable.frame(layout, arena, buffers)
+
+    def _memory_used_in_place(self, bindings: DeviceBindings) -> dict[int, Memory]:
+        """Return the memory of the weights and the persistent inputs, which not even a graph copies."""
+        driver = self.executable.driver
+        persistent = {n: driver.bytes_of(tensor) for n, tensor in bindings.persistent.items()}
+        return persistent | (self._weights or {})
+
+    def _workspace(self, weights: int, layout: Layout) -> Workspace:
+        """Find or make the current stream's workspace. The first call also uploads the weights."""
+        driver = self.executable.driver
+        stream = driver.stream()
+        workspace = self._workspaces.get(stream)
+        if workspace is not None:
+            return workspace
+        with self._setup_lock.held:
             if self._weights is None:
-                used, buffers = {n for step in self.program.steps for n in step.buffers}, self.program.buffers
-                blocks = {
-                    n: self._on_host(layout, n, weights + buffers[n].offset)
-                    for n in sorted(used)
-                    if buffers[n].storage is Storage.WEIGHT
-                }
-                uploaded = {n: driver.allocate(len(data)) for n, data in blocks.items()}
-                for n, data in blocks.items():
-                    driver.upload(uploaded[n], data)
-                driver.wait_for(driver.mark())  # Other streams will read them too.
-                self._weights = uploaded
+                self._weights = self._upload_weights(weights, layout)
             for memory in self._weights.values():
                 driver.share(memory)
-            self._workspaces = dict(list(self._workspaces.items())[1 - MAX_STREAMS :])
+            newest = list(self._workspaces.items())[-(MAX_STREAMS - 1) :]
+            self._workspaces = dict(newest)
             return self._workspaces.setdefault(stream, Workspace(driver))
 
-    def _capture(
-        self,
-        workspace: Workspace,
-        layout: Layout,
-        moving: dict[int, Memory],
-        fixed: dict[int, Any],
-        watch: StepWatch | None,
-    ) -> CapturedCall:
-        """The graph works on copies of its own, so no call overwrites what an earlier one returned."""
-        device, driver = self.executable, self.executable.driver
-        own = {n: driver.allocate(len(memory)) for n, memory in moving.items()}
-        driver.copy(list(own.values()), list(moving.values()))
-        own |= {n: driver.bytes_of(x) for n, x in fixed.items()} | (self._weights or {})
-        frame = device.frame(layout, workspace.arena(layout.arena_bytes), own)
-
-        def work() -> None:
-            device.clear_faults(frame)
-            device.launch(frame, 0, device.steps, watch)
-
-        return CapturedCall(frame, driver.capture(work))
-
-    def _replay(self, captured: CapturedCall, moving: dict[int, Memory], written: list[int]) -> None:
-        driver, own, read = (
-            self.executable.driver,
-            captured.frame.buffers,
-            [n for n in moving if n not in self._outputs],
-        )
-        driver.copy([own[n] for n in read], [moving[n] for n in read])
-        captured.replay()
-        driver.copy([moving[n] for n in written], [own[n] for n in written])
-        self.executable.raise_fault(captured.frame)
+    def _upload_weights(self, address: int, layout: Layout) -> dict[int, Memory]:
+        """Copy the weights that any step reads from the host's block at `address` to the device."""
+        driver = self.executable.driver
+        buffers = self.program.buffers
+        used = {n for step in self.program.steps for n in step.buffers}
+        weights = [n for n in sorted(used) if buffers[n].storage is Storage.WEIGHT]
+        uploaded = self._stage({n: self._host_bytes(layout, n, address + buffers[n].offset) for n in weights})
+        driver.wait_for(driver.mark())  # Other streams will read them too.
+        return uploaded
 
     @contextlib.contextmanager
     def _traced(self, tracer: GpuTracer | None, layout: Layout) -> Iterator[tuple[StepWatch | None, bool]]:
-        """Under a profile, what watches each step, and whether it can see into a graph."""
+        """Record the call in the running profile, if there is one.
+
+        Yields the hook to enter around each step, and whether a graph may be used. It may not if the profile can't
+        see the kernels inside one.
+        """
         if tracer is None:
             yield None, True
             return

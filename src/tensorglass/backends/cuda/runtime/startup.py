@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorglass.backends.cuda.driver import DeviceDriver, KernelLauncher
 from tensorglass.backends.cuda.jit import OPTIONS, compile_cubin, is_interpreting, load_function, require_triton
-from tensorglass.backends.cuda.kernels.writer import stored_as
+from tensorglass.backends.cuda.kernels.writer import storage_type
 from tensorglass.backends.cuda.runtime import torch_driver
 from tensorglass.errors import TensorglassWarning
 from tensorglass.ir.sizes import Symbol
@@ -20,18 +20,21 @@ PROVEN_ON_HARDWARE = False
 
 
 def check_compiles(program: Program, capability: int | None) -> None:
-    """With no GPU here, compile the kernels for the one that was named, which finds now what would fail there."""
+    """Compile the program's kernels for `capability` if this machine has no GPU, to find now what would fail on one."""
     require_triton()
     if capability and not is_interpreting() and not torch_driver.has_gpu():
         cubins_of(program, capability)
 
 
 def cubins_of(program: Program, capability: int) -> dict[str, bytes]:
-    """Compile each of a program's Triton kernels for a compute capability."""
+    """Compile each of a program's Triton kernels for a compute capability, and return the cubins by symbol."""
     code = {x.symbol: x for x in program.code}
     steps = {x.symbol: x for x in program.steps if isinstance(x, KernelStep) and not x.is_library}
-    types = {symbol: [program.buffers[n].type.dtype for n in step.buffers] for symbol, step in steps.items()}
-    return {symbol: compile_cubin(code[symbol], dtypes, capability).asm["cubin"] for symbol, dtypes in types.items()}
+    cubins = {}
+    for symbol, step in steps.items():
+        dtypes = [program.buffers[n].type.dtype for n in step.buffers]
+        cubins[symbol] = compile_cubin(code[symbol], dtypes, capability).asm["cubin"]
+    return cubins
 
 
 def deferred_driver(device: int, deterministic: bool) -> Callable[[], DeviceDriver]:
@@ -59,7 +62,7 @@ def _warn_once() -> None:
 def load_kernel(code: Code, dtypes: Sequence[DType]) -> KernelLauncher:
     """Turn a kernel's source into a function that launches it on untyped memory."""
     function = load_function(code)
-    types = [TORCH_DTYPES[stored_as(x)] for x in (*dtypes, DType.I64)]
+    types = [TORCH_DTYPES[storage_type(x)] for x in (*dtypes, DType.I64)]  # The fault record is last.
 
     def launch(buffers: Sequence[Any], faults: Any, sizes: dict[Symbol, int], tasks: int) -> None:
         typed = [x.view(dtype) for x, dtype in zip((*buffers, faults), types, strict=True)]

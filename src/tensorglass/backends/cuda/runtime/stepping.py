@@ -1,4 +1,4 @@
-"""A call on a GPU that launches its steps one by one: the first at a shape, or one that has to pause."""
+"""Runs a call on a GPU step by step, with no CUDA graph: the first call at a shape, or one that has to pause."""
 
 import contextlib
 from collections.abc import Sequence
@@ -17,7 +17,10 @@ from tensorglass.runtime.stepping import Observer, SteppedCall
 
 
 class DeviceCall(SteppedCall):
-    """What observers read comes through pinned memory, on the call's own stream."""
+    """One call whose steps are launched from Python, so that fallbacks and observers can run between them.
+
+    Observers read buffers through pinned memory, on the call's own stream.
+    """
 
     def __init__(
         self,
@@ -43,23 +46,27 @@ class DeviceCall(SteppedCall):
         return stopped
 
     def timing(self, step: int) -> contextlib.AbstractContextManager[Any]:
+        """Attribute a host step's GPU work to it in the running profile, if it is a fallback or a library call."""
         running = self.program.steps[step]
-        is_plumbing = isinstance(running, HostStep) and not running.reason and not running.is_library
-        return contextlib.nullcontext() if self._watch is None or is_plumbing else self._watch(step)
+        is_bookkeeping = isinstance(running, HostStep) and not running.reason and not running.is_library
+        if self._watch is None or is_bookkeeping:
+            return contextlib.nullcontext()
+        return self._watch(step)
 
     def adopt(self, buffer: int, tensor: Any, name: str, dtype: DType) -> Any:
-        tensors, tensor = self._driver.tensors, self._driver.adopt(tensor)
+        tensors = self._driver.tensors
+        tensor = self._driver.adopt(tensor)
         tensors.validate(tensor, name, dtype, written=False)
-        self._frame.buffers[buffer] = self._driver.bytes_of(tensor := tensors.conform(tensor, dtype))
+        tensor = tensors.conform(tensor, dtype)
+        self._frame.buffers[buffer] = self._driver.bytes_of(tensor)
         return tensor
 
     def borrow(self, buffer: int) -> Any:
-        return self._driver.tensor_over(
-            self._frame.buffers[buffer], self.shape(buffer), self.program.buffers[buffer].type.dtype
-        )
+        dtype = self.program.buffers[buffer].type.dtype
+        return self._driver.tensor_over(self._frame.buffers[buffer], self.shape(buffer), dtype)
 
     def memory(self, buffer: int) -> NDArray[np.uint8]:
-        """A copy."""
+        """Copy a buffer's bytes to the host."""
         return self._driver.download(self._frame.buffers[buffer])
 
     def write(self, at: Placement, value: NDArray[Any]) -> None:

@@ -1,4 +1,4 @@
-"""The only place that calls `torch.cuda`, and its stand-in for Triton's interpreter, which runs on the CPU."""
+"""Implements `DeviceDriver` with PyTorch, for a GPU and for Triton's interpreter. Only this calls `torch.cuda`."""
 
 import abc
 import contextlib
@@ -22,7 +22,7 @@ from tensorglass.runtime.tensors import TensorAdapter
 from tensorglass.system import clock
 from tensorglass.system.locks import Lock
 
-# Makes what launches a generated kernel, given its buffers' types.
+# Makes the launcher of a Triton kernel, given its code and its buffers' types.
 KernelLoader = Callable[[Code, Sequence[DType]], KernelLauncher]
 
 # The interpreter patches Triton's modules while a kernel runs, and PyTorch captures one graph at a time.
@@ -30,27 +30,26 @@ _ONE_AT_A_TIME = Lock()
 
 
 class _TorchDriver(DeviceDriver):
-    """What is the same on any of PyTorch's devices."""
+    """The part of a driver that is the same on any of PyTorch's devices: memory, copies and loading kernels."""
 
-    def __init__(self, place: torch.device, deterministic: bool, load_kernel: KernelLoader) -> None:
-        self.device, self._place, self._deterministic, self._load_kernel = (
-            place.index or 0,
-            place,
-            deterministic,
-            load_kernel,
-        )
-        self.tensors: TensorAdapter = DeviceTensors(place)
+    def __init__(self, torch_device: torch.device, deterministic: bool, load_kernel: KernelLoader) -> None:
+        self.device = torch_device.index or 0
+        self.tensors: TensorAdapter = DeviceTensors(torch_device)
+        self._torch_device = torch_device
+        self._deterministic = deterministic
+        self._load_kernel = load_kernel
 
     def settings(self) -> Hashable:
-        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-        reductions = matmul.allow_fp16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction
-        repeatable = cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
-        return matmul.fp32_precision, cudnn_may_use_tf32(), cudnn.enabled, reductions, repeatable
+        matmul = torch.backends.cuda.matmul
+        cudnn = torch.backends.cudnn
+        reductions = (matmul.allow_fp16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction)
+        determinism = (cudnn.deterministic, torch.are_deterministic_algorithms_enabled())
+        return matmul.fp32_precision, cudnn_may_use_tf32(), cudnn.enabled, reductions, determinism
 
     def allocate(self, size: int) -> Tensor:
         try:
             with torch.inference_mode(False):  # A later call may write to it outside that mode.
-                return torch.empty(size, dtype=torch.uint8, device=self._place)
+                return torch.empty(size, dtype=torch.uint8, device=self._torch_device)
         except torch.OutOfMemoryError as error:
             raise OutOfMemory(f"The GPU has no room for {size:,} more bytes.") from error
 
@@ -61,14 +60,14 @@ class _TorchDriver(DeviceDriver):
         return memory.view(TORCH_DTYPES[dtype]).view(list(shape))
 
     def adopt(self, tensor: Any) -> Any:
-        return tensor.to(self._place) if isinstance(tensor, Tensor) else tensor
+        return tensor.to(self._torch_device) if isinstance(tensor, Tensor) else tensor
 
-    def lasts(self, tensor: Any) -> bool:
+    def is_persistent(self, tensor: Any) -> bool:
         return isinstance(tensor, torch.nn.Parameter)
 
     def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         if targets:
-            with torch.inference_mode():  # Which may write to any tensor.
+            with torch.inference_mode():  # In this mode any tensor may be written to.
                 torch._foreach_copy_(list(targets), list(sources))
 
     def clear(self, memory: Tensor) -> None:
@@ -91,11 +90,11 @@ class _TorchDriver(DeviceDriver):
 
     @abc.abstractmethod
     def _staging(self, size: int) -> Tensor:
-        """Memory on the host, on its way to or from the device."""
+        """Allocate a staging buffer on the host, for a copy to or from the device."""
 
 
 class InterpretedDriver(_TorchDriver):
-    """Work is done as soon as it is asked for."""
+    """A driver that runs kernels on the CPU in Triton's interpreter. It is synchronous, and has no graphs."""
 
     @contextlib.contextmanager
     def using(self) -> Iterator[None]:
@@ -135,6 +134,8 @@ class InterpretedDriver(_TorchDriver):
 
 
 class CudaDriver(_TorchDriver):
+    """The driver for a real GPU, which uses PyTorch's allocator, streams, events and CUDA graphs."""
+
     @contextlib.contextmanager
     def using(self) -> Iterator[None]:
         with torch.cuda.device(self.device):
@@ -147,7 +148,7 @@ class CudaDriver(_TorchDriver):
         memory.record_stream(torch.cuda.current_stream(self.device))
 
     def _staging(self, size: int) -> Tensor:
-        """PyTorch hands pinned memory out again only once the copies that use it are done."""
+        """Allocate pinned host memory. PyTorch does not reuse it until the copies that use it are done."""
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def can_capture(self) -> bool:
@@ -157,8 +158,13 @@ class CudaDriver(_TorchDriver):
         return bool(torch.cuda.is_current_stream_capturing())
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """The default stream can't capture, and the libraries can't start up under a capture."""
-        caller, side, graph = torch.cuda.current_stream(self.device), _side_stream(self.device), torch.cuda.CUDAGraph()
+        """Run `work` once on a side stream, capture it there as a CUDA graph, and return the graph's `replay`.
+
+        The default stream can't capture, and the libraries can't initialize during a capture.
+        """
+        caller = torch.cuda.current_stream(self.device)
+        side = _side_stream(self.device)
+        graph = torch.cuda.CUDAGraph()
         with _ONE_AT_A_TIME.held, torch.cuda.stream(side):
             side.wait_stream(caller)
             try:
@@ -201,6 +207,7 @@ def has_gpu() -> bool:
 
 
 def make_driver(device: int, deterministic: bool, is_interpreting: bool, load_kernel: KernelLoader) -> DeviceDriver:
+    """Make the driver for GPU number `device`, or the one for Triton's interpreter."""
     if is_interpreting:
         return InterpretedDriver(torch.device("cpu"), deterministic, load_kernel)
     if not has_gpu():
