@@ -1,1 +1,1 @@
-"""Whole jobs, from a user's text to the answer."""
+"""End-to-end tasks that are built on engines. Text generation is the only one."""

@@ -1,1 +1,1 @@
-"""Generating text: the cache of keys and values, batching, sampling and ranks."""
+"""Text generation: a paged KV cache, continuous batching, sampling, and tensor and pipeline parallelism."""

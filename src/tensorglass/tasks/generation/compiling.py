@@ -1,4 +1,4 @@
-"""From a Transformers model to the engine that runs one iteration on one rank. Only this needs PyTorch."""
+"""Compiles a Transformers model into the engine that runs one iteration on one rank. This needs PyTorch."""
 
 import contextlib
 import copy
@@ -26,10 +26,10 @@ from tensorglass.options import Options
 from tensorglass.passes.cleanup import drop_dead_nodes
 from tensorglass.program.pytrees import PyTree, TreeForm
 from tensorglass.system.garbage import without_full_collections
-from tensorglass.tasks.generation.causal_lm import PagedStep, survey, unsupported
+from tensorglass.tasks.generation.causal_lm import PagedStep, find_attention_layers, unsupported
 from tensorglass.tasks.generation.description import Description
+from tensorglass.tasks.generation.model_runner import KV_CACHE_INPUTS
 from tensorglass.tasks.generation.ranks import Ranks
-from tensorglass.tasks.generation.stepper import CACHES
 
 
 @without_full_collections()
@@ -40,48 +40,59 @@ def compile_language_model(given: Any, tokenizer: Any, options: Options, ranks: 
     model = _open_model(given)
     description = _describe(model, _open_tokenizer(given, tokenizer), options, ranks)
     with TRACING.held, torch.no_grad(), _evaluating(model):
-        layers = survey(model)
+        layers = find_attention_layers(model)
         if len(layers) < ranks.stages:
             raise OptionError(f"pipeline_parallel is {ranks.stages}, but the model has only {len(layers)} layers.")
-        own = range(len(layers) * ranks.stage // ranks.stages, len(layers) * (ranks.stage + 1) // ranks.stages)
-        step = PagedStep(model, layers, own)
+        first_layer = len(layers) * ranks.stage // ranks.stages
+        end_layer = len(layers) * (ranks.stage + 1) // ranks.stages
+        step = PagedStep(model, layers, range(first_layer, end_layer))
         traced = _trace(step)
 
     imported = import_graph(type(model).__name__, traced.module, traced.roles, policy)
     imported.host.groups = ranks.groups
     # The KV cache's two outputs become updates in place.
     signature = replace(imported.signature, output_orders=imported.signature.output_orders[:1])
-    imported = replace(imported, graph=_own_part(imported.graph, step), signature=signature)
+    imported = replace(imported, graph=_stage_graph(imported.graph, step), signature=signature)
     head = next((path for path, x in model.named_modules() if x is model.get_output_embeddings()), None)
     instance = compile_model(imported, replace(job, head=head, shard=ranks.shard, shards=ranks.shards))
     engine = Engine(EngineCore(instance, traced.parameters, PyTree(TreeForm.TENSOR), options))
-    return engine, replace(description, layers=len(own))
+    return engine, replace(description, layers=len(step.stage_layers))
 
 
 def _open_model(given: Any) -> Any:
+    """Return a causal language model in float32 on the CPU, from a name, a folder or a model, which is not changed."""
     if isinstance(given, str | os.PathLike):
-        try:
-            model, facts = transformers.AutoModelForCausalLM.from_pretrained(
-                os.fspath(given), dtype=torch.float32, output_loading_info=True
-            )
-        except Exception as error:  # The hub's client raises many kinds, for a wrong name as for a lost connection.
-            cause = str(error).strip().partition("\n")[0]
-            raise FileError(f"Can't load '{os.fspath(given)}' as a causal language model: {cause}") from None
-        if missing := sorted(facts["missing_keys"]):
-            raise FileError(f"'{os.fspath(given)}' lacks weights that a language model needs, such as {missing[0]}.")
-        return model
+        return _load_pretrained(os.fspath(given))
     if not isinstance(given, transformers.PreTrainedModel):
         raise CaptureError(
             f"A LanguageModel is made from a name, a folder or a Transformers model, not a {type(given).__name__}."
         )
     if given.config.is_encoder_decoder or not given.can_generate():
         raise unsupported(given, "it is no decoder with a language-model head")
-    is_plain = all(x.dtype is torch.float32 and x.is_cpu for x in given.parameters())
-    return given if is_plain else copy.deepcopy(given).to("cpu", torch.float32)
+    needs_no_conversion = all(x.dtype is torch.float32 and x.is_cpu for x in given.parameters())
+    return given if needs_no_conversion else copy.deepcopy(given).to("cpu", torch.float32)
+
+
+def _load_pretrained(name: str) -> Any:
+    """Load a causal language model from the Hugging Face hub or a folder, and refuse one that lacks weights."""
+    try:
+        model, loading_info = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True
+        )
+    except Exception as error:  # The hub's client raises many kinds, for a wrong name as for a lost connection.
+        raise FileError(f"Can't load '{name}' as a causal language model: {_first_line(error)}") from None
+    missing = sorted(loading_info["missing_keys"])
+    if missing:
+        raise FileError(f"'{name}' lacks weights that a language model needs, such as {missing[0]}.")
+    return model
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _open_tokenizer(model: Any, given: Any) -> Any:
-    """Unless one was asked for, a model that has none works on token ids."""
+    """Load the `given` tokenizer, or else the model's own. Return None if there is none: prompts must then be ids."""
     source = given or getattr(model, "name_or_path", model)
     if not isinstance(source, str | os.PathLike):
         if not hasattr(source, "backend_tokenizer"):
@@ -90,7 +101,7 @@ def _open_tokenizer(model: Any, given: Any) -> Any:
     try:
         found: Any = transformers.AutoTokenizer.from_pretrained(os.fspath(source)) if source else None
     except Exception as error:
-        problem = f"Can't load the tokenizer of '{source}': " + str(error).strip().partition("\n")[0]
+        problem = f"Can't load the tokenizer of '{source}': {_first_line(error)}"
         if given:
             raise FileError(problem) from None
         warnings.warn(f"{problem} Prompts must be token ids.", TensorglassWarning, stacklevel=2)
@@ -100,27 +111,33 @@ def _open_tokenizer(model: Any, given: Any) -> Any:
 
 
 def _describe(model: Any, tokenizer: Any, options: Options, ranks: Ranks) -> Description:
-    config, samples = model.config.get_text_config(), [x.flatten()[:8].tolist() for x in model.parameters()]
-    limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_target_positions"))
-    ends = getattr(model.generation_config, "eos_token_id", None)
+    """Collect what generation needs to know of a model and its tokenizer. The caller fills in `layers`."""
+    config = model.config.get_text_config()
+    context_length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
+    eos_tokens = getattr(model.generation_config, "eos_token_id", None)
     template = getattr(tokenizer, "chat_template", None)
+    if isinstance(template, dict):
+        template = template.get("default")
+    special_tokens = getattr(tokenizer, "special_tokens_map", {})
+    weight_samples = [x.flatten()[:8].tolist() for x in model.parameters()]
     return Description(
         vocabulary=model.get_input_embeddings().num_embeddings,
-        context_length=next(filter(None, limits), 0),
+        context_length=context_length or 0,
         layers=0,
-        stop_tokens=[ends] if isinstance(ends, int) else list(ends or ()),
+        stop_tokens=[eos_tokens] if isinstance(eos_tokens, int) else list(eos_tokens or ()),
         tokenizer=tokenizer.backend_tokenizer.to_str() if tokenizer else "",
-        chat_template=(template.get("default") if isinstance(template, dict) else template) or "",
-        special_tokens={k: v for k, v in getattr(tokenizer, "special_tokens_map", {}).items() if isinstance(v, str)},
+        chat_template=template or "",
+        special_tokens={name: token for name, token in special_tokens.items() if isinstance(token, str)},
         tensor_parallel=ranks.shards,
         pipeline_parallel=ranks.stages,
         rank=ranks.rank,
-        fingerprint=zlib.crc32(repr([options.precision, sorted(options.keep_float32), samples]).encode()),
+        fingerprint=zlib.crc32(repr([options.precision, sorted(options.keep_float32), weight_samples]).encode()),
     )
 
 
 @contextlib.contextmanager
 def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Put `model` in evaluation mode for the length of a `with` block, and then restore each module's mode."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -131,36 +148,45 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 
 def _trace(step: PagedStep) -> TracedModel:
-    """The example's sizes are those that tiles and the arena are planned for."""
+    """Export `step` with the first axis of every input dynamic. The example's sizes decide the tiles and the arena."""
     tokens, entries, wanted, pages = (torch.export.Dim(x, min=1) for x in ("tokens", "entries", "wanted", "pages"))
-    sizes = {tokens: 64, entries: 70, wanted: 3}
-    dims = [tokens, tokens, tokens, entries, wanted, pages, pages]
-    args = [torch.zeros(sizes[dim], dtype=torch.int64) for dim in dims[:5]] + step.empty_cache(5)
-    if step.own.start:
-        args.append(torch.zeros(sizes[tokens], step.original.config.get_text_config().hidden_size))
+    example_sizes = {tokens: 64, entries: 70, wanted: 3}
+    dims = [tokens, tokens, tokens, entries, wanted]
+    args = [torch.zeros(example_sizes[dim], dtype=torch.int64) for dim in dims]
+    args += step.empty_kv_cache(5)
+    dims += [pages, pages]
+    if step.stage_layers.start > 0:
+        hidden_size = step.original.config.get_text_config().hidden_size
+        args.append(torch.zeros(example_sizes[tokens], hidden_size))
+        dims.append(tokens)
     try:
-        return capture(step, tuple(args), None, [{0: dim} for dim in [*dims, tokens][: len(args)]])
+        return capture(step, tuple(args), None, [{0: dim} for dim in dims])
     except CaptureError as error:
-        raise unsupported(
-            step.original, "it can't be traced: " + " ".join(str(error).splitlines()[:2]).rstrip(".")
-        ) from error
+        summary = " ".join(str(error).splitlines()[:2]).rstrip(".")
+        raise unsupported(step.original, f"it can't be traced: {summary}") from error
 
 
-def _own_part(graph: Graph, step: PagedStep) -> Graph:
-    """The caches become updates in place, and what only other ranks' layers need is dropped."""
-    result, *caches = graph.outputs
+def _stage_graph(graph: Graph, step: PagedStep) -> Graph:
+    """Turn the KV cache's outputs into updates in place, and drop the nodes and weights of other pipeline stages."""
+    result, *kv_cache = graph.outputs
     inputs = {getattr(node.op, "name", ""): node for node in graph.inputs}
-    updates = {inputs[name]: cache for name, cache in zip(CACHES, caches, strict=True)}
+    updates = {inputs[name]: updated for name, updated in zip(KV_CACHE_INPUTS, kv_cache, strict=True)}
     kept = drop_dead_nodes(replace(graph, outputs=[result], updates=graph.updates | updates, weights={}))
     if graph.updates:
         raise unsupported(step.original, "it changes its own buffers on each call")
-    counted = axes_in(*(node.op.value for node in kept.nodes if isinstance(node.op, Iota)))
-    if any(axis.extent == inputs["tokens"].shape[0] for axis in counted):
+    iota_axes = axes_in(*(node.op.value for node in kept.nodes if isinstance(node.op, Iota)))
+    if any(axis.extent == inputs["tokens"].shape[0] for axis in iota_axes):
         raise unsupported(step.original, "it counts its tokens itself, and does not go by position_ids")
-    needed = [node.op.name for node in kept.nodes if isinstance(node.op, Weight)]
-    if len(step.own) < len(step.attention_layers):
-        path, blocks = step.blocks()
-        others = tuple(f"{path}.{n}." for n in range(len(blocks)) if n not in step.own)
-        if any(name.startswith(others) for name in needed):
-            raise unsupported(step.original, "its layers pass on more than their hidden states, which a pipeline can't")
-    return replace(kept, weights={name: graph.weights[name] for name in needed})
+    weight_names = [node.op.name for node in kept.nodes if isinstance(node.op, Weight)]
+    if len(step.stage_layers) < len(step.attention_layers):
+        _check_stage_is_separate(step, weight_names)
+    return replace(kept, weights={name: graph.weights[name] for name in weight_names})
+
+
+def _check_stage_is_separate(step: PagedStep, weight_names: list[str]) -> None:
+    """Refuse a pipeline stage whose graph still needs a weight from a decoder layer of another stage."""
+    path, layers = step.decoder_layers()
+    # A weight's name is its path in PyTorch's tree of modules.
+    other_layers = tuple(f"{path}.{n}." for n in range(len(layers)) if n not in step.stage_layers)
+    if any(name.startswith(other_layers) for name in weight_names):
+        raise unsupported(step.original, "its layers pass on more than their hidden states, which a pipeline can't")

@@ -1,4 +1,4 @@
-"""What generating needs to know besides the engine. It is a file's `language` section, as JSON."""
+"""The metadata that generation needs besides the engine. A saved model keeps it as JSON, in its `language` section."""
 
 import json
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from tensorglass.program.engine_file import LANGUAGE, EngineFile
 
 @dataclass(frozen=True)
 class Description:
-    """`layers` counts this rank's. A `context_length` of 0 means that the model states none."""
+    """A language model's sizes, tokenizer and chat template, and how it is split over ranks."""
 
     vocabulary: int
-    context_length: int
-    layers: int
+    context_length: int  # 0 if the model states none.
+    layers: int  # On this rank.
     stop_tokens: list[int]
     tokenizer: str  # In the format of the `tokenizers` library, or empty.
     chat_template: str
@@ -22,13 +22,14 @@ class Description:
     tensor_parallel: int
     pipeline_parallel: int
     rank: int
-    fingerprint: int  # Of the whole model and its precision, by which ranks know that they hold the same.
+    fingerprint: int  # Of the whole model and its precision, by which ranks check that they hold the same one.
 
     def encode(self) -> bytes:
         return json.dumps(_RECORD.write(self)).encode()
 
     @staticmethod
     def read(file: EngineFile) -> "Description":
+        """Read and validate the description in a saved language model."""
         if LANGUAGE not in file.container.sections:
             raise FileError(f"'{file.container.name}' is an engine, but not a language model. Open it with tg.load.")
         with file.reading(LANGUAGE):

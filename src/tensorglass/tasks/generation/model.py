@@ -1,4 +1,4 @@
-"""`tg.LanguageModel`."""
+"""Defines `tg.LanguageModel`, the public class that compiles or loads a language model and generates text with it."""
 
 import math
 import numbers
@@ -21,25 +21,36 @@ from tensorglass.options import Options
 from tensorglass.program.engine_file import LANGUAGE
 from tensorglass.system.cores import available_cores
 from tensorglass.system.files import Path
-from tensorglass.tasks.generation import prompts as forms
 from tensorglass.tasks.generation.description import Description
-from tensorglass.tasks.generation.loop import Loop
+from tensorglass.tasks.generation.loop import GenerationLoop
+from tensorglass.tasks.generation.model_runner import KV_CACHE_INPUTS, ModelRunner
+from tensorglass.tasks.generation.prompts import is_batch, is_text, to_python, tokenize_prompt
 from tensorglass.tasks.generation.ranks import Ranks
 from tensorglass.tasks.generation.request import Request
 from tensorglass.tasks.generation.sampling import Sampler
 from tensorglass.tasks.generation.sequence import Sequence
 from tensorglass.tasks.generation.settings import Settings, check_count
-from tensorglass.tasks.generation.stepper import CACHES, Stepper
 from tensorglass.tasks.generation.text import TextStream, Tokenizer
 
 if TYPE_CHECKING:
     from tensorglass.debug.recording import Recording
 
-CACHE_BYTES, MAX_BATCH_TOKENS, TIMEOUT_SECONDS = 1 << 30, 288, 60
+CACHE_BYTES = 1 << 30
+MAX_BATCH_TOKENS = 288
+TIMEOUT_SECONDS = 60
 
 
 class Usage(NamedTuple):
-    """`shared_tokens` were found in the cache. `preemptions` counts the times that a request gave its pages up."""
+    """The state of a language model's KV cache, and counts of the scheduler's work so far.
+
+    Attributes:
+        pages: The KV cache's capacity, in pages.
+        pages_held: The pages that requests hold now.
+        page_bytes: The size of one page, on this rank.
+        iterations: The batches that the model has run.
+        shared_tokens: The tokens that were found in the prefix cache, and so were not computed.
+        preemptions: The times that a request had to give its pages up to an older one.
+    """
 
     pages: int
     pages_held: int
@@ -55,8 +66,8 @@ class LanguageModel:
     Args:
         model: A Hugging Face name or folder, or a Transformers model, which is left as it was.
         tokenizer: A name, a folder or a Transformers tokenizer. By default, the model's own, if it has one.
-        cache_bytes: The budget for keys and values, on each rank.
-        max_batch_tokens: The most tokens in one iteration. A longer prompt is read in chunks.
+        cache_bytes: The budget for the KV cache, on each rank.
+        max_batch_tokens: The most tokens in one iteration. A longer prompt is prefilled in chunks.
         timeout: The most seconds that a rank waits for another, once all have started.
         options: As for `tg.compile`.
     """
@@ -75,11 +86,9 @@ class LanguageModel:
         **options: Any,
     ) -> None:
         _check_serving(cache_bytes, max_batch_tokens, timeout)
-        shards, stages = (
-            check_count("tensor_parallel", tensor_parallel),
-            check_count("pipeline_parallel", pipeline_parallel),
-        )
-        parsed = Options.parse(_sharing_cores(options, shards * stages) | {"precision": precision})
+        shards = check_count("tensor_parallel", tensor_parallel)
+        stages = check_count("pipeline_parallel", pipeline_parallel)
+        parsed = Options.parse(_with_threads_per_rank(options, shards * stages) | {"precision": precision})
         if parsed.calibration is not None:
             raise OptionError("A LanguageModel is not calibrated. Name the layers to leave out in keep_float32.")
         if isinstance(model, str | os.PathLike) and os.path.isfile(model):
@@ -89,7 +98,8 @@ class LanguageModel:
         except ModuleNotFoundError as error:
             raise UnsupportedSystem(f"Compiling a language model needs the package {error.name}.") from None
         ranks = _join_ranks(shards, stages, timeout)
-        self._start(*compile_language_model(model, tokenizer, parsed, ranks), ranks, cache_bytes, max_batch_tokens)
+        engine, description = compile_language_model(model, tokenizer, parsed, ranks)
+        self._start(engine, description, ranks, cache_bytes, max_batch_tokens)
 
     @classmethod
     def load(
@@ -102,56 +112,71 @@ class LanguageModel:
         timeout: float = TIMEOUT_SECONDS,
         **options: Any,
     ) -> "LanguageModel":
-        """Open what `save` wrote. Unless the model is split over ranks, this needs no PyTorch."""
+        """Load a language model that `save` wrote. Unless it is split over ranks, this needs no PyTorch."""
         _check_serving(cache_bytes, max_batch_tokens, timeout)
-        description = Description.read(file := open_file(path))
+        file = open_file(path)
+        description = Description.read(file)
         ranks = _join_ranks(description.tensor_parallel, description.pipeline_parallel, timeout)
         if ranks.rank != description.rank:
             raise FileError(
                 f"'{file.container.name}' is rank {description.rank}'s share, and this is rank {ranks.rank}."
             )
-        engine = load_engine(file, trust_code, _sharing_cores(options, ranks.shards * ranks.stages), ranks.groups)
-        (loaded := cls.__new__(cls))._start(engine, description, ranks, cache_bytes, max_batch_tokens)
+        options = _with_threads_per_rank(options, ranks.shards * ranks.stages)
+        engine = load_engine(file, trust_code, options, ranks.groups)
+        loaded = cls.__new__(cls)
+        loaded._start(engine, description, ranks, cache_bytes, max_batch_tokens)
         return loaded
 
-    def _start(self, engine: Engine, description: Description, ranks: Ranks, cache_bytes: int, batch: int) -> None:
-        self._engine, self._description, self._tokenizer = engine, description, Tokenizer(description)
-        stepper = Stepper(engine, description, ranks, int(cache_bytes))
-        self._loop = Loop(stepper, int(batch), is_alone=ranks.shards == ranks.stages == 1)
+    def _start(
+        self, engine: Engine, description: Description, ranks: Ranks, cache_bytes: int, max_batch_tokens: int
+    ) -> None:
+        """Set up the tokenizer, the KV cache and the scheduler around an engine that was compiled or loaded."""
+        self._engine = engine
+        self._description = description
+        self._tokenizer = Tokenizer(description)
+        runner = ModelRunner(engine, description, ranks, int(cache_bytes))
+        self._loop = GenerationLoop(runner, int(max_batch_tokens), is_only_rank=ranks.shards == ranks.stages == 1)
 
     def save(self, path: Path) -> None:
-        """One file, with the tokenizer. Each rank of several writes its own, as `model.rank0.tg` for `model.tg`."""
+        """Write the compiled model and its tokenizer to one file.
+
+        With several ranks each writes its own, such as `model.rank0.tg` for `model.tg`.
+        """
         description = self._description
         if description.tensor_parallel * description.pipeline_parallel > 1 and isinstance(path, str | os.PathLike):
             path = path_of_rank(path, description.rank)
         save_engine(path, core_of(self._engine), {LANGUAGE: description.encode()})
 
     def generate(self, prompts: Any, max_new_tokens: int = Settings.max_new_tokens, **settings: Any) -> Any:
-        """What follows a prompt, or each of a list of them: text for text or a chat, and ids for ids.
+        """Generate the continuation of a prompt, or of each in a list: text for text or a chat, and ids for ids.
 
         Args:
             settings: `temperature` (0 is greedy), `top_k`, `top_p`, `stop` (strings), `stop_tokens`, and `seed`, which
                 may be a list with one for each prompt.
         """
-        prompts, seed = forms.as_plain(prompts), forms.as_plain(settings.pop("seed", None))
-        listed = prompts if forms.is_several(prompts) else [prompts]
-        seeds = seed if isinstance(seed, list | tuple) else [seed] * len(listed)
-        if len(seeds) != len(listed):
-            raise OptionError(f"There are {len(seeds)} seeds for {len(listed)} prompts.")
+        prompts = to_python(prompts)
+        seed = to_python(settings.pop("seed", None))
+        batch = prompts if is_batch(prompts) else [prompts]
+        seeds = seed if isinstance(seed, list | tuple) else [seed] * len(batch)
+        if len(seeds) != len(batch):
+            raise OptionError(f"There are {len(seeds)} seeds for {len(batch)} prompts.")
         settings["max_new_tokens"] = max_new_tokens
         # All are checked before any is queued.
-        prepared = [self._prepare(x, seed=own, **settings) for x, own in zip(listed, seeds, strict=True)]
-        results = self._finish(prepared)
-        return results if forms.is_several(prompts) else results[0]
+        prepared = [self._prepare(prompt, seed=seed, **settings) for prompt, seed in zip(batch, seeds, strict=True)]
+        results = self._run_to_completion(prepared)
+        return results if is_batch(prompts) else results[0]
 
     def submit(self, prompt: Any, max_new_tokens: int = Settings.max_new_tokens, **settings: Any) -> Request:
-        """Queue one prompt, with the settings of `generate` and a `request_id`. It advances while any thread waits."""
+        """Queue one prompt and return its `Request` at once. It takes the settings of `generate`, and a `request_id`.
+
+        The request advances whenever any thread waits for a request or calls `step`.
+        """
         sequence, request = self._prepare(prompt, max_new_tokens=max_new_tokens, **settings)
         self._loop.queue(sequence)
         return request
 
     def stream(self, prompt: Any, max_new_tokens: int = Settings.max_new_tokens, **settings: Any) -> Iterator[Any]:
-        """As iterating over `submit`'s result, but the request is cancelled if the loop is left early."""
+        """Yield a prompt's continuation as it is generated, in pieces of text or as ids. Closing early cancels it."""
         sequence, request = self._prepare(prompt, max_new_tokens=max_new_tokens, **settings)
 
         def pieces() -> Iterator[Any]:
@@ -164,22 +189,27 @@ class LanguageModel:
         return pieces()
 
     def step(self) -> bool:
-        """Run one iteration. False if no request needed one."""
+        """Run one iteration for the queued requests. Returns False if no request needed one."""
         return self._loop.step()
 
     def logits(self, prompt: Any) -> NDArray[np.float32]:
-        """For the token after each of the prompt's, as `[position, vocabulary]`."""
+        """Compute the next-token logits at each position of `prompt`, as an array `[position, vocabulary]`."""
         sequence, request = self._prepare(prompt)
-        sequence.logits, sequence.finish_reason = [], None
-        self._finish([(sequence, request)])
+        sequence.logits = []
+        sequence.finish_reason = None
+        self._run_to_completion([(sequence, request)])
         return np.stack(sequence.logits)
 
     def record(self, names: Any = None, **settings: Any) -> "AbstractContextManager[Recording]":
-        """As `Engine.record`, for each iteration. By default it keeps the output, and the inputs but the cache."""
-        return self._engine.record(self._or_ends(names, settings), **settings)
+        """Record tensors from each iteration, as `Engine.record` does from each call.
+
+        By default it keeps the output, and all inputs but the KV cache.
+        """
+        return self._engine.record(self._names_or_default(names, settings), **settings)
 
     def dump(self, folder: Path, names: Any = None, **settings: Any) -> "AbstractContextManager[Recording]":
-        return self._engine.dump(folder, self._or_ends(names, settings), **settings)
+        """Write tensors from each iteration to `folder`, as `Engine.dump` does. The defaults are those of `record`."""
+        return self._engine.dump(folder, self._names_or_default(names, settings), **settings)
 
     def save_report(self, path: Path, profile: Any = None) -> None:
         self._engine.save_report(path, profile=profile)
@@ -194,8 +224,9 @@ class LanguageModel:
 
     @property
     def context_length(self) -> int:
-        """The most tokens in a prompt and its answer together: the model's limit, or the cache's if that is less."""
-        return int(min(self._description.context_length or math.inf, self._loop.stepper.pages * PAGE))
+        """The most tokens in a prompt and its answer together: the model's limit, or the KV cache's if that is less."""
+        model_limit = self._description.context_length or math.inf
+        return int(min(model_limit, self._loop.runner.pages * PAGE))
 
     @property
     def has_chat_template(self) -> bool:
@@ -203,9 +234,17 @@ class LanguageModel:
 
     @property
     def usage(self) -> Usage:
-        stepper, scheduler = self._loop.stepper, self._loop.scheduler
-        pages = stepper.pages, stepper.pages - scheduler.pool.available, stepper.page_bytes
-        return Usage(*pages, stepper.iterations, scheduler.shared_tokens, scheduler.preemptions)
+        """How full the KV cache is, and how many iterations, prefix cache hits and preemptions there have been."""
+        runner = self._loop.runner
+        scheduler = self._loop.scheduler
+        return Usage(
+            pages=runner.pages,
+            pages_held=runner.pages - scheduler.pool.available,
+            page_bytes=runner.page_bytes,
+            iterations=runner.iterations,
+            shared_tokens=scheduler.prefix_hit_tokens,
+            preemptions=scheduler.preemptions,
+        )
 
     def __repr__(self) -> str:
         model = core_of(self._engine).specializations.model
@@ -215,34 +254,34 @@ class LanguageModel:
         raise TypeError("A LanguageModel holds machine code and can't be pickled or copied. Use save and tg.load.")
 
     def _prepare(self, prompt: Any, /, request_id: int | str | None = None, **given: Any) -> tuple[Sequence, Request]:
+        """Check and tokenize one prompt with its settings, and make its sequence and request. Nothing is queued."""
         if not isinstance(request_id, int | str | None):
             raise OptionError(f"request_id should be a whole number or a string, not {request_id!r}.")
-        settings, prompt, model, limit = (
-            Settings.parse(given),
-            forms.as_plain(prompt),
-            self._description,
-            self.context_length,
-        )
+        settings = Settings.parse(given)
+        prompt = to_python(prompt)
+        model = self._description
+        limit = self.context_length
         limit_name = "the context length" if limit == model.context_length else "what cache_bytes holds, a context"
-        tokens = forms.tokens_of(prompt, self._tokenizer, settings.chat_variables, model.vocabulary, limit, limit_name)
+        tokens = tokenize_prompt(prompt, self._tokenizer, settings.chat_variables, model.vocabulary, limit, limit_name)
         if not all(0 <= token < model.vocabulary for token in settings.stop_tokens or ()):
             raise OptionError(f"stop_tokens should be from 0 to {model.vocabulary - 1}, not {settings.stop_tokens}.")
+        needs_text = is_text(prompt) or settings.stop
         sequence = Sequence(
-            self._loop.new_id() if request_id is None else request_id,
-            tokens,
-            len(tokens),
-            min(len(tokens) + settings.max_new_tokens, limit),
-            frozenset(model.stop_tokens if settings.stop_tokens is None else settings.stop_tokens),
-            Sampler(settings),
-            TextStream(self._tokenizer, tokens, tuple(settings.stop))
-            if forms.is_text(prompt) or settings.stop
-            else None,
+            id=self._loop.new_id() if request_id is None else request_id,
+            tokens=tokens,
+            prompt_length=len(tokens),
+            max_length=min(len(tokens) + settings.max_new_tokens, limit),
+            stop_tokens=frozenset(model.stop_tokens if settings.stop_tokens is None else settings.stop_tokens),
+            sampler=Sampler(settings),
+            text_stream=TextStream(self._tokenizer, tokens, tuple(settings.stop)) if needs_text else None,
+            fingerprint=settings.fingerprint(),
         )
-        sequence.fingerprint = settings.fingerprint()
-        sequence.finish_reason = "length" if sequence.max_length == len(tokens) else None
-        return sequence, Request(self._loop, sequence, forms.is_text(prompt))
+        if sequence.max_length == len(tokens):
+            sequence.finish_reason = "length"
+        return sequence, Request(self._loop, sequence, is_text(prompt))
 
-    def _finish(self, prepared: list[tuple[Sequence, Request]]) -> list[Any]:
+    def _run_to_completion(self, prepared: list[tuple[Sequence, Request]]) -> list[Any]:
+        """Queue requests and return all their results. If one fails or the wait is interrupted, cancel the rest."""
         try:
             self._loop.queue(*(sequence for sequence, _ in prepared))
             return [request.result() for _, request in prepared]
@@ -250,13 +289,16 @@ class LanguageModel:
             for _, request in prepared:
                 request.cancel()
 
-    def _or_ends(self, names: Any, settings: Mapping[str, Any]) -> Any:
-        inputs = [name for name in core_of(self._engine).parameters.paths() if name not in CACHES]
-        return (
-            inputs * settings.get("inputs", True) + ["output"] * settings.get("outputs", True)
-            if names is None
-            else names
-        )
+    def _names_or_default(self, names: Any, settings: Mapping[str, Any]) -> Any:
+        """Choose the tensors to record: `names`, or by default the output and all inputs but the KV cache."""
+        if names is not None:
+            return names
+        default = []
+        if settings.get("inputs", True):
+            default += [name for name in core_of(self._engine).parameters.paths() if name not in KV_CACHE_INPUTS]
+        if settings.get("outputs", True):
+            default.append("output")
+        return default
 
 
 def _check_serving(cache_bytes: Any, max_batch_tokens: Any, timeout: Any) -> None:
@@ -266,16 +308,20 @@ def _check_serving(cache_bytes: Any, max_batch_tokens: Any, timeout: Any) -> Non
         raise OptionError(f"timeout should be a positive number of seconds, not {timeout!r}.")
 
 
-def _sharing_cores(options: dict[str, Any], ranks: int) -> dict[str, Any]:
-    """Ranks that torchrun put on one machine divide its cores, or their spinning threads would fight."""
-    neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
-    if ranks == 1 or options.get("threads") is not None or not neighbours.isdecimal():
+def _with_threads_per_rank(options: dict[str, Any], ranks: int) -> dict[str, Any]:
+    """Default the option `threads` to an equal part of the cores, if torchrun put several ranks on this machine.
+
+    Otherwise their spinning workers would compete for the same cores.
+    """
+    local_ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    if ranks == 1 or options.get("threads") is not None or not local_ranks.isdecimal():
         return options
-    return options | {"threads": max(1, available_cores() // max(int(neighbours), 1))}
+    cores_per_rank = available_cores() // max(int(local_ranks), 1)
+    return options | {"threads": max(1, cores_per_rank)}
 
 
 def _join_ranks(shards: int, stages: int, timeout: float) -> Ranks:
-    """Meet the other ranks, if the model is split. Only then is PyTorch needed."""
+    """Connect to the other ranks, if the model is split over several. Only then is PyTorch needed."""
     if shards == stages == 1:
         return Ranks()
     from tensorglass.tasks.generation.distributed import DistributedRanks

@@ -1,4 +1,4 @@
-"""`torch.ops.tensorglass.paged_attention`: what it means in eager PyTorch, and its lowering."""
+"""Defines the operator `torch.ops.tensorglass.paged_attention`: its eager reference, and its lowering to the IR."""
 
 from typing import Any
 
@@ -22,17 +22,26 @@ def paged_attention(
     scale: float,
     window: int | None,
 ) -> Tensor:
-    rows, group = [], q.shape[1] // keys.shape[1]
+    """Compute each token's causal attention over its own sequence in the paged KV cache, one token at a time.
+
+    `ir.paging.PagedAttention` describes the operands.
+    """
+    heads_per_kv_head = q.shape[1] // keys.shape[1]
+    rows = []
     for query, position, start in zip(q, positions.tolist(), starts.tolist(), strict=True):
-        seen = torch.arange(max(position + 1 - window, 0) if window else 0, position + 1)
-        pages, slots = table[start + seen // PAGE] + layer, seen % PAGE
-        k, v = (x.repeat_interleave(group, 1) for x in (keys[pages, :, :, slots], values[pages, :, slots]))
-        rows.append(torch.einsum("hk,khf->hf", (torch.einsum("hf,khf->hk", query, k) * scale).softmax(-1), v))
+        first_visible = max(position + 1 - window, 0) if window else 0
+        visible = torch.arange(first_visible, position + 1)
+        pages = table[start + visible // PAGE] + layer
+        slots = visible % PAGE
+        k = keys[pages, :, :, slots].repeat_interleave(heads_per_kv_head, 1)
+        v = values[pages, :, slots].repeat_interleave(heads_per_kv_head, 1)
+        scores = torch.einsum("hf,khf->hk", query, k) * scale
+        rows.append(torch.einsum("hk,khf->hf", scores.softmax(-1), v))
     return torch.stack(rows)
 
 
 @paged_attention.register_fake
-def _shape(q: Tensor, keys: Tensor, values: Tensor, *_: object) -> Tensor:
+def _fake_result(q: Tensor, keys: Tensor, values: Tensor, *_: object) -> Tensor:
     return q.new_empty(*q.shape[:2], values.shape[3])
 
 

@@ -1,4 +1,4 @@
-"""The forms that a prompt takes: text, a chat's messages, or token ids."""
+"""Tells apart the forms that a prompt takes (text, a chat's messages or token ids), and turns each into token ids."""
 
 import numbers
 from collections.abc import Mapping
@@ -11,42 +11,48 @@ from tensorglass.tasks.generation.text import Tokenizer
 MAX_CHARACTERS_PER_TOKEN = 256
 
 
-def as_plain(prompt: Any) -> Any:
-    return prompt.tolist() if hasattr(prompt, "tolist") else prompt
+def to_python(value: Any) -> Any:
+    """Convert an array or a tensor to Python's lists and numbers, and return anything else unchanged."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
-def is_several(prompts: Any) -> bool:
-    return isinstance(prompts, list | tuple) and not any(
-        isinstance(as_plain(x), numbers.Number | Mapping) for x in prompts[:1]
-    )
+def is_batch(prompts: Any) -> bool:
+    """Tell whether `prompts` is a list of prompts, as opposed to one prompt, which may be a list of ids or messages."""
+    if not isinstance(prompts, list | tuple):
+        return False
+    return not prompts or not isinstance(to_python(prompts[0]), numbers.Number | Mapping)
 
 
 def is_text(prompt: Any) -> bool:
-    return isinstance(prompt, str) or (
-        isinstance(prompt, list | tuple) and any(isinstance(x, Mapping) for x in prompt[:1])
-    )
+    """Tell whether `prompt` is a string or a chat, and so is answered with text."""
+    if isinstance(prompt, list | tuple) and prompt:
+        return isinstance(prompt[0], Mapping)
+    return isinstance(prompt, str)
 
 
-def tokens_of(
-    prompt: Any, tokenizer: Tokenizer, chat: Mapping[str, Any], vocabulary: int, limit: int, limit_name: str
+def tokenize_prompt(
+    prompt: Any, tokenizer: Tokenizer, chat_variables: Mapping[str, Any], vocabulary: int, limit: int, limit_name: str
 ) -> list[int]:
+    """Turn a prompt of any form into 1 to `limit` valid token ids, or raise `InputError`.
+
+    `limit_name` is what the errors call the limit.
+    """
     if not isinstance(prompt, str | list | tuple):
         raise InputError(
             f"A prompt should be a string, a list of messages or a list of token ids, not a {type(prompt).__name__}."
         )
     tokens = prompt
     if is_text(prompt):
-        if (size := len(prompt if isinstance(prompt, str) else str(prompt))) > max(
-            limit, 1024
-        ) * MAX_CHARACTERS_PER_TOKEN:
+        size = len(prompt if isinstance(prompt, str) else str(prompt))
+        if size > max(limit, 1024) * MAX_CHARACTERS_PER_TOKEN:
             raise InputError(f"The prompt has {size:,} characters, far past {limit_name} of {limit} tokens.")
-        tokens = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt, chat)
+        tokens = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt, chat_variables)
     if len(tokens) > limit:
         raise InputError(f"The prompt has {len(tokens)} tokens, past {limit_name} of {limit}.")
     if not tokens:
         raise InputError("The prompt has no tokens.")
-    checked = [*map(as_plain, tokens)]
-    for place, token in enumerate(checked):
+    checked = [to_python(token) for token in tokens]
+    for position, token in enumerate(checked):
         if type(token) is not int or not 0 <= token < vocabulary:
-            raise InputError(f"Token {place} of the prompt is {token!r}, and ids run from 0 to {vocabulary - 1}.")
+            raise InputError(f"Token {position} of the prompt is {token!r}, and ids run from 0 to {vocabulary - 1}.")
     return checked

@@ -1,4 +1,7 @@
-"""This process's place among those that hold a model. Each runs the same scheduler on the same requests."""
+"""The interface through which the processes (ranks) that hold one model communicate.
+
+Every rank runs the same scheduler on the same requests.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,29 +12,35 @@ Array = NDArray[Any]
 
 
 class Ranks:
-    """A process on its own. With others, it holds one `shard` of each layer in one `stage` of the pipeline."""
+    """This process's place among the ranks, and its messages to them. This base class is for a single process.
 
-    rank = shard = stage = 0
-    shards = stages = 1
-    groups: Mapping[str, str] = {}
+    A rank holds one `shard` (tensor parallelism) of each layer in one `stage` (pipeline parallelism).
+    """
+
+    rank = 0
+    shard = 0
+    stage = 0
+    shards = 1
+    stages = 1
+    groups: Mapping[str, str] = {}  # PyTorch's name for each process group that the graph's collectives use.
 
     @property
     def is_sampler(self) -> bool:
-        """The last rank picks the tokens for all, so that they can't drift apart."""
+        """Whether this is the last rank, which samples the tokens for all so that they can't drift apart."""
         return self.rank == self.shards * self.stages - 1
 
-    def least(self, number: int) -> int:
-        """Of the numbers that the ranks give. It waits for those that are still compiling."""
+    def minimum(self, number: int) -> int:
+        """Return the lowest `number` that any rank passes. It waits for ranks that are still compiling."""
         return number
 
     def check_agreement(self, *arrays: Array) -> None:
-        pass
+        """Raise `RankFailure` unless all ranks pass equal arrays."""
 
     def receive(self, hidden: Array) -> None:
-        """Fill it from the stage before."""
+        """Fill `hidden` with the hidden states that the previous pipeline stage sends."""
 
     def send(self, hidden: Array) -> None:
-        """To the next stage."""
+        """Send hidden states to the next pipeline stage."""
 
     def broadcast(self, array: Array) -> None:
-        """Fill it from the sampler's."""
+        """Overwrite `array` on every rank with its contents on the rank that samples."""

@@ -5,33 +5,51 @@ from numpy.typing import NDArray
 
 from tensorglass.tasks.generation.settings import Settings
 
-# In place of a token, for logits that hold a NaN or have no finite maximum.
+# The sampler returns this in place of a token for logits that hold a NaN or have no finite maximum.
 NO_TOKEN = -1
 
 
 class Sampler:
-    """Each request has its own, so what it draws does not depend on the others in its batch."""
+    """Draws one request's tokens. It has its own random generator, so the rest of the batch can't affect them."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._random = np.random.default_rng(settings.seed) if settings.temperature else None
 
     def pick(self, logits: NDArray[np.float32]) -> int:
-        settings, best = self._settings, int(logits.argmax())
+        """Choose the next token from one position's logits: the likeliest at temperature 0, or else a random one."""
+        settings = self._settings
+        best = int(logits.argmax())
         if not np.isfinite(logits[best]):
             return NO_TOKEN
         if self._random is None:
             return best
-        tokens = np.arange(len(logits))
-        if settings.top_k and settings.top_k < len(logits):
-            tokens = np.flatnonzero(logits >= np.partition(logits, -int(settings.top_k))[-int(settings.top_k)])
+        tokens = _top_k(logits, settings.top_k)
         with np.errstate(over="ignore"):
             weights = np.exp((logits[tokens].astype(np.float64) - logits[best]) / settings.temperature)
         if settings.top_p is not None and settings.top_p < 1:
-            # What is this unlikely lies outside the nucleus even all together, and need not be sorted.
-            likely = np.flatnonzero(weights >= (1 - settings.top_p) * (total := weights.sum()) / len(weights) / 2)
-            order = likely[np.argsort(-weights[likely], kind="stable")]
-            kept = order[: np.searchsorted(np.cumsum(weights[order]), settings.top_p * total) + 1]
-            tokens, weights = tokens[kept], weights[kept]
-        ends = np.cumsum(weights)
-        return int(tokens[np.searchsorted(ends, self._random.random() * ends[-1], side="right")])
+            nucleus = _nucleus(weights, settings.top_p)
+            tokens = tokens[nucleus]
+            weights = weights[nucleus]
+        cumulative = np.cumsum(weights)
+        draw = self._random.random() * cumulative[-1]
+        return int(tokens[np.searchsorted(cumulative, draw, side="right")])
+
+
+def _top_k(logits: NDArray[np.float32], k: int | None) -> NDArray[np.intp]:
+    """Return the tokens with the `k` highest logits, and any that tie with them. If `k` is None or 0, return all."""
+    if not k or k >= len(logits):
+        return np.arange(len(logits))
+    kth_highest = np.partition(logits, -int(k))[-int(k)]
+    return np.flatnonzero(logits >= kth_highest)
+
+
+def _nucleus(weights: NDArray[np.float64], top_p: float) -> NDArray[np.intp]:
+    """Return the indices of the fewest weights that make up the fraction `top_p` of their total, the largest first."""
+    total = weights.sum()
+    # The weights below this lie outside the nucleus even all together, and need not be sorted.
+    cutoff = (1 - top_p) * total / len(weights) / 2
+    candidates = np.flatnonzero(weights >= cutoff)
+    order = candidates[np.argsort(-weights[candidates], kind="stable")]
+    last = np.searchsorted(np.cumsum(weights[order]), top_p * total)
+    return order[: last + 1]

@@ -1,105 +1,146 @@
-"""In-flight batching: which tokens of which requests the next iteration computes.
+"""Continuous batching with chunked prefill: decides which tokens of which requests the next iteration computes.
 
-The oldest request goes first, so decoding is never held up by more than one chunk of a newer prompt. One that needs a
-page when there is none takes the newest's, which then waits, and computes again whatever it can't find in the cache.
+The oldest request goes first, so a decode is never held up by more than one chunk of a newer request's prefill.
+A request that needs a page when none is available preempts the newest one. That goes back to the waiting queue, and
+later recomputes whatever it can't find in the prefix cache.
 """
 
 from collections import deque
 from typing import NamedTuple
 
 from tensorglass.ir.paging import PAGE
-from tensorglass.tasks.generation.pages import PagePool, page_digest
+from tensorglass.tasks.generation.kv_cache import PagePool, page_hash
 from tensorglass.tasks.generation.sequence import Sequence
 
 
 class Chunk(NamedTuple):
+    """The positions `start..end` of a sequence that one iteration computes: part of a prefill, or a decode token."""
+
     sequence: Sequence
     start: int
     end: int
 
 
 def pages_for(tokens: int) -> int:
+    """Return how many pages hold that many tokens."""
     return -(-tokens // PAGE)
 
 
 class Scheduler:
-    """Any thread may append to `waiting`. All else is for the one that runs the iteration."""
+    """Chooses each iteration's batch within a token budget, and gives its sequences their pages of the KV cache.
+
+    Any thread may append to `waiting`. Only the thread that runs the iteration may use the rest.
+    """
 
     def __init__(self, pages: int, max_batch_tokens: int) -> None:
-        self.pool, self.max_batch_tokens = PagePool(pages), max_batch_tokens
+        self.pool = PagePool(pages)
+        self.max_batch_tokens = max_batch_tokens
         self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
-        self.shared_tokens = self.preemptions = 0
+        self.running: list[Sequence] = []  # The oldest first.
+        self.prefix_hit_tokens = 0
+        self.preemptions = 0
 
     def plan(self) -> list[Chunk]:
-        self.retire()
-        chunks, budget = list[Chunk](), self.max_batch_tokens
-        while budget and (len(chunks) < len(self.running) or self._admit()):
-            sequence = self.running[len(chunks)]
-            end = min(len(sequence.tokens), sequence.cached + budget)
-            if (sequence.is_suspect and chunks) or not self._grow(sequence, end):
+        """Choose the next iteration's chunks, from running and then waiting sequences, while the token budget lasts.
+
+        The chunks count as computed from now on. If the iteration then fails, call `reset`.
+        """
+        self.release_finished()
+        chunks: list[Chunk] = []
+        budget = self.max_batch_tokens
+        while budget:
+            if len(chunks) >= len(self.running) and not self._admit_next():
                 break
-            chunks.append(Chunk(sequence, sequence.cached, end))
+            sequence = self.running[len(chunks)]
+            if sequence.must_run_alone and chunks:
+                break
+            start = sequence.computed_tokens
+            end = min(len(sequence.tokens), start + budget)
+            if not self._allocate_pages(sequence, end):
+                break
+            chunks.append(Chunk(sequence, start, end))
             # Each layer writes all its keys before it reads any, so even this iteration's requests can share these.
-            for number in range(sequence.cached // PAGE, end // PAGE):
-                self.pool.publish(sequence.pages[number], self._digest(sequence, number))
-            budget, sequence.cached = budget - (end - sequence.cached), end
-            budget *= not sequence.is_suspect
+            for number in range(start // PAGE, end // PAGE):
+                self.pool.add_to_prefix_cache(sequence.pages[number], _prefix_hash(sequence, number))
+            sequence.computed_tokens = end
+            budget -= end - start
+            if sequence.must_run_alone:
+                break
         return chunks
 
-    def retire(self) -> None:
+    def release_finished(self) -> None:
+        """Remove the running sequences that have finished or were cancelled, and release their pages."""
         for sequence in [x for x in self.running if x.finish_reason]:
             self.running.remove(sequence)
-            self._release(sequence)
+            self._release_pages(sequence)
 
-    def start_over(self) -> None:
-        """After an iteration that failed part way, no page can be trusted."""
+    def reset(self) -> None:
+        """Empty the KV cache, and put every running sequence back at the front of the waiting queue.
+
+        This follows an iteration that failed part way, after which no page can be trusted.
+        """
         self.pool = PagePool(self.pool.count)
         for sequence in self.running:
-            sequence.pages, sequence.cached = [], 0
+            sequence.forget_pages()
         self.waiting.extendleft(reversed(self.running))
         self.running = []
 
-    def _admit(self) -> bool:
-        """Only if its whole prompt fits, or it would soon be pushed out again."""
+    def _admit_next(self) -> bool:
+        """Start running the first waiting sequence, and tell whether there was one that fits.
+
+        There must be pages for its whole prompt, or it would soon be preempted.
+        """
         while self.waiting and self.waiting[0].finish_reason:
             self.waiting.popleft()
         if not self.waiting:
             return False
         sequence = self.waiting[0]
-        # Its last token is always computed, for the logits.
-        unneeded = len(sequence.tokens) - 1 if sequence.logits is None else len(sequence.logits)
-        for number in range(unneeded // PAGE):
-            if (page := self.pool.share(self._digest(sequence, number))) is None:
-                break
-            sequence.pages.append(page)
-        if pages_for(len(sequence.tokens)) - len(sequence.pages) > self.pool.available:
-            self._release(sequence)
+        self._acquire_cached_prefix(sequence)
+        missing_pages = pages_for(len(sequence.tokens)) - len(sequence.pages)
+        if missing_pages > self.pool.available:
+            self._release_pages(sequence)
             return False
-        sequence.cached = len(sequence.pages) * PAGE
-        self.shared_tokens += sequence.cached
+        sequence.computed_tokens = len(sequence.pages) * PAGE
+        self.prefix_hit_tokens += sequence.computed_tokens
         self.running.append(self.waiting.popleft())
         return True
 
-    def _grow(self, sequence: Sequence, length: int) -> bool:
+    def _acquire_cached_prefix(self, sequence: Sequence) -> None:
+        """Start a sequence's page table with as many of its leading pages as the prefix cache has."""
+        # A token whose logits are needed has to be computed, even if its keys and values are cached.
+        for number in range(sequence.next_logits_position // PAGE):
+            page = self.pool.acquire_cached(_prefix_hash(sequence, number))
+            if page is None:
+                break
+            sequence.pages.append(page)
+
+    def _allocate_pages(self, sequence: Sequence, length: int) -> bool:
+        """Give `sequence` pages for `length` tokens, preempting newer ones if need be. Tell whether it got them."""
         while len(sequence.pages) < pages_for(length):
             if self.pool.available:
-                sequence.pages.append(self.pool.take())
+                sequence.pages.append(self.pool.allocate())
             elif self.running[-1] is sequence:
                 return False
             else:
-                self._release(newest := self.running.pop())
-                self.waiting.appendleft(newest)
-                self.preemptions += 1
+                self._preempt_newest()
         return True
 
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.pages)
-        sequence.pages, sequence.cached = [], 0
+    def _preempt_newest(self) -> None:
+        newest = self.running.pop()
+        self._release_pages(newest)
+        self.waiting.appendleft(newest)
+        self.preemptions += 1
 
-    def _digest(self, sequence: Sequence, number: int) -> bytes:
-        digests = sequence.digests
-        while len(digests) <= number:
-            start = len(digests) * PAGE
-            digests.append(page_digest(digests[-1] if digests else b"", sequence.tokens[start : start + PAGE]))
-        return digests[number]
+    def _release_pages(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.pages)
+        sequence.forget_pages()
+
+
+def _prefix_hash(sequence: Sequence, number: int) -> bytes:
+    """Return the prefix cache's key for a sequence's page `number`, which covers all tokens up to the page's end."""
+    hashes = sequence.page_hashes
+    while len(hashes) <= number:
+        start = len(hashes) * PAGE
+        previous = hashes[-1] if hashes else b""
+        hashes.append(page_hash(previous, sequence.tokens[start : start + PAGE]))
+    return hashes[number]

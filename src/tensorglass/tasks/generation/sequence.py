@@ -13,41 +13,61 @@ from tensorglass.tasks.generation.text import TextStream
 
 @dataclass(eq=False)
 class Sequence:
-    """`tokens` are the prompt's and then the new ones, and the first `cached` of them have their keys in `pages`."""
+    """One request's tokens, its pages of the KV cache, and the conditions on which it stops."""
 
     id: int | str
-    tokens: list[int]
+    tokens: list[int]  # The prompt's, and then the generated ones.
     prompt_length: int
     max_length: int
     stop_tokens: Collection[int]
     sampler: Sampler
-    stream: TextStream | None = None
+    text_stream: TextStream | None = None
     # If this is a list, it gets the logits at each of the prompt's positions, and nothing is generated.
     logits: list[NDArray[np.float32]] | None = None
-    # The ranks compare this digest of its settings.
+    # The ranks compare this hash of its settings.
     fingerprint: int = 0
-    # It was in an iteration that failed, and so runs alone until its next token.
-    is_suspect: bool = False
-    pieces: list[str] = field(default_factory=list)
+    # It was in an iteration that failed, and so is batched with no other until its next token.
+    must_run_alone: bool = False
+    pieces: list[str] = field(default_factory=list)  # The text so far.
     finish_reason: str | None = None
     error: Exception | None = None
-    cached: int = 0
-    pages: list[int] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)
+    computed_tokens: int = 0  # How many of `tokens` have their keys and values in the KV cache.
+    pages: list[int] = field(default_factory=list)  # Its page table.
+    page_hashes: list[bytes] = field(default_factory=list)  # The prefix cache's keys for its first full pages.
+
+    @property
+    def next_logits_position(self) -> int:
+        """The first position whose logits are still needed. When generating, that is the last token's."""
+        return len(self.tokens) - 1 if self.logits is None else len(self.logits)
+
+    def forget_pages(self) -> None:
+        """Empty the page table, so that every token counts as not yet computed. This does not release the pages."""
+        self.pages = []
+        self.computed_tokens = 0
+
+    def fail(self, error: Exception) -> None:
+        """Finish the request with `error`, which its `result` will raise."""
+        self.error = error
+        self.finish_reason = "error"
 
     def append(self, token: int) -> None:
+        """Add a sampled token and its text, and finish the request at a stop token, a stop string or `max_length`."""
         if self.finish_reason:  # It was cancelled during the iteration.
             return
         if token == NO_TOKEN:
-            self.error = NotFinite(f"The logits of request {self.id!r} are not finite. check_finite=True finds why.")
-            self.finish_reason = "error"
+            self.fail(NotFinite(f"The logits of request {self.id!r} are not finite. check_finite=True finds why."))
             return
         self.tokens.append(token)
-        self.is_suspect = False
-        reason = "stop" if token in self.stop_tokens else "length" if len(self.tokens) >= self.max_length else None
-        if self.stream:
-            piece = self.stream.add(None if reason == "stop" else token, is_last=reason is not None)
-            self.pieces += [piece] * bool(piece)
-            reason = "stop" if self.stream.has_stopped else reason
-        if reason:
-            self.finish_reason = reason
+        self.must_run_alone = False
+        is_stop_token = token in self.stop_tokens
+        is_full = len(self.tokens) >= self.max_length
+        found_stop_string = False
+        if self.text_stream:
+            piece = self.text_stream.add(None if is_stop_token else token, is_last=is_stop_token or is_full)
+            if piece:
+                self.pieces.append(piece)
+            found_stop_string = self.text_stream.has_stopped
+        if is_stop_token or found_stop_string:
+            self.finish_reason = "stop"
+        elif is_full:
+            self.finish_reason = "length"

@@ -1,4 +1,4 @@
-"""How a request is to be generated, and the checks on it."""
+"""Parses and validates a request's generation settings."""
 
 import dataclasses
 import difflib
@@ -13,6 +13,7 @@ from tensorglass.errors import OptionError
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
+    """Return an option's value as an int, or raise `OptionError` unless it is an integer of at least `least`."""
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
         raise OptionError(f"{name} should be a whole number of at least {least}, not {value!r}.")
     return int(value)
@@ -20,6 +21,8 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
 
 @dataclass(frozen=True)
 class Settings:
+    """One request's sampling parameters and stop conditions, and the variables for its chat template."""
+
     max_new_tokens: int = 64
     temperature: float = 0
     top_k: int | None = None
@@ -31,21 +34,31 @@ class Settings:
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "Settings":
+        """Make settings from a user's keywords. The temperature defaults to 0, or to 1 with `top_k` or `top_p`."""
         known = [field.name for field in dataclasses.fields(Settings)]
         for name in given.keys() - known:
             close = "".join(f" Did you mean '{match}'?" for match in difflib.get_close_matches(name, known, 1))
             raise OptionError(f"There is no setting {name!r}.{close} The settings are {', '.join(known)}.")
-        stop = given.get("stop")
+        values = dict(given)
         if given.get("temperature") is None:
-            given = {**given, "temperature": int(bool(given.get("top_k") or given.get("top_p")))}
-        return Settings(**{**given, "stop": (stop,) if isinstance(stop, str) else () if stop is None else stop})
+            values["temperature"] = 1 if given.get("top_k") or given.get("top_p") else 0
+        stop = given.get("stop")
+        if stop is None:
+            values["stop"] = ()
+        elif isinstance(stop, str):
+            values["stop"] = (stop,)
+        return Settings(**values)
 
     def fingerprint(self) -> int:
-        """Of those that a prompt's tokens don't show. A set's order differs between processes."""
-        sampling = self.max_new_tokens, float(self.temperature), self.top_k, self.top_p, self.seed
-        return zlib.crc32(ascii([sampling, sorted(self.stop), self.stop_tokens and sorted(self.stop_tokens)]).encode())
+        """Hash the settings that don't show in the prompt's tokens, so that ranks can check that theirs agree."""
+        sampling = (self.max_new_tokens, float(self.temperature), self.top_k, self.top_p, self.seed)
+        # These are sorted, since a set's order differs between processes.
+        stop_strings = sorted(self.stop)
+        stop_tokens = sorted(self.stop_tokens) if self.stop_tokens else self.stop_tokens
+        return zlib.crc32(ascii([sampling, stop_strings, stop_tokens]).encode())
 
     def __post_init__(self) -> None:
+        """Raise `OptionError` for any setting of the wrong type or out of range."""
         check_count("max_new_tokens", self.max_new_tokens, 0)
         for name in "top_k", "seed":
             if getattr(self, name) is not None:
@@ -56,8 +69,8 @@ class Settings:
             raise OptionError(f"top_p should be above 0 and at most 1, not {self.top_p!r}.")
         if not isinstance(self.stop, Collection) or not all(isinstance(x, str) and x for x in self.stop):
             raise OptionError(f"stop should be a string or a list of them, and none empty, not {self.stop!r}.")
-        ends = () if self.stop_tokens is None else self.stop_tokens
-        if not isinstance(ends, Collection) or not all(isinstance(x, numbers.Integral) for x in ends):
+        stop_tokens = () if self.stop_tokens is None else self.stop_tokens
+        if not isinstance(stop_tokens, Collection) or not all(isinstance(x, numbers.Integral) for x in stop_tokens):
             raise OptionError(f"stop_tokens should be a list of token ids, not {self.stop_tokens!r}.")
         if not isinstance(self.chat_variables, Mapping):
             raise OptionError(f"chat_variables should be a dict, not {self.chat_variables!r}.")
