@@ -14,14 +14,14 @@ test: $(VENV)/installed
 
 test-long: $(VENV)/installed
 	TENSORGLASS_LONG_TESTS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
-	$(BIN)/python tests/catalogue.py float32 int64 bool --samples 100
-	$(BIN)/python tests/catalogue.py float32 int64 bool float16 --samples 5 --guard overflow underflow
-	$(BIN)/python tests/catalogue.py float64 float16 bfloat16 int32 int16 int8 uint8 --samples 5
+	$(BIN)/python tests/support/catalogue.py float32 int64 bool --samples 100
+	$(BIN)/python tests/support/catalogue.py float32 int64 bool float16 --samples 5 --guard overflow underflow
+	$(BIN)/python tests/support/catalogue.py float64 float16 bfloat16 int32 int16 int8 uint8 --samples 5
 
 # Triton decides when it is imported whether it interprets, so its compiler needs a run of its own.
 test-cuda: $(VENV)/cuda
-	TRITON_INTERPRET=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal tests/gpu
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal tests/gpu/test_cuda_cubins.py
+	TRITON_INTERPRET=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal tests/backends/cuda
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal tests/backends/cuda/test_cuda_cubins.py
 
 test-cuda-long:
 	TENSORGLASS_LONG_TESTS=1 $(MAKE) test-cuda

@@ -32,9 +32,9 @@ WANTED_SPEED, WANTED_READY = 1.1, 1 / 3
 def run_tests(folder, selection):
     command = [sys.executable, "-m", "pytest", "-q", "-n", str(min(os.cpu_count(), 8)), "--dist", "worksteal"]
     command += [
-        "tests/gpu",
+        "tests/backends/cuda",
         "--ignore",
-        "tests/gpu/test_cuda_cubins.py",
+        "tests/backends/cuda/test_cuda_cubins.py",
         "-k",
         selection,
         f"--junitxml={folder}/tests.xml",

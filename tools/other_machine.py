@@ -49,8 +49,8 @@ def targets_for(target, precision):
 
 
 def operator_cases(target):
-    import catalogue
     import torch
+    from support import catalogue
 
     for dtype in torch.float32, torch.int64, torch.float16:
         for name in (name for name in catalogue.names_for(dtype) if not name.startswith(catalogue.UNDEFINED)):
@@ -70,9 +70,8 @@ def operator_cases(target):
 
 
 def model_cases(target):
-    import architectures
-    import language_models
     import torch
+    from support import architectures, language_models
 
     for name in architectures.ARCHITECTURES:
         torch.manual_seed(0)

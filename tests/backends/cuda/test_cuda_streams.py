@@ -1,0 +1,215 @@
+"""The runtime against a simulated GPU, the driver against PyTorch's definitions, and both on a real GPU."""
+
+import json
+import pathlib
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from support.gpus import QueuedDriver, needs_gpu, network, simulated
+from support.helpers import assert_same
+from support.paths import ROOT
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tensorglass as tg
+from tensorglass.backends.cuda.runtime import torch_driver as driver
+from tensorglass.backends.cuda.runtime.libraries import convolve_with_cudnn
+from tensorglass.backends.cuda.runtime.workspace import MAX_GRAPHS
+
+pytestmark = pytest.mark.filterwarnings("ignore:The CUDA target is experimental")
+
+
+@pytest.fixture
+def queued(monkeypatch):
+    monkeypatch.setattr(driver, "make_driver", QueuedDriver)
+    monkeypatch.setenv("TENSORGLASS_CUDA_CHECK", "0")
+
+    def build(model, *args, **options):
+        engine = tg.compile(model, args, target="cuda", **options)
+        return engine, engine._core.specializations.runner.executable.driver
+
+    return build
+
+
+@simulated
+def test_calls_are_queued_become_one_graph_and_keep_their_outputs(queued):
+    model, inputs = network(), [torch.randn(4, 80) for _ in range(5)]
+    engine, gpu = queued(model, inputs[0])
+    outputs = [engine(x) for x in inputs[:2]]
+    launches = gpu.launches
+    outputs += [engine(x) for x in inputs[2:]]
+    assert (gpu.captures, gpu.launches) == (1, launches) and list(gpu.queues) == [0] and len(gpu.queues[0]) > 20
+    gpu.synchronize()
+    assert_same(outputs, [model(x) for x in inputs])
+
+
+@simulated
+def test_streams_that_run_at_once_share_no_arena(queued):
+    model, inputs = network(), [torch.randn(4, 80) for _ in range(9)]
+    engine, gpu = queued(model, inputs[0])
+
+    def call(n):
+        with gpu.on(n % 3):
+            return engine(inputs[n])
+
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(call, range(9)))
+    gpu.synchronize()
+    assert_same(outputs, [model(x) for x in inputs])
+    assert gpu.shared == {0, 1, 2} and gpu.captures == 3
+
+
+@simulated
+def test_graphs_are_bounded_and_follow_the_arena_and_the_settings(queued):
+    model, results = network(), []
+    engine, gpu = queued(model, torch.randn(4, 80), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    for rows in (2, 2, 40, 2, *(many := range(3, 4 + MAX_GRAPHS)), 2, *many):
+        results.append((engine(x := torch.randn(rows, 80)), model(x)))
+    (workspace,) = engine._core.specializations.runner._workspaces.values()
+    assert len(workspace.graphs) == MAX_GRAPHS and gpu.captures == 2 + len(many)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        engine(x), engine(x)
+    gpu.synchronize()
+    assert gpu.captures == 3 + len(many)
+    assert_same(*zip(*results, strict=True))
+
+
+@simulated
+def test_a_write_to_an_input_happens_once_even_while_capturing(queued):
+    engine, gpu = queued(lambda x: x.add_(1) * 2, x := torch.zeros(4))
+    outputs = [engine(x) for _ in range(3)]
+    gpu.synchronize()
+    assert [y[0] for y in outputs] == [2, 4, 6] and x[0] == 3 and gpu.captures == 1
+
+
+@simulated
+def test_after_an_exception_the_stream_is_in_order_and_the_engine_is_free(queued, monkeypatch):
+    model, x = network(), torch.randn(4, 80)
+    engine, gpu = queued(model, x)
+    engine(x)
+    for step in "capture", "copy":
+        with monkeypatch.context() as patch, pytest.raises(MemoryError):
+            patch.setattr(gpu, step, mock.Mock(side_effect=MemoryError))
+            engine(x * 2)
+    with ThreadPoolExecutor(1) as pool:
+        got = pool.submit(engine, x).result(60)
+    gpu.synchronize()
+    assert_same(got, model(x))
+
+
+@simulated
+def test_a_recording_waits_for_its_own_stream_alone(queued):
+    model, x = network(), torch.randn(4, 80)
+    engine, gpu = queued(model, x)
+    engine(x)
+    with gpu.on(1), engine.record("2") as recording:
+        engine(x * 2)
+    assert_same(torch.from_numpy(recording[0]["2"]), model[:3](x * 2))
+    assert gpu.queues[0]
+
+
+def test_the_driver_calls_pytorch_as_it_is_defined(monkeypatch):
+    """Each mock has the real signature, and refuses any other name or argument."""
+    calls = mock.Mock()
+    caller, side = (mock.create_autospec(torch.cuda.Stream, instance=True) for _ in range(2))
+    assert hasattr(torch.Tensor, "record_stream") and "cuda_stream" in torch.cuda.Stream.__repr__.__code__.co_names
+    caller.cuda_stream = 7
+    graph, event = (mock.create_autospec(kind, instance=True) for kind in (torch.cuda.CUDAGraph, torch.cuda.Event))
+    results = {"current_stream": caller, "Stream": side, "CUDAGraph": graph, "Event": event}
+    results |= {name: mock.MagicMock() for name in ("stream", "device", "synchronize", "is_current_stream_capturing")}
+    for name, result in results.items():
+        real = getattr(torch.cuda, name)
+        if name in ("Stream", "Event", "CUDAGraph"):  # Their parameters are those of __new__.
+            fake = mock.create_autospec(real.__new__, return_value=result)
+            monkeypatch.setattr(torch.cuda, name, lambda *a, fake=fake, **k: fake(None, *a, **k))
+        else:
+            monkeypatch.setattr(torch.cuda, name, mock.create_autospec(real, return_value=result))
+    for name, part in ("caller", caller), ("side", side), ("graph", graph):
+        calls.attach_mock(part, name)
+    assert "def _cuda_clearCublasWorkspaces()" in (pathlib.Path(torch.__file__).parent / "_C/__init__.pyi").read_text()
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", calls.clear, raising=False)
+    driver._side_stream.cache_clear()
+    gpu, event.elapsed_time.return_value = driver.CudaDriver(torch.device("cuda", 1), False, None), 0.5
+    with gpu.using():
+        assert gpu.stream() == 7 and gpu.is_capturing() and gpu.capture(calls.work) is graph.replay
+        gpu.wait_for(mark := gpu.mark())
+        gpu.synchronize()
+        assert gpu.nanoseconds_between(mark, mark) == 500_000
+    order = "side.wait_stream work side.synchronize clear graph.capture_begin work graph.capture_end clear "
+    order += "caller.wait_stream"
+    assert [call[0] for call in calls.mock_calls] == order.split()
+    calls.reset_mock()
+    with pytest.raises(KeyError):
+        gpu.capture(mock.Mock(side_effect=[None, KeyError]))
+    assert [call[0] for call in calls.mock_calls][-3:] == order.split()[-3:]
+    driver._side_stream.cache_clear()
+
+
+@pytest.mark.parametrize(("deterministic", "precision"), [(True, "ieee"), (False, "tf32")])
+def test_determinism_and_the_tf32_setting_reach_cudnn(deterministic, precision):
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args, kwargs):
+            seen.update(zip((x.name for x in op._schema.arguments), args, strict=False))
+            return kwargs["out"]
+
+    seen, tensors = {}, (torch.empty(1, 4, 2, 2), torch.empty(1, 6, 4, 4), torch.empty(4, 3, 3, 3))
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=precision == "tf32"), Spy():
+        convolve_with_cudnn(*tensors, ([0, 1], [1, 2], [1, 3]), deterministic)
+    names = ("padding", "stride", "dilation", "groups", "deterministic", "allow_tf32")
+    assert [seen[name] for name in names] == [[0, 1], [1, 2], [1, 3], 2, deterministic, precision == "tf32"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests then use real tensors")
+def test_the_target_follows_the_tensors_device():
+    with FakeTensorMode():
+        x = torch.empty(4, 80, device="cuda:1")
+        program = torch.export.export(nn.Softmax(-1), (x,))
+    engine = tg.compile(program, strict=True)
+    assert engine.report.target == "cuda" and engine._core.specializations.backend.gpu == 1
+    with pytest.raises(tg.OptionError, match="on a GPU"):
+        tg.compile(program, target="cpu")
+
+
+@needs_gpu
+def test_real_streams_and_graphs():
+    model, streams, results = network().cuda(), [torch.cuda.Stream() for _ in range(3)], []
+    engine = tg.compile(model, (torch.randn(64, 80, device="cuda"),))
+    torch.cuda.synchronize()
+    for stream in streams * 4:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**7)  # Whatever is not ordered after this reads its input too early.
+            results.append((x := torch.randn(64, 80, device="cuda"), engine(x)))
+    torch.cuda.synchronize()
+    assert_same([y for _, y in results], [model(x) for x, _ in results], 1e-4)
+    assert [tg.view(y).memory_type for y in (x, x.cpu().pin_memory(), x.cpu())] == ["gpu", "pinned", "cpu"]
+    with pytest.raises(tg.InputError, match="should be on cuda"):
+        engine(x.cpu())
+
+
+@needs_gpu
+def test_a_call_inside_the_callers_own_graph():
+    model, x = network().cuda(), torch.randn(4, 80, device="cuda")
+    engine, graph, side = tg.compile(model, (x,)), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        engine(x)
+    with torch.cuda.graph(graph, stream=side):
+        y = engine(x)
+    x.normal_()
+    graph.replay()
+    assert_same(y, model(x), 1e-4)
+
+
+@simulated
+def test_the_gpu_check_can_be_rehearsed(tmp_path):
+    script = ROOT / "tools/gpu_check.py"
+    subprocess.run([sys.executable, script, "--rehearse", "--output", tmp_path / "check.json"], check=True)
+    report = json.loads((tmp_path / "check.json").read_text())
+    assert report["passed"] and report["gpu"] is None and not report["traced_with_cupti"]
+    assert len(report["tests"]["right"]) == len(report["tests"]["skipped"]) == 1
+    assert all(len(race["tensorglass"]["turns_ms"]) > 1 for race in report["races"].values())

@@ -1,0 +1,1 @@
+"""What tests in several folders share. pytest has `tests/` on its path, so they import this as `support`."""

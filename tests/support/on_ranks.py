@@ -1,0 +1,104 @@
+"""What each rank runs for test_ranks.py: `python -m support.on_ranks SCENARIO FOLDER`."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import _functional_collectives as collectives
+from torch.distributed.tensor import parallel
+
+import tensorglass as tg
+from support.helpers import assert_same, relative_error
+from support.language_models import build, greedy, prompts_of
+
+RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
+def check_split(model, folder, name, **split):
+    prompts = prompts_of(3, 40)
+    llm = tg.LanguageModel(model, strict=True, max_batch_tokens=32, **split)
+    expected = [greedy(model, prompt, 20) for prompt in prompts]
+    with llm.dump(folder / name, "*.mlp*", iterations=range(1)), tg.profile() as profile:
+        assert llm.generate(prompts, 20) == expected
+    profile.save(folder / f"{name}{RANK}.json")
+    assert_same(torch.from_numpy(llm.logits(prompts[1])), model(torch.tensor(prompts[1:])).logits[0], 1e-4)
+    assert llm.report.weight_bytes < 0.7 * sum(x.nbytes for x in model.parameters())
+    llm.save(folder / f"{name}.tg")
+    assert tg.load(folder / f"{name}.tg", trust_code=name == "gpt2").generate(prompts, 20) == expected
+    drawn = [None] * RANKS
+    dist.all_gather_object(drawn, llm.generate(prompts, 9, temperature=1))
+    assert drawn[0] == drawn[-1]
+    return llm
+
+
+def tensor(folder):
+    llm = check_split(build("gpt2"), folder, "gpt2", tensor_parallel=2)
+    assert len(llm.report.library_steps) == 3 * 2 + 3 and llm.usage.page_bytes == 3 * 16 * 64 * 4
+    with pytest.raises(tg.RankFailure, match="different requests"):
+        llm.generate([1] * (RANK + 1))
+    with pytest.raises(tg.RankFailure, match="different requests"):
+        llm.generate([1], temperature=RANK)
+    model = build("llama", num_hidden_layers=1)
+    with pytest.raises(tg.RankFailure, match="different models"):
+        tg.LanguageModel(model, ("int4", "int8")[RANK], tensor_parallel=2)
+    split, whole = (tg.LanguageModel(model, "int4", tensor_parallel=n, deny=["aten.silu"]) for n in (2, 1))
+    assert relative_error(*(torch.from_numpy(x.logits([1, 2, 3])) for x in (split, whole))) < 1e-3
+    check_split(build("mistral"), folder, "mistral", tensor_parallel=2)  # Its three groups of heads split unevenly.
+
+
+def pipeline(folder):
+    check_split(build("qwen2", num_hidden_layers=4), folder, "qwen2", pipeline_parallel=2, tensor_parallel=RANKS // 2)
+
+
+def real_model(folder, name, split):
+    llm = tg.LanguageModel(name, strict=True, **{split: RANKS})
+    with llm.dump(folder / "dumps", "*.mlp.*", iterations=range(1)):
+        made = llm.generate(json.loads((folder / "prompts.json").read_text()), 64)
+    (folder / f"made{RANK}.json").write_text(json.dumps(made))
+
+
+def backend(folder):
+    mesh = dist.init_device_mesh("cpu", (RANKS,))
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16), nn.Tanh()), torch.randn(4, 16)
+    expected = model(x)
+    parallel.parallelize_module(model, mesh, {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()})
+    fast = torch.compile(model, backend="tensorglass", fullgraph=True, options={"strict": True})
+    with tg.profile() as profile:
+        assert_same(fast(x), expected)
+    assert {"_c10d_functional.all_reduce", "aten.linear"} <= {
+        row.name.replace("addmm", "linear") for row in profile.rows("operator")
+    }
+
+    for weight in model.parameters():
+        weight.mul_(2)
+    assert_same(fast(x), model(x))
+
+    def exchange(x):
+        gathered = collectives.all_gather_tensor(x.exp(), 0, dist.group.WORLD.group_name)
+        return collectives.reduce_scatter_tensor(gathered * 2, "sum", 0, dist.group.WORLD.group_name) + 1
+
+    tg.compile(exchange, (x,), strict=True).save(path := folder / f"exchange{RANK}.tg")
+    assert_same(tg.load(path)(x + RANK), exchange(x + RANK))
+
+
+def lose_a_rank(folder, order):
+    llm = tg.LanguageModel(build("gpt2", n_layer=1), tensor_parallel=2, timeout=3)
+    with pytest.raises(tg.RankFailure, match="died or stopped answering"):
+        for count, _ in enumerate(llm.stream([1, 2, 3])):
+            if RANK == 1 and count == 2:
+                os.kill(os.getpid(), signal.SIGKILL) if order == "killed" else time.sleep(600)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
+    dist.destroy_process_group()
