@@ -1,9 +1,13 @@
 import functools
 import os
 
+# Two workers share the cores. PyTorch's idle threads would spin, and take them from the other worker's test.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support.graphs import HandBuilder
 
 import tensorglass as tg
 from tensorglass.backends.cpu.backend import CpuBackend
@@ -49,6 +53,12 @@ def each_isa(request, monkeypatch):
     target = CpuTarget(isa, isa if isa in host_isas() else host_isas()[0])
     monkeypatch.setattr(driver, "select_backend", lambda *requested: CpuBackend(target))
     return target
+
+
+@pytest.fixture
+def g():
+    """An empty graph builder, under the name that the source gives one."""
+    return HandBuilder()
 
 
 @pytest.fixture
