@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
@@ -14,6 +15,12 @@ import tensorglass as tg
 
 # `make test-long` sets this, and the tests that sample then take far more samples.
 LONG = bool(os.environ.get("TENSORGLASS_LONG_TESTS"))
+
+
+def long_except(values, *quick):
+    """Mark all of a test's parameter values as `long` but for `quick`, which `make test` keeps."""
+    assert set(quick) <= set(values)
+    return [value if value in quick else pytest.param(value, marks=pytest.mark.long) for value in values]
 
 
 def assert_same(got, want, tolerance=1e-5):
