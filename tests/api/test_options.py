@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.exc import BackendCompilerFailed
 
 import tensorglass as tg
 
@@ -25,5 +26,5 @@ def test_a_wrong_option(options, message):
 
 
 def test_the_backend_knows_operators_by_the_models_names(dynamo):
-    with pytest.raises(Exception, match=r"aten.linear.*deny list"):
+    with pytest.raises(BackendCompilerFailed, match=r"aten.linear.*deny list"):
         dynamo(nn.Linear(4, 4), options={"deny": ["aten.linear"], "strict": True})(torch.randn(2, 4))

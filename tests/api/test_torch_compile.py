@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.helpers import assert_same, run_python
 from torch import nn
+from torch._dynamo.exc import BackendCompilerFailed
 
 import tensorglass as tg
 from tensorglass.api import torch_compile as backend
@@ -107,5 +108,5 @@ def test_options_reach_the_compiler(dynamo, caplog):
     with caplog.at_level(logging.INFO, "tensorglass"):
         assert_same(dynamo(model, options={"deny": ["gelu"]})(x), model(x))
     assert "aten.gelu in '1'" in caplog.text
-    with pytest.raises(Exception, match="on the deny list"):
+    with pytest.raises(BackendCompilerFailed, match="on the deny list"):
         dynamo(model, options={"deny": ["gelu"], "strict": True})(x)

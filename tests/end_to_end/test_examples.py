@@ -6,6 +6,7 @@ import runpy
 import pytest
 import torch
 from support.helpers import assert_same
+from support.hub import skip_if_hub_is_unreachable
 from support.paths import ROOT
 
 pytestmark = pytest.mark.hub
@@ -15,17 +16,15 @@ pytestmark = pytest.mark.hub
 def run(dynamo, caplog, monkeypatch):
     def run(name):
         monkeypatch.setattr("sys.argv", [name])
-        try:
-            with caplog.at_level(logging.INFO, "tensorglass"):
-                variables = runpy.run_path(str(ROOT / "examples" / name))
-        except OSError as error:
-            pytest.skip(f"can't download the model: {error}")
+        with skip_if_hub_is_unreachable(), caplog.at_level(logging.INFO, "tensorglass"):
+            variables = runpy.run_path(str(ROOT / "examples" / name))
         assert "attention_" in caplog.text
         return variables
 
     return run
 
 
+@pytest.mark.long
 def test_a_pipeline(run):
     example = run("classify_with_a_pipeline.py")
     classify, texts = example["classify"], example["TEXTS"]

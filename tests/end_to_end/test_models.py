@@ -7,7 +7,8 @@ import pytest
 import torch
 import transformers
 from support.architectures import ARCHITECTURES, build
-from support.helpers import LONG, assert_same, relative_error, run_python
+from support.helpers import LONG, assert_same, long_except, relative_error, run_python
+from support.hub import skip_if_hub_is_unreachable
 from support.paths import ROOT
 from support.plan_checker import check_engine
 from torch.export import Dim
@@ -55,16 +56,14 @@ def test_one_engine_for_every_batch_and_length(name):
     ("name", "head"),
     [
         ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),
-        ("google-bert/bert-base-uncased", "AutoModel"),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM"),
+        pytest.param("google-bert/bert-base-uncased", "AutoModel", marks=pytest.mark.long),
+        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", marks=pytest.mark.long),
     ],
 )
 def test_downloaded_models(name, head):
-    try:
+    with skip_if_hub_is_unreachable():
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         model = getattr(transformers, head).from_pretrained(name, dtype=torch.float32)
-    except (OSError, ValueError) as error:
-        pytest.skip(f"can't download {name}: {error}")
     inputs = tokenizer(["Glass is a liquid that has forgotten how to flow, or so the story goes."], return_tensors="pt")
     got, want = tg.compile(model, (), inputs, strict=True)(**inputs), model(**inputs)
     assert relative_error(got[0], want[0]) < 1e-4
@@ -72,15 +71,17 @@ def test_downloaded_models(name, head):
         assert relative_error(got.past_key_values.layers[-1].keys, want.past_key_values.layers[-1].keys) < 1e-4
 
 
+@pytest.mark.long
 def test_the_demo_says_when_the_hub_is_out_of_reach(tmp_path):
     demo = ROOT / "examples" / "embed_sentences.py"
     offline = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    offline["OMP_NUM_THREADS"] = "1"  # The demo times 75 eager calls, which crawl if their threads lack free cores.
     printed = run_python(f"import runpy; runpy.run_path({str(demo)!r}, run_name='__main__')", env=offline)
     assert "hub can't be reached" in printed and "Compile time" in printed and "Speed-up" in printed
     assert float(printed.split("Agreement with PyTorch")[1].split()[0]) < 1e-4
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", long_except(ARCHITECTURES, "t5", "dinov2", "regnet", "wav2vec2"))
 def test_architectures(name):
     model, inputs = build(name)
     engine = tg.compile(model, (), inputs, strict=True)
@@ -91,8 +92,10 @@ def test_architectures(name):
 @pytest.mark.hub
 @pytest.mark.skipif(not LONG, reason="it downloads a gigabyte of models, so `make test-long` runs it")
 @pytest.mark.parametrize("name", YARDSTICK["WORKLOADS"])
+@pytest.mark.long
 def test_the_yardsticks_workloads(name):
-    model, inputs = YARDSTICK["build"](name)
+    with skip_if_hub_is_unreachable():
+        model, inputs = YARDSTICK["build"](name)
     engine = tg.compile(model, inputs, strict=True)
     assert relative_error(engine(*inputs), model(*inputs)) < 1e-4
     assert engine.report.arena_bytes <= 1.05 * check_engine(engine) == 1.05 * engine.report.lower_bound_bytes

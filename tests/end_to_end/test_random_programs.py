@@ -3,8 +3,10 @@
 All values are small whole numbers, so sums are exact in any order and the results must be equal.
 """
 
+import collections
 import contextlib
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, note, settings
@@ -118,15 +120,29 @@ def test_an_engine(program):
     assert_agrees(engine, model, shapes, dtypes)
 
 
-@settings(max_examples=400 if LONG else 12)
-@given(programs(), st.lists(st.permutations([0, 1, 2, 4, 7, 20, 33]), min_size=4, max_size=4))
-def test_a_dynamic_engine_is_right_or_refuses(program, resizings):
+@pytest.mark.long
+def test_a_dynamic_engine_is_right_or_refuses():
+    outcomes = collections.Counter()
+
+    @settings(max_examples=400 if LONG else 12)
+    @given(programs(), st.lists(st.permutations([0, 1, 2, 4, 7, 20, 33]), min_size=4, max_size=4))
+    def each_program(program, resizings):
+        check_dynamic_engine(program, resizings, outcomes)
+
+    each_program()
+    # An engine that refused everything would be right too.
+    assert outcomes["compiled"] > outcomes["not traced"] and outcomes["served another size"], outcomes
+
+
+def check_dynamic_engine(program, resizings, outcomes):
     steps, shapes, dtypes, kept = program
     model, dims = model_of(steps, kept), [[Dim.AUTO] * len(shape) for shape in shapes]
     try:
         engine = tg.compile(model, tuple(inputs_of(shapes, dtypes, 0)), dynamic_shapes=dims)
     except tg.CaptureError:
+        outcomes["not traced"] += 1
         return
+    outcomes["compiled"] += 1
     assert_agrees(engine, model, shapes, dtypes)
     for sizes in resizings:
         new = dict(zip([2, 3, 5, 17, 35], sizes, strict=False))
@@ -140,3 +156,4 @@ def test_a_dynamic_engine_is_right_or_refuses(program, resizings):
             continue
         with contextlib.suppress(tg.InputError):
             assert_agrees(engine, model, resized, dtypes)
+            outcomes["served another size"] += 1

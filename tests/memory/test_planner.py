@@ -12,6 +12,7 @@ import tensorglass as tg
 from tensorglass.memory.planner import stack
 
 HARD = sorted((SHARED_DATA / "minimalloc").glob("*.csv"))
+ABSENT = pytest.param(None, id="absent", marks=pytest.mark.skip(reason="The problems are not beside the checkout."))
 BUFFERS = st.lists(st.tuples(st.integers(-3, 12), st.integers(0, 8), st.integers(0, 300)), max_size=40).map(
     lambda rows: [(first, first + length, size) for first, length, size in rows]
 )
@@ -53,7 +54,7 @@ def test_the_search_puts_a_cut_up_rectangle_back_together(seed):
     assert plan.size == 1000
 
 
-@pytest.mark.parametrize("path", HARD, ids=lambda path: path.name[0])
+@pytest.mark.parametrize("path", HARD or [ABSENT], ids=lambda path: path.name[0])
 def test_hard_problems_get_valid_plans(path):
     with path.open() as file:
         buffers = [(int(row["lower"]), int(row["upper"]), int(row["size"])) for row in csv.DictReader(file)]

@@ -113,7 +113,7 @@ def test_profiles_start_and_stop_while_threads_run(network):
             with tg.profile() as profile:
                 engine(x)
             trace = profile._finished()
-            assert all(0 <= x.start <= x.end <= trace.duration for x in trace.events)
+            assert trace.events and all(0 <= x.start <= x.end <= trace.duration for x in trace.events)
             assert not trace.dropped
     finally:
         stop.set()
@@ -139,6 +139,7 @@ def test_a_profile_that_ends_inside_a_kernel_clips_it_and_drops_nothing(network,
     assert {event.details["clipped"] for event in of_kind(profile, Kind.KERNEL)} == {True} and not profile.dropped
 
 
+@pytest.mark.long
 def test_a_million_events_from_four_threads_stay_within_the_limit():
     collector, event = Collector(Limits(max_activity_api_events=1000), 0, 0), Event(Kind.KERNEL, "k", 1, 2, 0)
 

@@ -3,10 +3,11 @@
 import functools
 import random
 
-import pytest
 import tokenizers
 import torch
 import transformers
+
+from support.hub import skip_if_hub_is_unreachable
 
 DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["Once", "The three primary colours of light are", "A compiler reads a program and checks it. " * 5 + "Then"]
@@ -42,11 +43,9 @@ def build(kind, **changes):
 
 
 def pretrained(name):
-    try:
+    with skip_if_hub_is_unreachable():
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         return model, transformers.AutoTokenizer.from_pretrained(name)
-    except OSError as error:
-        pytest.skip(f"the hub can't be reached: {error}")
 
 
 def prompts_of(*lengths, seed=0):

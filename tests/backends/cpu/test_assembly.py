@@ -21,6 +21,14 @@ FMA = {
     NEON: r"fmla(\.4s|\s+v\d+\.4s)",
     GENERIC: r"mulps|fmla",
 }
+# How the end of a ragged row is reached: under a mask where the ISA has them, and otherwise one lane at a time.
+LANE_STORE_ON_ARM = r"st1(\.s)?\s+\{ ?v\d+(\.s)? ?\}\[\d\]"
+TAIL_ACCESS = {
+    AVX512: r"\{%k\d\}",
+    AVX2: "vmaskmovps",
+    NEON: LANE_STORE_ON_ARM,
+    GENERIC: rf"\bmovss\s+%xmm\d+, -?\d*\(%r(?!sp)|{LANE_STORE_ON_ARM}",
+}
 MULTIPLY = {AVX512: r"vmulps\s.*%zmm", AVX2: r"vmulps\s.*%ymm", NEON: r"fmul.*\.4s", GENERIC: r"mulps|fmul.*\.4s"}
 
 
@@ -48,10 +56,8 @@ def transformer_kernels():
     return seen
 
 
-@pytest.mark.parametrize(
-    ("isa", "masked"), [(AVX512, r"\{%k\d\}"), (AVX2, "vmaskmovps"), (NEON, r"\.s\b"), (GENERIC, "")], ids=ISAS
-)
-def test_kernels_are_vector_code_that_calls_no_library(transformer_kernels, isa, masked):
+@pytest.mark.parametrize("isa", ISAS.values(), ids=ISAS)
+def test_kernels_are_vector_code_that_calls_no_library(transformer_kernels, isa):
     texts = [assembly(kernel_module(*key, CpuTarget(isa, isa))[0]) for key in transformer_kernels]
     assert len(texts) == 4
     for text in texts:
@@ -60,7 +66,7 @@ def test_kernels_are_vector_code_that_calls_no_library(transformer_kernels, isa,
             callee.startswith(("tile_", "transpose")) for callee in re.findall(r"\b(?:callq?|bl)\s+_?(\w+)", text)
         )
         assert isa is AVX512 or "zmm" not in text
-    assert re.search(masked, texts[0])
+    assert re.search(TAIL_ACCESS[isa], texts[0])
 
 
 @pytest.mark.parametrize(("isa", "pause"), [(AVX2, "pause"), (NEON, "isb")], ids=["x86", "arm"])

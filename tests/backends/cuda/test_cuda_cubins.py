@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import catalogue
 from support.helpers import LONG
+from support.hub import skip_if_hub_is_unreachable
 from support.paths import ROOT
 from torch import nn
 
@@ -36,10 +37,8 @@ def check_cubins(model, args, capabilities=(80, 90), **options):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16] if LONG else [torch.float16], ids=str)
 @pytest.mark.parametrize("name", workloads.WORKLOADS if LONG else QUICK)
 def test_every_kernel_of_the_yardstick(name, dtype):
-    try:
+    with skip_if_hub_is_unreachable():
         model, args = workloads.build(name)
-    except OSError as error:
-        pytest.skip(f"the hub can't be reached: {error}")
     assert check_cubins(model.to(dtype), [x.to(dtype) if x.is_floating_point() else x for x in args], strict=True)
 
 

@@ -35,7 +35,9 @@ class FakeCupti:
         self.enabled, self.kinds, self.records, self.ids = set(), set(), [], itertools.count(1)
         self.callback = self.on_buffer = None
         stub = ast.parse(pathlib.Path(api.__file__).with_name("cupti.pyi").read_text())
-        for function in (x for x in stub.body if isinstance(x, ast.FunctionDef) and hasattr(self, x.name)):
+        functions = [x for x in stub.body if isinstance(x, ast.FunctionDef) and hasattr(self, x.name)]
+        assert functions
+        for function in functions:
             own = getattr(self, function.name)
             assert own.__code__.co_varnames[1 : own.__code__.co_argcount] == tuple(x.arg for x in function.args.args)
             monkeypatch.setattr(api, function.name, own)

@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from support import onnx_nodes
 from support.helpers import assert_same, kernel_kinds, run_python, with_statistics
+from support.hub import skip_if_hub_is_unreachable
 
 import tensorglass as tg
 from tensorglass.frontends.onnx.functions import why_missing
@@ -50,6 +51,7 @@ def operators(engine):
 
 
 @pytest.mark.parametrize("share", range(4))
+@pytest.mark.long
 def test_onnx_node_tests_pass_or_are_refused(share):
     outcomes = {case.name: onnx_nodes.outcome(case) for case in onnx_nodes.cases()[share::4]}
     assert {name: detail for name, (result, detail) in outcomes.items() if result == "failed"} == {}
@@ -60,10 +62,8 @@ def test_onnx_node_tests_pass_or_are_refused(share):
 def test_someone_elses_minilm_without_pytorch(tmp_path):
     from huggingface_hub import hf_hub_download
 
-    try:
+    with skip_if_hub_is_unreachable():
         path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    except OSError as error:
-        pytest.skip(f"The hub can't be reached: {error}")
     run_python(f"""
         import sys
         sys.modules["torch"] = sys.modules["onnxruntime"] = None
@@ -95,7 +95,11 @@ SMALL = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1, "num_atten
     ("config", "found"),
     [
         (transformers.BertConfig(**SMALL), {"attention", "gelu", "layernorm"}),
-        (transformers.LlamaConfig(**SMALL, num_key_value_heads=2, use_cache=False), {"attention", "rmsnorm"}),
+        pytest.param(
+            transformers.LlamaConfig(**SMALL, num_key_value_heads=2, use_cache=False),
+            {"attention", "rmsnorm"},
+            marks=pytest.mark.long,
+        ),
         (transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1]), {"convolution"}),
     ],
     ids=lambda x: getattr(x, "model_type", ""),
