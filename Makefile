@@ -4,19 +4,29 @@ BIN := $(VENV)/bin
 # Pinned here and not in the package: an unpinned torch, or uv, may pull several GB of CUDA.
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-long test-cuda test-cuda-long gpu-check lint replay race
+.PHONY: demo test test-slow test-long long-pytest long-catalogue test-cuda test-cuda-long gpu-check lint replay race
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/embed_sentences.py
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not long"
 
+# The tests that `make test` leaves out, at the same sample counts.
+test-slow: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m long
+
+# Every test with far more samples, and the whole operator catalogue. The catalogue runs beside pytest at the lowest
+# priority, so it takes the cores that pytest leaves idle without slowing the tests that have time limits.
 test-long: $(VENV)/installed
-	TENSORGLASS_LONG_TESTS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
-	$(BIN)/python tests/support/catalogue.py float32 int64 bool --samples 100
-	$(BIN)/python tests/support/catalogue.py float32 int64 bool float16 --samples 5 --guard overflow underflow
-	$(BIN)/python tests/support/catalogue.py float64 float16 bfloat16 int32 int16 int8 uint8 --samples 5
+	$(MAKE) -j 2 --keep-going long-pytest long-catalogue
+
+long-pytest: $(VENV)/installed
+	TENSORGLASS_LONG_TESTS=1 $(BIN)/python -m pytest -v -n 2 --dist worksteal --durations 20
+
+# CATALOGUE=--update records the verdicts, where otherwise they are compared.
+long-catalogue: $(VENV)/installed
+	nice -n 19 $(BIN)/python tests/support/catalogue.py --sweep long $(CATALOGUE)
 
 # Triton decides when it is imported whether it interprets, so its compiler needs a run of its own.
 test-cuda: $(VENV)/cuda

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support.helpers import Block, with_statistics
+from support.helpers import Block, long_except, with_statistics
 from torch import nn
 
 import tensorglass as tg
@@ -56,7 +56,7 @@ def test_inherited_error_is_told_from_a_layers_own():
     assert later.error > 100 * later.tolerance and later.own_error < later.tolerance
 
 
-@pytest.mark.parametrize("kind", [AttentionKernel, MatMulKernel])
+@pytest.mark.parametrize("kind", long_except([AttentionKernel, MatMulKernel], MatMulKernel))
 def test_a_fault_planted_in_one_kernel_is_found_and_reproduced(kind, empty_cache, monkeypatch, tmp_path):
     emit = codegen._EMITTERS[kind]
 

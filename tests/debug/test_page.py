@@ -55,6 +55,7 @@ def test_the_page_shows_everything_as_text(visit, tmp_path):
     assert "&lt;img" in comparison._repr_html_()
 
 
+@pytest.mark.long
 def test_a_large_model_with_a_fallback(visit, tmp_path):
     model = nn.Sequential(*(nn.Sequential(*(nn.Linear(4, 4) for _ in range(20))) for _ in range(20)), nn.GELU())
     engine = tg.compile(model, (torch.randn(2, 4),), deny=["aten.gelu"])

@@ -10,9 +10,12 @@ from support.paths import ROOT
 
 GUIDES = ["docs/wrong-answers.md", "docs/slow-model.md"]
 PAGES = [str(path.relative_to(ROOT)) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
+WITH_CODE = [page for page in PAGES if "```python" in (ROOT / page).read_text()]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in (ROOT / page).read_text()])
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, marks=pytest.mark.long) if page in GUIDES else page for page in WITH_CODE]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = (ROOT / page).read_text()

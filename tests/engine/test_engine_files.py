@@ -187,6 +187,7 @@ def test_a_running_engine_survives_a_new_file_in_its_place(saved):
         running.save(path.parent / "absent/a.tg")
 
 
+@pytest.mark.long
 def test_a_killed_save_leaves_the_old_file_or_the_new(tmp_path):
     x = torch.randn(1, 700)
     for name in "ab":

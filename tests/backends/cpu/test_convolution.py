@@ -67,6 +67,7 @@ def test_norms_activations_padding_and_the_residual_take_no_step_of_their_own():
     assert kernel_kinds(engine) == ["loop", "convolution", "matmul", "depthwise", "convolution", "loop"]
 
 
+@pytest.mark.long
 def test_one_engine_for_every_image_size():
     model = with_statistics(
         nn.Sequential(

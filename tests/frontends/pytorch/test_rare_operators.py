@@ -6,7 +6,7 @@ from support.helpers import assert_same
 from torch import nn
 
 
-@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("norm_first", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_pytorchs_fused_encoder_layer(dynamo, norm_first):
     model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=norm_first).eval()
     x, padding, future = torch.randn(2, 5, 8), torch.arange(10).view(2, 5) > 7, torch.ones(5, 5).triu(1).bool()

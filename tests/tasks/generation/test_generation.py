@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support.helpers import assert_same, relative_error, run_python
+from support.helpers import assert_same, long_except, relative_error, run_python
 from support.language_models import (
     CONFIGS,
     DISTILGPT2,
@@ -35,7 +35,7 @@ def llama(tmp_path_factory):
     return model, lambda **options: tg.load(path, **options), path
 
 
-@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize("kind", long_except(CONFIGS, "mistral"))
 def test_greedy_output_is_that_of_transformers_alone_and_in_a_batch(kind):
     model, prompts = build(kind), prompts_of(1, 16, 37, 150)
     before = model.config._attn_implementation
@@ -47,7 +47,7 @@ def test_greedy_output_is_that_of_transformers_alone_and_in_a_batch(kind):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", [DISTILGPT2, SMOLLM2])
+@pytest.mark.parametrize("name", long_except([DISTILGPT2, SMOLLM2], DISTILGPT2))
 def test_real_models_say_what_transformers_says(name):
     model, tokenizer = pretrained(name)
     llm, prompts = tg.LanguageModel(model, strict=True), tokenizer(TEXTS).input_ids
@@ -78,7 +78,7 @@ def test_a_model_whose_tokens_meet_outside_attention_is_refused():
         tg.LanguageModel(model)
 
 
-@pytest.mark.parametrize("target", ["cpu:avx512", "cpu:avx2", "cpu:neon", "cpu:generic"])
+@pytest.mark.parametrize("target", long_except(["cpu:avx512", "cpu:avx2", "cpu:neon", "cpu:generic"], "cpu:avx2"))
 def test_each_sets_kernels_stay_in_their_buffers(target):
     model, prompts = build("mistral", num_hidden_layers=1), prompts_of(70, 3)
     llm = tg.LanguageModel(model, target=target, guard="overflow", cache_bytes=1 << 16)
@@ -159,7 +159,7 @@ def test_an_interrupted_iteration_loses_nothing(llama, monkeypatch):
     assert [x.result() for x in requests] == [greedy(llama[0], prompt, 4) for prompt in prompts]
 
 
-@pytest.mark.parametrize("check_finite", [False, True])
+@pytest.mark.parametrize("check_finite", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_a_request_that_makes_nan_fails_alone(check_finite):
     model = build("qwen2", num_hidden_layers=1)
     model.model.embed_tokens.weight[7] = torch.nan
@@ -252,6 +252,7 @@ def test_the_command_streams_and_reports(llama, capsys):
     assert main(["generate", str(llama[2]), "hello", "--top-p", "7"]) == 1 and "top_p" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_weights_that_fit_bfloat16_take_half_the_bytes_and_change_no_bit(tmp_path):
     model, (prompt,) = build("llama").bfloat16().float(), prompts_of(30)
     narrow = tg.LanguageModel(model)
@@ -265,7 +266,12 @@ def test_weights_that_fit_bfloat16_take_half_the_bytes_and_change_no_bit(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("precision", "share", "error"), [("bfloat16", 0.55, 0.03), ("int8", 0.4, 0.06), ("int4", 0.3, 0.6)]
+    ("precision", "share", "error"),
+    [
+        pytest.param("bfloat16", 0.55, 0.03, marks=pytest.mark.long),
+        ("int8", 0.4, 0.06),
+        pytest.param("int4", 0.3, 0.6, marks=pytest.mark.long),
+    ],
 )
 def test_lower_precisions_shrink_and_survive_a_rebuild(precision, share, error, tmp_path):
     model, (prompt,) = build("qwen2"), prompts_of(40)

@@ -31,6 +31,7 @@ def run_ranks(count, *arguments, awaited=None):
             assert process.wait(400) == 0
 
 
+@pytest.mark.long
 def test_tensor_parallel_ranks_have_their_own_dumps_and_one_timeline(tmp_path):
     run_ranks(2, "tensor", tmp_path)
     first, second = (x.for_request(0) for x in tg.load_dumps(tmp_path / "gpt2"))
@@ -46,7 +47,7 @@ def test_tensor_parallel_ranks_have_their_own_dumps_and_one_timeline(tmp_path):
     assert sums[0] and all(max(a.start, b.start) < min(a.end, b.end) + 10**6 for a, b in zip(*sums, strict=True))
 
 
-@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.long)])
 def test_a_pipeline_of_whole_or_split_layers(tmp_path, count):
     run_ranks(count, "pipeline", tmp_path)
     layers = [{name.split(".")[2] for name in x} for x in tg.load_dumps(tmp_path / "qwen2")]
@@ -55,6 +56,7 @@ def test_a_pipeline_of_whole_or_split_layers(tmp_path, count):
 
 @pytest.mark.hub
 @pytest.mark.parametrize(("name", "split"), [(DISTILGPT2, "tensor_parallel"), (SMOLLM2, "pipeline_parallel")])
+@pytest.mark.long
 def test_real_models_say_the_same_on_two_ranks(tmp_path, name, split):
     model, tokenizer = pretrained(name)
     prompts = tokenizer(TEXTS).input_ids
@@ -76,6 +78,7 @@ def test_collectives_are_library_steps(tmp_path):
 
 
 @pytest.mark.parametrize("fate", ["killed", "stuck"])
+@pytest.mark.long
 def test_when_a_rank_is_lost_the_other_raises(tmp_path, fate):
     run_ranks(2, "lose_a_rank", tmp_path, fate, awaited=1)
 
