@@ -2,12 +2,11 @@
 
 import functools
 
-from tensorglass.frontends.pytorch.lowerings.layers import multiply_matrices
 from tensorglass.frontends.pytorch.lowerings.registry import Lowering, lowers
-from tensorglass.frontends.pytorch.lowerings.shapes import flip
 from tensorglass.frontends.shared.builder import Unsupported
+from tensorglass.frontends.shared.recurrent import RecurrentWeights, run_direction, stack_final_states
 from tensorglass.ir.graph import Node
-from tensorglass.ir.recurrence import CELLS, Cell, Recurrence
+from tensorglass.ir.recurrence import CELLS, Cell
 from tensorglass.ir.types import DType
 
 
@@ -16,38 +15,48 @@ def recurrent(
     g: Lowering,
     x: Node,
     initial: Node | list[Node],
-    weights: list[Node],
-    biased: bool,
+    parameters: list[Node],
+    has_biases: bool,
     layers: int,
     dropout: float,
     training: bool,
-    both_ways: bool,
+    bidirectional: bool,
     batch_first: bool,
 ) -> list[Node] | None:
+    """Lower a stack of recurrent layers to its output sequence and its final states.
+
+    `parameters` and the first axis of `initial` both go layer by layer, and within a layer direction by direction.
+    """
     if training and dropout and layers > 1:
         raise Unsupported("it draws random numbers; call .eval() on the model to turn its dropout off")
-    starts, each = initial if isinstance(initial, list) else [initial], 2 + 2 * biased
-    (runs, batch, features), x = starts[0].shape, g.operand(x)
-    if x.dtype is not DType.F32 or len(weights) != runs * each:
-        return None  # Other types, and an LSTM with projections, are written out step by step.
+    initial_states = initial if isinstance(initial, list) else [initial]
+    per_direction = 4 if has_biases else 2
+    x = g.operand(x)
+    if x.dtype is not DType.F32 or len(parameters) != initial_states[0].shape[0] * per_direction:
+        return None  # Other types, and an LSTM with projections, are decomposed step by step.
     x = g.move_axis(x, 0, 1) if batch_first else x
     g.require(x.shape[0] - 1, "a sequence is empty")
     finals: list[Node] = []
     for _ in range(layers):
         outputs = []
-        for backwards in range(1 + both_ways):
-            w_input, w_hidden, *biases = map(g.operand, weights[len(finals) * each :][:each])
-            gates = multiply_matrices(g, flip(g, x, [0] * backwards), g.move_axis(w_input, 0, 1), *biases[:1])
-            bias = biases[1] if biased else g.full(gates.shape[-1:], 0, x.dtype)
-            start = g.concat(
-                [g.reshape(g.slice(g.operand(s), 0, len(finals), 1), (batch, features)) for s in starts], 1
-            )
-            states = g.add(Recurrence(cell), gates, g.move_axis(w_hidden, 0, 1), bias, start)
-            outputs.append(flip(g, g.slice(states, 2, 0, features), [0] * backwards))
-            finals.append(g.slice(states, 0, x.shape[0] - 1, 1))
+        for reverse in (False, True) if bidirectional else (False,):
+            run = len(finals)
+            weights = _weights(g, parameters[run * per_direction : (run + 1) * per_direction])
+            start = [g.slice(g.operand(state), 0, run, 1) for state in initial_states]
+            # `operand` rounds the previous layer's output to the model's type, as eager does.
+            output, final = run_direction(g, cell, g.operand(x), weights, start, reverse=reverse)
+            outputs.append(output)
+            finals.append(final)
         x = g.concat(outputs, 2)
-    last = [g.concat([g.slice(final, 2, n * features, features) for final in finals], 0) for n in range(cell.states)]
-    return [g.move_axis(x, 0, 1) if batch_first else x, *last]
+    final_states = stack_final_states(g, cell, finals)
+    return [g.move_axis(x, 0, 1) if batch_first else x, *final_states]
+
+
+def _weights(g: Lowering, parameters: list[Node]) -> RecurrentWeights:
+    """Name one direction's two or four parameters. PyTorch's layout and gate order are already ours."""
+    w_input, w_hidden, *biases = map(g.operand, parameters)
+    input_bias, hidden_bias = biases or (None, None)
+    return RecurrentWeights(input=w_input, hidden=w_hidden, input_bias=input_bias, hidden_bias=hidden_bias)
 
 
 for _name, _cell in CELLS.items():
