@@ -57,7 +57,7 @@ class Translator:
             x, *arguments = _by_position(op, *values)
             nodes = [self.storages.as_strided(fakes[0][0], x, arguments)]
         elif str(op) in LOWERINGS:
-            nodes = self._lower(op, values, fake_results)
+            nodes = self._lower(op, fakes, values, fake_results)
         if nodes is None or any(node is None and n not in unused for n, node in enumerate(nodes)):
             nodes = self._decompose(op, fakes, values)
 
@@ -78,10 +78,11 @@ class Translator:
         self.storages.register(fake, node)
         return node
 
-    def _lower(self, op: OpOverload, values: Any, fake_results: list[Any]) -> Sequence[Node | None] | None:
+    def _lower(self, op: OpOverload, fakes: Any, values: Any, fake_results: list[Any]) -> Sequence[Node | None] | None:
         """Run the operator's lowering. Returns its results, or None if it leaves this case to the decomposition."""
         g = self.g
         g.results = [self.symbols.type(fake) for fake in fake_results]
+        g.fakes = fakes[0]
         if all(0 in result.shape for result in g.results):
             return [g.full(result.shape, 0, result.dtype) for result in g.results]
         try:

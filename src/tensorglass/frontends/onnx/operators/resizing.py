@@ -1,20 +1,33 @@
-"""Resizing, one axis at a time."""
+"""Lowers ONNX's Resize, by translating its sizes, coordinate transforms and rounding modes for the shared lowering."""
 
-import functools
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from tensorglass.frontends.onnx.lowering import Lowering, lowers
 from tensorglass.frontends.shared.builder import Unsupported
-from tensorglass.frontends.shared.selection import advanced
+from tensorglass.frontends.shared.resizing import (
+    CubicFilter,
+    LinearFilter,
+    ResizeFilter,
+    interpolate,
+    resize_antialiased,
+    resize_nearest,
+)
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
-from tensorglass.ir.indexing import identity
-from tensorglass.ir.operators import Gather, Iota
 from tensorglass.ir.sizes import Size, maximum, minimum
 from tensorglass.ir.types import DType
+
+# A position this close to a half is taken for a tie, since a scale is itself rounded.
+_TIE = 1e-6
+# For each nearest_mode: what is added to a position, and how the sum is rounded.
+_NEAREST = {
+    "round_prefer_floor": (-0.5 - _TIE, "ceil"),
+    "round_prefer_ceil": (0.5 + _TIE, "floor"),
+    "floor": (0, "floor"),
+    "ceil": (0, "ceil"),
+}
 
 
 @lowers("Resize", widened=True)
@@ -35,49 +48,56 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Node:
+    """Resize the chosen axes of `x`: all at once in the nearest mode, and otherwise one by one from the last."""
     if coordinate_transformation_mode == "tf_crop_and_resize" or (mode != "nearest" and not x.dtype.is_float):
         raise Unsupported("there is no kernel that crops, or that interpolates integers")
     chosen = g.axes(axes or range(x.rank), x.rank)
-    targets = _targets(g, [x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
+    targets = _output_sizes(g, [x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
+    # ONNX Runtime and PyTorch floor a position in float32, and that decides the pixel where it is nearly an integer.
+    dtype = DType.F32 if mode == "nearest" and nearest_mode in ("floor", "ceil") else DType.F64
+    nearest_pixels = {}
     for axis, (count, scale) in reversed(list(zip(chosen, targets, strict=True))):
         length = x.shape[axis]
         if count == length and scale in (1, None):
             continue
         g.demand(minimum(count, length) - 1, "a dimension is empty")
-        # ONNX Runtime and PyTorch floor a position in float32, and that decides the pixel where it is nearly whole.
-        dtype = DType.F32 if mode == "nearest" and nearest_mode in ("floor", "ceil") else DType.F64
-        source = _source(g, coordinate_transformation_mode, length, count, scale, dtype)
+        sources = _source_positions(g, coordinate_transformation_mode, length, count, scale, dtype)
         if mode == "nearest":
             shift, rounding = _NEAREST[nearest_mode]
-            x = _pick(g, x, axis, g.apply(pw.ROUNDINGS[rounding], g.apply(pw.ADD, source, shift)))
-        else:
-            narrowing = min(scale or g.integer(count) / g.integer(length), 1) if antialias else 1
-            shape = _triangle if mode == "linear" else functools.partial(_cubic, a=cubic_coeff_a)
-            x = _interpolate(
-                g, x, axis, source, {"linear": 1, "cubic": 2}[mode], shape, narrowing, bool(exclude_outside)
-            )
-    return x
+            rounded = g.apply(pw.ROUNDINGS[rounding], g.apply(pw.ADD, sources, shift))
+            nearest_pixels[axis] = g.cast(rounded, DType.I64)
+            continue
+        stretch = 1.0
+        if antialias:
+            stretch = 1 / min(scale or g.integer(count) / g.integer(length), 1)
+        resize_filter = {"linear": LinearFilter(), "cubic": CubicFilter(cubic_coeff_a)}[mode]
+        x = _filter_axis(g, x, axis, resize_filter, sources, stretch, bool(exclude_outside))
+    return resize_nearest(g, x, nearest_pixels)
 
 
-# A position this close to a half is taken for one, since a scale is itself rounded.
-_TIE = 1e-6
-_NEAREST = {
-    "round_prefer_floor": (-0.5 - _TIE, "ceil"),
-    "round_prefer_ceil": (0.5 + _TIE, "floor"),
-    "floor": (0, "floor"),
-    "ceil": (0, "ceil"),
-}
+def _filter_axis(
+    g: Lowering, x: Node, axis: int, resize_filter: ResizeFilter, sources: Node, stretch: float, exclude_outside: bool
+) -> Node:
+    """Sample one axis of `x` at `sources`, with the filter widened `stretch` times."""
+    if stretch == 1:
+        floor = g.cast(g.apply(pw.ROUNDINGS["floor"], sources), DType.I64)
+        fraction = g.apply(pw.SUBTRACT, sources, g.cast(floor, sources.dtype))
+        return interpolate(g, x, axis, resize_filter, floor, fraction, exclude_outside=exclude_outside)
+    centres = g.apply(pw.ADD, sources, 0.5)
+    taps = 2 * math.ceil(resize_filter.radius * stretch)
+    factor = g.full((), stretch, sources.dtype)
+    return resize_antialiased(g, x, axis, resize_filter, centres, factor, taps, exclude_outside=exclude_outside)
 
 
-def _targets(
+def _output_sizes(
     g: Lowering, lengths: list[Size], scales: Node | None, sizes: Node | None, policy: str
 ) -> list[tuple[Size, float | None]]:
-    """Each axis's new size, and its scale unless that is just the ratio of the sizes."""
+    """Compute each axis's new size, with its scale, or with None if the scale is just the ratio of the sizes."""
     if sizes is None or sizes.type.count == 0:
         if scales is None:
             raise ValueError("it has neither scales nor sizes")
         pairs = zip(lengths, g.floats(scales), strict=True)
-        return [(n * int(s) if s.is_integer() else int(np.float32(g.integer(n)) * np.float32(s)), s) for n, s in pairs]
+        return [(_scaled_length(g, length, scale), scale) for length, scale in pairs]
     if policy == "stretch":
         return [(size, None) for size in g.sizes(sizes)]
     ratios = [size / g.integer(length) for size, length in zip(g.integers(sizes), lengths, strict=True)]
@@ -85,73 +105,30 @@ def _targets(
     return [(int(g.integer(length) * scale + 0.5), scale) for length in lengths]
 
 
-def _source(g: Lowering, mode: str, length: Size, count: Size, scale: float | None, dtype: DType) -> Node:
-    """Where each result falls in the input."""
-    places, old, new = g.cast(g.positions((count,), 0), dtype), g.scalar(length, dtype), g.scalar(count, dtype)
-    factor = g.full((), scale, dtype) if scale else g.apply(pw.DIVIDE, new, old)
+def _scaled_length(g: Lowering, length: Size, scale: float) -> Size:
+    """Multiply `length` by `scale` and round down. A fractional scale specializes a dynamic length."""
+    if scale.is_integer():
+        return length * int(scale)
+    return int(np.float32(g.integer(length)) * np.float32(scale))
+
+
+def _source_positions(g: Lowering, mode: str, length: Size, count: Size, scale: float | None, dtype: DType) -> Node:
+    """Compute where each of `count` outputs falls among `length` inputs, by the coordinate transform named `mode`."""
+    outputs = g.cast(g.positions((count,), 0), dtype)
+    old_size = g.scalar(length, dtype)
+    new_size = g.scalar(count, dtype)
+    factor = g.full((), scale, dtype) if scale else g.apply(pw.DIVIDE, new_size, old_size)
     if mode == "asymmetric":
-        return g.apply(pw.DIVIDE, places, factor)
+        return g.apply(pw.DIVIDE, outputs, factor)
     if mode == "align_corners":
         steps = g.scalar(maximum(count - 1, 1), dtype)
-        return g.apply(pw.DIVIDE, g.apply(pw.MULTIPLY, places, g.scalar(length - 1, dtype)), steps)
-    centres = g.apply(pw.DIVIDE, g.apply(pw.ADD, places, 0.5), factor)
-    source = g.apply(pw.SUBTRACT, centres, 0.5)
-    unused = g.apply(pw.SUBTRACT, old, g.apply(pw.DIVIDE, new, factor))
+        return g.apply(pw.DIVIDE, g.apply(pw.MULTIPLY, outputs, g.scalar(length - 1, dtype)), steps)
+    centres = g.apply(pw.DIVIDE, g.apply(pw.ADD, outputs, 0.5), factor)
+    sources = g.apply(pw.SUBTRACT, centres, 0.5)
+    uncovered = g.apply(pw.SUBTRACT, old_size, g.apply(pw.DIVIDE, new_size, factor))
     return {
-        "half_pixel": source,
+        "half_pixel": sources,
         "tf_half_pixel_for_nn": centres,
-        "pytorch_half_pixel": g.apply(pw.Where(), g.apply(pw.GREATER, new, 1), source, 0),
-        "half_pixel_symmetric": g.apply(pw.ADD, source, g.apply(pw.MULTIPLY, unused, 0.5)),
+        "pytorch_half_pixel": g.apply(pw.Where(), g.apply(pw.GREATER, new_size, 1), sources, 0),
+        "half_pixel_symmetric": g.apply(pw.ADD, sources, g.apply(pw.MULTIPLY, uncovered, 0.5)),
     }[mode]
-
-
-def _pick(g: Lowering, x: Node, axis: int, places: Node) -> Node:
-    inside = g.apply(
-        pw.MINIMUM, g.apply(pw.MAXIMUM, g.cast(places, DType.I64), 0), g.scalar(x.shape[axis] - 1, DType.I64)
-    )
-    _, index, lookups, indices = advanced(g, x, [*[None] * axis, inside])
-    return g.add(Gather(index, lookups, wraps=False), x, *indices)
-
-
-def _triangle(g: Lowering, distance: Node) -> Node:
-    return g.apply(pw.RELU, g.apply(pw.SUBTRACT, 1, distance))
-
-
-def _cubic(g: Lowering, distance: Node, a: float) -> Node:
-    def polynomial(first: float, *rest: float) -> Node:
-        total = g.full((), first, distance.dtype)
-        for coefficient in rest:
-            total = g.apply(pw.ADD, g.apply(pw.MULTIPLY, total, distance), coefficient)
-        return total
-
-    far = g.apply(pw.Where(), g.apply(pw.LESS, distance, 2), polynomial(a, -5 * a, 8 * a, -4 * a), 0)
-    return g.apply(pw.Where(), g.apply(pw.LESS, distance, 1), polynomial(a + 2, -a - 3, 0, 1), far)
-
-
-def _interpolate(
-    g: Lowering,
-    x: Node,
-    axis: int,
-    source: Node,
-    reach: int,
-    shape: Callable[[Lowering, Node], Node],
-    narrowing: float,
-    only_inside: bool,
-) -> Node:
-    """A filter of that `shape`, zero from `reach` on, is widened by the inverse of `narrowing`."""
-    half, (count,) = math.ceil(reach / narrowing), source.shape
-    source = g.reshape(source, (count, 1))
-    offsets = g.cast(g.add(Iota(identity((2 * half,))[0] + 1 - half, (2 * half,))), source.dtype)
-    places = g.apply(pw.ADD, g.apply(pw.ROUNDINGS["floor"], source), offsets)
-    weights = shape(g, g.apply(pw.MULTIPLY, g.apply(pw.ABSOLUTE, g.apply(pw.SUBTRACT, places, source)), narrowing))
-    if only_inside:
-        below_end = g.apply(pw.LESS, places, g.scalar(x.shape[axis], source.dtype))
-        weights = g.apply(pw.Where(), g.apply(pw.AND, g.apply(pw.GREATER_EQUAL, places, 0), below_end), weights, 0)
-    weights = g.cast(g.apply(pw.DIVIDE, weights, g.reduce("sum", weights, [1])), x.dtype)
-    places = g.cast(places, DType.I64)
-
-    def term(tap: int) -> Node:
-        place, weight = (g.reshape(g.slice(y, 1, tap, 1), (count,)) for y in (places, weights))
-        return g.apply(pw.MULTIPLY, _pick(g, x, axis, place), g.reshape(weight, (count, *[1] * (x.rank - 1 - axis))))
-
-    return functools.reduce(functools.partial(g.apply, pw.ADD), map(term, range(2 * half)))

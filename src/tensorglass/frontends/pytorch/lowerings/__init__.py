@@ -9,6 +9,7 @@ from tensorglass.frontends.pytorch.lowerings import (  # noqa: F401
     pooling,
     recurrent,
     reductions,
+    resizing,
     shapes,
     sorting,
 )

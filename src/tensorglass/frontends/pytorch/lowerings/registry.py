@@ -50,6 +50,8 @@ class Lowering(SizedBuilder):
 
     # The types that PyTorch says the current operator returns.
     results: list[TensorType]
+    # Its positional arguments as PyTorch traced them, for the operators whose eager result depends on strides.
+    fakes: Sequence[Any]
 
     @property
     def result(self) -> TensorType:
