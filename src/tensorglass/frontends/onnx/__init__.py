@@ -1,1 +1,1 @@
-"""ONNX models to our graph, with neither PyTorch nor ONNX Runtime."""
+"""Imports ONNX models into our IR, using neither PyTorch nor ONNX Runtime."""

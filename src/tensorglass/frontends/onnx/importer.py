@@ -1,9 +1,10 @@
-"""From an ONNX model to our graph, for one case: hints for the sizes, and the values of inputs that decide shapes."""
+"""Imports an ONNX model for one specialization: hints for its sizes, and values for inputs that decide shapes."""
 
+import contextlib
 import functools
 import inspect
 from collections import ChainMap
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,16 +14,16 @@ from tensorglass.events.events import Kind
 from tensorglass.frontends.imported import ImportedModel
 from tensorglass.frontends.onnx import operators  # noqa: F401
 from tensorglass.frontends.onnx.functions import schema_function, why_missing
-from tensorglass.frontends.onnx.lowering import LOWERINGS, Lowering
+from tensorglass.frontends.onnx.lowering import LOWERINGS, OnnxLowering
 from tensorglass.frontends.onnx.model import (
     MAX_NESTING,
     MAX_NODES,
     MAX_RANK,
-    Body,
-    Constant,
+    AttributeReference,
+    OnnxConstant,
+    OnnxGraph,
     OnnxModel,
     Operation,
-    Reference,
 )
 from tensorglass.frontends.onnx.values import Array, NeedsValue
 from tensorglass.frontends.shared.builder import Unsupported
@@ -34,9 +35,10 @@ from tensorglass.ir.types import DType, TensorType
 from tensorglass.memory.planner import MAX_BYTES
 from tensorglass.program.signature import Argument, Signature
 
-Scope = MutableMapping[str, Node | Constant | Unsupported | None]
+# What each tensor name stands for. An `Unsupported` is raised only if the tensor is used.
+Scope = MutableMapping[str, Node | OnnxConstant | Unsupported | None]
 # What building a graph raises when a node's operands or attributes don't fit it.
-_MISFITS = (InvalidGraph, ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError)
+_INVALID_NODE_ERRORS = (InvalidGraph, ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError)
 _signature_of = functools.cache(inspect.signature)
 
 
@@ -48,40 +50,45 @@ def import_model(
     values: Sequence[Any] | None,
     guessing: bool,
 ) -> ImportedModel:
-    """`values` are a call's arguments. Raises `NeedsValue` or `NeedsExample` if it can't do without one."""
+    """Translate `model` into our graph, starting again each time that another input turns out to decide a shape.
+
+    `values` are a call's arguments, if there is a call. Raises `NeedsValue` or `NeedsExample` if one is needed.
+    """
     pinned: dict[str, Array] = {}
     while True:
         try:
-            return _Importer(model, Lowering(weights, pinned, guessing)).run(arguments, pinned)
+            return _OnnxImporter(model, OnnxLowering(weights, pinned, guessing)).run(arguments, pinned)
         except NeedsValue as need:
             if values is None:
                 raise
             pinned |= {x.name: value for x, value in zip(arguments, values, strict=True) if x.name == need.args[0]}
 
 
-class _Importer:
-    def __init__(self, model: OnnxModel, g: Lowering) -> None:
-        self.model, self.g = model, g
-        self.count = self.depth = 0
+class _OnnxImporter:
+    """One attempt to translate a model, operation by operation, with its functions inlined."""
+
+    def __init__(self, model: OnnxModel, g: OnnxLowering) -> None:
+        self.model = model
+        self.g = g
+        self.operation_count = 0
+        self.nesting = 0
 
     def run(self, arguments: Sequence[Argument], pinned: Mapping[str, Array]) -> ImportedModel:
-        g, body = self.g, self.model.body
+        """Translate the main graph, and collect its weights, named tensors and signature."""
+        g = self.g
+        body = self.model.body
         g.sources = (Source("input"),)
         inputs = {x.name: g.add(Input(x.name, TensorType(x.shape or (), x.dtype or DType.F32))) for x in arguments}
         scope: Scope = {**body.constants, **inputs}
         for operation in body.operations:
             g.sources = (Source(f"onnx.{operation.title}", operation.scope or operation.name, self.model.name),)
-            self._blaming(
-                operation.title,
-                operation.name or "".join(operation.outputs[:1]),
-                self._step,
-                operation,
-                scope,
-                self.model.opsets,
-                {},
-            )
+            with self._errors_naming(operation.title, operation.display_name):
+                self._import_operation(operation, scope, self.model.opsets, {})
         g.sources = (Source("output"),)
-        outputs = [self._blaming("output", name, self._required, name, scope) for name in body.outputs]
+        outputs = []
+        for name in body.outputs:
+            with self._errors_naming("output", name):
+                outputs.append(self._required_value(name, scope))
         named = {name: scope[name] for x in body.operations if x.kind != "Constant" for name in x.outputs if name}
         names = {name: Alias.of(x) for name, x in named.items() if isinstance(x, Node)}
         graph = Graph(list(g.nodes), list(inputs.values()), outputs, names=names)
@@ -93,68 +100,76 @@ class _Importer:
             self._signature(graph, arguments, pinned),
             weights={name: g.array(name) for name in graph.weights},
             is_decomposed=True,
-            constant_value=g.number,
+            constant_value=g.constant_value,
         )
 
     def _signature(self, graph: Graph, arguments: Sequence[Argument], pinned: Mapping[str, Array]) -> Signature:
+        """Build the signature with its shape guards, and refuse a model whose example sizes already break one."""
         listed = tuple(
             replace(x, pinned=tuple(pinned[x.name].reshape(-1).tolist())) if x.name in pinned else x for x in arguments
         )
         signature = Signature(listed, tuple(tuple(range(x.rank)) for x in graph.outputs))
         required = (non_negative_guard(*requirement) for requirement in self.g.shape_guards.items())
-        conditions = (*required, *bounds_guards(graph.nodes, fixed_too=True))
-        for condition in conditions:
-            if not condition.holds.compute(signature.example_sizes()):
-                raise CaptureError(f"'{self.model.name}' is not valid: {condition.otherwise}.")
-        return replace(signature, guards=tuple(x for x in conditions if x.holds.symbols()))
+        guards = (*required, *bounds_guards(graph.nodes, fixed_too=True))
+        for guard in guards:
+            if not guard.holds.compute(signature.example_sizes()):
+                raise CaptureError(f"'{self.model.name}' is not valid: {guard.otherwise}.")
+        return replace(signature, guards=tuple(x for x in guards if x.holds.symbols()))
 
-    def _blaming(self, kind: str, name: str, action: Callable[..., Any], *arguments: Any) -> Any:
+    @contextlib.contextmanager
+    def _errors_naming(self, kind: str, name: str) -> Iterator[None]:
+        """Turn a failure in the block into a public error that names the operation or output at fault."""
         try:
-            return action(*arguments)
+            yield
         except Unsupported as refusal:
             raise UnsupportedOperator(
                 f"The {kind} '{name}' of '{self.model.name}' has no native code: {refusal}."
             ) from None
-        except _MISFITS as error:
+        except _INVALID_NODE_ERRORS as error:
             if isinstance(error, TensorglassError) and not isinstance(error, InvalidGraph):
                 raise
             raise CaptureError(f"The {kind} '{name}' of '{self.model.name}' is not valid: {error}.") from error
 
     def _value(self, name: str, scope: Scope) -> Node | None:
+        """Get the node for the tensor `name`, or None for an optional one that is left out."""
         if name and name not in scope:
             raise NameError(f"nothing before it defines '{name}'")
-        if isinstance(value := scope.get(name), Unsupported):
+        value = scope.get(name)
+        if isinstance(value, Unsupported):
             raise value
-        return self.g.constant(value) if isinstance(value, Constant) else value
+        return self.g.constant(value) if isinstance(value, OnnxConstant) else value
 
-    def _required(self, name: str, scope: Scope) -> Node:
-        if (value := self._value(name, scope)) is None:
+    def _required_value(self, name: str, scope: Scope) -> Node:
+        value = self._value(name, scope)
+        if value is None:
             raise ValueError(f"'{name}' has no value")
         return value
 
-    def _step(self, operation: Operation, scope: Scope, opsets: dict[str, int], outer: Mapping[str, Any]) -> None:
-        """`outer` are the attributes of the function call that this is a part of."""
-        self.count += 1
-        if self.count > 2 * MAX_NODES:
+    def _import_operation(
+        self, operation: Operation, scope: Scope, opsets: dict[str, int], outer: Mapping[str, Any]
+    ) -> None:
+        """Translate one operation, and bind its results in `scope`.
+
+        `outer` has the attributes of the function call that the operation is a part of.
+        """
+        self.operation_count += 1
+        if self.operation_count > 2 * MAX_NODES:
             raise CaptureError(f"With its functions written out, the model has more than {2 * MAX_NODES:,} nodes.")
-        resolved = ((k, outer.get(x.name) if isinstance(x, Reference) else x) for k, x in operation.attributes.items())
-        attributes = {name: value for name, value in resolved if value is not None}
-        for refusal in (x for x in attributes.values() if isinstance(x, Unsupported)):
-            raise refusal
+        attributes = _resolve_attributes(operation, outer)
         inputs = [self._value(name, scope) for name in operation.inputs]
-        function = self.model.functions.get((operation.domain, operation.kind, operation.overload))
+        function = self.model.functions.get(operation.function_key)
         results: Sequence[Node | None]
         if function is None and (reason := why_missing(operation, opsets)):
             raise Unsupported(f"it needs {operation.title}, and {reason}")
         if function is None and operation.title == "If":
             branches = [attributes[name] for name in ("then_branch", "else_branch")]
-            results = self._choose(self._required(operation.inputs[0], scope), branches, scope, opsets, outer)
+            results = self._import_if(self._required_value(operation.inputs[0], scope), branches, scope, opsets, outer)
         elif function is None and operation.title in LOWERINGS:
             results = self._lower(operation, opsets[""], inputs, attributes)
         else:
             function = function or schema_function(operation, opsets, inputs, attributes)
             given: Scope = dict.fromkeys(function.inputs) | dict(zip(function.inputs, inputs, strict=False))
-            results = self._walk(function, given, opsets | function.opsets, function.defaults | attributes)
+            results = self._inline(function, given, opsets | function.opsets, function.defaults | attributes)
         for n, name in enumerate(operation.outputs):
             if name and (n >= len(results) or results[n] is None):
                 scope[name] = Unsupported(f"result {n} of {operation.title} has no kernel")
@@ -164,49 +179,74 @@ class _Importer:
     def _lower(
         self, operation: Operation, opset: int, inputs: list[Node | None], attributes: dict[str, Any]
     ) -> list[Node]:
-        lowering, g = LOWERINGS[operation.kind], self.g
+        """Call the operation's registered lowering, unless it has an attribute that the lowering does not take."""
+        g = self.g
+        lowering = LOWERINGS[operation.kind]
         parameters = _signature_of(lowering).parameters
-        if "settings" not in parameters and (unknown := attributes.keys() - parameters.keys()):
+        takes_any = any(x.kind is inspect.Parameter.VAR_KEYWORD for x in parameters.values())
+        unknown = attributes.keys() - parameters.keys()
+        if unknown and not takes_any:
             raise Unsupported(f"its attribute '{min(unknown)}' is not known")
         while inputs and inputs[-1] is None:
             inputs.pop()
-        g.opset, g.outputs = opset, len(operation.outputs)
+        g.opset = opset
+        g.output_count = len(operation.outputs)
         results = lowering(g, *inputs, **attributes)
         return [results] if isinstance(results, Node) else list(results)
 
-    def _walk(self, body: Body, scope: Scope, opsets: dict[str, int], outer: Mapping[str, Any]) -> list[Node | None]:
-        if self.depth >= MAX_NESTING:
+    def _inline(
+        self, body: OnnxGraph, scope: Scope, opsets: dict[str, int], outer: Mapping[str, Any]
+    ) -> list[Node | None]:
+        """Translate a function body or a branch in a scope of its own, and return its outputs."""
+        if self.nesting >= MAX_NESTING:
             raise CaptureError(f"The model's graphs and functions are nested more than {MAX_NESTING} deep.")
         inner: Scope = ChainMap({**body.constants}, scope)
-        self.depth += 1
+        self.nesting += 1
         try:
             for operation in body.operations:
-                self._step(operation, inner, opsets, outer)
+                self._import_operation(operation, inner, opsets, outer)
         finally:
-            self.depth -= 1
+            self.nesting -= 1
         return [self._value(name, inner) if name in inner else None for name in body.outputs]
 
-    def _choose(
-        self, condition: Node, branches: list[Body], scope: Scope, opsets: dict[str, int], outer: Mapping[str, Any]
+    def _import_if(
+        self, condition: Node, branches: list[OnnxGraph], scope: Scope, opsets: dict[str, int], outer: Mapping[str, Any]
     ) -> Sequence[Node | None]:
-        """Both branches are compiled if the data decides and their results are alike. Otherwise one is inlined."""
+        """Translate an `If`, to `Choice` nodes if the data decides it and both branches give the same types.
+
+        Otherwise the condition is evaluated now, and only the branch that it takes is inlined.
+        """
         g = self.g
-        if g.varies(condition):
-            margins = dict(g.shape_guards)
+        if g.depends_on_input(condition):
+            earlier_guards = dict(g.shape_guards)
             try:
-                pairs = list(zip(*(self._walk(branch, scope, opsets, outer) for branch in branches), strict=True))
+                results = [self._inline(branch, scope, opsets, outer) for branch in branches]
+                pairs = list(zip(*results, strict=True))
                 if all(x and y and x.type == y.type for x, y in pairs):
-                    holds = g.reshape(condition, ())
-                    return [g.add(Choice(), holds, *pair) for pair in pairs]
-            except _MISFITS as error:  # A branch need only be valid when it is taken.
+                    predicate = g.reshape(condition, ())
+                    return [g.add(Choice(), predicate, *pair) for pair in pairs]
+            except _INVALID_NODE_ERRORS as error:  # A branch need only be valid when it is taken.
                 if isinstance(error, CaptureError):
                     raise
-            g.shape_guards = margins
+            g.shape_guards = earlier_guards
         (taken,) = g.integers(condition)
-        return self._walk(branches[not taken], scope, opsets, outer)
+        return self._inline(branches[0] if taken else branches[1], scope, opsets, outer)
+
+
+def _resolve_attributes(operation: Operation, outer: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace each reference among the attributes by its value in `outer`, and drop it if it has none."""
+    attributes = {}
+    for name, given in operation.attributes.items():
+        value = outer.get(given.name) if isinstance(given, AttributeReference) else given
+        if isinstance(value, Unsupported):
+            raise value
+        if value is not None:
+            attributes[name] = value
+    return attributes
 
 
 def _checked(x: Any) -> Node:
+    """Return the node `x`, unless it has too many axes, a negative size or too many bytes."""
     assert isinstance(x, Node)
     if x.rank > MAX_RANK or min(map(typical, x.shape), default=0) < 0 or typical(x.type.nbytes) > MAX_BYTES >> 16:
         raise ValueError(f"its result would be {x.type}")

@@ -1,4 +1,4 @@
-"""The table of ONNX's operators, and the builder that they are written with."""
+"""The registry of lowerings for ONNX's operators, and the graph builder that they use."""
 
 import functools
 import hashlib
@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tensorglass.frontends.onnx.model import Constant
-from tensorglass.frontends.onnx.values import Array, NeedsValue, Values
+from tensorglass.frontends.onnx.model import OnnxConstant
+from tensorglass.frontends.onnx.values import Array, NeedsValue, ShapeEvaluator
 from tensorglass.frontends.shared.builder import SizedBuilder, Unsupported
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Shape
@@ -19,25 +19,29 @@ from tensorglass.ir.sizes import Expr, Size, axes_in, product, typical
 from tensorglass.ir.types import DType, TensorType
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-# An attribute in older operator sets, and an input in newer ones.
-Setting = Node | Sequence[Size]
+# Integers that are an attribute in older operator sets, and an input in newer ones.
+AttributeOrInput = Node | Sequence[Size]
 
-# Each takes a `Lowering`, then the inputs by position, with None for one that is left out, and the attributes by name.
+# By operator name. Each takes an `OnnxLowering`, then the inputs by position, with None for one that is left out,
+# and the attributes by name.
 LOWERINGS: dict[str, Callable[..., Any]] = {}
 # Integers up to this many are written into the code, since they are nearly always a shape.
 MAX_LITERALS = 8
 
 
 class NeedsExample(Exception):
-    """The graph can't be built for every size, and no call has given any yet."""
+    """Raised when the graph can't be built for every size, and no call has given real sizes yet."""
 
 
 def lowers(names: str, widened: bool = False) -> Callable[[Function], Function]:
-    """If `widened`, 16-bit floats arrive as float32, and float results get the first input's type back."""
+    """Register the decorated function as the lowering of the operators in `names`, separated by spaces.
+
+    If `widened`, 16-bit floats arrive as float32, and float results get the first input's type back.
+    """
 
     def register(function: Function) -> Function:
         @functools.wraps(function)
-        def in_float32(g: Lowering, *inputs: Any, **attributes: Any) -> list[Any]:
+        def in_float32(g: OnnxLowering, *inputs: Any, **attributes: Any) -> list[Any]:
             wide = (x and g.cast(x, x.dtype.arithmetic) for x in inputs)
             results = function(g, *wide, **attributes)
             listed = [results] if isinstance(results, Node) else results
@@ -49,84 +53,106 @@ def lowers(names: str, widened: bool = False) -> Callable[[Function], Function]:
     return register
 
 
-class _Undecided:
-    """Lets a value be computed only if it is the same for all sizes."""
+class _StaticSizeOracle:
+    """A `SizeOracle` that refuses symbolic sizes, so that a value is computed only if it is the same for all sizes."""
 
-    def holds(self, margin: Size) -> bool:
-        return self.integer(margin) >= 0
+    def non_negative(self, size: Size) -> bool:
+        return self.specialize(size) >= 0
 
-    def integer(self, size: Size) -> int:
+    def specialize(self, size: Size) -> int:
         if isinstance(size, Expr):
             raise NeedsExample
         return size
 
 
-class Lowering(SizedBuilder):
-    """A question about sizes gets the answer for their hints, and each call is then checked to agree.
+class OnnxLowering(SizedBuilder):
+    """The graph builder for ONNX, which can also evaluate the tensors that hold shapes and axes.
 
-    If `guessing`, the hints come from no real call. `opset` and `outputs` describe the current node.
+    It answers a question about symbolic sizes from their hints, and adds a shape guard so that each call agrees.
+    If `guessing`, the hints come from no real call. `pinned` has the values of the inputs that decide a shape.
     """
 
+    # The current operation's.
     opset: int
-    outputs: int
+    output_count: int
 
     def __init__(self, weights: Mapping[str, Array], pinned: Mapping[str, Array], guessing: bool) -> None:
         super().__init__()
-        self.small: dict[str, Array] = {}
-        self._large, self._guessing = weights, guessing
-        self._weights: dict[str, Node] = {}
-        self._varying: set[Node] = set()
-        self._values, self._certain = Values(self, self.array, pinned), Values(_Undecided(), self.array, {})
+        self._inline_arrays: dict[str, Array] = {}
+        self._weight_arrays = weights
+        self._guessing = guessing
+        self._weight_nodes: dict[str, Node] = {}
+        self._input_dependent: set[Node] = set()
+        self._evaluator = ShapeEvaluator(self, self.array, pinned)
+        self._static_evaluator = ShapeEvaluator(_StaticSizeOracle(), self.array, {})
 
     def add(self, op: Operator, *inputs: Node) -> Node:
         node = super().add(op, *inputs)
-        if isinstance(node.op, Input) or not self._varying.isdisjoint(node.inputs):
-            self._varying.add(node)
+        if isinstance(node.op, Input) or not self._input_dependent.isdisjoint(node.inputs):
+            self._input_dependent.add(node)
         return node
 
     def apply(self, op: Elementwise, *operands: Node | float) -> Node:
-        dtypes = dict.fromkeys(x.dtype for x in operands[isinstance(op, Where) :] if isinstance(x, Node))
+        """Apply `op` with broadcasting, and refuse operands of different types, since ONNX promotes none."""
+        values = operands[1:] if isinstance(op, Where) else operands
+        dtypes = dict.fromkeys(x.dtype for x in values if isinstance(x, Node))
         if len(dtypes) > 1:
             raise TypeError(f"it mixes {' and '.join(map(str, dtypes))}")
         return super().apply(op, *operands)
 
-    def varies(self, x: Node) -> bool:
-        """Whether it depends on the elements of an input."""
-        return x in self._varying
+    def depends_on_input(self, x: Node) -> bool:
+        """Tell whether `x` depends on the elements of an input, and not just on weights and sizes."""
+        return x in self._input_dependent
 
     def array(self, name: str) -> Array:
-        return self.small[name] if name in self.small else self._large[name]
+        """Look up the elements of the `Weight` node called `name`."""
+        return self._inline_arrays[name] if name in self._inline_arrays else self._weight_arrays[name]
 
-    def constant(self, constant: Constant) -> Node:
-        """Floats are weights rather than literals, so that layers that differ only in a scale share their kernels."""
-        name, array, (shape, dtype) = constant.name, constant.array, (constant.type.shape, constant.type.dtype)
+    def constant(self, constant: OnnxConstant) -> Node:
+        """Build the node for a constant: a literal if it is simple enough, and otherwise a weight."""
+        name = constant.name
+        array = constant.array
         if array is not None:
-            if array.size == 0 or (array.size == 1 and (dtype.size > 1 or dtype is DType.BOOL)):
-                value = array.item() if array.size else 0
-                if not dtype.is_float or abs(value) in (0, 1, math.inf):
-                    return self.full(shape, value, dtype)
-            elif dtype is DType.I64 and array.size <= MAX_LITERALS:
-                return self.reshape(self.vector(array.reshape(-1).tolist()), shape)
+            if literal := self._literal(array, constant.type):
+                return literal
             name = name or "constant." + hashlib.sha256(f"{constant.type}".encode() + array.tobytes()).hexdigest()[:12]
-            self.small[name] = array
-        if name not in self._weights:
-            self._weights[name] = self.add(Weight(name, constant.type))
-        return self._weights[name]
+            self._inline_arrays[name] = array
+        if name not in self._weight_nodes:
+            self._weight_nodes[name] = self.add(Weight(name, constant.type))
+        return self._weight_nodes[name]
 
-    def numbers(self, values: Any, dtype: DType) -> Node:
+    def _literal(self, array: Array, tensor_type: TensorType) -> Node | None:
+        """Build a node that writes `array` into the code, or return None if it should be a weight.
+
+        Most floats are weights, so that layers that differ only in a scale share their kernels.
+        """
+        dtype = tensor_type.dtype
+        if array.size == 0 or (array.size == 1 and (dtype.size > 1 or dtype is DType.BOOL)):
+            value = array.item() if array.size else 0
+            if not dtype.is_float or abs(value) in (0, 1, math.inf):
+                return self.full(tensor_type.shape, value, dtype)
+        elif dtype is DType.I64 and array.size <= MAX_LITERALS:
+            return self.reshape(self.size_vector(array.reshape(-1).tolist()), tensor_type.shape)
+        return None
+
+    def constant_from(self, values: Any, dtype: DType) -> Node:
+        """Build a constant from a Python number or a list of them."""
         array = np.array(values, dtype.numpy)
-        return self.constant(Constant("", TensorType(array.shape, dtype), array))
+        return self.constant(OnnxConstant("", TensorType(array.shape, dtype), array))
 
-    def vector(self, sizes: Sequence[Size]) -> Node:
+    def size_vector(self, sizes: Sequence[Size]) -> Node:
+        """Build an int64 vector of sizes, which may be symbolic."""
         pieces = [self.reshape(self.scalar(size, DType.I64), (1,)) for size in sizes]
         return self.concat(pieces, 0) if pieces else self.full((0,), 0, DType.I64)
 
-    def holds(self, margin: Size) -> bool:
-        answer = typical(margin) >= 0
-        self.require(margin if answer else -1 - margin, "its shape arithmetic would take another turn")
+    def non_negative(self, size: Size) -> bool:
+        """Tell whether `size` is at least 0 for the hints, and guard that each call has the same answer."""
+        answer = typical(size) >= 0
+        self.require(size if answer else -1 - size, "its shape arithmetic would take another turn")
         return answer
 
-    def integer(self, size: Size) -> int:
+    def specialize(self, size: Size) -> int:
+        """Fix `size` at its hint, with a guard. Raises `NeedsExample` if that hint is only a guess."""
         if isinstance(size, Expr):
             if self._guessing:
                 raise NeedsExample
@@ -134,51 +160,61 @@ class Lowering(SizedBuilder):
         return typical(size)
 
     def require_equal(self, size: Size, other: Size) -> None:
+        """Guard that two sizes are equal. Raises `ValueError` if their hints already differ."""
         if typical(size) != typical(other):
             raise ValueError(f"the sizes {typical(size)} and {typical(other)} should be equal")
-        for margin in (size - other, other - size):
-            self.require(margin, f"{size} should be {other}")
+        for difference in (size - other, other - size):
+            self.require(difference, f"{size} should be {other}")
 
-    def demand(self, margin: Size, otherwise: str) -> None:
-        if typical(margin) < 0:
+    def require_valid(self, size: Size, otherwise: str) -> None:
+        """Guard that `size` is at least 0. Raises `ValueError(otherwise)` if the hints already break that."""
+        if typical(size) < 0:
             raise ValueError(otherwise)
-        self.require(margin, otherwise)
+        self.require(size, otherwise)
 
     def reshape(self, x: Node, shape: Shape) -> Node:
-        if (count := product(shape)) != x.type.count and typical(count) == typical(x.type.count):
+        count = product(shape)
+        if count != x.type.count and typical(count) == typical(x.type.count):
             self.require_equal(count, x.type.count)
         return super().reshape(x, shape)
 
-    def sizes(self, x: Setting) -> list[Size]:
-        values = self._values.of(x).reshape(-1).tolist() if isinstance(x, Node) else x
+    def sizes(self, x: AttributeOrInput) -> list[Size]:
+        """Evaluate `x` as a flat list of sizes, which stay symbolic."""
+        values = self._evaluator.evaluate(x).reshape(-1).tolist() if isinstance(x, Node) else x
         return [value if isinstance(value, Expr) else int(value) for value in values]
 
-    def integers(self, x: Setting) -> list[int]:
-        return [*map(self.integer, self.sizes(x))]
+    def integers(self, x: AttributeOrInput) -> list[int]:
+        """Evaluate `x` as a flat list of integers, specializing any symbolic size."""
+        return [*map(self.specialize, self.sizes(x))]
 
     def floats(self, x: Node) -> list[float]:
-        values = self._values.of(x).reshape(-1).tolist()
-        return [float(self.integer(value) if isinstance(value, Expr) else value) for value in values]
+        """Evaluate `x` as a flat list of floats, specializing any symbolic size."""
+        values = self._evaluator.evaluate(x).reshape(-1).tolist()
+        return [float(self.specialize(value) if isinstance(value, Expr) else value) for value in values]
 
-    def axes(self, x: Setting, rank: int) -> list[int]:
+    def axes(self, x: AttributeOrInput, rank: int) -> list[int]:
+        """Evaluate `x` as distinct, non-negative axes of a tensor of `rank`."""
         axes = [axis_in(axis, rank) for axis in self.integers(x)]
         if len(set(axes)) < len(axes):
             raise ValueError(f"the axes {axes} repeat")
         return axes
 
-    def number(self, x: Node) -> float | None:
-        """The one value that all its elements have in every call, if that is plain to see."""
-        if self.varies(x) or (x.type.count != 1 and not (isinstance(x.op, ViewOp) and not axes_in(*x.op.index))):
+    def constant_value(self, x: Node) -> float | None:
+        """Find the one value that all the elements of `x` have in every call, or None if that is not evident."""
+        is_broadcast_scalar = isinstance(x.op, ViewOp) and not axes_in(*x.op.index)
+        if self.depends_on_input(x) or (x.type.count != 1 and not is_broadcast_scalar):
             return x.op.value if isinstance(x.op, Full) else None
         try:
-            values = self._certain.of(x.base)
-            value = values.item(*map(_Undecided().integer, x.op.index)) if isinstance(x.op, ViewOp) else values.item()
+            values = self._static_evaluator.evaluate(x.base)
+            index = x.op.index if isinstance(x.op, ViewOp) else ()
+            value = values.item(*map(_StaticSizeOracle().specialize, index))
         except (NeedsExample, NeedsValue, Unsupported):
             return None
         return None if isinstance(value, Expr) else value
 
 
 def axis_in(axis: int, rank: int) -> int:
+    """Check `axis` against `rank`, and resolve it if it is negative."""
     if not -rank <= axis < rank:
         raise ValueError(f"there is no axis {axis} among {rank}")
     return axis % rank

@@ -1,4 +1,4 @@
-"""An ONNX model as plain data. The protobuf message is let go, since it holds a copy of every weight."""
+"""Reads an ONNX model into plain data. The protobuf message is let go, since it holds a copy of every weight."""
 
 from __future__ import annotations
 
@@ -22,15 +22,17 @@ from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir.types import TensorType
 from tensorglass.system.files import recognise
 
-MAX_NODES, MAX_NESTING, MAX_RANK = 50_000, 16, 32
+MAX_NODES = 50_000
+MAX_NESTING = 16
+MAX_RANK = 32
 MAX_FILE_BYTES = 2**31 - 1  # Protobuf's own limit.
 # A tensor up to this size stays with its node. A larger one is a weight, which need not be kept twice.
 MAX_INLINE_ELEMENTS = 256
 
 
 @dataclass(frozen=True, eq=False)
-class Constant:
-    """With no `array`, its elements are among the model's `weights`, under its name."""
+class OnnxConstant:
+    """An initializer or a tensor attribute. With no `array`, its elements are in the model's `weights`, by name."""
 
     name: str
     type: TensorType
@@ -38,15 +40,19 @@ class Constant:
 
 
 @dataclass(frozen=True)
-class Reference:
-    """In a function's body, stands for an attribute of the call."""
+class AttributeReference:
+    """An attribute in a function's body that takes the value of the call's attribute `name`."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class Operation:
-    """An attribute that we can't hold is the `Unsupported` that says why. `message` is kept for function builders."""
+    """One node of an ONNX graph. `kind` is its operator, and `scope` the path of the module that it came from.
+
+    An attribute that we can't hold is the `Unsupported` that says why. `message` is the serialized node, which a
+    schema needs to build a function body for it.
+    """
 
     kind: str
     domain: str
@@ -60,30 +66,46 @@ class Operation:
 
     @property
     def title(self) -> str:
+        """The operator's name, with its domain unless that is the standard one."""
         return f"{self.domain}.{self.kind}".lstrip(".")
+
+    @property
+    def display_name(self) -> str:
+        """The node's name for messages, which is that of its first output if it has none."""
+        return self.name or "".join(self.outputs[:1])
+
+    @property
+    def function_key(self) -> tuple[str, str, str]:
+        """The key in `OnnxModel.functions` of the function that this node calls, if it calls one."""
+        return self.domain, self.kind, self.overload
 
 
 @dataclass(frozen=True)
-class Body:
-    """A graph's or a function's. A function has its own `opsets`, and `defaults` for its attributes."""
+class OnnxGraph:
+    """A main graph, a branch or a function's body. Only a function has `opsets`, and `defaults` for attributes."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     operations: tuple[Operation, ...]
-    constants: dict[str, Constant | Unsupported] = field(default_factory=dict)
+    constants: dict[str, OnnxConstant | Unsupported] = field(default_factory=dict)
     opsets: dict[str, int] = field(default_factory=dict)
     defaults: dict[str, Any] = field(default_factory=dict)
 
     def all_operations(self) -> Iterator[Operation]:
+        """Yield every operation, including those in nested graphs."""
         for operation in self.operations:
             yield operation
             for inner in operation.attributes.values():
-                yield from inner.all_operations() if isinstance(inner, Body) else ()
+                if isinstance(inner, OnnxGraph):
+                    yield from inner.all_operations()
 
 
 @dataclass(frozen=True)
-class Declared:
-    """An input. Each dimension is a number, a name or unknown. `element_type` is zero for what is no tensor."""
+class DeclaredInput:
+    """An input as the model declares it.
+
+    Each dimension is a number, a name or None for unknown. `element_type` is zero if the input is not a tensor.
+    """
 
     name: str
     element_type: int
@@ -92,46 +114,58 @@ class Declared:
 
 @dataclass(frozen=True)
 class OnnxModel:
+    """A whole model: its inputs, main graph, operator set versions by domain, local functions and large tensors."""
+
     name: str
-    inputs: tuple[Declared, ...]
-    body: Body
+    inputs: tuple[DeclaredInput, ...]
+    body: OnnxGraph
     opsets: dict[str, int]
-    functions: dict[tuple[str, str, str], Body]
+    functions: dict[tuple[str, str, str], OnnxGraph]
     weights: dict[str, NDArray[Any]]
 
 
 @tracing.span(Kind.COMPILE, "read the ONNX model")
 def read_model(source: str | os.PathLike[str] | onnx.ModelProto) -> OnnxModel:
+    """Read a model from a path or a `ModelProto`. Raises `FileError` if it is damaged."""
     if isinstance(source, onnx.ModelProto):
-        name, message, path = source.graph.name or "an ONNX model", source, None
+        name = source.graph.name or "an ONNX model"
+        message = source
+        path = None
     else:
-        name, message, path = os.path.basename(source), _parse(os.fspath(source)), Path(source)
-    graph, reader = message.graph, Converter(path)
+        name = os.path.basename(source)
+        message = _parse(os.fspath(source))
+        path = Path(source)
+    graph = message.graph
+    reader = ProtoReader(path)
     if not message.opset_import or not graph.output:
         lacking = "operator set" if graph.output else "graph with outputs"
         raise FileError(f"'{name}' is truncated, or is not an ONNX model: it has no {lacking}.")
     body = reader.graph(graph)
     functions = {(_domain(f.domain), f.name, f.overload): reader.function(f) for f in message.functions}
-    inputs = tuple(_declared(x) for x in graph.input if x.name not in body.constants)
+    inputs = tuple(_declared_input(x) for x in graph.input if x.name not in body.constants)
     if len({x.name for x in inputs}) < len(inputs):
         raise FileError(f"'{name}' is damaged: two of its inputs have one name.")
-    return OnnxModel(name, inputs, body, _opsets(message.opset_import), functions, reader.weights)
+    opsets = _opsets(message.opset_import)
+    return OnnxModel(name=name, inputs=inputs, body=body, opsets=opsets, functions=functions, weights=reader.weights)
 
 
 def _parse(path: str) -> onnx.ModelProto:
+    """Parse the file at `path`, or raise a `FileError` that says what it is instead of a model."""
     if not os.path.isfile(path):
         hint = "" if path.endswith(".onnx") else " A string is taken as an ONNX model's path."
         raise FileError(f"There is no file '{path}'.{hint}")
     try:
         with open(path, "rb") as file:
-            kind, size = recognise(file.read(32)), os.fstat(file.fileno()).st_size
+            kind = recognise(file.read(32))
+            may_be_onnx = kind in (None, "an ONNX model")
+            size = os.fstat(file.fileno()).st_size
             file.seek(0)
-            data = file.read() if kind in (None, "an ONNX model") and size <= MAX_FILE_BYTES else None
+            data = file.read() if may_be_onnx and size <= MAX_FILE_BYTES else None
     except OSError as error:
         raise FileError(f"Can't read '{path}': {error.strerror}.") from None
     if data is None:
-        advice = " It is compiled already, and need only be loaded." * (kind == "a Tensorglass engine")
-        problem = "larger than protobuf's 2 GiB" if kind in (None, "an ONNX model") else kind
+        advice = " It is compiled already, and need only be loaded." if kind == "a Tensorglass engine" else ""
+        problem = "larger than protobuf's 2 GiB" if may_be_onnx else kind
         raise FileError(f"'{path}' is not an ONNX model: it is {problem}.{advice}")
     try:
         return onnx.load_model_from_string(data)
@@ -149,66 +183,95 @@ def _opsets(imports: Iterable[Any]) -> dict[str, int]:
 
 
 def _text(value: str | bytes) -> str:
+    """Decode a protobuf string, which arrives as bytes if it is not valid UTF-8."""
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _declared(value: onnx.ValueInfoProto) -> Declared:
-    kind = value.type.tensor_type
+def _declared_input(value: onnx.ValueInfoProto) -> DeclaredInput:
+    tensor_type = value.type.tensor_type
+    dims = tensor_type.shape.dim
+    if len(dims) > MAX_RANK:
+        raise FileError(f"The input '{value.name}' has {len(dims)} dimensions, past the limit of {MAX_RANK}.")
+    shape = tuple(map(_dimension, dims)) if tensor_type.HasField("shape") else None
+    return DeclaredInput(_text(value.name), tensor_type.elem_type, shape)
+
+
+def _dimension(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
     # Some exporters write -1 for a size that is unknown.
-    dims = (
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else _text(d.dim_param) or None
-        for d in kind.shape.dim
-    )
-    if len(kind.shape.dim) > MAX_RANK:
-        raise FileError(f"The input '{value.name}' has {len(kind.shape.dim)} dimensions, past the limit of {MAX_RANK}.")
-    return Declared(_text(value.name), kind.elem_type, tuple(dims) if kind.HasField("shape") else None)
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return dim.dim_value
+    return _text(dim.dim_param) or None
 
 
-class Converter:
+class ProtoReader:
+    """A converter from protobuf graphs, functions and attributes to plain data, which limits their size and nesting.
+
+    It collects large tensors in `weights`, unless `inline` keeps every one with its node. `path` is the model's.
+    """
+
     def __init__(self, path: Path | None, inline: bool = False) -> None:
-        self.path, self.inline = path, inline
+        self.path = path
+        self.inline = inline
         self.weights: dict[str, NDArray[Any]] = {}
         self._names: set[str] = set()
-        self._nodes = self._depth = 0
+        self._node_count = 0
+        self._nesting = 0
 
-    def graph(self, graph: onnx.GraphProto) -> Body:
+    def graph(self, graph: onnx.GraphProto) -> OnnxGraph:
         operations = self._operations(graph.node)
         constants = {_text(x.name): self._constant(x, _text(x.name)) for x in graph.initializer}
         constants |= {x.values.name: Unsupported("a sparse tensor has no kernels") for x in graph.sparse_initializer}
-        inputs, outputs = (tuple(_text(x.name) for x in values) for values in (graph.input, graph.output))
-        return Body(inputs, outputs, operations, constants)
+        return OnnxGraph(
+            inputs=tuple(_text(x.name) for x in graph.input),
+            outputs=tuple(_text(x.name) for x in graph.output),
+            operations=operations,
+            constants=constants,
+        )
 
-    def function(self, function: onnx.FunctionProto) -> Body:
+    def function(self, function: onnx.FunctionProto) -> OnnxGraph:
         defaults = {x.name: self.attribute(x) for x in function.attribute_proto}
-        operations = self._operations(function.node)
-        return Body(
-            tuple(function.input), tuple(function.output), operations, {}, _opsets(function.opset_import), defaults
+        return OnnxGraph(
+            inputs=tuple(function.input),
+            outputs=tuple(function.output),
+            operations=self._operations(function.node),
+            opsets=_opsets(function.opset_import),
+            defaults=defaults,
         )
 
     def _operations(self, nodes: Any) -> tuple[Operation, ...]:
-        self._nodes += len(nodes)
-        if self._nodes > MAX_NODES:
+        self._node_count += len(nodes)
+        if self._node_count > MAX_NODES:
             raise FileError(f"The model has more than {MAX_NODES:,} nodes, which is the limit.")
-        if self._depth > MAX_NESTING:
+        if self._nesting > MAX_NESTING:
             raise FileError(f"The model's graphs are nested more than {MAX_NESTING} deep, which is the limit.")
-        self._depth += 1
+        self._nesting += 1
         operations = tuple(map(self._operation, nodes))
-        self._depth -= 1
+        self._nesting -= 1
         return operations
 
     def _operation(self, node: onnx.NodeProto) -> Operation:
-        attributes = {_text(x.name): self.attribute(x, _text(next(iter(node.output), ""))) for x in node.attribute}
+        """Convert one node, and keep a serialized copy without the attributes that may hold weights."""
+        first_output = _text(next(iter(node.output), ""))
+        attributes = {_text(x.name): self.attribute(x, first_output) for x in node.attribute}
         bare = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
-        bare.attribute.extend(x for x in node.attribute if node.op_type != "Constant" and not x.HasField("g"))
-        inputs, outputs = (tuple(map(_text, names)) for names in (node.input, node.output))
-        kind, domain, name = map(_text, (node.op_type, _domain(node.domain), node.name))
+        if node.op_type != "Constant":
+            bare.attribute.extend(x for x in node.attribute if not x.HasField("g"))
         return Operation(
-            kind, domain, name, inputs, outputs, attributes, node.overload, _scope(node), bare.SerializeToString()
+            kind=_text(node.op_type),
+            domain=_text(_domain(node.domain)),
+            name=_text(node.name),
+            inputs=tuple(map(_text, node.input)),
+            outputs=tuple(map(_text, node.output)),
+            attributes=attributes,
+            overload=node.overload,
+            scope=_module_path(node),
+            message=bare.SerializeToString(),
         )
 
     def attribute(self, attribute: AttributeProto, output: str = "") -> Any:
+        """Convert an attribute to a Python value. A large tensor becomes a weight named `output`, after its node's."""
         if attribute.ref_attr_name:
-            return Reference(attribute.ref_attr_name)
+            return AttributeReference(attribute.ref_attr_name)
         if attribute.type == AttributeProto.TENSOR:
             return self._constant(attribute.t, "" if np.prod(attribute.t.dims) <= MAX_INLINE_ELEMENTS else output)
         if attribute.type == AttributeProto.GRAPH:
@@ -221,26 +284,32 @@ class Converter:
             AttributeProto.INTS: lambda: list(attribute.ints),
             AttributeProto.STRINGS: lambda: list(map(_text, attribute.strings)),
         }
-        return plain.get(attribute.type, lambda: Unsupported(f"the type of its '{attribute.name}' has no kernels"))()
+        if attribute.type not in plain:
+            return Unsupported(f"the type of its '{attribute.name}' has no kernels")
+        return plain[attribute.type]()
 
-    def _constant(self, tensor: onnx.TensorProto, name: str) -> Constant | Unsupported:
+    def _constant(self, tensor: onnx.TensorProto, name: str) -> OnnxConstant | Unsupported:
+        """Read a tensor under a unique name, or return the `Unsupported` that says why its type has no kernels."""
         try:
             array = read_tensor(tensor, self.path)
         except Unsupported as refusal:
             return Unsupported(str(refusal))
-        name += f"#{len(self._names)}" * (name in self._names and bool(name))  # Two branches may use one name.
+        if name and name in self._names:  # Two branches may use one name.
+            name += f"#{len(self._names)}"
         self._names.add(name)
-        kind = TensorType(array.shape, our_dtype(tensor.data_type))
+        tensor_type = TensorType(array.shape, our_dtype(tensor.data_type))
         if self.inline or array.size <= MAX_INLINE_ELEMENTS:
-            return Constant("" if self.inline else name, kind, array)
+            return OnnxConstant("" if self.inline else name, tensor_type, array)
         self.weights[name] = array
-        return Constant(name, kind, None)
+        return OnnxConstant(name, tensor_type, None)
 
 
-def _scope(node: onnx.NodeProto) -> str:
-    """The path of the module that a node came from, where PyTorch's exporters left it."""
+def _module_path(node: onnx.NodeProto) -> str:
+    """Find the path of the module that a node came from, where PyTorch's exporters left it."""
     for entry in node.metadata_props:
         if entry.key == "pkg.torch.onnx.name_scopes":
-            return next(reversed(_text(entry.value).split("'")[1:-2:2]), "")
+            # The value is the text of a Python list: the enclosing modules' paths, and last the node's own name.
+            modules = _text(entry.value).split("'")[1:-2:2]
+            return modules[-1] if modules else ""
     name = _text(node.name)
     return ".".join(name.split("/")[1:-1]) if name.startswith("/") else ""

@@ -1,4 +1,4 @@
-"""ONNX's element types and stored tensors."""
+"""Translates ONNX's element types, and reads its tensors from a model or from external data files."""
 
 import math
 import os
@@ -31,6 +31,7 @@ ELEMENT_TYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 
 
 def our_dtype(element_type: int) -> DType:
+    """Translate one of ONNX's element type numbers. Raises `Unsupported` for a type with no kernels."""
     if element_type not in DTYPES:
         known = element_type in TensorProto.DataType.values()
         name = onnx.TensorProto.DataType.Name(element_type).lower() if known else f"type {element_type}"
@@ -39,7 +40,9 @@ def our_dtype(element_type: int) -> DType:
 
 
 def read_tensor(tensor: TensorProto, model: Path | None) -> NDArray[Any]:
-    dtype, shape = our_dtype(tensor.data_type).numpy, tuple(tensor.dims)
+    """Read the elements of `tensor`. External data is looked for beside the path `model`."""
+    dtype = our_dtype(tensor.data_type).numpy
+    shape = tuple(tensor.dims)
     if min(shape, default=0) < 0:
         raise FileError(f"The tensor '{tensor.name}' is damaged: its shape is {list(shape)}.")
     if tensor.data_location == TensorProto.EXTERNAL:
@@ -51,31 +54,42 @@ def read_tensor(tensor: TensorProto, model: Path | None) -> NDArray[Any]:
 
 
 def _read_external(tensor: TensorProto, model: Path | None, size: int) -> NDArray[np.uint8]:
+    """Read the `size` bytes of a tensor that is stored in a file of its own."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location, offset = str(entries.get("location", "")), str(entries.get("offset", "0"))
+    location = str(entries.get("location", ""))
+    offset = str(entries.get("offset", "0"))
     subject = f"The tensor '{tensor.name}' is stored in '{location}'"
     if model is None:
         raise FileError(f"{subject}, and a ModelProto has no folder. Give tg.compile the model's path.")
     if not offset.isdecimal() or entries.get("length", str(size)) != str(size) or "\0" in location:
         raise FileError(f"{subject}, but its place there is damaged: it takes {size:,} bytes, and {entries} is given.")
-    folder = model.absolute().parent.resolve()
-    path = Path(os.path.realpath(named := os.path.normpath(folder / location)))
-    # In Hugging Face's cache the model and its data are both links, into one other folder.
-    if not Path(named).is_relative_to(folder) or not (
-        path.is_relative_to(folder) or path.parent == model.resolve().parent
-    ):
-        raise FileError(f"{subject}, which is outside the model's folder, or links out of it. Copy it in.")
-    if not path.is_file():
-        raise FileError(f"{subject}, and there is no such file in '{folder}'.")
+    path = _external_path(model, location, subject)
     try:
         with path.open("rb") as file:
-            kind, length = recognise(file.read(32)) or "", os.fstat(file.fileno()).st_size
-            if "LFS" in kind or length < int(offset) + size:
-                shortfall = f"truncated: it has {length:,} bytes, and needs at least {int(offset) + size:,}"
-                raise FileError(f"{subject}, which is {kind if 'LFS' in kind else shortfall}.")
+            kind = recognise(file.read(32)) or ""
+            length = os.fstat(file.fileno()).st_size
+            if "LFS" in kind:
+                raise FileError(f"{subject}, which is {kind}.")
+            end = int(offset) + size
+            if length < end:
+                raise FileError(f"{subject}, which is truncated: it has {length:,} bytes, and needs at least {end:,}.")
             file.seek(int(offset))
             return np.fromfile(file, np.uint8, size)
     except FileError:
         raise
     except OSError as error:
         raise FileError(f"{subject}, which can't be read: {error.strerror}.") from None
+
+
+def _external_path(model: Path, location: str, subject: str) -> Path:
+    """Resolve the path of an external data file, which must be in the model's folder. Errors start with `subject`."""
+    folder = model.absolute().parent.resolve()
+    named = Path(os.path.normpath(folder / location))
+    path = Path(os.path.realpath(named))
+    # In Hugging Face's cache the model and its data are both links, into one other folder.
+    links_inside = path.is_relative_to(folder) or path.parent == model.resolve().parent
+    if not named.is_relative_to(folder) or not links_inside:
+        raise FileError(f"{subject}, which is outside the model's folder, or links out of it. Copy it in.")
+    if not path.is_file():
+        raise FileError(f"{subject}, and there is no such file in '{folder}'.")
+    return path

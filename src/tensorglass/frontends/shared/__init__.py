@@ -1,1 +1,1 @@
-"""What the frontends share: ways to spell common operators in ours, over symbolic sizes."""
+"""Lowerings that the PyTorch and ONNX frontends share, written over symbolic sizes."""

@@ -1,4 +1,4 @@
-"""A graph builder that notes what it assumes of symbolic sizes."""
+"""A graph builder that records what it assumes about symbolic sizes as shape guards."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -11,37 +11,47 @@ from tensorglass.ir.sizes import Size, at_least, typical
 
 
 class Unsupported(Exception):
-    """No native code does this. The message is the reason that the report gives."""
+    """Raised when an operation has no native code. The message is the reason that the report gives."""
 
 
 class SizedBuilder(GraphBuilder):
+    """A graph builder that decides broadcasting by the example's sizes, and collects shape guards for each call.
+
+    `shape_guards` maps each size expression that must not be negative to the message for a call where it is.
+    """
+
     def __init__(self) -> None:
         super().__init__()
         self.shape_guards: dict[Size, str] = {}
 
-    def require(self, margin: Size, otherwise: str) -> None:
-        """Refuse the calls whose sizes make `margin` negative. Tracing may have assumed that none does."""
-        if not at_least(margin, 0):
-            self.shape_guards.setdefault(margin, f"{otherwise}, in {self.sources[0]}")
+    def require(self, size: Size, otherwise: str) -> None:
+        """Add a shape guard that refuses, with the message `otherwise`, any call that makes `size` negative.
+
+        Tracing may have assumed that no call does.
+        """
+        if not at_least(size, 0):
+            self.shape_guards.setdefault(size, f"{otherwise}, in {self.sources[0]}")
 
     def conform(self, x: Node, shape: Shape) -> Node:
-        """Give `x` the sizes at the end of `shape` wherever the example's are equal, and have each call check that.
+        """Give `x` the trailing sizes of `shape` wherever the two are equal in the example, and guard that they are.
 
         A frontend may spell one size in two ways, since it knows things that we don't.
         """
         sizes = list(x.shape)
         for axis, wanted in zip(range(x.rank - 1, -1, -1), reversed(shape), strict=False):
             if sizes[axis] != wanted and typical(sizes[axis]) == typical(wanted):
-                for margin in (sizes[axis] - wanted, wanted - sizes[axis]):
-                    self.require(margin, "two dimensions that must be equal are not")
+                for difference in (sizes[axis] - wanted, wanted - sizes[axis]):
+                    self.require(difference, "two dimensions that must be equal are not")
                 sizes[axis] = wanted
         return x if tuple(sizes) == x.shape else self.view(x, tuple(sizes), identity(tuple(sizes)))
 
     def common_shape(self, *shapes: Shape) -> Shape:
-        """What they broadcast to, going by the example's sizes."""
-        columns = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
-        rivals = ([size for size in column if size != 1] or [1] for column in columns)
-        return tuple(max(sizes, key=lambda size: (typical(size) != 1, typical(size))) for sizes in rivals)[::-1]
+        """Compute the shape that `shapes` broadcast to, going by the example's sizes."""
+        reversed_shape = []
+        for sizes in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+            candidates = [size for size in sizes if size != 1] or [1]
+            reversed_shape.append(max(candidates, key=lambda size: (typical(size) != 1, typical(size))))
+        return tuple(reversed_shape[::-1])
 
     def apply(self, op: Elementwise, *operands: Node | float) -> Node:
         shape = self.common_shape(*(x.shape for x in operands if isinstance(x, Node)))
@@ -52,11 +62,12 @@ class SizedBuilder(GraphBuilder):
             return x
         pairs = zip(x.shape, shape[len(shape) - x.rank :], strict=False)
         # A size that is 1 in the example, where the other is not, was traced as a broadcast.
-        spread = tuple(1 if size == 1 or typical(size) != typical(wanted) else wanted for size, wanted in pairs)
-        return super().broadcast(self.conform(x, spread), shape)
+        source_shape = tuple(1 if size == 1 or typical(size) != typical(wanted) else wanted for size, wanted in pairs)
+        return super().broadcast(self.conform(x, source_shape), shape)
 
     def concat(self, pieces: Sequence[Node], axis: int) -> Node:
-        return super().concat([self.conform(x, replaced(pieces[0].shape, axis, x.shape[axis])) for x in pieces], axis)
+        conformed = [self.conform(x, replaced(pieces[0].shape, axis, x.shape[axis])) for x in pieces]
+        return super().concat(conformed, axis)
 
 
 def at_least_1d(g: SizedBuilder, x: Node) -> Node:

@@ -1,8 +1,8 @@
-"""Convolutions of any rank and type, plain and transposed, with the channels last."""
+"""Lowers channels-last convolutions of any rank and type, plain and transposed."""
 
 from tensorglass.frontends.shared.builder import SizedBuilder
 from tensorglass.frontends.shared.matrices import multiply_matrices
-from tensorglass.frontends.shared.windows import over_window, read_padded
+from tensorglass.frontends.shared.windows import read_padded, reduce_window
 from tensorglass.ir.convolution import Convolution, Window
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, Shape, identity
@@ -10,49 +10,65 @@ from tensorglass.ir.sizes import Size, ceil_divide, product
 from tensorglass.ir.types import DType
 
 
-def convolve(g: SizedBuilder, x: Node, w: Node, slides: tuple[Window, ...]) -> Node:
-    """As `Convolution`, for any type."""
+def convolve(g: SizedBuilder, x: Node, w: Node, windows: tuple[Window, ...]) -> Node:
+    """Convolve channels-last `x` with `w[groups, *taps, in, out]`.
+
+    Float32 becomes a `Convolution` node. Other types, and empty tensors, go through im2col and a matmul.
+    """
     if x.dtype is DType.F32 and 0 not in (*x.shape, *w.shape):
-        return g.add(Convolution(slides), x, w)
-    (groups, *taps, depth, columns), pixels = w.shape, (x.shape[0], *(slide.count for slide in slides))
-    shape = (groups, *pixels, *taps, depth)
-    group, image, *within, channel = identity(shape)
-    places = map(Window.position, slides, within, within[len(slides) :])
-    patches = read_padded(g, x, shape, (image, *places, group * depth + channel), 0)
-    rows = g.reshape(patches, (groups, product(pixels), product(taps) * depth))
-    result = multiply_matrices(g, rows, g.reshape(w, (groups, rows.shape[-1], columns)))
-    return g.reshape(g.move_axis(result, 0, 1), (*pixels, groups * columns))
+        return g.add(Convolution(windows), x, w)
+    groups, *taps, in_channels, out_channels = w.shape
+    pixels = (x.shape[0], *(window.count for window in windows))
+    shape = (groups, *pixels, *taps, in_channels)
+    group, image, *outputs_and_taps, channel = identity(shape)
+    positions = map(Window.position, windows, outputs_and_taps, outputs_and_taps[len(windows) :])
+    patches = read_padded(g, x, shape, (image, *positions, group * in_channels + channel), 0)
+    rows = g.reshape(patches, (groups, product(pixels), product(taps) * in_channels))
+    result = multiply_matrices(g, rows, g.reshape(w, (groups, rows.shape[-1], out_channels)))
+    return g.reshape(g.move_axis(result, 0, 1), (*pixels, groups * out_channels))
 
 
-def overlap_and_add(g: SizedBuilder, patches: Node, space: Shape, slides: tuple[Window, ...]) -> Node:
-    """From `patches[batch, *counts, *taps, channel]`, sum at each place of `space` the taps that `slides` put there."""
-    # Without dilation only every stride-th tap can land on a place, and which they are is known.
-    window = tuple(ceil_divide(s.taps, s.stride) if s.dilation == 1 else s.taps for s in slides)
+def overlap_and_add(g: SizedBuilder, patches: Node, space: Shape, windows: tuple[Window, ...]) -> Node:
+    """Add up overlapping `patches[batch, *counts, *taps, channel]` into an image of the sizes `space` (col2im)."""
+    # Without dilation only every stride-th tap can land on a pixel, and which they are is known.
+    candidates = tuple(ceil_divide(w.taps, w.stride) if w.dilation == 1 else w.taps for w in windows)
 
-    def tap(shape: Shape, at: Index) -> Node:
-        image, *places, channel = identity(shape)[: len(space) + 2]
-        taps, origins, misses = [], [], []
-        for slide, place, n in zip(slides, places, at, strict=True):
-            taps.append((place + slide.before) % slide.stride + n * slide.stride if slide.dilation == 1 else n)
-            moved = place + slide.before - taps[-1] * slide.dilation
-            origins.append(moved // slide.stride)
-            misses.append(-(moved % slide.stride))
-        return read_padded(g, patches, shape, (image, *origins, *taps, channel), 0, *misses)
+    def contribution(shape: Shape, at: Index) -> Node:
+        """Read the candidate tap `at` of each pixel, or zero if no patch puts that tap there."""
+        image, *positions, channel = identity(shape)[: len(space) + 2]
+        taps = []
+        patch_index = []
+        misalignments = []  # Negative where the tap falls between two strides.
+        for window, position, n in zip(windows, positions, at, strict=True):
+            padded = position + window.before
+            tap = padded % window.stride + n * window.stride if window.dilation == 1 else n
+            patch_start = padded - tap * window.dilation
+            taps.append(tap)
+            patch_index.append(patch_start // window.stride)
+            misalignments.append(-(patch_start % window.stride))
+        return read_padded(g, patches, shape, (image, *patch_index, *taps, channel), 0, *misalignments)
 
-    return over_window(g, "sum", (patches.shape[0], *space, patches.shape[-1]), window, tap)
+    return reduce_window(g, "sum", (patches.shape[0], *space, patches.shape[-1]), candidates, contribution)
 
 
 def convolve_transposed(
-    g: SizedBuilder, x: Node, w: Node, groups: Size, space: Shape, slides: tuple[Window, ...]
+    g: SizedBuilder, x: Node, w: Node, groups: Size, space: Shape, windows: tuple[Window, ...]
 ) -> Node:
-    """Multiply each pixel by every tap at once, then add up what lands on each place. No zero is multiplied."""
-    depth, columns, taps = w.shape[0] // groups, w.shape[1], w.shape[2:]
-    matrices = g.reshape(g.move_axis(w, 1, -1), (groups, *[1] * len(taps), depth, product(taps) * columns))
-    products = convolve(g, x, matrices, tuple(Window(slide.count, 1) for slide in slides))
-    patches = g.move_axis(g.reshape(products, (*x.shape[:-1], groups, *taps, columns)), x.rank - 1, -2)
-    return overlap_and_add(g, g.reshape(patches, (*x.shape[:-1], *taps, groups * columns)), space, slides)
+    """Lower a transposed convolution of channels-last `x` with `w[in, out, *taps]` to a matmul and col2im.
+
+    Each pixel is multiplied by every tap at once, so no inserted zero is ever multiplied.
+    """
+    in_channels = w.shape[0] // groups
+    out_channels = w.shape[1]
+    taps = w.shape[2:]
+    pixels = x.shape[:-1]
+    matrices = g.reshape(g.move_axis(w, 1, -1), (groups, *[1] * len(taps), in_channels, product(taps) * out_channels))
+    by_group = convolve(g, x, matrices, tuple(Window(window.count, 1) for window in windows))
+    patches = g.move_axis(g.reshape(by_group, (*pixels, groups, *taps, out_channels)), x.rank - 1, -2)
+    return overlap_and_add(g, g.reshape(patches, (*pixels, *taps, groups * out_channels)), space, windows)
 
 
 def grouped_weights(g: SizedBuilder, w: Node, groups: Size) -> Node:
-    """From `[out, in, *taps]` to what `Convolution` takes."""
-    return g.permute(g.reshape(w, (groups, w.shape[0] // groups, *w.shape[1:])), (0, *range(3, w.rank + 1), 2, 1))
+    """View `w[out, in, *taps]` as the `[groups, *taps, in, out]` that `Convolution` takes."""
+    by_group = g.reshape(w, (groups, w.shape[0] // groups, *w.shape[1:]))
+    return g.permute(by_group, (0, *range(3, w.rank + 1), 2, 1))

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Lowers matmuls of any type."""
 
 from tensorglass.frontends.shared.builder import SizedBuilder
 from tensorglass.ir import pointwise as pw
@@ -7,12 +7,16 @@ from tensorglass.ir.operators import MatMul
 from tensorglass.ir.types import DType
 
 
-def multiply_matrices(g: SizedBuilder, a: Node, b: Node, *added: Node) -> Node:
-    """As `MatMul`, for any type that has arithmetic."""
+def multiply_matrices(g: SizedBuilder, a: Node, b: Node, *bias: Node) -> Node:
+    """Compute `a @ b`, plus the bias if one is given.
+
+    Float32 becomes a `MatMul` node. Other types, and a K of zero, become a broadcast multiply and a sum.
+    """
     a = g.conform(a, b.shape[-2:-1])
     if a.dtype is DType.F32 and a.shape[-1] != 0:
-        return g.add(MatMul(), a, b, *added)
+        return g.add(MatMul(), a, b, *bias)
     rows = g.reshape(a, (*a.shape, 1))
-    terms = g.apply(pw.MULTIPLY, rows, b if b.rank == 2 else g.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:])))
+    columns = b if b.rank == 2 else g.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
+    terms = g.apply(pw.MULTIPLY, rows, columns)
     result = g.reshape(g.reduce("sum", terms, [terms.rank - 2]), (*a.shape[:-1], b.shape[-1]))
-    return g.apply(pw.ADD, result, *added) if added else result
+    return g.apply(pw.ADD, result, *bias) if bias else result

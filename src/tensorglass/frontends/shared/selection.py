@@ -1,4 +1,4 @@
-"""Picking elements by position or by rank."""
+"""Lowers indexing, sorting and argmax, which pick elements by position or by rank."""
 
 from collections.abc import Sequence
 
@@ -11,38 +11,48 @@ from tensorglass.ir.operators import Combine, Gather, Sort
 from tensorglass.ir.sizes import Axis, Size, at_least, maximum, minimum
 from tensorglass.ir.types import DType
 
-# The shape of what is picked, the table's index of each element, its lookups, and their tensors in that shape.
+# The parts of a gather or a scatter: the shape of what is picked, each element's index in the table, the lookup
+# variables in that index, and for each of those an index tensor of that shape.
 Selection = tuple[Shape, Index, tuple[Axis, ...], list[Node]]
 
 
 def advanced(g: SizedBuilder, table: Node, indices: Sequence[Node | None]) -> Selection:
-    """NumPy's rule: the index tensors' common shape replaces their axes if those are adjacent, else it goes first."""
+    """Describe NumPy's advanced indexing of `table`, where None leaves an axis whole.
+
+    The index tensors' common shape replaces their axes if those are adjacent, and otherwise goes first.
+    """
     given = {axis: x for axis, x in enumerate(indices) if x is not None}
     if any(x.dtype in (DType.BOOL, DType.U8) for x in given.values()):
         raise Unsupported("how many elements a mask picks depends on the data")
     common = broadcast_shapes(*(x.shape for x in given.values()))
     others = [axis for axis in range(table.rank) if axis not in given]
-    start = min(given) if max(given) - min(given) < len(given) else 0
+    are_adjacent = max(given) - min(given) < len(given)
+    start = min(given) if are_adjacent else 0
     shape = (*(table.shape[a] for a in others[:start]), *common, *(table.shape[a] for a in others[start:]))
-    loops, end = identity(shape), start + len(common)
+    loops = identity(shape)
+    end = start + len(common)
     lookups = {axis: Axis(f"k{axis}", table.shape[axis]) for axis in given}
-    positions = dict(zip(others, loops[:start] + loops[end:], strict=True)) | {a: k.expr for a, k in lookups.items()}
-    spread = [g.view(g.broadcast(g.cast(x, DType.I64), common), shape, loops[start:end]) for x in given.values()]
-    return shape, tuple(positions[axis] for axis in range(table.rank)), tuple(lookups.values()), spread
+    positions = dict(zip(others, loops[:start] + loops[end:], strict=True))
+    positions |= {axis: lookup.expr for axis, lookup in lookups.items()}
+    tensors = [g.view(g.broadcast(g.cast(x, DType.I64), common), shape, loops[start:end]) for x in given.values()]
+    return shape, tuple(positions[axis] for axis in range(table.rank)), tuple(lookups.values()), tensors
 
 
 def along_axis(g: SizedBuilder, table: Node, dim: int, index: Node) -> Selection:
-    index, lookup = at_least_1d(g, g.cast(index, DType.I64)), Axis("k", table.shape[dim])
+    """Describe the elements that `torch.gather` picks: `index` gives each one's position along the axis `dim`."""
+    index = at_least_1d(g, g.cast(index, DType.I64))
+    lookup = Axis("k", table.shape[dim])
     return index.shape, replaced(identity(index.shape), dim, lookup.expr), (lookup,), [index]
 
 
 def take_along(g: SizedBuilder, table: Node, dim: int, indices: Node) -> Node:
+    """Gather from `table` along the axis `dim`, as NumPy's `take_along_axis` does. No index may be negative."""
     _, index, lookups, positions = along_axis(g, table, dim, indices)
     return g.add(Gather(index, lookups, wraps=False), table, *positions)
 
 
 def from_end(position: Size, extent: Size) -> Size:
-    """Python's meaning of a negative index."""
+    """Resolve a position that may be negative, and then counts from the end as in Python."""
     if at_least(position, 0):
         return position
     if at_least(0, position):
@@ -51,29 +61,33 @@ def from_end(position: Size, extent: Size) -> Size:
     return position + extent * minimum(maximum(-position, 0), 1)
 
 
-def _keys(g: SizedBuilder, x: Node) -> Node:
-    """Integers in the same order as `x`, with NaN last and the two zeros equal."""
+def _sort_keys(g: SizedBuilder, x: Node) -> Node:
+    """Map `x` to int64 keys that sort in the same order, with NaN last and the two zeros equal."""
     if not x.dtype.is_float:
         return g.cast(x, DType.I64)
-    wide, highest = g.cast(x, DType.F64), DType.I64.limits[1]
-    size = g.add(pw.Bitcast(DType.I64), g.apply(pw.ABSOLUTE, wide))
-    signed = g.apply(pw.Where(), g.apply(pw.LESS, wide, 0), g.apply(pw.NEGATE, size), size)
+    wide = g.cast(x, DType.F64)
+    highest = DType.I64.limits[1]
+    magnitude = g.add(pw.Bitcast(DType.I64), g.apply(pw.ABSOLUTE, wide))
+    signed = g.apply(pw.Where(), g.apply(pw.LESS, wide, 0), g.apply(pw.NEGATE, magnitude), magnitude)
     return g.apply(pw.Where(), g.apply(pw.EQUAL, wide, wide), signed, highest)
 
 
 def ranked(g: SizedBuilder, x: Node, axis: int, descending: bool, first: Size, end: Size | None = None) -> list[Node]:
-    """The elements from rank `first` to before `end`, and their positions."""
+    """Sort `x` along `axis`, and return the elements from rank `first` to before `end` with their positions."""
     rows = g.move_axis(at_least_1d(g, x), axis, -1)
     end = rows.shape[-1] if end is None else end
     g.require(rows.shape[-1] - end, "a dimension has fewer elements than are asked for")
-    keys = g.apply(pw.NOT, _keys(g, rows)) if descending else _keys(g, rows)
+    keys = _sort_keys(g, rows)
+    if descending:
+        keys = g.apply(pw.NOT, keys)
     positions = g.slice(g.add(Sort(end), keys), -1, first, end - first)
-    return [g.move_axis(y, -1, axis) for y in (take_along(g, rows, -1, positions), positions)]
+    values = take_along(g, rows, -1, positions)
+    return [g.move_axis(values, -1, axis), g.move_axis(positions, -1, axis)]
 
 
 def first_extreme(g: SizedBuilder, combine: Combine, x: Node, axis: int) -> tuple[Node, Node]:
-    """The extreme value and its first position, with `axis` kept. NaN beats everything."""
+    """Find the maximum or minimum along `axis`, which is kept, and its first position. NaN beats everything."""
     best = g.reduce(combine, x, [axis])
-    wins = g.apply(pw.OR, g.apply(pw.EQUAL, x, best), g.apply(pw.NOT_EQUAL, x, x))
-    candidates = g.apply(pw.Where(), wins, g.positions(x.shape, axis), DType.I64.limits[1])
+    is_extreme = g.apply(pw.OR, g.apply(pw.EQUAL, x, best), g.apply(pw.NOT_EQUAL, x, x))
+    candidates = g.apply(pw.Where(), is_extreme, g.positions(x.shape, axis), DType.I64.limits[1])
     return best, g.reduce("min", candidates, [axis])

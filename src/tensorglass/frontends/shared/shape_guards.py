@@ -1,4 +1,4 @@
-"""The conditions on a call's sizes under which a graph reads nothing out of bounds."""
+"""Derives the shape guards under which a graph reads nothing out of bounds."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,39 +10,44 @@ from tensorglass.ir.types import DType
 from tensorglass.program.formulas import ShapeGuard, SizeFormula
 
 
-def non_negative_guard(margin: Size, otherwise: str, unless_empty: Size = 1) -> ShapeGuard:
-    return ShapeGuard(
-        SizeFormula("or", (SizeFormula(">=", (margin, 0)), SizeFormula("==", (unless_empty, 0)))), otherwise
-    )
+def non_negative_guard(size: Size, otherwise: str, unless_empty: Size = 1) -> ShapeGuard:
+    """Build the guard `size >= 0 or unless_empty == 0`, whose message on failure is `otherwise`."""
+    is_non_negative = SizeFormula(">=", (size, 0))
+    is_empty = SizeFormula("==", (unless_empty, 0))
+    return ShapeGuard(SizeFormula("or", (is_non_negative, is_empty)), otherwise)
 
 
 def bounds_guards(nodes: Sequence[Node], fixed_too: bool = False) -> Iterator[ShapeGuard]:
-    """Tracing takes every dynamic size to be at least 2 without saying so. These catch what breaks below that.
+    """Yield the guards that keep every size of `nodes` non-negative and every view of theirs in bounds.
 
+    Tracing takes every dynamic size to be at least 2 without saying so, and these catch what breaks below that.
     With `fixed_too`, they also cover what has no dynamic size, for a graph that nothing else has checked.
     """
     seen: set[tuple[Size, Size]] = set()
     for node in nodes:
-        for margin, count in _margins(node, fixed_too):
-            if (margin, count) not in seen and not at_least(margin, 0):
-                seen.add((margin, count))
-                yield non_negative_guard(margin, f"a dimension is too short for {node.sources[0]}", count)
+        for size, count in _non_negative_sizes(node, fixed_too):
+            if (size, count) not in seen and not at_least(size, 0):
+                seen.add((size, count))
+                yield non_negative_guard(size, f"a dimension is too short for {node.sources[0]}", count)
 
 
-def _margins(node: Node, fixed_too: bool) -> Iterator[tuple[Size, Size]]:
-    """Sizes that may not be negative, each with the number of elements that depend on it."""
+def _non_negative_sizes(node: Node, fixed_too: bool) -> Iterator[tuple[Size, Size]]:
+    """Yield the expressions that `node` needs to be non-negative, each with how many elements depend on it."""
     yield from ((extent, 1) for extent in node.shape if fixed_too or not isinstance(extent, int))
     op = node.op
     if isinstance(op, ViewOp | Indexed):
-        shape, table = node.inputs[1].shape if isinstance(op, Scatter) else node.shape, node.inputs[0]
+        shape = node.inputs[1].shape if isinstance(op, Scatter) else node.shape
+        table = node.inputs[0]
         if fixed_too or any(isinstance(x, Symbol) for x in variables(*op.index, *shape, *table.shape)):
-            yield from _corners(op.index, shape, table)
+            yield from _corner_bounds(op.index, shape, table)
     if isinstance(op, Reduce) and op.combine in ("max", "min") and node.dtype is not DType.BOOL:
         yield node.inputs[0].shape[-1] - 1, 1
 
 
-def _corners(index: Index, shape: Shape, table: Node) -> Iterator[tuple[Size, Size]]:
+def _corner_bounds(index: Index, shape: Shape, table: Node) -> Iterator[tuple[Size, Size]]:
+    """Yield the distances to both edges of `table` from where `index` puts the first and last element of `shape`."""
     for corner in ((0,) * len(shape), tuple(extent - 1 for extent in shape)):
         for position, extent in zip(compose(index, shape, corner), table.shape, strict=True):
             if not axes_in(position):  # Kernels check a lookup themselves.
-                yield from ((position, product(shape)), (extent - 1 - position, product(shape)))
+                yield position, product(shape)
+                yield extent - 1 - position, product(shape)

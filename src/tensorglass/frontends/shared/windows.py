@@ -1,4 +1,4 @@
-"""Combining the elements under a window, which pooling, transposed convolution and resizing all do."""
+"""Reads and reduces the elements under a sliding window, for pooling, convolution and local response norm."""
 
 import functools
 import itertools
@@ -11,41 +11,46 @@ from tensorglass.ir.indexing import Index, Shape, identity
 from tensorglass.ir.operators import Combine, Iota
 from tensorglass.ir.sizes import Size, at_least, maximum, minimum, product, typical
 
-# A window up to this size is written out tap by tap, which leaves the vectors to the channels or the pixels.
+# A window up to this size is unrolled tap by tap, which leaves the vector lanes to the channels or the pixels.
 MAX_UNROLLED_TAPS = 9
 
 # Given a shape that starts with the result's, and the tap's position in the window, gives the tap's value.
 Tap = Callable[[Shape, Index], Node]
 
 
-def over_window(g: SizedBuilder, combine: Combine, shape: Shape, window: Shape, tap: Tap) -> Node:
-    if isinstance(count := product(window), int) and 0 < count <= MAX_UNROLLED_TAPS:
-        values = (tap(shape, at) for at in itertools.product(*(range(typical(extent)) for extent in window)))
+def reduce_window(g: SizedBuilder, combine: Combine, shape: Shape, window: Shape, tap: Tap) -> Node:
+    """Combine the values that `tap` gives at every position of `window`, into a tensor of `shape`."""
+    count = product(window)
+    if isinstance(count, int) and 0 < count <= MAX_UNROLLED_TAPS:
+        positions = itertools.product(*(range(typical(extent)) for extent in window))
+        values = (tap(shape, at) for at in positions)
         return functools.reduce(functools.partial(g.apply, pw.COMBINERS[combine]), values)
     whole = (*shape, *window)
-    values_ = g.broadcast(tap(whole, identity(whole)[len(shape) :]), whole)
+    result = g.broadcast(tap(whole, identity(whole)[len(shape) :]), whole)
     for axis in reversed(range(len(shape), len(whole))):
-        values_ = g.reshape(g.reduce(combine, values_, [axis]), whole[:axis])
-    return values_
+        result = g.reshape(g.reduce(combine, result, [axis]), whole[:axis])
+    return result
 
 
 def read_clamped(g: SizedBuilder, x: Node, shape: Shape, index: Index) -> Node:
-    """`x[index]`, with each position moved to the nearest one that exists."""
-    return g.view(
-        x, shape, tuple(minimum(maximum(at, 0), extent - 1) for at, extent in zip(index, x.shape, strict=True))
-    )
+    """View `x[index]` as a tensor of `shape`, with each position clamped to the edges of `x`."""
+    clamped = tuple(minimum(maximum(at, 0), extent - 1) for at, extent in zip(index, x.shape, strict=True))
+    return g.view(x, shape, clamped)
 
 
-def where_within(g: SizedBuilder, margins: Sequence[Size], x: Node, otherwise: float) -> Node:
-    """`x` wherever no margin is negative. They are written in its axes."""
-    doubtful = [margin for margin in margins if not at_least(margin, 0)]
-    if not doubtful:
+def where_non_negative(g: SizedBuilder, bounds: Sequence[Size], x: Node, otherwise: float) -> Node:
+    """Keep `x` where all `bounds` are non-negative, and give `otherwise` elsewhere.
+
+    The bounds are expressions in the index of `x`.
+    """
+    unproven = [bound for bound in bounds if not at_least(bound, 0)]
+    if not unproven:
         return x
-    least = g.add(Iota(functools.reduce(minimum, doubtful), x.shape))
+    least = g.add(Iota(functools.reduce(minimum, unproven), x.shape))
     return g.apply(pw.Where(), g.apply(pw.GREATER_EQUAL, least, 0), x, otherwise)
 
 
-def read_padded(g: SizedBuilder, x: Node, shape: Shape, index: Index, padding: float, *margins: Size) -> Node:
-    """`x[index]`, or `padding` beyond its edges and wherever one of `margins` is negative."""
-    edges = [margin for at, extent in zip(index, x.shape, strict=True) for margin in (at, extent - 1 - at)]
-    return where_within(g, [*edges, *margins], read_clamped(g, x, shape, index), padding)
+def read_padded(g: SizedBuilder, x: Node, shape: Shape, index: Index, padding: float, *bounds: Size) -> Node:
+    """Read `x[index]` as a tensor of `shape`, with `padding` beyond its edges and where any of `bounds` is negative."""
+    edges = [bound for at, extent in zip(index, x.shape, strict=True) for bound in (at, extent - 1 - at)]
+    return where_non_negative(g, [*edges, *bounds], read_clamped(g, x, shape, index), padding)

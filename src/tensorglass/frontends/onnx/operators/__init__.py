@@ -1,4 +1,4 @@
-"""ONNX's operators in terms of ours. What is not here goes through the function body in its schema."""
+"""Lowers ONNX's operators to our IR. An operator with no lowering here is expanded to its schema's function body."""
 
 from tensorglass.frontends.onnx.operators import (  # noqa: F401
     indexing,

@@ -1,10 +1,10 @@
-"""Arithmetic, comparisons, activations and conversions."""
+"""Lowers ONNX's arithmetic, comparisons, activations and conversions."""
 
 import functools
 import math
 from typing import Any
 
-from tensorglass.frontends.onnx.lowering import Lowering, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
 from tensorglass.frontends.onnx.tensors import our_dtype
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir import pointwise as pw
@@ -33,20 +33,17 @@ _FORMULAS = {
     "Ceil": pw.ROUNDINGS["ceil"],
     "Round": pw.ROUNDINGS["rint"],
     **{name.capitalize(): pw.FUNCTIONS[name] for name in ("exp", "expm1", "log1p", "sqrt", "erf")},
-    **{
-        (a + f + h).capitalize(): pw.FUNCTIONS[a + f + h]
-        for a in ("", "a")
-        for f in ("sin", "cos", "tan")
-        for h in ("", "h")
-    },
+    **{name.capitalize(): pw.FUNCTIONS[name] for name in ("sin", "cos", "tan", "asin", "acos", "atan")},
+    **{name.capitalize(): pw.FUNCTIONS[name] for name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")},
 }
 
 
-def _apply(formula: pw.Formula, g: Lowering, *operands: Node) -> Node:
+def _apply(formula: pw.Formula, g: OnnxLowering, *operands: Node) -> Node:
     return g.apply(formula, *operands)
 
 
-def _combine(formula: pw.Formula, g: Lowering, *operands: Node) -> Node:
+def _combine(formula: pw.Formula, g: OnnxLowering, *operands: Node) -> Node:
+    """Combine any number of operands with a binary `formula`, from left to right."""
     return functools.reduce(functools.partial(g.apply, formula), operands)
 
 
@@ -57,30 +54,33 @@ for _names, _formula in {"Sum": pw.ADD, "Max": pw.MAXIMUM, "Min": pw.MINIMUM}.it
 
 
 @lowers("Mean", widened=True)
-def mean(g: Lowering, *operands: Node) -> Node:
+def mean(g: OnnxLowering, *operands: Node) -> Node:
     return g.apply(pw.DIVIDE, _combine(pw.ADD, g, *operands), len(operands))
 
 
 @lowers("Div", widened=True)
-def divide(g: Lowering, x: Node, y: Node) -> Node:
+def divide(g: OnnxLowering, x: Node, y: Node) -> Node:
     return g.apply(pw.DIVIDE if x.dtype.is_float else pw.TRUNCATE_DIVIDE, x, y)
 
 
 @lowers("Mod", widened=True)
-def modulo(g: Lowering, x: Node, y: Node, *, fmod: int = 0) -> Node:
+def modulo(g: OnnxLowering, x: Node, y: Node, *, fmod: int = 0) -> Node:
     rest = g.apply(pw.FMOD if fmod else pw.REMAINDER, x, y)
     return g.apply(pw.FUNCTIONS["copysign"], rest, y) if x.dtype.is_float and not fmod else rest
 
 
 @lowers("Reciprocal", widened=True)
-def reciprocal(g: Lowering, x: Node) -> Node:
+def reciprocal(g: OnnxLowering, x: Node) -> Node:
     return g.apply(pw.DIVIDE, 1, x)
 
 
 @lowers("Pow", widened=True)
-def power(g: Lowering, x: Node, exponent: Node) -> Node:
-    if (number := g.number(exponent)) in (1, 2, 3):
-        return g.broadcast(_combine(pw.MULTIPLY, g, *[x] * int(number or 0)), broadcast_shapes(x.shape, exponent.shape))
+def power(g: OnnxLowering, x: Node, exponent: Node) -> Node:
+    """Raise `x` to `exponent`, in the type of `x`. A constant exponent of 1, 2 or 3 becomes multiplications."""
+    number = g.constant_value(exponent)
+    if number is not None and number in (1, 2, 3):
+        result = _combine(pw.MULTIPLY, g, *[x] * int(number))
+        return g.broadcast(result, broadcast_shapes(x.shape, exponent.shape))
     if x.dtype.is_integer and exponent.dtype.is_integer:
         return g.cast(g.apply(pw.INTEGER_POWER, g.cast(x, DType.I64), g.cast(exponent, DType.I64)), x.dtype)
     dtype = x.dtype if x.dtype is exponent.dtype else DType.F64
@@ -88,75 +88,80 @@ def power(g: Lowering, x: Node, exponent: Node) -> Node:
 
 
 @lowers("Sign", widened=True)
-def sign(g: Lowering, x: Node) -> Node:
-    signs = g.apply(pw.SUBTRACT, *(g.cast(g.apply(formula, x, 0), x.dtype) for formula in (pw.GREATER, pw.LESS)))
+def sign(g: OnnxLowering, x: Node) -> Node:
+    """Give -1, 0 or 1 for each element, and NaN for NaN."""
+    positive = g.cast(g.apply(pw.GREATER, x, 0), x.dtype)
+    negative = g.cast(g.apply(pw.LESS, x, 0), x.dtype)
+    signs = g.apply(pw.SUBTRACT, positive, negative)
     return g.apply(pw.Where(), g.apply(pw.EQUAL, x, x), signs, x)
 
 
 @lowers("BitShift")
-def shift(g: Lowering, x: Node, y: Node, *, direction: str) -> Node:
+def shift(g: OnnxLowering, x: Node, y: Node, *, direction: str) -> Node:
     return g.apply({"LEFT": pw.SHIFT_LEFT, "RIGHT": pw.SHIFT_RIGHT}[direction], x, y)
 
 
 @lowers("Clip", widened=True)
-def clip(g: Lowering, x: Node, low: Node | None = None, high: Node | None = None) -> Node:
+def clip(g: OnnxLowering, x: Node, low: Node | None = None, high: Node | None = None) -> Node:
     x = x if low is None else g.apply(pw.MAXIMUM, x, g.reshape(low, ()))
     return x if high is None else g.apply(pw.MINIMUM, x, g.reshape(high, ()))
 
 
 @lowers("Gelu", widened=True)
-def gelu(g: Lowering, x: Node, *, approximate: str = "none") -> Node:
+def gelu(g: OnnxLowering, x: Node, *, approximate: str = "none") -> Node:
     return g.apply({"none": pw.GELU, "tanh": pw.GELU_TANH}[approximate], x)
 
 
 @lowers("PRelu", widened=True)
-def learned_leak(g: Lowering, x: Node, slope: Node) -> Node:
+def prelu(g: OnnxLowering, x: Node, slope: Node) -> Node:
     return g.apply(pw.Where(), g.apply(pw.LESS, x, 0), g.apply(pw.MULTIPLY, x, g.broadcast(slope, x.shape)), x)
 
 
 @lowers("LeakyRelu", widened=True)
-def leak(g: Lowering, x: Node, *, alpha: float = 0.01) -> Node:
-    return learned_leak(g, x, g.full((), alpha, x.dtype))
+def leaky_relu(g: OnnxLowering, x: Node, *, alpha: float = 0.01) -> Node:
+    return prelu(g, x, g.full((), alpha, x.dtype))
 
 
 @lowers("Softplus", widened=True)
-def softplus(g: Lowering, x: Node) -> Node:
-    """The schema's own body overflows past 88."""
+def softplus(g: OnnxLowering, x: Node) -> Node:
+    """Compute `log(1 + exp(x))` in a stable form, since the schema's own body overflows past 88."""
     tail = g.apply(pw.EXP, g.apply(pw.NEGATE, g.apply(pw.ABSOLUTE, x)))
     return g.apply(pw.ADD, g.apply(pw.RELU, x), g.apply(pw.FUNCTIONS["log1p"], tail))
 
 
 @lowers("IsNaN", widened=True)
-def is_nan(g: Lowering, x: Node) -> Node:
+def is_nan(g: OnnxLowering, x: Node) -> Node:
     return g.apply(pw.NOT_EQUAL, x, x)
 
 
 @lowers("IsInf", widened=True)
-def is_infinite(g: Lowering, x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> Node:
-    tests = [
-        g.apply(pw.EQUAL, x, end) for end in [-math.inf] * bool(detect_negative) + [math.inf] * bool(detect_positive)
-    ]
+def is_infinite(g: OnnxLowering, x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> Node:
+    tests = []
+    if detect_negative:
+        tests.append(g.apply(pw.EQUAL, x, -math.inf))
+    if detect_positive:
+        tests.append(g.apply(pw.EQUAL, x, math.inf))
     return _combine(pw.OR, g, g.full(x.shape, False, DType.BOOL), *tests)
 
 
 @lowers("Where")
-def where(g: Lowering, condition: Node, x: Node, y: Node) -> Node:
+def where(g: OnnxLowering, condition: Node, x: Node, y: Node) -> Node:
     return g.apply(pw.Where(), condition, x, y)
 
 
 @lowers("Cast")
-def cast(g: Lowering, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
-    """The other two attributes apply to 8-bit floats alone."""
+def cast(g: OnnxLowering, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
+    """Convert `x` to the type `to`. The other two attributes apply to 8-bit floats alone, and are ignored."""
     return g.cast(x, our_dtype(to))
 
 
 @lowers("CastLike")
-def cast_like(g: Lowering, x: Node, other: Node, *, saturate: int = 1, round_mode: str = "up") -> Node:
+def cast_like(g: OnnxLowering, x: Node, other: Node, *, saturate: int = 1, round_mode: str = "up") -> Node:
     return g.cast(x, other.dtype)
 
 
 @lowers("BitCast")
-def reinterpret(g: Lowering, x: Node, *, to: int) -> Node:
+def reinterpret(g: OnnxLowering, x: Node, *, to: int) -> Node:
     dtype = our_dtype(to)
     if dtype is DType.BOOL:
         raise Unsupported("not every byte is a bool")
@@ -165,12 +170,13 @@ def reinterpret(g: Lowering, x: Node, *, to: int) -> Node:
 
 
 @lowers("Identity")
-def same(g: Lowering, x: Node) -> Node:
+def identity(g: OnnxLowering, x: Node) -> Node:
     return x
 
 
 @lowers("Dropout")
-def dropout(g: Lowering, x: Node, ratio: Any = None, training: Node | None = None, *, seed: int = 0) -> list[Node]:
+def dropout(g: OnnxLowering, x: Node, ratio: Any = None, training: Node | None = None, *, seed: int = 0) -> list[Node]:
+    """Return `x` and a mask that keeps everything. A dropout that would really drop is refused."""
     if training is not None and g.integers(training) != [0] and (ratio is None or g.floats(ratio) != [0]):
         raise Unsupported("it draws random numbers")
     return [x, g.full(x.shape, True, DType.BOOL)]

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from tensorglass.frontends.onnx.lowering import Lowering, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.recurrent import RecurrentWeights, run_direction, stack_final_states
 from tensorglass.ir.graph import Node
@@ -30,7 +30,7 @@ _CELLS = {
 
 def recurrent(
     kind: str,
-    g: Lowering,
+    g: OnnxLowering,
     x: Node,
     w_input: Node,
     w_hidden: Node,
@@ -59,8 +59,8 @@ def recurrent(
     time, batch, _ = x.shape
     features = w_hidden.shape[-1]
     cell = found.cell
-    g.demand(time - 1, "the sequence is empty")
-    if lengths is not None and (g.varies(lengths) or set(g.sizes(lengths)) != {time}):
+    g.require_valid(time - 1, "the sequence is empty")
+    if lengths is not None and (g.depends_on_input(lengths) or set(g.sizes(lengths)) != {time}):
         raise Unsupported("its kernel takes only sequences of one length")
 
     def reorder_gates(values: Node, run: int, first_gate: int = 0) -> Node:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tensorglass.frontends.onnx.lowering import Lowering, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.resizing import (
     CubicFilter,
@@ -32,7 +32,7 @@ _NEAREST = {
 
 @lowers("Resize", widened=True)
 def resize(
-    g: Lowering,
+    g: OnnxLowering,
     x: Node,
     roi: Node | None = None,
     scales: Node | None = None,
@@ -60,7 +60,7 @@ def resize(
         length = x.shape[axis]
         if count == length and scale in (1, None):
             continue
-        g.demand(minimum(count, length) - 1, "a dimension is empty")
+        g.require_valid(minimum(count, length) - 1, "a dimension is empty")
         sources = _source_positions(g, coordinate_transformation_mode, length, count, scale, dtype)
         if mode == "nearest":
             shift, rounding = _NEAREST[nearest_mode]
@@ -69,14 +69,20 @@ def resize(
             continue
         stretch = 1.0
         if antialias:
-            stretch = 1 / min(scale or g.integer(count) / g.integer(length), 1)
+            stretch = 1 / min(scale or g.specialize(count) / g.specialize(length), 1)
         resize_filter = {"linear": LinearFilter(), "cubic": CubicFilter(cubic_coeff_a)}[mode]
         x = _filter_axis(g, x, axis, resize_filter, sources, stretch, bool(exclude_outside))
     return resize_nearest(g, x, nearest_pixels)
 
 
 def _filter_axis(
-    g: Lowering, x: Node, axis: int, resize_filter: ResizeFilter, sources: Node, stretch: float, exclude_outside: bool
+    g: OnnxLowering,
+    x: Node,
+    axis: int,
+    resize_filter: ResizeFilter,
+    sources: Node,
+    stretch: float,
+    exclude_outside: bool,
 ) -> Node:
     """Sample one axis of `x` at `sources`, with the filter widened `stretch` times."""
     if stretch == 1:
@@ -90,7 +96,7 @@ def _filter_axis(
 
 
 def _output_sizes(
-    g: Lowering, lengths: list[Size], scales: Node | None, sizes: Node | None, policy: str
+    g: OnnxLowering, lengths: list[Size], scales: Node | None, sizes: Node | None, policy: str
 ) -> list[tuple[Size, float | None]]:
     """Compute each axis's new size, with its scale, or with None if the scale is just the ratio of the sizes."""
     if sizes is None or sizes.type.count == 0:
@@ -100,19 +106,19 @@ def _output_sizes(
         return [(_scaled_length(g, length, scale), scale) for length, scale in pairs]
     if policy == "stretch":
         return [(size, None) for size in g.sizes(sizes)]
-    ratios = [size / g.integer(length) for size, length in zip(g.integers(sizes), lengths, strict=True)]
+    ratios = [size / g.specialize(length) for size, length in zip(g.integers(sizes), lengths, strict=True)]
     scale = min(ratios) if policy == "not_larger" else max(ratios)
-    return [(int(g.integer(length) * scale + 0.5), scale) for length in lengths]
+    return [(int(g.specialize(length) * scale + 0.5), scale) for length in lengths]
 
 
-def _scaled_length(g: Lowering, length: Size, scale: float) -> Size:
+def _scaled_length(g: OnnxLowering, length: Size, scale: float) -> Size:
     """Multiply `length` by `scale` and round down. A fractional scale specializes a dynamic length."""
     if scale.is_integer():
         return length * int(scale)
-    return int(np.float32(g.integer(length)) * np.float32(scale))
+    return int(np.float32(g.specialize(length)) * np.float32(scale))
 
 
-def _source_positions(g: Lowering, mode: str, length: Size, count: Size, scale: float | None, dtype: DType) -> Node:
+def _source_positions(g: OnnxLowering, mode: str, length: Size, count: Size, scale: float | None, dtype: DType) -> Node:
     """Compute where each of `count` outputs falls among `length` inputs, by the coordinate transform named `mode`."""
     outputs = g.cast(g.positions((count,), 0), dtype)
     old_size = g.scalar(length, dtype)

@@ -1,4 +1,4 @@
-"""Our own decompositions, for where PyTorch has none, or one that differs from eager."""
+"""Decomposes the operators for which PyTorch has no decomposition, or one whose results differ from eager's."""
 
 from tensorglass.frontends.pytorch.decompositions import arithmetic, layers, resampling, selection  # noqa: F401
 from tensorglass.frontends.pytorch.decompositions.registry import DECOMPOSITIONS

@@ -1,4 +1,4 @@
-"""ATen's operators in terms of ours. What is not here goes through PyTorch's decompositions into what is."""
+"""Lowers ATen's operators to our IR. An operator with no lowering here is decomposed into ones that have one."""
 
 from tensorglass.frontends.pytorch.lowerings import (  # noqa: F401
     convolution,
