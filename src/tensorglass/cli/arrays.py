@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tensorglass.errors import FileError, InputError
 from tensorglass.ir.types import DType
-from tensorglass.system.files import recognise, replacing
+from tensorglass.system.files import FileKind, recognise, replacing
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 Arrays = dict[str, NDArray[Any]]
@@ -28,7 +28,7 @@ def read_arrays(path: str) -> Arrays:
         with open(path, "rb") as file:
             data = file.read(32)
             kind = recognise(data) or "of an unknown kind"
-            if not any(word in kind for word in ("NumPy", "zip", "safetensors")):
+            if kind not in (FileKind.NUMPY, FileKind.ZIP, FileKind.SAFETENSORS):
                 raise FileError(f"'{path}' should be a .npy, .npz or .safetensors file, but it is {kind}.")
             data += file.read()
     except FileError:
@@ -36,7 +36,7 @@ def read_arrays(path: str) -> Arrays:
     except OSError as error:
         raise FileError(f"Can't read '{path}': {error.strerror}.") from None
     try:
-        if "safetensors" in kind:
+        if kind is FileKind.SAFETENSORS:
             return {name: _from_safetensors(name, tensor) for name, tensor in safetensors.deserialize(data)}
         loaded = np.load(io.BytesIO(data), allow_pickle=False)
         arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)

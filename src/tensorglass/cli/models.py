@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorglass.errors import TensorglassError
-from tensorglass.system.files import recognise
+from tensorglass.system.files import FileKind, recognise
 
 
 class ModelError(TensorglassError):
@@ -125,7 +125,8 @@ def load_exported(path: str) -> Any:
     """Open a `.pt2` file that `torch.export.save` wrote."""
     try:
         with open(path, "rb") as file:
-            if "zip" not in (kind := recognise(file.read(32)) or "of another kind"):
+            kind = recognise(file.read(32)) or "of another kind"
+            if kind is not FileKind.ZIP:
                 raise ModelError(f"'{path}' is not an exported program: it is {kind}.")
     except OSError as error:
         raise ModelError(f"Can't read '{path}': {error.strerror}.") from None

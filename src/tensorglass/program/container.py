@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorglass.errors import FileError
-from tensorglass.system.files import Path, recognise, replacing
+from tensorglass.system.files import FileKind, Path, recognise, replacing
 
 MAGIC = b"\x89TGLASS\n"
 FORMAT_VERSION = 1
@@ -91,7 +91,7 @@ class Container:
                 start = file.read(32)
                 if not start or not MAGIC.startswith(start[: len(MAGIC)]):
                     kind = recognise(start) or "of another kind, or its first bytes are damaged"
-                    advice = " Compile it first." * (kind == "an ONNX model")
+                    advice = " Compile it first." if kind is FileKind.ONNX else ""
                     raise FileError(f"'{self.name}' is not a Tensorglass engine: it is {kind}.{advice}")
                 return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         except (OSError, ValueError) as error:

@@ -1,6 +1,7 @@
 """Writes files atomically, and recognises file formats by their first bytes."""
 
 import contextlib
+import enum
 import os
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -58,29 +59,48 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode(errors="backslashreplace"))
 
 
+class FileKind(enum.Enum):
+    """A file format that can be told from its first bytes. It prints as words that follow "it is" in a message."""
+
+    EMPTY = "empty"
+    ENGINE = "a Tensorglass engine"
+    ONNX = "an ONNX model"
+    SAFETENSORS = "a safetensors file"
+    NUMPY = "a NumPy array"
+    ZIP = "a zip archive, such as a PyTorch checkpoint, a .pt2 or a .npz"
+    GZIP = "compressed with gzip"
+    GGUF = "a GGUF model"
+    PICKLE = "a pickle"
+    LFS_POINTER = "a Git LFS pointer. Run `git lfs pull` to fetch the real file"
+    WEB_PAGE = "a web page, perhaps from a download that failed"
+
+    def __str__(self) -> str:
+        return self.value
+
+
 _SIGNATURES = {
-    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to fetch the real file",
-    b"\x89TGLASS": "a Tensorglass engine",
-    b"\x93NUMPY": "a NumPy array",
-    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint, a .pt2 or a .npz",
-    b"\x1f\x8b": "compressed with gzip",
-    b"GGUF": "a GGUF model",
-    b"<!doctype html": "a web page, perhaps from a download that failed",
-    b"<html": "a web page, perhaps from a download that failed",
-    **{bytes([0x80, protocol]): "a pickle" for protocol in range(2, 6)},
+    b"version https://git-lfs": FileKind.LFS_POINTER,
+    b"\x89TGLASS": FileKind.ENGINE,
+    b"\x93NUMPY": FileKind.NUMPY,
+    b"PK\x03\x04": FileKind.ZIP,
+    b"\x1f\x8b": FileKind.GZIP,
+    b"GGUF": FileKind.GGUF,
+    b"<!doctype html": FileKind.WEB_PAGE,
+    b"<html": FileKind.WEB_PAGE,
+    **{bytes([0x80, protocol]): FileKind.PICKLE for protocol in range(2, 6)},
 }
 
 
-def recognise(start: bytes) -> str | None:
-    """Describe a file's format from its first 32 bytes, in words that follow "it is". Return None if it is unknown."""
+def recognise(start: bytes) -> FileKind | None:
+    """Tell a file's format from its first 32 bytes. Return None if it is unknown."""
     if not start:
-        return "empty"
+        return FileKind.EMPTY
     if start[4:10] == b'\0\0\0\0{"':
-        return "a safetensors file"
+        return FileKind.SAFETENSORS
     if start[0] == 8 and start[2:3] in (b"\x12", b"\x1a", b":"):
-        return "an ONNX model"
+        return FileKind.ONNX
     text = start.lstrip().lower()
-    for signature, description in _SIGNATURES.items():
+    for signature, kind in _SIGNATURES.items():
         if start.startswith(signature) or text.startswith(signature):
-            return description
+            return kind
     return None

@@ -20,7 +20,7 @@ from tensorglass.events.events import Kind
 from tensorglass.frontends.onnx.tensors import our_dtype, read_tensor
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir.types import TensorType
-from tensorglass.system.files import recognise
+from tensorglass.system.files import FileKind, recognise
 
 MAX_NODES = 50_000
 MAX_NESTING = 16
@@ -157,14 +157,14 @@ def _parse(path: str) -> onnx.ModelProto:
     try:
         with open(path, "rb") as file:
             kind = recognise(file.read(32))
-            may_be_onnx = kind in (None, "an ONNX model")
+            may_be_onnx = kind in (None, FileKind.ONNX)
             size = os.fstat(file.fileno()).st_size
             file.seek(0)
             data = file.read() if may_be_onnx and size <= MAX_FILE_BYTES else None
     except OSError as error:
         raise FileError(f"Can't read '{path}': {error.strerror}.") from None
     if data is None:
-        advice = " It is compiled already, and need only be loaded." if kind == "a Tensorglass engine" else ""
+        advice = " It is compiled already, and need only be loaded." if kind is FileKind.ENGINE else ""
         problem = "larger than protobuf's 2 GiB" if may_be_onnx else kind
         raise FileError(f"'{path}' is not an ONNX model: it is {problem}.{advice}")
     try:

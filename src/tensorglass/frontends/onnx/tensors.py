@@ -13,7 +13,7 @@ from onnx import TensorProto, numpy_helper
 from tensorglass.errors import FileError
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir.types import DType
-from tensorglass.system.files import recognise
+from tensorglass.system.files import FileKind, recognise
 
 DTYPES: dict[int, DType] = {
     TensorProto.BOOL: DType.BOOL,
@@ -66,9 +66,9 @@ def _read_external(tensor: TensorProto, model: Path | None, size: int) -> NDArra
     path = _external_path(model, location, subject)
     try:
         with path.open("rb") as file:
-            kind = recognise(file.read(32)) or ""
+            kind = recognise(file.read(32))
             length = os.fstat(file.fileno()).st_size
-            if "LFS" in kind:
+            if kind is FileKind.LFS_POINTER:
                 raise FileError(f"{subject}, which is {kind}.")
             end = int(offset) + size
             if length < end:
