@@ -8,7 +8,7 @@ import torch
 
 from tensorglass.frontends.pytorch.decompositions import DECOMPOSITIONS
 from tensorglass.frontends.pytorch.lowerings import LOWERINGS
-from tensorglass.frontends.pytorch.storages import READERS
+from tensorglass.frontends.pytorch.storages import STORAGE_READERS
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs" / "operators.md"
 START = "<!-- tools/operator_table.py writes everything below. -->"
@@ -16,7 +16,7 @@ START = "<!-- tools/operator_table.py writes everything below. -->"
 
 def table() -> str:
     kinds = collections.defaultdict(set)
-    kinds["The storage under a tensor"] = {name.split(".")[1] for name in READERS}
+    kinds["The storage under a tensor"] = {name.split(".")[1] for name in STORAGE_READERS}
     kinds["Control flow"] = {"cond"}
     for name, function in (LOWERINGS | DECOMPOSITIONS).items():
         namespace, operator, _ = name.split(".")

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorglass as tg
-from tensorglass.backends.cpu.isa import DOTS
+from tensorglass.backends.cpu.isa import DOT_EXTENSIONS
 from tensorglass.backends.selection import why_code_cannot_run
 from tensorglass.program.engine_file import EngineFile
 
@@ -44,7 +44,7 @@ def results_of(loaded, inputs):
 
 
 def targets_for(target, precision):
-    dot = DOTS.get((target.removeprefix("cpu:"), precision))
+    dot = DOT_EXTENSIONS.get((target.removeprefix("cpu:"), precision))
     return [target, f"{target}+{dot[0]}"] if dot else [target]
 
 

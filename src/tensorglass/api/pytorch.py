@@ -31,7 +31,7 @@ def read_pytorch_model(
 
     def build(chosen: Options) -> EngineCore:
         instance = compile_model(imported, replace(job, options=chosen))
-        rerun = EagerRerun(instance, traced.replay, imported.foreign, device_of(gpu))
+        rerun = EagerRerun(instance, traced.eager_graph, imported.host_weights, device_of(gpu))
         job.backend.check_first_result(instance.runner, rerun.as_reference)
         return EngineCore(instance, traced.parameters, traced.result, chosen, rerun)
 

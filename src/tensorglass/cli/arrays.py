@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tensorglass.errors import FileError, InputError
 from tensorglass.ir.types import DType
-from tensorglass.system.files import FileKind, recognise, replacing
+from tensorglass.system.files import FileKind, atomic_write, recognise
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 Arrays = dict[str, NDArray[Any]]
@@ -105,7 +105,7 @@ def write_arrays(path: str, arrays: Arrays) -> None:
     if suffix == ".safetensors" and "__metadata__" in arrays:
         raise FileError("Safetensors reserves the name of the output '__metadata__'. Use .npz.")
     try:
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             if suffix == ".safetensors":
                 file.write(safetensors.numpy.save({name: np.array(x, order="C") for name, x in arrays.items()}))
             elif suffix == ".npy":

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensorglass.errors import OptionError
-from tensorglass.system.files import PARTIAL, replacing
+from tensorglass.system.files import PARTIAL, atomic_write
 
 # Some hundreds of models. Finding the oldest entries reads the folder's listing, which stays quick at this size.
 DEFAULT_MAX_BYTES = 256 << 20
@@ -93,7 +93,7 @@ class CacheFolder:
         self.make()
         line = json.dumps(key).encode()
         path = self.path / (name + _SUFFIX)
-        with replacing(path, 0o600, durable=False) as file:  # The digest tells if a power cut spoils it.
+        with atomic_write(path, 0o600, durable=False) as file:  # The digest tells if a power cut spoils it.
             os.fchmod(file.fileno(), 0o600)
             size = file.write(b"\n".join([line, _digest(name, line, contents), contents]))
             file.flush()

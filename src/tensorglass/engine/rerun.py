@@ -19,13 +19,15 @@ from tensorglass.runtime.tensors import NeedsGradients
 class EagerRerun:
     """Runs the traced graph on an instance's own weights and state, on the device where the model was traced.
 
-    `foreign` are the weights that only PyTorch can hold, such as complex ones.
+    `host_weights` are the weights that only PyTorch can hold, such as complex ones.
     """
 
-    def __init__(self, instance: Instance, graph: EagerGraph, foreign: dict[str, Tensor], device: torch.device) -> None:
+    def __init__(
+        self, instance: Instance, graph: EagerGraph, host_weights: dict[str, Tensor], device: torch.device
+    ) -> None:
         self._instance = instance
         self._graph = graph
-        self._foreign = foreign
+        self._host_weights = host_weights
         self._device = device
         self._warned: set[type] = set()
 
@@ -63,4 +65,4 @@ class EagerRerun:
 
     def _tensors(self) -> dict[str, Tensor]:
         arrays = {**self._instance.state, **self._instance.weights}
-        return {name: from_numpy(array).to(self._device) for name, array in arrays.items()} | self._foreign
+        return {name: from_numpy(array).to(self._device) for name, array in arrays.items()} | self._host_weights

@@ -19,7 +19,7 @@ from tensorglass.ir.types import BlockScales, DType, TensorType
 # How many weights along K share a scale.
 BLOCK = 32
 # The bits in a weight, for each matmul precision that is block-quantized.
-BITS = {"int8 blocks": 8, "int4": 4}
+BLOCK_BITS = {"int8 blocks": 8, "int4": 4}
 
 
 @dataclass(frozen=True)

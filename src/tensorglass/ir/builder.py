@@ -6,7 +6,7 @@ from tensorglass.errors import InvalidGraph
 from tensorglass.ir import pointwise
 from tensorglass.ir.graph import Graph, Node, Source
 from tensorglass.ir.indexing import Index, Shape, identity, reshaped
-from tensorglass.ir.operators import Combine, Concat, Full, Iota, Operator, Reduce, ViewOp
+from tensorglass.ir.operators import Concat, Full, Iota, Operator, Reduce, ReductionKind, ViewOp
 from tensorglass.ir.pointwise import Cast, Elementwise
 from tensorglass.ir.sizes import Size, product, typical
 from tensorglass.ir.types import DType, TensorType
@@ -118,11 +118,11 @@ class GraphBuilder:
         tail = self.full(replaced(x.shape, axis, after), value, x.dtype)
         return self.concat([head, x, tail], axis)
 
-    def reduce(self, combine: Combine, x: Node, axes: Sequence[int]) -> Node:
+    def reduce(self, combine: ReductionKind, x: Node, axes: Sequence[int]) -> Node:
         """Take the sum, product, maximum or minimum of `x` over `axes`, which stay in the result with size 1."""
         kept = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
         if 0 in x.shape:
-            return self.full(kept, pointwise.neutral(combine, x.dtype), x.dtype)
+            return self.full(kept, pointwise.reduction_identity(combine, x.dtype), x.dtype)
         # Adjacent axes merge into one for free. Each run of them is reduced alone, the innermost first.
         run_ends = [axis + 1 for axis in axes if axis + 1 not in axes]
         for end in sorted(run_ends, reverse=True):

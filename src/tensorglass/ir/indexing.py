@@ -110,7 +110,7 @@ def _split_into_digits(offset: Size, shape: Shape) -> tuple[Size, list[_Digit]]:
     return offset, digits
 
 
-def may_repeat(axes: Iterable[tuple[int, int]]) -> bool:
+def may_self_overlap(axes: Iterable[tuple[int, int]]) -> bool:
     """Tell whether two indices of a strided layout, given as (stride, extent) pairs, might have the same offset."""
     reach = 0  # The largest offset that the axes with smaller strides can add up to.
     for stride, extent in sorted((abs(stride), extent) for stride, extent in axes):

@@ -16,13 +16,13 @@ from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, product, substit
 from tensorglass.ir.types import OPAQUE, DType, TensorType
 
 # The binary function of a reduction, a scan or an accumulating scatter.
-Combine = Literal["sum", "prod", "max", "min"]
+ReductionKind = Literal["sum", "prod", "max", "min"]
 Precision = Literal["float32", "bfloat16", "int8", "int4"]
 # The precision of one matmul. The block-quantized ones, "int8 blocks" and "int4", have 16-bit activations.
 MatMulPrecision = Precision | Literal["int8 blocks"]
 # What attention returns for a query whose softmax is NaN. "nan" returns NaN and "zero" returns zeros. "unseen" returns
 # zeros if every key is masked out, and NaN otherwise.
-Undefined = Literal["unseen", "nan", "zero"]
+NanPolicy = Literal["unseen", "nan", "zero"]
 
 
 @dataclass(frozen=True)
@@ -244,7 +244,7 @@ class Scatter(Indexed):
     With `combine`, each update is combined with the element that is there, as in a scatter-add.
     """
 
-    combine: Combine | None = None
+    combine: ReductionKind | None = None
 
     def infer(self, *operands: TensorType) -> TensorType:
         table, updates, *indices = operands
@@ -261,7 +261,7 @@ class Scatter(Indexed):
 class Scan(Operator):
     """An inclusive cumulative sum, product, maximum or minimum along the last axis."""
 
-    combine: Combine
+    combine: ReductionKind
 
     def infer(self, *operands: TensorType) -> TensorType:
         self.require(len(operands) == 1 and operands[0].rank and not operands[0].dtype.is_half, "rows", operands)
@@ -283,7 +283,7 @@ class Sort(Operator):
 class Reduce(Operator):
     """The sum, product, maximum or minimum along the last axis, which it removes. `max` and `min` propagate NaN."""
 
-    combine: Combine
+    combine: ReductionKind
 
     def infer(self, *operands: TensorType) -> TensorType:
         self.require(len(operands) == 1 and operands[0].rank and not operands[0].dtype.is_half, "rows", operands)
@@ -373,7 +373,7 @@ class Attention(Operator):
 
     scale: float
     causal: bool
-    undefined: Undefined = "unseen"
+    undefined: NanPolicy = "unseen"
 
     def infer(self, *operands: TensorType) -> TensorType:
         self.require(all(x.rank == 4 and x.dtype is DType.F32 for x in operands), "float32 of rank 4", operands)

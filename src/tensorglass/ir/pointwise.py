@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from tensorglass.ir.operators import Combine, Operator
+from tensorglass.ir.operators import Operator, ReductionKind
 from tensorglass.ir.types import DType, TensorType
 
 # A backend's scalar or vector value. It has a `dtype`, and Python's arithmetic, bitwise and ordering operators.
@@ -148,9 +148,9 @@ class Formula(Elementwise):
 
 FLOATS = frozenset({DType.F32, DType.F64})
 INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer)
-BITS = INTEGERS | {DType.BOOL}
+BITWISE = INTEGERS | {DType.BOOL}
 NUMBERS = FLOATS | INTEGERS
-ANY = FLOATS | BITS
+ANY = FLOATS | BITWISE
 
 # What a polynomial or a library call costs, in the units of `Elementwise.cost`.
 TRANSCENDENTAL = 20
@@ -253,12 +253,12 @@ TRUNCATE_DIVIDE = Formula("truncate_divide", _truncate_divide, NUMBERS, TRANSCEN
 REMAINDER = Formula("remainder", _remainder, NUMBERS, TRANSCENDENTAL, divides=True)
 FMOD = Formula("fmod", _fmod, NUMBERS, TRANSCENDENTAL, divides=True)
 
-AND = Formula("and", lambda m, x, y: x & y, BITS)
-OR = Formula("or", lambda m, x, y: x | y, BITS)
-XOR = Formula("xor", lambda m, x, y: x ^ y, BITS)
+AND = Formula("and", lambda m, x, y: x & y, BITWISE)
+OR = Formula("or", lambda m, x, y: x | y, BITWISE)
+XOR = Formula("xor", lambda m, x, y: x ^ y, BITWISE)
 SHIFT_LEFT = Formula("shift_left", _shift_left, INTEGERS, 3)
 SHIFT_RIGHT = Formula("shift_right", _shift_right, INTEGERS, 3)
-NOT = Formula("not", lambda m, x: ~x, BITS)
+NOT = Formula("not", lambda m, x: ~x, BITWISE)
 
 EQUAL = Formula("equal", lambda m, x, y: m.equal(x, y), ANY, compares=True)
 NOT_EQUAL = Formula("not_equal", lambda m, x, y: ~m.equal(x, y), ANY, compares=True)
@@ -286,10 +286,10 @@ _HYPERBOLIC = ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
 FUNCTIONS = {name: _libm_formula(name) for name in (*_GENERAL, *_TRIGONOMETRIC, *_HYPERBOLIC)}
 FUNCTIONS |= {formula.name: formula for formula in (EXP, LOG, SQRT)}
 
-COMBINERS: dict[Combine, Formula] = {"sum": ADD, "prod": MULTIPLY, "max": MAXIMUM, "min": MINIMUM}
+COMBINERS: dict[ReductionKind, Formula] = {"sum": ADD, "prod": MULTIPLY, "max": MAXIMUM, "min": MINIMUM}
 
 
-def neutral(combine: Combine, dtype: DType) -> float:
+def reduction_identity(combine: ReductionKind, dtype: DType) -> float:
     """Give the identity element of a reduction, which is its result over no elements."""
     low, high = dtype.limits
     return {"sum": 0, "prod": 1, "max": low, "min": high}[combine]

@@ -16,9 +16,9 @@ from tensorglass.ir.sizes import Size, ceil_divide, product
 from tensorglass.ir.types import TensorType
 
 # Along one axis: the size of the kernel, of an output patch and of a transformed patch.
-TAPS = 3
-RESULTS = 4
-POINTS = 6
+FILTER_SIZE = 3
+OUTPUT_PATCH = 4
+INPUT_PATCH = 6
 # The interpolation points, beside infinity. These give a third of the error of the usual 1 and 2.
 _FINITE_POINTS = (0, 0.625, -0.625, 1.5, -1.5)
 
@@ -37,13 +37,13 @@ def transforms() -> tuple[Matrix, Matrix, Matrix]:
         others = _FINITE_POINTS[:n] + _FINITE_POINTS[n + 1 :]
         inputs.append([*np.poly(others)[::-1], 0])
         denominator = np.prod(np.subtract(point, others))
-        weights.append([point**k / denominator for k in range(TAPS)])
-    outputs: list[list[Any]] = [[point**k for point in _FINITE_POINTS] for k in range(RESULTS)]
+        weights.append([point**k / denominator for k in range(FILTER_SIZE)])
+    outputs: list[list[Any]] = [[point**k for point in _FINITE_POINTS] for k in range(OUTPUT_PATCH)]
     # The point at infinity adds a last row to the first two matrices, and a last column to the third.
     inputs.append(list(np.poly(_FINITE_POINTS)[::-1]))
     weights.append([0, 0, 1])
     for k, row in enumerate(outputs):
-        row.append(1 if k == RESULTS - 1 else 0)
+        row.append(1 if k == OUTPUT_PATCH - 1 else 0)
     return _as_floats(inputs), _as_floats(weights), _as_floats(outputs)
 
 
@@ -53,7 +53,7 @@ def _as_floats(rows: list[list[Any]]) -> Matrix:
 
 def patches_of(pixels: Shape) -> Shape:
     """Compute the shape of the grid of 4 by 4 patches that covers an output of `pixels`: (batch, height, width)."""
-    return (pixels[0], *(ceil_divide(extent, RESULTS) for extent in pixels[1:]))
+    return (pixels[0], *(ceil_divide(extent, OUTPUT_PATCH) for extent in pixels[1:]))
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class WinogradInput(Operator):
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
-        return TensorType((POINTS**2, product(patches_of(self.pixels)), x.shape[-1]), x.dtype)
+        return TensorType((INPUT_PATCH**2, product(patches_of(self.pixels)), x.shape[-1]), x.dtype)
 
 
 @dataclass(frozen=True)
@@ -80,4 +80,4 @@ class WinogradOutput(Operator):
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
-        return TensorType((*self.pixels, x.shape[-1] // POINTS**2), x.dtype)
+        return TensorType((*self.pixels, x.shape[-1] // INPUT_PATCH**2), x.dtype)

@@ -161,7 +161,8 @@ class Registrar:
         """Book `count` elements. `element` is a dtype, or a size in bytes.
 
         Args:
-            alignment: What the address must be a multiple of. By default, the element's size.
+            alignment: What the address must be a multiple of. By default, the largest power of two that divides the
+                element's size.
             preferred: What the offset is a multiple of, for speed. Guard mode ignores it.
             live: The first step and the end step. Bookings that are never live together may share memory.
         """
@@ -176,7 +177,7 @@ class Registrar:
             dtype = _as_dtype(element)
             element_size = dtype.itemsize
         if alignment is None:
-            alignment = (element_size & -element_size) or 1  # The largest power of two that divides the size.
+            alignment = (element_size & -element_size) or 1
         alignment = check_alignment(alignment)
         preferred = alignment if preferred is None else max(alignment, check_alignment(preferred))
         booking = Booking(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from tensorglass.ir import pointwise as pw
-from tensorglass.ir.blocks import BITS, BLOCK, QuantizeBlocks
+from tensorglass.ir.blocks import BLOCK, BLOCK_BITS, QuantizeBlocks
 from tensorglass.ir.builder import GraphBuilder, replaced, rewrite
 from tensorglass.ir.convolution import Convolution, PackedConvolution, Window
 from tensorglass.ir.graph import Alias, Graph, Node
@@ -19,7 +19,7 @@ from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Size, ceil_divide, maximum, product, typical
 from tensorglass.ir.types import DType
 from tensorglass.passes.constants import constant_nodes
-from tensorglass.passes.precision import INT16_MAX, UNSIGNED_ZERO, quantize
+from tensorglass.passes.precision import INT16_MAX, UINT8_ZERO_POINT, quantize
 from tensorglass.passes.projections import has_constant_weight
 
 # With fewer channels than this, as in a network's first layer, one tap's K is too short for the microkernel's loop.
@@ -95,7 +95,7 @@ class _Packer:
         """
         dtype = self.operand_type(precision)
         packed = self.pack(g, w, precision, _is_widened_bfloat16(w))
-        is_block_quantized = precision in BITS
+        is_block_quantized = precision in BLOCK_BITS
         k_multiple = BLOCK if is_block_quantized else _pack_factor(dtype)
         x = g.pad(x, -1, 0, -x.shape[-1] % k_multiple)
         if is_block_quantized:
@@ -105,7 +105,7 @@ class _Packer:
             x, x_scale = quantize(g, x, scale_axes, dtype)
             result = g.add(op, x, packed.panels)
             if dtype is DType.U8:  # Take out what the activations' zero point added.
-                result = g.apply(pw.SUBTRACT, result, g.apply(pw.MULTIPLY, packed.column_sums, UNSIGNED_ZERO))
+                result = g.apply(pw.SUBTRACT, result, g.apply(pw.MULTIPLY, packed.column_sums, UINT8_ZERO_POINT))
             result = g.apply(pw.MULTIPLY, g.cast(result, DType.F32), packed.scale)
         else:
             return g.add(op, g.cast(x, dtype), packed.panels, *bias)
@@ -126,7 +126,7 @@ class _Packer:
         groups, *k_shape, columns = w.shape
         k = product(k_shape)
         width = self.panel_width(typical(columns))
-        bits = BITS.get(precision)
+        bits = BLOCK_BITS.get(precision)
         pack_factor = 1 if bits else _pack_factor(self.operand_type(precision))
 
         matrix = g.reshape(w, (groups, k, columns))

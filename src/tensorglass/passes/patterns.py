@@ -16,11 +16,11 @@ from tensorglass.ir.operators import (
     Full,
     LayerNorm,
     MatMul,
+    NanPolicy,
     Operator,
     Reduce,
     RmsNorm,
     Softmax,
-    Undefined,
     ViewOp,
     Weight,
 )
@@ -114,7 +114,7 @@ class _AttentionMatch:
     scale: float
     mask: Node | None
     softmax: Node
-    undefined: Undefined
+    undefined: NanPolicy
 
 
 class _Matcher:
@@ -299,7 +299,7 @@ class _Matcher:
         probabilities = _skip_batch_reshape(node.inputs[0])
         v = node.inputs[1]
         softmax = probabilities
-        undefined: Undefined = "nan"
+        undefined: NanPolicy = "nan"
         # The model may replace the softmax's NaNs with zeros: `where(p != p, 0, p)`.
         if isinstance(probabilities.op, pw.Where) and self.constant_value(probabilities.inputs[1]) == 0:
             is_nan, _, softmax = probabilities.inputs

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from tensorglass.ir import pointwise as pw
-from tensorglass.ir.blocks import BITS
+from tensorglass.ir.blocks import BLOCK_BITS
 from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.convolution import Convolution
 from tensorglass.ir.graph import Graph, Node
@@ -25,7 +25,7 @@ MAX_K = 1 << 17
 INT8_MAX = 127
 INT16_MAX = 32767
 # The zero point of activations, for a dot-product instruction that takes them unsigned.
-UNSIGNED_ZERO = 128
+UINT8_ZERO_POINT = 128
 
 
 def matmul_layers(graph: Graph) -> dict[Node, str]:
@@ -46,7 +46,7 @@ def matmul_layers(graph: Graph) -> dict[Node, str]:
 def _can_lower(node: Node, precision: MatMulPrecision) -> bool:
     """Tell whether a matmul or a convolution supports `precision` and has a K that suits it."""
     w = node.inputs[1]
-    if precision in BITS:
+    if precision in BLOCK_BITS:
         return isinstance(node.op, MatMul) and typical(w.shape[0]) >= MIN_K
     if isinstance(node.op, Convolution) and (w.shape[0] != 1 or w.shape[-2] % 4 != 0):
         return False  # A tap's channels must fill whole 32-bit words.
@@ -90,7 +90,7 @@ def quantize_in_blocks(graph: Graph, head: str | None) -> Graph:
 def quantize(g: GraphBuilder, x: Node, axes: range, dtype: DType, limit: int = INT8_MAX) -> tuple[Node, Node]:
     """Quantize `x` symmetrically to integers within `limit` of zero, and return them with their scales.
 
-    Elements that differ only along `axes` share a scale, which is NaN if one of them is. uint8 gets `UNSIGNED_ZERO`
+    Elements that differ only along `axes` share a scale, which is NaN if one of them is. uint8 gets `UINT8_ZERO_POINT`
     as its zero point.
     """
     absolute_max = g.reduce("max", g.apply(pw.ABSOLUTE, x), axes)
@@ -98,7 +98,7 @@ def quantize(g: GraphBuilder, x: Node, axes: range, dtype: DType, limit: int = I
     scaled = g.apply(pw.MULTIPLY, x, g.apply(pw.DIVIDE, 1, scale))
     integers = g.cast(g.apply(pw.ROUNDINGS["rint"], scaled), DType.I32)
     if dtype is DType.U8:
-        integers = g.apply(pw.ADD, integers, UNSIGNED_ZERO)
+        integers = g.apply(pw.ADD, integers, UINT8_ZERO_POINT)
     return g.cast(integers, dtype), scale
 
 

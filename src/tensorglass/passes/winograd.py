@@ -9,7 +9,7 @@ from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.operators import MatMul
 from tensorglass.ir.sizes import product, typical
 from tensorglass.ir.types import DType
-from tensorglass.ir.winograd import POINTS, TAPS, WinogradInput, WinogradOutput, patches_of, transforms
+from tensorglass.ir.winograd import FILTER_SIZE, INPUT_PATCH, WinogradInput, WinogradOutput, patches_of, transforms
 from tensorglass.passes.constants import constant_nodes
 
 # With fewer channels, the transforms cost more than the smaller matmuls save.
@@ -34,11 +34,13 @@ def use_winograd(graph: Graph) -> Graph:
             return None
         x, w = inputs
         pixels = node.shape[:-1]
-        points = POINTS**2
+        points = INPUT_PATCH**2
         in_channels, out_channels = w.shape[-2:]
         padding = (op.windows[0].before, op.windows[1].before)
         transformed_x = g.add(WinogradInput(pixels, padding), x)
-        transformed_w = g.add(MatMul(), _weight_transform(g), g.reshape(w, (TAPS**2, in_channels * out_channels)))
+        transformed_w = g.add(
+            MatMul(), _weight_transform(g), g.reshape(w, (FILTER_SIZE**2, in_channels * out_channels))
+        )
         # The matmuls are expressed as one convolution with no spatial axes, in which each point is a group.
         patches = transformed_x.shape[1]
         rows = g.reshape(g.move_axis(transformed_x, 0, 1), (patches, points * in_channels))
@@ -65,7 +67,7 @@ def _suits_winograd(op: Convolution, node: Node) -> bool:
     groups, *_, in_channels, out_channels = node.inputs[1].shape
     channels = (in_channels, out_channels)
     return (
-        [(window.taps, window.stride, window.dilation) for window in op.windows] == [(TAPS, 1, 1)] * 2
+        [(window.taps, window.stride, window.dilation) for window in op.windows] == [(FILTER_SIZE, 1, 1)] * 2
         and (groups, op.precision, op.direct) == (1, "float32", False)
         and all(isinstance(n, int) and n >= MIN_CHANNELS and n % CHANNEL_MULTIPLE == 0 for n in channels)
         and typical(product(patches_of(node.shape[:-1]))) >= MIN_PATCHES
@@ -77,10 +79,14 @@ def _weight_transform(g: GraphBuilder) -> Node:
     _, matrix, _ = transforms()
     values = [value for row in matrix for value in row]
     # The IR has no literal arrays, so each nonzero entry is selected by its position.
-    positions = g.reshape(g.positions((POINTS * TAPS,), 0), (POINTS, TAPS))
+    positions = g.reshape(g.positions((INPUT_PATCH * FILTER_SIZE,), 0), (INPUT_PATCH, FILTER_SIZE))
     table = g.full(positions.shape, 0, DType.F32)
     for position, value in enumerate(values):
         if value:
             table = g.apply(pw.Where(), g.apply(pw.EQUAL, positions, position), value, table)
-    kronecker = g.apply(pw.MULTIPLY, g.reshape(table, (POINTS, 1, TAPS, 1)), g.reshape(table, (1, POINTS, 1, TAPS)))
-    return g.reshape(kronecker, (POINTS**2, TAPS**2))
+    kronecker = g.apply(
+        pw.MULTIPLY,
+        g.reshape(table, (INPUT_PATCH, 1, FILTER_SIZE, 1)),
+        g.reshape(table, (1, INPUT_PATCH, 1, FILTER_SIZE)),
+    )
+    return g.reshape(kronecker, (INPUT_PATCH**2, FILTER_SIZE**2))

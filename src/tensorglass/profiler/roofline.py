@@ -54,7 +54,7 @@ def _load_probes(precision: str) -> _LoadedProbes:
     """Compile and link the microbenchmarks for this machine's ISA, multiplying in the given precision."""
     from tensorglass.backends.cpu.backend import CpuBackend
     from tensorglass.backends.cpu.codegen import cached_helper
-    from tensorglass.backends.cpu.probes import READ, SUMS, Probes
+    from tensorglass.backends.cpu.probes import ACCUMULATORS, READ, Probes
     from tensorglass.compiler.code import helper_cache
 
     target = select_target(None, precision)
@@ -66,7 +66,7 @@ def _load_probes(precision: str) -> _LoadedProbes:
     return _LoadedProbes(
         multiply=ctypes.CFUNCTYPE(None, word)(library[probes.symbol]),
         read=ctypes.CFUNCTYPE(None, word, word, word)(library[READ]),
-        operations_per_iteration=2 * SUMS * operands_per_vector,  # A multiply and an add into each accumulator.
+        operations_per_iteration=2 * ACCUMULATORS * operands_per_vector,  # A multiply and an add into each accumulator.
         library=library,
     )
 

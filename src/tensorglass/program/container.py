@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorglass.errors import FileError
-from tensorglass.system.files import FileKind, Path, recognise, replacing
+from tensorglass.system.files import FileKind, Path, atomic_write, recognise
 
 MAGIC = b"\x89TGLASS\n"
 FORMAT_VERSION = 1
@@ -37,7 +37,7 @@ def write_container(
     header = json.dumps({**fields, "sections": table}).encode()
     header += b" " * (-(_PREAMBLE.size + len(header)) % SECTION_ALIGNMENT)
     try:
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write(_PREAMBLE.pack(MAGIC, FORMAT_VERSION, len(header), zlib.crc32(header)) + header)
             for pieces in sections.values():
                 file.write(bytes(-file.tell() % SECTION_ALIGNMENT))

@@ -2,7 +2,7 @@
 
 The strings here are the format, and never change. To rename a class, change only the class. To rename a field, keep
 its key and add it to `renamed`. Some values belong to the format too: the names of pointwise formulas, of recurrent
-cells and of axes, and the strings in `Combine`, `MatMulPrecision` and `Undefined`.
+cells and of axes, and the strings in `ReductionKind`, `MatMulPrecision` and `NanPolicy`.
 """
 
 import dataclasses

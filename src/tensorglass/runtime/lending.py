@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorglass.errors import InputError, ViewError
-from tensorglass.ir.indexing import may_repeat
+from tensorglass.ir.indexing import may_self_overlap
 from tensorglass.ir.types import DType
 from tensorglass.memory.planner import ALIGNMENT
 from tensorglass.memory.views import View, view
@@ -51,7 +51,7 @@ def check_output(name: str, x: View, shape: Sequence[int]) -> None:
     """Raise `InputError` unless the caller's tensor has this shape, and a place of its own for each element."""
     if x.shape != tuple(shape):
         raise InputError(f"'{name}' should have shape {list(shape)}, but has {list(x.shape)}.")
-    if x.size and may_repeat((stride, n) for stride, n in zip(x.strides, x.shape, strict=True) if n > 1):
+    if x.size and may_self_overlap((stride, n) for stride, n in zip(x.strides, x.shape, strict=True) if n > 1):
         raise InputError(f"'{name}' has elements that share memory, as an expanded tensor does. Clone it.")
 
 

@@ -8,7 +8,7 @@ from tensorglass.ir.indexing import Shape
 from tensorglass.ir.operators import Gather, Reduce
 from tensorglass.ir.pointwise import Cast, Copy
 from tensorglass.ir.sizes import Axis, Size, product
-from tensorglass.ir.winograd import POINTS, Matrix, patches_of, transforms
+from tensorglass.ir.winograd import INPUT_PATCH, Matrix, patches_of, transforms
 from tensorglass.schedule import kernels
 from tensorglass.schedule.operands import DEDICATED_OPERATORS
 from tensorglass.schedule.terms import Apply, Body, Reduction
@@ -52,7 +52,7 @@ def flops_of(kernel: kernels.Kernel) -> Size:
 def _winograd_flops(transform: Matrix, results: Shape, channel: Axis) -> Size:
     """Count the FLOPs of applying the sparse `transform` along both axes of every patch, for every channel."""
     nonzeros = sum(1 for entry in itertools.chain(*transform) if entry)
-    multiply_adds = nonzeros * (len(transform) + POINTS)
+    multiply_adds = nonzeros * (len(transform) + INPUT_PATCH)
     return product((*patches_of(results), channel.extent, 2 * multiply_adds))
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from tensorglass.ir.indexing import Shape
-from tensorglass.ir.operators import Combine, Undefined
+from tensorglass.ir.operators import NanPolicy, ReductionKind
 from tensorglass.ir.recurrence import Cell
 from tensorglass.ir.sizes import Axis, Size
 from tensorglass.ir.types import DType
@@ -49,7 +49,7 @@ class LoopKernel:
     # Whether several iterations may store to one offset, as in a scatter. Then the last wins, or all are combined.
     ordered: bool = False
     # How a stored value is combined with the one that is already there. None overwrites it.
-    combine: Combine | None = None
+    combine: ReductionKind | None = None
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ class AttentionKernel:
     # Whether query `i` sees only the keys up to `i`.
     causal: bool
     # What a query gets when its softmax is not a number, as when all of its keys are masked.
-    undefined: Undefined
+    undefined: NanPolicy
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ class PagedAttentionKernel:
     feature: Axis  # The head dimension of `q` and `keys`.
     value_feature: Axis  # The head dimension of `values` and the result.
     page: Axis  # Over the KV cache's pages.
-    cache_head: Axis  # Over the KV heads, each of which serves neighbouring query heads.
+    kv_head: Axis  # Over the KV heads, each of which serves neighbouring query heads.
     slot: Axis  # Over the tokens within a page.
     entry: Axis  # Over the page table.
     q: Access
@@ -191,7 +191,7 @@ class PagedAttentionKernel:
 
 
 @dataclass(frozen=True)
-class Strided:
+class StridedTensor:
     """A strided tensor within buffer number `buffer`. The offset and the strides count elements."""
 
     buffer: int
@@ -207,7 +207,7 @@ class LibraryKernel:
     kind: ClassVar[str] = "library"
     # The result and then the operands. A matmul's have a batch axis, and a bias may follow them.
     # A convolution's have their channels last.
-    tensors: tuple[Strided, ...]
+    tensors: tuple[StridedTensor, ...]
     # For each spatial axis of a convolution: its padding, stride and dilation. A matmul has none.
     settings: tuple[Shape, ...] = ()
 
@@ -225,7 +225,7 @@ class ScanKernel:
     column: Axis
     x: Access
     dtype: DType
-    combine: Combine
+    combine: ReductionKind
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from tensorglass.ir.blocks import QuantizeBlocks
 from tensorglass.ir.branches import BranchPath
 from tensorglass.ir.convolution import PackedConvolution, Window
 from tensorglass.ir.graph import Alias, Node, Source, merged_sources
-from tensorglass.ir.indexing import Index, Shape, axes_of, flatten, identity, may_repeat, unflatten
+from tensorglass.ir.indexing import Index, Shape, axes_of, flatten, identity, may_self_overlap, unflatten
 from tensorglass.ir.operators import Attention, Choice, Concat, Full, Iota, MatMul, Scan, Scatter, Sort, ViewOp
 from tensorglass.ir.paging import PagedAttention
 from tensorglass.ir.recurrence import Recurrence
@@ -30,7 +30,7 @@ from tensorglass.schedule.kernels import (
     ScanKernel,
     SortKernel,
     Store,
-    Strided,
+    StridedTensor,
     WinogradInputKernel,
     WinogradOutputKernel,
 )
@@ -210,7 +210,7 @@ class KernelWriter:
         return self._launch(kernel)
 
     def _paged_attention(self, op: PagedAttention) -> Launch:
-        token, head, feature, value_feature, page, cache_head, slot, entry = paged_attention_axes(self.root)
+        token, head, feature, value_feature, page, kv_head, slot, entry = paged_attention_axes(self.root)
         q, keys, values, positions, starts, table, layer = self._accesses(self.root)
         self.builder.checks[0] = self.root.sources[0]
         kernel = PagedAttentionKernel(
@@ -219,7 +219,7 @@ class KernelWriter:
             feature=feature,
             value_feature=value_feature,
             page=page,
-            cache_head=cache_head,
+            kv_head=kv_head,
             slot=slot,
             entry=entry,
             q=q,
@@ -314,14 +314,16 @@ def _bounds_guards(index: Index, shape: Shape) -> Guards:
     return tuple(guard for guard in guards if not at_least(guard, 0))
 
 
-def _strided(access: Access, axes: Sequence[Axis]) -> Strided:
+def _strided(access: Access, axes: Sequence[Axis]) -> StridedTensor:
     """Convert an access that has a constant stride along each of `axes` to a shape, strides and a start offset."""
     strides = tuple(stride_along(access.offset, axis) or 0 for axis in axes)
     start = substitute(access.offset, dict.fromkeys(axes, 0))
-    return Strided(buffer=access.buffer, shape=tuple(axis.extent for axis in axes), strides=strides, offset=start)
+    return StridedTensor(buffer=access.buffer, shape=tuple(axis.extent for axis in axes), strides=strides, offset=start)
 
 
 def _may_overlap(offset: Size, loops: Index) -> bool:
     """Whether a strided store at `offset` may write one element twice, as one through `as_strided` can."""
     strides = {axis: stride_along(offset, axis) for axis in axes_in(*loops)}
-    return may_repeat((typical(stride), typical(axis.extent)) for axis, stride in strides.items() if stride is not None)
+    return may_self_overlap(
+        (typical(stride), typical(axis.extent)) for axis, stride in strides.items() if stride is not None
+    )

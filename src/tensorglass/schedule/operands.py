@@ -232,7 +232,7 @@ def _attention_operands(node: Node) -> list[Operand]:
 
 def _paged_attention_operands(node: Node) -> list[Operand]:
     """List the operands of a paged attention, each of which must be contiguous along its last axis."""
-    token, head, feature, value_feature, page, cache_head, slot, entry = paged_attention_axes(node)
+    token, head, feature, value_feature, page, kv_head, slot, entry = paged_attention_axes(node)
     q, keys, values, positions, starts, table, layer = node.inputs
 
     def tensor(x: Node, *axes: Axis) -> Operand:
@@ -240,8 +240,8 @@ def _paged_attention_operands(node: Node) -> list[Operand]:
 
     return [
         tensor(q, token, head, feature),
-        tensor(keys, page, cache_head, feature, slot),
-        tensor(values, page, cache_head, slot, value_feature),
+        tensor(keys, page, kv_head, feature, slot),
+        tensor(values, page, kv_head, slot, value_feature),
         tensor(positions, token),
         tensor(starts, token),
         tensor(table, entry),

@@ -13,13 +13,13 @@ from tensorglass.schedule.operands import matmul_axes, position
 from tensorglass.schedule.terms import (
     Accumulator,
     Apply,
-    Choose,
     Constant,
     Guards,
+    IndexValue,
     Load,
     Lookup,
-    Position,
     Reduction,
+    Select,
     Term,
 )
 
@@ -79,7 +79,7 @@ class TermBuilder:
         if isinstance(op, Full):
             return self._add(Constant(node.dtype, literal=op.literal))
         if isinstance(op, Iota):
-            return self._add(Position(node.dtype, sizes=ViewOp((op.value,), op.shape).source_index(index)))
+            return self._add(IndexValue(node.dtype, sizes=ViewOp((op.value,), op.shape).source_index(index)))
         if isinstance(op, Elementwise):
             operands = [self.value(x, index, guards) for x in node.inputs]
             term = self._add(Apply(node.dtype, tuple(operands), op=op))
@@ -105,7 +105,7 @@ class TermBuilder:
             candidates.append((self.value(operand, inner, guards + bounds), bounds))
         result, _ = candidates.pop()
         for value, bounds in reversed(candidates):
-            result = self._add(Choose(node.dtype, (value, result), bounds))
+            result = self._add(Select(node.dtype, (value, result), bounds))
         return result
 
     def _matmul_result(self, node: Node, index: Index) -> int:

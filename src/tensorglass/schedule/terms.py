@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tensorglass.ir.operators import Combine
+from tensorglass.ir.operators import ReductionKind
 from tensorglass.ir.pointwise import Elementwise
 from tensorglass.ir.sizes import Axis, Size, axes_in
 from tensorglass.ir.types import DType
@@ -38,7 +38,7 @@ class Constant(Term):
 
 
 @dataclass(frozen=True)
-class Position(Term):
+class IndexValue(Term):
     """The value of the index expression `sizes[0]`, as an integer."""
 
 
@@ -55,7 +55,7 @@ class Apply(Term):
 
 
 @dataclass(frozen=True)
-class Choose(Term):
+class Select(Term):
     """A select: the first operand where the guards `sizes` hold, and the second elsewhere."""
 
 
@@ -76,7 +76,7 @@ class Reduction(Term):
     Within the operand, `axis` shadows any outer axis of the same name.
     """
 
-    combine: Combine
+    combine: ReductionKind
     axis: Axis
 
 

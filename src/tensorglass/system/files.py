@@ -13,7 +13,7 @@ Path = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
-def replacing(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[BinaryIO]:
     """Open a temporary file that atomically replaces `path` if the block ends without an exception.
 
     A reader finds the old file or the new one, whole. If `durable`, the data is synced first, so that this holds
@@ -49,7 +49,7 @@ def make_folder(path: Path) -> None:
 def write_bytes(path: Path, data: bytes) -> None:
     """Replace the file at `path` with `data` atomically, or raise `FileError`."""
     try:
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write(data)
     except OSError as error:
         raise FileError(f"Can't write '{os.fspath(path)}': {error.strerror}.") from None

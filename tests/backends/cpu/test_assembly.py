@@ -11,7 +11,7 @@ import tensorglass as tg
 from tensorglass.backends.cpu.builder.machine import assembly
 from tensorglass.backends.cpu.codegen import helper_module, kernel_module
 from tensorglass.backends.cpu.isa import AVX2, AVX512, GENERIC, ISAS, NEON, CpuTarget, Tile, host_isas, select_target
-from tensorglass.backends.cpu.kernels.microkernels import UNROLL, TileProduct
+from tensorglass.backends.cpu.kernels.microkernels import UNROLL, GemmMicrokernel
 from tensorglass.backends.cpu.launcher import Launcher
 from tensorglass.compiler import program_builder as assembler
 
@@ -36,7 +36,7 @@ MULTIPLY = {AVX512: r"vmulps\s.*%zmm", AVX2: r"vmulps\s.*%ymm", NEON: r"fmul.*\.
 @pytest.mark.parametrize(("name", "shape"), [(name, shape) for name, isa in ISAS.items() for shape in isa.tiles])
 def test_the_tile_is_all_multiply_adds_and_spills_nothing(name, shape, strided, known_step):
     isa = ISAS[name]
-    product = TileProduct(Tile(*shape, isa.lanes), strided, prefetches=int(not strided), known_step=known_step)
+    product = GemmMicrokernel(Tile(*shape, isa.lanes), strided, prefetches=int(not strided), known_step=known_step)
     loop = max(innermost_loops(assembly(helper_module(product, CpuTarget(isa, isa)))), key=len)
     assert len(re.findall(FMA[isa], loop)) == shape[0] * shape[1] * UNROLL
     assert not re.search(VECTOR_ON_STACK, loop)

@@ -12,14 +12,14 @@ from torch import nn
 import tensorglass as tg
 from tensorglass.backends.cpu.builder.machine import assembly
 from tensorglass.backends.cpu.codegen import helper_module
-from tensorglass.backends.cpu.isa import DOTS, ISAS, Tile, select_target
-from tensorglass.backends.cpu.kernels.microkernels import UNROLL, TileProduct
+from tensorglass.backends.cpu.isa import DOT_EXTENSIONS, ISAS, Tile, select_target
+from tensorglass.backends.cpu.kernels.microkernels import UNROLL, GemmMicrokernel
 from tensorglass.backends.cpu.tuner import CpuTuner
 from tensorglass.ir.types import DType
 
 # A set or an instruction that this machine lacks is spelled out in others, with the same layouts.
 TARGETS = [(f"cpu:{isa}", precision) for isa in ISAS for precision in ("int8", "bfloat16")]
-TARGETS += [(f"cpu:{isa}+{dot[0]}", precision) for (isa, precision), dot in DOTS.items()]
+TARGETS += [(f"cpu:{isa}+{dot[0]}", precision) for (isa, precision), dot in DOT_EXTENSIONS.items()]
 
 
 def rounded(x, precision, dims):
@@ -67,7 +67,7 @@ def test_each_tile_uses_its_instruction_and_spills_nothing(target, precision, in
     target = select_target(target).as_built()
     tile = Tile(*target.isa.tiles[0], target.isa.lanes)
     types = target.operand_type(precision), DType.I8 if precision == "int8" else DType.BF16
-    loop = max(innermost_loops(assembly(helper_module(TileProduct(tile, False, 1, types=types), target))), key=len)
+    loop = max(innermost_loops(assembly(helper_module(GemmMicrokernel(tile, False, 1, types=types), target))), key=len)
     assert loop.count(instruction) == tile.rows * tile.vectors * UNROLL and not re.search(VECTOR_ON_STACK, loop)
 
 

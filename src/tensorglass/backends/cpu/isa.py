@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorglass.errors import OptionError
-from tensorglass.ir.blocks import BITS
+from tensorglass.ir.blocks import BLOCK_BITS
 from tensorglass.ir.sizes import ceil_divide, typical
 from tensorglass.ir.types import DType
 from tensorglass.system.platform import architecture, cpu_features
@@ -59,6 +59,7 @@ class Isa:
 
 
 # No tile has more than eight rows, since each row's address takes one of x86's 15 general registers.
+# On AVX-512, a tile of 6 rows by 4 vectors is within 1% of 8 by 3.
 _AVX2_FEATURES = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512_FEATURES = (*_AVX2_FEATURES, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 AVX512 = Isa("avx512", lanes=16, tiles=((8, 3), (8, 2), (8, 1)), architecture="x86_64", features=_AVX512_FEATURES)
@@ -81,7 +82,7 @@ class DotExtension(NamedTuple):
 
 
 # The dot-product extensions, by ISA and precision.
-DOTS = {
+DOT_EXTENSIONS = {
     ("avx512", "int8"): DotExtension("vnni", "avx512vnni", "avx512_vnni"),
     ("avx512", "bfloat16"): DotExtension("bf16", "avx512bf16", "avx512_bf16"),
     ("avx2", "int8"): DotExtension("vnni", "avxvnni", "avx_vnni"),
@@ -113,7 +114,7 @@ class CpuTarget:
         """The CPU features that LLVM may use."""
         if not self.has_dot:
             return self.machine.features
-        dots = [dot for (isa, _), dot in DOTS.items() if isa == self.isa.name and dot.name == self.dot]
+        dots = [dot for (isa, _), dot in DOT_EXTENSIONS.items() if isa == self.isa.name and dot.name == self.dot]
         return (*self.machine.features, *(dot.llvm_feature for dot in dots))
 
     def as_built(self) -> "CpuTarget":
@@ -125,7 +126,7 @@ class CpuTarget:
 
         Without an 8-bit dot product, int8 activations are held in 16 bits, where no pair of products saturates.
         """
-        if precision in BITS:
+        if precision in BLOCK_BITS:
             return DType.I16
         if precision == "int8":
             return {"vnni": DType.U8, "dotprod": DType.I8}.get(self.dot, DType.I16)
@@ -159,7 +160,7 @@ def select_target(requested: str | None, precision: str = "float32") -> CpuTarge
     if requested is None or requested == "cpu":
         return _best_host_target(precision)
     named: dict[str, tuple[Isa, DotExtension | None]] = {f"cpu:{name}": (isa, None) for name, isa in ISAS.items()}
-    named |= {f"cpu:{name}+{dot.name}": (ISAS[name], dot) for (name, _), dot in DOTS.items()}
+    named |= {f"cpu:{name}+{dot.name}": (ISAS[name], dot) for (name, _), dot in DOT_EXTENSIONS.items()}
     if requested not in named:
         raise OptionError(f"There is no target {requested!r}. Choose among 'cpu', {', '.join(map(repr, named))}.")
     isa, dot = named[requested]
@@ -173,7 +174,7 @@ def select_target(requested: str | None, precision: str = "float32") -> CpuTarge
 def _best_host_target(precision: str) -> CpuTarget:
     """Choose the widest usable ISA, with its dot-product extension for `precision` if this machine has one."""
     isa = usable_isas()[0]
-    dot = DOTS.get((isa.name, precision))
+    dot = DOT_EXTENSIONS.get((isa.name, precision))
     if dot is not None and dot.is_on_host():
         return CpuTarget(isa, isa, dot.name, has_dot=True)
     return CpuTarget(isa, isa)

@@ -8,7 +8,7 @@ from tensorglass.ir.types import DType
 
 F32 = DType.F32
 # Enough independent accumulators to hide an FMA's latency on any core, and few enough for 16 registers.
-SUMS = 12
+ACCUMULATORS = 12
 # Memory is read in this many streams at once, since one core's prefetcher can't fill the bus from a single one.
 READ_STREAMS = 8
 MULTIPLY = "probe_multiply"
@@ -19,7 +19,7 @@ READ = "probe_read"
 class Probes(Helper):
     """The two generated loops that the profiler times.
 
-    `multiply(iterations)` does `SUMS` vector dot products of type `operand` in each iteration.
+    `multiply(iterations)` does `ACCUMULATORS` vector dot products of type `operand` in each iteration.
     `read(address, floats, iterations)` sums an array of float32 in each iteration.
     """
 
@@ -41,7 +41,7 @@ def _emit_multiply(b: Builder, operand: DType) -> None:
     small = b.broadcast(1 / b.convert(iterations, F32))
     weights = b.reinterpret(small, DType.I32)
     accumulator_type = F32 if operand.is_float else DType.I32
-    accumulators = [b.variable(b.convert(small + n, accumulator_type)) for n in range(SUMS)]
+    accumulators = [b.variable(b.convert(small + n, accumulator_type)) for n in range(ACCUMULATORS)]
     with b.loop(iterations):
         for acc in accumulators:  # Each is a factor too, or LLVM would hoist the multiplication out of the loop.
             acc.value = add_dot(b, acc.value, b.reinterpret(acc.value, DType.I32), weights, operand)

@@ -6,7 +6,7 @@ from tensorglass.ir.indexing import Shape
 from tensorglass.ir.types import DType
 from tensorglass.program.encoding import decode, encode, record
 from tensorglass.program.schema import DTYPE
-from tensorglass.schedule.kernels import LibraryKernel, Strided
+from tensorglass.schedule.kernels import LibraryKernel, StridedTensor
 
 CUBLAS = "cublas"
 CUDNN = "cudnn"
@@ -17,7 +17,7 @@ class LibraryCall:
     """The operands and settings of a `LibraryKernel`, with the name of the library that runs it."""
 
     library: str
-    tensors: tuple[Strided, ...]
+    tensors: tuple[StridedTensor, ...]
     settings: tuple[Shape, ...]
 
     @staticmethod
@@ -29,7 +29,7 @@ class LibraryCall:
 _SCHEMA = (
     DTYPE,
     record("LibraryKernel", LibraryCall, ["library", "tensors", "settings"]),
-    record("Strided", Strided, ["buffer", "shape", "strides", "offset"]),
+    record("Strided", StridedTensor, ["buffer", "shape", "strides", "offset"]),
 )
 
 

@@ -53,7 +53,7 @@ class TracedModel:
     parameters: Parameters
     result: PyTree
     # The graph as first traced, which PyTorch can run in the engine's place.
-    replay: EagerGraph
+    eager_graph: EagerGraph
 
 
 @tracing.span(Kind.COMPILE, "trace with torch.export")
@@ -113,11 +113,11 @@ def _trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_sh
         fakes=fakes,
         parameters=traced.parameters,
         roles=roles,
-        replay=traced.replay,
+        eager_graph=traced.eager_graph,
     )
     if shape_environment(fakes) is not None:
         # In the functional graph, a call that copied while tracing behaves as a copy at every size.
-        functional_probe = replace(probe, replay=eager_graph_of(functional, functional, roles))
+        functional_probe = replace(probe, eager_graph=eager_graph_of(functional, functional, roles))
         guards = small_size_guards(size_tests, fakes, probe.agrees_at)
         guards |= copy_guards(copies, fakes, functional_probe.agrees_at)
         roles = replace(roles, guards={**roles.guards, **guards})
@@ -173,5 +173,5 @@ def _traced_model(
         roles=roles,
         parameters=parameters,
         result=result,
-        replay=eager_graph_of(original, functional, roles),
+        eager_graph=eager_graph_of(original, functional, roles),
     )

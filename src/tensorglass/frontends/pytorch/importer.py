@@ -22,7 +22,7 @@ from tensorglass.frontends.pytorch.policy import Policy
 from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.shape_guards import traced_guards
 from tensorglass.frontends.pytorch.sources import module_outputs, operator_name, source_of
-from tensorglass.frontends.pytorch.storages import READERS
+from tensorglass.frontends.pytorch.storages import STORAGE_READERS
 from tensorglass.frontends.pytorch.symbols import Symbols
 from tensorglass.frontends.pytorch.translator import Translator
 from tensorglass.frontends.pytorch.workarounds import is_masked_select_bound, unfolded_base
@@ -55,7 +55,7 @@ class ImportedTorchModel(ImportedModel):
     weights: TorchWeights
     host: TorchHost
     # Copies of the weights that only the host can hold, such as complex ones.
-    foreign: dict[str, Tensor]
+    host_weights: dict[str, Tensor]
 
 
 @tracing.span(Kind.COMPILE, "import the graph")
@@ -88,7 +88,7 @@ class _AtenImporter:
         self.arguments: list[Argument] = []
         self.weight_nodes: dict[str, Node] = {}
         self.weight_tensors: dict[str, Tensor] = {}
-        self.foreign: dict[str, Tensor] = {}
+        self.host_weights: dict[str, Tensor] = {}
         self.finished_collectives: set[fx.Node] = set()  # These need no waiting for.
         self.guards = dict(roles.guards)
 
@@ -124,7 +124,7 @@ class _AtenImporter:
             signature=self._signature(output_orders),
             weights=weights,
             host=self.fallbacks.host,
-            foreign=self.foreign,
+            host_weights=self.host_weights,
         )
 
     def _declare_symbols(self) -> None:
@@ -180,8 +180,8 @@ class _AtenImporter:
         try:
             tensor_type = self.symbols.type(tensor)
         except Unsupported:
-            self.foreign[name] = tensor.detach().clone()
-            return self.fallbacks.call(torch.clone, [self.foreign[name]], {})  # An output may be a view of it.
+            self.host_weights[name] = tensor.detach().clone()
+            return self.fallbacks.call(torch.clone, [self.host_weights[name]], {})  # An output may be a view of it.
         is_updated = any(self.roles.names[target] == name for target in self.roles.updates)
         op = State(name, tensor_type) if is_updated else Weight(name, tensor_type)
         self.weight_nodes[name] = self.g.add(op)
@@ -299,7 +299,7 @@ class _AtenImporter:
 
     def _translate(self, node: fx.Node, op: OpOverload, values: Any) -> Any:
         """Translate an ATen call to native nodes. Raises `Unsupported` if the policy or an operand rules that out."""
-        if str(op) not in READERS:  # PyTorch can't run these for us, since our buffers don't have its strides.
+        if str(op) not in STORAGE_READERS:  # PyTorch can't run these for us, since our buffers don't have its strides.
             self.policy.check(op)
         for operand in node.all_input_nodes:
             value = self.values[operand]

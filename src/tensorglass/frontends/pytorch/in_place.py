@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from torch._ops import OpOverload
 
 from tensorglass.frontends.pytorch.sources import operator_name, tensors_in
-from tensorglass.frontends.pytorch.storages import READERS
+from tensorglass.frontends.pytorch.storages import STORAGE_READERS
 
 aten = torch.ops.aten
 # These give a view if the strides allow it, and otherwise a copy.
@@ -35,7 +35,7 @@ def remove_unobserved_writes(module: fx.GraphModule) -> None:
     An example is `relu_` on a fresh result. If any write can't be replaced, none is. PyTorch's functionalization
     handles any write, but traces the model again, which takes a third of a compilation.
     """
-    if any(str(node.target) in READERS or is_opaque(node) for node in module.graph.nodes):
+    if any(str(node.target) in STORAGE_READERS or is_opaque(node) for node in module.graph.nodes):
         return
     variants = {}
     for write, live in _writes_with_live_storages(module):

@@ -28,7 +28,7 @@ class EagerProbe:
     fakes: Sequence[Any]
     parameters: Parameters
     roles: Roles
-    replay: EagerGraph
+    eager_graph: EagerGraph
 
     def agrees_at(self, sizes: Mapping[Any, Any]) -> bool:
         """Whether the model and its graph give the same results at these sizes, on ordinary and on extreme values."""
@@ -36,7 +36,7 @@ class EagerProbe:
         weights = {self.roles.names[node]: x for node, x in self.roles.weights.items()}
 
         def run_graph(*args: Any, **kwargs: Any) -> Any:
-            return self.replay(self.parameters.take(args, kwargs), weights)
+            return self.eager_graph(self.parameters.take(args, kwargs), weights)
 
         for extreme in (False, True):
             try:

@@ -15,7 +15,7 @@ from tensorglass.ir.pointwise import Bitcast
 from tensorglass.ir.sizes import Size, maximum, typical
 
 # The operators that read a tensor's storage.
-READERS = ("aten.as_strided.default", "aten.as_strided_copy.default", "aten.as_strided_scatter.default")
+STORAGE_READERS = ("aten.as_strided.default", "aten.as_strided_copy.default", "aten.as_strided_scatter.default")
 
 
 class Storages:
@@ -42,7 +42,7 @@ class Storages:
             self._bases = {key: (fake, node) for key, (fake, node) in self._bases.items() if node not in dropped}
 
     def as_strided(self, fake: Tensor, x: Node, arguments: Sequence[Any]) -> Node:
-        """Lower one of the `READERS` on `x`, which was traced as `fake`.
+        """Lower one of the `STORAGE_READERS` on `x`, which was traced as `fake`.
 
         `arguments` are a shape, strides and an offset. For `as_strided_scatter`, the values to write come first.
         """

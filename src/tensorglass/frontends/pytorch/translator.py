@@ -15,7 +15,7 @@ from tensorglass.frontends.pytorch.assumptions import is_incidental
 from tensorglass.frontends.pytorch.decompositions import DECOMPOSITIONS
 from tensorglass.frontends.pytorch.lowerings import LOWERINGS, Lowering
 from tensorglass.frontends.pytorch.sources import operator_name
-from tensorglass.frontends.pytorch.storages import READERS, Storages
+from tensorglass.frontends.pytorch.storages import STORAGE_READERS, Storages
 from tensorglass.frontends.pytorch.symbols import Symbols
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir.graph import Node
@@ -53,7 +53,7 @@ class Translator:
             raise Unsupported("there is no kernel for it" if result is None else "its result is read by Python")
 
         nodes: Sequence[Node | None] | None = None
-        if str(op) in READERS:
+        if str(op) in STORAGE_READERS:
             x, *arguments = _by_position(op, *values)
             nodes = [self.storages.as_strided(fakes[0][0], x, arguments)]
         elif str(op) in LOWERINGS:

@@ -8,13 +8,13 @@ from tensorglass.frontends.shared.windows import read_clamped, reduce_window, wh
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, Shape, flatten, identity
-from tensorglass.ir.operators import Combine, Iota
+from tensorglass.ir.operators import Iota, ReductionKind
 from tensorglass.ir.sizes import Size
 from tensorglass.ir.types import DType
 
 
 @dataclass(frozen=True)
-class Span:
+class PoolSpan:
     """The pooling window along one axis: up to `taps` taps, `step` apart, from `start` to before `end`.
 
     `start` and `end` are expressions in the index of the result.
@@ -28,10 +28,10 @@ class Span:
 
 def pool(
     g: SizedBuilder,
-    combine: Combine,
+    combine: ReductionKind,
     x: Node,
     result: Shape,
-    spans: Sequence[Span],
+    spans: Sequence[PoolSpan],
     score: Callable[[Node, Node], Node] | None = None,
 ) -> Node:
     """Reduce each window of `x` with `combine`, giving a tensor of the shape `result`.
@@ -52,12 +52,12 @@ def pool(
             bounds += [*positions, *(extent - 1 - position for extent, position in zip(space, positions, strict=True))]
         if score:
             value = score(value, g.add(Iota(flatten(positions, space), shape)))
-        return where_non_negative(g, bounds, value, pw.neutral(combine, value.dtype))
+        return where_non_negative(g, bounds, value, pw.reduction_identity(combine, value.dtype))
 
     return reduce_window(g, combine, result, tuple(span.taps for span in spans), tap)
 
 
-def position_of_maximum(g: SizedBuilder, x: Node, best: Node, spans: Sequence[Span]) -> Node:
+def position_of_maximum(g: SizedBuilder, x: Node, best: Node, spans: Sequence[PoolSpan]) -> Node:
     """Find the flat offset in the image of each window's last NaN, or else of its first maximum, as PyTorch does.
 
     `best` has the maximum of each window.

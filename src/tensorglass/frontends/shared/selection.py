@@ -7,7 +7,7 @@ from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import broadcast_shapes, replaced
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, Shape, identity
-from tensorglass.ir.operators import Combine, Gather, Sort
+from tensorglass.ir.operators import Gather, ReductionKind, Sort
 from tensorglass.ir.sizes import Axis, Size, at_least, maximum, minimum
 from tensorglass.ir.types import DType
 
@@ -85,7 +85,7 @@ def ranked(g: SizedBuilder, x: Node, axis: int, descending: bool, first: Size, e
     return [g.move_axis(values, -1, axis), g.move_axis(positions, -1, axis)]
 
 
-def first_extreme(g: SizedBuilder, combine: Combine, x: Node, axis: int) -> tuple[Node, Node]:
+def first_extreme(g: SizedBuilder, combine: ReductionKind, x: Node, axis: int) -> tuple[Node, Node]:
     """Find the maximum or minimum along `axis`, which is kept, and its first position. NaN beats everything."""
     best = g.reduce(combine, x, [axis])
     is_extreme = g.apply(pw.OR, g.apply(pw.EQUAL, x, best), g.apply(pw.NOT_EQUAL, x, x))

@@ -8,7 +8,7 @@ from tensorglass.frontends.shared.builder import SizedBuilder
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, Shape, identity
-from tensorglass.ir.operators import Combine, Iota
+from tensorglass.ir.operators import Iota, ReductionKind
 from tensorglass.ir.sizes import Size, at_least, maximum, minimum, product, typical
 
 # A window up to this size is unrolled tap by tap, which leaves the vector lanes to the channels or the pixels.
@@ -18,7 +18,7 @@ MAX_UNROLLED_TAPS = 9
 Tap = Callable[[Shape, Index], Node]
 
 
-def reduce_window(g: SizedBuilder, combine: Combine, shape: Shape, window: Shape, tap: Tap) -> Node:
+def reduce_window(g: SizedBuilder, combine: ReductionKind, shape: Shape, window: Shape, tap: Tap) -> Node:
     """Combine the values that `tap` gives at every position of `window`, into a tensor of `shape`."""
     count = product(window)
     if isinstance(count, int) and 0 < count <= MAX_UNROLLED_TAPS:

@@ -24,7 +24,7 @@ from tensorglass.backends.cpu.builder import Integer, Pointer, StackSlot, Value
 from tensorglass.backends.cpu.isa import CACHE_LINE
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame, Positions
 from tensorglass.backends.cpu.kernels.matmul import MIN_TASKS, even_blocks
-from tensorglass.backends.cpu.kernels.microkernels import TileProduct, Transpose, row_table
+from tensorglass.backends.cpu.kernels.microkernels import GemmMicrokernel, Transpose, row_table
 from tensorglass.backends.cpu.kernels.vector_math import softmax_exp
 from tensorglass.ir.sizes import Axis, Size, ceil_divide, minimum, product, stride_along, typical
 from tensorglass.ir.types import DType
@@ -32,6 +32,7 @@ from tensorglass.schedule.kernels import Access, AttentionKernel
 
 F32 = DType.F32
 # A block's scores, with a tile of Q and of O, should stay in a 32 KiB L1 cache. A multiple of every tile's rows.
+# Other sizes, and padding the copies of keys and values, gain 1% at most.
 BLOCK_KEYS = 144
 # The most tiles of queries that share one copy of a block of keys and values. Their O stays in a 256 KiB L2 cache.
 MAX_QUERY_TILES = 8
@@ -292,7 +293,7 @@ class _CpuAttentionEmitter:
             with b.if_else(fits_one_short | fits_two_short) as branches:
                 for branch, height in zip(branches, (short, tile.rows), strict=True):
                     with branch:
-                        microkernel = TileProduct(replace(tile, rows=height), strided, known_step=known_step)
+                        microkernel = GemmMicrokernel(replace(tile, rows=height), strided, known_step=known_step)
                         b.call(microkernel, a_rows, a_stride, panel, k, c, accumulate, 0, 0)
                         row.value += height
             break_if(row.value >= rows)

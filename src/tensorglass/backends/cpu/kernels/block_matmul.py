@@ -54,9 +54,9 @@ class _BlockQuantizedGemm(BlockedGemm):
 class BlockQuantizedMicrokernel(Helper):
     """The GEMM microkernel for int16 activations and block-quantized weights of `bits` bits.
 
-    Its arguments are `(row_table, b, blocks, c, accumulate, prefetch_address, prefetch_stride)`, as for `TileProduct`
-    except that K is counted in quantization blocks. Each block's int32 accumulators fill the registers. They are then
-    scaled and added to the float32 C, which stays in the L1 cache.
+    Its arguments are `(row_table, b, blocks, c, accumulate, prefetch_address, prefetch_stride)`, as for
+    `GemmMicrokernel` except that K is counted in quantization blocks. Each block's int32 accumulators fill the
+    registers. They are then scaled and added to the float32 C, which stays in the L1 cache.
     """
 
     tile: Tile

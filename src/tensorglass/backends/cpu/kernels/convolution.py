@@ -15,10 +15,10 @@ from tensorglass.backends.cpu.builder import Integer, Pointer, Value
 from tensorglass.backends.cpu.kernels.epilogue import emit_tile_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.matmul import BlockedGemm, MicrokernelArguments, even_blocks
-from tensorglass.backends.cpu.kernels.microkernels import DepthwiseMicrokernel, TileProduct
+from tensorglass.backends.cpu.kernels.microkernels import DepthwiseMicrokernel, GemmMicrokernel
 from tensorglass.ir.sizes import Axis, Size, ceil_divide, product, typical
 from tensorglass.ir.types import DType
-from tensorglass.passes.precision import UNSIGNED_ZERO
+from tensorglass.passes.precision import UINT8_ZERO_POINT
 from tensorglass.schedule.kernels import ConvolutionKernel, DepthwiseKernel
 
 # Outputs in a depthwise task: some microseconds of work, and few enough that a 7 by 7 image still makes several tasks.
@@ -46,7 +46,7 @@ def _indirection_buffer(
         table = frame.book("addresses", product(tap.extent for tap in kernel.taps) * rows, DType.I64)
         zeros = frame.book("zeros", channel_vectors * b.lanes, dtype) if has_padding else table
     if has_padding:
-        zero_point = UNSIGNED_ZERO if dtype is DType.U8 else 0
+        zero_point = UINT8_ZERO_POINT if dtype is DType.U8 else 0
         with b.loop(frame.size(channel_vectors)) as vector:
             zeros.store(vector * b.lanes, zero_point)
 
@@ -131,7 +131,7 @@ class _IndirectGemm(BlockedGemm):
         table_stride = self.frame.size(self.block_rows)
         window = (block.taps, table_stride, block.first_channel)
         for tile in self.dispatch_on_height(row):
-            microkernel = TileProduct(
+            microkernel = GemmMicrokernel(
                 tile, strided=False, prefetches=self.prefetches(), windowed=True, types=self.types
             )
             self.b.call(microkernel, a_rows, 1, panel, block.channels, *arguments, *window)

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from tensorglass.backends.cpu.builder import Integer, Mask, Value
 from tensorglass.backends.cpu.kernels.frame import KernelFrame
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath, in_active_lanes
-from tensorglass.ir.pointwise import COMBINERS, neutral
+from tensorglass.ir.pointwise import COMBINERS, reduction_identity
 from tensorglass.ir.sizes import Axis, Size, axes_in, interval, stride_along
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import Store
-from tensorglass.schedule.terms import Apply, Choose, Constant, Guards, Load, Lookup, Position, Reduction
+from tensorglass.schedule.terms import Apply, Constant, Guards, IndexValue, Load, Lookup, Reduction, Select
 
 # A float32 sum's error grows with the elements that each lane adds. Past this many, it is accumulated in float64.
 MAX_FLOAT32_TERMS = 256
@@ -136,15 +136,15 @@ class VectorTermEmitter:
             case Constant():
                 number = float(term.literal) if term.dtype.is_float else int(term.literal)
                 return self.b.constant(number, term.dtype)
-            case Position():
+            case IndexValue():
                 return self.index(term.sizes[0], scope, per_lane=True)
             case Apply():
                 result: Value = term.op.scalar(CpuMath(self.frame, n, scope.mask), *operands)
                 return result
-            case Choose():
+            case Select():
                 holds = self._guards_hold(term.sizes, scope)
                 return operands[0] if holds is None else self.b.where(holds, *operands)
-        assert isinstance(term, Lookup), "a matmul gives its epilogue the product"
+        assert isinstance(term, Lookup), "a matmul gives its epilogue the accumulator"
         (index,) = operands
         return self._checked_index(n, term, index, scope)
 
@@ -202,7 +202,7 @@ class VectorTermEmitter:
         self.hoist([operand], scope, term.axis)
         per_lane = scope.vector_axis in self.free_axes[n]
         dtype = _accumulator_type(term, lanes=1 if per_lane else b.lanes)
-        identity = b.constant(neutral(term.combine, dtype), dtype, b.lanes)
+        identity = b.constant(reduction_identity(term.combine, dtype), dtype, b.lanes)
         accumulator = b.variable(identity)
 
         def combine(x: Value, y: Value) -> Value:

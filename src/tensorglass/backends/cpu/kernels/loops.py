@@ -6,13 +6,15 @@ A loop kernel sees its output as rows and columns. A task takes a block of rows,
         compute what is constant along the row, such as the reductions of softmax or of a norm
         for each vector of columns, with a masked tail:
             compute the remaining terms and store the result
+
+The next row is not prefetched, since that gains a norm 1% at most.
 """
 
 from tensorglass.backends.cpu.builder import Integer, Value
 from tensorglass.backends.cpu.kernels.elements import VectorScope, VectorTermEmitter
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath
-from tensorglass.ir.pointwise import COMBINERS, TRANSCENDENTAL, neutral
+from tensorglass.ir.pointwise import COMBINERS, TRANSCENDENTAL, reduction_identity
 from tensorglass.ir.sizes import Size, ceil_divide, interval, maximum, product, stride_along
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import LoopKernel, ScanKernel
@@ -188,7 +190,7 @@ def emit_scan(frame: KernelFrame, kernel: ScanKernel) -> CpuWorkload:
     length = frame.size(column.extent)
     first_row, end_row = frame.block_range(frame.task, block_rows, row.extent)
     with b.loop(end_row, start=first_row) as position:
-        accumulator = b.variable(b.constant(neutral(kernel.combine, accumulator_type), accumulator_type))
+        accumulator = b.variable(b.constant(reduction_identity(kernel.combine, accumulator_type), accumulator_type))
         with b.loop(length) as at:
             element = b.convert(frame.at(kernel.x, {row: position, column: at})[0], accumulator_type)
             accumulator.value = COMBINERS[kernel.combine].scalar(CpuMath(frame), accumulator.value, element)

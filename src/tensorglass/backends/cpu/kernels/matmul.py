@@ -23,13 +23,14 @@ from tensorglass.backends.cpu.builder.dots import pack_factor
 from tensorglass.backends.cpu.isa import CACHE_LINE, Tile
 from tensorglass.backends.cpu.kernels.epilogue import accumulator_term, emit_tile_epilogue, prefetch_for_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
-from tensorglass.backends.cpu.kernels.microkernels import UNROLL, TileProduct, Transpose, row_table
+from tensorglass.backends.cpu.kernels.microkernels import UNROLL, GemmMicrokernel, Transpose, row_table
 from tensorglass.ir.sizes import Size, ceil_divide, maximum, minimum, product, stride_along, typical
 from tensorglass.schedule.kernels import ConvolutionKernel, MatMulKernel
 
 # Cache blockings, as (rows, 32-bit words along K): BLIS's MC and KC. The first is the default, and tuning tries all.
 # With it, a task's rows of A, its block of B and the block being prefetched come to 240 KiB, which any L2 cache holds.
 # The rows are a multiple of every tile's, and enough that loading B from memory hides behind the arithmetic.
+# A default of 512 words gains 1% at most.
 BLOCKINGS = ((144, 256), (48, 256), (288, 256), (96, 512), (48, 1024), (240, 128))
 # Panels are not grouped into fewer tasks than this, so that a large thread pool has work for every thread.
 MIN_TASKS = 24
@@ -290,5 +291,5 @@ class BlockedGemm:
         a_stride = self.frame.stride(kernel.a, kernel.k)
         strided = kernel.k.extent != 1 and stride_along(kernel.a.offset, kernel.k) != 1
         for tile in self.dispatch_on_height(row):
-            microkernel = TileProduct(tile, strided, prefetches=self.prefetches(), types=self.types)
+            microkernel = GemmMicrokernel(tile, strided, prefetches=self.prefetches(), types=self.types)
             self.b.call(microkernel, a_rows, a_stride, panel, k_count, *arguments)

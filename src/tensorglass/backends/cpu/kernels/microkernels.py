@@ -22,7 +22,7 @@ Accumulators = list[list[StackSlot]]
 
 
 @dataclass(frozen=True)
-class TileProduct(Helper):
+class GemmMicrokernel(Helper):
     """The GEMM microkernel: `C[rows, width] = A[rows, K] @ B[K, width]`, or `+=`, with B and C dense.
 
     Its arguments are `(row_table, a_stride, b, k, c, accumulate, prefetch_address, prefetch_stride)`.
@@ -116,7 +116,7 @@ class DepthwiseMicrokernel(Helper):
     """The microkernel of depthwise convolution: `C[r, n]` is the sum over taps of `A[tap][r][start + n] * B[tap, n]`.
 
     Its arguments are `(row_tables, table_stride, taps, start, columns, b, c)`, with one table of row addresses for each
-    tap, as in `TileProduct`. If `masked`, only `columns` elements of each row are read.
+    tap, as in `GemmMicrokernel`. If `masked`, only `columns` elements of each row are read.
     """
 
     tile: Tile

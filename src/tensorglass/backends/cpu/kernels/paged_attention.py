@@ -65,7 +65,7 @@ class _CpuPagedAttentionEmitter:
 
         accumulator_registers = math.prod(b.target.isa.tiles[0])
         max_rows = min(MAX_ROWS, accumulator_registers // len(self.vector_offsets))
-        heads_per_kv_head = typical(kernel.head.extent // kernel.cache_head.extent)
+        heads_per_kv_head = typical(kernel.head.extent // kernel.kv_head.extent)
         self.heads = max(n for n in range(1, max_rows + 1) if heads_per_kv_head % n == 0)
         self.tokens = max_rows // self.heads
         # The heads vary slowest, so that each thread's range of tasks has both early tokens and late ones.
@@ -122,7 +122,7 @@ class _CpuPagedAttentionEmitter:
         pages = frame.size(kernel.page.extent)
         frame.fail_if(is_negative | (page >= pages), 0, page, pages)
         page_start = dict.fromkeys((kernel.slot, kernel.feature, kernel.value_feature), 0)
-        return frame.at(access, {kernel.page: page, kernel.cache_head: self.kv_head, **page_start})
+        return frame.at(access, {kernel.page: page, kernel.kv_head: self.kv_head, **page_start})
 
     def _attend(self, first_token: Value, tokens: int) -> None:
         """Compute and store attention for the task's heads of `tokens` consecutive tokens of one sequence."""

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from tensorglass.backends.cpu.builder import Pointer, Value
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
-from tensorglass.backends.cpu.kernels.microkernels import TileProduct, row_table
+from tensorglass.backends.cpu.kernels.microkernels import GemmMicrokernel, row_table
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath
 from tensorglass.ir.sizes import ceil_divide, typical
 from tensorglass.ir.types import DType
@@ -63,7 +63,7 @@ class _CpuRecurrenceEmitter:
         a_rows = row_table(b, tile.rows, self.first_row, self.end_row, lambda row: self._states_after(time - 1, row))
         with b.loop(frame.size(self.gate_columns), step=tile.width) as column:
             panel = frame.at(self.kernel.weights, {}) + column * self.features
-            b.call(TileProduct(tile, strided=False), a_rows, 1, panel, self.features, self.accumulators, 0, 0, 0)
+            b.call(GemmMicrokernel(tile, strided=False), a_rows, 1, panel, self.features, self.accumulators, 0, 0, 0)
             with b.loop(self.end_row - self.first_row) as r:
                 for at in range(0, tile.width, b.lanes):
                     offset = r * frame.size(self.gate_columns) + column + at

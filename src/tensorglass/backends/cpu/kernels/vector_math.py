@@ -21,6 +21,7 @@ ROUNDER = 1.5 * 2**23
 
 def polynomial(b: Builder, x: Value, coefficients: Sequence[float]) -> Value:
     """Evaluate a polynomial by Horner's rule. The coefficients start with the lowest power."""
+    # Estrin's scheme has a shorter chain of dependencies, but gains whole models 1% at most.
     result = b.constant(coefficients[-1], F32)
     for coefficient in reversed(coefficients[:-1]):
         result = b.fma(result, x, coefficient)

@@ -11,7 +11,7 @@ from tensorglass.backends.cpu.kernels.epilogue import emit_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.ir.sizes import Size, ceil_divide, product, typical
 from tensorglass.ir.types import DType
-from tensorglass.ir.winograd import POINTS, RESULTS, Matrix, patches_of, transforms
+from tensorglass.ir.winograd import INPUT_PATCH, OUTPUT_PATCH, Matrix, patches_of, transforms
 from tensorglass.schedule.kernels import WinogradInputKernel, WinogradOutputKernel
 
 # Channels in a task, over all its patches: some microseconds of work.
@@ -49,7 +49,7 @@ def _task_patches(frame: KernelFrame, grid: Sequence[Size], channels: int) -> tu
     patches = product(grid)
     patches_per_task = max(TASK_CHANNELS // channels, 1)
     first, end = frame.block_range(frame.task, patches_per_task, patches)
-    workload = CpuWorkload(tasks=ceil_divide(patches, patches_per_task), work=patches * channels * POINTS**3 * 2)
+    workload = CpuWorkload(tasks=ceil_divide(patches, patches_per_task), work=patches * channels * INPUT_PATCH**3 * 2)
     return first, end, workload
 
 
@@ -61,7 +61,7 @@ def emit_winograd_input(frame: KernelFrame, kernel: WinogradInputKernel) -> CpuW
     pad_top, pad_left = kernel.before
     grid = patches_of(kernel.results)
     matrix, _, _ = transforms()
-    intermediate = frame.book("half", POINTS**2 * channels)
+    intermediate = frame.book("half", INPUT_PATCH**2 * channels)
     zeros = frame.book("zeros", channels)
     with b.loop(channels, step=b.lanes) as at:
         zeros.store(at, 0)
@@ -74,14 +74,14 @@ def emit_winograd_input(frame: KernelFrame, kernel: WinogradInputKernel) -> CpuW
     first_patch, end_patch, workload = _task_patches(frame, grid, channels)
     with b.loop(end_patch, start=first_patch) as patch:
         image, patch_y, patch_x = frame.unravel(patch, *grid)
-        top = patch_y * RESULTS - frame.size(pad_top)
-        left = patch_x * RESULTS - frame.size(pad_left)
-        with b.loop(POINTS) as j:
-            results = [intermediate + (j + i * POINTS) * channels for i in range(POINTS)]
-            sources = [pixel(image, top + i, left + j) for i in range(POINTS)]
+        top = patch_y * OUTPUT_PATCH - frame.size(pad_top)
+        left = patch_x * OUTPUT_PATCH - frame.size(pad_left)
+        with b.loop(INPUT_PATCH) as j:
+            results = [intermediate + (j + i * INPUT_PATCH) * channels for i in range(INPUT_PATCH)]
+            sources = [pixel(image, top + i, left + j) for i in range(INPUT_PATCH)]
             _transform(b, matrix, sources, results, channels)
-        with b.loop(POINTS) as i:
-            points = [i * POINTS + j for j in range(POINTS)]
+        with b.loop(INPUT_PATCH) as i:
+            points = [i * INPUT_PATCH + j for j in range(INPUT_PATCH)]
             results = [frame.buffers[0] + (point * frame.size(product(grid)) + patch) * channels for point in points]
             sources = [intermediate + point * channels for point in points]
             _transform(b, matrix, sources, results, channels)
@@ -95,23 +95,23 @@ def emit_winograd_output(frame: KernelFrame, kernel: WinogradOutputKernel) -> Cp
     _, _, matrix = transforms()
     height, width = map(frame.size, kernel.results[1:])
     grid = patches_of(kernel.results)
-    intermediate = frame.book("half", RESULTS * POINTS * channels)
-    output_row = frame.book("sums", RESULTS * channels)
+    intermediate = frame.book("half", OUTPUT_PATCH * INPUT_PATCH * channels)
+    output_row = frame.book("sums", OUTPUT_PATCH * channels)
     first_patch, end_patch, workload = _task_patches(frame, grid, channels)
     with b.loop(end_patch, start=first_patch) as patch:
         image, patch_y, patch_x = frame.unravel(patch, *grid)
-        matmul_results = frame.at(kernel.a, {}) + patch * (POINTS**2 * channels)
-        with b.loop(POINTS) as j:
-            offsets = [(j + i * POINTS) * channels for i in range(POINTS)]
+        matmul_results = frame.at(kernel.a, {}) + patch * (INPUT_PATCH**2 * channels)
+        with b.loop(INPUT_PATCH) as j:
+            offsets = [(j + i * INPUT_PATCH) * channels for i in range(INPUT_PATCH)]
             sources = [matmul_results + at for at in offsets]
-            results = [intermediate + at for at in offsets[:RESULTS]]
+            results = [intermediate + at for at in offsets[:OUTPUT_PATCH]]
             _transform(b, matrix, sources, results, channels)
-        with b.loop(b.minimum(RESULTS, height - patch_y * RESULTS)) as i:
-            sources = [intermediate + (i * POINTS + j) * channels for j in range(POINTS)]
-            results = [output_row + j * channels for j in range(RESULTS)]
+        with b.loop(b.minimum(OUTPUT_PATCH, height - patch_y * OUTPUT_PATCH)) as i:
+            sources = [intermediate + (i * INPUT_PATCH + j) * channels for j in range(INPUT_PATCH)]
+            results = [output_row + j * channels for j in range(OUTPUT_PATCH)]
             _transform(b, matrix, sources, results, channels)
-            first_pixel = (image * height + patch_y * RESULTS + i) * width + patch_x * RESULTS
-            end_pixel = first_pixel + b.minimum(RESULTS, width - patch_x * RESULTS)
+            first_pixel = (image * height + patch_y * OUTPUT_PATCH + i) * width + patch_x * OUTPUT_PATCH
+            end_pixel = first_pixel + b.minimum(OUTPUT_PATCH, width - patch_x * OUTPUT_PATCH)
             all_channels = (b.constant(0), b.constant(channels))
             emit_epilogue(frame, kernel, 0, (first_pixel, end_pixel), all_channels, output_row, channels)
     return workload

@@ -5,7 +5,7 @@ from typing import Any
 
 from tensorglass.backends.cuda.kernels.helpers import COMBINE_FUNCTIONS, DOT_BFLOAT16
 from tensorglass.backends.cuda.kernels.writer import BOOL, F32, I32, I64, TritonValue, TritonWriter
-from tensorglass.ir.operators import Combine
+from tensorglass.ir.operators import ReductionKind
 from tensorglass.ir.types import DType
 
 # Every other function of C's math library has the same name in libdevice.
@@ -82,7 +82,7 @@ class TritonMath:
         return self.w.let(f"{callee}({arguments})", values[0].dtype)
 
 
-def reduce(w: TritonWriter, x: TritonValue, combine: Combine, dimension: int) -> TritonValue:
+def reduce(w: TritonWriter, x: TritonValue, combine: ReductionKind, dimension: int) -> TritonValue:
     """Reduce the block `x` along `dimension`, which is kept with length 1. A NaN in the input gives a NaN."""
     wide = x if x.dtype.size >= 4 else w.cast(x, I32)
     if combine == "prod":

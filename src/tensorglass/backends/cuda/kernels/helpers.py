@@ -1,10 +1,10 @@
 """Triton functions that generated kernels call. A kernel's module includes only the ones that it uses."""
 
-from tensorglass.ir.operators import Combine
+from tensorglass.ir.operators import ReductionKind
 
 DOT_BFLOAT16 = "_dot_bfloat16"
 # The combining function of each reduction, for `tl.reduce` and `tl.associative_scan`.
-COMBINE_FUNCTIONS: dict[Combine, str] = {"sum": "_sum", "prod": "_prod", "max": "_max", "min": "_min"}
+COMBINE_FUNCTIONS: dict[ReductionKind, str] = {"sum": "_sum", "prod": "_prod", "max": "_max", "min": "_min"}
 
 # The parameters and the returned expression of each helper, by name.
 _DEFINITIONS = {

@@ -3,7 +3,7 @@
 from tensorglass.backends.cuda.kernels.arithmetic import TritonMath, reduce
 from tensorglass.backends.cuda.kernels.helpers import COMBINE_FUNCTIONS
 from tensorglass.backends.cuda.kernels.writer import I64, TritonWriter, block_size
-from tensorglass.ir.pointwise import COMBINERS, neutral
+from tensorglass.ir.pointwise import COMBINERS, reduction_identity
 from tensorglass.ir.sizes import Size
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import ScanKernel
@@ -18,7 +18,7 @@ def emit_scan(w: TritonWriter, kernel: ScanKernel) -> Size:
     length = kernel.column.extent
     width = block_size(length, 256)
     wide_type = DType.F64 if kernel.dtype.is_float else I64
-    identity = neutral(kernel.combine, wide_type)
+    identity = reduction_identity(kernel.combine, wide_type)
     combine = w.use_helper(COMBINE_FUNCTIONS[kernel.combine])
 
     carry = w.block(identity, wide_type)

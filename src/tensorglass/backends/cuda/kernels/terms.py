@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from tensorglass.backends.cuda.kernels.arithmetic import TritonMath, reduce
 from tensorglass.backends.cuda.kernels.writer import I64, Integer, TritonValue, TritonWriter, block_size
-from tensorglass.ir.pointwise import COMBINERS, neutral
+from tensorglass.ir.pointwise import COMBINERS, reduction_identity
 from tensorglass.ir.sizes import Axis, Size, axes_in
 from tensorglass.schedule.kernels import Store
-from tensorglass.schedule.terms import Apply, Choose, Constant, Guards, Load, Lookup, Position, Reduction
+from tensorglass.schedule.terms import Apply, Constant, Guards, IndexValue, Load, Lookup, Reduction, Select
 
 
 @dataclass(frozen=True)
@@ -144,9 +144,9 @@ class TritonTermEmitter:
         if isinstance(term, Constant):
             number = float(term.literal) if term.dtype.is_float else int(term.literal)
             return w.block(number, term.dtype)
-        if isinstance(term, Position):
+        if isinstance(term, IndexValue):
             return w.cast(w.as_block(self.size(term.sizes[0], scope)), I64)
-        if isinstance(term, Choose):
+        if isinstance(term, Select):
             condition = self._guard_mask(term.sizes, scope)
             return operands[0] if condition is None else w.where(condition, *operands)
         if isinstance(term, Apply):
@@ -184,7 +184,7 @@ class TritonTermEmitter:
         outer_lanes = [scope.lanes(axis) for axis in self._free_axes[n]]
         sizes = {lanes.dimension: lanes.count for lanes in outer_lanes}
         sizes[dimension] = count
-        accumulator = w.block(neutral(term.combine, term.dtype), term.dtype, sizes)
+        accumulator = w.block(reduction_identity(term.combine, term.dtype), term.dtype, sizes)
         with w.loop(w.size(extent), count) as start:
             positions, mask = w.masked_range(start, count, dimension, extent)
             inner = TritonScope(w.lines, {term.axis: AxisLanes(positions, mask, dimension, count)}, scope)

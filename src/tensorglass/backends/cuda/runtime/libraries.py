@@ -9,7 +9,7 @@ from tensorglass.backends.cuda.library_calls import CUDNN, read_call
 from tensorglass.ir.sizes import Symbol, evaluate
 from tensorglass.program.program import Code
 from tensorglass.runtime.pytorch.tensors import TORCH_DTYPES
-from tensorglass.schedule.kernels import Strided
+from tensorglass.schedule.kernels import StridedTensor
 
 
 def cudnn_may_use_tf32() -> bool:
@@ -54,7 +54,7 @@ class LibraryLauncher:
             else:
                 torch.bmm(a, b, out=out)
 
-    def _view(self, operand: Strided, memory: Tensor, sizes: dict[Symbol, int]) -> Tensor:
+    def _view(self, operand: StridedTensor, memory: Tensor, sizes: dict[Symbol, int]) -> Tensor:
         """View a buffer's bytes as the tensor that `operand` describes, at this call's sizes."""
         shape = [evaluate(x, sizes) for x in operand.shape]
         strides = [evaluate(x, sizes) for x in operand.strides]

@@ -6,11 +6,11 @@ from tensorglass.frontends.shared.selection import Selection, advanced, along_ax
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Shape, identity
-from tensorglass.ir.operators import Combine, Gather, Iota, Scatter
+from tensorglass.ir.operators import Gather, Iota, ReductionKind, Scatter
 from tensorglass.ir.sizes import Axis
 from tensorglass.ir.types import DType
 
-_REDUCTIONS: dict[str, Combine | None] = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
+_REDUCTIONS: dict[str, ReductionKind | None] = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
 
 def _gather(g: OnnxLowering, table: Node, selection: Selection) -> Node:

@@ -8,7 +8,7 @@ from tensorglass.frontends.onnx.lowering import AttributeOrInput, OnnxLowering, 
 from tensorglass.frontends.shared.selection import first_extreme
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
-from tensorglass.ir.operators import Combine, Reduce, Scan, ViewOp
+from tensorglass.ir.operators import Reduce, ReductionKind, Scan, ViewOp
 from tensorglass.ir.types import DType
 
 Reducer = Callable[[OnnxLowering, Node, list[int]], Node]
@@ -101,7 +101,7 @@ def _flip(g: OnnxLowering, x: Node, axis: int) -> Node:
 
 
 def arg_extreme(
-    combine: Combine, g: OnnxLowering, x: Node, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    combine: ReductionKind, g: OnnxLowering, x: Node, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Node:
     """Lower ArgMax or ArgMin, which give the first position of the extreme or, if asked, the last."""
     axis = axis_in(axis, x.rank)
@@ -112,12 +112,12 @@ def arg_extreme(
     return _drop_axes(g, position, [] if keepdims else [axis])
 
 
-def scan(combine: Combine, g: OnnxLowering, x: Node, axis: Node, *, exclusive: int = 0, reverse: int = 0) -> Node:
+def scan(combine: ReductionKind, g: OnnxLowering, x: Node, axis: Node, *, exclusive: int = 0, reverse: int = 0) -> Node:
     """Lower CumSum or CumProd. An `exclusive` scan leaves each element out of its own result."""
     (along,) = g.axes(axis, x.rank)
     rows = g.move_axis(_flip(g, x, along) if reverse else x, along, -1)
     if exclusive:
-        padded = g.pad(rows, -1, 1, 0, pw.neutral(combine, x.dtype))
+        padded = g.pad(rows, -1, 1, 0, pw.reduction_identity(combine, x.dtype))
         rows = g.slice(padded, -1, 0, rows.shape[-1])
     result = g.move_axis(g.add(Scan(combine), rows), -1, along)
     return _flip(g, result, along) if reverse else result

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.convolution import convolve, convolve_transposed, grouped_weights, overlap_and_add
-from tensorglass.frontends.shared.pooling import Span, pool, position_of_maximum
+from tensorglass.frontends.shared.pooling import PoolSpan, pool, position_of_maximum
 from tensorglass.frontends.shared.selection import advanced
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.convolution import Window
@@ -143,13 +143,13 @@ def col2im(
     return g.move_axis(overlap_and_add(g, g.permute(patches, order), space, windows), -1, 1)
 
 
-def _spans(x: Node, windows: Sequence[Window]) -> tuple[Shape, list[Span]]:
+def _spans(x: Node, windows: Sequence[Window]) -> tuple[Shape, list[PoolSpan]]:
     """Compute the shape of the pooled result, and where each result's window lies along each axis."""
     shape = (*x.shape[:2], *(window.count for window in windows))
     spans = []
     for window, at in zip(windows, identity(shape)[2:], strict=True):
         end = window.position(at, window.taps - 1) + 1
-        spans.append(Span(taps=window.taps, step=window.dilation, start=window.position(at, 0), end=end))
+        spans.append(PoolSpan(taps=window.taps, step=window.dilation, start=window.position(at, 0), end=end))
     return shape, spans
 
 

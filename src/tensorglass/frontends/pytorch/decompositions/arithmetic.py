@@ -1,4 +1,4 @@
-"""Pointwise functions, products and distances."""
+"""Pointwise functions, matmuls and distances."""
 
 import math
 from typing import Any

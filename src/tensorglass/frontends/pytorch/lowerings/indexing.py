@@ -10,12 +10,12 @@ from tensorglass.frontends.shared.selection import Selection, advanced, along_ax
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, identity
-from tensorglass.ir.operators import Combine, Gather, Scatter
+from tensorglass.ir.operators import Gather, ReductionKind, Scatter
 from tensorglass.ir.sizes import Size
 from tensorglass.ir.types import DType
 
 # By the names that PyTorch's scatters use. A mean is a sum that is divided afterwards.
-_REDUCTIONS: dict[str, Combine] = {
+_REDUCTIONS: dict[str, ReductionKind] = {
     "sum": "sum",
     "add": "sum",
     "mean": "sum",
@@ -33,7 +33,7 @@ def _gather(g: Lowering, table: Node, selection: Selection, wraps: bool) -> Node
 
 
 def _scatter(
-    g: Lowering, table: Node, values: Node, selection: Selection, wraps: bool, combine: Combine | None
+    g: Lowering, table: Node, values: Node, selection: Selection, wraps: bool, combine: ReductionKind | None
 ) -> Node:
     """Write `values` to the selected elements of a copy of `table`, or merge them in with `combine`.
 
@@ -53,12 +53,12 @@ def _scatter_reduce(
 ) -> Node:
     """Reduce `values` into the selected elements of `table`, whose old values take part only if `include_self`."""
 
-    def scatter_into(target: Node, updates: Node | float, combine: Combine | None) -> Node:
+    def scatter_into(target: Node, updates: Node | float, combine: ReductionKind | None) -> Node:
         result = _scatter(g, target, g.tensor(updates, target.dtype), selection, wraps=False, combine=combine)
         return g.reshape(result, table.shape)
 
     combine = _REDUCTIONS[reduction]
-    initial = table if include_self else scatter_into(table, pw.neutral(combine, table.dtype), None)
+    initial = table if include_self else scatter_into(table, pw.reduction_identity(combine, table.dtype), None)
     total = scatter_into(initial, values, combine)
     if reduction == "mean":
         initial_counts = g.full(table.shape, include_self, DType.I64)

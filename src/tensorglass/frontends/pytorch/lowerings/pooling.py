@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorglass.frontends.pytorch.lowerings.registry import Lowering, lowers, per_axis
-from tensorglass.frontends.shared.pooling import Span, pool, position_of_maximum
+from tensorglass.frontends.shared.pooling import PoolSpan, pool, position_of_maximum
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import identity
@@ -13,18 +13,18 @@ from tensorglass.ir.operators import Iota
 from tensorglass.ir.sizes import Size, ceil_divide, maximum, minimum, product
 
 
-def _fixed_spans(g: Lowering, axes: int, sizes: Any, strides: Any, padding: Any, dilations: Any = 1) -> list[Span]:
+def _fixed_spans(g: Lowering, axes: int, sizes: Any, strides: Any, padding: Any, dilations: Any = 1) -> list[PoolSpan]:
     """Describe the pooling window on each of the last `axes` axes. With no strides given, they equal the sizes."""
     settings = [per_axis(setting, axes) for setting in (sizes, strides or sizes, padding, dilations)]
     positions = identity(g.result.shape)[-axes:]
     spans = []
     for position, taps, stride, pad, dilation in zip(positions, *settings, strict=True):
         start = position * stride - pad
-        spans.append(Span(taps, dilation, start, start + (taps - 1) * dilation + 1))
+        spans.append(PoolSpan(taps, dilation, start, start + (taps - 1) * dilation + 1))
     return spans
 
 
-def _adaptive_spans(g: Lowering, x: Node, axes: int) -> list[Span]:
+def _adaptive_spans(g: Lowering, x: Node, axes: int) -> list[PoolSpan]:
     """Describe the windows that divide each of the last `axes` axes of `x` among the result's elements."""
     spans = []
     all_axes = list(zip(identity(g.result.shape), g.result.shape, x.shape, strict=True))
@@ -33,11 +33,11 @@ def _adaptive_spans(g: Lowering, x: Node, axes: int) -> list[Span]:
         max_taps = extent // count if extent % count == 0 else minimum(extent // count + 2, extent)
         start = position * extent // count
         end = ceil_divide((position + 1) * extent, count)
-        spans.append(Span(max_taps, 1, start, end))
+        spans.append(PoolSpan(max_taps, 1, start, end))
     return spans
 
 
-def _maximum(g: Lowering, x: Node, spans: Sequence[Span]) -> Node | list[Node]:
+def _maximum(g: Lowering, x: Node, spans: Sequence[PoolSpan]) -> Node | list[Node]:
     """Take the maximum of each window, and its index too if the operator returns that."""
     x = g.operand(x)
     best = pool(g, "max", x, g.result.shape, spans)
@@ -46,7 +46,7 @@ def _maximum(g: Lowering, x: Node, spans: Sequence[Span]) -> Node | list[Node]:
     return [best, position_of_maximum(g, x, best, spans)]
 
 
-def _average(g: Lowering, x: Node, spans: Sequence[Span], divisor: Size) -> Node:
+def _average(g: Lowering, x: Node, spans: Sequence[PoolSpan], divisor: Size) -> Node:
     """Sum each window and divide by `divisor`, which may depend on the result's index."""
     total = pool(g, "sum", g.operand(x), g.result.shape, spans)
     count = g.cast(g.add(Iota(divisor, total.shape)), total.dtype)

@@ -9,7 +9,7 @@ from tensorglass.frontends.shared.builder import at_least_1d
 from tensorglass.frontends.shared.selection import first_extreme
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
-from tensorglass.ir.operators import Combine, Scan
+from tensorglass.ir.operators import ReductionKind, Scan
 from tensorglass.ir.sizes import product
 from tensorglass.ir.types import DType
 
@@ -25,15 +25,15 @@ def _axes(x: Node, dims: Dims) -> list[int]:
     return [axis_of(x, dim) for dim in dims or range(x.rank)]
 
 
-def reduce(combine: Combine, g: Lowering, x: Node, dims: Dims = None, *_: Any) -> Node:
+def reduce(combine: ReductionKind, g: Lowering, x: Node, dims: Dims = None, *_: Any) -> Node:
     return g.reshape(g.reduce(combine, g.operand(x), _axes(x, dims)), g.result.shape)
 
 
-def reduce_all(combine: Combine, g: Lowering, x: Node, *_: Any) -> Node:
+def reduce_all(combine: ReductionKind, g: Lowering, x: Node, *_: Any) -> Node:
     return reduce(combine, g, x)
 
 
-def logical_reduce(combine: Combine, g: Lowering, x: Node, dims: Dims = None, *_: Any) -> Node:
+def logical_reduce(combine: ReductionKind, g: Lowering, x: Node, dims: Dims = None, *_: Any) -> Node:
     """Lower `any` or `all`. Unlike other reductions, they take an empty list of dimensions to mean none."""
     axes = [] if isinstance(dims, Sequence) and not dims else _axes(x, dims)
     return g.reshape(g.reduce(combine, g.cast(x, DType.BOOL), axes), g.result.shape)
@@ -76,7 +76,7 @@ def standard_deviation(g: Lowering, x: Node, dims: Dims, correction: Any, *_: An
     return [g.apply(pw.SQRT, squared), average][: len(g.results)]
 
 
-def extreme(combine: Combine, g: Lowering, x: Node, dim: int | None, *_: Any) -> list[Node]:
+def extreme(combine: ReductionKind, g: Lowering, x: Node, dim: int | None, *_: Any) -> list[Node]:
     """Find the maximum or minimum along `dim`, or of all the elements if that is None, and its first position."""
     x = g.operand(x, x.dtype)
     if dim is None or not x.rank:
@@ -87,21 +87,21 @@ def extreme(combine: Combine, g: Lowering, x: Node, dim: int | None, *_: Any) ->
     return [g.reshape(result, g.result.shape) for result in first_extreme(g, combine, x, axis)]
 
 
-def position_of_extreme(combine: Combine, g: Lowering, *arguments: Any) -> Node:
+def position_of_extreme(combine: ReductionKind, g: Lowering, *arguments: Any) -> Node:
     return extreme(combine, g, *arguments)[1]
 
 
-def scan(combine: Combine, g: Lowering, x: Node, dim: int, *_: Any) -> Node:
+def scan(combine: ReductionKind, g: Lowering, x: Node, dim: int, *_: Any) -> Node:
     return _scan_along(g, combine, g.operand(x), dim)
 
 
-def _scan_along(g: Lowering, combine: Combine, x: Node, dim: int) -> Node:
+def _scan_along(g: Lowering, combine: ReductionKind, x: Node, dim: int) -> Node:
     """Add a cumulative reduction along `dim`. `Scan` works on the last axis, so `dim` is moved there and back."""
     rows = g.move_axis(at_least_1d(g, x), dim, -1)
     return g.reshape(g.move_axis(g.add(Scan(combine), rows), -1, dim), x.shape)
 
 
-def running_extreme(combine: Combine, g: Lowering, x: Node, dim: int) -> list[Node]:
+def running_extreme(combine: ReductionKind, g: Lowering, x: Node, dim: int) -> list[Node]:
     """Lower `cummax` or `cummin`: the extreme so far along `dim`, and the last position at which it occurred."""
     best = scan(combine, g, x, dim)
     x = g.operand(x)
@@ -114,7 +114,7 @@ def running_extreme(combine: Combine, g: Lowering, x: Node, dim: int) -> list[No
 
 
 # For each lowering, the operators that it serves with each way of combining elements.
-_FAMILIES: dict[Any, dict[Combine, str]] = {
+_FAMILIES: dict[Any, dict[ReductionKind, str]] = {
     reduce: {"sum": "sum.dim_IntList", "prod": "prod.dim_int", "max": "amax", "min": "amin"},
     reduce_all: {"sum": "sum", "prod": "prod", "max": "max", "min": "min"},
     logical_reduce: {"max": "any any.dim any.dims", "min": "all all.dim all.dims"},
