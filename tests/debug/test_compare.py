@@ -73,9 +73,7 @@ def test_a_fault_planted_in_one_kernel_is_found_and_reproduced(kind, empty_cache
     monkeypatch.setenv("TENSORGLASS_CACHE_DIR", str(tmp_path / "clean"))
     comparison = tg.compare(engine, model, args)
     where = "attention.self" if kind is AttentionKernel else "intermediate.intermediate_act_fn"
-    assert comparison.first.name == f"encoder.layer.0.{where}" and comparison.first.kernel.startswith(
-        codegen.kind_of(object.__new__(kind))
-    )
+    assert comparison.first.name == f"encoder.layer.0.{where}" and comparison.first.kernel.startswith(kind.kind)
     assert (comparison.first.worst.index, comparison.first.worst.got) == ((0, 0, 5), 7)
     script = comparison.write_reproducer(tmp_path / "bug report")
     result = subprocess.run([sys.executable, script], capture_output=True, text=True)
