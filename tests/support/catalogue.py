@@ -335,6 +335,17 @@ def _parse_arguments():
     return options, dict.fromkeys(dtypes or [torch.float32], coverage)
 
 
+def _check_selection(options, coverages):
+    """Exit if `--only` names an operator that would not run, or would start a verdict file that claims the rest."""
+    if not options.only:
+        return
+    covered = {name for dtype, coverage in coverages.items() for name in names_covered(dtype, coverage)}
+    if missing := set(options.only) - covered:
+        raise SystemExit(f"This run does not cover {', '.join(sorted(missing))}, so there is nothing to check.")
+    if options.update and not all(verdict_file(options.sweep, dtype).exists() for dtype in coverages):
+        raise SystemExit("Record the sweep in full before updating one operator.")
+
+
 def _collect(dtype, futures, start):
     """Wait for one dtype's operators, and print those that are not native, the progress and a summary."""
     results = {}
@@ -357,6 +368,7 @@ def _collect(dtype, futures, start):
 
 def main():
     options, coverages = _parse_arguments()
+    _check_selection(options, coverages)
     torch.set_num_threads(1)
     logging.disable(logging.CRITICAL)
     operators()

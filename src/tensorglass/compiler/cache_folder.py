@@ -102,7 +102,10 @@ class CacheFolder:
 
     @contextlib.contextmanager
     def alone_with(self, name: str) -> Iterator[None]:
-        """Lock an entry against other processes, waiting for one that is making it. Without locks, both make it."""
+        """Hold an entry's lock against other processes for the length of a `with` block.
+
+        After `MAX_WAIT_SECONDS`, or where files can't be locked, it goes on without, so two may make the same entry.
+        """
         place = int(name[-12:], 16)
         held = None
         deadline = time.monotonic() + MAX_WAIT_SECONDS
