@@ -5,11 +5,13 @@ from support.graphs import assert_unchanged, expression, run
 
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.operators import LayerNorm, MatMul, RmsNorm, Softmax
-from tensorglass.passes.patterns import literal_value, recognise_patterns
+from tensorglass.passes.attention import fuse_attention
+from tensorglass.passes.matching import literal_value
+from tensorglass.passes.patterns import recognise_patterns
 
 
-def recognise(graph, attention_only=False):
-    return recognise_patterns(graph, constant_value=literal_value, attention_only=attention_only)
+def recognise(graph):
+    return recognise_patterns(graph, constant_value=literal_value)
 
 
 def attention(g):
@@ -30,15 +32,20 @@ def gelu(g, x, scale=0.5**0.5):
     return g.apply(pw.MULTIPLY, g.apply(pw.MULTIPLY, x, 0.5), gate)
 
 
-@pytest.mark.parametrize("attention_only", [False, True])
-def test_two_matmuls_around_a_softmax_become_attention(g, attention_only):
-    result = run(recognise, g.finish(attention(g)[0]), attention_only=attention_only)
+@pytest.mark.parametrize("graph_pass", [recognise, fuse_attention])
+def test_two_matmuls_around_a_softmax_become_attention(g, graph_pass):
+    result = run(graph_pass, g.finish(attention(g)[0]))
     (y,) = result.outputs
     assert (expression(y), y.base.op.scale) == ("view(attention(q, k, v))", 0.25)
 
 
 def test_attention_whose_probabilities_are_an_output_stays(g):
     assert_unchanged(recognise, g.finish(*attention(g)))
+
+
+def test_two_linear_layers_around_a_softmax_are_no_attention(g):
+    probabilities = g.add(Softmax(), g.linear("a", g.input("x", 1, 5, 8), 8))
+    assert_unchanged(fuse_attention, g.finish(g.linear("b", probabilities, 8)))
 
 
 def test_norms_and_gelu_become_one_operator_each(g):
@@ -54,9 +61,9 @@ def test_a_norm_along_another_axis_and_a_gelu_with_another_constant_stay(g):
     assert_unchanged(recognise, g.finish(rms_norm(g, x, axis=0), gelu(g, x, scale=0.7)))
 
 
-def test_attention_only_leaves_norms_and_gelu_as_they_were_written(g):
+def test_fusing_attention_leaves_norms_and_gelu_as_they_were_written(g):
     x = g.input("x", 8, 8)
-    assert_unchanged(recognise, g.finish(rms_norm(g, x), gelu(g, x)), attention_only=True)
+    assert_unchanged(fuse_attention, g.finish(rms_norm(g, x), gelu(g, x)))
 
 
 def test_a_weight_added_to_each_row_becomes_the_matmuls_bias(g):

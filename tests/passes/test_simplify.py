@@ -6,8 +6,8 @@ from support.graphs import assert_unchanged, expression, live, run
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.operators import Attention, LayerNorm, Reduce, RmsNorm, Softmax
 from tensorglass.ir.types import DType
+from tensorglass.passes.matching import literal_value
 from tensorglass.passes.normalizations import expand_normalizations
-from tensorglass.passes.patterns import literal_value
 from tensorglass.passes.simplify import simplify
 
 

@@ -11,6 +11,12 @@ from torch import nn
 import tensorglass as tg
 
 LOWEST = torch.finfo(torch.float32).min
+
+
+def huge_then_scaled(x):
+    return x * 1e19 * 1e-19
+
+
 FORMS = {
     "scaled scores": lambda q, k, v, mask: (q @ k.mT / math.sqrt(q.shape[-1]) + mask).softmax(-1) @ v,
     "scaled queries": lambda q, k, v, mask: (mask + (q * 0.3) @ k.mT).softmax(-1) @ v,
@@ -18,6 +24,9 @@ FORMS = {
     "a scale of zero": lambda q, k, v, mask: (q @ k.mT * 0.0 + mask).softmax(-1) @ v,
     "no mask": lambda q, k, v, mask: torch.softmax(torch.matmul(q, k.transpose(2, 3)), dim=3) @ v,
     "bmm": lambda q, k, v, mask: torch.bmm(torch.bmm(q[0], k[0].mT).softmax(-1), v[0]),
+    "one head": lambda q, k, v, mask: (q[:1, :1] @ k[:1, :1].mT * 0.3 + mask[:1]).softmax(-1) @ v[:1, :1],
+    "a batch of one": lambda q, k, v, mask: (q[0, :1] @ k[0, :1].mT).softmax(-1) @ v[0, :1],
+    "huge operands, scaled first": lambda q, k, v, mask: (huge_then_scaled(q) @ huge_then_scaled(k).mT).softmax(-1) @ v,
 }
 
 
@@ -41,6 +50,19 @@ def test_scores_that_are_needed_elsewhere_are_not_computed_twice():
         return weights @ v, weights
 
     assert "attention" not in kernel_kinds(check(attend, *operands()))
+
+
+def test_the_report_lists_each_operator_that_was_fused():
+    engine = tg.compile(FORMS["scaled scores"], operands(), strict=True)
+    (kernel,) = (x for x in engine.report.kernels if x.name.startswith("attention"))
+    assert {"aten.matmul", "aten.div", "aten.add", "aten.softmax"} <= set(kernel.operators)
+
+
+def test_check_finite_blames_the_operator_inside_the_kernel():
+    engine = tg.compile(FORMS["scaled scores"], operands(), check_finite=True)
+    with pytest.raises(tg.NotFinite) as raised:
+        engine(*operands())
+    assert raised.value.operator == "aten.softmax" and raised.value.kernel.startswith("attention")
 
 
 def test_every_size_may_be_dynamic():

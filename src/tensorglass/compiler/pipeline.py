@@ -14,6 +14,7 @@ from tensorglass.frontends.imported import ImportedModel
 from tensorglass.ir.blocks import BLOCK
 from tensorglass.ir.graph import Graph
 from tensorglass.ir.verifier import verify
+from tensorglass.passes.attention import fuse_attention
 from tensorglass.passes.cleanup import drop_dead_nodes, merge_common_subexpressions, track_values
 from tensorglass.passes.clusters import cluster_native_nodes
 from tensorglass.passes.convolutions import simplify_convolutions
@@ -55,7 +56,7 @@ def passes(model: ImportedModel, job: Job, weights: MutableMapping[str, NDArray[
     # A shard's edge must not fall inside a block of weights that share a scale.
     granule = BLOCK if options.precision in ("int8", "int4") else 1
     return [
-        Pass(partial(recognise_patterns, constant_value=model.constant_value, attention_only=not model.is_decomposed)),
+        Pass(partial(recognise_patterns, constant_value=model.constant_value), when=model.is_decomposed),
         Pass(
             partial(shard_weights, weights=weights, rank=job.shard, ranks=job.shards, granule=granule),
             when=job.shards > 1,
@@ -66,6 +67,7 @@ def passes(model: ImportedModel, job: Job, weights: MutableMapping[str, NDArray[
         Pass(partial(quantize_in_blocks, head=job.head), when=job.is_language_model and not is_float32),
         CHECKPOINT,
         Pass(track_values),
+        Pass(fuse_attention),
         Pass(drop_dead_nodes),
         Pass(simplify),
         Pass(choose_layouts),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tensorglass.ir.graph import Graph
-from tensorglass.passes.patterns import ConstantValue, literal_value
+from tensorglass.passes.matching import ConstantValue, literal_value
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.host import Host
 from tensorglass.weights.store import Weights

@@ -35,7 +35,7 @@ class Operator:
 
     @property
     def label(self) -> str:
-        """The operator's name in printed graphs, error messages and saved files."""
+        """The operator's name in printed graphs and error messages."""
         return type(self).__name__.lower()
 
     def attributes(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Vectorized float32 approximations of transcendental functions, and conversions to and from the 16-bit floats.
 
-tools/fit_polynomials.py prints the coefficients, and tests/test_vector_math.py holds each function to its bound.
+tools/fit_polynomials.py prints the coefficients.
+tests/backends/cpu/test_vector_math.py holds each function to its bound.
 """
 
 import math

@@ -1,0 +1,123 @@
+"""Fuses attention that a model writes out as two matmuls and a softmax, so that the scores are never stored."""
+
+from dataclasses import dataclass
+
+from tensorglass.ir import pointwise as pw
+from tensorglass.ir.builder import GraphBuilder, rewrite
+from tensorglass.ir.graph import Graph, Node, merged_sources
+from tensorglass.ir.operators import Attention, Input, MatMul, NanPolicy, Softmax, State, ViewOp
+from tensorglass.ir.sizes import product
+from tensorglass.passes.matching import ConstantValue, Matcher, either_way, literal_value
+
+
+def fuse_attention(graph: Graph) -> Graph:
+    """Replace each `softmax(scale * (q @ k) + mask) @ v` with `Attention`. The scale and the mask are optional.
+
+    This follows the checkpoint, so the debugger still sees the operators that the model's author wrote.
+    """
+    matcher = AttentionMatcher(graph, literal_value)
+    result = rewrite(graph, matcher.rule)
+    return result if matcher.has_matched else graph
+
+
+@dataclass(frozen=True)
+class _AttentionMatch:
+    """The parts of `softmax(scale * (q @ k) + mask) @ v` in the old graph.
+
+    `qk` is the first matmul, and `steps` are all the nodes from there to the softmax, in order.
+    """
+
+    qk: Node
+    scale: float
+    mask: Node | None
+    softmax: Node
+    undefined: NanPolicy
+    steps: tuple[Node, ...]
+
+
+class AttentionMatcher(Matcher):
+    """Matches attention at its last matmul."""
+
+    def __init__(self, graph: Graph, constant_value: ConstantValue) -> None:
+        super().__init__(graph, constant_value)
+        self._varying: set[Node] = set()
+        for node in graph.nodes:
+            if isinstance(node.op, Input | State) or not self._varying.isdisjoint(node.inputs):
+                self._varying.add(node)
+
+    def replacement(self, g: GraphBuilder, node: Node) -> Node | None:
+        found = self._match(node) if node.rank >= 3 and self._is_batched_matmul(node) else None
+        if found is None:
+            return None
+        g.sources = merged_sources([*found.steps, node])
+        q_scale, q = self.scaled_operand(g, found.qk.inputs[0])
+        k_scale, k_transposed = self.scaled_operand(g, found.qk.inputs[1])
+        k = g.move_axis(k_transposed, -1, -2)
+        v = self.new[node.inputs[1]]
+        batch_and_heads = (product(node.shape[:-3]), node.shape[-3])
+        operands = [g.reshape(x, (*batch_and_heads, *x.shape[-2:])) for x in (q, k, v)]
+        if found.mask is not None:
+            mask = g.reshape(self.new[found.mask], found.softmax.shape)
+            # Simplifying shrinks this copy to the axes along which the mask really varies.
+            by_key = g.add(pw.Copy(), g.move_axis(mask, -1, -2))
+            operands.append(g.reshape(by_key, (*batch_and_heads, *by_key.shape[-2:])))
+        op = Attention(scale=found.scale * q_scale * k_scale, causal=False, undefined=found.undefined)
+        result = g.add(op, *operands)
+        return g.reshape(g.permute(result, (0, 2, 1, 3)), node.shape)
+
+    def scaled_operand(self, g: GraphBuilder, x: Node) -> tuple[float, Node]:
+        """Split the queries or the keys into a factor for the kernel's scale, and the rest in the new graph.
+
+        A model may scale them first so that the dot product can't overflow, and so by default they keep their factor.
+        """
+        return 1, self.new[x]
+
+    def softmax_behind(self, probabilities: Node) -> tuple[Node, NanPolicy]:
+        """Give the node that must be the softmax, and what `probabilities` holds where that is NaN."""
+        return probabilities, "nan"
+
+    def _is_batched_matmul(self, x: Node) -> bool:
+        """Tell whether `x` is a float32 matmul with no bias, and with a right operand for each entry of its batch."""
+        if x.op != MatMul("float32") or len(x.inputs) > 2 or x.rank < 2:
+            return False
+        right = x.inputs[1]
+        # A batch of one is lowered with a right operand of rank 2. So is a linear layer, whose weight is best packed.
+        return right.rank > 2 or (product(x.shape[:-2]) == 1 and right in self._varying)
+
+    def _match(self, node: Node) -> _AttentionMatch | None:
+        """Find the parts of an attention whose last matmul is `node`, provided that nothing else needs its scores."""
+        probabilities = _skip_batch_reshape(node.inputs[0])
+        softmax, undefined = self.softmax_behind(probabilities)
+        if not isinstance(softmax.op, Softmax):
+            return None
+
+        masked_scores = _skip_batch_reshape(softmax.inputs[0])
+        scores, mask = self._split_mask(masked_scores)
+        scale, qk = self._split_score_scale(scores)
+        if not self._is_batched_matmul(qk):
+            return None
+        is_empty = 0 in (*qk.inputs[1].shape, *node.shape)
+        if is_empty or not all(map(self.is_internal, (probabilities, masked_scores, scores, qk))):
+            return None
+        steps = (qk, scores, masked_scores, softmax)
+        return _AttentionMatch(qk=qk, scale=scale, mask=mask, softmax=softmax, undefined=undefined, steps=steps)
+
+    def _split_mask(self, x: Node) -> tuple[Node, Node | None]:
+        """Return `scores, mask` if `x` is a possibly scaled matmul plus a mask, and otherwise `x, None`."""
+        for addend, mask in either_way(x, pw.ADD):
+            scores = _skip_batch_reshape(addend)
+            _, unscaled = self._split_score_scale(scores)
+            if isinstance(unscaled.op, MatMul):
+                return scores, mask
+        return x, None
+
+    def _split_score_scale(self, scores: Node) -> tuple[float, Node]:
+        """Take a constant factor off `scores`, and then any reshape of the batch axes."""
+        scale, unscaled = self.split_scale(scores)
+        return scale, _skip_batch_reshape(unscaled)
+
+
+def _skip_batch_reshape(x: Node) -> Node:
+    """Return the node that `x` is a reshape of, if the reshape leaves the last two axes alone. Otherwise return `x`."""
+    is_reshape = isinstance(x.op, ViewOp) and x.op.keeps_order(x.base.type)
+    return x.base if is_reshape and x.shape[-2:] == x.base.shape[-2:] else x
