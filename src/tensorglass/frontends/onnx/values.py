@@ -46,9 +46,9 @@ def _divide_towards_zero(x: Array, y: Array) -> Any:
 
 # Pointwise formulas, by name, on NumPy arrays.
 _NUMERIC: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in (*pw.FORMULAS, "where") if isinstance(getattr(np, name, None), np.ufunc)},
-    "where": np.where,
-    "copy": np.copy,
+    **{name: getattr(np, name) for name in pw.FORMULAS if isinstance(getattr(np, name, None), np.ufunc)},
+    pw.Where().label: np.where,
+    pw.Copy().label: np.copy,
     "negate": np.negative,
     "truncate_divide": _divide_towards_zero,
     "pow": np.power,
@@ -76,8 +76,8 @@ _SYMBOLIC: dict[str, Callable[..., Any]] = {
     "greater_equal": lambda oracle, x, y: oracle.non_negative(x - y),
     "equal": lambda oracle, x, y: _equal(oracle, x, y),
     "not_equal": lambda oracle, x, y: not _equal(oracle, x, y),
-    "where": lambda oracle, condition, x, y: x if condition else y,
-    **dict.fromkeys(("copy", *pw.ROUNDINGS), lambda oracle, x: x),
+    pw.Where().label: lambda oracle, condition, x, y: x if condition else y,
+    **dict.fromkeys((pw.Copy().label, *pw.ROUNDINGS), lambda oracle, x: x),
 }
 _DIVISIONS = {"truncate_divide": operator.floordiv, "remainder": operator.mod, "fmod": operator.mod}
 
