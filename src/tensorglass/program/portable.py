@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from tensorglass.program.constants import stored_form
 from tensorglass.program.pytrees import PyTree, TreeForm
 
 
@@ -15,16 +16,6 @@ class ContainerType:
 
     name: str
     fields: tuple[str, ...] | None = None  # Those of a named tuple.
-
-
-@dataclass(frozen=True, repr=False)
-class Described:
-    """The printed form of a constant that a file can't hold, such as `torch.float32`."""
-
-    text: str
-
-    def __repr__(self) -> str:
-        return self.text
 
 
 class Record(dict[Any, Any]):
@@ -75,15 +66,9 @@ def _filled(name: str, names: tuple[str, ...], items: tuple[Any, ...]) -> Any:
 def to_portable(tree: PyTree) -> PyTree:
     """Replace each class and each odd constant in a pytree with a description that a file can hold."""
     if tree.form in (TreeForm.TENSOR, TreeForm.CONSTANT):
-        return PyTree(tree.form, _plain(tree.kind))
+        return PyTree(tree.form, stored_form(tree.kind))
     container = ContainerType(tree.kind.__name__, getattr(tree.kind, "_names", getattr(tree.kind, "_fields", None)))
-    return PyTree(tree.form, container, {_plain(key): to_portable(child) for key, child in tree.children.items()})
-
-
-def _plain(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(map(_plain, value))
-    return value if value is None or type(value) in (bool, int, float, str, bytes) else Described(repr(value))
+    return PyTree(tree.form, container, {stored_form(key): to_portable(child) for key, child in tree.children.items()})
 
 
 def from_portable(tree: PyTree) -> PyTree:

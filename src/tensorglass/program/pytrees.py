@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorglass.errors import CaptureError, InputError
+from tensorglass.program.constants import named_constant, resolved, stands_for
 from tensorglass.tables import counted
 
 MAX_DEPTH = 32
@@ -59,7 +60,7 @@ class PyTree:
         if self.form is TreeForm.TENSOR:
             return next(tensors)
         if self.form is TreeForm.CONSTANT:
-            return self.kind
+            return resolved(self.kind)
         items = {key: child.fill(tensors) for key, child in self.children.items()}
         if self.form is TreeForm.SEQUENCE:
             return self.kind(*items.values()) if hasattr(self.kind, "_fields") else self.kind(items.values())
@@ -67,7 +68,7 @@ class PyTree:
             # Hugging Face's outputs are dicts and dataclasses at once.
             result = self.kind(**items) if hasattr(self.kind, "__dataclass_fields__") else self.kind()
             for key, item in items.items():
-                result[key] = item
+                result[resolved(key)] = item
             return result
         result = object.__new__(self.kind)
         for name, item in items.items():
@@ -79,7 +80,7 @@ class PyTree:
         if self.form is TreeForm.TENSOR:
             found.append(value)
         elif self.form is TreeForm.CONSTANT:
-            if value is not self.kind and not (type(value) is type(self.kind) and value == self.kind):
+            if not stands_for(self.kind, value):
                 raise InputError(
                     f"Input '{path}' should be {self.kind!r}, but is {_brief(value)}. An engine is compiled for one "
                     "value of each argument that is not a tensor: compile another, or pass a tensor."
@@ -89,12 +90,19 @@ class PyTree:
             if form is not self.form:
                 raise InputError(f"Input '{path}' should be a {self.kind.__name__}, but is {_brief(value)}.")
             if items.keys() != self.children.keys():
-                expected, given = (
-                    f"{len(x)} items" if form is TreeForm.SEQUENCE else list(x) for x in (self.children, items)
-                )
-                raise InputError(f"Input '{path}' should hold {expected}, but holds {given}.")
+                items = self._with_own_keys(items, path)
             for key, child in self.children.items():
                 child.take(items[key], self._path(path, key), found)
+
+    def _with_own_keys(self, items: Mapping[Any, Any], path: str) -> Mapping[Any, Any]:
+        """Match a caller's keys with the stand-ins that a file gave for them. Raises `InputError` if they differ."""
+        if len(items) == len(self.children):
+            matched = {own: item for own in self.children for key, item in items.items() if stands_for(own, key)}
+            if len(matched) == len(items):
+                return matched
+        is_sequence = self.form is TreeForm.SEQUENCE
+        expected, given = (f"{len(x)} items" if is_sequence else list(x) for x in (self.children, items))
+        raise InputError(f"Input '{path}' should hold {expected}, but holds {given}.")
 
     def paths(self, path: str) -> list[str]:
         """Name each tensor by the way to it from `path`, such as `output.logits` or `x[0]`."""
@@ -122,7 +130,8 @@ def _open(value: Any) -> tuple[TreeForm, Mapping[Any, Any]]:
 
 def _brief(value: Any) -> str:
     """Describe a value for an error's message."""
-    return repr(value) if value is None or isinstance(value, bool | int | float | str) else f"a {type(value).__name__}"
+    is_short = value is None or isinstance(value, bool | int | float | str) or named_constant(value)
+    return repr(value) if is_short else f"a {type(value).__name__}"
 
 
 @dataclass(frozen=True)

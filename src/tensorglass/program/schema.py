@@ -13,9 +13,10 @@ from tensorglass.ir import operators as op
 from tensorglass.ir.graph import Alias, Graph, Node, Source
 from tensorglass.ir.types import BlockScales, DType, TensorType
 from tensorglass.program import program
+from tensorglass.program.constants import Described, NamedConstant
 from tensorglass.program.encoding import RecordType, Schema, enumeration, record
 from tensorglass.program.formulas import ShapeGuard, SizeFormula
-from tensorglass.program.portable import ContainerType, Described
+from tensorglass.program.portable import ContainerType
 from tensorglass.program.program import Storage
 from tensorglass.program.pytrees import Parameters, PyTree, TreeForm
 from tensorglass.program.signature import Argument, Signature
@@ -67,6 +68,7 @@ INTERFACE: Schema = (
     record("Parameters", Parameters, ["nests", "positional"], renamed={"nests": "trees"}),
     record("Container", ContainerType, ["name", "fields"]),
     record("Described", Described, ["text"]),
+    record("Named", NamedConstant, ["module", "owner", "name", "value", "text", "hashed_as"]),
 )
 
 _KERNEL_STEP = record(
