@@ -18,8 +18,9 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from tensorglass.frontends.pytorch.decompositions import DECOMPOSITIONS
 from tensorglass.frontends.pytorch.lowerings import LOWERINGS
 from tensorglass.frontends.pytorch.policy import Policy, find_operator
+from tensorglass.frontends.pytorch.recurrent import RecurrentCasts
 from tensorglass.frontends.pytorch.roles import Roles
-from tensorglass.frontends.pytorch.sources import plain_path
+from tensorglass.frontends.pytorch.sources import operator_name, plain_path, tensors_in
 from tensorglass.frontends.pytorch.workarounds import inactive_dropout_as_alias, splits_as_views
 from tensorglass.runtime.pytorch.tensors import DTYPES
 from tensorglass.runtime.runner import NeedsHost
@@ -66,14 +67,32 @@ def functionalize(
         fw_compiler=for_training, inference_compiler=for_inference, keep_inference_input_mutations=True
     )
     with ExitStack() as tracing_patches:
-        # A subclass such as DTensor has rules only for the operators that PyTorch splits the others into.
-        preserved = [] if any(map(is_traceable_wrapper_subclass, examples)) else _preserved_operators(policy)
+        # Autograd, and a subclass such as DTensor, have rules only for the operators that PyTorch splits others into.
+        must_decompose = _differentiates(module) or any(map(is_traceable_wrapper_subclass, examples))
+        preserved = [] if must_decompose else _preserved_operators(policy)
         overrides = dict.fromkeys(preserved, _decline_to_decompose)
         tracing_patches.enter_context(_override_composite_implicit_decomp(overrides))
         tracing_patches.enter_context(inactive_dropout_as_alias())
         tracing_patches.enter_context(splits_as_views(module))
+        tracing_patches.enter_context(RecurrentCasts())
         compiled: Callable[..., Any] = compile_(module, examples)
     return compiled
+
+
+def _differentiates(module: fx.GraphModule) -> bool:
+    """Whether autograd follows any tensor in Dynamo's graph, as it does under `enable_grad` or `torch.func.grad`."""
+    graphs = [inner.graph for inner in module.modules() if isinstance(inner, fx.GraphModule)]
+    calls = [node for graph in graphs for node in graph.nodes if node.op.startswith("call_")]
+    if any(operator_name(node.target) == "_make_dual" for node in calls):  # Forward mode leaves no mark on a fake.
+        return True
+    return any(_has_derivative(x) for node in calls for x in tensors_in(node.meta.get("example_value")))
+
+
+def _has_derivative(x: Tensor) -> bool:
+    if torch._C._functorch.is_gradtrackingtensor(x):
+        return True
+    # A view of a parameter requires grad even under `no_grad`, and reading its `grad_fn` can raise.
+    return x.requires_grad and not x._is_view() and x.grad_fn is not None
 
 
 def _refuse_rebinding(*_: Any) -> Any:

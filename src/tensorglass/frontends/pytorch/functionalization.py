@@ -8,6 +8,7 @@ from torch import fx
 from torch._export.utils import _get_decomp_for_cia
 from torch.export import ExportedProgram
 
+from tensorglass.errors import CaptureError
 from tensorglass.frontends.pytorch.capture_errors import capture_error
 from tensorglass.frontends.pytorch.graph_signature import user_inputs
 from tensorglass.frontends.pytorch.in_place import is_opaque, is_write
@@ -28,6 +29,7 @@ def functionalize_program(model: Any, original: ExportedProgram) -> ExportedProg
     """
     if _is_functional(original):
         return original
+    _refuse_dual_tensors(original)
     try:
         with torch.no_grad(), splits_as_views(original.graph_module), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
@@ -38,6 +40,16 @@ def functionalize_program(model: Any, original: ExportedProgram) -> ExportedProg
     for before, after in zip(user_inputs(original), user_inputs(functional), strict=True):
         after.meta["custom"] = before.meta.get("custom", {})
     return functional
+
+
+def _refuse_dual_tensors(program: ExportedProgram) -> None:
+    """Raise `CaptureError` for forward-mode autograd outside `torch.func.jvp`, whose tangents a second trace loses."""
+    names = {operator_name(node.target) for node in program.graph.nodes}
+    if "aten._make_dual" in names and "_jvp_increment_nesting" not in names:
+        raise CaptureError(
+            "The model makes dual tensors, whose tangents torch.export loses. Use torch.func.jvp, or "
+            "torch.compile(model, backend='tensorglass')."
+        )
 
 
 def _is_functional(program: ExportedProgram) -> bool:
