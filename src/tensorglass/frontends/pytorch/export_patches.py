@@ -1,0 +1,81 @@
+"""Keeps `torch.export` from disturbing other threads, and from writing to tensors that it should only trace."""
+
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.export._trace
+from torch import nn
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.proxy_tensor import _ModuleStackTracer
+
+
+@contextmanager
+def sparing_other_threads() -> Iterator[None]:
+    """Let other threads call modules and read their attributes as usual, though FX has hooked `nn.Module` itself."""
+    tracing_thread = threading.get_ident()
+    traced_call = _ModuleStackTracer.call_module
+    traced_getattr = _ModuleStackTracer.getattr
+
+    def call_module(tracer: Any, module: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() == tracing_thread:
+            return traced_call(tracer, module, forward, args, kwargs)
+        return forward(*args, **kwargs)
+
+    def get_attribute(tracer: Any, name: str, value: Any, proxies: Any) -> Any:
+        return traced_getattr(tracer, name, value, proxies) if threading.get_ident() == tracing_thread else value
+
+    with ExitStack() as undo:
+        _patch(undo, _ModuleStackTracer, "call_module", call_module)
+        _patch(undo, _ModuleStackTracer, "getattr", get_attribute)
+        # Export sets `is_compiling` for every thread, and Transformers then collects the hidden states of them all
+        # in one global. Only Dynamo needs that.
+        collector = sys.modules.get("transformers.utils.output_capturing")
+        if hasattr(collector, "is_torchdynamo_compiling"):
+            _patch(undo, collector, "is_torchdynamo_compiling", torch.compiler.is_dynamo_compiling)
+        yield
+
+
+@contextmanager
+def ignoring_buffer_assignments(module: nn.Module) -> Iterator[None]:
+    """Keep export from turning an assignment to a buffer into a write, which `state.py` does instead.
+
+    Export finds the buffer's placeholder by counting. If a buffer is None or new it fails, or writes to another tensor,
+    even the caller's. It misses a submodule's buffers, and its global hook fails another thread that assigns to one.
+    """
+    counted = {name for name, buffer in module._buffers.items() if buffer is not None}
+
+    def drop_uncounted_buffers(*_: Any) -> None:
+        for name in module._buffers.keys() - counted:
+            del module._buffers[name]
+
+    no_hook = types.SimpleNamespace(remove=lambda: None)
+    with ExitStack() as undo:
+        _patch(undo, torch.export._trace, "register_buffer_assignment_hook", lambda *_: no_hook)
+        undo.enter_context(module.register_forward_hook(drop_uncounted_buffers))
+        yield
+
+
+@contextmanager
+def sparing_real_tensors() -> Iterator[None]:
+    """Keep a write such as `self.count += 1` from being carried out on a tensor that is no parameter or buffer.
+
+    Such a tensor is not made fake, and fake mode folds arithmetic on real operands by running it.
+    """
+    folds = fake_tensor.should_allow_numbers_as_tensors
+
+    def folds_without_writing(op: Any) -> bool:
+        return bool(folds(op)) and not op._schema.is_mutable
+
+    with ExitStack() as undo:
+        _patch(undo, fake_tensor, "should_allow_numbers_as_tensors", folds_without_writing)
+        yield
+
+
+def _patch(undo: ExitStack, owner: Any, name: str, replacement: Any) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, replacement)
