@@ -141,10 +141,12 @@ def test_a_write_to_the_source_of_a_meshgrid(route):
 
 
 @pytest.mark.parametrize("part", [lambda x: x, lambda x: x.view(2, 2)])
-def test_a_write_to_a_tensor_that_is_no_buffer_is_refused(part):
+def test_a_write_to_a_tensor_that_is_no_buffer_makes_it_state(part):
     count = torch.zeros(4)
-    with pytest.raises(tg.CaptureError, match="mutated"):
-        tg.compile(lambda x: part(count).add_(1) * x, (torch.ones(()),))
+    engine = tg.compile(lambda x: part(count).add_(1) * x, (torch.ones(()),))
+    for calls in (1.0, 2.0, 3.0):
+        assert_same(engine(torch.ones(())), part(torch.full((4,), calls)))
+    assert not count.any()
 
 
 def test_a_users_exported_program_is_left_as_it_is():

@@ -1,7 +1,8 @@
 """Checks the user's example arguments, and puts them and the model in the form that `torch.export` takes."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from tensorglass.errors import InputError
+from tensorglass.program.constants import named_constant
 from tensorglass.runtime.pytorch.tensors import from_numpy
 
 
@@ -51,6 +53,33 @@ def _copy_leaf(path: Any, x: Any) -> Any:
     if x.layout is not torch.strided:
         return x
     return x.detach().clone(memory_format=torch.contiguous_format)
+
+
+def named_constants(examples: tuple[Any, Any]) -> dict[int, Any]:
+    """Find the example's enum members, dtypes and devices, which export refuses, by their position among its leaves."""
+    return {position: x for position, x in enumerate(pytree.tree_leaves(examples)) if named_constant(x)}
+
+
+@contextmanager
+def hiding_constants(
+    module: nn.Module, examples: tuple[Any, Any], constants: Mapping[int, Any]
+) -> Iterator[tuple[Any, Any]]:
+    """Yield the example with None in place of `constants`, and have a call of `module` put them back."""
+    if not constants:
+        yield examples
+        return
+
+    def restore(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        return _with_leaves((args, kwargs), constants)
+
+    with module.register_forward_pre_hook(restore, with_kwargs=True, prepend=True):
+        yield _with_leaves(examples, dict.fromkeys(constants))
+
+
+def _with_leaves(arguments: tuple[Any, Any], replacements: Mapping[int, Any]) -> tuple[Any, Any]:
+    leaves, structure = pytree.tree_flatten(arguments)
+    args, kwargs = pytree.tree_unflatten([replacements.get(n, x) for n, x in enumerate(leaves)], structure)
+    return args, kwargs
 
 
 def positional_names(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:

@@ -1,6 +1,6 @@
 """Reads an exported program's signature: which nodes are its arguments, weights, mutations and outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,12 +28,16 @@ def user_inputs(program: ExportedProgram) -> list[fx.Node]:
     return [node for node, spec in _input_specs(program).items() if spec.kind is InputKind.USER_INPUT]
 
 
-def read_parameters(program: ExportedProgram, positional: Sequence[str]) -> tuple[Parameters, list[fx.Node]]:
+def read_parameters(
+    program: ExportedProgram, positional: Sequence[str], constants: Mapping[int, Any]
+) -> tuple[Parameters, list[fx.Node]]:
     """Return the pytrees of the model's arguments by name, and the placeholders of their traced leaves, in order.
 
-    `positional` names the leading positional arguments. Any further ones are called `args[n]`.
+    `positional` names the leading positional arguments. Any further ones are called `args[n]`. `constants` has
+    the leaves that were hidden from export, by their position.
     """
     leaves = [node if is_traced(node.meta["val"]) else node.meta["val"] for node in user_inputs(program)]
+    leaves = [constants.get(position, leaf) for position, leaf in enumerate(leaves)]
     args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
     names = [*positional, *(f"args[{n}]" for n in range(len(positional), len(args)))]
     by_name = dict(zip(names, args, strict=False)) | kwargs
@@ -74,19 +78,23 @@ def read_roles(program: ExportedProgram, parameters: Parameters, arguments: list
     )
 
 
+def weights_in(program: ExportedProgram) -> dict[fx.Node, Tensor]:
+    """Map each placeholder that is a parameter, a buffer or a constant to its tensor."""
+    tensors: dict[str, Any] = {**program.constants, **program.state_dict}
+    return {node: tensors[spec.target] for node, spec in _input_specs(program).items() if spec.kind in _WEIGHT_KINDS}
+
+
 def _read_weights(program: ExportedProgram) -> tuple[dict[fx.Node, Tensor], dict[fx.Node, str]]:
     """Return the tensor and the name of each placeholder that is a weight. Tied weights get the same name."""
-    weights: dict[fx.Node, Tensor] = {}
+    weights = weights_in(program)
+    specs = _input_specs(program)
     names: dict[fx.Node, str] = {}
     first_names: dict[Any, str] = {}
-    for node, spec in _input_specs(program).items():
-        if spec.kind not in _WEIGHT_KINDS:
-            continue
-        x = program.state_dict[spec.target] if spec.target in program.state_dict else program.constants[spec.target]
+    for node, x in weights.items():
+        spec = specs[node]
         if not (x.is_cpu or x.is_cuda):
             raise CaptureError(f"The weight '{spec.target}' is on {x.device}. Move the model with .cpu().")
         identity = (x.data_ptr(), x.dtype, x.shape, x.stride()) if x.layout is torch.strided else id(x)
-        weights[node] = x
         names[node] = first_names.setdefault(identity, spec.target)
     return weights, names
 

@@ -3,12 +3,14 @@
 It needs a fresh trace, whose fake tensors still share storages.
 """
 
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
 
 from tensorglass.frontends.pytorch.sources import operator_name, tensors_in
 from tensorglass.frontends.pytorch.storages import STORAGE_READERS
@@ -27,6 +29,27 @@ def is_opaque(node: fx.Node) -> bool:
     """Whether the node could hide a write, since it runs a subgraph or belongs to a transform such as `vmap`."""
     is_transform = "_functorch" in (getattr(node.target, "__module__", "") or "")
     return is_transform or isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def written_placeholders(graph: fx.Graph) -> list[fx.Node]:
+    """Find the placeholders that the graph writes to, directly or through a view. It goes by the operators' schemas."""
+    written = []
+    for write in filter(is_write, graph.nodes):
+        parameters = write.target._schema.arguments
+        given = dict(zip((x.name for x in parameters), write.args, strict=False)) | write.kwargs
+        targets = [given.get(x.name) for x in parameters if x.alias_info and x.alias_info.is_write]
+        for node in tree_leaves(targets):
+            while isinstance(node, fx.Node) and _may_return_its_operand(node):
+                node = node.args[0]
+            if isinstance(node, fx.Node) and node.op == "placeholder":
+                written.append(node)
+    return written
+
+
+def _may_return_its_operand(node: fx.Node) -> bool:
+    if isinstance(node.target, OpOverload):
+        return any(result.alias_info for result in node.target._schema.returns)
+    return node.target is operator.getitem
 
 
 def remove_unobserved_writes(module: fx.GraphModule) -> None:
@@ -143,9 +166,9 @@ def _functional_variant(write: fx.Node) -> OpOverload | None:
     return variant if same_layout else None
 
 
-def _parameters(operator: OpOverload) -> list[tuple[str, Any]]:
+def _parameters(op: OpOverload) -> list[tuple[str, Any]]:
     """List the type and the default of each parameter in the operator's schema."""
-    return [(str(argument.type), argument.default_value) for argument in operator._schema.arguments]
+    return [(str(argument.type), argument.default_value) for argument in op._schema.arguments]
 
 
 def _layout(x: Tensor) -> str:

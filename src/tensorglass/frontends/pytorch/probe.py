@@ -1,16 +1,20 @@
 """Runs the model in eager mode, to learn what its trace does not show. It leaves the model as it was."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from tensorglass.frontends.pytorch.in_place import size_at
 from tensorglass.frontends.pytorch.roles import Roles
+from tensorglass.frontends.pytorch.sandbox import Sandbox
+from tensorglass.frontends.pytorch.sources import tensors_in
+from tensorglass.frontends.pytorch.state import StateSlot
 from tensorglass.program.pytrees import Parameters, PyTree
 from tensorglass.runtime.pytorch.eager_graph import EagerGraph
 
@@ -22,7 +26,9 @@ _STRIDE_READERS = frozenset(["contiguous", "reshape", "reshape_as", "flatten", "
 class EagerProbe:
     """A model with its example and its traced graph, for experiments that run them in PyTorch."""
 
-    module: nn.Module
+    sandbox: Sandbox
+    # The state that the model keeps elsewhere than in buffers that it writes to.
+    slots: Sequence[StateSlot]
     # The example's args and kwargs, and their leaves as they were traced.
     examples: tuple[Any, Any]
     fakes: Sequence[Any]
@@ -30,24 +36,33 @@ class EagerProbe:
     roles: Roles
     eager_graph: EagerGraph
 
+    @contextmanager
+    def running(self) -> Iterator["RunningGraph"]:
+        """Open a run of `sandbox.model` or of the graph, which is yielded. Nothing that either does outlasts it."""
+        roles = self.roles
+        written = [x for node, x in roles.weights.items() if node in roles.updates]
+        for slot in self.slots:
+            with suppress(KeyError):
+                written += tensors_in(self.sandbox.read(slot.path))
+        with torch.no_grad(), torch.random.fork_rng([]), self.sandbox.running(written) as own:
+            yield RunningGraph(self, own)
+
     def agrees_at(self, sizes: Mapping[Any, Any]) -> bool:
         """Whether the model and its graph give the same results at these sizes, on ordinary and on extreme values."""
         leaves, structure = pytree.tree_flatten(self.examples)
-        weights = {self.roles.names[node]: x for node, x in self.roles.weights.items()}
-
-        def run_graph(*args: Any, **kwargs: Any) -> Any:
-            return self.eager_graph(self.parameters.take(args, kwargs), weights)
-
         for extreme in (False, True):
             try:
                 shrunk = [_shrink(x, fake, sizes) for x, fake in zip(leaves, self.fakes, strict=True)]
-                perturbed = [_perturb(x, extreme) for x in shrunk]
-                expected = self._run(self.module, pytree.tree_unflatten(perturbed, structure))
-                actual = self._run(run_graph, pytree.tree_unflatten(perturbed, structure))
+                arguments = pytree.tree_unflatten([_perturb(x, extreme) for x in shrunk], structure)
+                with self.running() as graph:
+                    expected = tensors_of_call(self.sandbox.model, arguments) + graph.buffers()
+                    expected += tensors_in([self.sandbox.read(slot.path) for slot in self.slots])
+                with self.running() as graph:
+                    actual = tensors_of_call(graph, arguments) + graph.buffers() + graph.slot_values()
             except Exception:
                 # Extreme values may be invalid at any size, so only a failure on ordinary ones counts.
                 return extreme
-            if len(expected) != len(actual) or not all(map(_close, expected, actual)):
+            if not all_close(expected, actual):
                 return False
         return True
 
@@ -64,35 +79,49 @@ class EagerProbe:
                 id(x.untyped_storage()): self.roles.names[node] for x, node in inputs if node in self.roles.updates
             }
             with _StrideWatcher(mutated, found):
-                return self.module(*args, **kwargs)
+                return self.sandbox.model(*args, **kwargs)
 
         try:
-            self._run(run_watched, self.examples)
+            with self.running():
+                tensors_of_call(run_watched, self.examples)
         except Exception:  # The example's values need not be valid. Then assume the worst.
             return frozenset(self.roles.names[node] for node in self.roles.updates)
         return frozenset(found)
 
-    def _run(self, function: Callable[..., Any], arguments: tuple[Any, Any]) -> list[Tensor]:
-        """Call `function` on a copy of the `(args, kwargs)`, and then restore the model's state and attributes.
 
-        Returns the tensors of the result, and of the arguments and the state as the call left them.
-        """
-        state = [x for node, x in self.roles.weights.items() if node in self.roles.updates]
-        namespaces = [namespace for module in self.module.modules() for namespace in (module._buffers, vars(module))]
-        saved_namespaces = [dict(namespace) for namespace in namespaces]
-        with torch.no_grad(), torch.random.fork_rng([]):
-            (args, kwargs), saved_state = pytree.tree_map_only(Tensor, Tensor.clone, (arguments, state))
-            tensors: list[Tensor] = []
-            try:
-                result = function(*args, **kwargs)
-                PyTree.of((result, args, kwargs, state), torch.is_tensor, tensors)
-                return [x.clone() for x in tensors]
-            finally:
-                for namespace, contents in zip(namespaces, saved_namespaces, strict=True):
-                    namespace.clear()
-                    namespace.update(contents)
-                for x, old in zip(state, saved_state, strict=True):
-                    x.data.copy_(old)
+class RunningGraph:
+    """The traced graph as a function of the model's arguments. `own` gives this run's tensor for a weight."""
+
+    def __init__(self, probe: EagerProbe, own: Callable[[Tensor], Tensor]) -> None:
+        self._probe = probe
+        self._own = own
+        self._initial = tensors_in([slot.initial for slot in probe.slots])
+        self._weights = {probe.roles.names[node]: own(x) for node, x in probe.roles.weights.items()}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._probe.eager_graph(self._probe.parameters.take(args, kwargs), self._weights)
+
+    def buffers(self) -> list[Tensor]:
+        """List the model's own buffers that it writes to, as they are now."""
+        roles = self._probe.roles
+        written = [x for node, x in roles.weights.items() if node in roles.updates]
+        return [self._own(x) for x in written if not any(x is initial for initial in self._initial)]
+
+    def slot_values(self) -> list[Tensor]:
+        """List the tensors that stand for the slots' contents, as they are now."""
+        return list(map(self._own, self._initial))
+
+
+def tensors_of_call(function: Callable[..., Any], arguments: tuple[Any, Any]) -> list[Tensor]:
+    """Call `function` on a copy of `(args, kwargs)`. Returns copies of the result's tensors, and of the arguments."""
+    args, kwargs = pytree.tree_map_only(Tensor, Tensor.clone, arguments)
+    tensors: list[Tensor] = []
+    PyTree.of((function(*args, **kwargs), args, kwargs), torch.is_tensor, tensors)
+    return [x.clone() for x in tensors]
+
+
+def all_close(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> bool:
+    return len(expected) == len(actual) and all(map(_close, expected, actual))
 
 
 class _StrideWatcher(TorchFunctionMode):
@@ -138,5 +167,7 @@ def _perturb(x: Any, extreme: bool) -> Any:
 
 def _close(x: Tensor, y: Tensor) -> bool:
     """Whether two tensors have the same type, and values that agree to half the dtype's precision."""
+    if x.layout is not torch.strided or x.is_nested or x.is_quantized:  # These can't be compared.
+        return x.dtype is y.dtype
     tolerance = torch.finfo(x.dtype).eps ** 0.5 if x.is_floating_point() else 0
     return (x.shape, x.dtype) == (y.shape, y.dtype) and torch.allclose(x, y, tolerance, tolerance, equal_nan=True)
