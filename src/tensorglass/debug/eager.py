@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from tensorglass.frontends.pytorch.sandbox import Sandbox
 from tensorglass.frontends.pytorch.sources import named_modules, numbered, tensors_in
 from tensorglass.program.pytrees import PyTree
 from tensorglass.runtime.pytorch.tensors import DTYPES, from_numpy, to_numpy
@@ -21,7 +22,7 @@ Arrays = dict[str, np.ndarray[Any, Any]]
 def run_reference(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Arrays, list[Any]]:
     """Run a model eagerly. Return its modules' outputs, in the order in which they finish, and its flattened results.
 
-    A result that is not a plain tensor is None. The arguments and the model's buffers are left as they were.
+    A result that is not a plain tensor is None. The arguments and the model are left as they were.
     """
     model = _uncompiled(model)
     if isinstance(model, torch.export.ExportedProgram):
@@ -35,11 +36,15 @@ def run_reference(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) 
                 module_outputs[numbered(path, call_counts[path], position)] = _copy_to_numpy(tensor)
         call_counts[path] += 1
 
-    with torch.no_grad(), ExitStack() as undo:
+    sandbox = Sandbox(model)
+    if sandbox.has_aliases:  # Its code also reaches it by another name, and may not work on a replica.
+        sandbox = Sandbox(model, in_place=True)
+    buffers = list(model.buffers()) if isinstance(model, nn.Module) else []
+    with torch.no_grad(), sandbox.running(buffers), ExitStack() as undo:
+        model = sandbox.model
         if isinstance(model, nn.Module):
             for path, module in named_modules(model):
                 undo.enter_context(module.register_forward_hook(functools.partial(keep_output, path)))
-            _restore_buffers_on_exit(model, undo)
         args, kwargs = pytree.tree_map(_copy_argument, (args, dict(kwargs)))
         results: list[Any] = []
         PyTree.of(model(*args, **kwargs), lambda x: isinstance(x, Tensor), results)
@@ -76,17 +81,3 @@ def _copy_argument(x: Any) -> Any:
     if isinstance(x, np.ndarray):
         x = from_numpy(x.astype(x.dtype.newbyteorder("=")))
     return x.detach().clone() if isinstance(x, Tensor) else x
-
-
-def _restore_buffers_on_exit(model: nn.Module, undo: ExitStack) -> None:
-    """Have `undo` put the model's buffers back, whether the model writes to them or assigns new ones."""
-    for buffer in model.buffers():
-        undo.callback(_restore_buffer, buffer, buffer.clone())
-    for module in model.modules():
-        undo.callback(module._buffers.update, dict(module._buffers))
-
-
-def _restore_buffer(buffer: Tensor, before: Tensor) -> None:
-    if _is_plain(buffer) and not torch.equal(buffer, before):
-        with torch.inference_mode(buffer.is_inference()), torch.no_grad():
-            buffer.copy_(before)
