@@ -36,7 +36,7 @@ _DERIVED_ATTRIBUTES = ("_flat_weights", "_flat_weight_refs")
 _MAX_COPIED_BYTES = 1 << 20
 
 
-class Leaf(NamedTuple):
+class ModelLeaf(NamedTuple):
     """An object that is no container, or a small array's bytes, and whether only the model can reach it."""
 
     value: Any
@@ -108,7 +108,7 @@ class Sandbox:
         with self._undoing(_is_tensor), self._substituting(own_copy):
             yield own_copy
 
-    def leaves(self) -> dict[Path, Leaf]:
+    def leaves(self) -> dict[Path, ModelLeaf]:
         """Map a path to each leaf that the model can reach now. A container is entered by its shortest path only."""
         found = {}
         seen = set(self._copies)  # Another thread may be changing the originals.
@@ -117,7 +117,7 @@ class Sandbox:
             while pending:
                 path, x, is_private = pending.popleft()
                 if not is_container(x):
-                    found[path] = Leaf(x.tobytes() if _is_small_array(x) else x, is_private)
+                    found[path] = ModelLeaf(x.tobytes() if _is_small_array(x) else x, is_private)
                 elif id(x) not in seen:
                     if is_mutable(x):
                         seen.add(id(x))

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from tensorglass.errors import CaptureError
 from tensorglass.frontends.pytorch.graph_signature import is_traced, weights_in
 from tensorglass.frontends.pytorch.in_place import written_placeholders
-from tensorglass.frontends.pytorch.sandbox import Leaf, Path, Sandbox
+from tensorglass.frontends.pytorch.sandbox import ModelLeaf, Path, Sandbox
 from tensorglass.frontends.pytorch.sources import tensors_in
 
 # An error lists no more names than this, since each layer of a model may have the same one.
@@ -39,7 +39,7 @@ class StateSlot:
     initial: Any
 
 
-def changes_between(before: Mapping[Path, Leaf], after: Mapping[Path, Leaf]) -> list[Change]:
+def changes_between(before: Mapping[Path, ModelLeaf], after: Mapping[Path, ModelLeaf]) -> list[Change]:
     """List what a call changed. Outside the model's own objects only tensors and numbers count."""
     changes = []
     for path, leaf in {**before, **after}.items():
@@ -53,7 +53,7 @@ def changes_between(before: Mapping[Path, Leaf], after: Mapping[Path, Leaf]) -> 
 def recording_changes(module: nn.Module, sandbox: Sandbox) -> Iterator[list[Change]]:
     """Yield a list that gets what a call of `module` changes in the sandbox's model."""
     changes: list[Change] = []
-    before: dict[Path, Leaf] = {}
+    before: dict[Path, ModelLeaf] = {}
     with (
         module.register_forward_pre_hook(lambda *_: before.update(sandbox.leaves()), prepend=True),
         module.register_forward_hook(lambda *_: changes.extend(changes_between(before, sandbox.leaves()))),

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from tensorglass.frontends.pytorch.probe import EagerProbe, all_close, tensors_of_call
-from tensorglass.frontends.pytorch.sandbox import Leaf, Path, Sandbox
+from tensorglass.frontends.pytorch.sandbox import ModelLeaf, Path, Sandbox
 from tensorglass.frontends.pytorch.state import Change, StateSlot, changes_between, state_slot
 
 # The second call shows whether the first left anything that matters, and further ones catch a short cycle.
@@ -98,7 +98,7 @@ def _vary(x: Any, number: int) -> Any:
     return x.roll(number)
 
 
-def _late_state(sandbox: Sandbox, first: Mapping[Path, Leaf], paths: Sequence[Path]) -> dict[Path, StateSlot]:
+def _late_state(sandbox: Sandbox, first: Mapping[Path, ModelLeaf], paths: Sequence[Path]) -> dict[Path, StateSlot]:
     """Describe the places that were empty at `first` and now hold the tensors at `paths`, as state of zeros."""
     occupied = {path[:n] for path, leaf in first.items() for n in range(len(path) + (leaf.value is not None))}
     slots = {}
