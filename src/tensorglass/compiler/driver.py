@@ -119,7 +119,8 @@ def listings_of(instance: Instance) -> dict[str, Listing]:
 def _resume(instance: Instance, backend: Backend) -> tuple[Graph, list[Pass], Job]:
     """Give an instance's graph, the passes that follow the checkpoint, and their job."""
     model = ImportedModel(instance.model, instance.traced(), instance.runner.signature, {}, is_from_checkpoint=True)
-    job = Job(instance.options, backend)
+    # Tuning runs the code, and this backend's may be for another machine.
+    job = Job(replace(instance.options, tune=False), backend)
     _, late = pipeline.split_at_checkpoint(pipeline.passes(model, job, {}))
     return model.graph, late, job
 
