@@ -21,7 +21,7 @@ from tensorglass.runtime.layout import Layout
 from tensorglass.runtime.lending import CallerMemory
 from tensorglass.runtime.runner import NeedsHost
 from tensorglass.runtime.tensors import NUMPY, NeedsGradients, TensorAdapter
-from tensorglass.system.files import Path, write_text
+from tensorglass.system.files import Path
 from tensorglass.system.locks import Lock
 
 if TYPE_CHECKING:
@@ -137,17 +137,19 @@ class Engine:
         return self._recording(DumpWriter(folder, self._core.specializations.model), names, settings)
 
     def save_report(self, path: Path, comparison: Any = None, profile: Any = None) -> None:
-        """Write one HTML page that works offline, with a result of `tg.compare` and a profile if they are given."""
+        """Write one HTML page that works offline, with a result of `tg.compare` and a profile if they are given.
+
+        Those must be of this engine. A file at `path` is replaced only if it is a report page, or empty.
+        """
         from tensorglass.debug.comparison import Comparison
         from tensorglass.debug.page.facts import page_of
+        from tensorglass.debug.page.files import check_page_path, write_page
         from tensorglass.profiler.profile import Profile, trace_of
 
         if not isinstance(comparison, Comparison | None) or not isinstance(profile, Profile | None):
             raise OptionError("save_report takes what tg.compare and tg.profile return.")
-        write_text(
-            path,
-            page_of(self._core, comparison.as_json() if comparison else None, trace_of(profile) if profile else None),
-        )
+        check_page_path(path)
+        write_page(path, page_of(self._core, comparison, trace_of(profile) if profile else None))
 
     def arena_bytes(self, *shapes: Any) -> "Bytes":
         """Give the size of a call's arena, for each input tensor's shape, or else the example's. Nothing runs."""

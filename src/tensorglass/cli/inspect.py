@@ -9,15 +9,16 @@ from typing import Any
 import tensorglass as tg
 from tensorglass.api.engine import core_of
 from tensorglass.api.loading import load_engine
-from tensorglass.backends.selection import why_code_cannot_run
+from tensorglass.backends.selection import family_of, why_code_cannot_run
 from tensorglass.cli.engines import describe, format_tensor
 from tensorglass.cli.terminal import add_json_flag, progress, show
+from tensorglass.engine.core import EngineCore
 from tensorglass.engine.report import format_kernels, kernels_of
-from tensorglass.errors import OptionError
+from tensorglass.engine.unlinked import open_unlinked
+from tensorglass.errors import OptionError, TensorglassError
 from tensorglass.memory.pictures import format_bytes
 from tensorglass.program import abi
 from tensorglass.program.engine_file import HEADER, EngineFile
-from tensorglass.system.files import write_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,18 +55,39 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _write_page(arguments: argparse.Namespace, file: EngineFile) -> str:
-    """Write the report page from the file's graph alone, so that looking at a file never runs its code."""
-    from tensorglass.debug.comparison import read_comparison
+    """Write the report page, and give its path."""
+    from tensorglass.debug.comparison_files import read_comparison
     from tensorglass.debug.page.facts import page_of
+    from tensorglass.debug.page.files import check_page_path, write_page
     from tensorglass.profiler.profile import trace_of
 
     path = arguments.html or str(Path(arguments.engine).with_suffix(".html"))
     if os.path.realpath(path) == os.path.realpath(arguments.engine):
         raise OptionError(f"'{path}' is the engine itself. Choose another name for the page.")
+    check_page_path(path)
     comparison = read_comparison(arguments.comparison) if arguments.comparison else None
     trace = trace_of(tg.load_profile(arguments.profile)) if arguments.profile else None
-    write_text(path, page_of(core_of(load_engine(file, False, {"target": file.header.target})), comparison, trace))
+    engine, notes = _engine_to_show(file)
+    with file.reading("graph or code", passing=(TensorglassError, MemoryError)):
+        page = page_of(engine, comparison, trace, notes)
+    write_page(path, page)
     return path
+
+
+def _engine_to_show(file: EngineFile) -> tuple[EngineCore, list[str]]:
+    """Open the program that the file runs on its own target, with notes on where that is from. None of its code runs.
+
+    That is the stored program, unless this release compiles the file again on every machine.
+    """
+    header = file.header
+    reason = why_code_cannot_run(header)
+    if header.calling_convention != abi.VERSION or not family_of(header.target).emits_object_files:
+        note = f"The file compiles again when it is loaded, since {reason}. This page shows the new code."
+        return core_of(load_engine(file, False, {"target": header.target})), [note]
+    if reason:
+        note = f"This is the file's own code. Where this page was written it compiles again, since {reason}."
+        return open_unlinked(file), [note]
+    return open_unlinked(file), []
 
 
 def summarize(file: EngineFile) -> tuple[dict[str, Any], list[str]]:

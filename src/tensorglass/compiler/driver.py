@@ -10,7 +10,7 @@ from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tensorglass.backends.interface import Backend, Listing
+from tensorglass.backends.interface import Backend
 from tensorglass.backends.selection import select_backend
 from tensorglass.compiler import debug, pipeline
 from tensorglass.compiler.cache import format_key, shared_cache
@@ -105,15 +105,10 @@ def program_for(instance: Instance, backend: Backend) -> Program:
     return _cached(instance.model, graph, signature, job, lambda: generate_programs(graph, passes, job)).main
 
 
-def listings_of(instance: Instance) -> dict[str, Listing]:
-    """Generate the readable code of an instance's kernels and helpers again, by symbol.
-
-    A kernel's symbol is a digest of its IR, so a listing with a step's symbol is of that step's code.
-    """
+def schedule_of(instance: Instance) -> Schedule:
+    """Schedule an instance's graph again, as it is before any tuning."""
     graph, passes, _ = _resume(instance, instance.backend)
-    launches = schedule(_optimize(graph, passes).main).launches
-    kernels = dict.fromkeys((x.kernel, tuple(node.dtype for node in x.buffers)) for x in launches if x.kernel)
-    return {x.symbol: x for kernel, dtypes in kernels for x in instance.backend.listings(kernel, dtypes)}
+    return schedule(_optimize(graph, passes).main)
 
 
 def _resume(instance: Instance, backend: Backend) -> tuple[Graph, list[Pass], Job]:

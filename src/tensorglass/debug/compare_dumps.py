@@ -1,13 +1,15 @@
 """Compares two dumps, iteration by iteration."""
 
+import json
 import math
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from tensorglass.debug.comparison import Comparison, Difference, Layer, compare_tensors
-from tensorglass.debug.folders import find_iterations, read_iteration
+from tensorglass.debug.folders import MANIFEST, find_iterations, read_iteration
 from tensorglass.debug.iteration import Iteration
+from tensorglass.debug.subject import ComparisonSubject
 from tensorglass.errors import OptionError
 from tensorglass.tables import counted
 
@@ -26,7 +28,13 @@ def compare_dumps(ours: Any, theirs: Any, tolerance: float | None) -> Comparison
             break
     which = "the first that diverges" if comparison.first else "the last"
     note = f"Of {counted(len(pairs), 'pair')} of iterations, this is {which}: {our_path} against {their_path}."
-    return Comparison(comparison.layers, (note, *comparison.notes))
+    subject = ComparisonSubject(model=_model_of(our_path) or _model_of(their_path))
+    return Comparison(comparison.layers, (note, *comparison.notes), _subject=subject)
+
+
+def _model_of(iteration: Path) -> str:
+    """Give the name of the model that an iteration is of. One from `tg.dump_tensors` has none."""
+    return str(json.loads((iteration / MANIFEST).read_bytes()).get("model", ""))
 
 
 def _runs_in(folder: Any) -> list[RunFolders]:

@@ -11,6 +11,7 @@ from tensorglass.debug.locator import TensorLocator
 from tensorglass.debug.origins import LayerOrigins, steps_leading_to
 from tensorglass.debug.rematerialization import Array
 from tensorglass.debug.reproducer import StepSaver
+from tensorglass.debug.subject import ComparisonSubject
 from tensorglass.debug.teacher_forcing import TeacherForcing
 from tensorglass.debug.trial import Trial
 from tensorglass.engine.core import EngineCore
@@ -106,7 +107,8 @@ def _compare_layers(
     unmatched = len(locator.tensors.keys() - locator.inputs.keys() - expected.keys())
     if unmatched:
         notes.append(f"The reference lacks {unmatched} of the engine's tensors, which were not compared.")
-    return Comparison(layers, tuple(notes), functools.partial(_write_reproducer, trial, layers, same_shape))
+    reproduce = functools.partial(_write_reproducer, trial, layers, same_shape)
+    return Comparison(layers, tuple(notes), reproduce, ComparisonSubject.of(trial.instance))
 
 
 def _measure_into(differences: dict[str, Difference], expected: Mapping[str, Array]) -> Callable[[str, Array], None]:

@@ -11,7 +11,8 @@ import numpy as np
 
 from tensorglass.debug.iteration import Statistics, statistics_of
 from tensorglass.debug.rematerialization import Array
-from tensorglass.errors import FileError, OptionError
+from tensorglass.debug.subject import ComparisonSubject
+from tensorglass.errors import OptionError
 from tensorglass.system import files
 from tensorglass.tables import Table, counted
 
@@ -217,6 +218,7 @@ class Comparison:
     layers: list[Layer]
     notes: tuple[str, ...] = ()
     reproduce: Callable[[Path], Path] | None = None
+    _subject: ComparisonSubject = field(default_factory=ComparisonSubject)
 
     @property
     def first(self) -> Layer | None:
@@ -239,19 +241,15 @@ class Comparison:
         return {
             "version": COMPARISON_VERSION,
             "first": first.name if first else None,
-            "summary": self._summary(),
+            "summary": summary_of(self),
             "layers": [_layer_as_json(layer) for layer in self.layers],
             "notes": self.notes,
+            "subject": _subject_as_json(self._subject),
         }
 
     def table(self) -> str:
         """Format a table of every layer. Printing the comparison itself shows only an excerpt of a long one."""
         return self._table(range(len(self.layers))).shown()
-
-    def _summary(self) -> str:
-        if first := self.first:
-            return f"First divergence: {first}"
-        return f"Compared {counted(len(self.layers), 'layer')}: all are within their tolerance."
 
     def _excerpt(self) -> range:
         """Choose the layers to show by default: all of a few, else those around the first divergence, else the last."""
@@ -269,7 +267,7 @@ class Comparison:
             title = f"{len(shown)} of {count} layers; .table() has them all"
         headings = (">", "layer", ">error", ">own error", ">tolerance", "")
         rows = [_table_row(n, self.layers[n]) for n in shown]
-        return Table(title, headings, rows, notes=[*self.notes, *self._summary().splitlines()])
+        return Table(title, headings, rows, notes=[*self.notes, *summary_of(self).splitlines()])
 
     def __repr__(self) -> str:
         return self._table(self._excerpt()).text()
@@ -278,10 +276,27 @@ class Comparison:
         return self._table(self._excerpt()).html()
 
 
+def summary_of(comparison: Comparison) -> str:
+    """Describe the first divergence, or say that there is none."""
+    if first := comparison.first:
+        return f"First divergence: {first}"
+    return f"Compared {counted(len(comparison.layers), 'layer')}: all are within their tolerance."
+
+
+def subject_of(comparison: Comparison) -> ComparisonSubject:
+    """Give what is known of the compared engine. This is a function so that it stays out of the public interface."""
+    return comparison._subject
+
+
 def _table_row(number: int, layer: Layer) -> list[str]:
     own_error = "" if layer.own_error is None else f"{layer.own_error:.1e}"
     verdict = "diverges" if layer.diverges else ""
     return [str(number), layer.name, f"{layer.error:.1e}", own_error, f"{layer.tolerance:.0e}", verdict]
+
+
+def _subject_as_json(subject: ComparisonSubject) -> dict[str, Any]:
+    """Convert a subject to its entry in a saved comparison. The first release wrote none, and passes over it."""
+    return {"model": subject.model, "precision": subject.precision, "checksums": dict(subject.checksums)}
 
 
 def _layer_as_json(layer: Layer) -> dict[str, Any]:
@@ -319,29 +334,6 @@ def _json_number(number: float | None) -> float | str | None:
     if isinstance(number, float) and not math.isfinite(number):
         return str(number)
     return number
-
-
-def read_comparison(path: files.Path) -> dict[str, Any]:
-    """Read a saved comparison, and return the part of its JSON that the report page shows."""
-    try:
-        saved: dict[str, Any] = json.loads(Path(path).read_bytes())
-        if saved["version"] > COMPARISON_VERSION:
-            raise ValueError("it is of a newer version")
-        layers = [
-            {
-                "name": str(layer["name"]),
-                "error": layer["error"],
-                "own_error": layer["own_error"],
-                "tolerance": layer["tolerance"],
-                "diverges": layer["diverges"],
-            }
-            for layer in saved["layers"]
-        ]
-        return {"first": saved["first"], "summary": str(saved["summary"]), "layers": layers}
-    except OSError as error:
-        raise FileError(f"Can't read '{path}': {error.strerror}.") from None
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise FileError(f"'{path}' is not a saved comparison: {error!r}.") from None
 
 
 def compare_tensors(got: Mapping[str, Array], expected: Mapping[str, Array], tolerance: float | None) -> Comparison:

@@ -49,6 +49,8 @@ class LayerOrigins:
     def __init__(self, locator: TensorLocator, forced: Sequence[Placement]) -> None:
         self._locator = locator
         self._forced = forced
+        # A model that was traced from Python has lines, and names tensors by module. ONNX names each value freely.
+        self._names_are_paths = any(node.sources[0].line for node in locator.graph.nodes if node.sources)
         # For an unstored value, the stored one whose kernel has it fused in.
         self._fused_into: dict[Node, Placement] = {}
         for alias in locator.outputs.values():
@@ -64,16 +66,28 @@ class LayerOrigins:
         source = alias.node.sources[0]
         placement = self._locator.placement_of(alias)
         stored = placement or self._fused_into.get(alias.node)
-        module = source.module
-        if name in self._locator.graph.names and source.line:
-            module = _CALL_AND_OUTPUT_SUFFIX.sub("", name)
         return LayerOrigin(
-            module=module,
+            module=self.module_of(name),
             file=source.file,
             line=source.line,
             kernels=self._kernels_leading_to(stored) if stored else (),
             is_rematerialized=placement is None,
         )
+
+    def module_of(self, name: str) -> str:
+        """Give the module that returns a tensor, or for one that is not named after a module, that computes it."""
+        source = self._locator.tensors[name].node.sources[0]
+        if name in self._locator.graph.names and source.line:
+            return _CALL_AND_OUTPUT_SUFFIX.sub("", name)
+        return source.module
+
+    def owner_of(self, name: str) -> str:
+        """Give the module under which a tensor belongs in the model's tree, or "" for the model's own."""
+        if name not in self._locator.graph.names:
+            return ""
+        if self._names_are_paths:
+            return _CALL_AND_OUTPUT_SUFFIX.sub("", name)
+        return self._locator.tensors[name].node.sources[0].module
 
     def _kernels_leading_to(self, placement: Placement) -> tuple[str, ...]:
         steps = [self._locator.program.steps[n] for n in steps_leading_to(self._locator, placement, self._forced)]

@@ -1,97 +1,136 @@
-"""Gathers the data that the report page shows, under the keys by which `page.js` reads it."""
+"""Gathers the data that the report page shows, under the keys by which its scripts read it."""
 
-import dataclasses
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
-from tensorglass.compiler.driver import listings_of
+from tensorglass.compiler.listings import listings_of
+from tensorglass.debug.comparison import Comparison
 from tensorglass.debug.locator import TensorLocator, locator_of
+from tensorglass.debug.origins import LayerOrigins
 from tensorglass.debug.page import render_page
+from tensorglass.debug.page.comparison_facts import describe_comparison
+from tensorglass.debug.page.links import is_listed, steps_by_tensor
+from tensorglass.debug.page.memory_facts import describe_memory
+from tensorglass.debug.page.profile_facts import describe_profile
 from tensorglass.engine.core import EngineCore
-from tensorglass.engine.report import summary_of
-from tensorglass.events.events import Event, Kind, Trace
+from tensorglass.engine.instance import Instance
+from tensorglass.engine.report import Report, summary_of
+from tensorglass.events.events import Trace
+from tensorglass.ir.graph import Graph, Node
+from tensorglass.ir.operators import Input, Weight
 from tensorglass.ir.types import TensorType
-from tensorglass.profiler.rows import rows_of
-from tensorglass.profiler.tables import profile_table
-from tensorglass.program.program import BranchStep, HostStep, KernelStep, Program
-
-# The timeline is of one call, or of a trace's start, and a browser draws this many shapes without a pause.
-MAX_TIMELINE_EVENTS = 6000
+from tensorglass.program.program import BranchStep, KernelStep, Program, Step
+from tensorglass.tables import counted
 
 
-def page_of(engine: EngineCore, comparison: Mapping[str, Any] | None, trace: Trace | None) -> str:
-    """Render the report page of an engine's current specialization, with a comparison's JSON and a trace if given."""
+def page_of(engine: EngineCore, comparison: Comparison | None, trace: Trace | None, notes: Sequence[str] = ()) -> str:
+    """Render the report page of an engine's current specialization. `notes` say where its code is from.
+
+    Raises `OptionError` if the comparison or the trace is of another engine.
+    """
     instance = engine.specializations.current
     locator = locator_of(instance, engine.output_names())
+    layout = engine.layout()
+    program = layout.program
     data = {
         "model": instance.model,
-        "summary": summary_of(engine.report()),
-        "steps": _describe_steps(instance.runner.program),
+        "summary": _summary(engine.report(), locator.graph),
+        "notes": [*notes, *_imitation_notes(instance)],
+        # These come before the listings, which take the longest, so that a mistake is found at once.
+        "comparison": describe_comparison(comparison, instance, locator) if comparison else None,
+        "profile": describe_profile(trace, instance.model, layout) if trace else None,
+        "steps": [_describe_step(program, n, step) for n, step in enumerate(program.steps) if is_listed(step)],
         "tensors": _describe_tensors(locator),
-        "assembly": {symbol: listing.for_page() for symbol, listing in listings_of(instance).items()},
-        "comparison": comparison,
-        "profile": _describe_profile(trace) if trace else None,
+        "memory": describe_memory(layout, instance),
+        "code": _describe_code(instance),
     }
-    return render_page(data, engine.layout().memory_map().svg())
+    return render_page(data)
 
 
-def _describe_steps(program: Program) -> list[dict[str, Any]]:
-    """Describe each kernel, branch and fallback of a program. Host steps that give no reason are left out."""
-    described = []
-    for number, step in enumerate(program.steps):
-        if isinstance(step, HostStep) and not step.reason:
-            continue
-        if isinstance(step, KernelStep):
-            kernel = step.symbol
-            module = step.title.module
-            result = str(program.buffers[step.buffers[0]].type)
-        else:
-            kernel = "branch" if isinstance(step, BranchStep) else "fallback"
-            module = step.sources[0].module
-            result = ""
-        entry = {
-            "kernel": kernel,
-            "module": module,
-            "result": result,
-            "sources": [[x.operator, x.module, x.location] for x in step.sources],
-            "reason": step.reason if isinstance(step, HostStep) else "",
-            "number": number,
-        }
-        described.append(entry)
-    return described
+def _summary(report: Report, graph: Graph) -> list[str]:
+    """Give the header's phrases. The page adds the count of fallbacks."""
+    target, *sizes = summary_of(report)
+    phrases = [target, _precision(report, graph), *sizes]
+    if report.library_steps:
+        phrases.append(counted(len(report.library_steps), "library step"))
+    return phrases
+
+
+def _precision(report: Report, graph: Graph) -> str:
+    """Say in which types the engine computes. The option's default stands for the model's own."""
+    if report.precision == "float32":
+        leaves = (node for node in graph.nodes if isinstance(node.op, Input | Weight))
+        own = sorted({node.dtype.label for node in leaves if node.dtype.is_float})
+        return f"precision {' and '.join(own) or 'float32'}"
+    if report.float32_layers:
+        return f"precision {report.precision}, but for {counted(len(report.float32_layers), 'layer')} in float32"
+    return f"precision {report.precision}"
+
+
+def _imitation_notes(instance: Instance) -> list[str]:
+    backend = instance.backend
+    if backend == backend.for_saving():
+        return []
+    return [
+        f"This machine imitates {backend.name}, and the listings are of the code that runs here. For the code that "
+        "runs there, save the engine and inspect its file."
+    ]
+
+
+def _describe_step(program: Program, number: int, step: Step) -> dict[str, Any]:
+    """Describe a kernel, a branch, a collective or a fallback. Each but a kernel has a `reason` in place of code."""
+    entry = {
+        "number": number,
+        "module": step.sources[0].module,
+        "sources": [[x.operator, x.module, x.location] for x in step.sources],
+        "result": "",
+    }
+    if isinstance(step, KernelStep):
+        result = str(program.buffers[step.buffers[0]].type)
+        return entry | {"kind": "kernel", "kernel": step.symbol, "module": step.title.module, "result": result}
+    if isinstance(step, BranchStep):
+        reason = f"The call goes on at step {step.target}, unless the condition is {step.expected}."
+        return entry | {"kind": "branch", "kernel": "branch", "reason": reason}
+    if step.is_library:
+        return entry | {"kind": "collective", "kernel": "collective", "reason": "torch.distributed runs this step."}
+    return entry | {"kind": "fallback", "kernel": "fallback", "reason": step.reason}
 
 
 def _describe_tensors(locator: TensorLocator) -> list[dict[str, Any]]:
+    origins = LayerOrigins(locator, forced=())
+    steps = steps_by_tensor(locator)
     return [
         {
             "name": name,
+            "module": origins.owner_of(name),
             "type": str(TensorType(alias.view.shape, alias.node.dtype)),
             "stored": locator.placement_of(alias) is not None,
+            "computed": _is_computed_in(origins.owner_of(name), alias.node),
+            "steps": steps[name],
         }
         for name, alias in locator.tensors.items()
     ]
 
 
-def _describe_profile(trace: Trace) -> dict[str, Any]:
-    """Gather a trace's timeline, its rows and table by kernel, and the machine's roofline."""
-    timeline = [
-        [trace.line_name(x.device, x.line), x.kind.value, x.name, x.details.get("module", ""), x.start, x.end]
-        for x in _timeline_events(trace)[:MAX_TIMELINE_EVENTS]
+def _is_computed_in(module: str, node: Node) -> bool:
+    """Tell whether a module computes a value. It does not if that is an input, or if it only passes the value on."""
+    if not node.inputs:
+        return False
+    return not module or any(f"{source.module}.".startswith(f"{module}.") for source in node.sources)
+
+
+def _describe_code(instance: Instance) -> list[dict[str, Any]]:
+    """Describe each kernel and helper of the program, with its listing if it has one, and the helpers that it calls."""
+    program = instance.runner.program
+    listings = listings_of(instance)
+    kernels = {step.symbol for step in program.steps if isinstance(step, KernelStep)}
+    helpers = [code.symbol for code in program.code if code.symbol not in kernels]
+    return [
+        {
+            "symbol": code.symbol,
+            "listing": listings[code.symbol].for_page() if code.symbol in listings else None,
+            # An object file's table of strings ends each symbol that it refers to with a zero.
+            "calls": [x for x in helpers if x != code.symbol and f"{x}\0".encode(errors="replace") in code.image],
+        }
+        for code in program.code
     ]
-    rows = rows_of(trace)
-    return {
-        "timeline": timeline,
-        "rows": [dataclasses.asdict(row) for row in rows],
-        "table": profile_table(trace, rows, by="kernel", limit=None)._asdict(),
-        "roofline": trace.roofline,
-    }
-
-
-def _timeline_events(trace: Trace) -> list[Event]:
-    """Choose the activities to draw: those of the call of median length, or all of them if no such call has any."""
-    activities = [x for x in trace.events if x.kind in (Kind.KERNEL, Kind.FALLBACK, Kind.COPY, Kind.BARRIER)]
-    calls = sorted((x for x in trace.events if x.kind is Kind.CALL), key=lambda x: x.end - x.start)
-    if not calls:
-        return activities
-    median_call = calls[len(calls) // 2]
-    return [x for x in activities if x.correlation == median_call.correlation] or activities
