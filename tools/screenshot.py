@@ -27,7 +27,8 @@ with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
     page.goto(path.as_uri())
     page.fill("#search", "layer.2")
     page.locator("#steps").get_by_text("aten.gelu").click()
-    bottom = page.locator("#timeline").bounding_box()
+    page.mouse.move(0, 0)
+    bottom = page.locator("#timeline svg").bounding_box()
     clip = {"x": 0, "y": 0, "width": 1400, "height": bottom["y"] + page.evaluate("scrollY") + bottom["height"] + 8}
     page.evaluate("scrollTo(0, 0)")
     page.screenshot(path=pathlib.Path(__file__).parents[1] / "docs/report.png", full_page=True, clip=clip)
