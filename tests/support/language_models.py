@@ -7,6 +7,7 @@ import tokenizers
 import torch
 import transformers
 
+import tensorglass as tg
 from support.hub import skip_if_hub_is_unreachable
 
 DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -67,3 +68,49 @@ def byte_tokenizer():
     raw.train_from_iterator(words, VOCABULARY, special_tokens=["<end>"], show_progress=False)
     backend = tokenizers.Tokenizer.from_str(raw.to_str())
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=TEMPLATE)
+
+
+CONTROL_TOKENS = ["<end>", "<turn>", "<over>"]
+
+
+def make_tokenizer(family, **settings):
+    """A tokenizer with `CONTROL_TOKENS` and the ordinary added token "<call>", built as that family's are."""
+    models, splitters, decoders = tokenizers.models, tokenizers.pre_tokenizers, tokenizers.decoders
+    letters = [chr(code) for code in range(33, 127)]
+    pieces = [*letters, "▁", "▁▁", "▁a", "▁n", "▁.", "▁'"]
+    if family == "gpt2":
+        backend = tokenizers.Tokenizer(models.BPE(_numbered(sorted(splitters.ByteLevel.alphabet())), []))
+        backend.pre_tokenizer = splitters.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+    elif family == "llama":
+        vocabulary = _numbered(pieces + [f"<0x{byte:02X}>" for byte in range(256)])
+        backend = tokenizers.Tokenizer(models.BPE(vocabulary, [("▁", "a"), ("▁", "n")], byte_fallback=True))
+        backend.pre_tokenizer = splitters.Metaspace(prepend_scheme="first", split=False)
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+        backend.decoder = decoders.Sequence(steps)
+    elif family == "t5":
+        backend = tokenizers.Tokenizer(models.Unigram([(piece, -1.0) for piece in ["<unk>", "\n", *pieces]], 0))
+        backend.pre_tokenizer = splitters.Metaspace()
+        backend.decoder = decoders.Metaspace()
+        settings["clean_up_tokenization_spaces"] = True
+    else:
+        vocabulary = _numbered(["[UNK]", *letters, *(f"##{letter}" for letter in letters)])
+        backend = tokenizers.Tokenizer(models.WordPiece(vocabulary))
+        backend.normalizer = tokenizers.normalizers.Lowercase()
+        backend.pre_tokenizer = splitters.BertPreTokenizer()
+        backend.decoder = decoders.WordPiece()
+        settings["clean_up_tokenization_spaces"] = True
+    backend.add_special_tokens(CONTROL_TOKENS)
+    backend.add_tokens(["<call>"])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", **settings)
+
+
+def _numbered(tokens):
+    return {token: number for number, token in enumerate(tokens)}
+
+
+def with_tokenizer(tokenizer):
+    """A language model for this tokenizer. All have the same graph, so that only the first is slow to compile."""
+    model = build("gpt2", n_layer=1, n_embd=8, n_head=1, n_positions=8192, vocab_size=400, eos_token_id=399)
+    model.generation_config.eos_token_id = tokenizer.eos_token_id
+    return tg.LanguageModel(model, tokenizer=tokenizer)

@@ -45,6 +45,12 @@ def unsupported(model: Any, reason: str) -> CaptureError:
     return CaptureError(f"{type(model).__name__} can't be a LanguageModel, since {reason}.")
 
 
+def vocabulary_size(model: Any) -> int:
+    """Count the rows of the model's embedding table. An adapter's wrapper around that has only its `weight`."""
+    embedding = model.get_input_embeddings()
+    return int(getattr(embedding, "num_embeddings", None) or len(embedding.weight))
+
+
 @contextlib.contextmanager
 def _replacing_attention(model: Any, function: Callable[..., Any], name: str) -> Iterator[None]:
     """Make `model` call `function` as its attention implementation, for the length of a `with` block."""
@@ -130,7 +136,7 @@ def _check_against_original(model: Any, layers: list[AttentionLayer]) -> None:
 
     Two sequences share each batch, so this fails if tokens affect each other in any way but through attention.
     """
-    vocabulary = model.get_input_embeddings().num_embeddings
+    vocabulary = vocabulary_size(model)
     tokens = torch.randint(vocabulary, (2, 5), generator=torch.Generator().manual_seed(0))
     expected = model(input_ids=tokens, use_cache=False).logits[:, -1]
     step = PagedStep(model, layers, range(len(layers)))

@@ -1,21 +1,17 @@
 """Compiles a Transformers model into the engine that runs one iteration on one rank. This needs PyTorch."""
 
 import contextlib
-import copy
-import os
-import warnings
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
-import transformers
 
 from tensorglass.api.engine import Engine
 from tensorglass.compiler.driver import compile_model, start_job
 from tensorglass.engine.core import EngineCore
-from tensorglass.errors import CaptureError, FileError, OptionError, TensorglassWarning
+from tensorglass.errors import CaptureError, OptionError
 from tensorglass.frontends.pytorch.export import TRACING, TracedModel, capture
 from tensorglass.frontends.pytorch.importer import import_graph
 from tensorglass.frontends.pytorch.policy import Policy
@@ -26,9 +22,11 @@ from tensorglass.options import Options
 from tensorglass.passes.cleanup import drop_dead_nodes
 from tensorglass.program.pytrees import PyTree, TreeForm
 from tensorglass.system.garbage import without_full_collections
-from tensorglass.tasks.generation.causal_lm import PagedStep, find_attention_layers, unsupported
+from tensorglass.tasks.generation.causal_lm import PagedStep, find_attention_layers, unsupported, vocabulary_size
 from tensorglass.tasks.generation.description import Description
 from tensorglass.tasks.generation.model_runner import KV_CACHE_INPUTS
+from tensorglass.tasks.generation.pretrained_model import context_length, end_tokens, open_model
+from tensorglass.tasks.generation.pretrained_tokenizer import open_tokenizer, tokenizer_fields
 from tensorglass.tasks.generation.ranks import Ranks
 
 
@@ -37,9 +35,10 @@ def compile_language_model(given: Any, tokenizer: Any, options: Options, ranks: 
     """Trace this rank's layers as one iteration over a paged KV cache, and compile that."""
     job = start_job(options, is_language_model=True)
     policy = Policy.parse(options.allow, options.deny)
-    model = _open_model(given)
-    description = _describe(model, _open_tokenizer(given, tokenizer), options, ranks)
-    with TRACING.held, torch.no_grad(), _evaluating(model):
+    model = open_model(given)
+    description = _describe(model, end_tokens(given, model), open_tokenizer(tokenizer, given, model), options, ranks)
+    # Only `precision` lowers the precision, whatever block the caller is in.
+    with TRACING.held, torch.no_grad(), torch.autocast("cpu", enabled=False), _evaluating(model):
         layers = find_attention_layers(model)
         if len(layers) < ranks.stages:
             raise OptionError(f"pipeline_parallel is {ranks.stages}, but the model has only {len(layers)} layers.")
@@ -59,80 +58,23 @@ def compile_language_model(given: Any, tokenizer: Any, options: Options, ranks: 
     return engine, replace(description, layers=len(step.stage_layers))
 
 
-def _open_model(given: Any) -> Any:
-    """Return a causal language model in float32 on the CPU, from a name, a folder or a model, which is not changed."""
-    if isinstance(given, str | os.PathLike):
-        return _load_pretrained(os.fspath(given))
-    if not isinstance(given, transformers.PreTrainedModel):
-        raise CaptureError(
-            f"A LanguageModel is made from a name, a folder or a Transformers model, not a {type(given).__name__}."
-        )
-    if given.config.is_encoder_decoder or not given.can_generate():
-        raise unsupported(given, "it is no decoder with a language-model head")
-    needs_no_conversion = all(x.dtype is torch.float32 and x.is_cpu for x in given.parameters())
-    return given if needs_no_conversion else copy.deepcopy(given).to("cpu", torch.float32)
-
-
-def _load_pretrained(name: str) -> Any:
-    """Load a causal language model from the Hugging Face hub or a folder, and refuse one that lacks weights."""
-    try:
-        model, loading_info = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True
-        )
-    except Exception as error:  # The hub's client raises many kinds, for a wrong name as for a lost connection.
-        raise FileError(f"Can't load '{name}' as a causal language model: {_first_line(error)}") from None
-    missing = sorted(loading_info["missing_keys"])
-    if missing:
-        raise FileError(f"'{name}' lacks weights that a language model needs, such as {missing[0]}.")
-    return model
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
-def _open_tokenizer(model: Any, given: Any) -> Any:
-    """Load the `given` tokenizer, or else the model's own. Return None if there is none: prompts must then be ids."""
-    source = given or getattr(model, "name_or_path", model)
-    if not isinstance(source, str | os.PathLike):
-        if not hasattr(source, "backend_tokenizer"):
-            raise OptionError(f"tokenizer should be a name, a folder or a Transformers tokenizer, not {given!r}.")
-        return source
-    try:
-        found: Any = transformers.AutoTokenizer.from_pretrained(os.fspath(source)) if source else None
-    except Exception as error:
-        problem = f"Can't load the tokenizer of '{source}': {_first_line(error)}"
-        if given:
-            raise FileError(problem) from None
-        warnings.warn(f"{problem} Prompts must be token ids.", TensorglassWarning, stacklevel=2)
-        return None
-    # From a folder with no tokenizer, Transformers makes one that knows only its special tokens.
-    return found if hasattr(found, "backend_tokenizer") and len(found) > len(found.all_special_ids) else None
-
-
-def _describe(model: Any, tokenizer: Any, options: Options, ranks: Ranks) -> Description:
+def _describe(model: Any, stop_tokens: list[int], tokenizer: Any, options: Options, ranks: Ranks) -> Description:
     """Collect what generation needs to know of a model and its tokenizer. The caller fills in `layers`."""
-    config = model.config.get_text_config()
-    context_length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
-    eos_tokens = getattr(model.generation_config, "eos_token_id", None)
-    template = getattr(tokenizer, "chat_template", None)
-    if isinstance(template, dict):
-        template = template.get("default")
-    special_tokens = getattr(tokenizer, "special_tokens_map", {})
     weight_samples = [x.flatten()[:8].tolist() for x in model.parameters()]
-    return Description(
-        vocabulary=model.get_input_embeddings().num_embeddings,
-        context_length=context_length or 0,
+    description = Description(
+        vocabulary=vocabulary_size(model),
+        context_length=context_length(model.config.get_text_config()),
         layers=0,
-        stop_tokens=[eos_tokens] if isinstance(eos_tokens, int) else list(eos_tokens or ()),
-        tokenizer=tokenizer.backend_tokenizer.to_str() if tokenizer else "",
-        chat_template=template or "",
-        special_tokens={name: token for name, token in special_tokens.items() if isinstance(token, str)},
+        stop_tokens=stop_tokens,
+        tokenizer="",
+        chat_template="",
+        special_tokens={},
         tensor_parallel=ranks.shards,
         pipeline_parallel=ranks.stages,
         rank=ranks.rank,
         fingerprint=zlib.crc32(repr([options.precision, sorted(options.keep_float32), weight_samples]).encode()),
     )
+    return description if tokenizer is None else replace(description, **tokenizer_fields(tokenizer))
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """The metadata that generation needs besides the engine. A saved model keeps it as JSON, in its `language` section."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensorglass.errors import FileError
 from tensorglass.program.encoding import read_checked, record
@@ -23,6 +23,13 @@ class Description:
     pipeline_parallel: int
     rank: int
     fingerprint: int  # Of the whole model and its precision, by which ranks check that they hold the same one.
+    # The first release's files lack the rest, and get these defaults.
+    named_chat_templates: dict[str, str] = field(default_factory=dict)  # Other than the default one.
+    split_special_tokens: bool = False
+    sanitize_control_tokens: bool = False
+    lists_control_tokens: bool = False  # If not, they are inferred from the template.
+    control_tokens: list[str] = field(default_factory=list)
+    clean_up_spaces: bool = False
 
     def encode(self) -> bytes:
         return json.dumps(_RECORD.write(self)).encode()
@@ -36,6 +43,8 @@ class Description:
             found: Description = read_checked(_RECORD, json.loads(bytes(file.container.section(LANGUAGE))))
             if min(found.vocabulary, found.layers, found.tensor_parallel, found.pipeline_parallel) < 1:
                 raise ValueError("one of its counts is not positive")
+            if not all(isinstance(source, str) for source in found.named_chat_templates.values()):
+                raise ValueError("one of its chat templates is not text")
             return found
 
 
@@ -55,5 +64,11 @@ _RECORD = record(
         "pipeline_parallel",
         "rank",
         "fingerprint",
+        "named_chat_templates",
+        "split_special_tokens",
+        "sanitize_control_tokens",
+        "lists_control_tokens",
+        "control_tokens",
+        "clean_up_spaces",
     ],
 )

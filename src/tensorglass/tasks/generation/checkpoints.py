@@ -1,0 +1,97 @@
+"""Works out which checkpoint a model in memory was loaded from.
+
+Transformers keeps the name of the repository or folder, but neither the revision nor the subfolder. So the candidates
+are the checkpoints on this machine under that name, and they are told apart by their sizes and their weights.
+"""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub.constants
+import safetensors
+import torch
+
+# The settings by which a configuration file shows that it is another model's.
+_SIZES = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers", "n_embd", "n_layer")
+# Deep enough for "runs/first/checkpoint-500", and no search through a whole disk.
+MAX_SUBFOLDER_DEPTH = 3
+# Training changes nearly every row of the embedding table, so a few tell two checkpoints apart.
+SAMPLED_ROWS = 8
+
+
+@dataclass(frozen=True)
+class PretrainedCheckpoint:
+    """One checkpoint under a name. `root` is the user's folder, or the hub cache's snapshot of `revision`."""
+
+    root: Path
+    revision: str | None
+    subfolder: str
+
+    @property
+    def folder(self) -> Path:
+        return self.root / self.subfolder
+
+
+def find_checkpoints(model: Any) -> list[PretrainedCheckpoint]:
+    """List the checkpoints on this machine that `model` may have been loaded from."""
+    found = [x for x in _checkpoints_under(model.name_or_path) if not is_of_another_model(x.folder, model)]
+    # Neither of these can rule all of them out, since the model may have been made from a configuration, or trained.
+    found = [x for x in found if _has_weights(x.folder)] or found
+    if len(found) > 1:
+        found = [x for x in found if not _has_other_embeddings(x.folder, model)] or found
+    return found
+
+
+def is_of_another_model(folder: Path, model: Any) -> bool:
+    """Tell whether `folder` has a configuration whose sizes are not the model's."""
+    try:
+        stored = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError):
+        return False
+    # A multimodal checkpoint may have been loaded whole, or as its language model alone.
+    parts = [stored, stored.get("text_config")] if isinstance(stored, dict) else []
+    return not any(_has_sizes(model.config, part) for part in parts if isinstance(part, dict))
+
+
+def _has_sizes(config: Any, stored: dict[str, Any]) -> bool:
+    return all(stored[name] == getattr(config, name, stored[name]) for name in _SIZES if name in stored)
+
+
+def _checkpoints_under(name: str) -> list[PretrainedCheckpoint]:
+    roots: dict[Path, str | None]
+    if os.path.isdir(name):
+        roots = {Path(name): None}
+    else:
+        snapshots = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
+        roots = {snapshot: snapshot.name for snapshot in sorted(snapshots.glob("*"))}
+    return [
+        PretrainedCheckpoint(root, revision, subfolder="/".join(path.parent.relative_to(root).parts))
+        for root, revision in roots.items()
+        for depth in range(MAX_SUBFOLDER_DEPTH + 1)
+        for path in sorted(root.glob("*/" * depth + "config.json"))
+    ]
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+
+
+def _has_other_embeddings(folder: Path, model: Any) -> bool:
+    """Tell whether `folder` has tensors of the shape of the model's embedding table, and none of them is that table."""
+    table = model.get_input_embeddings().weight.detach()
+    rows = slice(len(table) // 2, len(table) // 2 + SAMPLED_ROWS)
+    samples = []
+    for path in folder.glob("*.safetensors"):
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                tensors = (file.get_slice(name) for name in file.keys())  # noqa: SIM118
+                samples += [tensor[rows] for tensor in tensors if tensor.get_shape() == list(table.shape)]
+        except (OSError, safetensors.SafetensorError):
+            return False
+    # The model may have been loaded in a narrower type than the file's.
+    types = (torch.float32, torch.bfloat16, torch.float16)
+    is_ours = (torch.equal(sample.to(dtype).float(), table[rows]) for sample in samples for dtype in types)
+    return bool(samples) and not any(is_ours)

@@ -1,0 +1,131 @@
+"""Finds a model's Transformers tokenizer, and reads from it all that a saved model needs to tokenize alike."""
+
+import os
+import warnings
+from typing import Any
+
+import transformers
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+from tensorglass.errors import FileError, OptionError, TensorglassWarning
+from tensorglass.tasks.generation.checkpoints import PretrainedCheckpoint, find_checkpoints, is_of_another_model
+from tensorglass.tasks.generation.pretrained_model import first_line
+
+
+def open_tokenizer(given: Any, given_model: Any, model: Any) -> Any:
+    """Load the `given` tokenizer, or else the model's own. Return None if there is none: prompts must then be ids.
+
+    `given_model` is what the user passed, and `model` is what `open_model` made of it.
+    """
+    if isinstance(given, transformers.PreTrainedTokenizerBase) or hasattr(given, "backend_tokenizer"):
+        return _require_fast(given)
+    if given and not isinstance(given, str | os.PathLike):
+        raise OptionError(f"tokenizer should be a name, a folder or a Transformers tokenizer, not {given!r}.")
+    if given:
+        tokenizer = _load(os.fspath(given))
+        if tokenizer is None:
+            raise FileError(f"'{os.fspath(given)}' has no tokenizer.")
+        return tokenizer
+    try:
+        if not isinstance(given_model, str | os.PathLike):
+            return _find_own(model)
+        name = os.fspath(given_model)
+        is_adapter = model.name_or_path != name
+        own = _load_if_present(name) if is_adapter else _load(name)
+        return _find_own(model) if is_adapter and own is None else own
+    except (FileError, OptionError) as error:
+        _warn(f"{error} Prompts must be token ids, unless you pass tokenizer=.")
+        return None
+
+
+def tokenizer_fields(tokenizer: Any) -> dict[str, Any]:
+    """Return the fields of a `Description` that come from the tokenizer."""
+    templates = tokenizer.chat_template
+    templates = dict(templates) if isinstance(templates, dict) else {"default": templates}
+    control_tokens = getattr(tokenizer, "chat_control_tokens", None)
+    return {
+        "tokenizer": tokenizer.backend_tokenizer.to_str(),
+        "chat_template": templates.pop("default", None) or "",
+        "named_chat_templates": templates,
+        "special_tokens": {name: x for name, x in tokenizer.special_tokens_map.items() if isinstance(x, str)},
+        "split_special_tokens": bool(tokenizer.split_special_tokens),
+        "sanitize_control_tokens": bool(getattr(tokenizer, "sanitize_control_tokens", False)),
+        "lists_control_tokens": control_tokens is not None,
+        "control_tokens": [str(token) for token in control_tokens or ()],
+        "clean_up_spaces": _cleans_up_spaces(tokenizer),
+    }
+
+
+def _cleans_up_spaces(tokenizer: Any) -> bool:
+    """Tell whether Transformers cleans up the spaces in what it decodes. For BPE it overrules the setting."""
+    is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
+    # Releases that lack this attribute clean up for BPE too.
+    is_forced = getattr(tokenizer, "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", True)
+    return bool(tokenizer.clean_up_tokenization_spaces and (is_forced or not is_bpe))
+
+
+def _find_own(model: Any) -> Any:
+    """Load the tokenizer of the checkpoint that `model` came from, or raise `FileError` if that is in doubt."""
+    name = model.name_or_path
+    if not name:
+        return None
+    checkpoints = find_checkpoints(model)
+    if not checkpoints:
+        default = _load(name)
+        if default is not None:
+            _warn(
+                f"The model matches no checkpoint of '{name}' on this machine, so the default tokenizer of that name "
+                "may not be its own. Pass tokenizer= to be sure."
+            )
+        return default
+    first, *others = (_load_beside(checkpoint, model) for checkpoint in checkpoints)
+    for checkpoint, other in zip(checkpoints[1:], others, strict=True):
+        if (first and tokenizer_fields(first)) != (other and tokenizer_fields(other)):
+            raise FileError(
+                f"The model may come from '{checkpoints[0].folder}' or from '{checkpoint.folder}', which have "
+                "different tokenizers."
+            )
+    return first
+
+
+def _load_beside(checkpoint: PretrainedCheckpoint, model: Any) -> Any:
+    """Load a checkpoint's tokenizer. A subfolder that has none shares its root's, unless that is another model's."""
+    name = model.name_or_path
+    if not checkpoint.subfolder or is_of_another_model(checkpoint.root, model):
+        return _load(name, checkpoint.revision, checkpoint.subfolder)
+    return _load_if_present(name, checkpoint.revision, checkpoint.subfolder) or _load(name, checkpoint.revision)
+
+
+def _load_if_present(name: str, revision: str | None = None, subfolder: str = "") -> Any:
+    """Load a tokenizer from a place that need not have one. Return None if it has no tokenizer's configuration."""
+    try:
+        is_present = get_tokenizer_config(name, revision=revision, subfolder=subfolder)
+    except Exception as error:  # The hub's client raises many kinds.
+        raise FileError(f"Can't look for the tokenizer of '{name}': {first_line(error)}") from None
+    return _load(name, revision, subfolder) if is_present else None
+
+
+def _load(name: str, revision: str | None = None, subfolder: str = "") -> Any:
+    """Load a fast tokenizer from the hub or a folder. Return None if there is no tokenizer there."""
+    try:
+        # Left unset, `trust_remote_code` makes Transformers ask on standard input.
+        found = transformers.AutoTokenizer.from_pretrained(
+            name, revision=revision, subfolder=subfolder, trust_remote_code=False
+        )
+    except Exception as error:  # The hub's client and the tokenizers raise many kinds.
+        raise FileError(f"Can't load the tokenizer of '{name}': {first_line(error)}") from None
+    # From a folder with no tokenizer, Transformers makes one that knows only its special tokens.
+    return _require_fast(found) if len(found) > len(found.all_special_ids) else None
+
+
+def _require_fast(tokenizer: Any) -> Any:
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise OptionError(
+            f"The tokenizer {type(tokenizer).__name__} has no fast backend, and only one of the `tokenizers` library "
+            "can run without Transformers."
+        )
+    return tokenizer
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TensorglassWarning, stacklevel=2)
