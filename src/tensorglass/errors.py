@@ -71,6 +71,14 @@ class RankFailure(TensorglassError, RuntimeError):
     """Another rank died, did not answer in time, or was asked for something else."""
 
 
+class RankInterrupted(RankFailure, InterruptedError):
+    """Another rank was interrupted, so this one's call ends too. No request is lost, and the model can go on."""
+
+
+class QueueFull(TensorglassError, RuntimeError):
+    """A request loop with a bounded queue has no room for another request."""
+
+
 class WrongResult(TensorglassError, RuntimeError):
     """A CUDA engine's first result is not PyTorch's."""
 
