@@ -1,0 +1,158 @@
+"""Decodes an answer token by token, into pieces that add up to Transformers' decoding of all its tokens.
+
+The classes are immutable, so an interrupt can't leave one half updated, and any thread may read one.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from tensorglass.tasks.generation.tokenizer import Tokenizer
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+# Transformers' `clean_up_tokenization_spaces` takes the spaces out of each of these, in this order.
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_LONGEST_SPACED = max(map(len, _SPACED))
+
+
+@dataclass(frozen=True)
+class Detokenizer:
+    """The text of a growing list of tokens, of which only the last few are decoded at each step.
+
+    Attributes:
+        context: The latest settled tokens. A token's text can depend on them, as a word's leading space does.
+        pending: The tokens after those, whose text may still change.
+        settled: The text that no later token can change.
+        tentative: The text of `pending`, if no token follows.
+    """
+
+    tokenizer: Tokenizer
+    skip_special_tokens: bool
+    context: tuple[int, ...] = ()
+    pending: tuple[int, ...] = ()
+    settled: str = ""
+    tentative: str = ""
+
+    @property
+    def text(self) -> str:
+        return self.settled + self.tentative
+
+    @property
+    def complete_text(self) -> str:
+        """The text without a last character that still lacks some of its bytes."""
+        return self.settled + self.tentative.rstrip(_INCOMPLETE)
+
+    def add(self, token: int) -> "Detokenizer":
+        tokenizer = self.tokenizer
+        if not tokenizer.has_text(token, self.skip_special_tokens):
+            return self
+        pending = (*self.pending, token)
+        new_text = tokenizer.decode(self.context + pending)[len(tokenizer.decode(self.context)) :]
+        # SentencePiece decodes a run of byte tokens as a whole, and one bad byte spoils all its characters.
+        if new_text.endswith(_INCOMPLETE) or tokenizer.is_byte(token):
+            return replace(self, pending=pending, tentative=new_text)
+        return replace(self, context=pending, pending=(), settled=self.settled + new_text, tentative="")
+
+
+@dataclass(frozen=True)
+class TextStream:
+    """An answer's text so far, in the pieces in which it could be shown. It ends before the first stop string.
+
+    Attributes:
+        answer: Decodes the tokens as the user asked.
+        verbatim: Decodes them with nothing left out, since a stop string may hold what the answer does not show.
+        lengths: The length of the verbatim text and of the answer, at the start and after each token.
+        shown: The number of characters in `pieces`.
+    """
+
+    answer: Detokenizer
+    verbatim: Detokenizer
+    stops: Collection[str]
+    lengths: tuple[tuple[int, int], ...] = ((0, 0),)
+    pieces: tuple[str, ...] = ()
+    shown: int = 0
+    has_stopped: bool = False
+    has_ended: bool = False
+
+    @staticmethod
+    def start(
+        tokenizer: Tokenizer, prompt: Sequence[int], stops: Collection[str], skip_special_tokens: bool
+    ) -> "TextStream":
+        """Begin the answer to `prompt`, which is decoded as a text of its own."""
+        # After any whole token, SentencePiece keeps the space that it drops from the start of a text.
+        context = Detokenizer(tokenizer, skip_special_tokens=False).add(prompt[-1]).context
+        verbatim = Detokenizer(tokenizer, skip_special_tokens=False, context=context)
+        return TextStream(Detokenizer(tokenizer, skip_special_tokens), verbatim, stops)
+
+    @property
+    def token_count(self) -> int:
+        return len(self.lengths) - 1
+
+    @property
+    def held_back(self) -> str:
+        """The complete characters that are in no piece yet, for an answer that is cut short here."""
+        return "" if self.has_ended else self._cleaned_up(self.answer.complete_text)[self.shown :]
+
+    def add(self, token: int, is_last: bool) -> "TextStream":
+        """Take the next token, and add a piece if more of the text is now certain."""
+        answer = self.answer.add(token)
+        verbatim = self.verbatim.add(token) if self.stops else self.verbatim
+        lengths = (*self.lengths, (len(verbatim.text), len(answer.text)))
+        return replace(self, answer=answer, verbatim=verbatim, lengths=lengths)._with_new_piece(is_last)
+
+    def _with_new_piece(self, is_last: bool) -> "TextStream":
+        stop = self._find_stop(is_last)
+        has_stopped = stop is not None
+        has_ended = has_stopped or is_last
+        text = self._cleaned_up(self.answer.text[:stop] if has_ended else self._certain_text())
+        piece = text[self.shown :]
+        return replace(
+            self,
+            pieces=(*self.pieces, piece) if piece else self.pieces,
+            shown=self.shown + len(piece),
+            has_stopped=has_stopped,
+            has_ended=has_ended,
+        )
+
+    def _find_stop(self, is_last: bool) -> int | None:
+        """Return where in the answer the first stop string begins, if there is one."""
+        answer, verbatim = (x.text if is_last else x.complete_text for x in (self.answer, self.verbatim))
+        starts = [answer.index(stop) for stop in self.stops if stop in answer]
+        starts += [self._answer_position(verbatim.index(stop)) for stop in self.stops if stop in verbatim]
+        return min(starts, default=None)
+
+    def _certain_text(self) -> str:
+        """Return the start of the answer that no later token, stop string or clean-up can change."""
+        text = self.answer.settled
+        end = len(text)
+        if self.stops:
+            in_verbatim = _start_of_partial_stop(self.verbatim.settled, self.stops)
+            end = min(_start_of_partial_stop(text, self.stops), self._answer_position(in_verbatim))
+        if self.answer.tokenizer.cleans_up_spaces:
+            # All that is cleaned up begins with a space, so a cut that is far enough from one splits nothing.
+            while (space := text.rfind(" ", max(end - _LONGEST_SPACED + 1, 0), end)) >= 0:
+                end = space
+        return text[:end]
+
+    def _answer_position(self, position: int) -> int:
+        """Convert a position in the verbatim text to one in the answer."""
+        count = next(n for n in reversed(range(len(self.lengths))) if self.lengths[n][0] <= position)
+        _, answer_start = self.lengths[count]
+        if count == self.token_count:
+            return answer_start
+        # The answer lacks all of a token's text or its leading space, so the two agree when counted from the end.
+        verbatim_end, answer_end = self.lengths[count + 1]
+        return max(answer_start, answer_end - (verbatim_end - position))
+
+    def _cleaned_up(self, text: str) -> str:
+        if self.answer.tokenizer.cleans_up_spaces:
+            for spaced in _SPACED:
+                text = text.replace(spaced, spaced.strip())
+        return text
+
+
+def _start_of_partial_stop(text: str, stops: Collection[str]) -> int:
+    """Find where the longest suffix of `text` that could grow into a stop string begins, or return `len(text)`."""
+    for start in range(max(len(text) - max(map(len, stops)), 0), len(text)):
+        if any(stop.startswith(text[start:]) for stop in stops):
+            return start
+    return len(text)
