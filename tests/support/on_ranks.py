@@ -1,11 +1,13 @@
 """What each rank runs for test_ranks.py: `python -m support.on_ranks SCENARIO FOLDER`."""
 
+import contextlib
 import json
 import os
 import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -96,6 +98,73 @@ def lose_a_rank(folder, order):
             if RANK == 1 and count == 2:
                 os.kill(os.getpid(), signal.SIGKILL) if order == "killed" else time.sleep(600)
     os._exit(0)
+
+
+@contextlib.contextmanager
+def before_each_iteration(action):
+    """Call `action` with the batch's tokens, before the engine gets them."""
+    call = tg.Engine.__call__
+
+    def watched(engine, tokens, *others):
+        action(tokens)
+        return call(engine, tokens, *others)
+
+    with mock.patch.object(tg.Engine, "__call__", watched):
+        yield
+
+
+def recover(folder, split):
+    """Each mishap strikes one rank, and afterwards all give the right answers."""
+    model = build("gpt2", n_layer=2)
+    llm = tg.LanguageModel(model, timeout=20, memory_limit=40_000, **{split: RANKS})
+    prompts = [[1, 2, 3], [4] * 90]
+    expected = [greedy(model, prompt, 4) for prompt in prompts]
+    assert llm.generate(prompts, 4) == expected
+
+    for unlucky in range(RANKS):
+
+        def refuse_token(tokens, unlucky=unlucky):
+            if unlucky == RANK and 299 in tokens:
+                raise LookupError("no such luck")
+
+        with before_each_iteration(refuse_token):
+            good, bad = llm.submit(prompts[0], 4), llm.submit([299], 4)
+            assert good.result() == expected[0]
+            with pytest.raises(LookupError if unlucky == RANK else tg.RankFailure, match="no such luck"):
+                bad.result()
+
+        def press_ctrl_c(tokens, unlucky=unlucky):
+            if unlucky == RANK:
+                signal.raise_signal(signal.SIGINT)
+
+        kept = llm.submit(prompts[1], 4)
+        with (
+            before_each_iteration(press_ctrl_c),
+            pytest.raises(KeyboardInterrupt if unlucky == RANK else tg.RankFailure),
+        ):
+            llm.generate(prompts[0], 4)
+        assert kept.result() == expected[1]
+
+        # As when Ctrl-C comes between two iterations, one rank gives a request up and the others go on with it.
+        abandoned = llm.submit(prompts[0], 9)
+        llm.step()
+        if unlucky == RANK:
+            abandoned.cancel()
+        else:
+            with pytest.raises(tg.RankFailure, match="gave up"):
+                abandoned.result()
+        assert llm.generate(prompts, 4) == expected
+
+    with pytest.raises(tg.RankFailure, match="different requests"):
+        llm.submit([1] * (RANK + 1)).result()
+    if not (child := os.fork()):
+        try:
+            llm.generate([1], 1)
+        except tg.RankFailure as error:
+            os._exit("forked" not in str(error))
+        os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert llm.generate(prompts, 4) == expected and llm.usage.pages_held == 0
 
 
 if __name__ == "__main__":

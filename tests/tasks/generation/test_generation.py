@@ -27,14 +27,6 @@ from tensorglass.events.events import Kind
 from tensorglass.program.program import Storage
 
 
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    """The model, and a function that opens a fresh copy of it compiled."""
-    model, path = build("llama"), tmp_path_factory.mktemp("llama") / "llama.tg"
-    tg.LanguageModel(model, tokenizer=byte_tokenizer(), strict=True).save(path)
-    return model, lambda **options: tg.load(path, **options), path
-
-
 @pytest.mark.parametrize("kind", long_except(CONFIGS, "mistral"))
 def test_greedy_output_is_that_of_transformers_alone_and_in_a_batch(kind):
     model, prompts = build(kind), prompts_of(1, 16, 37, 150)

@@ -83,6 +83,12 @@ def test_when_a_rank_is_lost_the_other_raises(tmp_path, fate):
     run_ranks(2, "lose_a_rank", tmp_path, fate, awaited=1)
 
 
+@pytest.mark.parametrize("split", ["pipeline_parallel", "tensor_parallel"])
+@pytest.mark.long
+def test_ranks_go_on_after_one_has_met_an_error_an_interrupt_or_a_fork(tmp_path, split):
+    run_ranks(2, "recover", tmp_path, split)
+
+
 def test_too_few_ranks_is_a_clear_error():
     with pytest.raises(tg.OptionError, match=r"need 2 ranks.*torchrun"):
         tg.LanguageModel(build("gpt2"), tensor_parallel=2)

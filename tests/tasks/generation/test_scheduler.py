@@ -2,27 +2,24 @@
 
 import numpy as np
 import pytest
-import tokenizers
 import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.language_models import byte_tokenizer
 
 from tensorglass.ir.paging import PAGE
 from tensorglass.tasks.generation.sampling import Sampler
 from tensorglass.tasks.generation.scheduler import Scheduler
 from tensorglass.tasks.generation.sequence import Sequence
 from tensorglass.tasks.generation.settings import Settings
-from tensorglass.tasks.generation.text import TextStream
 
 REQUESTS = st.tuples(st.integers(0, 2), st.integers(1, 70), st.integers(1, 25), st.integers(0, 30), st.integers(0, 200))
 
 
 @settings(max_examples=150)
-@given(st.lists(REQUESTS, min_size=1, max_size=10), st.integers(6, 12), st.integers(1, 60))
-def test_every_request_ends_and_reads_only_its_own_history(requests, pages, budget):
-    """Each slot holds the whole history that its key would depend on."""
+@given(st.lists(REQUESTS, min_size=1, max_size=10), st.integers(6, 12), st.integers(1, 60), st.sets(st.integers(0, 40)))
+def test_every_request_ends_and_reads_only_its_own_history(requests, pages, budget, failures):
+    """Each slot holds the whole history that its key would depend on. The iterations in `failures` write garbage."""
     scheduler, slots, sequences = Scheduler(pages, budget), {}, []
     for n, (kind, length, more, _, _) in enumerate(requests):
         tokens = [kind * (at > 20) for at in range(length)]
@@ -38,6 +35,12 @@ def test_every_request_ends_and_reads_only_its_own_history(requests, pages, budg
         assert sum(x.end - x.start for x in chunks) <= budget and all(x.start < x.end for x in chunks)
         for sequence, start, end in chunks:
             slots |= {(sequence.pages[at // PAGE], at % PAGE): sequence.tokens[: at + 1] for at in range(start, end)}
+        if iteration in failures:
+            for sequence, start, end in chunks:
+                slots |= {(sequence.pages[at // PAGE], at % PAGE): None for at in range(start, end)}
+                sequence.must_run_alone = True
+            scheduler.retract(chunks)
+            continue
         for sequence, _, end in chunks:
             assert all(slots[sequence.pages[at // PAGE], at % PAGE] == sequence.tokens[: at + 1] for at in range(end))
             if end == len(sequence.tokens):
@@ -58,25 +61,12 @@ def test_samples_follow_the_distribution_of_transformers(temperature, top_k, top
     ):
         scores = warp(None, scores)
     sampler, expected = Sampler(Settings(1, temperature, top_k, top_p, seed=0)), scores.softmax(-1)[0].numpy()
-    shares = np.bincount([sampler.pick(logits[0].numpy()) for _ in range(8000)], minlength=40) / 8000
+    shares = np.bincount([sampler.pick(logits[0].numpy(), n) for n in range(8000)], minlength=40) / 8000
     assert np.abs(shares - expected).max() < 0.02 and not shares[expected == 0].any()
 
 
-@given(st.text("ab é☃😀", max_size=20), st.lists(st.text("ab☃", min_size=1, max_size=3), max_size=2))
-def test_streamed_text_is_whole_and_ends_before_the_first_stop(text, stops):
-    tokenizer, shown = byte_tokenizer(), ""
-    tokens, stream = tokenizer(text).input_ids, TextStream(tokenizer, tokenizer("x☃").input_ids, stops)
-    for n, token in enumerate(tokens):
-        shown += stream.add(token, n == len(tokens) - 1)
-        if stream.has_stopped:
-            break
-    assert text.startswith(shown) and not any(stop in shown for stop in stops)
-    assert text[len(shown) :].startswith(tuple(stops)) if any(stop in text for stop in stops) else shown == text
-
-
-def test_a_prompt_that_ends_in_split_characters_leaves_no_trace_in_the_answer():
-    vocabulary = {f"<0x{n:02X}>": n for n in range(256)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
-    tokenizer.decoder = tokenizers.decoders.ByteFallback()
-    stream = TextStream(tokenizer, list("鬱龘😀\n".encode()), ())
-    assert "".join(stream.add(byte, False) for byte in "\né x".encode()) == "\né x"
+def test_a_seed_gives_the_draws_of_numpys_default_generator():
+    """Programs rely on a seed's answer staying the same."""
+    sampler = Sampler(Settings(temperature=1, seed=5))
+    picks = [sampler.pick(np.zeros(1000, np.float32), n) for n in range(20)]
+    assert picks == (np.random.default_rng(5).random(20) * 1000).astype(int).tolist()

@@ -63,6 +63,11 @@ class PagePool:
             self._page_by_hash[prefix_hash] = page
             self._hash_by_page[page] = prefix_hash
 
+    def remove_from_prefix_cache(self, page: int) -> None:
+        """Keep other requests from finding a page that a request holds, because its contents were never computed."""
+        if page in self._hash_by_page:
+            del self._page_by_hash[self._hash_by_page.pop(page)]
+
     def release(self, pages: Sequence[int]) -> None:
         """Drop one reference to each of a request's pages.
 

@@ -21,16 +21,17 @@ from tensorglass.options import Options
 from tensorglass.program.engine_file import LANGUAGE
 from tensorglass.system.cores import available_cores
 from tensorglass.system.files import Path
+from tensorglass.tasks.generation.batcher import GenerationBatcher
 from tensorglass.tasks.generation.description import Description
-from tensorglass.tasks.generation.loop import GenerationLoop
+from tensorglass.tasks.generation.detokenizer import TextStream
 from tensorglass.tasks.generation.model_runner import KV_CACHE_INPUTS, ModelRunner
-from tensorglass.tasks.generation.prompts import is_batch, is_text, to_python, tokenize_prompt
+from tensorglass.tasks.generation.prompts import PromptEncoder, is_batch, is_text
 from tensorglass.tasks.generation.ranks import Ranks
 from tensorglass.tasks.generation.request import Request
 from tensorglass.tasks.generation.sampling import Sampler
 from tensorglass.tasks.generation.sequence import Sequence
-from tensorglass.tasks.generation.settings import Settings, check_count
-from tensorglass.tasks.generation.text import TextStream, Tokenizer
+from tensorglass.tasks.generation.settings import Settings, check_count, to_python
+from tensorglass.tasks.loop import RequestLoop
 
 if TYPE_CHECKING:
     from tensorglass.debug.recording import Recording
@@ -64,10 +65,11 @@ class LanguageModel:
     """A causal language model that serves any number of requests at once, from any threads.
 
     Args:
-        model: A Hugging Face name or folder, or a Transformers model, which is left as it was.
+        model: A Hugging Face name or folder, or a Transformers or PEFT model, which is left as it was.
         tokenizer: A name, a folder or a Transformers tokenizer. By default, the model's own, if it has one.
         cache_bytes: The budget for the KV cache, on each rank.
-        max_batch_tokens: The most tokens in one iteration. A longer prompt is prefilled in chunks.
+        max_batch_tokens: The most tokens in one iteration. `memory_limit` may lower it. A longer prompt is
+            prefilled in chunks.
         timeout: The most seconds that a rank waits for another, once all have started.
         options: As for `tg.compile`.
     """
@@ -133,9 +135,10 @@ class LanguageModel:
         """Set up the tokenizer, the KV cache and the scheduler around an engine that was compiled or loaded."""
         self._engine = engine
         self._description = description
-        self._tokenizer = Tokenizer(description)
-        runner = ModelRunner(engine, description, ranks, int(cache_bytes))
-        self._loop = GenerationLoop(runner, int(max_batch_tokens), is_only_rank=ranks.shards == ranks.stages == 1)
+        self._runner = ModelRunner(engine, description, ranks, int(cache_bytes))
+        self._batcher = GenerationBatcher(self._runner, ranks, int(max_batch_tokens))
+        self._loop = RequestLoop(self._batcher)
+        self._encoder = PromptEncoder(description, self.context_length)
 
     def save(self, path: Path) -> None:
         """Write the compiled model and its tokenizer to one file.
@@ -151,8 +154,8 @@ class LanguageModel:
         """Generate the continuation of a prompt, or of each in a list: text for text or a chat, and ids for ids.
 
         Args:
-            settings: `temperature` (0 is greedy), `top_k`, `top_p`, `stop` (strings), `stop_tokens`, and `seed`, which
-                may be a list with one for each prompt.
+            settings: `temperature` (0 is greedy), `top_k`, `top_p`, `stop` (strings), `stop_tokens`,
+                `skip_special_tokens`, `chat_variables`, and `seed`, which may be a list with one for each prompt.
         """
         prompts = to_python(prompts)
         seed = to_python(settings.pop("seed", None))
@@ -161,6 +164,8 @@ class LanguageModel:
         if len(seeds) != len(batch):
             raise OptionError(f"There are {len(seeds)} seeds for {len(batch)} prompts.")
         settings["max_new_tokens"] = max_new_tokens
+        if len(batch) > 1 and settings.get("request_id") is not None:
+            raise OptionError("Each request needs an id of its own. To choose them, submit the prompts one by one.")
         # All are checked before any is queued.
         prepared = [self._prepare(prompt, seed=seed, **settings) for prompt, seed in zip(batch, seeds, strict=True)]
         results = self._run_to_completion(prepared)
@@ -172,7 +177,11 @@ class LanguageModel:
         The request advances whenever any thread waits for a request or calls `step`.
         """
         sequence, request = self._prepare(prompt, max_new_tokens=max_new_tokens, **settings)
-        self._loop.queue(sequence)
+        try:
+            self._loop.submit(sequence)
+        except BaseException:  # After an interrupt it may be queued, and nobody could wait for it or cancel it.
+            request.cancel()
+            raise
         return request
 
     def stream(self, prompt: Any, max_new_tokens: int = Settings.max_new_tokens, **settings: Any) -> Iterator[Any]:
@@ -180,8 +189,8 @@ class LanguageModel:
         sequence, request = self._prepare(prompt, max_new_tokens=max_new_tokens, **settings)
 
         def pieces() -> Iterator[Any]:
-            self._loop.queue(sequence)
             try:
+                self._loop.submit(sequence)
                 yield from request
             finally:
                 request.cancel()
@@ -226,7 +235,7 @@ class LanguageModel:
     def context_length(self) -> int:
         """The most tokens in a prompt and its answer together: the model's limit, or the KV cache's if that is less."""
         model_limit = self._description.context_length or math.inf
-        return int(min(model_limit, self._loop.runner.pages * PAGE))
+        return int(min(model_limit, self._runner.pages * PAGE))
 
     @property
     def has_chat_template(self) -> bool:
@@ -235,8 +244,8 @@ class LanguageModel:
     @property
     def usage(self) -> Usage:
         """How full the KV cache is, and how many iterations, prefix cache hits and preemptions there have been."""
-        runner = self._loop.runner
-        scheduler = self._loop.scheduler
+        runner = self._runner
+        scheduler = self._batcher.scheduler
         return Usage(
             pages=runner.pages,
             pages_held=runner.pages - scheduler.pool.available,
@@ -260,20 +269,20 @@ class LanguageModel:
         settings = Settings.parse(given)
         prompt = to_python(prompt)
         model = self._description
-        limit = self.context_length
-        limit_name = "the context length" if limit == model.context_length else "what cache_bytes holds, a context"
-        tokens = tokenize_prompt(prompt, self._tokenizer, settings.chat_variables, model.vocabulary, limit, limit_name)
+        tokens = self._encoder.encode(prompt, settings.chat_variables)
         if not all(0 <= token < model.vocabulary for token in settings.stop_tokens or ()):
             raise OptionError(f"stop_tokens should be from 0 to {model.vocabulary - 1}, not {settings.stop_tokens}.")
-        needs_text = is_text(prompt) or settings.stop
+        text_stream = None
+        if is_text(prompt) or settings.stop:
+            text_stream = TextStream.start(self._encoder.tokenizer, tokens, settings.stop, settings.skip_special_tokens)
         sequence = Sequence(
             id=self._loop.new_id() if request_id is None else request_id,
             tokens=tokens,
             prompt_length=len(tokens),
-            max_length=min(len(tokens) + settings.max_new_tokens, limit),
+            max_length=min(len(tokens) + settings.max_new_tokens, self.context_length),
             stop_tokens=frozenset(model.stop_tokens if settings.stop_tokens is None else settings.stop_tokens),
             sampler=Sampler(settings),
-            text_stream=TextStream(self._tokenizer, tokens, tuple(settings.stop)) if needs_text else None,
+            text_stream=text_stream,
             fingerprint=settings.fingerprint(),
         )
         if sequence.max_length == len(tokens):
@@ -282,12 +291,12 @@ class LanguageModel:
 
     def _run_to_completion(self, prepared: list[tuple[Sequence, Request]]) -> list[Any]:
         """Queue requests and return all their results. If one fails or the wait is interrupted, cancel the rest."""
+        sequences = [sequence for sequence, _ in prepared]
         try:
-            self._loop.queue(*(sequence for sequence, _ in prepared))
+            self._loop.submit(*sequences)
             return [request.result() for _, request in prepared]
         finally:
-            for _, request in prepared:
-                request.cancel()
+            self._loop.cancel(*sequences)
 
     def _names_or_default(self, names: Any, settings: Mapping[str, Any]) -> Any:
         """Choose the tensors to record: `names`, or by default the output and all inputs but the KV cache."""

@@ -1,5 +1,6 @@
 """Runs one iteration of generation: builds the engine's inputs from a batch of chunks, calls it, and samples."""
 
+import bisect
 import math
 
 import numpy as np
@@ -13,6 +14,7 @@ from tensorglass.system.pages import Pages
 from tensorglass.tasks.generation.description import Description
 from tensorglass.tasks.generation.ranks import Array, Ranks
 from tensorglass.tasks.generation.scheduler import Chunk
+from tensorglass.tasks.generation.sequence import Sequence
 
 # The names of the engine's inputs that are the KV cache.
 KV_CACHE_INPUTS = ("keys", "values")
@@ -31,6 +33,11 @@ def _logits_positions(chunk: Chunk) -> range:
     return range(max(chunk.sequence.next_logits_position, chunk.start), chunk.end)
 
 
+def _pick(sequence: Sequence, logits: Array) -> int:
+    """Sample the next token of `sequence`. One that collects logits needs none, and gets 0."""
+    return sequence.sampler.pick(logits, sequence.generated_count) if sequence.logits is None else 0
+
+
 class ModelRunner:
     """Owns this rank's engine and the memory of its KV cache, and runs the batches that the scheduler plans.
 
@@ -42,9 +49,13 @@ class ModelRunner:
         self._ranks = ranks
         self._layers = description.layers
         self._vocabulary = description.vocabulary
-        arguments = core_of(engine).specializations.current.runner.signature.arguments
+        runner = core_of(engine).specializations.current.runner
+        arguments = runner.signature.arguments
         # The shape of each of the engine's inputs, without its first axis.
         self._row_shapes = {x.name: [typical(size) for size in (x.shape or ())[1:]] for x in arguments}
+        # The shape of one token's hidden state, where a pipeline stage takes or gives those.
+        output = runner.program.buffers[runner.program.outputs[0]]
+        self._hidden_row_shape = self._row_shapes.get("hidden") or [typical(size) for size in output.type.shape[1:]]
         self.iterations = 0
         self.page_bytes = sum(self._bytes_per_page(name) for name in KV_CACHE_INPUTS)
         self.pages = ranks.minimum(cache_bytes // self.page_bytes)
@@ -68,38 +79,69 @@ class ModelRunner:
         memory = Pages(self._bytes_per_page(name) * self.pages)
         return memory.bytes.view(np.float32).reshape(-1, *self._row_shapes[name])
 
-    def run(self, chunks: list[Chunk], touched_pages: int) -> None:
+    def tokens_within_memory_limit(self, most: int) -> int:
+        """Return how many tokens, up to `most`, an iteration can have within `memory_limit`.
+
+        If not even one fits, this is still 1, and the engine's error then tells each request what it would need.
+        """
+        core = core_of(self._engine)
+        most = min(most, self.pages * PAGE)
+        if core.options.memory_limit is None:
+            return most
+
+        def arena_bytes(tokens: int) -> int:
+            # At worst, the logits of every token are wanted. The page table and the KV cache take no arena.
+            rows = dict.fromkeys(("table", *KV_CACHE_INPUTS), MIN_BUCKET)
+            return core.layout([[rows.get(name, tokens), *row] for name, row in self._row_shapes.items()]).arena_bytes
+
+        return max(bisect.bisect_right(range(1, most + 1), core.options.memory_limit, key=arena_bytes), 1)
+
+    def run(self, chunks: list[Chunk], touched_pages: int) -> Exception | None:
         """Run the model on `chunks`, and give each sequence its new token or logits.
 
-        The engine is passed only as much of the KV cache as covers the first `touched_pages` pages.
+        If the model or a sampler fails on any rank, no sequence advances, and the error is returned. The engine is
+        passed only as much of the KV cache as covers the first `touched_pages` pages.
         """
         ranks = self._ranks
         wanted = [_logits_positions(chunk) for chunk in chunks]
-        token_counts = tuple(chunk.end - chunk.start for chunk in chunks)
-        logits_counts = tuple(len(positions) for positions in wanted)
-
+        row_sequences = [chunk.sequence for chunk, positions in zip(chunks, wanted, strict=True) for _ in positions]
         inputs = self._batch_inputs(chunks, wanted)
-        ranks.check_agreement(*inputs, np.array([chunk.sequence.fingerprint for chunk in chunks]))
+        hidden_shape = (len(inputs[0]), *self._hidden_row_shape)
         cache_rows = _bucket(touched_pages) * self._layers
         inputs += [cache[:cache_rows] for cache in self._kv_cache]
         if ranks.stage > 0:
-            hidden = np.empty((sum(token_counts), *self._row_shapes["hidden"]), np.float32)
-            ranks.receive(hidden)
-            inputs.append(hidden)
+            inputs.append(np.empty(hidden_shape, np.float32))
+            ranks.receive(inputs[-1])
 
+        tokens = np.zeros(len(row_sequences), np.int64)
+        result = None
+        failure = None
+        try:
+            result = self._call_engine(chunks, wanted, inputs)
+            if ranks.is_sampler:
+                tokens[:] = [_pick(sequence, row) for sequence, row in zip(row_sequences, result, strict=False)]
+        except BaseException as exception:  # Even an interrupt has to wait until the other ranks have heard of it.
+            failure = exception
+            ranks.leave_collectives()
+
+        if ranks.stage < ranks.stages - 1:
+            ranks.send(np.zeros(hidden_shape, np.float32) if result is None else result)
+        error = ranks.conclude(tokens, failure)
+        if error is None:
+            assert result is not None
+            self._advance(row_sequences, tokens.tolist(), result)
+        return error
+
+    def _call_engine(self, chunks: list[Chunk], wanted: list[range], inputs: list[Array]) -> Array:
+        """Call the engine, with the labels by which dumps and profiles know each request's rows."""
         request_ids = tuple(chunk.sequence.id for chunk in chunks)
+        token_counts = tuple(chunk.end - chunk.start for chunk in chunks)
+        logits_counts = tuple(len(positions) for positions in wanted)
         batch = Batch(self.iterations, {"tokens": token_counts, "wanted": logits_counts})
         self.iterations += 1
         with serving(request_ids, batch):
-            result = self._engine(*inputs)
-
-        if ranks.stage < ranks.stages - 1:
-            ranks.send(result)
-            # Only the last stage computes logits. This is room for them, in case they are broadcast.
-            logits = np.empty((max(sum(logits_counts), 1), self._vocabulary), np.float32)
-        else:
-            logits = result
-        self._sample(chunks, wanted, logits)
+            result: Array = self._engine(*inputs)
+        return result
 
     def _batch_inputs(self, chunks: list[Chunk], wanted: list[range]) -> list[Array]:
         """Flatten `chunks` into the engine's integer inputs, which `PagedStep.forward` describes."""
@@ -122,25 +164,16 @@ class ModelRunner:
         padded_table *= self._layers  # An entry is the cache's row for the page's first layer.
         return [np.asarray(x, np.int64) for x in (tokens, positions, table_starts, padded_table, logits_rows)]
 
-    def _sample(self, chunks: list[Chunk], wanted: list[range], logits: Array) -> None:
-        """Sample a token from each row of `logits` and append it to its sequence, on every rank.
-
-        A sequence that collects logits gets the row itself.
-        """
+    def _advance(self, row_sequences: list[Sequence], tokens: list[int], result: Array) -> None:
+        """Give the sequence of each row of logits its token, or the row itself if it collects logits."""
         ranks = self._ranks
-        row_sequences = [chunk.sequence for chunk, positions in zip(chunks, wanted, strict=True) for _ in positions]
+        logits = result
         if any(sequence.logits is not None for sequence in row_sequences):
+            if ranks.stage < ranks.stages - 1:  # Only the last stage's result is the logits.
+                logits = np.empty((len(row_sequences), self._vocabulary), np.float32)
             ranks.broadcast(logits)
-        tokens = np.zeros(len(logits), np.int64)
-        if ranks.is_sampler:
-            for row, sequence in enumerate(row_sequences):
-                if sequence.logits is None:
-                    tokens[row] = sequence.sampler.pick(logits[row])
-        ranks.broadcast(tokens)
-        for sequence, row_logits, token in zip(row_sequences, logits, tokens.tolist(), strict=False):
+        for row, (sequence, token) in enumerate(zip(row_sequences, tokens, strict=True)):
             if sequence.logits is None:
                 sequence.append(token)
             else:
-                sequence.logits.append(row_logits)
-                if len(sequence.logits) == sequence.prompt_length:
-                    sequence.finish_reason = "length"
+                sequence.append_logits(logits[row])

@@ -1,10 +1,11 @@
 """The user's handle on one generation request, which `LanguageModel.submit` returns."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
-from tensorglass.tasks.generation.loop import GenerationLoop
 from tensorglass.tasks.generation.sequence import Sequence
+from tensorglass.tasks.loop import RequestLoop
 
 
 class Request:
@@ -13,7 +14,7 @@ class Request:
     Iterating over it yields pieces of text as they are generated, or token ids if the prompt was ids.
     """
 
-    def __init__(self, loop: GenerationLoop, sequence: Sequence, is_text: bool) -> None:
+    def __init__(self, loop: RequestLoop[Sequence], sequence: Sequence, is_text: bool) -> None:
         """Wrap a sequence for the user, who gets requests from `LanguageModel.submit` and never makes one."""
         self._loop = loop
         self._sequence = sequence
@@ -41,34 +42,38 @@ class Request:
     def result(self) -> Any:
         """Wait for the request to finish, and return the generated text, or token ids if the prompt was ids."""
         sequence = self._sequence
-        self._loop.run_until(lambda: sequence.finish_reason)
+        self._loop.wait(sequence)
         if sequence.error:
             raise sequence.error
-        if not self._is_text:
-            return self.tokens
-        text = "".join(sequence.pieces)
-        if self.finish_reason == "cancelled" and sequence.text_stream:
-            text += sequence.text_stream.held_back
-        return text
+        return "".join(self._outputs_from(0)) if self._is_text else self.tokens
 
     def cancel(self) -> None:
         """Stop generating for this request, which keeps its output so far. Any thread may call this."""
-        if not self._sequence.finish_reason:
-            self._sequence.finish_reason = "cancelled"
-            self._loop.release_cancelled()
+        self._loop.cancel(self._sequence)
 
     def __iter__(self) -> Iterator[Any]:
         """Yield each new piece of text or token id, running iterations as needed. Then raise any error."""
-        sequence = self._sequence
-        output = sequence.pieces if self._is_text else sequence.tokens
-        position = 0 if self._is_text else sequence.prompt_length
-        while True:
-            self._loop.run_until(lambda: len(output) > position or sequence.finish_reason)  # noqa: B023
-            if len(output) == position:
-                break
-            yield output[position]
-            position += 1
+        count = 0
+        has_ended = False
+        while not has_ended:
+            self._loop.wait(self._sequence, functools.partial(self._outputs_from, count))
+            # This is read first, so that no output that comes with the end is missed.
+            has_ended = self.finish_reason is not None
+            outputs = self._outputs_from(count)
+            count += len(outputs)
+            yield from outputs
         self.result()
+
+    def _outputs_from(self, start: int) -> list[Any]:
+        """List the pieces of text or the token ids so far, without the first `start`."""
+        sequence = self._sequence
+        if not self._is_text:
+            return sequence.tokens[sequence.prompt_length + start :]
+        is_cancelled = sequence.finish_reason == "cancelled"
+        stream = sequence.text_stream
+        assert stream is not None
+        pieces = (*stream.pieces, stream.held_back) if is_cancelled and stream.held_back else stream.pieces
+        return list(pieces[start:])
 
     def __repr__(self) -> str:
         return f"<Request {self.id!r}: {len(self.tokens)} new tokens, {self.finish_reason or 'not finished'}>"

@@ -10,19 +10,22 @@ NO_TOKEN = -1
 
 
 class Sampler:
-    """Draws one request's tokens. It has its own random generator, so the rest of the batch can't affect them."""
+    """Draws one request's tokens. It has its own random numbers, so the rest of the batch can't affect them."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._random = np.random.default_rng(settings.seed) if settings.temperature else None
+        self._seed = np.random.SeedSequence(settings.seed) if settings.temperature else None
 
-    def pick(self, logits: NDArray[np.float32]) -> int:
-        """Choose the next token from one position's logits: the likeliest at temperature 0, or else a random one."""
+    def pick(self, logits: NDArray[np.float32], number: int) -> int:
+        """Choose the answer's token `number` from its logits: the likeliest at temperature 0, or else a random one.
+
+        The draw depends only on the seed and `number`, so an iteration that is run again picks the same token.
+        """
         settings = self._settings
         best = int(logits.argmax())
         if not np.isfinite(logits[best]):
             return NO_TOKEN
-        if self._random is None:
+        if self._seed is None:
             return best
         tokens = _top_k(logits, settings.top_k)
         with np.errstate(over="ignore"):
@@ -32,7 +35,9 @@ class Sampler:
             tokens = tokens[nucleus]
             weights = weights[nucleus]
         cumulative = np.cumsum(weights)
-        draw = self._random.random() * cumulative[-1]
+        bits = np.random.PCG64(self._seed)
+        bits.advance(number)
+        draw = np.random.Generator(bits).random() * cumulative[-1]
         return int(tokens[np.searchsorted(cumulative, draw, side="right")])
 
 

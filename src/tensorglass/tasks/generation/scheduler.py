@@ -29,7 +29,7 @@ def pages_for(tokens: int) -> int:
 class Scheduler:
     """Chooses each iteration's batch within a token budget, and gives its sequences their pages of the KV cache.
 
-    Any thread may append to `waiting`. Only the thread that runs the iteration may use the rest.
+    Only the thread whose turn it is may use it.
     """
 
     def __init__(self, pages: int, max_batch_tokens: int) -> None:
@@ -43,30 +43,42 @@ class Scheduler:
     def plan(self) -> list[Chunk]:
         """Choose the next iteration's chunks, from running and then waiting sequences, while the token budget lasts.
 
-        The chunks count as computed from now on. If the iteration then fails, call `reset`.
+        The chunks count as computed from now on. If the iteration then fails, call `retract` or `reset`.
         """
         self.release_finished()
+        suspect = next((x for x in self.running if x.must_run_alone), None)
+        if suspect is not None:
+            suspect.must_run_alone = False
+            if chunk := self._take_chunk(suspect, self.max_batch_tokens):
+                return [chunk]
         chunks: list[Chunk] = []
         budget = self.max_batch_tokens
         while budget:
             if len(chunks) >= len(self.running) and not self._admit_next():
                 break
-            sequence = self.running[len(chunks)]
-            if sequence.must_run_alone and chunks:
+            chunk = self._take_chunk(self.running[len(chunks)], budget)
+            if chunk is None:
                 break
-            start = sequence.computed_tokens
-            end = min(len(sequence.tokens), start + budget)
-            if not self._allocate_pages(sequence, end):
-                break
-            chunks.append(Chunk(sequence, start, end))
-            # Each layer writes all its keys before it reads any, so even this iteration's requests can share these.
-            for number in range(start // PAGE, end // PAGE):
-                self.pool.add_to_prefix_cache(sequence.pages[number], _prefix_hash(sequence, number))
-            sequence.computed_tokens = end
-            budget -= end - start
-            if sequence.must_run_alone:
-                break
+            chunks.append(chunk)
+            budget -= chunk.end - chunk.start
         return chunks
+
+    def retract(self, chunks: list[Chunk]) -> None:
+        """Take back the plan of an iteration that failed. What earlier iterations computed is kept."""
+        unwritten: set[int] = set()
+        for sequence, start, end in chunks:
+            unwritten.update(sequence.pages[start // PAGE : end // PAGE])
+            sequence.computed_tokens = start
+        for page in unwritten:
+            self.pool.remove_from_prefix_cache(page)
+        # A sequence that joined in this iteration may share pages that another was about to fill.
+        for sequence in self.running:
+            full_pages = sequence.pages[: sequence.computed_tokens // PAGE]
+            first_unwritten = next((number for number, page in enumerate(full_pages) if page in unwritten), None)
+            if first_unwritten is not None:
+                self.pool.release(sequence.pages[first_unwritten:])
+                del sequence.pages[first_unwritten:]
+                sequence.computed_tokens = first_unwritten * PAGE
 
     def release_finished(self) -> None:
         """Remove the running sequences that have finished or were cancelled, and release their pages."""
@@ -74,16 +86,27 @@ class Scheduler:
             self.running.remove(sequence)
             self._release_pages(sequence)
 
-    def reset(self) -> None:
-        """Empty the KV cache, and put every running sequence back at the front of the waiting queue.
+    def drop_finished_from_queue(self) -> None:
+        """Remove the sequences that were cancelled while they waited, so that a busy model does not pile them up."""
+        self.waiting = deque(x for x in self.waiting if not x.finish_reason)
 
-        This follows an iteration that failed part way, after which no page can be trusted.
-        """
+    def reset(self) -> None:
+        """Forget every sequence and empty the KV cache. After an interrupt, neither can be trusted."""
         self.pool = PagePool(self.pool.count)
-        for sequence in self.running:
-            sequence.forget_pages()
-        self.waiting.extendleft(reversed(self.running))
+        self.waiting = deque()
         self.running = []
+
+    def _take_chunk(self, sequence: Sequence, budget: int) -> Chunk | None:
+        """Plan up to `budget` more tokens of a running sequence. Return None if there are no pages for them."""
+        start = sequence.computed_tokens
+        end = min(len(sequence.tokens), start + budget)
+        if not self._allocate_pages(sequence, end):
+            return None
+        # Each layer writes all its keys before it reads any, so even this iteration's requests can share these.
+        for number in range(start // PAGE, end // PAGE):
+            self.pool.add_to_prefix_cache(sequence.pages[number], _prefix_hash(sequence, number))
+        sequence.computed_tokens = end
+        return Chunk(sequence, start, end)
 
     def _admit_next(self) -> bool:
         """Start running the first waiting sequence, and tell whether there was one that fits.

@@ -7,15 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorglass.errors import NotFinite
+from tensorglass.tasks.generation.detokenizer import TextStream
 from tensorglass.tasks.generation.sampling import NO_TOKEN, Sampler
-from tensorglass.tasks.generation.text import TextStream
+from tensorglass.tasks.interrupts import is_interrupt
+from tensorglass.tasks.loop import RequestState
 
 
 @dataclass(eq=False)
-class Sequence:
-    """One request's tokens, its pages of the KV cache, and the conditions on which it stops."""
+class Sequence(RequestState):
+    """One request's tokens, its pages of the KV cache, and the conditions on which it stops.
 
-    id: int | str
+    It advances by one append to `tokens` or `logits`. All else follows from those, and `restart` derives it again.
+    """
+
     tokens: list[int]  # The prompt's, and then the generated ones.
     prompt_length: int
     max_length: int
@@ -26,14 +30,17 @@ class Sequence:
     logits: list[NDArray[np.float32]] | None = None
     # The ranks compare this hash of its settings.
     fingerprint: int = 0
-    # It was in an iteration that failed, and so is batched with no other until its next token.
+    # The number by which all ranks know it, once they have run it together.
+    serial: int | None = None
+    # It was in an iteration that failed, and so its next one is shared with no other.
     must_run_alone: bool = False
-    pieces: list[str] = field(default_factory=list)  # The text so far.
-    finish_reason: str | None = None
-    error: Exception | None = None
     computed_tokens: int = 0  # How many of `tokens` have their keys and values in the KV cache.
     pages: list[int] = field(default_factory=list)  # Its page table.
     page_hashes: list[bytes] = field(default_factory=list)  # The prefix cache's keys for its first full pages.
+
+    @property
+    def generated_count(self) -> int:
+        return len(self.tokens) - self.prompt_length
 
     @property
     def next_logits_position(self) -> int:
@@ -45,10 +52,11 @@ class Sequence:
         self.pages = []
         self.computed_tokens = 0
 
-    def fail(self, error: Exception) -> None:
-        """Finish the request with `error`, which its `result` will raise."""
-        self.error = error
-        self.finish_reason = "error"
+    def restart(self) -> None:
+        """Get ready for an empty scheduler, and complete an append that was interrupted."""
+        self.forget_pages()
+        self.must_run_alone = False
+        self._follow_append()
 
     def append(self, token: int) -> None:
         """Add a sampled token and its text, and finish the request at a stop token, a stop string or `max_length`."""
@@ -58,16 +66,34 @@ class Sequence:
             self.fail(NotFinite(f"The logits of request {self.id!r} are not finite. check_finite=True finds why."))
             return
         self.tokens.append(token)
-        self.must_run_alone = False
-        is_stop_token = token in self.stop_tokens
+        self._follow_append()
+
+    def append_logits(self, row: NDArray[np.float32]) -> None:
+        """Add the logits of the prompt's next position, and finish the request after its last."""
+        assert self.logits is not None
+        self.logits.append(row)
+        self._follow_append()
+
+    def _follow_append(self) -> None:
+        """Bring the text and the finish reason up to date. To do so twice changes nothing."""
+        if self.logits is not None and len(self.logits) == self.prompt_length:
+            self.finish("length")
+        if self.finish_reason or not self.generated_count:
+            return
+        is_stop_token = self.tokens[-1] in self.stop_tokens
         is_full = len(self.tokens) >= self.max_length
-        found_stop_string = False
-        if self.text_stream:
-            piece = self.text_stream.add(None if is_stop_token else token, is_last=is_stop_token or is_full)
-            if piece:
-                self.pieces.append(piece)
-            found_stop_string = self.text_stream.has_stopped
-        if is_stop_token or found_stop_string:
-            self.finish_reason = "stop"
+        self._decode_last_token(is_last=is_stop_token or is_full)
+        if is_stop_token or (self.text_stream and self.text_stream.has_stopped):
+            self.finish("stop")
         elif is_full:
-            self.finish_reason = "length"
+            self.finish("length")
+
+    def _decode_last_token(self, is_last: bool) -> None:
+        if self.text_stream is None or self.text_stream.token_count == self.generated_count:
+            return
+        try:
+            self.text_stream = self.text_stream.add(self.tokens[-1], is_last)
+        except Exception as error:
+            if is_interrupt(error):
+                raise
+            self.fail(error)

@@ -12,6 +12,11 @@ from typing import Any
 from tensorglass.errors import OptionError
 
 
+def to_python(value: Any) -> Any:
+    """Convert an array or a tensor to Python's lists and numbers, and return anything else unchanged."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def check_count(name: str, value: Any, least: int = 1) -> int:
     """Return an option's value as an int, or raise `OptionError` unless it is an integer of at least `least`."""
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
@@ -31,6 +36,7 @@ class Settings:
     stop: Collection[str] = ()
     stop_tokens: Collection[int] | None = None  # By default, the model's own.
     chat_variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    skip_special_tokens: bool = True
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "Settings":
@@ -39,10 +45,15 @@ class Settings:
         for name in given.keys() - known:
             close = "".join(f" Did you mean '{match}'?" for match in difflib.get_close_matches(name, known, 1))
             raise OptionError(f"There is no setting {name!r}.{close} The settings are {', '.join(known)}.")
-        values = dict(given)
-        if given.get("temperature") is None:
-            values["temperature"] = 1 if given.get("top_k") or given.get("top_p") else 0
-        stop = given.get("stop")
+        # NumPy's narrow integers would overflow in sums, and its arrays have no truth value.
+        values = {name: to_python(value) for name, value in given.items()}
+        for name in "stop", "stop_tokens":
+            # These are copied, since the caller may change its list while the request runs.
+            if isinstance(values.get(name), Collection) and not isinstance(values[name], str):
+                values[name] = [to_python(item) for item in values[name]]
+        if values.get("temperature") is None:
+            values["temperature"] = 1 if values.get("top_k") or values.get("top_p") else 0
+        stop = values.get("stop")
         if stop is None:
             values["stop"] = ()
         elif isinstance(stop, str):
@@ -74,3 +85,5 @@ class Settings:
             raise OptionError(f"stop_tokens should be a list of token ids, not {self.stop_tokens!r}.")
         if not isinstance(self.chat_variables, Mapping):
             raise OptionError(f"chat_variables should be a dict, not {self.chat_variables!r}.")
+        if not isinstance(self.skip_special_tokens, bool):
+            raise OptionError(f"skip_special_tokens should be True or False, not {self.skip_special_tokens!r}.")

@@ -1,0 +1,76 @@
+"""Generation's side of the request loop: plans each batch, runs it, and finds the request to blame if that fails."""
+
+from tensorglass.tasks.generation.agreement import RankAgreement
+from tensorglass.tasks.generation.model_runner import ModelRunner
+from tensorglass.tasks.generation.ranks import Ranks
+from tensorglass.tasks.generation.scheduler import Chunk, Scheduler
+from tensorglass.tasks.generation.sequence import Sequence
+
+# After the system has refused memory, full batches are tried again this many iterations later. A try that fails
+# costs a few iterations at most.
+ITERATIONS_UNTIL_FULL_BATCH = 100
+
+
+class GenerationBatcher:
+    """Runs a language model's iterations. Every rank takes the same decisions, also about another rank's error."""
+
+    def __init__(self, runner: ModelRunner, ranks: Ranks, max_batch_tokens: int) -> None:
+        self._runner = runner
+        self._ranks = ranks
+        self._agreement = RankAgreement(ranks)
+        self._full_batch_tokens = ranks.minimum(runner.tokens_within_memory_limit(max_batch_tokens))
+        self._iterations_until_full_batch = 0
+        self.scheduler = Scheduler(runner.pages, self._full_batch_tokens)
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.restart()
+        self.scheduler.waiting.append(sequence)
+
+    def run_iteration(self) -> list[Sequence]:
+        if self._iterations_until_full_batch:
+            self._iterations_until_full_batch -= 1
+        else:
+            self.scheduler.max_batch_tokens = self._full_batch_tokens
+        chunks = self.scheduler.plan()
+        if not chunks:
+            return []
+        with self._ranks.in_lockstep():
+            if not self._agreement.holds_for(chunks):
+                return self._start_over_with_common_requests()
+            error = self._runner.run(chunks, self.scheduler.pool.touched)
+        if error is not None:
+            self._isolate(error, chunks)
+        self.scheduler.release_finished()
+        return [chunk.sequence for chunk in chunks]
+
+    def release_finished(self) -> None:
+        self.scheduler.release_finished()
+        self.scheduler.drop_finished_from_queue()
+
+    def reset(self) -> None:
+        self.scheduler.reset()
+        self._iterations_until_full_batch = 0
+
+    def _isolate(self, error: Exception, chunks: list[Chunk]) -> None:
+        """Arrange to retry a failed batch in smaller parts, or fail its request if it can't be made smaller."""
+        self.scheduler.retract(chunks)
+        tokens = sum(chunk.end - chunk.start for chunk in chunks)
+        if isinstance(error, MemoryError) and tokens > 1:
+            self.scheduler.max_batch_tokens = tokens // 2
+            self._iterations_until_full_batch = ITERATIONS_UNTIL_FULL_BATCH
+        elif len(chunks) > 1:
+            for chunk in chunks:
+                chunk.sequence.must_run_alone = True
+        else:
+            chunks[0].sequence.fail(error)
+            self._iterations_until_full_batch = 0
+
+    def _start_over_with_common_requests(self) -> list[Sequence]:
+        """Fail the requests that some rank lacks, and schedule the rest afresh, so that the next plans are equal."""
+        scheduler = self.scheduler
+        sequences = [x for x in (*scheduler.running, *scheduler.waiting) if not x.finish_reason]
+        self._agreement.fail_uncommon(sequences)
+        self.reset()
+        for sequence in sequences:
+            self.add(sequence)
+        return sequences
