@@ -7,7 +7,7 @@ from tensorglass.ir import pointwise
 from tensorglass.ir.graph import Graph, Node, Source
 from tensorglass.ir.indexing import Index, Shape, identity, reshaped
 from tensorglass.ir.operators import Concat, Full, Iota, Operator, Reduce, ReductionKind, ViewOp
-from tensorglass.ir.pointwise import Cast, Elementwise
+from tensorglass.ir.pointwise import Cast, Copy, Elementwise
 from tensorglass.ir.sizes import Size, product, typical
 from tensorglass.ir.types import DType, TensorType
 
@@ -30,11 +30,14 @@ class GraphBuilder:
         """Append a node that applies `op` to `inputs`, and return it.
 
         Views are simplified here: a view of a view becomes one view, a view of a `Full` becomes a `Full`, and a view
-        that changes nothing adds no node and returns its operand.
+        that changes nothing adds no node and returns its operand. Where one view would be too complex, the inner one
+        is copied.
         """
         if isinstance(op, ViewOp):
             (x,) = inputs
-            if isinstance(x.op, ViewOp):
+            if isinstance(x.op, ViewOp) and x.op.nests_too_deeply(x.base.type, op.index):
+                inputs = (self.add(Copy(), x),)
+            elif isinstance(x.op, ViewOp):
                 op = ViewOp(x.op.source_index(op.index), op.shape)
                 inputs = x.inputs
             elif isinstance(x.op, Full):

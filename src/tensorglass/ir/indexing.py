@@ -9,10 +9,16 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tensorglass.ir.sizes import Axis, Size, axes_in, binary_atoms_in, product, stride_along, substitute
+from tensorglass.ir.sizes import Axis, Size, axes_in, binary_atoms_in, nesting_depth, product, stride_along, substitute
 
 Shape = tuple[Size, ...]
 Index = tuple[Size, ...]
+
+# Splitting into windows and merging them again nests two divisions. Each further one can multiply the dividends by a
+# dimension, until they overflow 64 bits.
+MAX_NESTED_DIVISIONS = 2
+# This also counts maxima and minima. It allows for those divisions under a reflection and a clamp, which take two each.
+MAX_NESTED_FUNCTIONS = 6
 
 
 def along(name: str, extent: Size) -> Size:
@@ -36,6 +42,20 @@ def compose(mapped: Index, shape: Shape, index: Index) -> Index:
     """Evaluate the index map `mapped` at `index`, by substituting `index` for the axes `i0, i1, ...` of `shape`."""
     values = dict(zip(axes_of(shape), index, strict=True))
     return tuple(substitute(size, values) for size in mapped)
+
+
+def nests_too_deeply(offset: Size, shape: Shape, index: Index) -> bool:
+    """Tell whether evaluating `offset`, which is written in the axes of `shape`, at `index` nests it past the limits.
+
+    The tensor of `shape` should then be stored, which ends the chain of index maps. That gains nothing, and so the
+    answer is no, if either side is as deep by itself.
+    """
+    (composed,) = compose((offset,), shape, index)
+    for functions, limit in (("div",), MAX_NESTED_DIVISIONS), (("div", "max", "min"), MAX_NESTED_FUNCTIONS):
+        depth = nesting_depth(composed, functions)
+        if depth > limit and all(depth > nesting_depth(side, functions) for side in (offset, flatten(index, shape))):
+            return True
+    return False
 
 
 def flatten(index: Sequence[Size], shape: Sequence[Size]) -> Size:

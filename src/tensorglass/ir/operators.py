@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from tensorglass.errors import InvalidGraph
-from tensorglass.ir.indexing import Index, Shape, axes_of, compose, flatten, identity
+from tensorglass.ir.indexing import Index, Shape, axes_of, compose, flatten, identity, nests_too_deeply
 from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, product, substitute
 from tensorglass.ir.types import OPAQUE, DType, TensorType
 
@@ -135,6 +135,10 @@ class ViewOp(Operator):
     def source_index(self, index: Index) -> Index:
         """Map an index into this view to the index of the same element in its operand."""
         return compose(self.index, self.shape, index)
+
+    def nests_too_deeply(self, source: TensorType, index: Index) -> bool:
+        """Tell whether this view of `source` should be stored before it is read at `index`, and not be composed."""
+        return nests_too_deeply(flatten(self.index, source.shape), self.shape, index)
 
     def keeps_order(self, source: TensorType) -> bool:
         """Tell whether this view is a plain reshape of `source`: all of its elements, in the same row-major order."""

@@ -3,15 +3,22 @@
 A `Size` is an `int` or an `Expr`. An `Expr` is a polynomial whose factors (atoms) are variables, floor divisions,
 maxima and minima. It is kept in a normal form, so that equal polynomials compare equal. A remainder is written as
 `x - d * (x // d)`, so splitting an index and flattening it again cancels by plain algebra.
+
+A chain of pools, slices or reshapes uses each link's result several times in the next. Such a size is small as a DAG
+and exponential as a tree, so nothing here may print or walk all of its tree.
 """
 
 from __future__ import annotations
 
 import functools
+import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
+
+# A longer key or text is cut here, and ends in a digest. No size or index of an ordinary model is that long.
+MAX_SPELLING = 1024
 
 
 class Atom:
@@ -73,14 +80,19 @@ class Axis(Variable):
 
 
 class BinaryAtom(Atom):
-    """An operation that no polynomial expresses: `left // right` ("div"), or the "max" or "min" of the two."""
+    """An operation that no polynomial expresses: `left // right` ("div"), or the "max" or "min" of the two.
+
+    If it `is_large`, its key is abbreviated, and `interpret` evaluates it only once for all its uses in a size.
+    """
 
     def __init__(self, function: str, left: Size, right: Size) -> None:
         self.function = function
         self.left = left
         self.right = right
-        self.key = f"{function}({_key(left)},{_key(right)})"
-        self.text = f"{function}({left}, {right})"
+        key = f"{function}({_key(left)},{_key(right)})"
+        self.is_large = len(key) > MAX_SPELLING
+        self.key = abbreviated(key)
+        self.text = abbreviated(f"{function}({left}, {right})")
         self.variables = variables(left, right)
 
 
@@ -151,6 +163,14 @@ Terms = dict[Monomial, int]
 _memoized = functools.lru_cache(maxsize=1 << 14)
 
 
+def abbreviated(spelling: str) -> str:
+    """Cut a spelling that is longer than `MAX_SPELLING`, and end it in a digest so that it stays unique."""
+    if len(spelling) <= MAX_SPELLING:
+        return spelling
+    digest = hashlib.blake2b(spelling.encode(errors="backslashreplace"), digest_size=16).hexdigest()
+    return f"{spelling[:MAX_SPELLING]}...#{digest}"
+
+
 def _key(size: Size) -> str:
     return size.key if isinstance(size, Expr) else str(size)
 
@@ -208,13 +228,30 @@ def axes_in(*sizes: Size) -> frozenset[Axis]:
 
 
 def binary_atoms_in(size: Size) -> Iterator[BinaryAtom]:
-    """Yield every floor division, maximum and minimum in `size`, nested ones included."""
-    for monomial in terms_of(size):
-        for atom in monomial:
-            if isinstance(atom, BinaryAtom):
-                yield atom
-                yield from binary_atoms_in(atom.left)
-                yield from binary_atoms_in(atom.right)
+    """Yield each distinct floor division, maximum and minimum in `size`, nested ones included, in preorder."""
+    seen: set[BinaryAtom] = set()
+    pending = _outermost_binary_atoms(size)[::-1]
+    while pending:
+        atom = pending.pop()
+        if atom not in seen:
+            seen.add(atom)
+            yield atom
+            pending += reversed(_outermost_binary_atoms(atom.left, atom.right))
+
+
+def _outermost_binary_atoms(*sizes: Size) -> list[BinaryAtom]:
+    return [atom for size in sizes for monomial in terms_of(size) for atom in monomial if isinstance(atom, BinaryAtom)]
+
+
+@_memoized
+def nesting_depth(size: Size, functions: tuple[str, ...]) -> int:
+    """Count how deeply `functions` are nested in `size`. Only those that depend on an index variable count."""
+    deepest = 0
+    for atom in _outermost_binary_atoms(size):
+        if any(isinstance(variable, Axis) for variable in atom.variables):
+            below = max(nesting_depth(atom.left, functions), nesting_depth(atom.right, functions))
+            deepest = max(deepest, below + 1 if atom.function in functions else below)
+    return deepest
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -367,16 +404,32 @@ def interpret(size: Size, value_of: Callable[[Variable], Any], functions: Mappin
 
     `value_of` gives each variable's value, and `functions` implements "div", "max" and "min".
     """
+    return _interpret(size, value_of, functions, {})
+
+
+def _interpret(
+    size: Size,
+    value_of: Callable[[Variable], Any],
+    functions: Mapping[str, Callable[..., Any]],
+    shared: dict[Atom, Any],
+) -> Any:
+    """Do the work of `interpret`. `shared` collects the values of the large atoms."""
     total: Any = 0
     for monomial, c in terms_of(size).items():
         term: Any = c
         for atom in monomial:
-            if isinstance(atom, BinaryAtom):
-                operands = (interpret(side, value_of, functions) for side in (atom.left, atom.right))
-                term = term * functions[atom.function](*operands)
+            if isinstance(atom, Variable):
+                factor = value_of(atom)
+            elif atom in shared:
+                factor = shared[atom]
             else:
-                assert isinstance(atom, Variable)
-                term = term * value_of(atom)
+                assert isinstance(atom, BinaryAtom)
+                left = _interpret(atom.left, value_of, functions, shared)
+                right = _interpret(atom.right, value_of, functions, shared)
+                factor = functions[atom.function](left, right)
+                if atom.is_large:
+                    shared[atom] = factor
+            term = term * factor
         total = total + term
     return total
 

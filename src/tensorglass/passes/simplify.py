@@ -5,7 +5,7 @@ import math
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.graph import Graph, Node
-from tensorglass.ir.indexing import compose, identity
+from tensorglass.ir.indexing import compose, identity, nests_too_deeply
 from tensorglass.ir.operators import Attention, Full, Iota, ViewOp
 from tensorglass.ir.sizes import Size, at_least, axes_in, interval
 from tensorglass.ir.types import DType
@@ -27,7 +27,7 @@ def simplify(graph: Graph) -> Graph:
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
         match node.op, inputs:
-            case ViewOp(index=index), [Node(op=Iota() as iota)]:
+            case ViewOp(index=index), [Node(op=Iota() as iota)] if not nests_too_deeply(iota.value, iota.shape, index):
                 (value,) = compose((iota.value,), iota.shape, index)
                 return g.add(Iota(value, node.shape))
             case Attention(), [q, k, v, Node(op=Full(value=0))]:

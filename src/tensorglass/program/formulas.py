@@ -64,9 +64,10 @@ class SizeFormula:
         return {symbol for found in inner for symbol in found if isinstance(symbol, Symbol)}
 
     def __str__(self) -> str:
+        texts = [str(x) for x in self.operands]
         if self.function.isidentifier() and self.function not in ("and", "or"):
-            return f"{self.function}({', '.join(map(str, self.operands))})"
-        return f" {self.function} ".join(f"({x})" if " " in str(x) else str(x) for x in self.operands)
+            return f"{self.function}({', '.join(texts)})"
+        return f" {self.function} ".join(f"({text})" if " " in text else text for text in texts)
 
 
 @dataclass(frozen=True)

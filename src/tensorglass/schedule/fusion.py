@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from tensorglass.ir.builder import MAX_FUSED_PIECES
 from tensorglass.ir.graph import Graph, Node
-from tensorglass.ir.indexing import Index, along, identity
+from tensorglass.ir.indexing import Index, along, identity, nests_too_deeply
 from tensorglass.ir.operators import (
     Adopt,
     Choice,
@@ -186,7 +186,11 @@ def _operand_reads(node: Node, read: Read) -> list[tuple[Node, Read]]:
 def _can_fuse(node: Node, reads: list[Read]) -> bool:
     """Whether `node` should be computed inside the kernels that make these `reads`, instead of being stored."""
     op = node.op
-    if isinstance(op, ViewOp | Full | Iota) or (isinstance(op, Cast) and isinstance(node.inputs[0].op, Full)):
+    if isinstance(op, ViewOp):
+        return not any(op.nests_too_deeply(node.base.type, read.index) for read in reads)
+    if isinstance(op, Iota):
+        return not any(nests_too_deeply(op.value, op.shape, read.index) for read in reads)
+    if isinstance(op, Full) or (isinstance(op, Cast) and isinstance(node.inputs[0].op, Full)):
         return True
     if isinstance(op, (Leaf, HostCall, Adopt, Scatter, Copy, Choice, *DEDICATED_OPERATORS)) or len(reads) > 1:
         return False
