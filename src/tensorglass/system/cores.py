@@ -5,10 +5,19 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from tensorglass.system.openmp import before_binding
+
+
+def usable_cpus() -> set[int]:
+    """List the CPUs in this thread's affinity mask, as that was before OpenMP bound the thread, if it has."""
+    if not hasattr(os, "sched_getaffinity"):
+        return set(range(os.cpu_count() or 1))
+    return before_binding(set(os.sched_getaffinity(0)))
+
 
 def available_cores(root: Path = Path("/")) -> int:
-    """Count the cores in this process's CPU affinity mask, capped by the tightest cgroup quota that applies."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Count the usable CPUs, capped by the tightest cgroup quota that applies."""
+    cores = len(usable_cpus())
     # Round down, since a thread pool that spins past its quota is throttled as a whole.
     return max(1, min([cores, *(math.floor(quota) for quota in _quotas(root))]))
 

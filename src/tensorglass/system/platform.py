@@ -1,4 +1,4 @@
-"""Identifies the operating system and the processor, and wraps the few C library functions that the runtime needs."""
+"""Identifies the operating system and the processor, and opens the C library."""
 
 import contextlib
 import ctypes
@@ -54,18 +54,3 @@ def processor_name() -> str:
 @functools.cache
 def libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
-
-
-def start_native_thread(function: int, argument: int) -> bool:
-    """Run native code on a new thread that Python knows nothing of. Return False if the system refuses."""
-    thread = ctypes.c_void_p()
-    if libc().pthread_create(ctypes.byref(thread), None, ctypes.c_void_p(function), ctypes.c_void_p(argument)):
-        return False
-    libc().pthread_detach(thread)
-    return True
-
-
-def init_mutex_and_condition(mutex: int, condition: int) -> None:
-    """Initialize a pthread mutex and a condition variable at these addresses."""
-    libc().pthread_mutex_init(ctypes.c_void_p(mutex), None)
-    libc().pthread_cond_init(ctypes.c_void_p(condition), None)

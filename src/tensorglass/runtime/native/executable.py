@@ -16,6 +16,7 @@ from tensorglass.system.pages import Pages
 # Each call uses these, and a plain int indexes faster than an enum's member.
 _FIRST = int(CallField.FIRST)
 _END = int(CallField.END)
+_POOL = int(CallField.POOL)
 _WEIGHTS = int(CallField.WEIGHTS)
 _TENSORS = int(CallField.TENSORS)
 
@@ -65,11 +66,10 @@ class NativeExecutable:
             frame = (self.idle_frames if arena is None else []).pop()
         except IndexError:
             frame = CallFrame(max([_TENSORS, *layout.slots]) + 1)
-            frame.words[CallField.POOL] = self.pool.address
         if frame.layout is not layout:
             frame.use_layout(layout, arena)
-        if self.pool.size < layout.pool_size:
-            self.pool.grow(layout.pool_size)
+        if layout.pool_size > 1:
+            frame.words[_POOL] = self.pool.workers(layout.pool_size)
         frame.words[_WEIGHTS : _TENSORS + len(addresses)] = [weights, state, *addresses]
         return frame
 

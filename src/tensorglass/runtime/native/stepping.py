@@ -38,6 +38,8 @@ class NativeCall(SteppedCall):
         self.frame = frame
 
     def run_kernels(self, first: int, end: int) -> int:
+        if self.layout.pool_size > 1:  # A fallback may have changed the floating-point mode.
+            self.frame.words[CallField.POOL] = self.executable.pool.workers(self.layout.pool_size)
         return self.executable.run(self.frame, first, end)
 
     def address(self, buffer: int) -> int:

@@ -8,13 +8,17 @@ from tensorglass.program.program import Code
 from tensorglass.runtime.native.linker import Library
 from tensorglass.system.locks import Lock
 from tensorglass.system.pages import Pages
-from tensorglass.system.platform import init_mutex_and_condition, start_native_thread
+from tensorglass.system.threads import float_mode, init_mutex_and_condition, start_native_thread
 
 _WORD = ctypes.c_int64
 
 
 class ThreadPool:
-    """The workers, their shared record, and the launcher's entry points. `backends/cpu/launcher.py` is their code."""
+    """The workers and the launcher's entry points. `backends/cpu/launcher.py` is their code.
+
+    A result must not depend on which thread computed it. A worker keeps the floating-point mode in which it was
+    started, so there is a group of them for each mode that a caller has had, which is almost always just one.
+    """
 
     def __init__(self, launcher: Code) -> None:
         self._library = Library([launcher], (abi.RUN, abi.WORKER, abi.FINGERPRINT, abi.TRAPPED_RUN, abi.ON_FAULT))
@@ -23,13 +27,29 @@ class ThreadPool:
         self.fingerprint = ctypes.PYFUNCTYPE(_WORD, ctypes.c_void_p, _WORD)(self._library[abi.FINGERPRINT])
         self.trapped_run = ctypes.CFUNCTYPE(_WORD, ctypes.c_void_p, ctypes.c_void_p)(self._library[abi.TRAPPED_RUN])
         self.on_fault = self._library[abi.ON_FAULT]
+        self._groups: dict[bytes, WorkerGroup] = {}
+        # Workers may still be spinning while the interpreter shuts down, so their code and records are never freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def workers(self, size: int) -> int:
+        """Give the address of a group of `size` threads, counting the caller, in the caller's floating-point mode."""
+        mode = float_mode()
+        group = self._groups.get(mode) or self._groups.setdefault(mode, WorkerGroup(self._library[abi.WORKER]))
+        if group.size < size:
+            group.grow(size)
+        return group.address
+
+
+class WorkerGroup:
+    """Threads that run the native function at `main_loop`, and the record through which they share a step's tasks."""
+
+    def __init__(self, main_loop: int) -> None:
+        self._main_loop = main_loop
         self._record = Pages((abi.PoolField.WORKERS + abi.MAX_THREADS * abi.WorkerField.WORDS) * abi.WORD)
         self.address = self._record.address
         self.size = 1
         self._growing = Lock()
         os.register_at_fork(after_in_child=self._start_over)
-        # Workers may still be spinning while the interpreter shuts down, so their code and record are never freed.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def grow(self, size: int) -> None:
         """Start workers until there are `size`, counting the calling thread."""
@@ -45,7 +65,7 @@ class ThreadPool:
                 )
                 self.size += 1
                 # If the system refuses the thread, the others steal its tasks.
-                start_native_thread(self._library[abi.WORKER], record)
+                start_native_thread(self._main_loop, record)
 
     def _start_over(self) -> None:
         """Forget the workers in a forked child, which has none and may have been copied in the middle of a step."""
