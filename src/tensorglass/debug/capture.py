@@ -69,7 +69,7 @@ class Capture(Observer):
     def after(self, step: int) -> None:
         self._capture(step + 1)
 
-    def end(self, error: Exception | None) -> None:
+    def end(self, error: BaseException | None) -> None:
         if error is None:
             self._capture(len(self.call.program.steps))  # A branch may have skipped the last step.
             self._rematerialize()

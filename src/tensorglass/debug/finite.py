@@ -150,7 +150,7 @@ class FiniteCheck(Observer):
     def after(self, step: int) -> None:
         self._check(step + 1)
 
-    def end(self, error: Exception | None) -> None:
+    def end(self, error: BaseException | None) -> None:
         if error is None:
             self._check(len(self.call.program.steps))
 

@@ -1,5 +1,6 @@
 """Runs a whole call in PyTorch, where native code can't serve it. Only an engine compiled from PyTorch imports this."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from tensorglass.errors import InputError, TensorglassWarning, UnsupportedOperat
 from tensorglass.runtime.pytorch.eager_graph import EagerGraph
 from tensorglass.runtime.pytorch.tensors import TORCH, from_numpy, to_numpy
 from tensorglass.runtime.tensors import NeedsGradients
+from tensorglass.system.signals import deferring_signals
 
 
 class EagerRerun:
@@ -49,7 +51,8 @@ class EagerRerun:
             warnings.warn(message, TensorglassWarning, stacklevel=3)
 
         arguments = [from_numpy(x).to(self._device) if isinstance(x, np.ndarray) else x for x in arguments]
-        with instance.turn.held:
+        writes_in_place = instance.state or instance.runner.program.mutated
+        with instance.turn.held, deferring_signals() if writes_in_place else contextlib.nullcontext():
             tensors = self._tensors()
             results = self._graph(arguments, tensors)
             if self._device.type != "cpu":  # Then the graph has updated copies of the state.

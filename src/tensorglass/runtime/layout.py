@@ -12,6 +12,7 @@ from tensorglass.program.program import KernelStep, Program, Storage, arena_size
 REQUIRED_ALIGNMENT = 8
 # Python handles Ctrl-C only between native calls, so a long run returns to it about every tenth of a second.
 WORK_BETWEEN_PAUSES = 1 << 34
+_WRITTEN_IN_PLACE = (Storage.INPUT, Storage.STATE)
 
 
 class Layout:
@@ -31,6 +32,7 @@ class Layout:
         self.arena_bytes = 0
         if not separate_buffers:
             self._place_arena_buffers()
+        self.first_write = self._find_first_write()
         self.pauses = self._find_pauses()
 
     def evaluate(self, size: Size) -> int:
@@ -65,6 +67,14 @@ class Layout:
         for n, offset in zip(program.arena, offsets, strict=True):
             self.offsets[n] = offset
 
+    def _find_first_write(self) -> int:
+        """Find the first step that writes to an input or to the state, or else give the number of steps."""
+        program = self.program
+        for number, step in enumerate(program.steps):
+            if isinstance(step, KernelStep) and program.buffers[step.buffers[0]].storage in _WRITTEN_IN_PLACE:
+                return number
+        return len(program.steps)
+
     def _find_pauses(self) -> list[int]:
         """List the steps before which a call returns to Python, and then its end.
 
@@ -73,12 +83,10 @@ class Layout:
         program = self.program
         pauses = []
         work = 0
-        for number, step in enumerate(program.steps):
+        for number, step in enumerate(program.steps[: self.first_write + 1]):
             if work >= WORK_BETWEEN_PAUSES:
                 pauses.append(number)
                 work = 0
             if isinstance(step, KernelStep):
-                if program.buffers[step.buffers[0]].storage in (Storage.INPUT, Storage.STATE):
-                    break
                 work += self.evaluate(step.work)
         return [*pauses, len(program.steps)]

@@ -4,6 +4,7 @@ Checking is done once for each combination of dtypes and shapes. After that a ca
 """
 
 import abc
+import contextlib
 import functools
 import itertools
 import math
@@ -30,6 +31,7 @@ from tensorglass.runtime.lending import (
 )
 from tensorglass.runtime.stepping import Observer
 from tensorglass.runtime.tensors import TensorAdapter, check_foreign
+from tensorglass.system.signals import deferring_signals
 
 # A plan is a table of some tens of kilobytes, and takes about a millisecond to make again. Each has two keys.
 MAX_PLAN_KEYS = 128
@@ -48,6 +50,16 @@ class CallPlan(Generic[BackendLayout]):
     layout: BackendLayout
     outputs: list[OutputSpec]
     allocators: list[Callable[[], Any]]
+
+    def allocate_outputs(self, tensors: TensorAdapter) -> list[Any]:
+        """Make an unset tensor for each output, or raise `OutOfMemory`."""
+        outputs = []
+        try:
+            for allocate in self.allocators:  # A comprehension would cost every call one more frame.
+                outputs.append(allocate())
+        except tensors.allocation_errors as error:
+            raise _refused_output(self.outputs[len(outputs)]) from error
+        return outputs
 
 
 class Runner(abc.ABC, Generic[BackendLayout]):
@@ -106,19 +118,25 @@ class Runner(abc.ABC, Generic[BackendLayout]):
         observers: Sequence[Observer] = (),
     ) -> list[Any]:
         """Make one call on flat arguments, and give the flat outputs. `weights` and `state` are addresses."""
-        arguments = given
         plan = self._plans.get((threads, *map(tensors.key, given)))
+        if plan is not None and lent is None and not self._checks_each_call:
+            outputs = plan.allocate_outputs(tensors)
+            return self.launch(tensors, given, plan.layout, weights, state, observers, outputs, None)
+
+        arguments = given
         if plan is None or self._checks_each_call:
             arguments, plan = self.check(tensors, given, threads)
             self._check_memory(tensors, given)
-        if lent is None:
-            outputs = [allocate() for allocate in plan.allocators]
-            outputs = self.launch(tensors, arguments, plan.layout, weights, state, observers, outputs, None)
-        else:
-            launch = functools.partial(self.launch, tensors, arguments, plan.layout, weights, state, observers)
-            outputs = self._launch_in(lent, tensors, given, plan, launch)
-        for n in self._written_positions:
-            tensors.write_back(given[n], arguments[n])
+        launch = functools.partial(self.launch, tensors, arguments, plan.layout, weights, state, observers)
+        # Kernels write to a copy of an input that they can't read in place. Ctrl-C must not come before it is returned.
+        writes_to_copies = any(arguments[n] is not given[n] for n in self._written_positions)
+        with deferring_signals() if writes_to_copies else contextlib.nullcontext():
+            if lent is None:
+                outputs = launch(plan.allocate_outputs(tensors), None)
+            else:
+                outputs = self._launch_in(lent, tensors, given, plan, launch)
+            for n in self._written_positions:
+                tensors.write_back(given[n], arguments[n])
         return outputs
 
     def check(
@@ -134,7 +152,7 @@ class Runner(abc.ABC, Generic[BackendLayout]):
         shapes = [_shape_of(argument, x) for argument, x in pairs]
         by_shape = (tensors, threads, *shapes)
         plan = self._plans.get(by_shape) or self._plan(tensors, shapes, threads)
-        arguments = [tensors.conform(x, argument.dtype) if argument.dtype else x for argument, x in pairs]
+        arguments = [_conformed(tensors, argument, x) for argument, x in pairs]
         if by_shape not in self._plans:
             if len(self._plans) >= MAX_PLAN_KEYS:
                 self._plans = dict(list(self._plans.items())[MAX_PLAN_KEYS // 2 :])
@@ -189,7 +207,8 @@ class Runner(abc.ABC, Generic[BackendLayout]):
         read = {f"'{self.signature.arguments[n].name}'": outline_of(given[n]) for n in self._tensor_positions}
         check_apart(written, read)
 
-        outputs = [allocate() if x is None else x for x, allocate in itertools.zip_longest(direct, plan.allocators)]
+        allocators = [own if x is None else _giving(x) for x, own in itertools.zip_longest(direct, plan.allocators)]
+        outputs = CallPlan(plan.layout, plan.outputs, allocators).allocate_outputs(tensors)
         with holding((start, end)):
             results = launch(outputs, None if lent.arena is None else start)
         for n, (name, x) in enumerate(targets):
@@ -225,6 +244,27 @@ class Runner(abc.ABC, Generic[BackendLayout]):
         outputs = zip(self.program.outputs, self.signature.output_orders, strict=True)
         specs = [_output_spec(layout, n, order) for n, order in itertools.compress(outputs, self._is_kernel_output)]
         return CallPlan(layout, specs, [tensors.allocator(x.shape, x.strides, x.dtype) for x in specs])
+
+
+def _giving(x: Any) -> Callable[[], Any]:
+    return lambda: x
+
+
+def _refused_output(spec: OutputSpec) -> OutOfMemory:
+    size = math.prod(spec.shape) * spec.dtype.size
+    return OutOfMemory(
+        f"The system refused {size:,} bytes for an output of shape {list(spec.shape)}. Use smaller inputs."
+    )
+
+
+def _conformed(tensors: TensorAdapter, argument: Argument, x: Any) -> Any:
+    """Give an argument as kernels can read it, which may take a copy."""
+    try:
+        return tensors.conform(x, argument.dtype) if argument.dtype else x
+    except tensors.allocation_errors as error:
+        raise OutOfMemory(
+            f"The system refused the memory for a row-major copy of '{argument.name}', of shape {list(x.shape)}."
+        ) from error
 
 
 def _shape_of(argument: Argument, x: Any) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ from tensorglass.memory.index_maps import read_view
 from tensorglass.program.program import HostStep, Placement, Storage
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.layout import Layout
+from tensorglass.system.signals import deferring_signals
 
 
 class Observer:
@@ -28,7 +29,7 @@ class Observer:
     def after(self, step: int) -> None:
         pass
 
-    def end(self, error: Exception | None) -> None:
+    def end(self, error: BaseException | None) -> None:
         pass
 
 
@@ -68,16 +69,19 @@ class SteppedCall(abc.ABC):
 
     def run(self, observers: Sequence[Observer] = ()) -> dict[int, Any]:
         """Run every step. Returns the host's objects that are outputs, by buffer."""
-        for observer in observers:
-            observer.begin(self)
+        begun = []
         try:
-            self._run_steps(observers)
-        except Exception as error:
             for observer in observers:
+                observer.begin(self)
+                begun.append(observer)
+            self._run_program(observers)
+            # The last to begin ends first, so that an error which a check raises at its end is recorded too.
+            while begun:
+                begun.pop().end(None)
+        except BaseException as error:
+            for observer in reversed(begun):
                 observer.end(error)
             raise
-        for observer in observers:
-            observer.end(None)
         return self.objects
 
     def retire(self, first: int, end: int) -> None:
@@ -92,11 +96,25 @@ class SteppedCall(abc.ABC):
         """Copy a tensor out of its buffer."""
         return read_view(self.memory(at.buffer), self.program.buffers[at.buffer].type, at.view, self.layout.sizes)
 
-    def _run_steps(self, observers: Sequence[Observer]) -> None:
-        """Walk the steps. With no observer, kernels run in stretches, up to the next host step or pause."""
+    def _run_program(self, observers: Sequence[Observer]) -> None:
+        """Run all the steps. Ctrl-C may end the call before its first write to an input or state, and else waits."""
         steps = self.program.steps
-        number = 0
-        while number < len(steps):
+        writing_steps = steps[self.layout.first_write :]
+        if not any(observers or isinstance(step, HostStep) for step in writing_steps):
+            self._run_steps(0, len(steps), observers)  # One stretch of kernels makes all the writes.
+            return
+        reached = self._run_steps(0, self.layout.first_write, observers)
+        with deferring_signals():
+            self._run_steps(reached, len(steps), observers)
+
+    def _run_steps(self, first: int, stop: int, observers: Sequence[Observer]) -> int:
+        """Walk steps `first..stop`, and return where that ended, which after a branch may be past `stop`.
+
+        With no observer, kernels run in stretches, up to the next host step or pause.
+        """
+        steps = self.program.steps
+        number = first
+        while number < stop:
             for observer in observers:
                 observer.before(number)
             if isinstance(step := steps[number], HostStep):
@@ -105,11 +123,12 @@ class SteppedCall(abc.ABC):
                 following = number + 1
             else:
                 end = number + 1 if observers else next(pause for pause in self.layout.pauses if pause > number)
-                following = self.run_kernels(number, end)
+                following = self.run_kernels(number, min(end, stop))
             for observer in observers:
                 observer.after(number)
             self.retire(number, following)
             number = following
+        return number
 
     def _run_host_step(self, step: HostStep) -> Any:
         if step.function is None:

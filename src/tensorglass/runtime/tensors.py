@@ -17,6 +17,9 @@ class NeedsGradients(Exception):
 class TensorAdapter(Protocol):
     """How the runtime checks, reads and allocates one library's tensors."""
 
+    # What the library raises when it can't allocate a tensor.
+    allocation_errors: tuple[type[Exception], ...]
+
     def key(self, x: Any) -> Hashable:
         """Give what a call's plan is looked up by: the dtype and shape, or None if kernels can't read `x` in place."""
 
@@ -63,6 +66,9 @@ def check_integers_fit(name: str, dtype: DType, given: object, ends: tuple[int, 
 
 class NumpyTensors:
     """The `TensorAdapter` for NumPy's arrays."""
+
+    # The second is for a size that overflows.
+    allocation_errors: tuple[type[Exception], ...] = (MemoryError, ValueError)
 
     def key(self, x: Any) -> Hashable:
         return (x.dtype, x.shape) if type(x) is np.ndarray and x.flags.c_contiguous and x.flags.aligned else None

@@ -13,6 +13,7 @@ from tensorglass.runtime.native.stepping import NativeCall
 from tensorglass.runtime.stepping import Observer
 from tensorglass.system.faults import ADDRESS_IN_SIGINFO, handling_faults
 from tensorglass.system.locks import Lock
+from tensorglass.system.signals import deferring_signals
 
 # Signal handlers belong to the whole process, so guarded steps take turns.
 _turn = Lock()
@@ -48,8 +49,9 @@ class GuardedCall(NativeCall):
     def run(self, observers: Sequence[Observer] = ()) -> dict[int, Any]:
         objects = super().run(observers)
         written = {step.buffers[0] for step in self.program.steps if isinstance(step, KernelStep)}
-        for n in written - self.program.arena.keys():
-            ctypes.memmove(self._originals[n], self._copies[n], self._sizes[n])
+        with deferring_signals():
+            for n in written - self.program.arena.keys():
+                ctypes.memmove(self._originals[n], self._copies[n], self._sizes[n])
         return objects
 
     def adopt(self, buffer: int, tensor: Any, name: str, dtype: DType) -> Any:

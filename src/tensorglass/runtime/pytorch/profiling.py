@@ -38,7 +38,7 @@ class ProfilerRanges(Observer):
     def after(self, step: int) -> None:
         self.end(None)
 
-    def end(self, error: Exception | None) -> None:
+    def end(self, error: BaseException | None) -> None:
         if self._range is not None:
             self._range.__exit__(None, None, None)
             self._range = None

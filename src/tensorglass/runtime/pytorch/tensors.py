@@ -27,6 +27,7 @@ _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr
 class TorchTensors:
     """The `TensorAdapter` for PyTorch's tensors on the CPU."""
 
+    allocation_errors: tuple[type[Exception], ...] = (MemoryError, RuntimeError)
     address = staticmethod(Tensor.data_ptr)
 
     def key(self, x: Any) -> Hashable:

@@ -27,6 +27,7 @@ from tensorglass.runtime.stepping import Observer
 from tensorglass.runtime.tensors import NUMPY, TensorAdapter
 from tensorglass.system.locks import Lock
 from tensorglass.system.pages import bytes_at
+from tensorglass.system.signals import deferring_signals
 
 MAX_STREAMS = 8
 # A profile would hold these details of a step against the CPU's roofline.
@@ -94,7 +95,9 @@ class DeviceRunner(Runner[Layout]):
         tensors = tensors if tensors is NUMPY else driver.tensors
 
         def call() -> list[Any]:
-            with driver.using():
+            # Python queues each kernel and copies each result back, so Ctrl-C could come between any two writes.
+            writes_in_place = self._state or self.program.mutated
+            with driver.using(), deferring_signals() if writes_in_place else contextlib.nullcontext():
                 return Runner.__call__(self, tensors, given, weights, state, threads, None, observers)
 
         first_call_check = self.first_call_check

@@ -15,6 +15,8 @@ from tensorglass.runtime.pytorch.tensors import TORCH_DTYPES, TorchTensors
 class DeviceTensors(TorchTensors):
     """The `TensorAdapter` for PyTorch's tensors on one device."""
 
+    allocation_errors: tuple[type[Exception], ...] = (MemoryError, torch.OutOfMemoryError)
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
