@@ -2,10 +2,11 @@
 
 import functools
 import itertools
+import sys
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,10 @@ class Recording(Sequence[Iteration]):
         self._used_bytes = 0
         self._budget_is_spent = False
         self._has_warned = False
+        self._is_finished = False
+        # The iterations of failed calls, by the `id` of their errors. An error's traceback keeps its call's recorder
+        # alive, and so its entry here, even once the ring buffer has evicted it.
+        self._failures: weakref.WeakValueDictionary[int, Iteration] = weakref.WeakValueDictionary()
         self._lock = Lock()
 
     def __getitem__(self, index: Any) -> Any:
@@ -50,6 +55,11 @@ class Recording(Sequence[Iteration]):
             if isinstance(index, int) and not -len(self._held) <= index < len(self._held):
                 raise IndexError(f"There is no iteration {index} among the {len(self._held)} that are held.")
             return list(self._held)[index] if isinstance(index, slice) else self._held[index]
+
+    def __iter__(self) -> Iterator[Iteration]:
+        """Iterate over a snapshot, since other threads' calls may turn the ring buffer meanwhile."""
+        with self._lock.held:
+            return iter(list(self._held))
 
     def __len__(self) -> int:
         return len(self._held)
@@ -97,10 +107,15 @@ class Recording(Sequence[Iteration]):
                 return None
             return number
 
-    def _add(self, iteration: Iteration) -> None:
+    def _add(self, iteration: Iteration, error: BaseException | None) -> None:
         """Hold a finished iteration in memory, or write it at once if this is a dump without a ring buffer."""
         config = self.config
         with self._lock.held:
+            if config.max_iterations and self._is_finished:  # It must not evict the calls that ended in the block.
+                self.dropped += 1
+                return
+            if error is not None:
+                self._failures[id(error)] = iteration
             if config.max_iterations and len(self._held) == config.max_iterations:
                 self._used_bytes -= self._held.popleft().nbytes
                 self.dropped += 1
@@ -109,6 +124,17 @@ class Recording(Sequence[Iteration]):
                 self._held.append(iteration)
                 return
         self.paths.append(self._writer.write(iteration, config.raw))
+
+    def _close(self, error: BaseException | None) -> Iteration | None:
+        """Stop the ring buffer. Return the iteration that `error` came from, which is put back if it was evicted."""
+        with self._lock.held:
+            self._is_finished = True
+            failed = next((self._failures[id(x)] for x in _chain_of(error) if id(x) in self._failures), None)
+            is_full = 0 < self.config.max_iterations == len(self._held)
+            if failed is not None and is_full and not any(failed is held for held in self._held):
+                self._used_bytes += failed.nbytes - self._held[0].nbytes
+                self._held[0] = failed
+            return failed
 
     def _trim_to_budget(self, iteration: Iteration) -> None:
         """Charge an iteration's tensors to the byte budget, and remove those that don't fit. Warn the first time."""
@@ -141,9 +167,30 @@ def prepare(recording: Recording, locator: TensorLocator) -> None:
 
 
 def finish(recording: Recording) -> None:
-    """Write the iterations that a dump has held back in its ring buffer. A recording in memory needs nothing."""
-    if recording._writer is not None:
-        recording.paths += [recording._writer.write(iteration, recording.config.raw) for iteration in recording]
+    """End a recording's block, and write the iterations that a dump has held back in its ring buffer.
+
+    If a call's error is ending the block, the ring buffer keeps that call, however many have ended since.
+    """
+    failed = recording._close(sys.exception())
+    if recording._writer is None:
+        return
+    held = list(recording)
+    paths = {}
+    try:
+        # The failed call goes first, in case the disk has no room for them all.
+        for position in sorted(range(len(held)), key=lambda position: held[position] is not failed):
+            paths[position] = recording._writer.write(held[position], recording.config.raw)
+    finally:
+        recording.paths += [paths[position] for position in sorted(paths)]
+
+
+def _chain_of(error: BaseException | None) -> list[BaseException]:
+    """List an error, the one that it was raised from or while handling, and so on."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
 
 
 class Recorder(Observer):
@@ -170,7 +217,7 @@ class Recorder(Observer):
     def after(self, step: int) -> None:
         self._capture.after(step)
 
-    def end(self, error: Exception | None) -> None:
+    def end(self, error: BaseException | None) -> None:
         """Add the captured tensors to the recording, in the model's order, even if the call failed."""
         self._capture.end(error)
         if self._number is None:
@@ -186,7 +233,8 @@ class Recorder(Observer):
         if batch := current_batch():
             iteration.number = batch.iteration
             iteration.rows = self._token_axes(batch, tensors)
-        self._recording._add(iteration)
+        self._iteration = iteration  # `Recording._failures` counts on this reference.
+        self._recording._add(iteration, error)
 
     def _token_axes(self, batch: Batch, names: Iterable[str]) -> dict[str, tuple[int, Sequence[int]]]:
         """Find each named tensor's axis that runs over the batch's tokens, and how many rows each request has on it.
