@@ -45,7 +45,7 @@ class NotFinite(TensorglassError, FloatingPointError):
 
 
 class OutOfMemory(TensorglassError, MemoryError):
-    """A call needs more than `memory_limit`, or the system refused the memory for an arena or for weights."""
+    """A call needs more than `memory_limit`, or the system refused the memory for a call, for weights or for a file."""
 
 
 class PlanError(TensorglassError, ValueError):
@@ -59,8 +59,8 @@ class UnknownKey(TensorglassError, KeyError):
         return str(self.args[0])
 
 
-class ViewError(TensorglassError, TypeError, ValueError, RuntimeError):
-    """An object's memory can't be viewed, or a view can't be changed in that way."""
+class ViewError(TensorglassError, TypeError, ValueError, RuntimeError, BufferError):
+    """An object's memory can't be viewed or exported, or a view can't be changed in that way."""
 
 
 class StrayAccess(TensorglassError, RuntimeError):

@@ -138,3 +138,18 @@ def test_sharing_through_dlpack():
     assert torch.from_dlpack(tg.view(x)).data_ptr() == x.data_ptr()
     with pytest.raises(tg.ViewError, match="read-only"):
         torch.from_dlpack(tg.view(bytes(4)))
+
+
+@pytest.mark.parametrize(
+    "export",
+    [
+        lambda: tg.view(b"read-only").__dlpack__(),
+        lambda: tg.view(np.zeros(2, ">i4")).__dlpack__(),
+        lambda: tg.view(np.zeros(2)).__dlpack__(stream=5),
+        lambda: tg.view(torch.zeros(2)).__dlpack__(dl_device=(2, 0), copy=False),
+    ],
+)
+def test_a_view_that_cannot_be_exported_raises_the_error_that_dlpack_specifies(export):
+    with pytest.raises(BufferError) as raised:
+        export()
+    assert isinstance(raised.value, tg.ViewError)

@@ -236,10 +236,7 @@ class View:
     def __dlpack__(self, **options: Any) -> Any:
         if self.read_only:  # DLPack has a flag for that, but PyTorch ignores it.
             raise ViewError("A read-only view is not shared through DLPack, whose consumers may write to it.")
-        try:
-            return self.numpy().__dlpack__(**options)
-        except BufferError as error:
-            raise ViewError(f"This view of {self.dtype} can't be shared through DLPack: {error}") from None
+        return self._export(self.numpy(), options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.numpy().__dlpack_device__()
@@ -247,6 +244,13 @@ class View:
     def __repr__(self) -> str:
         access = ", read-only" if self.read_only else ""
         return f"<View {self.dtype}{list(self.shape)} at {self.address:#x} in {self.memory_type} memory{access}>"
+
+    def _export(self, producer: Any, options: dict[str, Any]) -> Any:
+        """Have an array or a tensor over this view's memory make a DLPack capsule."""
+        try:
+            return producer.__dlpack__(**options)
+        except (BufferError, RuntimeError, ValueError, AssertionError) as error:  # PyTorch asserts on the stream.
+            raise ViewError(f"This view of {self.dtype} can't be shared through DLPack: {error}") from None
 
     def _pin(self) -> Any:
         """Return an object that, while it lives, keeps the memory at its present address."""
@@ -305,7 +309,7 @@ class _TorchView(View):
         self._is_whole = x.is_contiguous() and (is_only_user or storage.nbytes() in (0, x.nbytes))
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.owner.detach().__dlpack__(**options)
+        return self._export(self.owner.detach(), options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         device: tuple[int, int] = self.owner.__dlpack_device__()
