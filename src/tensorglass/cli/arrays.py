@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 
 from tensorglass.errors import FileError, InputError
 from tensorglass.ir.types import DType
-from tensorglass.system.files import FileKind, atomic_write, recognise
+from tensorglass.system.files import FileKind, atomic_write, checked_path, recognise
+from tensorglass.system.npy import PickledArray, read_npy, write_npy
+from tensorglass.system.pages import needing_memory
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 Arrays = dict[str, NDArray[Any]]
@@ -24,30 +26,50 @@ _SAFETENSORS_TYPES = {x.name: x.label for x in DType} | {"U16": "uint16", "U32":
 
 def read_arrays(path: str) -> Arrays:
     """Read a file's arrays, going by its contents and not its suffix. The one array of a `.npy` has the empty name."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read(32)
-            kind = recognise(data) or "of an unknown kind"
-            if kind not in (FileKind.NUMPY, FileKind.ZIP, FileKind.SAFETENSORS):
-                raise FileError(f"'{path}' should be a .npy, .npz or .safetensors file, but it is {kind}.")
-            data += file.read()
-    except FileError:
-        raise
-    except OSError as error:
-        raise FileError(f"Can't read '{path}': {error.strerror}.") from None
-    try:
-        if kind is FileKind.SAFETENSORS:
-            return {name: _from_safetensors(name, tensor) for name, tensor in safetensors.deserialize(data)}
-        loaded = np.load(io.BytesIO(data), allow_pickle=False)
-        arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except Exception as error:  # Three readers, one of which parses Python, fail in many ways.
-        if "pickle" in str(error):
+    with needing_memory(f"read '{path}'"):
+        kind, data = _read_file(path)
+        try:
+            arrays = _parse(kind, data)
+        except PickledArray:
             raise FileError(f"'{path}' holds Python objects, which are never loaded. Save arrays of numbers.") from None
-        raise FileError(f"'{path}' is truncated or damaged: {error}.") from None
-    if not all(isinstance(x, np.ndarray) for x in arrays.values()):
+        except (MemoryError, InputError):
+            raise
+        except Exception as error:  # Three readers fail in many ways.
+            raise FileError(f"'{path}' is truncated or damaged: {error}.") from None
+    if arrays is None:
         raise FileError(f"'{path}' is a zip archive, but not of NumPy arrays. PyTorch's own files can't be read.")
     # NumPy's format has no name for bfloat16, and stores it as two opaque bytes.
     return {name: x.view(DType.BF16.numpy) if x.dtype == "V2" else x for name, x in arrays.items()}
+
+
+def _read_file(path: str) -> tuple[FileKind, bytes]:
+    """Read a whole file, if it starts as a file of arrays does."""
+    try:
+        with open(checked_path(path), "rb") as file:
+            start = file.read(32)
+            kind = recognise(start)
+            if kind in (FileKind.NUMPY, FileKind.ZIP, FileKind.SAFETENSORS):
+                return kind, start + file.read()
+    except OSError as error:
+        raise FileError(f"Can't read '{path}': {error.strerror}.") from None
+    raise FileError(f"'{path}' should be a .npy, .npz or .safetensors file, but it is {kind or 'of an unknown kind'}.")
+
+
+def _parse(kind: FileKind, data: bytes) -> Arrays | None:
+    """Parse a file's bytes. Give None for a zip archive that has other members than arrays."""
+    if kind is FileKind.SAFETENSORS:
+        return {name: _from_safetensors(name, tensor) for name, tensor in safetensors.deserialize(data)}
+    if kind is FileKind.NUMPY:
+        return {"": read_npy(io.BytesIO(data), len(data))}
+    arrays = {}
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        for entry in archive.infolist():
+            with archive.open(entry) as member:
+                if recognise(member.read(32)) is not FileKind.NUMPY:
+                    return None
+                member.seek(0)
+                arrays[entry.filename.removesuffix(".npy")] = read_npy(member, entry.file_size)
+    return arrays
 
 
 def _from_safetensors(name: str, tensor: Mapping[str, Any]) -> NDArray[Any]:
@@ -109,11 +131,11 @@ def write_arrays(path: str, arrays: Arrays) -> None:
             if suffix == ".safetensors":
                 file.write(safetensors.numpy.save({name: np.array(x, order="C") for name, x in arrays.items()}))
             elif suffix == ".npy":
-                np.save(file, next(iter(arrays.values())))
+                write_npy(file, next(iter(arrays.values())))
             else:
                 with zipfile.ZipFile(file, "w") as archive:  # `np.savez` would take an output named "file" as its own.
                     for name, x in arrays.items():
                         with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                            np.save(member, x)
+                            write_npy(member, x)
     except OSError as error:
         raise FileError(f"Can't write '{path}': {error.strerror or error}.") from None

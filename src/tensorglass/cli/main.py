@@ -55,11 +55,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"tensorglass: {_one_line(error) or 'There is not enough memory.'}", file=sys.stderr)
         return 1
     except BrokenPipeError:  # As under `| head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         return 141
+    except OSError as error:  # As when standard output goes to a full disk.
+        subject = f"'{error.filename}': " if error.filename else ""
+        print(f"tensorglass: {_one_line(f'{subject}{error.strerror or error}')}.", file=sys.stderr)
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard_output()
+        return 1
     except KeyboardInterrupt:
         return 130
     return status
+
+
+def _discard_output() -> None:
+    """Point standard output at nothing, so that Python's last flush does not fail once more."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _one_line(message: object) -> str:

@@ -130,8 +130,10 @@ def load_exported(path: str) -> Any:
                 raise ModelError(f"'{path}' is not an exported program: it is {kind}.")
     except OSError as error:
         raise ModelError(f"Can't read '{path}': {error.strerror}.") from None
-    if not zipfile.is_zipfile(path):
-        raise ModelError(f"'{path}' is truncated or damaged.")
+    try:
+        zipfile.ZipFile(path).close()
+    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
+        raise ModelError(f"'{path}' is truncated or damaged: {error}.") from None
     _require("torch")
     import torch
 
@@ -140,6 +142,8 @@ def load_exported(path: str) -> Any:
     logger.setLevel(logging.CRITICAL)  # It logs a traceback of its own.
     try:
         return torch.export.load(path)
+    except MemoryError:
+        raise
     except Exception as error:
         raise ModelError(f"PyTorch can't load '{path}' as an exported program: {first_line(error)}") from None
     finally:

@@ -22,6 +22,8 @@ from tensorglass.events.requests import RequestIds, current_requests, rank
 from tensorglass.memory.views import element_type, view
 from tensorglass.system import files
 from tensorglass.system.locks import Lock
+from tensorglass.system.npy import read_npy, write_npy
+from tensorglass.system.pages import needing_memory
 
 DUMP_VERSION = 1
 MANIFEST = "manifest.json"
@@ -77,11 +79,11 @@ class DumpWriter:
         while True:
             path = self._folder / f"run_{run}" / f"rank_{own_rank}"
             try:
-                path.parent.mkdir(parents=True, exist_ok=True)
+                os.makedirs(files.checked_path(path.parent), exist_ok=True)
                 path.mkdir()
                 return path
             except OSError as error:
-                if not path.exists():
+                if not os.path.exists(path):
                     raise FileError(f"Can't make the folder '{path}': {error.strerror}.") from None
             run += 1
 
@@ -157,10 +159,8 @@ def _write_tensor(folder: Path, stem: str, array: np.ndarray[Any, Any], raw: boo
 
 
 def _save(path: Path, array: np.ndarray[Any, Any]) -> None:
-    """Write an array as a `.npy` file. `np.save` is not used because it reports a full disk without its cause."""
     with path.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
-        file.write(array.reshape(-1).view(np.uint8).data)
+        write_npy(file, array)
 
 
 def _file_stem(name: str, used_stems: set[str]) -> str:
@@ -198,7 +198,11 @@ _writers_lock = Lock()
 @functools.cache
 def _writer_for(folder: str | None) -> tuple[DumpWriter, Iterator[int]]:
     """Give the writer and the iteration counter that `dump_tensors` uses for a folder. None means a temporary one."""
-    return DumpWriter(folder or tempfile.mkdtemp(prefix="tensorglass_dumps_")), itertools.count()
+    try:
+        folder = folder or tempfile.mkdtemp(prefix="tensorglass_dumps_")
+    except OSError as error:
+        raise FileError(f"Can't make a temporary folder for dumps: {error.strerror}.") from None
+    return DumpWriter(folder), itertools.count()
 
 
 def _copy_to_numpy(tensor: Any) -> np.ndarray[Any, Any]:
@@ -224,9 +228,11 @@ def find_iterations(folder: files.Path) -> list[Path]:
         f"rank_*/iteration_*/{MANIFEST}",
         f"run_*/rank_*/iteration_*/{MANIFEST}",
     )
+    if not os.path.isdir(root):
+        raise FileError(f"There is no folder '{root}'.")
     found = [path.parent for pattern in patterns for path in root.glob(pattern)]
     if not found:
-        raise FileError(f"There are no dumps in '{root}'." if root.is_dir() else f"There is no folder '{root}'.")
+        raise FileError(f"There are no dumps in '{root}'.")
 
     def numbers_in(path: Path) -> list[int]:
         return [int(digits) for digits in re.findall(r"\d+", str(path.relative_to(root)))]
@@ -280,8 +286,12 @@ class _DumpedTensors(Mapping[str, Any]):
             if "file" not in entry:
                 return _statistics_from_json(entry)
             path = self._folder / Path(entry["file"]).name
-            return np.load(path).view(element_type(entry["dtype"]))
-        except (OSError, ValueError, EOFError, LookupError, TypeError) as error:
+            with path.open("rb") as file, needing_memory(f"read '{path}'"):
+                array = read_npy(file, path.stat().st_size).view(element_type(entry["dtype"]))
+                if file.read(1) or list(array.shape) != entry["shape"]:
+                    raise ValueError("its header disagrees with its size or with the manifest")
+            return array
+        except (OSError, ValueError, LookupError, TypeError) as error:
             raise FileError(f"The tensor '{name}' in '{self._folder}' is missing or damaged: {error}.") from None
 
     def __contains__(self, name: object) -> bool:

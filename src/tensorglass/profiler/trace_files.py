@@ -11,7 +11,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from tensorglass.errors import FileError
+from tensorglass.errors import FileError, OutOfMemory
 from tensorglass.events.collector import Limits
 from tensorglass.events.events import Trace
 from tensorglass.profiler import chrome, kineto
@@ -21,6 +21,8 @@ from tensorglass.system import files
 
 # The limit on a trace's text, once it is decompressed. Reading takes about ten times as much memory.
 MAX_TRACE_BYTES = 1 << 30
+# A read allocates all that it is asked for before it finds the file's end.
+_PIECE_BYTES = 1 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -29,7 +31,7 @@ def save_trace(trace: Trace, path: Path) -> Path:
 
     A folder, or a path without a suffix, is taken as a log folder for XProf.
     """
-    if path.is_dir() or not path.suffix:
+    if os.path.isdir(path) or not path.suffix:
         run = time.strftime("%Y_%m_%d_%H_%M_%S", time.localtime(trace.wall_start // 10**9))
         path = path / "plugins/profile" / run / f"{socket.gethostname()}.xplane.pb"
         files.make_folder(path.parent)
@@ -52,7 +54,7 @@ def save_trace(trace: Trace, path: Path) -> Path:
 
 def load_trace(path: str, limits: Limits) -> Trace:
     """Read a trace from a file, or from the latest run in a log folder. Any fault in it is raised as a `FileError`."""
-    runs = Path(path).glob("plugins/profile/*/*.xplane.pb")
+    runs = Path(path).glob("plugins/profile/*/*.xplane.pb") if os.path.isdir(path) else ()
     name = str(max(runs, default=path))
     try:
         trace = _parse(_read_bytes(name), name, limits)
@@ -60,6 +62,8 @@ def load_trace(path: str, limits: Limits) -> Trace:
         profile_table(trace, rows_of(trace), by="kernel", limit=1)
     except FileError:
         raise
+    except MemoryError as error:
+        raise OutOfMemory(f"There is not enough memory to read '{name}'.") from error
     except Exception as error:
         raise FileError(f"'{name}' can't be read as a profile: {_describe_fault(error)}.") from None
     return trace
@@ -77,18 +81,21 @@ def _describe_fault(error: Exception) -> str:
 def _read_bytes(name: str) -> bytes:
     """Read a file, decompressing it if it is gzipped. More than `MAX_TRACE_BYTES` is an error."""
     try:
-        with open(name, "rb") as file:
+        with open(files.checked_path(name), "rb") as file:
             too_large = os.fstat(file.fileno()).st_size > MAX_TRACE_BYTES
             is_gzipped = file.peek(len(_GZIP_MAGIC)).startswith(_GZIP_MAGIC)
             stream: io.BufferedIOBase = gzip.GzipFile(fileobj=file) if is_gzipped else file
-            data = b"" if too_large else stream.read(MAX_TRACE_BYTES + 1)
+            data = io.BytesIO()
+            while not too_large and (piece := stream.read(_PIECE_BYTES)):
+                data.write(piece)
+                too_large = data.tell() > MAX_TRACE_BYTES
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise FileError(f"'{name}' is truncated or damaged: {error}.") from None
     except OSError as error:
         raise FileError(f"Can't read '{name}': {error.strerror}.") from None
-    if too_large or len(data) > MAX_TRACE_BYTES:
+    if too_large:
         raise FileError(f"'{name}' is past the limit of {MAX_TRACE_BYTES:,} bytes.")
-    return data
+    return data.getvalue()
 
 
 def _parse(data: bytes, name: str, limits: Limits) -> Trace:

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import errno
 import os
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -12,6 +13,14 @@ PARTIAL = ".partial"
 Path = str | os.PathLike[str]
 
 
+def checked_path(path: Path) -> str:
+    """Give a path as a string. Raise `OSError`, and not Python's `ValueError`, if no file can have such a name."""
+    with contextlib.suppress(UnicodeError):
+        if b"\0" not in os.fsencode(path):
+            return os.fspath(path)
+    raise OSError(errno.EINVAL, "No file's name can have one of these characters")
+
+
 @contextlib.contextmanager
 def atomic_write(path: Path, mode: int = 0o666, durable: bool = True) -> Iterator[BinaryIO]:
     """Open a temporary file that atomically replaces `path` if the block ends without an exception.
@@ -19,7 +28,7 @@ def atomic_write(path: Path, mode: int = 0o666, durable: bool = True) -> Iterato
     A reader finds the old file or the new one, whole. If `durable`, the data is synced first, so that this holds
     after a power cut too.
     """
-    path = os.path.realpath(path)
+    path = os.path.realpath(checked_path(path))
     if os.path.exists(path) and not os.path.isfile(path):
         raise OSError(0, "It is not a regular file", path)  # A rename would replace a device or a pipe.
     partial = os.path.join(os.path.dirname(path), f".{os.urandom(8).hex()}{PARTIAL}")
@@ -41,7 +50,7 @@ def atomic_write(path: Path, mode: int = 0o666, durable: bool = True) -> Iterato
 def make_folder(path: Path) -> None:
     """Create a folder and its parents if they are missing, or raise `FileError`."""
     try:
-        os.makedirs(path, exist_ok=True)
+        os.makedirs(checked_path(path), exist_ok=True)
     except OSError as error:
         raise FileError(f"Can't make the folder '{os.fspath(path)}': {error.strerror}.") from None
 
@@ -95,7 +104,7 @@ def recognise(start: bytes) -> FileKind | None:
     """Tell a file's format from its first 32 bytes. Return None if it is unknown."""
     if not start:
         return FileKind.EMPTY
-    if start[4:10] == b'\0\0\0\0{"':
+    if start[4:8] == bytes(4) and start[8:].lstrip().startswith(b"{"):  # A 64-bit length, and then a JSON object.
         return FileKind.SAFETENSORS
     if start[0] == 8 and start[2:3] in (b"\x12", b"\x1a", b":"):
         return FileKind.ONNX

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,17 @@ class Pages:
         """Make whole pages fault when they are touched."""
         if libc().mprotect(ctypes.c_void_p(self.address + start), ctypes.c_size_t(size), 0):
             raise OutOfMemory("The system refused another guard page. On Linux, raise vm.max_map_count.")
+
+
+@contextlib.contextmanager
+def needing_memory(purpose: str) -> Iterator[None]:
+    """Turn a plain `MemoryError` in the block into an `OutOfMemory` that says what the memory was needed to do."""
+    try:
+        yield
+    except OutOfMemory:
+        raise
+    except MemoryError as error:
+        raise OutOfMemory(f"There is not enough memory to {purpose}.") from error
 
 
 def return_free_heap() -> None:

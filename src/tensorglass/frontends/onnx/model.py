@@ -21,6 +21,7 @@ from tensorglass.frontends.onnx.tensors import our_dtype, read_tensor
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir.types import TensorType
 from tensorglass.system.files import FileKind, recognise
+from tensorglass.system.pages import Pages, needing_memory
 
 MAX_NODES = 50_000
 MAX_NESTING = 16
@@ -125,10 +126,11 @@ class OnnxModel:
 
 
 @tracing.span(Kind.COMPILE, "read the ONNX model")
+@needing_memory("read the ONNX model")
 def read_model(source: str | os.PathLike[str] | onnx.ModelProto) -> OnnxModel:
     """Read a model from a path or a `ModelProto`. Raises `FileError` if it is damaged."""
     if isinstance(source, onnx.ModelProto):
-        name = source.graph.name or "an ONNX model"
+        name = _text(source.graph.name) or "an ONNX model"
         message = source
         path = None
     else:
@@ -141,8 +143,8 @@ def read_model(source: str | os.PathLike[str] | onnx.ModelProto) -> OnnxModel:
         lacking = "operator set" if graph.output else "graph with outputs"
         raise FileError(f"'{name}' is truncated, or is not an ONNX model: it has no {lacking}.")
     body = reader.graph(graph)
-    functions = {(_domain(f.domain), f.name, f.overload): reader.function(f) for f in message.functions}
-    inputs = tuple(_declared_input(x) for x in graph.input if x.name not in body.constants)
+    functions = {(_domain(f.domain), _text(f.name), _text(f.overload)): reader.function(f) for f in message.functions}
+    inputs = tuple(_declared_input(x) for x in graph.input if _text(x.name) not in body.constants)
     if len({x.name for x in inputs}) < len(inputs):
         raise FileError(f"'{name}' is damaged: two of its inputs have one name.")
     opsets = _opsets(message.opset_import)
@@ -170,12 +172,13 @@ def _parse(path: str) -> onnx.ModelProto:
     try:
         return onnx.load_model_from_string(data)
     except DecodeError:
+        Pages(2 * len(data))  # Protobuf raises the same error when it runs out of memory, which this tells apart.
         problem = "is truncated, damaged or nested too deeply" if kind else "is not an ONNX model, or is damaged"
         raise FileError(f"'{path}' {problem}: it can't be parsed.") from None
 
 
 def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+    return "" if name == "ai.onnx" else _text(name)
 
 
 def _opsets(imports: Iterable[Any]) -> dict[str, int]:
@@ -183,8 +186,8 @@ def _opsets(imports: Iterable[Any]) -> dict[str, int]:
 
 
 def _text(value: str | bytes) -> str:
-    """Decode a protobuf string, which arrives as bytes if it is not valid UTF-8."""
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+    """Decode a protobuf string, which arrives as bytes if it is not valid UTF-8. Distinct names stay distinct."""
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
 
 
 def _declared_input(value: onnx.ValueInfoProto) -> DeclaredInput:
@@ -220,7 +223,9 @@ class ProtoReader:
     def graph(self, graph: onnx.GraphProto) -> OnnxGraph:
         operations = self._operations(graph.node)
         constants = {_text(x.name): self._constant(x, _text(x.name)) for x in graph.initializer}
-        constants |= {x.values.name: Unsupported("a sparse tensor has no kernels") for x in graph.sparse_initializer}
+        constants |= {
+            _text(x.values.name): Unsupported("a sparse tensor has no kernels") for x in graph.sparse_initializer
+        }
         return OnnxGraph(
             inputs=tuple(_text(x.name) for x in graph.input),
             outputs=tuple(_text(x.name) for x in graph.output),
@@ -229,10 +234,10 @@ class ProtoReader:
         )
 
     def function(self, function: onnx.FunctionProto) -> OnnxGraph:
-        defaults = {x.name: self.attribute(x) for x in function.attribute_proto}
+        defaults = {_text(x.name): self.attribute(x) for x in function.attribute_proto}
         return OnnxGraph(
-            inputs=tuple(function.input),
-            outputs=tuple(function.output),
+            inputs=tuple(map(_text, function.input)),
+            outputs=tuple(map(_text, function.output)),
             operations=self._operations(function.node),
             opsets=_opsets(function.opset_import),
             defaults=defaults,
@@ -253,17 +258,17 @@ class ProtoReader:
         """Convert one node, and keep a serialized copy without the attributes that may hold weights."""
         first_output = _text(next(iter(node.output), ""))
         attributes = {_text(x.name): self.attribute(x, first_output) for x in node.attribute}
-        bare = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
+        bare = onnx.NodeProto(op_type=_text(node.op_type), input=map(_text, node.input), output=map(_text, node.output))
         if node.op_type != "Constant":
             bare.attribute.extend(x for x in node.attribute if not x.HasField("g"))
         return Operation(
             kind=_text(node.op_type),
-            domain=_text(_domain(node.domain)),
+            domain=_domain(node.domain),
             name=_text(node.name),
             inputs=tuple(map(_text, node.input)),
             outputs=tuple(map(_text, node.output)),
             attributes=attributes,
-            overload=node.overload,
+            overload=_text(node.overload),
             scope=_module_path(node),
             message=bare.SerializeToString(),
         )
@@ -271,7 +276,7 @@ class ProtoReader:
     def attribute(self, attribute: AttributeProto, output: str = "") -> Any:
         """Convert an attribute to a Python value. A large tensor becomes a weight named `output`, after its node's."""
         if attribute.ref_attr_name:
-            return AttributeReference(attribute.ref_attr_name)
+            return AttributeReference(_text(attribute.ref_attr_name))
         if attribute.type == AttributeProto.TENSOR:
             return self._constant(attribute.t, "" if np.prod(attribute.t.dims) <= MAX_INLINE_ELEMENTS else output)
         if attribute.type == AttributeProto.GRAPH:

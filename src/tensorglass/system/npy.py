@@ -1,0 +1,42 @@
+"""Writes and reads NumPy's `.npy` format, so that a full disk or a damaged header is always reported as such."""
+
+import math
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_HEADER_READERS = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
+
+
+class PickledArray(ValueError):
+    """A `.npy` file holds Python objects, which are never loaded."""
+
+
+def write_npy(file: IO[bytes], array: NDArray[Any]) -> None:
+    """Write an array in row-major order.
+
+    `np.save` is not used, since it writes through a C stream of its own and ignores an error in flushing that.
+    """
+    array = np.asarray(array, order="C")
+    np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+    file.write(array.reshape(-1).view(np.uint8).data)
+
+
+def read_npy(file: IO[bytes], size: int) -> NDArray[Any]:
+    """Read the array in a seekable file of `size` bytes. Raises `ValueError` if it is truncated or damaged."""
+    try:
+        shape, _, dtype = _HEADER_READERS[np.lib.format.read_magic(file)](file)
+    except OSError:
+        raise
+    except Exception as error:  # NumPy parses the header as Python, which fails in many ways.
+        raise ValueError(f"its header can't be parsed ({str(error)[:200]})") from None
+    if dtype.hasobject:
+        raise PickledArray("it holds Python objects")
+    # NumPy allocates whatever the header asks for, before it finds out how much there is to read.
+    needed = file.tell() + math.prod(shape) * dtype.itemsize
+    if needed > size:
+        raise ValueError(f"it has {size:,} bytes, and its header calls for {needed:,}")
+    file.seek(0)
+    array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)
+    return array
