@@ -10,13 +10,14 @@ from tensorglass.backends.selection import family_of, why_code_cannot_run
 from tensorglass.engine.core import EngineCore
 from tensorglass.engine.files import host_for, load_stored_code
 from tensorglass.engine.instance import Instance
-from tensorglass.errors import OptionError, OutOfMemory
+from tensorglass.errors import OptionError, UnsupportedOperator
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
 from tensorglass.options import Options
 from tensorglass.program.engine_file import LANGUAGE, EngineFile
 from tensorglass.runtime.host import Host
 from tensorglass.system.garbage import without_full_collections
+from tensorglass.system.pages import needing_memory
 
 logger = logging.getLogger("tensorglass")
 
@@ -40,11 +41,12 @@ def load_engine(
     else:
         reason = why_code_cannot_run(file.header, options.target)
 
-    if reason:
-        logger.info("Compiling '%s' again from its graph, since %s.", file.container.name, reason)
-        instance = _rebuild(file, options, host)
-    else:
-        instance = load_stored_code(file, options, host)
+    with needing_memory(f"load '{file.container.name}'"):
+        if reason:
+            logger.info("Compiling '%s' again from its graph, since %s.", file.container.name, reason)
+            instance = _rebuild(file, options, host)
+        else:
+            instance = load_stored_code(file, options, host)
     return Engine(EngineCore(instance, file.interface.parameters, file.interface.result, options))
 
 
@@ -68,5 +70,5 @@ def _rebuild(file: EngineFile, options: Options, host: Host | None) -> Instance:
     from tensorglass.frontends.engine_file import import_engine_file
 
     job = start_job(options, is_language_model=LANGUAGE in file.container.sections)
-    with file.reading("graph", passing=(OptionError, OutOfMemory)):
+    with file.reading("graph", passing=(OptionError, UnsupportedOperator)):
         return compile_model(import_engine_file(file, host), job)

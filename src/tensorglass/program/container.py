@@ -1,5 +1,6 @@
 """The engine file's outer layer: a header, and sections with checksums. docs/deployment.md gives the format."""
 
+import errno
 import functools
 import json
 import mmap
@@ -10,7 +11,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorglass.errors import FileError
+from tensorglass.errors import FileError, OutOfMemory
 from tensorglass.system.files import FileKind, Path, atomic_write, recognise
 
 MAGIC = b"\x89TGLASS\n"
@@ -97,6 +98,8 @@ class Container:
         except (OSError, ValueError) as error:
             if isinstance(error, FileError):
                 raise
+            if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+                raise OutOfMemory(f"There is not enough address space to map '{self.name}'.") from None
             raise FileError(f"Can't read '{self.name}': {getattr(error, 'strerror', error)}.") from None
 
     def section(self, name: str, verify: bool = True) -> memoryview:

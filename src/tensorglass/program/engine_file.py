@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tensorglass.errors import FileError
+from tensorglass.errors import FileError, OutOfMemory, UnsupportedSystem
 from tensorglass.ir.graph import Graph
 from tensorglass.ir.sizes import typical
 from tensorglass.ir.types import DType
@@ -20,6 +20,7 @@ from tensorglass.program.program import KernelStep, Program, Storage
 from tensorglass.program.pytrees import Parameters, PyTree
 from tensorglass.program.signature import Signature
 from tensorglass.system.files import Path
+from tensorglass.system.pages import needing_memory
 from tensorglass.weights.store import TensorLocations
 
 MAX_NODES = 500_000
@@ -154,15 +155,21 @@ class EngineFile:
 
     @contextlib.contextmanager
     def reading(self, part: str, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-        """Report any error inside, but for those in `passing`, as damage to a part of the file.
+        """Report an error inside as damage to a part of the file, unless it is in `passing` or is this machine's.
 
-        Its checksums may be right and its contents still be nonsense.
+        The file's checksums may be right and its contents still be nonsense.
         """
+        name = self.container.name
         try:
-            yield
+            with needing_memory(f"load '{name}'"):
+                yield
+        except (FileError, OutOfMemory, UnsupportedSystem, Warning):
+            raise
+        except passing:
+            raise
+        except (ImportError, OSError) as error:  # The file is mapped, so reading it raises neither.
+            raise UnsupportedSystem(f"This machine lacks something that loading '{name}' needs: {error}.") from error
         except Exception as error:
-            if isinstance(error, (FileError, *passing)):
-                raise
             raise self.container.damaged(part, error) from None
 
     def _rehearse(self) -> None:

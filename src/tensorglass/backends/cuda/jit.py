@@ -28,7 +28,7 @@ def is_interpreting() -> bool:
 def require_triton() -> None:
     try:
         import triton  # noqa: F401
-    except ModuleNotFoundError:
+    except ImportError:
         raise UnsupportedSystem("CUDA needs Triton 3.6 or later. Install Tensorglass's extra 'cuda'.") from None
 
 

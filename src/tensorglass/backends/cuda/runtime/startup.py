@@ -9,7 +9,7 @@ from tensorglass.backends.cuda.driver import DeviceDriver, KernelLauncher
 from tensorglass.backends.cuda.jit import OPTIONS, compile_cubin, is_interpreting, load_function, require_triton
 from tensorglass.backends.cuda.kernels.writer import storage_type
 from tensorglass.backends.cuda.runtime import torch_driver
-from tensorglass.errors import TensorglassWarning
+from tensorglass.errors import TensorglassWarning, UnsupportedSystem
 from tensorglass.ir.sizes import Symbol
 from tensorglass.ir.types import DType
 from tensorglass.program.program import Code, KernelStep, Program
@@ -23,7 +23,12 @@ def check_compiles(program: Program, capability: int | None) -> None:
     """Compile the program's kernels for `capability` if this machine has no GPU, to find now what would fail on one."""
     require_triton()
     if capability and not is_interpreting() and not torch_driver.has_gpu():
-        cubins_of(program, capability)
+        try:
+            cubins_of(program, capability)
+        except MemoryError:
+            raise
+        except Exception as error:  # Triton and the tools that it runs raise many kinds.
+            raise UnsupportedSystem(f"This Triton can't compile the kernels for sm_{capability}: {error}") from error
 
 
 def cubins_of(program: Program, capability: int) -> dict[str, bytes]:
