@@ -1,7 +1,9 @@
 """Which models are accepted, and the tokenizer and context length that they get."""
 
 import json
+import sys
 
+import huggingface_hub.constants
 import peft
 import pytest
 import torch
@@ -45,7 +47,7 @@ def test_a_model_that_may_come_from_either_of_two_folders_asks_for_its_tokenizer
     save(tmp_path, tiny(), "gpt2")
     save(tmp_path / "other", tiny(), "llama")
     with pytest.warns(tg.TensorglassWarning, match="different tokenizers.*tokenizer="):
-        llm = tg.LanguageModel(load(tmp_path, subfolder="other"))
+        llm = tg.LanguageModel(load(tmp_path, subfolder="other", dtype=torch.bfloat16))
     with pytest.raises(tg.InputError, match="no tokenizer"):
         llm.generate("an end")
     assert tokenizes_as(tg.LanguageModel(tmp_path), "gpt2")
@@ -69,6 +71,68 @@ def test_a_model_at_a_revision_gets_that_revisions_tokenizer(tmp_path):
     """)
     expected = [make_tokenizer(family)("an end").input_ids for family in ("gpt2", "llama")]
     assert [json.loads(line) for line in printed.splitlines()] == expected
+
+
+def save_in_cache(cache, branch, model, family=None):
+    """Save one branch of "someone/tiny" as the hub's cache lays it out."""
+    repository = cache / "models--someone--tiny"
+    commit = branch.encode().hex().ljust(40, "0")
+    (repository / "refs").mkdir(parents=True, exist_ok=True)
+    (repository / "refs" / branch).write_text(commit)
+    save(repository / "snapshots" / commit, model, family)
+
+
+@pytest.fixture
+def default_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "default"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    return tmp_path / "default"
+
+
+lists_mapped_files = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lists a process's mapped files.")
+
+
+@lists_mapped_files
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_from_another_cache_gets_the_tokenizer_there(dtype, default_cache, tmp_path):
+    save_in_cache(default_cache, "main", tiny().to(dtype), "gpt2")
+    save_in_cache(tmp_path / "own", "old", tiny().to(dtype), "llama")
+    model = load("someone/tiny", revision="old", cache_dir=tmp_path / "own")
+    assert tokenizes_as(tg.LanguageModel(model), "llama")
+
+
+def test_a_model_from_another_cache_finds_its_tokenizer_in_the_default_one(default_cache, tmp_path):
+    save_in_cache(default_cache, "main", tiny(), "gpt2")
+    save_in_cache(tmp_path / "own", "main", tiny())
+    assert tokenizes_as(tg.LanguageModel(load("someone/tiny", cache_dir=tmp_path / "own")), "gpt2")
+
+
+def test_a_converted_model_with_other_weights_than_the_cached_ones_asks_for_its_tokenizer(default_cache, tmp_path):
+    save_in_cache(default_cache, "main", tiny(0), "gpt2")
+    save_in_cache(tmp_path / "own", "old", tiny(1), "llama")
+    model = load("someone/tiny", revision="old", cache_dir=tmp_path / "own", dtype=torch.bfloat16)
+    with pytest.warns(tg.TensorglassWarning, match="may not be.*tokenizer="):
+        tg.LanguageModel(model)
+
+
+@lists_mapped_files
+@pytest.mark.filterwarnings("error::tensorglass.TensorglassWarning")
+def test_a_model_that_was_trained_after_loading_gets_its_revisions_tokenizer(default_cache):
+    save_in_cache(default_cache, "main", tiny(), "gpt2")
+    save_in_cache(default_cache, "old", tiny(), "llama")
+    model = load("someone/tiny", revision="old")
+    model.transformer.wte.weight.data += 1
+    assert tokenizes_as(tg.LanguageModel(model), "llama")
+
+
+def test_tokenizers_that_differ_only_in_truncation_count_as_one(tmp_path):
+    """A tokenizer saves the settings of its last call, so those of a training run's checkpoints often differ."""
+    save(tmp_path, tiny(), "gpt2")
+    save(tmp_path / "checkpoint-1", tiny())
+    used = make_tokenizer("gpt2")
+    used("an end", truncation=True, max_length=4)
+    used.save_pretrained(tmp_path / "checkpoint-1")
+    assert tokenizes_as(tg.LanguageModel(load(tmp_path, dtype=torch.bfloat16)), "gpt2")
 
 
 def test_a_model_that_matches_no_checkpoint_gets_the_default_tokenizer_with_a_warning(tmp_path):

@@ -1,11 +1,15 @@
 """Works out which checkpoint a model in memory was loaded from.
 
-Transformers keeps the name of the repository or folder, but neither the revision nor the subfolder. So the candidates
-are the checkpoints on this machine under that name, and they are told apart by their sizes and their weights.
+Transformers keeps the name of the repository or folder, but not the revision, the subfolder or the `cache_dir`. So the
+candidates are the checkpoints on this machine under that name. Unless it converts them, Transformers leaves the weights
+mapped from their file, which then shows the right one. Otherwise they are told apart by their sizes and their weights.
 """
 
+import bisect
+import contextlib
 import json
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,15 +38,42 @@ class PretrainedCheckpoint:
     def folder(self) -> Path:
         return self.root / self.subfolder
 
+    @property
+    def cache(self) -> Path | None:
+        """The hub cache that holds this, laid out as `cache/repository/snapshots/revision`."""
+        return self.root.parents[2] if self.revision else None
 
-def find_checkpoints(model: Any) -> list[PretrainedCheckpoint]:
+
+def files_behind(model: torch.nn.Module) -> set[Path]:
+    """Find the files that a model's parameters are mapped from. Only Linux tells."""
+    addresses = sorted(parameter.data_ptr() for parameter in model.parameters())
+    files = set()
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as mappings:
+        for line in mappings:
+            span, *_, name = line.rstrip(b"\n").split(maxsplit=5)
+            start, end = (int(bound, 16) for bound in span.split(b"-"))
+            holds_parameter = bisect.bisect_left(addresses, start) < bisect.bisect_left(addresses, end)
+            if holds_parameter and name.startswith(b"/"):
+                files.add(Path(os.fsdecode(name)))
+    return files
+
+
+def find_checkpoints(model: Any, mapped_files: Collection[Path]) -> list[PretrainedCheckpoint]:
     """List the checkpoints on this machine that `model` may have been loaded from."""
-    found = [x for x in _checkpoints_under(model.name_or_path) if not is_of_another_model(x.folder, model)]
+    under_name = _checkpoints_under(model.name_or_path, mapped_files)
+    found = [x for x in under_name if not is_of_another_model(x.folder, model)]
+    if sources := [x for x in found if _holds_any(x.folder, mapped_files)]:
+        return sources
     # Neither of these can rule all of them out, since the model may have been made from a configuration, or trained.
     found = [x for x in found if _has_weights(x.folder)] or found
     if len(found) > 1:
-        found = [x for x in found if not _has_other_embeddings(x.folder, model)] or found
+        found = [x for x in found if _has_same_embeddings(x.folder, model) is not False] or found
     return found
+
+
+def has_weights_of(checkpoint: PretrainedCheckpoint, model: Any, mapped_files: Collection[Path]) -> bool:
+    """Tell whether the checkpoint is known to hold the weights that `model` was loaded with."""
+    return _holds_any(checkpoint.folder, mapped_files) or bool(_has_same_embeddings(checkpoint.folder, model))
 
 
 def is_of_another_model(folder: Path, model: Any) -> bool:
@@ -60,13 +91,14 @@ def _has_sizes(config: Any, stored: dict[str, Any]) -> bool:
     return all(stored[name] == getattr(config, name, stored[name]) for name in _SIZES if name in stored)
 
 
-def _checkpoints_under(name: str) -> list[PretrainedCheckpoint]:
+def _checkpoints_under(name: str, mapped_files: Collection[Path]) -> list[PretrainedCheckpoint]:
     roots: dict[Path, str | None]
     if os.path.isdir(name):
         roots = {Path(name): None}
     else:
-        snapshots = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
-        roots = {snapshot: snapshot.name for snapshot in sorted(snapshots.glob("*"))}
+        default = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+        repositories = {default} | {x for file in mapped_files for x in file.parents if x.name == default.name}
+        roots = {snapshot: snapshot.name for x in sorted(repositories) for snapshot in sorted(x.glob("snapshots/*"))}
     return [
         PretrainedCheckpoint(root, revision, subfolder="/".join(path.parent.relative_to(root).parts))
         for root, revision in roots.items()
@@ -75,12 +107,16 @@ def _checkpoints_under(name: str) -> list[PretrainedCheckpoint]:
     ]
 
 
+def _holds_any(folder: Path, files: Collection[Path]) -> bool:
+    return any(Path(os.path.realpath(path)) in files for path in folder.glob("*"))
+
+
 def _has_weights(folder: Path) -> bool:
     return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
 
 
-def _has_other_embeddings(folder: Path, model: Any) -> bool:
-    """Tell whether `folder` has tensors of the shape of the model's embedding table, and none of them is that table."""
+def _has_same_embeddings(folder: Path, model: Any) -> bool | None:
+    """Tell whether `folder` has the model's embedding table. Return None if it has no readable tensor of that shape."""
     table = model.get_input_embeddings().weight.detach()
     rows = slice(len(table) // 2, len(table) // 2 + SAMPLED_ROWS)
     samples = []
@@ -90,8 +126,8 @@ def _has_other_embeddings(folder: Path, model: Any) -> bool:
                 tensors = (file.get_slice(name) for name in file.keys())  # noqa: SIM118
                 samples += [tensor[rows] for tensor in tensors if tensor.get_shape() == list(table.shape)]
         except (OSError, safetensors.SafetensorError):
-            return False
+            return None
     # The model may have been loaded in a narrower type than the file's.
     types = (torch.float32, torch.bfloat16, torch.float16)
     is_ours = (torch.equal(sample.to(dtype).float(), table[rows]) for sample in samples for dtype in types)
-    return bool(samples) and not any(is_ours)
+    return any(is_ours) if samples else None
