@@ -107,9 +107,19 @@ def test_a_stop_string_matches_the_space_that_decoding_drops_from_the_first_word
     assert recite(llm, "Q", tokenizer("an end").input_ids, stop=" an").result() == ""
 
 
-def test_a_stop_token_that_is_not_special_keeps_its_text(recite):
+@pytest.mark.parametrize(("skips", "expected"), [(True, "aé"), (False, "aé.")])
+def test_the_text_ends_before_a_stop_token_that_the_caller_names(skips, expected, recite):
     llm, tokenizer = model_of("gpt2")
-    request = recite(llm, "Q", tokenizer("a.b").input_ids, stop_tokens=tokenizer(".").input_ids)
+    settings = {"stop_tokens": tokenizer(".").input_ids, "skip_special_tokens": skips}
+    request = recite(llm, "Q", tokenizer("aé.b").input_ids, **settings)
+    assert "".join(request) == request.result() == expected
+    assert request.tokens == tokenizer("aé.").input_ids
+
+
+def test_the_models_own_end_token_is_decoded_as_transformers_does_even_if_it_is_not_special(recite):
+    tokenizer = make_tokenizer("gpt2")
+    tokenizer.eos_token = "."
+    request = recite(with_tokenizer(tokenizer), "Q", tokenizer("a.b").input_ids)
     assert request.result() == tokenizer.decode(request.tokens, skip_special_tokens=True) == "a."
 
 

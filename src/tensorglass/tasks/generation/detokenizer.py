@@ -6,6 +6,7 @@ The classes are immutable, so an interrupt can't leave one half updated, and any
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from tensorglass.tasks.generation.settings import Settings
 from tensorglass.tasks.generation.tokenizer import Tokenizer
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -60,6 +61,7 @@ class TextStream:
     Attributes:
         answer: Decodes the tokens as the user asked.
         verbatim: Decodes them with nothing left out, since a stop string may hold what the answer does not show.
+        hidden_tokens: The tokens whose text is left out of the answer, although they need not be special.
         lengths: The length of the verbatim text and of the answer, at the start and after each token.
         shown: The number of characters in `pieces`.
     """
@@ -67,6 +69,7 @@ class TextStream:
     answer: Detokenizer
     verbatim: Detokenizer
     stops: Collection[str]
+    hidden_tokens: Collection[int]
     lengths: tuple[tuple[int, int], ...] = ((0, 0),)
     pieces: tuple[str, ...] = ()
     shown: int = 0
@@ -74,14 +77,15 @@ class TextStream:
     has_ended: bool = False
 
     @staticmethod
-    def start(
-        tokenizer: Tokenizer, prompt: Sequence[int], stops: Collection[str], skip_special_tokens: bool
-    ) -> "TextStream":
+    def start(tokenizer: Tokenizer, prompt: Sequence[int], settings: Settings) -> "TextStream":
         """Begin the answer to `prompt`, which is decoded as a text of its own."""
         # After any whole token, SentencePiece keeps the space that it drops from the start of a text.
         context = Detokenizer(tokenizer, skip_special_tokens=False).add(prompt[-1]).context
         verbatim = Detokenizer(tokenizer, skip_special_tokens=False, context=context)
-        return TextStream(Detokenizer(tokenizer, skip_special_tokens), verbatim, stops)
+        answer = Detokenizer(tokenizer, settings.skip_special_tokens)
+        # The text ends before a stop token that the caller names, as it does before a stop string.
+        hidden_tokens = frozenset(settings.stop_tokens or ()) if settings.skip_special_tokens else frozenset()
+        return TextStream(answer, verbatim, settings.stop, hidden_tokens)
 
     @property
     def token_count(self) -> int:
@@ -94,7 +98,7 @@ class TextStream:
 
     def add(self, token: int, is_last: bool) -> "TextStream":
         """Take the next token, and add a piece if more of the text is now certain."""
-        answer = self.answer.add(token)
+        answer = self.answer if token in self.hidden_tokens else self.answer.add(token)
         verbatim = self.verbatim.add(token) if self.stops else self.verbatim
         lengths = (*self.lengths, (len(verbatim.text), len(answer.text)))
         return replace(self, answer=answer, verbatim=verbatim, lengths=lengths)._with_new_piece(is_last)

@@ -274,7 +274,7 @@ class LanguageModel:
             raise OptionError(f"stop_tokens should be from 0 to {model.vocabulary - 1}, not {settings.stop_tokens}.")
         text_stream = None
         if is_text(prompt) or settings.stop:
-            text_stream = TextStream.start(self._encoder.tokenizer, tokens, settings.stop, settings.skip_special_tokens)
+            text_stream = TextStream.start(self._encoder.tokenizer, tokens, settings)
         sequence = Sequence(
             id=self._loop.new_id() if request_id is None else request_id,
             tokens=tokens,
