@@ -59,6 +59,11 @@ def steps_by_tensor(locator: TensorLocator) -> dict[str, list[int]]:
             steps[node] = set(itertools.islice((n for n in later if node.sources[0] in program.steps[n].sources), 1))
         for operand in node.inputs:
             steps[operand] |= steps[node]
+    # An operator may take several steps, of which only the first reads the input.
+    for node, buffer in zip(locator.graph.inputs, program.inputs, strict=True):
+        readers = {number for number, step in enumerate(program.steps) if buffer in step.buffers[1:]}
+        if readers and all(is_listed(program.steps[number]) for number in readers):
+            steps[node] = readers
 
     return {
         name: sorted({listed for n in steps[alias.node] for listed in listed_steps_behind(program, n)})
