@@ -237,6 +237,14 @@ def test_a_template_can_not_call_the_methods_of_the_users_objects(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_tools_and_documents_that_are_text_reach_the_template():
+    """Transformers refuses these, and release d53b78f took them."""
+    tokenizer = make_tokenizer("gpt2", chat_template="{{ tools | join }} {{ documents[0] }}")
+    llm = with_tokenizer(tokenizer)
+    for tools in ["ti", "de"], "tide":
+        assert prompt_tokens(llm, HELLO, tools=tools, documents=["text"]) == tokenizer("tide text").input_ids
+
+
 def untyped(x):
     """Nothing."""
 
@@ -265,16 +273,15 @@ def cyclic():
         (HELLO, {"tools": [untyped]}, "untyped.*'x' has no type"),
         (HELLO, {"tools": [undescribed]}, "does not describe.*'x'"),
         (HELLO, {"tools": [unusual]}, "Chart"),
-        (HELLO, {"tools": ["tide"]}, "schema or a function"),
+        (HELLO, {"tools": [3]}, "schema or a function"),
         (HELLO, {"tools": 3}, "list"),
-        (HELLO, {"documents": ["text"]}, "documents"),
         (HELLO, {"documents": [{"text": "a" * 10**7}]}, "characters"),
         (HELLO, {"continue_final_message": True, "add_generation_prompt": True}, "both"),
         (HELLO, {"chat_template": "{% if %}"}, "can't be read"),
         (HELLO, {"chat_template": "{{ dict.clear(messages[0]) }}a"}, "refuses"),
         (HELLO, {"truncation": True, "max_length": 3}, "truncat"),
     ],
-    ids=range(15),
+    ids=range(14),
 )
 def test_a_bad_chat_is_refused_with_its_cause(chat, variables, message):
     with pytest.raises(tg.InputError, match=message):

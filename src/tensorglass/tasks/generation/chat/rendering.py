@@ -109,9 +109,6 @@ def _template_variables(chat: Sequence[Any], keywords: Mapping[str, Any]) -> dic
     tools = keywords.get("tools")
     schemas = None if tools is None else tool_schemas(tools)
     variables: dict[str, Any] = plain_data({"documents": None, **keywords, "tools": schemas})
-    documents = variables["documents"] or []
-    if not isinstance(documents, list | tuple) or not all(isinstance(document, dict) for document in documents):
-        raise InputError("documents should be a list of dicts, such as {'title': ..., 'text': ...}.")
     return variables | {"messages": plain_messages(chat)}
 
 

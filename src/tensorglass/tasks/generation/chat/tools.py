@@ -24,11 +24,13 @@ _ARGUMENT_LINE = re.compile(r"(?P<indent>[ \t]*)(?P<name>\w+)(?:[ \t]*\([^()]*\)
 _CHOICES = re.compile(r"\(choices:(?P<json>.*)\)$", re.IGNORECASE)
 
 
-def tool_schemas(tools: Any) -> list[Any]:
-    """Return the schema of each tool, which is given as a schema or as a function."""
-    if isinstance(tools, str | Mapping) or not isinstance(tools, typing.Iterable):
+def tool_schemas(tools: Any) -> Any:
+    """Replace each function among `tools` with its schema. Schemas and text are the template's to interpret."""
+    if isinstance(tools, str | Mapping):
+        return tools
+    if not isinstance(tools, typing.Iterable):
         raise InputError(f"tools should be a list, not a {type(tools).__name__}.")
-    return [tool if isinstance(tool, Mapping) else _function_schema(tool) for tool in tools]
+    return [tool if isinstance(tool, str | Mapping) else _function_schema(tool) for tool in tools]
 
 
 def _function_schema(function: Any) -> JsonSchema:
