@@ -63,6 +63,13 @@ def test_norms_and_softmax(width):
     check(rows, torch.randn(21, width) * 3, torch.randn(width))
 
 
+def test_a_norm_of_a_costly_term_may_overwrite_its_operand():
+    def normalize(x):
+        return F.layer_norm(x.cumsum(1).tanh(), (19,)).sort().values  # Both ends then lie in the arena.
+
+    check(normalize, torch.randn(5, 19))
+
+
 def test_reductions_in_every_direction():
     def reduce(x):
         return (

@@ -165,18 +165,19 @@ def _may_read_output_afterwards(terms: VectorTermEmitter, reduction: int, cached
     """Tell whether the store needs a load at the output's own offset, other than through `reduction` or `cached`.
 
     The output may alias that operand, and caching a term in the output would then overwrite the operand too early.
+    Only the store's loop reads `cached` back. Another reduction, such as a norm's variance, computes it again.
     """
-    pending = list(terms.roots)
-    seen = {reduction, cached}
+    pending = [(root, False) for root in terms.roots]
+    seen = set()
     while pending:
-        n = pending.pop()
-        if n in seen:
+        n, in_reduction = pending.pop()
+        if (n, in_reduction) in seen or n == reduction or (n == cached and not in_reduction):
             continue
-        seen.add(n)
+        seen.add((n, in_reduction))
         term = terms.body[n]
         if isinstance(term, Load) and term.sizes[0] == terms.store.offset:
             return True
-        pending += terms.dependencies[n]
+        pending += [(dependency, in_reduction or isinstance(term, Reduction)) for dependency in terms.dependencies[n]]
     return False
 
 
