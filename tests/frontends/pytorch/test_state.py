@@ -131,6 +131,8 @@ STATEFUL = {
     "counted-in-place": lambda: Scripted(counted_in_place, calls=torch.zeros(())),
     "written-through-a-view": lambda: Scripted(written_through_a_view, rows=ones()),
     "starts-as-none": lambda: Scripted(from_none, lstm=nn.LSTM(3, 4), hidden=None),
+    "starts-as-a-number": lambda: Scripted(accumulate, total=0),
+    "starts-as-one-zero": lambda: Scripted(accumulate, total=torch.zeros(1)),
     "starts-missing": lambda: Scripted(created_then_written),
 }
 
@@ -224,6 +226,16 @@ def test_a_cache_or_a_record_is_no_state_and_overwrites_nothing(name):
     assert not core_of(engine).specializations.current.state
 
 
+def test_records_that_are_only_handed_on_fix_no_size():
+    def record(self, x):
+        self.previous, self.last = self.last, x * 2
+        return x + 1
+
+    model = Scripted(record, previous=ones(), last=ones())
+    engine = tg.compile(model, (ones(),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    assert_same(engine(torch.zeros(5, 3)), torch.ones(5, 3))
+
+
 def grow(self, x):
     self.kept = torch.cat([self.kept, x])
     return self.kept.sum(0)
@@ -249,6 +261,12 @@ def append(self, x):
     return sum(self.kept)
 
 
+def keep_in_new_helper(self, x):
+    if not self.kept:
+        self.kept.append(types.SimpleNamespace(total=torch.zeros_like(x)))
+    return accumulate(self.kept[0], x)
+
+
 def remember_first(self, x):
     if self.kept is None:
         self.kept = x.mean()
@@ -268,6 +286,7 @@ def average(self, x):
         (warm_up, 0),
         (count_in_array, np.zeros(1)),
         (append, []),
+        (keep_in_new_helper, []),
         (remember_first, None),
         (average, None),
     ],

@@ -139,6 +139,13 @@ class Sandbox:
             x = (contents(x) if is_container(x) else {})[key]
         return x
 
+    def holds(self, path: Path) -> bool:
+        """Whether there is a container at `path`."""
+        try:
+            return is_container(self.read(path))
+        except KeyError:
+            return False
+
     def was_container(self, path: Path) -> bool:
         """Whether the object at `path` is a container that the model had before any run."""
         return id(self._to_original(self.read(path))) in self._graph.containers

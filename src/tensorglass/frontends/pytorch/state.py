@@ -70,8 +70,11 @@ def find_state(
     """
     taken = {slot.path for slot in known}
     replaced = [change for change in changes if keeps_type(change) and change.path not in taken]
-    moved = {id(change.new) for change in replaced}  # As along a delay line, where no operator reads it yet.
-    paths = [c.path for c in replaced if id(c.old) in moved or is_read(program, sandbox.read(c.path))]
+    needed = {change.path for change in replaced if is_read(program, sandbox.read(change.path))}
+    # Along a delay line, a tensor is moved towards the place where it is read.
+    while sources := _moved_into(needed | taken, changes, replaced) - needed:
+        needed |= sources
+    paths = [change.path for change in replaced if change.path in needed]
     constants = set(program.graph_signature.inputs_to_lifted_tensor_constants)
     weights = weights_in(program)
     written = [weights[node] for node in written_placeholders(program.graph) if node.name in constants]
@@ -146,6 +149,12 @@ def carrying(module: nn.Module, sandbox: Sandbox, slots: Sequence[StateSlot]) ->
             undo.enter_context(module.register_forward_pre_hook(load, prepend=True))
             undo.enter_context(module.register_forward_hook(store))
         yield names
+
+
+def _moved_into(paths: set[Path], changes: Sequence[Change], candidates: Sequence[Change]) -> set[Path]:
+    """Find the paths of those `candidates` whose old value a call has moved to one of `paths`."""
+    moved = {id(change.new) for change in changes if change.path in paths}
+    return {change.path for change in candidates if id(change.old) in moved}
 
 
 def _final_values(sandbox: Sandbox, slot: StateSlot) -> list[Any]:

@@ -56,7 +56,8 @@ def run_stream(probe: EagerProbe) -> Stream:
             before = after
             if len(results) == _MAX_CALLS - 1:
                 _advance_counters(sandbox, changes)
-    return Stream(results, changed, list(late_state.values()))
+    # A place inside an object that a call made can't be given a value before the first call.
+    return Stream(results, changed, [slot for path, slot in late_state.items() if sandbox.holds(path[:-1])])
 
 
 def agreeing_calls(probe: EagerProbe, stream: Stream) -> int:
@@ -99,8 +100,8 @@ def _vary(x: Any, number: int) -> Any:
 
 
 def _late_state(sandbox: Sandbox, first: Mapping[Path, ModelLeaf], paths: Sequence[Path]) -> dict[Path, StateSlot]:
-    """Describe the places that were empty at `first` and now hold the tensors at `paths`, as state of zeros."""
-    occupied = {path[:n] for path, leaf in first.items() for n in range(len(path) + (leaf.value is not None))}
+    """Describe the places that were empty or zero at `first` and now hold the tensors at `paths`, as state of zeros."""
+    occupied = {path[:n] for path, leaf in first.items() for n in range(len(path) + (not _is_blank(leaf.value)))}
     slots = {}
     for path in paths:
         # The model may have put a tuple of tensors where there was nothing.
@@ -111,6 +112,13 @@ def _late_state(sandbox: Sandbox, first: Mapping[Path, ModelLeaf], paths: Sequen
                     slots[place] = state_slot(sandbox, place, pytree.tree_map(torch.zeros_like, value))
                     break
     return slots
+
+
+def _is_blank(x: Any) -> bool:
+    """Whether `x` may stand for state that has yet to get its shape: None, or a zero that broadcasts."""
+    if _is_dense(x):
+        return x.numel() == 1 and not x.is_meta and not x.any()
+    return x is None or (type(x) in (int, float) and x == 0)
 
 
 def _is_dense(x: Any) -> bool:
