@@ -6,6 +6,7 @@ import threading
 import types
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from support.helpers import assert_same
@@ -330,6 +331,71 @@ def test_a_model_that_looks_itself_up_is_found(key):
     SCALES[key(model)] = 3
     x = torch.randn(2, 4)
     assert_same(tg.compile(model, (x,))(x), model(x))
+
+
+SKIPPED = []
+
+
+class Skipping(nn.Sequential):
+    def forward(self, x):
+        for layer in self:
+            if not any(key in self.skipped for key in (layer, id(layer), (layer, 0))) and layer not in SKIPPED:
+                x = layer(x)
+        return x
+
+
+TABLES_OF_LAYERS = {
+    "frozenset": lambda layer: frozenset([layer]),
+    "weak-set": lambda layer: weakref.WeakSet([layer]),
+    "ids": lambda layer: {id(layer)},
+    "tuple-keys": lambda layer: {(layer, 0): True},
+    "read-only-dict": lambda layer: types.MappingProxyType({layer: True}),
+    "global-list": lambda layer: SKIPPED.append(layer) or (),
+}
+
+
+@pytest.mark.parametrize("table", TABLES_OF_LAYERS)
+def test_a_layer_is_found_in_a_table_that_cannot_be_replicated(table):
+    model = Skipping(nn.Linear(4, 4), nn.Linear(4, 4))
+    model.skipped = TABLES_OF_LAYERS[table](model[0])
+    x = torch.randn(2, 4)
+    assert_same(tg.compile(model, (x,))(x), model[1](x))
+
+
+class AttributeDict(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__ = self
+
+
+class Forwarding:
+    def __init__(self, **items):
+        self.target = types.SimpleNamespace(**items)
+
+    def __getattribute__(self, name):
+        return getattr(object.__getattribute__(self, "target"), name)
+
+
+@pytest.mark.parametrize("config_class", [AttributeDict, Forwarding])
+def test_a_config_may_keep_its_attributes_in_an_unusual_way(config_class):
+    class Scaling(nn.Module):
+        def forward(self, x):
+            return x * self.config.scale
+
+    model = Scaling()
+    model.config = config_class(scale=3)
+    assert_same(tg.compile(model, (torch.ones(2),))(torch.ones(2)), torch.full((2,), 3.0))
+
+
+@pytest.mark.parametrize("finish", [lambda x: x, lambda x: x.clone()], ids=["as-it-is", "copied"])
+def test_an_lru_cache_may_make_its_tensor_from_numpy(finish):
+    @functools.cache
+    def window(length):
+        return finish(torch.from_numpy(np.hanning(length).astype(np.float32)))
+
+    x = torch.randn(4)
+    engine = tg.compile(lambda x: x * window(4), (x,))
+    assert_real_and_same(x * window(4), engine(x))
 
 
 def test_a_sentinel_keeps_its_identity():

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from tensorglass.frontends.pytorch.graph_signature import is_traced
@@ -16,8 +17,15 @@ class _CacheMiss(BaseException):
     """Abandons a cached function's call, which then stores nothing. No `except Exception` in it catches this."""
 
 
-class _StopAtFirstOperator(TorchFunctionMode):
+class _StopAtFirstFunction(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise _CacheMiss
+
+
+class _StopAtFirstOperator(TorchDispatchMode):
+    """Catches what makes a tensor and is no PyTorch function, such as `from_numpy`."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise _CacheMiss
 
 
@@ -43,7 +51,8 @@ def read_only_cache(
         if any(map(is_traced, tree_leaves((args, kwargs)))):
             return function(*args, **kwargs)
         try:
-            with _StopAtFirstOperator():
+            # The trace's own modes are off, so that an abandoned call leaves nothing in the graph.
+            with _disable_current_modes(), _StopAtFirstOperator(), _StopAtFirstFunction():  # type: ignore[no-untyped-call]
                 return to_replica(original(*map(to_original, args), **kwargs))
         except _CacheMiss:
             return private(*args, **kwargs)

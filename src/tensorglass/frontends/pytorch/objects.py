@@ -231,8 +231,10 @@ def _fields(cls: type) -> dict[Field, Any]:
         if "__slots__" in vars(base):
             slots = {name: x for name, x in vars(base).items() if type(x) is types.MemberDescriptorType}
             readers |= {Field(name): slot.__get__ for name, slot in slots.items()}
-    if cls.__dictoffset__ or issubclass(cls, threading.local):
+    if issubclass(cls, threading.local):
         readers[INSTANCE_DICT] = vars
+    elif cls.__dictoffset__:  # `vars` would go through a proxy's `__getattribute__`.
+        readers[INSTANCE_DICT] = lambda x: object.__getattribute__(x, "__dict__")
     return readers
 
 

@@ -3,6 +3,7 @@
 import types
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -40,8 +41,10 @@ class Replica:
         self.originals = self._with_referrers(self._owned_by(model, modules, held - shared), held - shared)
         # Whether the model's code may reach one of its modules without going through the copy.
         self.has_aliases = any(child in modules for key in shared for child in graph.children(key))
-        # Whether a shared table is keyed by one of those containers, so that the copy would not be found in it.
-        self.is_looked_up = any(_identity(key) in self.originals for table in shared for key in graph.contents[table])
+        # Whether a table that is not redirected holds one of those containers, so that the copy is not found in it.
+        lists = [key for key in shared if type(graph.containers[key]) in (list, set, tuple)]
+        listed_layers = {child for key in lists for child in graph.children(key)} - {id(model)}
+        self.is_looked_up = not self.originals.isdisjoint([*listed_layers, *self._fixed_references()])
 
         self._fill({key: empties[key] for key in self.originals if key in empties})
 
@@ -51,6 +54,16 @@ class Replica:
             parts = {key: self.of(part) for key, part in self._graph.contents[id(x)].items()}
             self.copies[id(x)] = rebuilt(x, parts)
         return self.copies.get(id(x), x)
+
+    def _fixed_references(self) -> Iterator[int]:
+        """Yield the ids in the keys and the leaves that copying does not redirect."""
+        for container, parts in self._graph.contents.items():
+            for key, part in parts.items():
+                is_redirected = container in self.originals and (type(key) is int or id(key) in self.originals)
+                if not is_redirected:
+                    yield from _identities(key)
+                if id(part) not in self._graph.containers:
+                    yield from _identities(part)
 
     def _owned_by(self, model: Any, modules: set[int], candidates: set[int]) -> set[int]:
         """Find the candidates that the model and its modules hold as data, and not through a function."""
@@ -77,14 +90,16 @@ class Replica:
         self.copies |= empties
         attributes = {}
         for key, empty in empties.items():
-            if INSTANCE_DICT in graph.contents[key]:
-                original = graph.contents[key][INSTANCE_DICT]
-                self.copies[id(original)] = vars(empty)
+            original = graph.contents[key].get(INSTANCE_DICT)
+            if original is graph.containers[key]:  # A dict whose items are also its attributes.
+                object.__setattr__(empty, "__dict__", empty)
+            elif original is not None:
+                self.copies[id(original)] = contents(empty)[INSTANCE_DICT]
                 attributes[key] = original
         # Attributes come first, since an object in a set or among a dict's keys may need them for its hash.
         for key, original in attributes.items():
             parts = graph.contents.get(id(original)) or contents(original)
-            vars(empties[key]).update({name: self.of(part) for name, part in parts.items()})
+            contents(empties[key])[INSTANCE_DICT].update({name: self.of(part) for name, part in parts.items()})
         for key in sorted(empties, key=lambda key: isinstance(empties[key], dict | set)):
             write(self.copies[key], {self._key(name): self.of(part) for name, part in graph.contents[key].items()})
 
@@ -101,8 +116,15 @@ def _is_function(x: Any) -> bool:
     return type(x) in (types.FunctionType, LruCache)
 
 
-def _identity(key: Any) -> int:
-    """Return the `id` of the object that a dict's key stands for: itself, a weak reference to it, or that very `id`."""
-    if type(key) is int:
-        return key
-    return id(key() if type(key) is weakref.ref else key)
+def _identities(x: Any) -> list[int]:
+    """List the ids of the objects that a key or a leaf stands for: as itself, a weak reference, an `id` or a member."""
+    cls = type(x)
+    if cls is int:
+        return [x]
+    if cls is weakref.ref:
+        return [id(x())]
+    if cls is types.MappingProxyType:
+        return [identity for item in x.items() for identity in _identities(item)]
+    if cls in (tuple, frozenset, weakref.WeakSet):
+        return [identity for member in x for identity in _identities(member)]
+    return [id(x)]
