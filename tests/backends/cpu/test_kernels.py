@@ -1,12 +1,13 @@
 """Each kernel against eager PyTorch, under every instruction set's tiling, at sizes that are ragged for all of them."""
 
 import functools
+import random
 from math import inf, nan
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support.helpers import assert_same, check, kernel_kinds, with_specials
+from support.helpers import LONG, assert_same, check, kernel_kinds, with_specials
 from torch import nn
 from torch.export import Dim
 
@@ -68,6 +69,33 @@ def test_a_norm_of_a_costly_term_may_overwrite_its_operand():
         return F.layer_norm(x.cumsum(1).tanh(), (19,)).sort().values  # Both ends then lie in the arena.
 
     check(normalize, torch.randn(5, 19))
+
+
+ROW_STEPS = (
+    lambda x, y: x.tanh(),
+    lambda x, y: F.gelu(x),
+    lambda x, y: x.sigmoid() * y,
+    lambda x, y: x - y.mean(1, keepdim=True),
+    lambda x, y: x / (1 + (x * y).abs().amax(1, keepdim=True)),
+    lambda x, y: x.softmax(1) + y,
+    lambda x, y: F.layer_norm(x, (19,), eps=0.1),
+    lambda x, y: F.rms_norm(x, (19,), eps=0.1),
+)
+
+
+@pytest.mark.parametrize("seed", range(25 if LONG else 1))
+def test_any_chain_of_row_operators_may_overwrite_its_operand(seed):
+    def chains(x):
+        generator = random.Random(seed)
+        results = []
+        for chain in range(8):
+            values = [(x + chain).cumsum(1).sin().cumsum(1)]
+            for step in generator.choices(ROW_STEPS, k=generator.randint(2, 4)):
+                values.append(step(values[-1], generator.choice(values)))
+            results.append(values[-1].cumsum(1))
+        return results
+
+    check(chains, torch.randn(5, 19), tolerance=1e-4)
 
 
 def test_reductions_in_every_direction():
