@@ -16,10 +16,10 @@ def check_page_path(path: Path) -> None:
     if not isinstance(path, str | os.PathLike):
         raise FileError(f"A page is saved to a path, not to a {type(path).__name__}.")
     name = os.fspath(path)
-    if not os.path.isfile(os.path.realpath(path)):
+    if not os.path.isfile(path):
         return
     try:
-        with open(os.path.realpath(path), "rb") as file:
+        with open(path, "rb") as file:
             head = file.read(_HEAD_BYTES)
     except OSError as error:
         raise FileError(f"Can't read '{name}' to see whether it is a report page: {error.strerror}.") from None
