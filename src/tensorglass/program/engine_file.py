@@ -175,6 +175,8 @@ class EngineFile:
     def _rehearse(self) -> None:
         """Flatten and rebuild a dummy call, so that a nonsensical interface is found now and is blamed on the file."""
         parameters = self.interface.parameters
+        if not all(isinstance(name, str) for name in (*parameters.trees, *parameters.positional)):
+            raise ValueError("a parameter's name is not text")
         blanks = itertools.repeat(None)
         parameters.take((), {name: tree.fill(blanks) for name, tree in parameters.trees.items()})
         self.interface.result.fill(blanks)
