@@ -120,8 +120,8 @@ def cupti(monkeypatch):
     fake = FakeCupti(monkeypatch)
 
     class Traced(QueuedDriver):
-        def load(self, code, dtypes):
-            launch = super().load(code, dtypes)
+        def load(self, code, dtypes, is_library):
+            launch = super().load(code, dtypes, is_library)
 
             def traced(*arguments):
                 correlation = fake.call("cuLaunchKernel")
