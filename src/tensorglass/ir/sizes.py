@@ -53,6 +53,8 @@ class Variable(Atom):
     """A named integer unknown: the base class of `Symbol` (a dynamic size) and `Axis` (an index)."""
 
     def __init__(self, name: str, key: str) -> None:
+        if not isinstance(name, str):  # It may come from a damaged file.
+            raise TypeError("a size's name is not text")
         self.name = self.text = name
         self.key = key
         self.variables = frozenset([self])
