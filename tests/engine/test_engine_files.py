@@ -236,6 +236,18 @@ def test_a_bad_file_names_its_fault(saved, spoil, message):
         tg.load(bad)
 
 
+def test_bytes_that_shift_the_weights_are_refused_and_bytes_at_the_end_are_harmless(saved):
+    path, x, want = saved
+    whole = path.read_bytes()
+    start = Container(path).sections["weights"][0]
+    changed = path.with_name("changed.tg")
+    changed.write_bytes(whole[:start] + b"\0" + whole[start:])
+    with pytest.raises(tg.FileError, match="damaged"):
+        tg.load(changed)
+    changed.write_bytes(whole + b"\n")
+    assert_same(tg.load(changed)(x), want)
+
+
 def test_changed_bytes_are_refused_or_harmless(saved):
     (path, x, want), draw = saved, random.Random(0)
     whole, weights = path.read_bytes(), Container(path).sections["weights"][0]

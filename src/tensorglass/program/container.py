@@ -82,6 +82,10 @@ class Container:
         end = max((offset + size for offset, size, _ in self.sections.values()), default=0)
         if self.size < end:
             raise self._truncated(end)
+        if self.size > end:
+            # Inserted bytes would shift the weights, whose checksum a load does not usually read.
+            for name in self.sections:
+                self.section(name)
 
     def _map(self) -> memoryview:
         """Map the file, if it starts as an engine file does."""
