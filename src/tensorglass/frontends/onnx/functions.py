@@ -10,7 +10,7 @@ import onnx
 from onnx import defs
 
 from tensorglass.errors import UnsupportedOperator
-from tensorglass.frontends.onnx.lowering import LOWERINGS
+from tensorglass.frontends.onnx.lowering import LOWERINGS, find_lowering
 from tensorglass.frontends.onnx.model import OnnxGraph, OnnxModel, Operation, ProtoReader
 from tensorglass.frontends.onnx.tensors import ELEMENT_TYPES
 from tensorglass.frontends.shared.builder import Unsupported
@@ -36,6 +36,8 @@ def why_missing(operation: Operation, opsets: dict[str, int]) -> str | None:
     domain = operation.domain
     opset = opsets.get(domain, 0)
     is_standard = not domain
+    if not is_standard and operation.title in LOWERINGS:
+        return None
     schema = _schema(kind, domain, opset)
     if schema is None:
         return f"ONNX's opset {opset} has no such operator" if is_standard else "it is not a standard operator"
@@ -45,7 +47,7 @@ def why_missing(operation: Operation, opsets: dict[str, int]) -> str | None:
             return f"opset {opset} is newer than {newest}, the newest that is known"
         if opset < OLDEST_OPSET and schema.since_version != _schema(kind, domain, OLDEST_OPSET).since_version:
             return f"it is from opset {opset}; convert the model to opset {OLDEST_OPSET} or later"
-        if kind in LOWERINGS or kind == "If":
+        if find_lowering(kind, opset) or kind == "If":
             return None
     return None if schema.has_function or schema.has_context_dependent_function else "it has no kernel"
 

@@ -14,7 +14,7 @@ from tensorglass.events.events import Kind
 from tensorglass.frontends.imported import ImportedModel
 from tensorglass.frontends.onnx import operators  # noqa: F401
 from tensorglass.frontends.onnx.functions import schema_function, why_missing
-from tensorglass.frontends.onnx.lowering import LOWERINGS, OnnxLowering
+from tensorglass.frontends.onnx.lowering import OnnxLowering, find_lowering
 from tensorglass.frontends.onnx.model import (
     MAX_NESTING,
     MAX_NODES,
@@ -164,8 +164,8 @@ class _OnnxImporter:
         if function is None and operation.title == "If":
             branches = [attributes[name] for name in ("then_branch", "else_branch")]
             results = self._import_if(self._required_value(operation.inputs[0], scope), branches, scope, opsets, outer)
-        elif function is None and operation.title in LOWERINGS:
-            results = self._lower(operation, opsets[""], inputs, attributes)
+        elif function is None and find_lowering(operation.title, opsets.get("", 0)):
+            results = self._lower(operation, opsets.get("", 0), inputs, attributes)
         else:
             function = function or schema_function(operation, opsets, inputs, attributes)
             given: Scope = dict.fromkeys(function.inputs) | dict(zip(function.inputs, inputs, strict=False))
@@ -181,7 +181,8 @@ class _OnnxImporter:
     ) -> list[Node]:
         """Call the operation's registered lowering, unless it has an attribute that the lowering does not take."""
         g = self.g
-        lowering = LOWERINGS[operation.kind]
+        lowering = find_lowering(operation.title, opset)
+        assert lowering is not None
         parameters = _signature_of(lowering).parameters
         takes_any = any(x.kind is inspect.Parameter.VAR_KEYWORD for x in parameters.values())
         unknown = attributes.keys() - parameters.keys()
