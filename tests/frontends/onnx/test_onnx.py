@@ -245,6 +245,17 @@ def test_if_on_the_data_is_a_branch_and_on_a_shape_is_decided():
         assert "choice" in operators(agrees(model, x, engine=engine))
 
 
+def test_nodes_out_of_order_are_sorted_and_a_cycle_is_refused():
+    text = """(float[3] x, bool c) => (float[3] y) {
+        y = If (c) <then_branch = a () => (float[3] p) { p = Neg (r)  r = Add (late, x) },
+                    else_branch = b () => (float[3] q) { q = Identity (x) }>
+        late = Mul (early, x)
+        early = Add (x, x) }"""
+    assert tg.compile(parse(text))(np.float32([1, 2, 3]), np.array(True)).tolist() == [-3, -10, -21]
+    with pytest.raises(tg.CaptureError, match="nothing before it defines 'y'"):
+        tg.compile(parse("(float[3] x) => (float[3] y) { y = Add (x, z)  z = Neg (y) }"))
+
+
 def test_functions_of_the_model_with_attributes():
     function = """<domain: "my", opset_import: ["" : 17]>
         Leak <slope> (x) => (y) { y = LeakyRelu <alpha: float = @slope> (x) }"""

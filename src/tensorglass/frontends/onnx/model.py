@@ -252,7 +252,7 @@ class ProtoReader:
         self._nesting += 1
         operations = tuple(map(self._operation, nodes))
         self._nesting -= 1
-        return operations
+        return _sorted_topologically(operations)
 
     def _operation(self, node: onnx.NodeProto) -> Operation:
         """Convert one node, and keep a serialized copy without the attributes that may hold weights."""
@@ -307,6 +307,44 @@ class ProtoReader:
             return OnnxConstant("" if self.inline else name, tensor_type, array)
         self.weights[name] = array
         return OnnxConstant(name, tensor_type, None)
+
+
+def _names_read(operation: Operation) -> Iterator[str]:
+    """Yield the names that `operation` reads: its inputs, and what the graphs in it take from outside themselves."""
+    yield from operation.inputs
+    for body in operation.attributes.values():
+        if isinstance(body, OnnxGraph):
+            local = {*body.inputs, *body.constants, *(name for x in body.operations for name in x.outputs)}
+            read = [*(name for x in body.operations for name in _names_read(x)), *body.outputs]
+            yield from (name for name in read if name not in local)
+
+
+def _sorted_topologically(operations: tuple[Operation, ...]) -> tuple[Operation, ...]:
+    """Put each operation after those that it reads, since some converters append nodes. A valid order is kept.
+
+    In a cycle, some operation still comes before its operand, and importing it reports that.
+    """
+    producers: dict[str, int] = {}
+    for position, operation in enumerate(operations):
+        for name in filter(None, operation.outputs):
+            producers.setdefault(name, position)
+    ordered = []
+    visited = set()
+    for root in range(len(operations)):
+        if root in visited:
+            continue
+        visited.add(root)
+        stack = [(root, _names_read(operations[root]))]
+        while stack:
+            position, unread = stack[-1]
+            needed = next((producers[x] for x in unread if x in producers and producers[x] not in visited), None)
+            if needed is None:
+                ordered.append(operations[position])
+                stack.pop()
+            else:
+                visited.add(needed)
+                stack.append((needed, _names_read(operations[needed])))
+    return tuple(ordered)
 
 
 def _module_path(node: onnx.NodeProto) -> str:
