@@ -9,12 +9,12 @@ from tensorglass.api.engine import Engine
 from tensorglass.backends.selection import family_of, why_code_cannot_run
 from tensorglass.engine.core import EngineCore
 from tensorglass.engine.files import host_for, load_stored_code
-from tensorglass.engine.instance import Instance
+from tensorglass.engine.instance import Instance, Specializations
 from tensorglass.errors import OptionError, UnsupportedOperator
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
 from tensorglass.options import Options
-from tensorglass.program.engine_file import LANGUAGE, EngineFile
+from tensorglass.program.engine_file import LANGUAGE, ONNX, EngineFile
 from tensorglass.runtime.host import Host
 from tensorglass.system.garbage import without_full_collections
 from tensorglass.system.pages import needing_memory
@@ -34,6 +34,11 @@ def load_engine(
     host = host_for(file, groups)
     if not isinstance(trust_code, bool):
         raise OptionError(f"trust_code should be True or False, not {trust_code!r}.")
+    interface = file.interface
+    if not file.is_compiled:
+        return Engine(
+            EngineCore(_with_onnx_graph(file, None, options), interface.parameters, interface.result, options)
+        )
     if options.tune:
         reason: str | None = "it is to be tuned"
     elif not trust_code:
@@ -47,7 +52,14 @@ def load_engine(
             instance = _rebuild(file, options, host)
         else:
             instance = load_stored_code(file, options, host)
-    return Engine(EngineCore(instance, file.interface.parameters, file.interface.result, options))
+    specializations = _with_onnx_graph(file, instance, options) if ONNX in file.container.sections else instance
+    return Engine(EngineCore(specializations, interface.parameters, interface.result, options))
+
+
+def _with_onnx_graph(file: EngineFile, instance: Instance | None, options: Options) -> Specializations:
+    from tensorglass.api.stored_onnx import StoredSpecializations
+
+    return StoredSpecializations(file, instance, options)
 
 
 def _options_for(file: EngineFile, given: Mapping[str, Any]) -> Options:

@@ -19,6 +19,7 @@ from tensorglass.errors import OptionError, TensorglassError
 from tensorglass.memory.pictures import format_bytes
 from tensorglass.program import abi
 from tensorglass.program.engine_file import HEADER, EngineFile
+from tensorglass.program.onnx_source import ONNX_WEIGHTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
         stage(f"Reading {arguments.engine}")
         file = EngineFile(arguments.engine)
         facts, lines = summarize(file)
-        kernels = kernels_of(file.program()) if file.header.calling_convention == abi.VERSION else []
+        has_code = file.is_compiled and file.header.calling_convention == abi.VERSION
+        kernels = kernels_of(file.program()) if has_code else []
         if arguments.verify:
             file.verify()
         if arguments.html is not None:
@@ -81,6 +83,8 @@ def _engine_to_show(file: EngineFile) -> tuple[EngineCore, list[str]]:
     """
     header = file.header
     reason = why_code_cannot_run(header)
+    if not file.is_compiled:
+        raise OptionError(f"'{file.container.name}' was saved before its first call, so it has no program to show.")
     if header.calling_convention != abi.VERSION or not family_of(header.target).emits_object_files:
         note = f"The file compiles again when it is loaded, since {reason}. This page shows the new code."
         return core_of(load_engine(file, False, {"target": header.target})), [note]
@@ -90,10 +94,7 @@ def _engine_to_show(file: EngineFile) -> tuple[EngineCore, list[str]]:
     return open_unlinked(file), []
 
 
-def summarize(file: EngineFile) -> tuple[dict[str, Any], list[str]]:
-    """Describe an engine file, as JSON values and as lines for people."""
-    container = file.container
-    header = file.header
+def _inputs_and_outputs(file: EngineFile) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     interface = file.interface
     graph = file.graph()[0]
     with file.reading("graph"):
@@ -102,9 +103,19 @@ def summarize(file: EngineFile) -> tuple[dict[str, Any], list[str]]:
         outputs = [
             describe(name, x.dtype, [x.shape[order.index(n)] for n in range(x.rank)]) for name, x, order in results
         ]
-        pinned = {x.name: x.pinned for x in interface.signature.arguments if x.pinned is not None}
+    return inputs, outputs
+
+
+def summarize(file: EngineFile) -> tuple[dict[str, Any], list[str]]:
+    """Describe an engine file, as JSON values and as lines for people."""
+    container = file.container
+    header = file.header
+    interface = file.interface
+    inputs, outputs = _inputs_and_outputs(file) if file.is_compiled else ([], [])
+    pinned = {x.name: x.pinned for x in interface.signature.arguments if x.pinned is not None}
     sizes = {name: size for name, (_, size, _) in container.sections.items()}
-    reason = why_code_cannot_run(header)
+    reason = why_code_cannot_run(header) if file.is_compiled else "it was saved before its first call"
+    weight_bytes = sizes.get("weights", 0) + sizes.get(ONNX_WEIGHTS, 0)
     facts = {"file": container.name, "bytes": container.size, "format": container.version, **HEADER.write(header)}
     facts |= {"sections": sizes, "inputs": inputs, "outputs": outputs, "pinned": pinned, "compiles_again_since": reason}
     return facts, [
@@ -112,7 +123,7 @@ def summarize(file: EngineFile) -> tuple[dict[str, Any], list[str]]:
         f"  saved by   Tensorglass {header.release}, in format {container.version}",
         f"  code       {header.target} for {header.system} on {header.architecture}",
         f"  here       {f'it compiles again when loaded, since {reason}' if reason else 'its code runs as it is'}",
-        f"  weights    {format_bytes(sizes.get('weights', 0))}, with products in {header.precision}",
+        f"  weights    {format_bytes(weight_bytes)}, with products in {header.precision}",
         *(
             f"  input      {format_tensor(x)}" + (f" = {list(pinned[x['name']])}" if x["name"] in pinned else "")
             for x in inputs

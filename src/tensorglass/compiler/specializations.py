@@ -10,6 +10,7 @@ import numpy as np
 from tensorglass.compiler.driver import compile_model
 from tensorglass.compiler.job import Job
 from tensorglass.engine.instance import Instance, Watch
+from tensorglass.engine.sharing import SharingInstance
 from tensorglass.errors import CaptureError, InputError
 from tensorglass.frontends.onnx.functions import refuse_missing
 from tensorglass.frontends.onnx.importer import import_model
@@ -18,15 +19,18 @@ from tensorglass.frontends.onnx.lowering import NeedsExample
 from tensorglass.frontends.onnx.model import OnnxModel
 from tensorglass.frontends.onnx.values import NeedsValue
 from tensorglass.memory.views import view
+from tensorglass.program.container import Section
+from tensorglass.program.onnx_source import OnnxSource
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.lending import CallerMemory
 from tensorglass.runtime.tensors import TensorAdapter
 from tensorglass.system.garbage import without_full_collections
 from tensorglass.system.locks import Lock
 from tensorglass.system.pages import return_free_heap
+from tensorglass.weights.shared import WeightStore
 
-# Each has its own copy of the weights.
-MAX_SPECIALIZATIONS = 8
+# They share their weights, but each has its own code and arenas.
+MAX_SPECIALIZATIONS = 16
 
 logger = logging.getLogger("tensorglass")
 
@@ -34,9 +38,12 @@ Shapes = Sequence[Sequence[int]]
 
 
 class OnnxSpecializations:
-    """An ONNX model's instances. A call that breaks what each of them assumed compiles another."""
+    """An ONNX model's instances. A call that breaks what each of them assumed compiles another.
 
-    def __init__(self, model: OnnxModel, job: Job) -> None:
+    `first` is an instance that was compiled earlier, and holds the weights that `model` lacks.
+    """
+
+    def __init__(self, model: OnnxModel, job: Job, first: Instance | None = None) -> None:
         self._model = model
         self._job = job
         refuse_missing(model)
@@ -45,8 +52,11 @@ class OnnxSpecializations:
         self._weights: ChainMap[str, Any] = ChainMap(model.weights)
         self.model = model.name
         self.is_compiled = False
-        self._waiting_for = ""
+        self._waiting_for = "it was saved before its first call"
+        self._store = WeightStore()
         self._lock = Lock()
+        if first:
+            self._adopt(first)
 
     @property
     def current(self) -> Instance:
@@ -72,8 +82,7 @@ class OnnxSpecializations:
                 self._waiting_for = "its shape arithmetic needs real sizes"
                 break
             except CaptureError as error:
-                is_static = all(isinstance(dim, int) for x in inputs for dim in x.shape or ())
-                if is_static or isinstance(error.__cause__, TypeError | KeyError | AttributeError | NameError):
+                if self._is_static() or isinstance(error.__cause__, TypeError | KeyError | AttributeError | NameError):
                     raise
                 self._waiting_for = f"guessed sizes don't suit it ({str(error).rstrip('.')})"
         logger.info("'%s' will be compiled on its first call, since %s.", self._model.name, self._waiting_for)
@@ -105,6 +114,16 @@ class OnnxSpecializations:
         except NeedsValue as need:
             raise InputError(f"The value of '{need}' decides a shape, so call the engine with it first.") from None
 
+    def sections_beside(self, instance: Instance | None) -> dict[str, Section]:
+        if instance and self._serves_every_call(instance.runner.signature):
+            return {}
+        with self._lock.held:
+            others = self._model.weight_names.difference(instance.weights if instance else ())
+            unpacked = {name: self._weights[name] for name in sorted(others)}
+        options = self._job.options
+        settings = {"keep_float32": tuple(options.keep_float32), "winograd": options.winograd}
+        return OnnxSource(self._model.skeleton, unpacked, settings).sections()
+
     def release(self) -> None:
         for instance in self._instances:
             instance.release()
@@ -112,11 +131,18 @@ class OnnxSpecializations:
     def __str__(self) -> str:
         return str(self._instances[0]) if self._instances else "compiled on its first call"
 
+    def _serves_every_call(self, signature: Signature) -> bool:
+        """Tell whether no other specialization could ever be needed."""
+        return self._is_static() and all(x.pinned is None for x in signature.arguments)
+
+    def _is_static(self) -> bool:
+        return all(x.shape is not None and all(isinstance(n, int) for n in x.shape) for x in self._model.inputs)
+
     def _find(self, shapes: Shapes, values: Sequence[np.ndarray[Any, Any]] | None) -> Instance:
         """Give the instance that serves these shapes and values, or compile one."""
         Signature(arguments_for(self._model.inputs, shapes), ()).sizes_for(shapes)  # Against what the model declares.
         with self._lock.held:
-            reasons = [_why_unfit(instance.runner.signature, shapes, values) for instance in self._instances]
+            reasons = [instance.runner.signature.why_unfit(shapes, values) for instance in self._instances]
             if None in reasons:
                 return self._put_first(self._instances[reasons.index(None)])
             if reasons:
@@ -142,12 +168,20 @@ class OnnxSpecializations:
             imported = import_model(model, self._weights, arguments_for(model.inputs, shapes, True), values, False)
         instance = compile_model(imported, self._job)
         del imported  # It holds the weights that are freed below.
+        instance = self._adopt(instance)
+        return_free_heap()
+        return instance
+
+    def _adopt(self, alone: Instance) -> Instance:
+        """Put a new instance's weights in the store, and make it the current one."""
+        instance = SharingInstance(alone, self._store)
+        unpacked = self._model.weights
         # From now on these weights are read back from where they are packed, so that they are held once.
-        if packed := model.weights.keys() & instance.weights.keys():
+        packed = {name for name in instance.weights if name in unpacked or name not in self._weights}
+        if packed := packed & self._model.weight_names:
             self._weights.maps.append(instance.weights)  # type: ignore[arg-type]
             for name in packed:
-                del model.weights[name]
-        return_free_heap()
+                unpacked.pop(name, None)
         return self._put_first(instance)
 
     def _put_first(self, instance: Instance) -> Instance:
@@ -157,14 +191,3 @@ class OnnxSpecializations:
         ]
         self.is_compiled = True
         return instance
-
-
-def _why_unfit(signature: Signature, shapes: Shapes, values: Sequence[Any] | None) -> str | None:
-    """Say why a specialization can't serve these shapes and values. None if it can."""
-    try:
-        signature.sizes_for(shapes)
-        for argument, x in zip(signature.arguments, values or (), strict=False):
-            argument.check_pinned(x)
-    except InputError as error:
-        return str(error)
-    return None

@@ -15,8 +15,10 @@ from tensorglass.errors import FileError, UnsupportedOperator, UnsupportedSystem
 from tensorglass.events.requests import rank
 from tensorglass.options import Options
 from tensorglass.program import abi
-from tensorglass.program.engine_file import EngineFile, Header, Interface, write_engine
+from tensorglass.program.container import Section
+from tensorglass.program.engine_file import EngineFile, Header, Interface, write_engine, write_uncompiled_engine
 from tensorglass.program.program import HostStep, Program
+from tensorglass.program.signature import Argument, Signature
 from tensorglass.runtime.host import Host
 from tensorglass.system.files import Path
 from tensorglass.system.pages import Pages
@@ -73,22 +75,40 @@ def refuse_fallbacks(program: Program) -> None:
 
 
 def write_file(
-    path: Path, core: EngineCore, instance: Instance, program: Program, backend: Backend, sections: Mapping[str, bytes]
+    path: Path,
+    core: EngineCore,
+    instance: Instance,
+    program: Program,
+    backend: Backend,
+    sections: Mapping[str, Section],
 ) -> None:
     """Write an instance's graph, weights and state, with the `program` that `backend` made of it and any `sections`."""
     graph = instance.traced()
-    header = Header(
-        model=instance.model,
+    has_library_steps = any(isinstance(step, HostStep) for step in program.steps)
+    header = _header(instance.model, backend, instance.options, len(graph.nodes), has_library_steps)
+    interface = Interface(core.parameters, core.result, instance.runner.signature)
+    with instance.turn.held:
+        state = instance.state_block.tobytes()
+    write_engine(path, header, interface, graph, program, instance.weight_block().data, {"state": [state], **sections})
+
+
+def write_uncompiled_file(path: Path, core: EngineCore, sections: Mapping[str, Section]) -> None:
+    """Write an engine that has no instance yet. Its `sections` have all that compiling one needs."""
+    backend = select_backend(core.options).for_saving()
+    header = _header(core.specializations.model, backend, core.options, nodes=0, has_library_steps=False)
+    unknown = Signature(tuple(map(Argument, core.parameters.paths())), ((),) * len(core.output_names()))
+    write_uncompiled_engine(path, header, Interface(core.parameters, core.result, unknown), sections)
+
+
+def _header(model: str, backend: Backend, options: Options, nodes: int, has_library_steps: bool) -> Header:
+    return Header(
+        model=model,
         release=RELEASE,
         target=backend.name,
         system=sys.platform if backend.architecture == architecture() else "linux",
         architecture=backend.architecture,
         calling_convention=abi.VERSION,
-        nodes=len(graph.nodes),
-        precision=instance.options.precision,
-        has_library_steps=any(isinstance(step, HostStep) for step in program.steps),
+        nodes=nodes,
+        precision=options.precision,
+        has_library_steps=has_library_steps,
     )
-    interface = Interface(core.parameters, core.result, instance.runner.signature)
-    with instance.turn.held:
-        state = instance.state_block.tobytes()
-    write_engine(path, header, interface, graph, program, instance.weight_block.data, {"state": state, **sections})

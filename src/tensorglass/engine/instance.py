@@ -8,6 +8,7 @@ from tensorglass.engine.report import fallbacks_of, kernels_of
 from tensorglass.errors import OptionError
 from tensorglass.ir.graph import Graph
 from tensorglass.options import Options
+from tensorglass.program.container import Section
 from tensorglass.program.locations import state_locations, weight_locations
 from tensorglass.program.program import Program
 from tensorglass.program.signature import Signature
@@ -30,7 +31,10 @@ class Specializations(Protocol):
     """
 
     model: str
-    is_compiled: bool
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether there is an instance yet."""
 
     @property
     def current(self) -> "Instance":
@@ -51,6 +55,9 @@ class Specializations(Protocol):
         watch: Watch | None = None,
     ) -> list[Any]:
         """Make one call on flat arguments, and give the flat outputs."""
+
+    def sections_beside(self, instance: "Instance | None") -> dict[str, Section]:
+        """Give what a file that holds `instance` also needs, in order to serve the calls that the others do."""
 
     def release(self) -> None:
         """Free the arenas that no call is using."""
@@ -92,9 +99,11 @@ class Instance:
         self.model = runner.model
         self.traced = traced
         self.runner = runner
+        self.program = runner.program
         self.backend = backend
         self.options = options
-        self.weight_block = weights
+        self._weight_block = weights
+        self.weight_bytes = weights.size
         self.weight_address = weights.ctypes.data
         self.weights = StoredTensors(weights, weight_locations(runner.program))
         self.state_block = state
@@ -105,6 +114,13 @@ class Instance:
     @property
     def current(self) -> "Instance":
         return self
+
+    def weight_block(self) -> Block:
+        """Give the packed weights in one block, at the offsets that `program` has for them."""
+        return self._weight_block
+
+    def sections_beside(self, instance: "Instance | None") -> dict[str, Section]:
+        return {}
 
     def for_arguments(self, tensors: TensorAdapter, arguments: Sequence[Any]) -> "Instance":
         return self

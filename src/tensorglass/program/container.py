@@ -22,11 +22,12 @@ MAX_HEADER_BYTES = 1 << 20
 # The file is mapped from its start, so this aligns each section in memory for any vector.
 SECTION_ALIGNMENT = 64
 
+# A section's contents, as the pieces in which they are to be written.
+Section = Sequence[bytes | memoryview]
 
-def write_container(
-    path: Path, fields: Mapping[str, Any], sections: Mapping[str, Sequence[bytes | memoryview]]
-) -> None:
-    """Write a header and its sections. Each section is given as the pieces in which it is to be written."""
+
+def write_container(path: Path, fields: Mapping[str, Any], sections: Mapping[str, Section]) -> None:
+    """Write a header and its sections."""
     table = {}
     end = 0
     for name, pieces in sections.items():

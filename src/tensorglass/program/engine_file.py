@@ -12,7 +12,7 @@ from tensorglass.ir.graph import Graph
 from tensorglass.ir.sizes import typical
 from tensorglass.ir.types import DType
 from tensorglass.program import schema
-from tensorglass.program.container import Container, write_container
+from tensorglass.program.container import Container, Section, write_container
 from tensorglass.program.encoding import Schema, decode, encode, read_checked, record
 from tensorglass.program.locations import state_locations, weight_locations
 from tensorglass.program.portable import from_portable, to_portable
@@ -26,6 +26,8 @@ from tensorglass.weights.store import TensorLocations
 MAX_NODES = 500_000
 # The section that makes a file a language model's.
 LANGUAGE = "language"
+# The section with an ONNX model's own graph, from which further specializations are compiled.
+ONNX = "onnx"
 MAX_TEXT_BYTES = 1 << 29
 TABLE_PIECE_BYTES = 1 << 16
 
@@ -78,20 +80,29 @@ def write_engine(
     graph: Graph,
     program: Program,
     weights: memoryview,
-    raw: Mapping[str, bytes],
+    raw: Mapping[str, Section],
 ) -> None:
     """Write an engine file. `raw` has the sections that are plain bytes, other than the weights."""
     if len(graph.nodes) > MAX_NODES:
         raise FileError(f"The graph has {len(graph.nodes):,} nodes, and an engine file holds at most {MAX_NODES:,}.")
-    trees = {name: to_portable(tree) for name, tree in interface.parameters.trees.items()}
-    parameters = dataclasses.replace(interface.parameters, trees=trees)
     texts = {
-        "interface": encode((parameters, to_portable(interface.result), interface.signature), schema.INTERFACE),
+        "interface": _encode_interface(interface),
         "graph": encode((graph, weight_locations(program), state_locations(program)), schema.graph_schema()),
         "code": encode(program, schema.CODE),
     }
-    sections = {name: [data] for name, data in (*texts.items(), *raw.items())}
-    write_container(path, HEADER.write(header), {**sections, "weights": _pieces(weights, program)})
+    sections = {name: [data] for name, data in texts.items()}
+    write_container(path, HEADER.write(header), {**sections, **raw, "weights": _pieces(weights, program)})
+
+
+def write_uncompiled_engine(path: Path, header: Header, interface: Interface, raw: Mapping[str, Section]) -> None:
+    """Write the file of an ONNX model that waits for its first call. It has no graph, code, state or packed weights."""
+    write_container(path, HEADER.write(header), {"interface": [_encode_interface(interface)], **raw})
+
+
+def _encode_interface(interface: Interface) -> bytes:
+    trees = {name: to_portable(tree) for name, tree in interface.parameters.trees.items()}
+    parameters = dataclasses.replace(interface.parameters, trees=trees)
+    return encode((parameters, to_portable(interface.result), interface.signature), schema.INTERFACE)
 
 
 def _pieces(weights: memoryview, program: Program) -> list[memoryview]:
@@ -130,7 +141,10 @@ class EngineFile:
             if counts != (len(signature.arguments), len(signature.output_orders)):
                 raise ValueError("its parts disagree")
             self._rehearse()
-        self._text("graph")
+        # Only an ONNX model that waits for its first call has no graph.
+        self.is_compiled = "graph" in self.container.sections or ONNX not in self.container.sections
+        if self.is_compiled:
+            self._text("graph")
 
     def program(self) -> Program:
         """Decode the steps, the buffers and the machine code."""

@@ -73,6 +73,16 @@ class Signature:
             raise InputError(f"The engine can't take the shapes {inputs}, where {values}: {reason}.")
         return sizes
 
+    def why_unfit(self, shapes: Sequence[Sequence[int]], values: Sequence[Any] | None = None) -> str | None:
+        """Say why arguments with these shapes and values can't be served. None if they can."""
+        try:
+            self.sizes_for(shapes)
+            for argument, x in zip(self.arguments, values or (), strict=False):
+                argument.check_pinned(x)
+        except InputError as error:
+            return str(error)
+        return None
+
     def _bind(self, shapes: Sequence[Sequence[int]]) -> dict[Symbol, int]:
         """Solve for the symbols in the declared shapes, and check that every dimension then matches."""
         sizes: dict[Symbol, int] = {}

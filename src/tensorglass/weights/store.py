@@ -36,9 +36,12 @@ TensorLocations = dict[str, TensorLocation]
 
 
 class StoredTensors(Mapping[str, NDArray[Any]]):
-    """The tensors in a block, by name. A packed one is unpacked, into a copy, when it is asked for."""
+    """The tensors in a block, by name. A packed one is unpacked, into a copy, when it is asked for.
 
-    def __init__(self, block: Block, locations: TensorLocations) -> None:
+    A block that is shared with other programs is given as its buffers, by offset.
+    """
+
+    def __init__(self, block: Block | dict[int, Block], locations: TensorLocations) -> None:
         self._block = block
         self._locations = locations
 
@@ -55,7 +58,7 @@ class StoredTensors(Mapping[str, NDArray[Any]]):
         return len(self._locations)
 
     def _read(self, at: TensorLocation) -> NDArray[Any]:
-        memory = self._block[at.offset :]
+        memory = self._block[at.offset] if isinstance(self._block, dict) else self._block[at.offset :]
         if at.view is None:
             elements = memory[: typical(at.type.nbytes)].view(at.type.dtype.numpy)
             return elements.reshape([*map(typical, at.type.shape)])

@@ -195,7 +195,7 @@ def test_a_value_that_decides_a_shape_compiles_again_when_it_changes(caplog, tmp
     model = parse(RESHAPE, w=floats(6, 300))
     engine = tg.compile(model)
     with pytest.raises(tg.InputError, match="value of 'shape' decides a shape"):
-        engine.save(tmp_path / "a.tg")
+        _ = engine.report
     with caplog.at_level(logging.INFO, "tensorglass"):
         for rows, shape in (4, [-1, 3]), (7, [-1, 3]), (4, [2, -1]), (4, [-1, 3]):
             agrees(model, floats(rows, 6), np.array(shape), engine=engine)
@@ -205,8 +205,7 @@ def test_a_value_that_decides_a_shape_compiles_again_when_it_changes(caplog, tmp
     engine.save(tmp_path / "a.tg")
     y, z = outputs = tg.load(tmp_path / "a.tg")(shape=np.array([-1, 3]), x=floats(5, 6))
     assert outputs.y is outputs["y"] is y and (y.shape, z.shape) == ((10, 3), (5, 300))
-    with pytest.raises(tg.InputError, match=r"compiled for the values \[-1, 3\]"):
-        tg.load(tmp_path / "a.tg")(floats(4, 6), np.array([2, -1]))
+    agrees(model, floats(4, 6), np.array([2, -1]), engine=tg.load(tmp_path / "a.tg"))
 
 
 def test_sizes_that_break_an_assumption_get_a_case_of_their_own():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from onnx import AttributeProto
 from tensorglass.errors import FileError
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
+from tensorglass.frontends.onnx.skeleton import strip_weights, stub_name
 from tensorglass.frontends.onnx.tensors import our_dtype, read_tensor
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir.types import TensorType
@@ -115,7 +116,11 @@ class DeclaredInput:
 
 @dataclass(frozen=True)
 class OnnxModel:
-    """A whole model: its inputs, main graph, operator set versions by domain, local functions and large tensors."""
+    """A whole model: its inputs, main graph, operator set versions by domain, local functions and large tensors.
+
+    Compiling takes each tensor out of `weights` once it is packed, and `weight_names` still lists them all.
+    `skeleton` is the serialized model without them.
+    """
 
     name: str
     inputs: tuple[DeclaredInput, ...]
@@ -123,22 +128,35 @@ class OnnxModel:
     opsets: dict[str, int]
     functions: dict[tuple[str, str, str], OnnxGraph]
     weights: dict[str, NDArray[Any]]
+    weight_names: frozenset[str]
+    skeleton: bytes = field(repr=False)
 
 
 @tracing.span(Kind.COMPILE, "read the ONNX model")
 @needing_memory("read the ONNX model")
-def read_model(source: str | os.PathLike[str] | onnx.ModelProto) -> OnnxModel:
-    """Read a model from a path or a `ModelProto`. Raises `FileError` if it is damaged."""
-    if isinstance(source, onnx.ModelProto):
-        name = _text(source.graph.name) or "an ONNX model"
-        message = source
-        path = None
+def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> OnnxModel:
+    """Read a model from a path, a file's bytes or a `ModelProto`. Raises `FileError` if it is damaged."""
+    if isinstance(source, str | os.PathLike):
+        return _read_message(os.path.basename(source), _parse(os.fspath(source)), ProtoReader(Path(source)))
+    if isinstance(source, bytes):
+        message = _parse_bytes(source, "The model", recognise(source[:32]))
     else:
-        name = os.path.basename(source)
-        message = _parse(os.fspath(source))
-        path = Path(source)
+        message = onnx.ModelProto()
+        message.CopyFrom(source)  # Reading strips it of its weights.
+    return _read_message(_text(message.graph.name) or "an ONNX model", message, ProtoReader(None))
+
+
+def read_skeleton(name: str, skeleton: bytes, weights: Collection[str]) -> OnnxModel:
+    """Read a model again from its `skeleton`. The caller holds its weights, and `weights` are their names."""
+    model = _read_message(name, onnx.load_model_from_string(skeleton), ProtoReader(None, has_stubs=True))
+    if lacking := model.weight_names.difference(weights):
+        raise ValueError(f"it lacks the weight '{min(lacking)}'")
+    return model
+
+
+def _read_message(name: str, message: onnx.ModelProto, reader: ProtoReader) -> OnnxModel:
+    """Convert a message, which is left as the model's skeleton."""
     graph = message.graph
-    reader = ProtoReader(path)
     if not message.opset_import or not graph.output:
         lacking = "operator set" if graph.output else "graph with outputs"
         raise FileError(f"'{name}' is truncated, or is not an ONNX model: it has no {lacking}.")
@@ -147,8 +165,17 @@ def read_model(source: str | os.PathLike[str] | onnx.ModelProto) -> OnnxModel:
     inputs = tuple(_declared_input(x) for x in graph.input if _text(x.name) not in body.constants)
     if len({x.name for x in inputs}) < len(inputs):
         raise FileError(f"'{name}' is damaged: two of its inputs have one name.")
-    opsets = _opsets(message.opset_import)
-    return OnnxModel(name=name, inputs=inputs, body=body, opsets=opsets, functions=functions, weights=reader.weights)
+    strip_weights((tensor, x.name, x.array) for tensor, x in reader.tensors)
+    return OnnxModel(
+        name=name,
+        inputs=inputs,
+        body=body,
+        opsets=_opsets(message.opset_import),
+        functions=functions,
+        weights=reader.weights,
+        weight_names=frozenset(x.name for _, x in reader.tensors if x.array is None),
+        skeleton=message.SerializeToString(),
+    )
 
 
 def _parse(path: str) -> onnx.ModelProto:
@@ -169,12 +196,17 @@ def _parse(path: str) -> onnx.ModelProto:
         advice = " It is compiled already, and need only be loaded." if kind is FileKind.ENGINE else ""
         problem = "larger than protobuf's 2 GiB" if may_be_onnx else kind
         raise FileError(f"'{path}' is not an ONNX model: it is {problem}.{advice}")
+    return _parse_bytes(data, f"'{path}'", kind)
+
+
+def _parse_bytes(data: bytes, subject: str, kind: FileKind | None) -> onnx.ModelProto:
+    """Parse a file's contents, whose first bytes were recognised as `kind`. An error starts with `subject`."""
     try:
         return onnx.load_model_from_string(data)
     except DecodeError:
         Pages(2 * len(data))  # Protobuf raises the same error when it runs out of memory, which this tells apart.
         problem = "is truncated, damaged or nested too deeply" if kind else "is not an ONNX model, or is damaged"
-        raise FileError(f"'{path}' {problem}: it can't be parsed.") from None
+        raise FileError(f"{subject} {problem}: it can't be parsed.") from None
 
 
 def _domain(name: str) -> str:
@@ -210,12 +242,15 @@ class ProtoReader:
     """A converter from protobuf graphs, functions and attributes to plain data, which limits their size and nesting.
 
     It collects large tensors in `weights`, unless `inline` keeps every one with its node. `path` is the model's.
+    With `has_stubs` the message is a skeleton, whose weights are held elsewhere.
     """
 
-    def __init__(self, path: Path | None, inline: bool = False) -> None:
+    def __init__(self, path: Path | None, inline: bool = False, has_stubs: bool = False) -> None:
         self.path = path
         self.inline = inline
         self.weights: dict[str, NDArray[Any]] = {}
+        self.tensors: list[tuple[onnx.TensorProto, OnnxConstant]] = []
+        self._has_stubs = has_stubs
         self._names: set[str] = set()
         self._node_count = 0
         self._nesting = 0
@@ -296,9 +331,17 @@ class ProtoReader:
     def _constant(self, tensor: onnx.TensorProto, name: str) -> OnnxConstant | Unsupported:
         """Read a tensor under a unique name, or return the `Unsupported` that says why its type has no kernels."""
         try:
-            array = read_tensor(tensor, self.path)
+            constant = self._read_constant(tensor, name)
         except Unsupported as refusal:
             return Unsupported(str(refusal))
+        self.tensors.append((tensor, constant))
+        return constant
+
+    def _read_constant(self, tensor: onnx.TensorProto, name: str) -> OnnxConstant:
+        if self._has_stubs and (stub := stub_name(tensor)) is not None:
+            self._names.add(stub)
+            return OnnxConstant(stub, TensorType(tuple(tensor.dims), our_dtype(tensor.data_type)), None)
+        array = read_tensor(tensor, self.path)
         if name and name in self._names:  # Two branches may use one name.
             name += f"#{len(self._names)}"
         self._names.add(name)

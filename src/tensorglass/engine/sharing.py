@@ -1,0 +1,60 @@
+"""Links an instance against a `WeightStore`, so that it shares its weights with other instances."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tensorglass.engine.instance import Instance, make_runner
+from tensorglass.ir.sizes import typical
+from tensorglass.program.locations import weight_locations
+from tensorglass.program.program import Buffer, Program, Storage
+from tensorglass.weights.shared import Spans, WeightStore, gathered
+from tensorglass.weights.store import Block, StoredTensors
+
+
+class SharingInstance(Instance):
+    """An instance whose weights lie in a store, in blocks that other instances read too.
+
+    Kernels find a weight at an offset from one base address. So, as a linker would, this relocates the program that
+    the runner gets: each offset becomes the distance from that base to the store's copy. `program` stays as compiled.
+    """
+
+    def __init__(self, alone: Instance, store: WeightStore) -> None:
+        """Take the place of `alone`, which the caller should then drop, so that its own block is freed."""
+        program = alone.program
+        buffers = store.add(alone.weight_block(), _weight_spans(program))
+        base = min((buffer.ctypes.data - offset for offset, buffer in buffers.items()), default=alone.weight_address)
+        offsets = {offset: buffer.ctypes.data - base for offset, buffer in buffers.items()}
+        runner = alone.runner
+        is_relocated = any(old != new for old, new in offsets.items())
+        has_moved = is_relocated or base != alone.weight_address
+        if is_relocated:
+            relocated = _relocated(program, offsets)
+            runner = make_runner(alone.backend, alone.model, relocated, runner.signature, runner.host, alone.options)
+        block = np.empty(0, np.uint8) if has_moved else alone.weight_block()
+        super().__init__(alone.traced, runner, alone.backend, alone.options, block, alone.state_block)
+        self.program = program
+        self.weight_bytes = alone.weight_bytes
+        self.weight_address = base
+        self.weights = StoredTensors(buffers, weight_locations(program))
+        self._buffers = buffers
+        self._has_moved = has_moved
+
+    def weight_block(self) -> Block:
+        return gathered(self._buffers, self.weight_bytes) if self._has_moved else super().weight_block()
+
+
+def _weight_spans(program: Program) -> Spans:
+    """Give the size of each buffer of weights by its offset. An empty one has the offset of the next."""
+    spans: dict[int, int] = {}
+    for buffer in program.buffers:
+        if buffer.storage is Storage.WEIGHT:
+            spans[buffer.offset] = max(spans.get(buffer.offset, 0), typical(buffer.type.nbytes))
+    return spans
+
+
+def _relocated(program: Program, offsets: dict[int, int]) -> Program:
+    def moved(buffer: Buffer) -> Buffer:
+        return replace(buffer, offset=offsets[buffer.offset]) if buffer.storage is Storage.WEIGHT else buffer
+
+    return replace(program, buffers=tuple(map(moved, program.buffers)))
