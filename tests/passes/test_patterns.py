@@ -14,9 +14,9 @@ def recognise(graph):
     return recognise_patterns(graph, constant_value=literal_value)
 
 
-def attention(g):
+def attention(g, length=8):
     """Give the result and the probabilities."""
-    q, k, v = (g.input(name, 1, 2, 5, 8) for name in "qkv")
+    q, k, v = (g.input(name, 1, 2, length, 8) for name in "qkv")
     scores = g.apply(pw.MULTIPLY, g.add(MatMul(), q, g.move_axis(k, -1, -2)), 0.25)
     probabilities = g.add(Softmax(), scores)
     return g.add(MatMul(), probabilities, v), probabilities
@@ -39,12 +39,16 @@ def test_two_matmuls_around_a_softmax_become_attention(g, graph_pass):
     assert (expression(y), y.base.op.scale) == ("view(attention(q, k, v))", 0.25)
 
 
+def test_attention_with_too_few_queries_to_fill_a_vector_stays(g):
+    assert_unchanged(fuse_attention, g.finish(attention(g, length=7)[0]))
+
+
 def test_attention_whose_probabilities_are_an_output_stays(g):
     assert_unchanged(recognise, g.finish(*attention(g)))
 
 
 def test_two_linear_layers_around_a_softmax_are_no_attention(g):
-    probabilities = g.add(Softmax(), g.linear("a", g.input("x", 1, 5, 8), 8))
+    probabilities = g.add(Softmax(), g.linear("a", g.input("x", 1, 9, 8), 8))
     assert_unchanged(fuse_attention, g.finish(g.linear("b", probabilities, 8)))
 
 

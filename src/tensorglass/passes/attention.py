@@ -6,8 +6,12 @@ from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.graph import Graph, Node, merged_sources
 from tensorglass.ir.operators import Attention, Input, MatMul, NanPolicy, Softmax, State, ViewOp
-from tensorglass.ir.sizes import product
+from tensorglass.ir.sizes import product, typical
 from tensorglass.passes.matching import ConstantValue, Matcher, either_way, literal_value
+
+# The kernel has one query in each lane. Over 512 keys, two plain matmuls take less than half its time for one query,
+# and about the same for eight.
+MIN_QUERIES = 8
 
 
 def fuse_attention(graph: Graph) -> Graph:
@@ -15,7 +19,7 @@ def fuse_attention(graph: Graph) -> Graph:
 
     This follows the checkpoint, so the debugger still sees the operators that the model's author wrote.
     """
-    matcher = AttentionMatcher(graph, literal_value)
+    matcher = AttentionMatcher(graph, literal_value, MIN_QUERIES)
     result = rewrite(graph, matcher.rule)
     return result if matcher.has_matched else graph
 
@@ -36,10 +40,11 @@ class _AttentionMatch:
 
 
 class AttentionMatcher(Matcher):
-    """Matches attention at its last matmul."""
+    """Matches attention at its last matmul, where it typically has at least `min_queries` queries."""
 
-    def __init__(self, graph: Graph, constant_value: ConstantValue) -> None:
+    def __init__(self, graph: Graph, constant_value: ConstantValue, min_queries: int = 0) -> None:
         super().__init__(graph, constant_value)
+        self._min_queries = min_queries
         self._varying: set[Node] = set()
         for node in graph.nodes:
             if isinstance(node.op, Input | State) or not self._varying.isdisjoint(node.inputs):
@@ -47,7 +52,7 @@ class AttentionMatcher(Matcher):
 
     def replacement(self, g: GraphBuilder, node: Node) -> Node | None:
         found = self._match(node) if node.rank >= 3 and self._is_batched_matmul(node) else None
-        if found is None:
+        if found is None or typical(node.shape[-2]) < self._min_queries:
             return None
         g.sources = merged_sources([*found.steps, node])
         q_scale, q = self.scaled_operand(g, found.qk.inputs[0])
