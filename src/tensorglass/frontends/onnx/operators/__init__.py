@@ -1,6 +1,7 @@
 """Lowers ONNX's operators to our IR. An operator with no lowering here is expanded to its schema's function body."""
 
 from tensorglass.frontends.onnx.operators import (  # noqa: F401
+    fourier,
     indexing,
     matrices,
     norms,
