@@ -32,6 +32,8 @@ class Options:
     check_finite: bool = False
     tune: bool = False
     winograd: bool = True
+    # For an ONNX model's random operators. With None, their numbers don't repeat.
+    seed: int | None = None
     # For a lower precision: the modules to leave out, or example calls and an error by which to find them.
     keep_float32: Collection[str] = ()
     calibration: Collection[Any] | None = field(default=None, repr=False, compare=False)
@@ -64,6 +66,10 @@ class Options:
         limit = self.memory_limit
         if limit is not None and (not isinstance(limit, numbers.Integral) or isinstance(limit, bool) or limit < 0):
             raise OptionError(f"memory_limit should be a whole number of bytes, not {limit!r}.")
+        seed = self.seed
+        is_whole = isinstance(seed, numbers.Integral) and not isinstance(seed, bool)
+        if seed is not None and not (is_whole and 0 <= seed < 2**64):
+            raise OptionError(f"seed should be a whole number from 0 to 2**64 - 1, not {seed!r}.")
         if not isinstance(self.target, str | None):
             raise OptionError(f"target should be a string such as 'cpu', not {self.target!r}.")
         if self.threads is not None:

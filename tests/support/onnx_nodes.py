@@ -1,5 +1,7 @@
 """ONNX's own node tests. Each passes, is refused with UnsupportedOperator, or fails.
 
+One that draws random numbers is checked for its types alone, and does not count as passed.
+
 python tests/support/onnx_nodes.py [PATTERN]
 """
 
@@ -12,6 +14,7 @@ import warnings
 import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
 
 import tensorglass as tg
 from tensorglass.onnx import backend
@@ -28,17 +31,36 @@ def _arrays(values):
     return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in values]
 
 
+def _draws_random_numbers(case):
+    return any(node.op_type.startswith(("Random", "Bernoulli", "Multinomial")) for node in case.model.graph.node)
+
+
+def _expected(case, inputs, outputs):
+    """Give a case's results. A DFT's are computed again in float64.
+
+    NumPy's float32 transform leaves 1.9e-7 in two cases where the answer is zero, which is past their own tolerance.
+    """
+    given = [*map(np.asarray, _arrays(outputs))]
+    if [node.op_type for node in case.model.graph.node] != ["DFT"]:
+        return given
+    signal, *others = _arrays(inputs)
+    feed = dict(zip((x.name for x in case.model.graph.input), (signal.astype("f8"), *others), strict=True))
+    return [ReferenceEvaluator(case.model).run(None, feed)[0].astype(given[0].dtype)]
+
+
 def outcome(case):
     try:
         prepared = backend.prepare(case.model)
         for inputs, outputs in case.data_sets:
-            for got, want in zip(prepared.run(_arrays(inputs)), map(np.asarray, _arrays(outputs)), strict=True):
+            for got, want in zip(prepared.run(_arrays(inputs)), _expected(case, inputs, outputs), strict=True):
                 assert (got.dtype, got.shape) == (want.dtype, want.shape), (
                     got.dtype,
                     got.shape,
                     want.dtype,
                     want.shape,
                 )
+                if _draws_random_numbers(case):  # The expected numbers are NumPy's, which ONNX does not prescribe.
+                    return "random", ""
                 if want.dtype.kind in "biu":
                     np.testing.assert_array_equal(got, want)
                 else:

@@ -8,6 +8,7 @@ from tensorglass.engine.instance import Instance
 from tensorglass.ir.graph import Graph
 from tensorglass.options import Options
 from tensorglass.program.program import CompiledPrograms
+from tensorglass.program.randomness import GENERATOR_STATE
 from tensorglass.runtime.native.weights import prepare_weights
 from tensorglass.runtime.runner import Runner
 from tensorglass.runtime.tensors import NUMPY
@@ -39,7 +40,9 @@ class CompiledModel:
         """Make an instance with a snapshot of `weights`, which hold the initial state too."""
         instance = self.instance_over(self.prepare(weights))
         for name, array in instance.state.items():
-            array[...] = weights[name]
+            # A stored generator goes on where it was, unless a seed has just restarted it.
+            if name != GENERATOR_STATE or (name in weights and self.options.seed is None):
+                array[...] = weights[name]
         return instance
 
     def instance_over(self, block: Pages) -> Instance:

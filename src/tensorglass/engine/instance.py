@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from tensorglass.backends.interface import Backend
+from tensorglass.engine.generator import RandomGenerator
 from tensorglass.engine.report import fallbacks_of, kernels_of
 from tensorglass.errors import OptionError
 from tensorglass.ir.graph import Graph
@@ -11,6 +12,7 @@ from tensorglass.options import Options
 from tensorglass.program.container import Section
 from tensorglass.program.locations import state_locations, weight_locations
 from tensorglass.program.program import Program
+from tensorglass.program.randomness import GENERATOR_STATE
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.lending import CallerMemory
@@ -110,6 +112,10 @@ class Instance:
         self.state_address = state.ctypes.data
         self.state = dict(StoredTensors(state, state_locations(runner.program)))
         self.turn = Lock()  # Calls that update the state take turns.
+        # Only an ONNX model draws random numbers natively, and it has no other state.
+        self.generator = RandomGenerator(self.state[GENERATOR_STATE]) if GENERATOR_STATE in self.state else None
+        if self.generator:
+            self.generator.restart(options.seed)
 
     @property
     def current(self) -> "Instance":
@@ -139,6 +145,11 @@ class Instance:
         observers = watch(self) if watch else ()
         if not self.state:
             return self.runner(tensors, arguments, self.weight_address, self.state_address, threads, lent, observers)
+        if self.generator:
+            weights = self.weight_address
+            return self.generator.call(
+                lambda state: self.runner(tensors, arguments, weights, state, threads, lent, observers)
+            )
         with self.turn.held:
             return self.runner(tensors, arguments, self.weight_address, self.state_address, threads, lent, observers)
 

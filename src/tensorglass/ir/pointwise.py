@@ -226,6 +226,19 @@ def _integer_power(m: Math, x: Number, y: Number) -> Number:
     return m.where((y < 0) & ~m.equal(_absolute(m, x), 1), 0, result)
 
 
+def _splitmix(m: Math, seed: Number, position: Number) -> Number:
+    """Compute the 64 random bits at `position` in the sequence that the SplitMix64 generator makes from `seed`."""
+
+    def folded(z: Number, count: int) -> Number:
+        return z ^ ((z >> count) & ((1 << 64 - count) - 1))  # The mask makes the shift a logical one.
+
+    # The generator's constants are unsigned. Less 2**64, they are the int64 with the same bits.
+    z = seed + (position + 1) * (0x9E3779B97F4A7C15 - 2**64)
+    z = folded(z, 30) * (0xBF58476D1CE4E5B9 - 2**64)
+    z = folded(z, 27) * (0x94D049BB133111EB - 2**64)
+    return folded(z, 31)
+
+
 def _gelu(m: Math, x: Number) -> Number:
     return x * m.normal_cdf(x)
 
@@ -259,6 +272,7 @@ XOR = Formula("xor", lambda m, x, y: x ^ y, BITWISE)
 SHIFT_LEFT = Formula("shift_left", _shift_left, INTEGERS, 3)
 SHIFT_RIGHT = Formula("shift_right", _shift_right, INTEGERS, 3)
 NOT = Formula("not", lambda m, x: ~x, BITWISE)
+SPLITMIX = Formula("splitmix", _splitmix, frozenset({DType.I64}), TRANSCENDENTAL)
 
 EQUAL = Formula("equal", lambda m, x, y: m.equal(x, y), ANY, compares=True)
 NOT_EQUAL = Formula("not_equal", lambda m, x, y: ~m.equal(x, y), ANY, compares=True)

@@ -13,7 +13,7 @@ from tensorglass.frontends.onnx.values import Array, NeedsValue, ShapeEvaluator
 from tensorglass.frontends.shared.builder import SizedBuilder, Unsupported
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Shape
-from tensorglass.ir.operators import Full, Input, Operator, ViewOp, Weight
+from tensorglass.ir.operators import Full, Input, Operator, State, ViewOp, Weight
 from tensorglass.ir.pointwise import Elementwise, Where
 from tensorglass.ir.sizes import Expr, Size, axes_in, product, typical
 from tensorglass.ir.types import DType, TensorType
@@ -93,6 +93,9 @@ class OnnxLowering(SizedBuilder):
 
     def __init__(self, weights: Mapping[str, Array], pinned: Mapping[str, Array], guessing: bool) -> None:
         super().__init__()
+        # The random generator's state, once a node draws from it, and the number of nodes that have their own stream.
+        self.generator: Node | None = None
+        self.random_streams = 0
         self._inline_arrays: dict[str, Array] = {}
         self._weight_arrays = weights
         self._guessing = guessing
@@ -103,7 +106,7 @@ class OnnxLowering(SizedBuilder):
 
     def add(self, op: Operator, *inputs: Node) -> Node:
         node = super().add(op, *inputs)
-        if isinstance(node.op, Input) or not self._input_dependent.isdisjoint(node.inputs):
+        if isinstance(node.op, Input | State) or not self._input_dependent.isdisjoint(node.inputs):
             self._input_dependent.add(node)
         return node
 

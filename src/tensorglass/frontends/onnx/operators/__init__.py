@@ -7,6 +7,7 @@ from tensorglass.frontends.onnx.operators import (  # noqa: F401
     norms,
     pointwise,
     quantization,
+    random,
     recurrent,
     reductions,
     resizing,
