@@ -21,7 +21,7 @@ from tensorglass.system.pages import needing_memory
 SUFFIXES = (".npy", ".npz", ".safetensors")
 Arrays = dict[str, NDArray[Any]]
 
-_SAFETENSORS_TYPES = {x.name: x.label for x in DType} | {"U16": "uint16", "U32": "uint32", "U64": "uint64"}
+_SAFETENSORS_TYPES = {x.name: x.label for x in DType}
 
 
 def read_arrays(path: str) -> Arrays:

@@ -209,8 +209,13 @@ def _shift_left(m: Math, x: Number, y: Number) -> Number:
 
 def _shift_right(m: Math, x: Number, y: Number) -> Number:
     """Shift right. A count that is negative or at least the type's width shifts every bit out."""
-    if not x.dtype.is_signed:
+    if x.dtype is DType.U8:
         return m.convert(_shift_right(m, m.convert(x, DType.I16), m.convert(y, DType.I16)), x.dtype)
+    if not x.dtype.is_signed:
+        # A backend's `>>` may copy the top bit, so that is shifted in alone, with a mask.
+        halved = (x >> 1) & (x.dtype.limits[1] // 2)
+        has_bits_left = (y > 0) & (y < 8 * x.dtype.size)
+        return m.where(has_bits_left, halved >> m.where(has_bits_left, y - 1, 0), m.where(y > 0, 0, x))
     return x >> m.where((y >= 0) & (y < 8 * x.dtype.size), y, 8 * x.dtype.size - 1)
 
 

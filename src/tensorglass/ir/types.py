@@ -20,6 +20,9 @@ class DType(enum.Enum):
 
     BOOL = "bool", "b", 1
     U8 = "uint8", "u", 1
+    U16 = "uint16", "u", 2
+    U32 = "uint32", "u", 4
+    U64 = "uint64", "u", 8
     I8 = "int8", "i", 1
     I16 = "int16", "i", 2
     I32 = "int32", "i", 4

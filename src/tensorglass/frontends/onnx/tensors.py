@@ -18,6 +18,9 @@ from tensorglass.system.files import FileKind, recognise
 DTYPES: dict[int, DType] = {
     TensorProto.BOOL: DType.BOOL,
     TensorProto.UINT8: DType.U8,
+    TensorProto.UINT16: DType.U16,
+    TensorProto.UINT32: DType.U32,
+    TensorProto.UINT64: DType.U64,
     TensorProto.INT8: DType.I8,
     TensorProto.INT16: DType.I16,
     TensorProto.INT32: DType.I32,

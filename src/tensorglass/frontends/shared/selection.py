@@ -63,6 +63,8 @@ def from_end(position: Size, extent: Size) -> Size:
 
 def _sort_keys(g: SizedBuilder, x: Node) -> Node:
     """Map `x` to int64 keys that sort in the same order, with NaN last and the two zeros equal."""
+    if x.dtype is DType.U64:
+        return g.apply(pw.XOR, g.cast(x, DType.I64), DType.I64.limits[0])
     if not x.dtype.is_float:
         return g.cast(x, DType.I64)
     wide = g.cast(x, DType.F64)

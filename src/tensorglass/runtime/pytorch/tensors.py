@@ -14,10 +14,11 @@ from tensorglass.ir.types import DType
 from tensorglass.runtime.tensors import NeedsGradients, check_integers_fit, wrong_dtype
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.label) for dtype in DType}
-DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+# The types that are native in a PyTorch model. PyTorch has few operators, and no promotion, for the wide unsigned ones.
+DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items() if ours not in (DType.U16, DType.U32, DType.U64)}
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_INTEGERS = {torch.uint16, torch.uint32, torch.uint64, *(TORCH_DTYPES[d] for d in DType if d.is_integer)}
+_INTEGERS = {TORCH_DTYPES[dtype] for dtype in DType if dtype.is_integer}
 _STRIDED = torch.strided
 _grad_enabled = torch.is_grad_enabled
 # Inductor's own allocator, which skips the dispatcher and so takes a third of the time of `torch.empty`.

@@ -251,7 +251,9 @@ class Arithmetic:
 
         A float that is out of that integer's range, or NaN, gives its lowest value, as in PyTorch on x86.
         """
-        wide = DType.I64 if dtype in (DType.I64, DType.U8) else DType.I32
+        if dtype is DType.U64:  # Its upper half has the bits of the negative int64.
+            x = self.where(x >= 2.0**63, x - 2.0**64, x)
+        wide = DType.I32 if dtype.is_signed and dtype.size <= 4 else DType.I64
         truncated = Value(self, self.ir.fptosi(x.raw, llvm_type(wide, x.lanes)), wide, x.lanes)
         lowest = wide.limits[0]
         in_range = self.intrinsic("fabs", x) < -lowest

@@ -42,7 +42,9 @@ class TritonMath:
         if dtype is BOOL:
             return ~w.equal(x, 0)
         if x.dtype.is_float and dtype.is_integer:  # Through a wide type, so that a narrow one wraps around.
-            wide_type = I64 if dtype in (I64, DType.U8) else I32
+            if dtype is DType.U64:  # Its upper half has the bits of the negative int64.
+                x = w.where(x >= 2.0**63, x - 2.0**64, x)
+            wide_type = I32 if dtype.is_signed and dtype.size <= 4 else I64
             return w.cast(w.cast(x, wide_type), dtype)
         x = w.cast(w.bool_as_byte(x), dtype.arithmetic)
         return self._to_bfloat16(x) if dtype is DType.BF16 else w.cast(x, dtype)

@@ -142,8 +142,8 @@ class TritonWriter:
                 bits = int(rounded.view(f"i{dtype.size}"))
                 return self.reinterpret(self.constant(bits, I32 if dtype is F32 else I64, shape), dtype)
             literal = float(rounded)
-        elif dtype is DType.U8:
-            literal = int(number) % 256
+        elif dtype.is_integer and not dtype.is_signed:
+            literal = int(number) % 256**dtype.size
         else:
             literal = int(number)
         return self.let(f"tl.full({tuple(shape)}, {literal!r}, {_triton_type(dtype)})", dtype)
