@@ -23,7 +23,7 @@ from tensorglass.tasks.generation.request import Request
 from tensorglass.tasks.generation.settings import Settings
 
 SNAPSHOT = Path(__file__).parents[1] / "tests/fixtures/public-interface.txt"
-MODULES = {"tg": tg, "tg.memory": tg.memory, "tg.onnx.backend": tg.onnx.backend}
+MODULES = {"tg": tg, "tg.memory": tg.memory, "tg.onnx": tg.onnx, "tg.onnx.backend": tg.onnx.backend}
 # Users get these from the package, and never construct them.
 RESULTS = (
     *(Bytes, Report, Kernel, Fallback),

@@ -88,4 +88,4 @@ class InvalidGraph(TensorglassError):
 
 
 class TensorglassWarning(UserWarning):
-    """The answer is right, but PyTorch computed it, the cache can't be used, or a recording is incomplete."""
+    """The answer is right, but another runtime computed it, the cache can't be used, or a recording is incomplete."""

@@ -144,11 +144,6 @@ def test_later_specializations_keep_the_options_of_the_first(tmp_path):
     assert loaded.report.precision == "int8"
 
 
-def test_a_model_that_one_program_serves_is_saved_without_its_onnx_graph(tmp_path):
-    tg.compile(parse("(float[3,256] x) => (float[3,256] y) { y = MatMul (x, w) }", w=W)).save(tmp_path / "a.tg")
-    assert "onnx" not in Container(tmp_path / "a.tg").sections
-
-
 def test_a_damaged_onnx_graph_is_blamed_on_the_file(tmp_path, caplog):
     tg.compile(summed_along_a_given_axis(), (X, np.array([0]))).save(path := tmp_path / "a.tg")
     data = bytearray(path.read_bytes())

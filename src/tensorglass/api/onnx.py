@@ -26,22 +26,29 @@ def read_onnx_model(
         raise OptionError("allow and deny choose what PyTorch runs, and an ONNX model runs nothing in PyTorch.")
     job = start_job(options)
     model = read_model(source)
-    names = tuple(x.name for x in model.inputs)
-    parameters = Parameters(dict.fromkeys(names, PyTree(TreeForm.TENSOR)), names)
     args, kwargs = as_call(() if args is None else args, kwargs)
 
     def build(chosen: Options) -> EngineCore:
         # Compiling takes each weight out of the model once it is packed, and calibration needs them again.
         own = model if options.calibration is None else replace(model, weights=dict(model.weights))
         specializations = OnnxSpecializations(own, replace(job, options=chosen))
+        core = core_for(model, specializations, chosen)
         if args or kwargs:
-            examples = [view(x.detach()).numpy() if is_torch_tensor(x) else x for x in parameters.take(args, kwargs)]
+            given = core.parameters.take(args, kwargs)
+            examples = [view(x.detach()).numpy() if is_torch_tensor(x) else x for x in given]
             specializations.for_arguments(NUMPY, examples)
         else:
             specializations.guess()
-        return EngineCore(specializations, parameters, _result_of(model), chosen)
+        return core
 
     return build
+
+
+def core_for(model: OnnxModel, specializations: OnnxSpecializations, options: Options) -> EngineCore:
+    """Make the engine that takes a model's inputs by position or by name."""
+    names = tuple(x.name for x in model.inputs)
+    parameters = Parameters(dict.fromkeys(names, PyTree(TreeForm.TENSOR)), names)
+    return EngineCore(specializations, parameters, _result_of(model), options)
 
 
 def _result_of(model: OnnxModel) -> PyTree:

@@ -1,8 +1,10 @@
 """Compiles an ONNX model on demand, for the shapes and values that its shape arithmetic depends on."""
 
+import copy
 import logging
 from collections import ChainMap
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from tensorglass.frontends.onnx.functions import refuse_missing
 from tensorglass.frontends.onnx.importer import import_model
 from tensorglass.frontends.onnx.inputs import GUESSES, arguments_for, guessed_shapes, input_dtype
 from tensorglass.frontends.onnx.lowering import NeedsExample
-from tensorglass.frontends.onnx.model import OnnxModel
+from tensorglass.frontends.onnx.model import DeclaredInput, OnnxModel
 from tensorglass.frontends.onnx.values import NeedsValue
 from tensorglass.memory.views import view
 from tensorglass.program.container import Section
@@ -82,10 +84,21 @@ class OnnxSpecializations:
                 self._waiting_for = "its shape arithmetic needs real sizes"
                 break
             except CaptureError as error:
-                if self._is_static() or isinstance(error.__cause__, TypeError | KeyError | AttributeError | NameError):
+                is_static = all(isinstance(dim, int) for x in inputs for dim in x.shape or ())
+                if is_static or isinstance(error.__cause__, TypeError | KeyError | AttributeError | NameError):
                     raise
                 self._waiting_for = f"guessed sizes don't suit it ({str(error).rstrip('.')})"
         logger.info("'%s' will be compiled on its first call, since %s.", self._model.name, self._waiting_for)
+
+    def with_inputs(self, inputs: tuple[DeclaredInput, ...]) -> "OnnxSpecializations":
+        """Give the specializations of this model with other declarations of its inputs, over the same weights."""
+        other = copy.copy(self)
+        other._model = replace(self._model, inputs=inputs)
+        other._dtypes = [*map(input_dtype, inputs)]
+        other._instances = []
+        other.is_compiled = False
+        other._waiting_for = "it has not been called with these inputs"
+        return other
 
     def run(
         self,
@@ -115,8 +128,6 @@ class OnnxSpecializations:
             raise InputError(f"The value of '{need}' decides a shape, so call the engine with it first.") from None
 
     def sections_beside(self, instance: Instance | None) -> dict[str, Section]:
-        if instance and self._serves_every_call(instance.runner.signature):
-            return {}
         with self._lock.held:
             others = self._model.weight_names.difference(instance.weights if instance else ())
             unpacked = {name: self._weights[name] for name in sorted(others)}
@@ -124,19 +135,15 @@ class OnnxSpecializations:
         settings = {"keep_float32": tuple(options.keep_float32), "winograd": options.winograd}
         return OnnxSource(self._model.skeleton, unpacked, settings).sections()
 
+    def skeleton(self) -> bytes:
+        return self._model.skeleton
+
     def release(self) -> None:
         for instance in self._instances:
             instance.release()
 
     def __str__(self) -> str:
         return str(self._instances[0]) if self._instances else "compiled on its first call"
-
-    def _serves_every_call(self, signature: Signature) -> bool:
-        """Tell whether no other specialization could ever be needed."""
-        return self._is_static() and all(x.pinned is None for x in signature.arguments)
-
-    def _is_static(self) -> bool:
-        return all(x.shape is not None and all(isinstance(n, int) for n in x.shape) for x in self._model.inputs)
 
     def _find(self, shapes: Shapes, values: Sequence[np.ndarray[Any, Any]] | None) -> Instance:
         """Give the instance that serves these shapes and values, or compile one."""

@@ -136,25 +136,32 @@ class OnnxModel:
 @needing_memory("read the ONNX model")
 def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> OnnxModel:
     """Read a model from a path, a file's bytes or a `ModelProto`. Raises `FileError` if it is damaged."""
+    message = read_message(source)
     if isinstance(source, str | os.PathLike):
-        return _read_message(os.path.basename(source), _parse(os.fspath(source)), ProtoReader(Path(source)))
+        return _convert(os.path.basename(source), message, ProtoReader(Path(source)))
+    return _convert(_text(message.graph.name) or "an ONNX model", message, ProtoReader(None))
+
+
+def read_message(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> onnx.ModelProto:
+    """Give a model as a message that the caller may change. External data is not read."""
+    if isinstance(source, str | os.PathLike):
+        return _parse(os.fspath(source))
     if isinstance(source, bytes):
-        message = _parse_bytes(source, "The model", recognise(source[:32]))
-    else:
-        message = onnx.ModelProto()
-        message.CopyFrom(source)  # Reading strips it of its weights.
-    return _read_message(_text(message.graph.name) or "an ONNX model", message, ProtoReader(None))
+        return _parse_bytes(source, "The model", recognise(source[:32]))
+    message = onnx.ModelProto()
+    message.CopyFrom(source)
+    return message
 
 
 def read_skeleton(name: str, skeleton: bytes, weights: Collection[str]) -> OnnxModel:
     """Read a model again from its `skeleton`. The caller holds its weights, and `weights` are their names."""
-    model = _read_message(name, onnx.load_model_from_string(skeleton), ProtoReader(None, has_stubs=True))
+    model = _convert(name, onnx.load_model_from_string(skeleton), ProtoReader(None, has_stubs=True))
     if lacking := model.weight_names.difference(weights):
         raise ValueError(f"it lacks the weight '{min(lacking)}'")
     return model
 
 
-def _read_message(name: str, message: onnx.ModelProto, reader: ProtoReader) -> OnnxModel:
+def _convert(name: str, message: onnx.ModelProto, reader: ProtoReader) -> OnnxModel:
     """Convert a message, which is left as the model's skeleton."""
     graph = message.graph
     if not message.opset_import or not graph.output:
@@ -162,7 +169,7 @@ def _read_message(name: str, message: onnx.ModelProto, reader: ProtoReader) -> O
         raise FileError(f"'{name}' is truncated, or is not an ONNX model: it has no {lacking}.")
     body = reader.graph(graph)
     functions = {(_domain(f.domain), _text(f.name), _text(f.overload)): reader.function(f) for f in message.functions}
-    inputs = tuple(_declared_input(x) for x in graph.input if _text(x.name) not in body.constants)
+    inputs = tuple(declared_input(x) for x in graph.input if _text(x.name) not in body.constants)
     if len({x.name for x in inputs}) < len(inputs):
         raise FileError(f"'{name}' is damaged: two of its inputs have one name.")
     strip_weights((tensor, x.name, x.array) for tensor, x in reader.tensors)
@@ -222,7 +229,7 @@ def _text(value: str | bytes) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
 
 
-def _declared_input(value: onnx.ValueInfoProto) -> DeclaredInput:
+def declared_input(value: onnx.ValueInfoProto) -> DeclaredInput:
     tensor_type = value.type.tensor_type
     dims = tensor_type.shape.dim
     if len(dims) > MAX_RANK:
