@@ -73,6 +73,9 @@ class StoredSpecializations:
     def sections_beside(self, instance: Instance | None) -> dict[str, Section]:
         return self._opened.sections_beside(instance) if self._opened else copy_onnx_sections(self._file)
 
+    def skeleton(self) -> bytes:
+        return read_onnx_source(self._file).skeleton
+
     def release(self) -> None:
         if held := self._opened or self._stored:
             held.release()

@@ -113,6 +113,12 @@ def gather_inputs(given: Sequence[str], names: Sequence[str]) -> list[NDArray[An
     return [named[name] for name in names]
 
 
+def made_up_array(shape: Sequence[int], dtype: np.dtype[Any], seed: int) -> NDArray[Any]:
+    """Make up an input: random floats, or else ones, since a one is a valid token and masks nothing."""
+    is_float = dtype.kind not in "biuc"
+    return np.array(np.random.default_rng(seed).standard_normal(shape) if is_float else np.ones(shape), dtype)
+
+
 def check_destination(path: str, count: int) -> None:
     """Refuse, before anything runs, an output file whose format is unknown or cannot hold `count` arrays."""
     if (suffix := Path(path).suffix.lower()) not in SUFFIXES:

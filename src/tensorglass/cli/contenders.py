@@ -11,9 +11,10 @@ import sys
 import time
 import timeit
 from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from tensorglass.cli.models import ModelError, ModelSpec, first_line
 from tensorglass.errors import TensorglassError
@@ -86,33 +87,57 @@ def missing_for(peer: str) -> list[str]:
     return missing + [package for package in _PACKAGES[peer] if importlib.util.find_spec(package) is None]
 
 
-def serve(name: str, spec: ModelSpec, threads: int, folder: str, pipe: Connection) -> None:
-    """Run one contender in this process. Send its time to be ready and its error, and then a time for each request."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TENSORGLASS_CACHE_DIR"] = folder
-    os.dup2(sys.stderr.fileno() if name == "tensorglass" else os.open(os.devnull, os.O_WRONLY), 1)
-    os.dup2(1, 2)  # The peers' exporters are talkative, and standard output is for the results.
-    try:
-        model, inputs = spec.load()
+class Entry(Protocol):
+    """A model with its inputs, as it is sent to each contender's process."""
+
+    def prepare(self, name: str, threads: int, folder: Path) -> tuple[Call, dict[str, Any]]:
+        """Get the contender `name` ready. Gives the call to time, and facts for the results."""
+
+
+@dataclass(frozen=True)
+class PyTorchEntry:
+    """A PyTorch model, of which eager PyTorch gives the right answer."""
+
+    spec: ModelSpec
+
+    def prepare(self, name: str, threads: int, folder: Path) -> tuple[Call, dict[str, Any]]:
+        model, inputs = self.spec.load()
         import torch
 
         from tensorglass.cli.wrappers import tensors_of
 
         torch.set_num_threads(threads)
-        with torch.no_grad():
-            try:
-                expected = [x.clone() for x in tensors_of(model(*copy.deepcopy(inputs)))]
-            except Exception as error:
-                raise ModelError(f"The model fails in PyTorch itself: {first_line(error)}") from None
-            facts: dict[str, Any] = {}
-            start = time.perf_counter()
-            call = _CONTENDERS[name](model, inputs, threads, Path(folder), facts)
-            result = call()
-            facts["ready_s"] = time.perf_counter() - start
-            actual = tensors_of(result) or [torch.as_tensor(x) for x in result]
-            pipe.send(facts | {"error": max(map(_relative_error, actual, expected), default=0.0)})
-            while pipe.recv():
-                pipe.send(_median_seconds(call))
+        torch.set_grad_enabled(False)
+        try:
+            expected = [x.clone() for x in tensors_of(model(*copy.deepcopy(inputs)))]
+        except Exception as error:
+            raise ModelError(f"The model fails in PyTorch itself: {first_line(error)}") from None
+        facts: dict[str, Any] = {}
+        call, result = first_result(lambda: _CONTENDERS[name](model, inputs, threads, folder, facts), facts)
+        actual = tensors_of(result) or [torch.as_tensor(x) for x in result]
+        return call, facts | {"error": max(map(_relative_error, actual, expected), default=0.0)}
+
+
+def first_result(build: Callable[[], Call], facts: dict[str, Any]) -> tuple[Call, Any]:
+    """Build a call and make it once, and put the time that both took in `facts`."""
+    start = time.perf_counter()
+    call = build()
+    result = call()
+    facts["ready_s"] = time.perf_counter() - start
+    return call, result
+
+
+def serve(name: str, entry: Entry, threads: int, folder: str, pipe: Connection) -> None:
+    """Run one contender in this process. Send its facts, and then a time for each request."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TENSORGLASS_CACHE_DIR"] = folder
+    os.dup2(sys.stderr.fileno() if name == "tensorglass" else os.open(os.devnull, os.O_WRONLY), 1)
+    os.dup2(1, 2)  # The peers' exporters are talkative, and standard output is for the results.
+    try:
+        call, facts = entry.prepare(name, threads, Path(folder))
+        pipe.send(facts)
+        while pipe.recv():
+            pipe.send(_median_seconds(call))
     except Exception as error:  # A peer that fails is a line in the table, not the end of the race.
         message = str(error) if isinstance(error, TensorglassError) else f"{type(error).__name__}: {first_line(error)}"
         pipe.send({"failed": message})

@@ -5,11 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import tensorglass as tg
 from tensorglass.api.engine import Engine, core_of
 from tensorglass.api.loading import load_engine
+from tensorglass.cli.arrays import made_up_array
 from tensorglass.cli.terminal import positive
 from tensorglass.engine.files import open_file
+from tensorglass.ir.sizes import typical
 
 
 def add_engine_arguments(parser: argparse.ArgumentParser, kinds: str = "an engine file, or a .onnx model") -> None:
@@ -34,13 +38,30 @@ def is_onnx(name: str) -> bool:
     return Path(name).suffix.lower() == ".onnx"
 
 
+def as_keywords(engine: Engine, inputs: Sequence[Any]) -> dict[str, Any]:
+    """Arrange an engine's flat inputs as the keyword arguments of a call."""
+    given = iter(inputs)
+    return {name: tree.fill(given) for name, tree in core_of(engine).parameters.trees.items()}
+
+
+def made_up_inputs(engine: Engine) -> list[Any]:
+    """Make up flat inputs in the shapes that an engine was compiled for."""
+    arrays = []
+    for x in core_of(engine).specializations.current.runner.signature.arguments:
+        shape = [*map(typical, x.shape or ())]
+        dtype = x.dtype.numpy if x.dtype else np.dtype(x.foreign_dtype)
+        if x.pinned is None:
+            arrays.append(made_up_array(shape, dtype, seed=len(arrays)))
+        else:
+            arrays.append(np.array(x.pinned, dtype).reshape(shape))
+    return arrays
+
+
 def call_flat(engine: Engine, inputs: Sequence[Any]) -> dict[str, Any]:
     """Call an engine on its flat inputs, and give its flat outputs by name."""
-    parameters = core_of(engine).parameters
     result = core_of(engine).result
-    given = iter(inputs)
     outputs: list[Any] = []
-    result.take(engine(**{name: tree.fill(given) for name, tree in parameters.trees.items()}), "output", outputs)
+    result.take(engine(**as_keywords(engine, inputs)), "output", outputs)
     return dict(zip(result.paths("output"), outputs, strict=True))
 
 

@@ -1,8 +1,9 @@
-"""Describe an engine file. None of its code is run."""
+"""Describe an engine file, none of whose code is run, or the engine that an ONNX model compiles to."""
 
 import argparse
 import dataclasses
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import tensorglass as tg
 from tensorglass.api.engine import core_of
 from tensorglass.api.loading import load_engine
 from tensorglass.backends.selection import family_of, why_code_cannot_run
-from tensorglass.cli.engines import describe, format_tensor
+from tensorglass.cli.engines import describe, format_tensor, is_onnx
 from tensorglass.cli.terminal import add_json_flag, progress, show
 from tensorglass.engine.core import EngineCore
 from tensorglass.engine.report import format_kernels, kernels_of
@@ -23,7 +24,7 @@ from tensorglass.program.onnx_source import ONNX_WEIGHTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("engine", metavar="ENGINE")
+    parser.add_argument("engine", metavar="ENGINE", help="an engine file, or a .onnx model")
     parser.add_argument("--verify", action="store_true", help="check the weights too, which reads the whole file")
     parser.add_argument("--html", nargs="?", const="", metavar="FILE", help="write a page (default: ENGINE with .html)")
     parser.add_argument("--comparison", metavar="FILE", help="for the page: from Comparison.save or compare --json")
@@ -36,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise OptionError("--comparison and --profile go on the page, so add --html.")
     with progress() as stage:
         stage(f"Reading {arguments.engine}")
-        file = EngineFile(arguments.engine)
+        file = _compiled_file(arguments.engine) if is_onnx(arguments.engine) else EngineFile(arguments.engine)
         facts, lines = summarize(file)
         has_code = file.is_compiled and file.header.calling_convention == abi.VERSION
         kernels = kernels_of(file.program()) if has_code else []
@@ -54,6 +55,16 @@ def run(arguments: argparse.Namespace) -> int:
         lines.append("Every checksum holds, the weights' too.")
     show(arguments, facts, lines)
     return 0
+
+
+def _compiled_file(model: str) -> EngineFile:
+    """Compile an ONNX model, and open the file that it would be saved as. That stays mapped once it is removed."""
+    engine = tg.compile(model)
+    with tempfile.TemporaryDirectory() as folder:
+        engine.save(path := Path(folder, "model.tg"))
+        file = EngineFile(path)
+    file.container.name = f"{model}, compiled"
+    return file
 
 
 def _write_page(arguments: argparse.Namespace, file: EngineFile) -> str:
@@ -84,7 +95,7 @@ def _engine_to_show(file: EngineFile) -> tuple[EngineCore, list[str]]:
     header = file.header
     reason = why_code_cannot_run(header)
     if not file.is_compiled:
-        raise OptionError(f"'{file.container.name}' was saved before its first call, so it has no program to show.")
+        raise OptionError(f"'{header.model}' is compiled on its first call, so there is no program to show yet.")
     if header.calling_convention != abi.VERSION or not family_of(header.target).emits_object_files:
         note = f"The file compiles again when it is loaded, since {reason}. This page shows the new code."
         return core_of(load_engine(file, False, {"target": header.target})), [note]
@@ -114,7 +125,7 @@ def summarize(file: EngineFile) -> tuple[dict[str, Any], list[str]]:
     inputs, outputs = _inputs_and_outputs(file) if file.is_compiled else ([], [])
     pinned = {x.name: x.pinned for x in interface.signature.arguments if x.pinned is not None}
     sizes = {name: size for name, (_, size, _) in container.sections.items()}
-    reason = why_code_cannot_run(header) if file.is_compiled else "it was saved before its first call"
+    reason = why_code_cannot_run(header) if file.is_compiled else "it waits for its first call"
     weight_bytes = sizes.get("weights", 0) + sizes.get(ONNX_WEIGHTS, 0)
     facts = {"file": container.name, "bytes": container.size, "format": container.version, **HEADER.write(header)}
     facts |= {"sections": sizes, "inputs": inputs, "outputs": outputs, "pinned": pinned, "compiles_again_since": reason}

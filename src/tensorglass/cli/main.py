@@ -17,10 +17,10 @@ COMMANDS = {
     "compile": "compile a model into an engine file",
     "run": "run an engine or an ONNX model on arrays from files",
     "generate": "stream a language model's answer to a prompt",
-    "inspect": "describe and check an engine file",
-    "compare": "find the first tensor at which two dumps differ",
+    "inspect": "describe and check an engine file or an ONNX model",
+    "compare": "find the first tensor at which two dumps, or a model and its ONNX reference, differ",
     "profile": "show where the time goes",
-    "bench": "time a model against PyTorch and the installed peers",
+    "bench": "time a model against PyTorch, ONNX Runtime and the other installed peers",
     "cache": "list or clear the compile cache",
     "doctor": "check this machine and this installation",
 }

@@ -47,7 +47,7 @@ class ModelSpec:
             raise ModelError(f"Name the function that builds the model, as in '{self.name}:build'.")
         if not self.is_function and (os.path.isfile(self.name) or self.name.endswith((".pt", ".pth", ".tg"))):
             raise ModelError(f"'{self.name}' is no Hugging Face name or folder, file.py:function, .pt2 or .onnx.")
-        _require("torch")
+        require("torch")
         import torch
 
         torch.manual_seed(0)
@@ -65,7 +65,7 @@ class ModelSpec:
 
     def _from_hub(self) -> Example:
         """Load a Hugging Face model with the head that it was trained for. An encoder-decoder gives its encoder."""
-        _require("transformers")
+        require("transformers")
         import torch
         import transformers
 
@@ -134,7 +134,7 @@ def load_exported(path: str) -> Any:
         zipfile.ZipFile(path).close()
     except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
         raise ModelError(f"'{path}' is truncated or damaged: {error}.") from None
-    _require("torch")
+    require("torch")
     import torch
 
     logger = logging.getLogger("torch.export")
@@ -179,7 +179,7 @@ def _from_file(file: Path, name: str) -> Example:
     raise ModelError(f"{file}:{name} should return (model, inputs), where inputs is a tensor, a tuple or a dict.")
 
 
-def _require(package: str) -> None:
+def require(package: str) -> None:
     """Raise a clear error if an optional package is missing, before it is imported."""
     if importlib.util.find_spec(package) is None:
         raise ModelError(f"This needs the package '{package}', which is not installed.")

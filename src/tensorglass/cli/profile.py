@@ -4,17 +4,13 @@ import argparse
 import dataclasses
 import os
 import time
-from typing import Any
-
-import numpy as np
 
 import tensorglass as tg
-from tensorglass.api.engine import Engine, core_of
+from tensorglass.api.engine import core_of
 from tensorglass.cli.arrays import gather_inputs
-from tensorglass.cli.engines import add_engine_arguments, call_flat, open_engine
+from tensorglass.cli.engines import add_engine_arguments, call_flat, made_up_inputs, open_engine
 from tensorglass.cli.terminal import Stage, add_json_flag, positive, progress, show
 from tensorglass.errors import OptionError
-from tensorglass.ir.sizes import typical
 from tensorglass.profiler.profile import Profile, trace_of
 from tensorglass.profiler.rows import GROUPINGS
 from tensorglass.profiler.tables import changes
@@ -73,7 +69,9 @@ def _record(arguments: argparse.Namespace, stage: Stage) -> Profile:
     """Profile an engine over a number of calls, on the given inputs or on made-up ones."""
     engine = open_engine(arguments)
     inputs = (
-        gather_inputs(arguments.inputs, core_of(engine).parameters.paths()) if arguments.inputs else _made_up(engine)
+        gather_inputs(arguments.inputs, core_of(engine).parameters.paths())
+        if arguments.inputs
+        else made_up_inputs(engine)
     )
     stage("Running")
     call_flat(engine, inputs)  # The first call pays for page faults.
@@ -86,15 +84,3 @@ def _record(arguments: argparse.Namespace, stage: Stage) -> Profile:
     if not arguments.inputs and inputs:
         trace_of(profile).notes.append(f"The inputs were made up, with the shapes {[list(x.shape) for x in inputs]}.")
     return profile
-
-
-def _made_up(engine: Engine) -> list[Any]:
-    """Make up inputs: random floats, and ones for the rest, since a one is a valid token and masks nothing."""
-    arrays = []
-    draw = np.random.default_rng(0)
-    for x in core_of(engine).specializations.current.runner.signature.arguments:
-        shape = [*map(typical, x.shape or ())]
-        dtype = x.dtype.numpy if x.dtype else np.dtype(x.foreign_dtype)
-        values = draw.standard_normal(shape) if x.dtype and x.dtype.is_float else np.ones(shape)
-        arrays.append(np.array(values if x.pinned is None else x.pinned, dtype).reshape(shape))
-    return arrays

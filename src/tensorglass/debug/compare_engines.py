@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +13,13 @@ from tensorglass.debug.origins import LayerOrigins, steps_leading_to
 from tensorglass.debug.rematerialization import Array
 from tensorglass.debug.reproducer import StepSaver
 from tensorglass.debug.subject import ComparisonSubject
-from tensorglass.debug.teacher_forcing import TeacherForcing
+from tensorglass.debug.teacher_forcing import TeacherForcing, recompute_past_unstored
 from tensorglass.debug.trial import Trial
 from tensorglass.engine.core import EngineCore
 from tensorglass.errors import InputError, OptionError
+
+# How many layers a comparison in a lower precision names as adding the most error. More would not fit a line or two.
+RANKED_IN_NOTES = 5
 
 
 class _ReferenceRun(NamedTuple):
@@ -24,6 +28,25 @@ class _ReferenceRun(NamedTuple):
     tensors: Mapping[str, Array]
     outputs: Mapping[int, Array]
     weights: Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What one of the engine's tensors should hold, and the name of the layer that reports on it.
+
+    A quantized tensor has `decode`, which gives the values that its integers stand for, and `encoded`, which is
+    `value` as such integers.
+    """
+
+    layer: str
+    value: Array
+    encoded: Array | None = None
+    decode: Callable[[Array], Array] | None = None
+
+    @property
+    def replacement(self) -> Array:
+        """What teacher forcing puts in the tensor's place."""
+        return self.value if self.encoded is None else self.encoded
 
 
 def compare_engine(
@@ -44,7 +67,8 @@ def compare_engine(
     if not expected:
         raise InputError("The engine and the reference have no tensor in common.")
     lower_precisions: list[str] = [x for x in precisions if x != "float32"]
-    return _compare_layers(trial, expected, theirs.weights, tolerance, lower_precisions)
+    expectations = {name: Expectation(name, value) for name, value in expected.items()}
+    return compare_layers(trial, expectations, theirs.weights, tolerance, lower_precisions)
 
 
 def _run_engine(engine: EngineCore, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> _ReferenceRun:
@@ -62,38 +86,46 @@ def _run_eagerly(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -
     return _ReferenceRun(tensors, outputs, weights_of(model))
 
 
-def _compare_layers(
+def compare_layers(
     trial: Trial,
-    expected: dict[str, Array],
+    expected: dict[str, Expectation],
     reference_weights: Mapping[str, Array],
     tolerance: float | None,
     precisions: list[str],
+    isolate: bool = False,
 ) -> Comparison:
-    """Measure each layer's total error in a plain run, and its own error in a second run under teacher forcing."""
+    """Measure each layer's total error in a plain run, and its own error in a second run under teacher forcing.
+
+    With `isolate`, a layer whose operands that run could not replace is recomputed apart instead.
+    """
     locator = trial.locator
     total_errors: dict[str, Difference] = {}
     trial.run(Capture(Selection(locator, list(expected)), _measure_into(total_errors, expected)))
 
     # Between two arrays, a difference has a note only if their shapes differ.
-    same_shape = {name: x for name, x in expected.items() if not total_errors[name].note}
+    same_shape = {name: x.replacement for name, x in expected.items() if not total_errors[name].note}
     own_errors: dict[str, Difference] = {}
     forcing = TeacherForcing(locator, same_shape, _measure_into(own_errors, expected))
     trial.run(forcing)
+    if isolate:
+        recompute_past_unstored(trial, same_shape, forcing, forcing.keep)
 
     changed_weights = _changed_weights(locator, reference_weights, list(expected), precisions)
     origins = LayerOrigins(locator, list(forcing.forced.values()))
     layers = []
-    for name, value in expected.items():
+    for name, expectation in expected.items():
         own = own_errors.get(name, total_errors[name])
-        dtypes = (value.dtype.name, locator.tensors[name].node.dtype.label)
+        dtypes = [expectation.value.dtype.name]
+        if expectation.decode is None:
+            dtypes.append(locator.tensors[name].node.dtype.label)
         origin = origins.of(name)
         layer = Layer(
-            name=name,
+            name=expectation.layer,
             error=total_errors[name].error,
             own_error=own.error,
             tolerance=max(tolerance_for(tolerance, dtype, *precisions) for dtype in dtypes),
             worst=own,
-            module=origin.module,
+            module=origins.module_of(expectation.layer),
             file=origin.file,
             line=origin.line,
             kernels=origin.kernels,
@@ -104,18 +136,27 @@ def _compare_layers(
         layers.append(layer)
 
     notes = []
-    unmatched = len(locator.tensors.keys() - locator.inputs.keys() - expected.keys())
+    compared = {*expected, *(layer.name for layer in layers)}
+    unmatched = len(locator.tensors.keys() - locator.inputs.keys() - compared)
     if unmatched:
         notes.append(f"The reference lacks {unmatched} of the engine's tensors, which were not compared.")
-    reproduce = functools.partial(_write_reproducer, trial, layers, same_shape)
-    return Comparison(layers, tuple(notes), reproduce, ComparisonSubject.of(trial.instance))
+    by_tensor = [replace(layer, name=name) for name, layer in zip(expected, layers, strict=True)]
+    reproduce = functools.partial(_write_reproducer, trial, by_tensor, same_shape)
+    comparison = Comparison(layers, tuple(notes), reproduce, ComparisonSubject.of(trial.instance))
+    if precisions and (worst := [x for x in comparison.ranked[:RANKED_IN_NOTES] if x.own_error]):
+        listed = ", ".join(f"'{layer.name}' ({layer.own_error:.2g})" for layer in worst)
+        comparison = replace(comparison, notes=(*notes, f"The layers that add the most error are {listed}."))
+    return comparison
 
 
-def _measure_into(differences: dict[str, Difference], expected: Mapping[str, Array]) -> Callable[[str, Array], None]:
+def _measure_into(
+    differences: dict[str, Difference], expected: Mapping[str, Expectation]
+) -> Callable[[str, Array], None]:
     """Make a callback for a `Capture` that stores in `differences` how far each tensor is from the expected one."""
 
     def measure(name: str, got: Array) -> None:
-        differences[name] = Difference.between(got, expected[name])
+        decode = expected[name].decode
+        differences[name] = Difference.between(decode(got) if decode else got, expected[name].value)
 
     return measure
 

@@ -225,6 +225,11 @@ class Comparison:
         """The first layer that is past its tolerance."""
         return next((layer for layer in self.layers if layer.diverges), None)
 
+    @property
+    def ranked(self) -> list[Layer]:
+        """The layers by the error that each adds, the largest first. Dumps have no own errors, and go by `error`."""
+        return sorted(self.layers, key=lambda layer: -layer.worst.error)
+
     def write_reproducer(self, folder: files.Path) -> Path:
         """Write the faulty step's code and data, and a script that runs them without Tensorglass. Returns its path."""
         if self.reproduce is None:

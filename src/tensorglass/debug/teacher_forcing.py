@@ -12,10 +12,11 @@ import numpy as np
 from tensorglass.debug.capture import Capture, Selection
 from tensorglass.debug.locator import TensorLocator
 from tensorglass.debug.rematerialization import Array
+from tensorglass.debug.trial import Trial
 from tensorglass.ir.graph import Alias, Node
 from tensorglass.ir.indexing import identity
 from tensorglass.ir.operators import Leaf
-from tensorglass.ir.sizes import evaluate, product
+from tensorglass.ir.sizes import Symbol, evaluate, product
 from tensorglass.memory.index_maps import write_view
 from tensorglass.program.program import Storage
 from tensorglass.runtime.stepping import SteppedCall
@@ -53,17 +54,50 @@ class TeacherForcing(Capture):
 
     def begin(self, call: SteppedCall) -> None:
         super().begin(call)
-        sizes = call.layout.sizes
         for node, name in self._substitutes.items():
-            value = np.zeros([evaluate(n, sizes) for n in node.shape], node.dtype.numpy)
-            memory = value.reshape(-1).view(np.uint8)
-            write_view(memory, node.type, self._locator.tensors[name].view, sizes, self._expected[name])
-            self.sources[node] = value
+            self.sources[node] = _node_value(self._locator.tensors[name], self._expected[name], call.layout.sizes)
 
     def after_capture(self, steps: int) -> None:
         for name, placement in self.selection.stored_by_step.get(steps, ()):
             if name in self.forced:
                 self.call.write(placement, self._expected[name])
+
+
+def recompute_past_unstored(
+    trial: Trial, expected: Mapping[str, Array], forcing: TeacherForcing, keep: Callable[[str, Array], Any]
+) -> None:
+    """Compute apart, from the expected tensors before it, each tensor that a finished `forcing` could not isolate.
+
+    Those follow a tensor that fusion never stores, and so have inherited its error. In a quantized model that is large
+    enough to hide their own.
+    """
+    locator = trial.locator
+    aliases = {name: locator.tensors[name] for name in expected}
+    known = {alias.node: name for name, alias in aliases.items() if _covers_computed_node(alias)}
+    unforced = {node for node, name in known.items() if name not in forcing.forced}
+    tainted: set[Node] = set()
+    for node in locator.graph.nodes:
+        if any(x in unforced or (x in tainted and x not in known) for x in node.inputs):
+            tainted.add(node)
+    targets = list(dict.fromkeys(alias for alias in aliases.values() if alias.node in tainted))
+    if not targets:
+        return
+    rematerializer = locator.rematerializer(targets, also_given=known, steps=0)
+    sizes = forcing.call.layout.sizes
+    values = dict(zip(locator.graph.inputs, trial.inputs(), strict=True))
+    values |= {node: _node_value(aliases[name], expected[name], sizes) for node, name in known.items()}
+    results = dict(zip(targets, rematerializer.run(values, sizes), strict=True))
+    for name, alias in aliases.items():
+        if alias in results:
+            keep(name, results[alias])
+
+
+def _node_value(alias: Alias, tensor: Array, sizes: dict[Symbol, int]) -> Array:
+    """Give the value of `alias.node`, from that of a view that covers it."""
+    node = alias.node
+    value = np.zeros([evaluate(n, sizes) for n in node.shape], node.dtype.numpy)
+    write_view(value.reshape(-1).view(np.uint8), node.type, alias.view, sizes, tensor)
+    return value
 
 
 def _covers_computed_node(alias: Alias) -> bool:

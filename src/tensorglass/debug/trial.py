@@ -35,6 +35,11 @@ class Trial:
         arguments = [copy.copy(x) for x in self._arguments]
         instance.runner(NUMPY, arguments, instance.weight_address, state.ctypes.data, self._threads, None, observers)
 
+    def inputs(self) -> list[Array]:
+        """Give the arguments that kernels read, in the types that the graph has for them."""
+        pairs = zip(self.instance.runner.signature.arguments, self._arguments, strict=True)
+        return [NUMPY.conform(x, argument.dtype) for argument, x in pairs if argument.dtype]
+
     def record(self, names: Sequence[str]) -> dict[str, Array]:
         """Run the call, and give the named tensors."""
         arrays: dict[str, Array] = {}

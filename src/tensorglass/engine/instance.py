@@ -61,6 +61,9 @@ class Specializations(Protocol):
     def sections_beside(self, instance: "Instance | None") -> dict[str, Section]:
         """Give what a file that holds `instance` also needs, in order to serve the calls that the others do."""
 
+    def skeleton(self) -> bytes | None:
+        """Give the ONNX model that the instances are compiled from, without its weights, if they are from one."""
+
     def release(self) -> None:
         """Free the arenas that no call is using."""
 
@@ -127,6 +130,9 @@ class Instance:
 
     def sections_beside(self, instance: "Instance | None") -> dict[str, Section]:
         return {}
+
+    def skeleton(self) -> bytes | None:
+        return None
 
     def for_arguments(self, tensors: TensorAdapter, arguments: Sequence[Any]) -> "Instance":
         return self
