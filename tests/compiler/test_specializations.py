@@ -144,6 +144,23 @@ def test_later_specializations_keep_the_options_of_the_first(tmp_path):
     assert loaded.report.precision == "int8"
 
 
+@pytest.mark.parametrize("calls_before_saving", [0, 1])
+def test_specializations_and_saved_engines_draw_from_one_sequence(calls_before_saving, tmp_path):
+    text = """(float[1,1] x, int64[1] axis) => (float[?] y) {
+        noise = RandomUniformLike (x)
+        y = ReduceSum <keepdims = 0> (noise, axis) }"""
+    reference = tg.compile(parse(text), seed=5)
+    want = [reference(X[:1, :1], np.array([0])).item() for _ in range(4)]
+    engine = tg.compile(parse(text), seed=5)
+    got = []
+    for number, axis in enumerate([0, 1, 0, 1]):
+        if number == calls_before_saving:
+            engine.save(tmp_path / "a.tg")
+            engine = tg.load(tmp_path / "a.tg")
+        got.append(engine(X[:1, :1], np.array([axis])).item())
+    assert got == want and len(set(want)) == 4
+
+
 def test_a_damaged_onnx_graph_is_blamed_on_the_file(tmp_path, caplog):
     tg.compile(summed_along_a_given_axis(), (X, np.array([0]))).save(path := tmp_path / "a.tg")
     data = bytearray(path.read_bytes())

@@ -110,6 +110,8 @@ class StoredSpecializations:
             file.container.section("weights")  # This tests their checksum, since they are about to be read.
         with file.reading("ONNX graph", passing=(UnsupportedOperator,)):
             options = replace(self._options, **source.settings)
+            if self._options.seed is not None:
+                options = replace(options, seed=self._options.seed)
             names = {*source.weights, *(stored.weights if stored else ())}
             model = replace(read_skeleton(self.model, source.skeleton, names), weights=dict(source.weights))
         # The same backend packs weights in the same way, so that they can be shared.

@@ -132,7 +132,7 @@ class OnnxSpecializations:
             others = self._model.weight_names.difference(instance.weights if instance else ())
             unpacked = {name: self._weights[name] for name in sorted(others)}
         options = self._job.options
-        settings = {"keep_float32": tuple(options.keep_float32), "winograd": options.winograd}
+        settings = {"keep_float32": tuple(options.keep_float32), "winograd": options.winograd, "seed": options.seed}
         return OnnxSource(self._model.skeleton, unpacked, settings).sections()
 
     def skeleton(self) -> bytes:
@@ -182,6 +182,9 @@ class OnnxSpecializations:
     def _adopt(self, alone: Instance) -> Instance:
         """Put a new instance's weights in the store, and make it the current one."""
         instance = SharingInstance(alone, self._store)
+        # One sequence of random numbers runs through all the calls, whichever specialization serves them.
+        if instance.generator and (drawing := next((x for x in self._instances if x.generator), None)):
+            instance.share_state_with(drawing)
         unpacked = self._model.weights
         # From now on these weights are read back from where they are packed, so that they are held once.
         packed = {name for name in instance.weights if name in unpacked or name not in self._weights}

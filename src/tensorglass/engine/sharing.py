@@ -32,13 +32,22 @@ class SharingInstance(Instance):
             relocated = _relocated(program, offsets)
             runner = make_runner(alone.backend, alone.model, relocated, runner.signature, runner.host, alone.options)
         block = np.empty(0, np.uint8) if has_moved else alone.weight_block()
-        super().__init__(alone.traced, runner, alone.backend, alone.options, block, alone.state_block)
+        super().__init__(alone.traced, runner, alone.backend, alone.options, block, alone.state_block.copy())
+        self.share_state_with(alone)
         self.program = program
         self.weight_bytes = alone.weight_bytes
         self.weight_address = base
         self.weights = StoredTensors(buffers, weight_locations(program))
         self._buffers = buffers
         self._has_moved = has_moved
+
+    def share_state_with(self, other: Instance) -> None:
+        """Go on from the state of an instance that lays it out in the same way, and update it together with that."""
+        self.state_block = other.state_block
+        self.state_address = other.state_address
+        self.state = other.state
+        self.turn = other.turn
+        self.generator = other.generator
 
     def weight_block(self) -> Block:
         return gathered(self._buffers, self.weight_bytes) if self._has_moved else super().weight_block()
