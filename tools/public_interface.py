@@ -55,7 +55,7 @@ def describe_name(name, value):
         return [name + parameters_of(value)]
     if issubclass(value, BaseException):
         return [f"{name} is a {base.__name__}" for base in value.__bases__]
-    constructor = "" if value is tg.Engine else parameters_of(value)
+    constructor = "" if value is tg.Engine or issubclass(value, enum.Enum) else parameters_of(value)
     return [name + constructor, *describe_members(name, value)]
 
 

@@ -49,7 +49,7 @@ def test_bench_compares_with_eager_and_says_which_peers_are_missing(models, capf
     assert results["tensorglass"]["error"] < 1e-5 and results["tensorglass"]["fallbacks"] == 0
     assert results["eager"]["tensorglass_lead"] == results["eager"]["latency_s"] / results["tensorglass"]["latency_s"]
     assert results["openvino"] == {"skipped": "needs a package"}
-    bench.Console(width=200).print(bench._table("[bold]net", results))
+    bench.Console(width=200).print(bench._table("[bold]net", results, []))
     table = capfd.readouterr().out
     assert "[bold]net" in table and "x as fast" in table and "openvino skipped" in table
 

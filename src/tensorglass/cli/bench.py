@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tensorglass.cli.contenders import PEERS, Entry, PyTorchEntry, missing_for, serve
+from tensorglass.cli.contenders import PEERS, PyTorchEntry, RaceEntry, missing_for, serve
 from tensorglass.cli.engines import is_onnx
 from tensorglass.cli.models import ModelSpec
 from tensorglass.cli.onnx_contenders import ONNX_PEERS, OnnxEntry, feed_for, missing_for_onnx, relative_error
@@ -93,14 +93,14 @@ def _race_onnx(arguments: argparse.Namespace, threads: int) -> tuple[Results, li
     return results, [f"Error is the relative L2 distance from {reference}.", *notes]
 
 
-def _race_installed(lacking: dict[str, list[str]], entry: Entry, threads: int, rounds: int) -> Results:
+def _race_installed(lacking: dict[str, list[str]], entry: RaceEntry, threads: int, rounds: int) -> Results:
     """Race Tensorglass and each peer that lacks nothing. The others are listed as skipped."""
     names = ["tensorglass", *(peer for peer, missing in lacking.items() if not missing)]
     skipped = {peer: {"skipped": f"needs {', '.join(missing)}"} for peer, missing in lacking.items() if missing}
     return _race(names, entry, threads, rounds) | skipped
 
 
-def _race(names: list[str], entry: Entry, threads: int, rounds: int) -> Results:
+def _race(names: list[str], entry: RaceEntry, threads: int, rounds: int) -> Results:
     """Start a process for each contender, have them take timed turns, and give the results of each."""
     context = multiprocessing.get_context("spawn")
     results: Results = {}

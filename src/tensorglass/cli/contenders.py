@@ -87,7 +87,7 @@ def missing_for(peer: str) -> list[str]:
     return missing + [package for package in _PACKAGES[peer] if importlib.util.find_spec(package) is None]
 
 
-class Entry(Protocol):
+class RaceEntry(Protocol):
     """A model with its inputs, as it is sent to each contender's process."""
 
     def prepare(self, name: str, threads: int, folder: Path) -> tuple[Call, dict[str, Any]]:
@@ -127,7 +127,7 @@ def first_result(build: Callable[[], Call], facts: dict[str, Any]) -> tuple[Call
     return call, result
 
 
-def serve(name: str, entry: Entry, threads: int, folder: str, pipe: Connection) -> None:
+def serve(name: str, entry: RaceEntry, threads: int, folder: str, pipe: Connection) -> None:
     """Run one contender in this process. Send its facts, and then a time for each request."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TENSORGLASS_CACHE_DIR"] = folder
