@@ -24,7 +24,7 @@ def strip_weights(tensors: Iterable[tuple[TensorProto, str, NDArray[Any] | None]
             stub = helper.make_tensor("", tensor.data_type, tensor.dims, elements.reshape(-1))
         else:
             continue
-        for field, _ in tensor.ListFields():
+        for field in TensorProto.DESCRIPTOR.fields:
             if field.name != "name":
                 tensor.ClearField(field.name)
         stub.ClearField("name")
