@@ -70,6 +70,7 @@ class Options:
         is_whole = isinstance(seed, numbers.Integral) and not isinstance(seed, bool)
         if seed is not None and not (is_whole and 0 <= seed < 2**64):
             raise OptionError(f"seed should be a whole number from 0 to 2**64 - 1, not {seed!r}.")
+        object.__setattr__(self, "seed", None if seed is None else int(seed))  # A file can't hold NumPy's integers.
         if not isinstance(self.target, str | None):
             raise OptionError(f"target should be a string such as 'cpu', not {self.target!r}.")
         if self.threads is not None:

@@ -55,6 +55,18 @@ def test_a_loaded_engine_goes_on_unless_it_gets_a_seed(trust_code, tmp_path):
     assert calls(tg.load(path, trust_code=trust_code), 1) != calls(tg.load(path, trust_code=trust_code), 1)
 
 
+def test_the_specializations_of_a_model_draw_from_one_sequence(tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 17]>
+        noise (float[n] x, int64[1] axes) => (float[?, ?] y) { a = Unsqueeze (x, axes)  y = RandomUniformLike (a) }""")
+    want = tg.compile(one_node("RandomUniformLike", X)[0], seed=3)
+    tg.compile(model, seed=np.int64(3)).save(path := tmp_path / "a.tg")
+    for _ in range(2):
+        engine = tg.load(path)
+        for axis in 0, 1, 1, 0, 1:
+            assert engine(X, np.array([axis])).tobytes() == want(X).tobytes()
+        engine.save(path)
+
+
 def test_a_refused_call_is_not_counted():
     engine = tg.compile(NOISE, seed=5)
     with pytest.raises(tg.InputError):
