@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -89,10 +90,30 @@ def _external_path(model: Path, location: str, subject: str) -> Path:
     folder = model.absolute().parent.resolve()
     named = Path(os.path.normpath(folder / location))
     path = Path(os.path.realpath(named))
-    # In Hugging Face's cache the model and its data are both links, into one other folder.
-    links_inside = path.is_relative_to(folder) or path.parent == model.resolve().parent
+    links_inside = path.is_relative_to(folder) or _is_beside_in_the_hub_cache(model, named, path)
     if not named.is_relative_to(folder) or not links_inside:
         raise FileError(f"{subject}, which is outside the model's folder, or links out of it. Copy it in.")
     if not path.is_file():
         raise FileError(f"{subject}, and there is no such file in '{folder}'.")
     return path
+
+
+def _is_beside_in_the_hub_cache(model: Path, named: Path, path: Path) -> bool:
+    """Tell whether `named`, which resolves to `path`, is stored with `model` as Hugging Face's cache does it.
+
+    There a repository's files are all links into its one folder of blobs. A blob is a file, or a further link into the
+    store that all the repositories share, which is `blobs/<first two digits>/<hash>` beside them.
+    """
+    if path.parent == model.resolve().parent:
+        return True
+    blobs = _linked_folder(model)
+    if blobs is None or blobs.name != "blobs" or _linked_folder(named) != blobs:
+        return False
+    store = (blobs.parent.parent / "blobs").resolve()
+    is_shared_blob = path.parent == store / path.name[:2] and re.fullmatch("[0-9a-f]{64}", path.name) is not None
+    return path.parent == blobs or is_shared_blob
+
+
+def _linked_folder(link: Path) -> Path | None:
+    """Find the folder that the first step of a symbolic link leads into, or None if `link` is not one."""
+    return Path(os.path.realpath((link.parent / link.readlink()).parent)) if os.path.islink(link) else None
