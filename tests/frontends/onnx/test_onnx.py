@@ -325,13 +325,34 @@ def test_a_hub_snapshot_of_links_finds_its_data(external):
     assert tg.compile(folder / "m.onnx")(floats(2, 20)).shape == (2, 30)
 
 
+@pytest.mark.parametrize("shared", [["m.onnx", "m.data"], ["m.data"], ["m.onnx"]])
+def test_a_hub_snapshot_finds_its_data_in_the_shared_store_and_nowhere_else(shared, external):
+    folder, _ = external
+    (blobs := folder.parent / "hub/models--a--b/blobs").mkdir(parents=True)
+    for digit, name in zip("12", ["m.onnx", "m.data"], strict=True):
+        blob = (folder / name).rename(blobs / (digit * 64))
+        (folder / name).symlink_to(os.path.relpath(blob, folder))
+        if name in shared:
+            (prefix := folder.parent / "hub/blobs" / (digit * 2)).mkdir(parents=True)
+            blob.symlink_to(blob.rename(prefix / blob.name))
+    assert tg.compile(folder / "m.onnx")(floats(2, 20)).shape == (2, 30)
+    data = (folder / "m.data").read_bytes()
+    for place in "hub/token", "hub/blobs/notes", "hub/models--c--d/blobs/" + "2" * 64, "other/blobs/22/" + "2" * 64:
+        (outside := folder.parent / place).parent.mkdir(parents=True, exist_ok=True)
+        outside.write_bytes(data)
+        blob.unlink()
+        blob.symlink_to(outside)
+        with pytest.raises(tg.FileError, match="outside the model's folder"):
+            tg.compile(folder / "m.onnx")
+
+
 def test_missing_operators_are_listed_together():
     text = "(float[3,3] x) => (float[?] y) { a = Det (x) b = my.Magic (a) c = Det (b) y = NonZero (c) }"
     with pytest.raises(tg.UnsupportedOperator, match=r"(?s)Det \(2 of them.*NonZero.*my.Magic"):
         tg.compile(parse(text))
     assert not backend.is_compatible(parse(text))
-    with pytest.raises(tg.UnsupportedOperator, match="opset 11 or later"):
-        tg.compile(parse("(float[3] x) => (float[3] y) { y = Clip <min = 0.0> (x) }", 9))
+    with pytest.raises(tg.UnsupportedOperator, match="opset 7 or later"):
+        tg.compile(parse("(float[3] x) => (float[3] y) { y = Add (x, x) }", 6))
 
 
 def test_the_backend_runs_one_node():
@@ -385,7 +406,7 @@ def test_an_operator_that_is_read_at_one_opset_is_read_at_every_one():
         return why_missing(Operation(kind, "", "", (), (), {}), {"": opset}) is None
 
     kinds = [x.name for x in onnx.defs.get_all_schemas() if not x.domain and reads(x.name, 21)]
-    assert [(kind, n) for kind in kinds for n in range(11, 22) if onnx.defs.has(kind, n) and not reads(kind, n)] == []
+    assert [(kind, n) for kind in kinds for n in range(9, 22) if onnx.defs.has(kind, n) and not reads(kind, n)] == []
 
 
 @pytest.mark.parametrize("opset", [11, 13, 17])

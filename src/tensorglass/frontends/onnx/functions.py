@@ -17,8 +17,21 @@ from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir.graph import Node
 
 # An older operator set is read where it defines an operator as this one does. A newer one may change any operator.
-OLDEST_OPSET = 11
+OLDEST_OPSET = 7
 NEWEST_OPSET = 29
+# ONNX Runtime has these in the standard domain of every opset, and its optimizers and older exporters write them there.
+_IN_EVERY_OPSET = {
+    "Affine",
+    "Crop",
+    "DynamicSlice",
+    "ImageScaler",
+    "LayerNormalization",
+    "ParametricSoftplus",
+    "Scale",
+    "ScaledTanh",
+    "SimplifiedLayerNormalization",
+    "ThresholdedRelu",
+}
 
 
 @functools.cache
@@ -39,6 +52,8 @@ def why_missing(operation: Operation, opsets: dict[str, int]) -> str | None:
     if not is_standard and operation.title in LOWERINGS:
         return None
     schema = _schema(kind, domain, opset)
+    if schema is None and operation.title in _IN_EVERY_OPSET:
+        return None
     if schema is None:
         return f"ONNX's opset {opset} has no such operator" if is_standard else "it is not a standard operator"
     if is_standard:
@@ -47,6 +62,8 @@ def why_missing(operation: Operation, opsets: dict[str, int]) -> str | None:
             return f"opset {opset} is newer than {newest}, the newest that is known"
         if opset < OLDEST_OPSET and schema.since_version != _schema(kind, domain, OLDEST_OPSET).since_version:
             return f"it is from opset {opset}; convert the model to opset {OLDEST_OPSET} or later"
+        if kind == "Scan" and opset < 9:
+            return f"it is from opset {opset}; convert the model to opset 9 or later"
         if find_lowering(kind, opset) or kind == "If":
             return None
     return None if schema.has_function or schema.has_context_dependent_function else "it has no kernel"

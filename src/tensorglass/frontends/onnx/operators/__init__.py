@@ -3,6 +3,7 @@
 from tensorglass.frontends.onnx.operators import (  # noqa: F401
     fourier,
     indexing,
+    legacy,
     matrices,
     norms,
     pointwise,

@@ -100,6 +100,17 @@ def rms_norm(
     return g.cast(normalized(g, RmsNorm(epsilon), g.cast(x, x.dtype.arithmetic), axes, gain), gain.dtype)
 
 
+@lowers("SimplifiedLayerNormalization")
+def simplified_layer_norm(
+    g: OnnxLowering, x: Node, gain: Node, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Node]:
+    """Lower ONNX Runtime's name for an RMS norm. Its second result is the inverse of the root mean square."""
+    wide = g.cast(x, x.dtype.arithmetic)
+    mean_square = g.mean(g.apply(pw.MULTIPLY, wide, wide), range(axis_in(axis, x.rank), x.rank))
+    scale = g.apply(pw.RSQRT, g.apply(pw.ADD, mean_square, epsilon))
+    return [rms_norm(g, x, gain, axis=axis, epsilon=epsilon), g.cast(scale, our_dtype(stash_type))]
+
+
 @lowers("BatchNormalization", widened=True)
 def batch_norm(
     g: OnnxLowering,
@@ -112,11 +123,25 @@ def batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
-) -> Node:
-    """Normalize each channel by its stored mean and variance. Training mode is refused."""
-    if training_mode or g.output_count > 1:
-        raise Unsupported("it is in training mode")
-    return with_statistics(g, x, gain, bias, mean, variance, g.full((), epsilon, x.dtype))
+) -> list[Node]:
+    """Normalize each channel by its stored mean and variance.
+
+    In training mode it uses the batch's own, and also gives the stored ones after they have moved towards those.
+    """
+    eps = g.full((), epsilon, x.dtype)
+    if not training_mode:
+        if g.output_count > 1:
+            raise Unsupported("it is in the training mode of an opset before 14")
+        return [with_statistics(g, x, gain, bias, mean, variance, eps)]
+    axes = [0, *range(2, x.rank)]
+    centre = g.mean(x, axes)
+    centred = g.apply(pw.SUBTRACT, x, centre)
+    own = [g.reshape(values, x.shape[1:2]) for values in (centre, g.mean(g.apply(pw.MULTIPLY, centred, centred), axes))]
+    running = [
+        g.apply(pw.ADD, g.apply(pw.MULTIPLY, old, momentum), g.apply(pw.MULTIPLY, new, 1 - momentum))
+        for old, new in zip((mean, variance), own, strict=True)
+    ]
+    return [with_statistics(g, x, gain, bias, own[0], own[1], eps), *running]
 
 
 @lowers("InstanceNormalization", widened=True)

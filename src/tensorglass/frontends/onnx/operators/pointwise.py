@@ -122,6 +122,11 @@ def leaky_relu(g: OnnxLowering, x: Node, *, alpha: float = 0.01) -> Node:
     return prelu(g, x, g.full((), alpha, x.dtype))
 
 
+@lowers("ThresholdedRelu", widened=True)
+def thresholded_relu(g: OnnxLowering, x: Node, *, alpha: float = 1) -> Node:
+    return g.apply(pw.Where(), g.apply(pw.GREATER, x, alpha), x, 0)
+
+
 @lowers("Softplus", widened=True)
 def softplus(g: OnnxLowering, x: Node) -> Node:
     """Compute `log(1 + exp(x))` in a stable form, since the schema's own body overflows past 88."""
