@@ -131,6 +131,7 @@ CODE: Schema = (
 def graph_schema() -> Schema:
     """List the records of the graph section. Most loads never read it, and so need not import these operators."""
     from tensorglass.ir import pointwise as pw
+    from tensorglass.ir.activations import Activation
     from tensorglass.ir.convolution import Convolution, Window
     from tensorglass.ir.paging import PagedAttention
     from tensorglass.ir.recurrence import CELLS, Cell, Recurrence
@@ -177,6 +178,7 @@ def graph_schema() -> Schema:
         record("Cast", pw.Cast, ["dtype"]),
         record("Bitcast", pw.Bitcast, ["dtype"]),
         record("Where", pw.Where),
+        record("Activation", Activation, ["name", "alpha", "beta"]),
         # These two hold Python functions, so they are found again by name.
         RecordType("Formula", pw.Formula, lambda x: {"name": x.name}, lambda name: pw.FORMULAS[name]),
         RecordType("Cell", Cell, cell.write, lambda name, **_: CELLS[name]),

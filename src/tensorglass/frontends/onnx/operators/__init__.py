@@ -1,7 +1,9 @@
 """Lowers ONNX's operators to our IR. An operator with no lowering here is expanded to its schema's function body."""
 
 from tensorglass.frontends.onnx.operators import (  # noqa: F401
+    attention,
     fourier,
+    fused,
     indexing,
     legacy,
     matrices,
