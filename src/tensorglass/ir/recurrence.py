@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
+from tensorglass.ir.activations import Activation, clamped
 from tensorglass.ir.operators import Operator
 from tensorglass.ir.pointwise import RELU, SIGMOID, Math, Number
 from tensorglass.ir.types import DType, TensorType
@@ -22,6 +24,8 @@ class Cell:
     gates: int = field(repr=False)
     states: int = field(repr=False)
     step: Callable[[Math, Numbers, Numbers, Numbers], Numbers] = field(repr=False, compare=False)
+    # How many steps one element of the sequence takes.
+    steps_per_input: ClassVar[int] = 1
 
 
 def _lstm(m: Math, x: Numbers, h: Numbers, states: Numbers) -> Numbers:
@@ -48,6 +52,96 @@ CELLS = {
 
 
 @dataclass(frozen=True)
+class _CustomCell:
+    """The base class of the cells that ONNX's attributes describe. They are used as a `Cell` is, with its gate order.
+
+    `clip` bounds the magnitude of each gate before its activation, and may be infinite.
+    """
+
+    activations: tuple[Activation, ...]
+    clip: float
+    steps_per_input: ClassVar[int] = 1
+
+    def _gate(self, m: Math, activation: int, total: Number) -> Number:
+        return self.activations[activation].scalar(m, clamped(m, total, -self.clip, self.clip))
+
+
+@dataclass(frozen=True)
+class CustomRnn(_CustomCell):
+    """A plain recurrent cell."""
+
+    gates: ClassVar[int] = 1
+    states: ClassVar[int] = 1
+
+    def step(self, m: Math, x: Numbers, h: Numbers, states: Numbers) -> Numbers:
+        return [self._gate(m, 0, x[0] + h[0])]
+
+
+@dataclass(frozen=True)
+class CustomLstm(_CustomCell):
+    """An LSTM cell. If `is_coupled`, it forgets as much as its input gate lets in.
+
+    The peephole weights of the input, output and forget gates are three more states, which no step changes.
+    """
+
+    is_coupled: bool
+    has_peepholes: bool
+    gates: ClassVar[int] = 4
+
+    @property
+    def states(self) -> int:
+        return 5 if self.has_peepholes else 2
+
+    def step(self, m: Math, x: Numbers, h: Numbers, states: Numbers) -> Numbers:
+        _, cell_state, *peepholes = states
+
+        def gate(n: int, peephole: int, seen: Number) -> Number:
+            return self._gate(m, 0, x[n] + h[n] + peepholes[peephole] * seen if peepholes else x[n] + h[n])
+
+        input_gate = gate(0, 0, cell_state)
+        forget_gate = 1 - input_gate if self.is_coupled else gate(1, 2, cell_state)
+        cell_state = forget_gate * cell_state + input_gate * self._gate(m, 1, x[2] + h[2])
+        return [gate(3, 1, cell_state) * self.activations[2].scalar(m, cell_state), cell_state, *peepholes]
+
+
+@dataclass(frozen=True)
+class CustomGru(_CustomCell):
+    """A GRU cell that applies its reset gate after the hidden state's matmul, as PyTorch's does."""
+
+    gates: ClassVar[int] = 3
+    states: ClassVar[int] = 1
+
+    def step(self, m: Math, x: Numbers, h: Numbers, states: Numbers) -> Numbers:
+        reset_gate, update_gate = (self._gate(m, 0, x[n] + h[n]) for n in (0, 1))
+        candidate = self._gate(m, 1, x[2] + reset_gate * h[2])
+        return [(states[0] - candidate) * update_gate + candidate]
+
+
+@dataclass(frozen=True)
+class ResetFirstGru(_CustomCell):
+    """A GRU cell that applies its reset gate before the hidden state's matmul, and so needs two matmuls in turn.
+
+    Each input takes two steps. The first computes the gates, and leaves the reset hidden state as the next matmul's
+    operand. The second computes the new hidden state. The states are that operand, then the hidden state and the update
+    gate as the first step saw them, and a flag that is 1 before a second step.
+    """
+
+    gates: ClassVar[int] = 3
+    states: ClassVar[int] = 4
+    steps_per_input: ClassVar[int] = 2
+
+    def step(self, m: Math, x: Numbers, h: Numbers, states: Numbers) -> Numbers:
+        operand, saved_hidden, saved_update_gate, is_second = states
+        reset_gate, update_gate = (self._gate(m, 0, x[n] + h[n]) for n in (0, 1))
+        candidate = self._gate(m, 1, x[2] + h[2])
+        hidden = (saved_hidden - candidate) * saved_update_gate + candidate
+        return [m.where(is_second > 0, hidden, reset_gate * operand), operand, update_gate, 1 - is_second]
+
+
+AnyCell = Cell | CustomRnn | CustomLstm | CustomGru | ResetFirstGru
+
+
+@dataclass(frozen=True)
 class Recurrence(Operator):
     """Runs a recurrent cell over every time step of a sequence, and returns the states after each step.
 
@@ -56,7 +150,7 @@ class Recurrence(Operator):
     `[time, batch, state * F]`. The weights may be packed, as for `PackedMatMul`.
     """
 
-    cell: Cell
+    cell: AnyCell
 
     def infer(self, *operands: TensorType) -> TensorType:
         inputs, weights, bias, initial = operands

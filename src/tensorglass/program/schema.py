@@ -134,7 +134,7 @@ def graph_schema() -> Schema:
     from tensorglass.ir.activations import Activation
     from tensorglass.ir.convolution import Convolution, Window
     from tensorglass.ir.paging import PagedAttention
-    from tensorglass.ir.recurrence import CELLS, Cell, Recurrence
+    from tensorglass.ir.recurrence import CELLS, Cell, CustomGru, CustomLstm, CustomRnn, Recurrence, ResetFirstGru
 
     cell = record("Cell", Cell, ["name", "gates", "states"])
     return (
@@ -174,6 +174,10 @@ def graph_schema() -> Schema:
         record("Convolution", Convolution, ["slides", "precision", "direct"], renamed={"slides": "windows"}),
         record("Slide", Window, ["count", "taps", "stride", "dilation", "before"]),
         record("Recurrence", Recurrence, ["cell"]),
+        record("CustomRnn", CustomRnn, ["activations", "clip"]),
+        record("CustomLstm", CustomLstm, ["activations", "clip", "is_coupled", "has_peepholes"]),
+        record("CustomGru", CustomGru, ["activations", "clip"]),
+        record("ResetFirstGru", ResetFirstGru, ["activations", "clip"]),
         record("Copy", pw.Copy),
         record("Cast", pw.Cast, ["dtype"]),
         record("Bitcast", pw.Bitcast, ["dtype"]),

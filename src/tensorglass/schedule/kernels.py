@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from tensorglass.ir.indexing import Shape
 from tensorglass.ir.operators import NanPolicy, ReductionKind
-from tensorglass.ir.recurrence import Cell
+from tensorglass.ir.recurrence import AnyCell
 from tensorglass.ir.sizes import Axis, Size
 from tensorglass.ir.types import DType
 from tensorglass.schedule.terms import Body, Guards
@@ -249,7 +249,7 @@ class RecurrenceKernel:
     kind: ClassVar[str] = "recurrence"
     time: Axis
     row: Axis  # Over the batch's sequences.
-    cell: Cell
+    cell: AnyCell
     features: Size  # The hidden size.
     # The input's contribution to each gate, which an earlier matmul has computed.
     inputs: Access

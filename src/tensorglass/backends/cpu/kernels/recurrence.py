@@ -81,9 +81,9 @@ class _CpuRecurrenceEmitter:
         previous_states = self._states_after(time - 1, row)
         for at, mask in self.b.vectors(self.features):
             # Gates and states alike lie one after another, `features` apart.
-            offsets = [at + n * self.features for n in range(cell.gates)]
-            x = [input_gates.load(offset, mask) for offset in offsets]
-            h = [hidden_gates.load(offset, mask) + bias.load(offset, mask) for offset in offsets]
+            offsets = [at + n * self.features for n in range(max(cell.gates, cell.states))]
+            x = [input_gates.load(offset, mask) for offset in offsets[: cell.gates]]
+            h = [hidden_gates.load(offset, mask) + bias.load(offset, mask) for offset in offsets[: cell.gates]]
             previous = [previous_states.load(offset, mask) for offset in offsets[: cell.states]]
             states = cell.step(CpuMath(frame), x, h, previous)
             for offset, state in zip(offsets, states, strict=False):

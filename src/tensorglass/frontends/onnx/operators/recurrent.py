@@ -1,30 +1,34 @@
-"""Lowers ONNX's LSTM, GRU and RNN, in the forms that the recurrence kernel computes."""
+"""Lowers ONNX's LSTM, GRU and RNN."""
 
 import functools
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
 
 from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
+from tensorglass.frontends.onnx.operators.activations import read_activations
+from tensorglass.frontends.onnx.values import MAX_ELEMENTS
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.recurrent import RecurrentWeights, run_direction, stack_final_states
+from tensorglass.ir.activations import Activation
 from tensorglass.ir.graph import Node
-from tensorglass.ir.recurrence import CELLS, Cell
+from tensorglass.ir.recurrence import CELLS, AnyCell, CustomGru, CustomLstm, CustomRnn, ResetFirstGru
 from tensorglass.ir.types import DType
 
-
-@dataclass(frozen=True)
-class _OnnxCell:
-    """One of our cells, with the activations that select it in ONNX and the position there of each of its gates."""
-
-    cell: Cell
-    activations: list[str]
-    gate_order: tuple[int, ...]
+_DEFAULT_ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"], "RNN": ["tanh"]}
+# The position in ONNX's weights of each of our gates.
+_GATE_ORDERS = {"LSTM": (0, 2, 3, 1), "GRU": (1, 0, 2), "RNN": (0,)}
 
 
-# Each operator's first entry has its default activations.
-_CELLS = {
-    "LSTM": [_OnnxCell(CELLS["lstm"], ["sigmoid", "tanh", "tanh"], (0, 2, 3, 1))],
-    "GRU": [_OnnxCell(CELLS["gru"], ["sigmoid", "tanh"], (1, 0, 2))],
-    "RNN": [_OnnxCell(CELLS["rnn_tanh"], ["tanh"], (0,)), _OnnxCell(CELLS["rnn_relu"], ["relu"], (0,))],
+def _plain(*names: str) -> tuple[Activation, ...]:
+    return tuple(map(Activation, names))
+
+
+# The cells that PyTorch has too, which need no clamping.
+_USUAL_CELLS: dict[AnyCell, AnyCell] = {
+    CustomLstm(_plain("sigmoid", "tanh", "tanh"), math.inf, is_coupled=False, has_peepholes=False): CELLS["lstm"],
+    CustomGru(_plain("sigmoid", "tanh"), math.inf): CELLS["gru"],
+    CustomRnn(_plain("tanh"), math.inf): CELLS["rnn_tanh"],
+    CustomRnn(_plain("relu"), math.inf): CELLS["rnn_relu"],
 }
 
 
@@ -36,11 +40,17 @@ def recurrent(
     w_hidden: Node,
     bias: Node | None = None,
     lengths: Node | None = None,
-    *initial: Node | None,
+    initial_hidden: Node | None = None,
+    initial_cell: Node | None = None,
+    peepholes: Node | None = None,
+    *,
     hidden_size: int = 0,
     direction: str = "forward",
     layout: int = 0,
-    activations: list[str] | None = None,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float = math.inf,
     linear_before_reset: int = 0,
     input_forget: int = 0,
 ) -> list[Node]:
@@ -48,56 +58,81 @@ def recurrent(
 
     `layout` is the position of the direction axis in the states: 1 if the batch comes first, and otherwise 0.
     """
+    if x.dtype is not DType.F32:
+        raise Unsupported(f"there is no recurrent kernel for {x.dtype}")
+    if clip <= 0:
+        raise ValueError(f"its clip is {clip}, which is not positive")
     reversals = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
-    found = _find_cell(kind, activations, len(reversals))
-    has_peepholes = len(initial) > 2
-    if found is None or input_forget or has_peepholes or x.dtype is not DType.F32:
-        raise Unsupported("its kernel takes only float32, the usual activations and no peepholes")
-    if kind == "GRU" and not linear_before_reset:
-        raise Unsupported("its kernel needs linear_before_reset=1")
+    directions = len(reversals)
     x = g.move_axis(x, 0, 1) if layout else x
     time, batch, _ = x.shape
     features = w_hidden.shape[-1]
-    cell = found.cell
     g.require_valid(time - 1, "the sequence is empty")
-    if lengths is not None and (g.depends_on_input(lengths) or set(g.sizes(lengths)) != {time}):
-        raise Unsupported("its kernel takes only sequences of one length")
+    lengths = lengths and _unequal_lengths(g, lengths, x)
+    gate_order = _GATE_ORDERS[kind]
+    bias = bias or g.full((directions, 2 * len(gate_order) * features), 0, x.dtype)
+
+    def find_cell(chosen: tuple[Activation, ...]) -> AnyCell:
+        cell: AnyCell = CustomRnn(chosen, clip)
+        if kind == "LSTM":
+            cell = CustomLstm(chosen, clip, is_coupled=bool(input_forget), has_peepholes=peepholes is not None)
+        elif kind == "GRU":
+            cell = CustomGru(chosen, clip) if linear_before_reset else ResetFirstGru(chosen, clip)
+        return _USUAL_CELLS.get(cell, cell)
 
     def reorder_gates(values: Node, run: int, first_gate: int = 0) -> Node:
         """Take the rows of direction `run` from `values`, with the gates in our order."""
         rows = g.reshape(g.slice(values, 0, run, 1), values.shape[1:])
-        return g.concat([g.slice(rows, 0, (first_gate + n) * features, features) for n in found.gate_order], 0)
+        return g.concat([g.slice(rows, 0, (first_gate + n) * features, features) for n in gate_order], 0)
 
-    def initial_state(given: Node | None) -> Node:
-        return g.move_axis(given, 0, layout) if given else g.full((len(reversals), batch, features), 0, x.dtype)
+    def initial_states(cell: AnyCell, run: int) -> list[Node]:
+        shape = (1, batch, features)
+        zeros = g.full(shape, 0, x.dtype)
+        given = (initial_hidden, initial_cell)
+        states = [g.reshape(g.slice(state, layout, run, 1), shape) if state else zeros for state in given]
+        if peepholes:
+            own = g.slice(peepholes, 0, run, 1)
+            states += [g.broadcast(g.slice(own, 1, n * features, features), shape) for n in range(3)]
+        return [*states, zeros, zeros][: cell.states]
 
-    bias = bias or g.full((len(reversals), 2 * cell.gates * features), 0, x.dtype)
-    initial_states = [initial_state(given) for given in [*initial, None, None][: cell.states]]
+    cells = [*map(find_cell, _split_activations(kind, activations, activation_alpha, activation_beta, directions))]
     outputs = []
     finals = []
-    for run, reverse in enumerate(reversals):
+    for run, (cell, reverse) in enumerate(zip(cells, reversals, strict=True)):
         weights = RecurrentWeights(
             input=reorder_gates(w_input, run),
             input_bias=reorder_gates(bias, run),
             hidden=reorder_gates(w_hidden, run),
             hidden_bias=reorder_gates(bias, run, first_gate=cell.gates),
         )
-        start = [g.reshape(g.slice(state, 0, run, 1), (1, batch, features)) for state in initial_states]
-        output, final = run_direction(g, cell, x, weights, start, reverse=reverse)
+        output, final = run_direction(g, cell, x, weights, initial_states(cell, run), reverse=reverse, lengths=lengths)
         outputs.append(g.reshape(output, (time, 1, batch, features)))
         finals.append(final)
-    final_states = stack_final_states(g, cell, finals)
+    final_states = stack_final_states(g, cells[0], finals)[: 2 if kind == "LSTM" else 1]
     sequence = g.move_axis(g.concat(outputs, 1), 2, 0 if layout else 2)
     return [sequence, *(g.move_axis(state, 0, layout) for state in final_states)]
 
 
-def _find_cell(kind: str, activations: list[str] | None, directions: int) -> _OnnxCell | None:
-    """Find the cell that has these activations, which ONNX lists once for each direction."""
-    if not activations:
-        return _CELLS[kind][0]
-    wanted = [name.lower() for name in activations]
-    return next((entry for entry in _CELLS[kind] if entry.activations * directions == wanted), None)
+def _unequal_lengths(g: OnnxLowering, lengths: Node, x: Node) -> Node | None:
+    """Convert `lengths` to an int64 for each sequence of `x`, or to None if they are evidently all its whole length."""
+    time, batch, _ = x.shape
+    g.require_equal(lengths.type.count, batch)
+    is_known = isinstance(batch, int) and batch <= MAX_ELEMENTS and not g.depends_on_input(lengths)
+    if is_known and set(g.sizes(lengths)) == {time}:
+        return None
+    return g.reshape(g.cast(lengths, DType.I64), (batch,))
 
 
-for _kind in _CELLS:
+def _split_activations(
+    kind: str, names: Sequence[str], alphas: Sequence[float], betas: Sequence[float], directions: int
+) -> list[tuple[Activation, ...]]:
+    """Give each direction its activations, which ONNX lists one direction after the other."""
+    count = len(_DEFAULT_ACTIVATIONS[kind])
+    listed = read_activations(names or _DEFAULT_ACTIVATIONS[kind] * directions, alphas, betas)
+    if len(listed) < count * directions:
+        raise ValueError(f"it has {len(listed)} activations, and needs {count * directions}")
+    return [tuple(listed[run * count : (run + 1) * count]) for run in range(directions)]
+
+
+for _kind in _GATE_ORDERS:
     lowers(_kind, widened=True)(functools.partial(recurrent, _kind))
