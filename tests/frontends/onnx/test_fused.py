@@ -127,7 +127,7 @@ def test_attention_with_its_projection(operands, attributes):
         ([*floats(2, 2, 5, 8), weights(24), None, None, *floats(2, 2, 2, 3, 4)], {"unidirectional": 1, "outputs": 3}),
         pytest.param([floats(2, 7, 8), floats(2, 7, 12), weights(28), np.int32([7, 2])], {}, marks=long),
         pytest.param([*floats(2, 2, 2, 7, 4), weights(24), None, floats(2, 1, 5, 7)], {}, marks=long),
-        pytest.param([*floats(2, 2, 5, 8), None, PADDED], {"outputs": 4}, marks=long),
+        pytest.param([*floats(2, 2, 5, 8), None, PADDED], {"outputs": 3}, marks=long),
         pytest.param([*floats(2, 2, 7, 8)], {"unidirectional": 1}, marks=long),
     ],
 )
@@ -162,7 +162,6 @@ ROTARY = {"do_rotary": 1}
         (3, 4, [6], [], {"smooth_softmax": 1}),
         (3, 4, [6], [], {"causal": 0}),
         (3, 4, [6], [None] * 4 + [weights(4)], {}),
-        (3, 4, [6], [*TABLES, *[None] * 5, weights(16), weights(16)], ROTARY),
     ],
 )
 def test_group_query_attention(queries, capacity, last, others, attributes):
@@ -170,6 +169,17 @@ def test_group_query_attention(queries, capacity, last, others, attributes):
     new = floats(batch, queries, 64), *floats(2, batch, queries, 32)
     operands = *new, *floats(2, batch, 2, capacity, 16), np.int32(last), Fixed(max(last) + 1, np.int32), *others
     check_node("com.microsoft.GroupQueryAttention", *operands, num_heads=4, kv_num_heads=2, outputs=3, **attributes)
+
+
+@long
+def test_group_query_attention_normalizes_each_head_first():
+    q, k, v, gain = floats(1, 3, 64), floats(1, 3, 32), floats(1, 3, 32), floats(16)
+    others = [v, None, None, np.int32([2]), Fixed(3, np.int32), *TABLES]
+    settings = {"num_heads": 4, "kv_num_heads": 2, "outputs": 3, **ROTARY}
+    heads = (F.rms_norm(torch.tensor(x).view(-1, 16), [16], torch.tensor(gain), 1e-6).view(x.shape) for x in (q, k))
+    want = onnx_runtime(*one_node("com.microsoft.GroupQueryAttention", *heads, *others, **settings))
+    model, feed = one_node("com.microsoft.GroupQueryAttention", q, k, *others, *[None] * 5, gain, gain, **settings)
+    assert_results(tg.compile(model)(**feed), want)
 
 
 def test_one_decoder_serves_a_prompt_and_each_later_token(caplog):

@@ -106,10 +106,13 @@ def _padding_mask(g: OnnxLowering, given: Node, q: Node, keys: Size, filter_valu
 
 
 def _hide_the_future(g: OnnxLowering, mask: Node | None, q: Node, keys: Size, past: Size) -> Node:
-    """Make `mask` hide from each query the keys after its own, of which `past` come before the first query."""
+    """Make `mask` hide from each query the keys after its own, of which `past` come before the first query.
+
+    As in ONNX Runtime, the last query sees every key, even if there are more keys than tokens.
+    """
     shape = (q.shape[2], keys)
     query, key = identity(shape)
-    is_future = g.apply(pw.LESS, g.add(Iota(query + past - key, shape)), 0)
+    is_future = g.apply(pw.LESS, g.add(Iota(query + past + (query + 1) // shape[0] * keys - key, shape)), 0)
     return g.apply(pw.Where(), is_future, _LOWEST, mask or g.full((), 0, q.dtype))
 
 
@@ -130,7 +133,7 @@ def _masked_attention(
     keys = k.shape[2]
     mask = padding and _padding_mask(g, padding, q, keys, mask_filter_value)
     # The kernel then skips the keys that no query of a tile sees.
-    is_causal = bool(unidirectional) and past == 0 and mask is None
+    is_causal = bool(unidirectional) and keys == q.shape[2] and past == 0 and mask is None
     if unidirectional and not is_causal:
         mask = _hide_the_future(g, mask, q, keys, past)
     mask = plus(g, mask, bias) if mask else bias
@@ -327,11 +330,14 @@ def _append_to_cache(g: OnnxLowering, past: Node | None, new: Node, starts: Node
 
 def _visible_keys(g: OnnxLowering, positions: Node, lengths: Node, keys: Size, causal: int, window: int) -> Node:
     """Build the mask for queries at `positions[batch, query]`, in sequences that have `lengths[batch, 1]`."""
-    ends = g.apply(pw.MINIMUM, g.apply(pw.ADD, positions, 1), lengths) if causal else lengths
-    distance = g.apply(pw.SUBTRACT, g.reshape(ends, (ends.shape[0], 1, ends.shape[1], 1)), g.positions((keys,), 0))
-    is_seen = g.apply(pw.GREATER, distance, 0)
+    batch, queries = positions.shape
+    key = g.positions((keys,), 0)
+    distance = g.apply(pw.SUBTRACT, g.reshape(positions, (batch, 1, queries, 1)), key)
+    is_seen = g.apply(pw.LESS, key, g.reshape(lengths, (batch, 1, 1, 1)))
+    if causal:
+        is_seen = g.apply(pw.AND, is_seen, g.apply(pw.GREATER_EQUAL, distance, 0))
     if window >= 0:
-        is_seen = g.apply(pw.AND, is_seen, g.apply(pw.LESS_EQUAL, distance, window))
+        is_seen = g.apply(pw.AND, is_seen, g.apply(pw.LESS, distance, window))
     return g.apply(pw.Where(), is_seen, 0, g.full((), -math.inf, DType.F32))
 
 
@@ -410,7 +416,10 @@ def group_query_attention(
     if do_rotary:
         if not cosines or not sines:
             raise ValueError("do_rotary is set, but it has no cosines or no sines")
-        rotary_positions = position_ids or positions
+        rotary_positions = positions
+        if position_ids:  # A prompt counts on from the first of them, and ignores the others.
+            counted = g.apply(pw.ADD, g.view(position_ids, (), (0, 0)), positions)
+            rotary_positions = g.apply(pw.Where(), is_prompt, counted, position_ids)
         q, k = (_rotate(g, x, rotary_positions, (cosines, sines), cosines.shape[1], rotary_interleaved) for x in (q, k))
     caches = [_append_to_cache(g, past, new, starts, total) for past, new in ((past_key, k), (past_value, v))]
     k, v = (g.slice(cache, 2, 0, total) for cache in caches)
