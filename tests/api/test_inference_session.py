@@ -1,5 +1,6 @@
 """`tensorglass.onnx.InferenceSession`, with ONNX Runtime's as the oracle."""
 
+import pickle
 import queue
 import sys
 import warnings
@@ -9,6 +10,7 @@ import onnx
 import onnxruntime as ort
 import pytest
 from onnx import numpy_helper
+from onnxruntime.capi import onnxruntime_pybind11_state as their_errors
 from support.helpers import run_python
 
 import tensorglass as tg
@@ -111,6 +113,55 @@ def test_it_takes_the_feeds_that_onnx_runtime_does(session, names, changes):
 def test_a_wrong_call_names_its_fault(session, names, feed, message):
     with pytest.raises(tg.InputError, match=message):
         session.run(names, feed)
+
+
+def terminated():
+    options = ort.RunOptions()
+    options.terminate = True
+    return options
+
+
+PICKING = parse("(float[3,20] x, int64 k) => (float[20] y) { y = Gather (x, k) }")
+MISTAKES = {
+    "NoSuchFile": lambda kind, options: kind("absent.onnx", options),
+    "InvalidProtobuf": lambda kind, options: kind(b"no model", options),
+    "Fail": lambda kind, options: kind(parse("(float[2] a, float[3] b) => (float[2] y) { y = Add (a, b) }"), options),
+    "Fail, on request": lambda kind, options: kind(PICKING, options).run(None, FEED, terminated()),
+    "InvalidArgument, type": lambda kind, options: kind(PICKING, options).run(None, FEED | {"x": X.astype(float)}),
+    "InvalidArgument, index": lambda kind, options: kind(PICKING, options).run(None, FEED | {"k": np.array(3)}),
+}
+
+
+@pytest.mark.parametrize("case", MISTAKES)
+def test_an_error_is_ours_and_of_the_class_that_onnx_runtime_raises(case):
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    for kind in ort.InferenceSession, InferenceSession:
+        with pytest.raises(getattr(their_errors, case.partition(",")[0])) as caught:
+            MISTAKES[case](kind, options)
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert isinstance(caught.value, type(copy)) and isinstance(copy, tg.TensorglassError)
+    assert str(copy) == str(caught.value)
+
+
+@pytest.mark.parametrize("kind", [SessionOptions, ort.SessionOptions])
+def test_the_options_can_name_the_folder_of_external_data(kind, tmp_path):
+    onnx.save(onnx.load_from_string(MODEL), tmp_path / "m.onnx", save_as_external_data=True)
+    options = kind()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(tmp_path))
+    session = InferenceSession((tmp_path / "m.onnx").read_bytes(), options, strict=True)
+    assert_outputs(session.run(None, FEED), oracle(MODEL).run(None, FEED))
+
+
+def test_onnx_runtimes_own_format_is_handed_over(tmp_path):
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.optimized_model_filepath = str(path := tmp_path / "m.ort")
+    want = ort.InferenceSession(PICKING, options).run(None, FEED)
+    with pytest.warns(tg.TensorglassWarning, match=r"own \.ort format"):
+        assert_outputs(InferenceSession(path).run(None, FEED), want)
+    with pytest.raises(tg.FileError, match=r"own \.ort format"):
+        tg.compile(path)
 
 
 @pytest.mark.parametrize("kind", [SessionOptions, ort.SessionOptions])

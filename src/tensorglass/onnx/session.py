@@ -1,5 +1,6 @@
 """`InferenceSession`, which stands in for ONNX Runtime's."""
 
+import contextlib
 import dataclasses
 import os
 import threading
@@ -9,9 +10,10 @@ from typing import Any
 
 from tensorglass.api.engine import Engine
 from tensorglass.debug.onnx_runtime import session_class
-from tensorglass.errors import InputError, OptionError, TensorglassWarning, UnsupportedOperator
-from tensorglass.frontends.onnx.model import read_model
+from tensorglass.errors import InputError, OptionError, TensorglassError, TensorglassWarning, UnsupportedOperator
+from tensorglass.frontends.onnx.model import OnnxModel, read_model
 from tensorglass.onnx.binding import IOBinding, to_ort_value
+from tensorglass.onnx.errors import as_onnx_runtime_error
 from tensorglass.onnx.feeds import FeedRunner
 from tensorglass.onnx.metadata import ModelMetadata, NodeArg
 from tensorglass.onnx.settings import (
@@ -19,11 +21,13 @@ from tensorglass.onnx.settings import (
     ProviderOptions,
     Providers,
     SessionOptions,
+    external_data_folder,
     for_onnx_runtime,
     threads_of,
     unmet_requests,
 )
 from tensorglass.options import Options
+from tensorglass.system.files import FileKind, recognise
 from tensorglass.system.locks import Lock
 
 _OUR_KEYWORDS = frozenset(option.name for option in dataclasses.fields(Options))
@@ -68,9 +72,12 @@ class InferenceSession:
         self._options = Options.parse({"threads": threads_of(self._sess_options)} | ours)
         unmet = unmet_requests(self._sess_options, providers, provider_options)
         try:
-            self._runner = FeedRunner(read_model(path_or_bytes), self._options)
+            self._runner = FeedRunner(_read(path_or_bytes, self._sess_options), self._options)
         except UnsupportedOperator as refusal:
             self._hand_over(refusal)
+        except TensorglassError as error:
+            is_absent = self._model_path is not None and not os.path.exists(self._model_path)
+            raise as_onnx_runtime_error(error, "NoSuchFile" if is_absent else None) from error.__cause__
         else:
             _warn_of_unmet(unmet)
 
@@ -84,10 +91,16 @@ class InferenceSession:
     ) -> list[Any]:
         """Compute the named outputs, or with None all of them, from a dict of arrays or of nested lists."""
         if runner := self._runner:
+            if run_options is not None and getattr(run_options, "terminate", False):
+                raise as_onnx_runtime_error(
+                    TensorglassError("The call was not made, since run_options.terminate is set.")
+                )
             try:
                 return runner.run(output_names, input_feed)
             except UnsupportedOperator as refusal:
                 self._hand_over(refusal)
+            except TensorglassError as error:
+                raise as_onnx_runtime_error(error) from error.__cause__
         outputs: list[Any] = self._theirs.run(output_names, input_feed, run_options)
         return outputs
 
@@ -187,7 +200,7 @@ class InferenceSession:
         """Have ONNX Runtime run the model from now on. Raises the refusal if that may not or can't be done."""
         their_class = None if self._options.strict else session_class()
         if their_class is None:
-            raise refusal
+            raise as_onnx_runtime_error(refusal) from None
         with self._handing_over.held:
             if self._theirs is not None:
                 return
@@ -196,9 +209,21 @@ class InferenceSession:
             try:
                 self._theirs = their_class(source, options, *self._requested, **self._their_keywords)
             except Exception as error:  # ONNX Runtime's errors have no common base.
-                raise UnsupportedOperator(f"{refusal}\nONNX Runtime can't run it either: {error}") from error
+                refusal = UnsupportedOperator(f"{refusal}\nONNX Runtime can't run it either: {error}")
+                raise as_onnx_runtime_error(refusal) from error
             self._runner = None
         warnings.warn(f"ONNX Runtime runs this model instead of Tensorglass. {refusal}", TensorglassWarning, 3)
+
+
+def _read(source: str | bytes | os.PathLike[str], sess_options: Any) -> OnnxModel:
+    """Read a session's model. One in ONNX Runtime's own format is refused, and so handed over."""
+    start = source[:32] if isinstance(source, bytes) else b""
+    if not isinstance(source, bytes) and os.path.isfile(source):
+        with contextlib.suppress(OSError), open(source, "rb") as file:  # Reading the model reports the error.
+            start = file.read(32)
+    if recognise(start) is FileKind.ORT:
+        raise UnsupportedOperator(f"The model is {FileKind.ORT}. Give the .onnx file that it was converted from.")
+    return read_model(source, external_data_folder(sess_options))
 
 
 def _warn_of_unmet(unmet: list[str]) -> None:

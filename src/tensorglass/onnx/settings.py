@@ -13,6 +13,7 @@ CPU_PROVIDER = "CPUExecutionProvider"
 _AZURE_PROVIDER = "AzureExecutionProvider"
 # The options that ask ONNX Runtime to write a file of its own.
 _FILE_OPTIONS = ("enable_profiling", "optimized_model_filepath")
+_EXTERNAL_DATA_ENTRY = "session.model_external_initializers_file_folder_path"
 
 Providers = Sequence[str | tuple[str, Mapping[Any, Any]]] | None
 ProviderOptions = Sequence[Mapping[Any, Any]] | None
@@ -70,6 +71,14 @@ def threads_of(options: Any) -> int | None:
     if not isinstance(threads, int):
         raise OptionError(f"sess_options should be a SessionOptions, not a {type(options).__name__}.")
     return min(threads, MAX_THREADS) if threads > 0 else None
+
+
+def external_data_folder(options: Any) -> str | None:
+    """Read the folder in which a model that is given as bytes has its external data, if the options name one."""
+    try:
+        return str(options.get_session_config_entry(_EXTERNAL_DATA_ENTRY))
+    except (OptionError, RuntimeError):  # Ours and ONNX Runtime's, for an entry that is not set.
+        return None
 
 
 def unmet_requests(options: Any, providers: Providers, provider_options: ProviderOptions) -> list[str]:

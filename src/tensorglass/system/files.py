@@ -74,6 +74,7 @@ class FileKind(enum.Enum):
     EMPTY = "empty"
     ENGINE = "a Tensorglass engine"
     ONNX = "an ONNX model"
+    ORT = "in ONNX Runtime's own .ort format"
     SAFETENSORS = "a safetensors file"
     NUMPY = "a NumPy array"
     ZIP = "a zip archive, such as a PyTorch checkpoint, a .pt2 or a .npz"
@@ -106,6 +107,8 @@ def recognise(start: bytes) -> FileKind | None:
         return FileKind.EMPTY
     if start[4:8] == bytes(4) and start[8:].lstrip().startswith(b"{"):  # A 64-bit length, and then a JSON object.
         return FileKind.SAFETENSORS
+    if start[4:8] == b"ORTM":  # A FlatBuffer's file identifier.
+        return FileKind.ORT
     if start[0] == 8 and start[2:3] in (b"\x12", b"\x1a", b":"):
         return FileKind.ONNX
     text = start.lstrip().lower()

@@ -134,12 +134,16 @@ class OnnxModel:
 
 @tracing.span(Kind.COMPILE, "read the ONNX model")
 @needing_memory("read the ONNX model")
-def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> OnnxModel:
-    """Read a model from a path, a file's bytes or a `ModelProto`. Raises `FileError` if it is damaged."""
+def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto, folder: str | None = None) -> OnnxModel:
+    """Read a model from a path, a file's bytes or a `ModelProto`. Raises `FileError` if it is damaged.
+
+    `folder` has the external data of a model that is not given by its path.
+    """
     message = read_message(source)
     if isinstance(source, str | os.PathLike):
         return _convert(os.path.basename(source), message, ProtoReader(Path(source)))
-    return _convert(_text(message.graph.name) or "an ONNX model", message, ProtoReader(None))
+    reader = ProtoReader(Path(folder, "model.onnx") if folder else None)
+    return _convert(_text(message.graph.name) or "an ONNX model", message, reader)
 
 
 def read_message(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> onnx.ModelProto:
