@@ -14,6 +14,7 @@ from tensorglass.frontends.onnx.operators import (  # noqa: F401
     recurrent,
     reductions,
     resizing,
+    sampling,
     shapes,
     windows,
 )

@@ -26,7 +26,7 @@ def _axis_settings(axes: int, strides: Ints, dilations: Ints, pads: Ints) -> lis
     return rows
 
 
-def _windows(
+def sliding_windows(
     g: OnnxLowering,
     space: Shape,
     taps: Sequence[Size],
@@ -80,7 +80,7 @@ def convolution(
     strides: Ints = None,
 ) -> Node:
     """Lower Conv to a channels-last convolution between two transposed views."""
-    windows, _ = _windows(g, x.shape[2:], w.shape[2:], auto_pad, 0, strides, dilations, pads)
+    windows, _ = sliding_windows(g, x.shape[2:], w.shape[2:], auto_pad, 0, strides, dilations, pads)
     g.require_equal(x.shape[1], w.shape[1] * group)
     pixels = g.conform(g.move_axis(x, 1, -1), (w.shape[1] * group,))
     return _add_bias_channels_first(g, convolve(g, pixels, grouped_weights(g, w, group), windows), bias)
@@ -137,7 +137,7 @@ def col2im(
     """Add up the columns of `x`, each a patch of the sizes `block`, into an image of the sizes `image`."""
     space = tuple(g.sizes(image))
     taps = g.sizes(block)
-    windows, _ = _windows(g, space, taps, "NOTSET", 0, strides, dilations, pads)
+    windows, _ = sliding_windows(g, space, taps, "NOTSET", 0, strides, dilations, pads)
     patches = g.reshape(x, (x.shape[0], x.shape[1] // product(taps), *taps, *(window.count for window in windows)))
     order = (0, *range(2 + len(taps), patches.rank), *range(2, 2 + len(taps)), 1)
     return g.move_axis(overlap_and_add(g, g.permute(patches, order), space, windows), -1, 1)
@@ -168,7 +168,7 @@ def max_pool(
 ) -> list[Node]:
     """Lower MaxPool. Its second result is each maximum's flat position in `x`, column-major if `storage_order`."""
     space = x.shape[2:]
-    windows, _ = _windows(g, space, kernel_shape, auto_pad, ceil_mode, strides, dilations, pads)
+    windows, _ = sliding_windows(g, space, kernel_shape, auto_pad, ceil_mode, strides, dilations, pads)
     shape, spans = _spans(x, windows)
     best = pool(g, "max", x, shape, spans)
     if g.output_count == 1:
@@ -198,7 +198,7 @@ def average_pool(
     strides: Ints = None,
 ) -> Node:
     """Divide each window's sum by its number of taps, counting those in the padding only if `count_include_pad`."""
-    windows, end_pads = _windows(g, x.shape[2:], kernel_shape, auto_pad, ceil_mode, strides, dilations, pads)
+    windows, end_pads = sliding_windows(g, x.shape[2:], kernel_shape, auto_pad, ceil_mode, strides, dilations, pads)
     shape, spans = _spans(x, windows)
     counts = []
     for span, window, after, extent in zip(spans, windows, end_pads, x.shape[2:], strict=True):
@@ -235,7 +235,7 @@ def lp_pool(
     strides: Ints = None,
 ) -> Node:
     """Compute the p-norm of each window."""
-    windows, _ = _windows(g, x.shape[2:], kernel_shape, auto_pad, ceil_mode, strides, dilations, pads)
+    windows, _ = sliding_windows(g, x.shape[2:], kernel_shape, auto_pad, ceil_mode, strides, dilations, pads)
     shape, spans = _spans(x, windows)
     return _lp_norm(g, x, p, lambda powers: pool(g, "sum", powers, shape, spans))
 
