@@ -14,6 +14,8 @@ from tensorglass.program.signature import Argument
 GUESSES = (128, 224, 16)
 # Not 1, which would be taken for a broadcast.
 GUESSED_BATCH = 2
+# What stands for the name of a dimension that has none. Some exporters write a question mark for each of them.
+_UNNAMED = (None, "", "?")
 
 
 def input_dtype(declared: DeclaredInput) -> DType:
@@ -37,7 +39,7 @@ def guessed_shapes(inputs: Sequence[DeclaredInput], guess: int) -> list[tuple[in
         if isinstance(dim, int):
             return dim
         guessed = guess if axis else GUESSED_BATCH
-        return named.setdefault(dim, guessed) if dim else guessed
+        return guessed if dim in _UNNAMED else named.setdefault(str(dim), guessed)
 
     return [tuple(size(axis, dim) for axis, dim in enumerate(x.shape or ())) for x in inputs]
 
@@ -56,7 +58,7 @@ def arguments_for(
             return dim
         if hint == 0 or fixed:
             return hint
-        name = dim or f"{declared.name}.shape[{axis}]"
+        name = f"{declared.name}.shape[{axis}]" if dim in _UNNAMED else str(dim)
         # ONNX Runtime lets dimensions of one name differ, and exporters rely on it, so that makes a second symbol.
         namesakes = sum(name == other for other, _ in symbols)
         return symbols.setdefault((name, hint), Symbol(name + "'" * namesakes, hint=hint).expr)
