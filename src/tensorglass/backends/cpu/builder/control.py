@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from llvmlite import ir
 
+from tensorglass.backends.cpu.builder.regions import Region
 from tensorglass.backends.cpu.builder.values import Arithmetic, Integer, Mask, Operand, Value
 from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.ir.types import DType
@@ -50,10 +51,19 @@ class Control(Arithmetic):
     @contextmanager
     def at_entry(self) -> Iterator[None]:
         """Emit the `with` body in the function's entry block, so that its values can be used anywhere."""
-        here = self.ir
+        here = (self.ir, self.nest)
         self.ir = self._entry
+        self.nest = self.nest[:1]
         yield
-        self.ir = here
+        self.ir, self.nest = here
+
+    @contextmanager
+    def _region(self, blocks: AbstractContextManager[Any], preheader: Any = None) -> Iterator[None]:
+        """Emit the `with` body as a new region, inside the basic blocks that the context `blocks` opens."""
+        with blocks:
+            self.nest.append(Region(len(self.nest), preheader))
+            yield
+            self.nest.pop()
 
     def variable(self, initial: Value | int) -> StackSlot:
         return StackSlot(self, initial if isinstance(initial, Value) else self.constant(initial))
@@ -61,12 +71,14 @@ class Control(Arithmetic):
     @contextmanager
     def when(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
         """Emit the `with` body so that it runs only if `condition` holds. `likely` is a branch hint."""
-        with self.ir.if_then(condition.raw, likely):
+        with self._region(self.ir.if_then(condition.raw, likely)):
             yield
 
-    def if_else(self, condition: Value) -> Any:
+    @contextmanager
+    def if_else(self, condition: Value) -> Iterator[tuple[AbstractContextManager[None], AbstractContextManager[None]]]:
         """Emit a two-way branch: write `with b.if_else(c) as (then, otherwise)`, and inside it a `with` for each."""
-        return self.ir.if_else(condition.raw)
+        with self.ir.if_else(condition.raw) as (then, otherwise):
+            yield self._region(then), self._region(otherwise)
 
     @contextmanager
     def loop(self, stop: Integer, start: Integer = 0, step: int = 1) -> Iterator[Value]:
@@ -74,11 +86,17 @@ class Control(Arithmetic):
 
         A loop that is known to run exactly once becomes straight-line code.
         """
-        if isinstance(start, int) and isinstance(stop, int) and start < stop <= start + step:
-            yield self.constant(start)
-            return
+        first = self.value(start).known
+        end = self.value(stop).known
+        always_runs = False
+        if first is not None and end is not None:
+            if first < end <= first + step:
+                yield self.constant(first)
+                return
+            always_runs = first < end
         counter = self.variable(start)
-        with self.when(self.binary("<", start, stop)), self.forever() as break_if:
+        guard = nullcontext() if always_runs else self.when(self.binary("<", start, stop))
+        with guard, self.forever() as break_if:
             position = counter.value
             yield position
             incremented = self.ir.add(position.raw, self.constant(step).raw, flags=["nsw"])
@@ -97,9 +115,11 @@ class Control(Arithmetic):
             self.ir.cbranch(condition.raw, after, rest)
             self.ir.position_at_end(rest)
 
-        self.ir.branch(head)
+        preheader = ir.IRBuilder()
+        preheader.position_before(self.ir.branch(head))
         self.ir.position_at_end(head)
-        yield break_if
+        with self._region(nullcontext(), preheader):
+            yield break_if
         self.ir.branch(head)
         self.ir.position_at_end(after)
 

@@ -29,13 +29,13 @@ def _machine(target: CpuTarget) -> tuple[Any, Any]:
     return machine, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1))
 
 
-def _optimized(module: Module) -> tuple[Any, Any]:
+def _optimized(text: str, target: CpuTarget) -> tuple[Any, Any]:
     """Parse, verify and optimize a module, and return the target machine and the result.
 
     The emitters have already vectorized and unrolled the code, so only clean-up passes run.
     """
-    machine, pass_builder = _machine(module.target)
-    parsed = llvm.parse_assembly(module.text(), llvm.create_context())
+    machine, pass_builder = _machine(target)
+    parsed = llvm.parse_assembly(text, llvm.create_context())
     parsed.triple = machine.triple
     parsed.data_layout = str(machine.target_data)
     parsed.verify()
@@ -48,18 +48,24 @@ def _optimized(module: Module) -> tuple[Any, Any]:
 
 
 def object_file(module: Module) -> bytes:
+    return _object_file(module.text(), module.target)
+
+
+# Layers that differ only in their symbolic sizes have the same IR, and are near each other in a model.
+@functools.lru_cache(maxsize=64)
+def _object_file(text: str, target: CpuTarget) -> bytes:
     with _lock.held:
-        machine, parsed = _optimized(module)
+        machine, parsed = _optimized(text, target)
         return bytes(machine.emit_object(parsed))
 
 
 def llvm_ir(module: Module) -> str:
     with _lock.held:
-        _, parsed = _optimized(module)
+        _, parsed = _optimized(module.text(), module.target)
         return str(parsed)
 
 
 def assembly(module: Module) -> str:
     with _lock.held:
-        machine, parsed = _optimized(module)
+        machine, parsed = _optimized(module.text(), module.target)
         return str(machine.emit_assembly(parsed))

@@ -28,7 +28,7 @@ class Pointer:
         self._stored = DType.U8 if dtype is DType.BOOL else dtype  # A bool is a byte in memory.
 
     def __add__(self, offset: Integer) -> Pointer:
-        if isinstance(offset, int) and offset == 0:
+        if self.b.value(offset).known == 0:
             return self
         raw = self.b.ir.gep(self.raw, [self.b.value(offset).raw], source_etype=llvm_type(self._stored))
         return Pointer(self.b, raw, self.dtype)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
+from tensorglass.backends.cpu.builder.regions import Region, outermost_invariant_loop
 from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.ir.types import DType
 
@@ -40,15 +42,18 @@ class Value:
     """A typed SSA value in the generated code: a scalar, or a vector of `lanes` elements.
 
     Python's operators emit instructions. A number or a scalar that is combined with a vector is broadcast.
+    `known` is the value of an int64 scalar that is a constant.
     """
 
-    __slots__ = ("b", "dtype", "lanes", "raw")
+    __slots__ = ("b", "dtype", "known", "lanes", "raw", "region")
 
     def __init__(self, b: Arithmetic, raw: Any, dtype: DType, lanes: int = 1) -> None:
         self.b = b
         self.raw = raw
         self.dtype = dtype
         self.lanes = lanes
+        self.region = b.nest[-1]
+        self.known: int | None = None
 
     __add__ = _operator("+")
     __radd__ = _operator("+", reflected=True)
@@ -102,6 +107,8 @@ _INTEGER_INSTRUCTIONS = {
     ">>": "ashr",
 }
 _COMPARISONS = ("<", "<=", ">", ">=", "==")
+_FOLDED = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_RIGHT_IDENTITIES = {"+": 0, "-": 0, "*": 1, "//": 1}
 
 
 class Arithmetic:
@@ -114,9 +121,14 @@ class Arithmetic:
         self.target = target
         self.lanes = target.isa.lanes
         self.ir = builder
+        self.nest = [Region(0), Region(1)]  # The entry block, and the rest of the function.
+        self._integers: dict[int, Value] = {}
+        self._numbered: dict[tuple[Any, ...], Value] = {}
 
     def constant(self, value: float, dtype: DType = DType.I64, lanes: int = 1) -> Value:
         """Make a constant with `value` in every lane. Floats are rounded to `dtype`, and integers wrap around."""
+        if dtype is DType.I64 and lanes == 1:
+            return self._integer(int(value))
         if dtype is DType.F32:
             with np.errstate(over="ignore"):
                 value = float(np.float32(value))
@@ -127,6 +139,30 @@ class Arithmetic:
             element = ir.Constant(element_type, float(value))
         raw = element if lanes == 1 else ir.Constant(llvm_type(dtype, lanes), [element] * lanes)
         return Value(self, raw, dtype, lanes)
+
+    def _integer(self, value: int) -> Value:
+        """Give the one `Value` that stands for an int64 constant in this function."""
+        if value not in self._integers:
+            constant = Value(self, ir.Constant(llvm_type(DType.I64), value % 2**64), DType.I64)
+            constant.region = self.nest[0]
+            constant.known = (value + 2**63) % 2**64 - 2**63
+            self._integers[value] = constant
+        return self._integers[value]
+
+    def _once(self, name: str, operands: Sequence[Value], emit: Callable[[], Value], can_trap: bool = False) -> Value:
+        """Reuse the result of the pure operation `name`, or else `emit` it outside all loops that don't change it."""
+        key = (name, *operands)
+        result = self._numbered.get(key)
+        if result is not None and result.region.is_among(self.nest):
+            return result
+        loop = None if can_trap else outermost_invariant_loop(self.nest, [x.region for x in operands])
+        here = (self.ir, self.nest)
+        if loop:
+            self.ir = loop.preheader
+            self.nest = self.nest[: loop.depth]
+        result = self._numbered[key] = emit()
+        self.ir, self.nest = here
+        return result
 
     def value(self, x: Operand, dtype: DType = DType.I64, lanes: int = 1) -> Value:
         """Turn a Python number or a `Value` into `lanes` lanes of `dtype`. A scalar is broadcast, but not converted."""
@@ -162,6 +198,26 @@ class Arithmetic:
     def binary(self, name: str, left: Operand, right: Operand) -> Value:
         """Emit the operation or comparison that Python spells `name`. "quotient" is signed integer division."""
         x, y = self.unify(left, right)
+        if x.dtype is DType.I64 and x.lanes == 1:
+            return self._index_arithmetic(name, x, y)
+        return self._binary(name, x, y)
+
+    def _index_arithmetic(self, name: str, x: Value, y: Value) -> Value:
+        """Emit an operation on int64 scalars, unless its result is a constant, an operand or an earlier result."""
+        if name in _FOLDED and x.known is not None and y.known is not None:
+            return self._integer(_FOLDED[name](x.known, y.known))
+        if name in ("+", "*") and x.known is not None:
+            x, y = y, x
+        if y.known is not None and y.known == _RIGHT_IDENTITIES.get(name):
+            return x
+        if (name, y.known) in (("*", 0), ("%", 1)):
+            return self._integer(0)
+        if name in ("//", "%"):
+            y = self.maximum(y, 1)  # Moved out of a loop, it may run where an empty tensor makes the divisor zero.
+        can_trap = name == "quotient" and (y.known is None or y.known <= 0)
+        return self._once(name, (x, y), lambda: self._binary(name, x, y), can_trap)
+
+    def _binary(self, name: str, x: Value, y: Value) -> Value:
         dtype = x.dtype
         if name in _COMPARISONS:
             if dtype.is_float:
@@ -180,15 +236,26 @@ class Arithmetic:
 
     def where(self, condition: Value, then: Operand, otherwise: Operand) -> Value:
         x, y = self.unify(then, otherwise, lanes=condition.lanes)
-        return Value(self, self.ir.select(condition.raw, x.raw, y.raw), x.dtype, x.lanes)
+
+        def emit() -> Value:
+            return Value(self, self.ir.select(condition.raw, x.raw, y.raw), x.dtype, x.lanes)
+
+        is_index = x.dtype is DType.I64 and x.lanes == 1
+        return self._once("where", (condition, x, y), emit) if is_index else emit()
 
     def maximum(self, x: Operand, y: Operand) -> Value:
         """Emit the larger of `x` and `y`, or `y` if either is NaN. With that rule it is one instruction on x86."""
-        return self.where(self.binary(">", x, y), x, y)
+        return self._extreme(">", x, y)
 
     def minimum(self, x: Operand, y: Operand) -> Value:
         """Emit the smaller of `x` and `y`, or `y` if either is NaN."""
-        return self.where(self.binary("<", x, y), x, y)
+        return self._extreme("<", x, y)
+
+    def _extreme(self, comparison: str, left: Operand, right: Operand) -> Value:
+        x, y = self.unify(left, right)
+        if x.known is not None and y.known is not None:
+            return x if (x.known > y.known) == (comparison == ">") else y
+        return self.where(self.binary(comparison, x, y), x, y)
 
     def fma(self, x: Operand, y: Operand, z: Operand) -> Value:
         """Emit `x * y + z`, as a fused multiply-add on machines that have one."""
