@@ -31,7 +31,8 @@ def test_every_field_has_a_key(kind):
 
     fields = {field.name for field in dataclasses.fields(kind.cls) if field.compare}
     fields -= {"library"} if kind.tag == "KernelStep" else set()  # It is read back from the symbol.
-    assert set(kind.write(Spy()).values()) == fields
+    written = {"".join(name) for name in kind.write(Spy()).values()}  # A tuple may be written item by item.
+    assert written == fields
 
 
 def test_renaming_a_class_and_a_field_changes_no_byte():

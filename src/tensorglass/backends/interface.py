@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 from tensorglass.ir.graph import Graph
-from tensorglass.ir.sizes import Size, Symbol
+from tensorglass.ir.sizes import Size
 from tensorglass.ir.types import DType
 from tensorglass.options import Options
 from tensorglass.program.engine_file import Header
@@ -38,7 +38,7 @@ class CompiledKernel:
     helpers: tuple[Code, ...]  # The functions that it calls.
     tasks: Size  # How many times to call it: the tasks on a CPU, and the grid on a GPU.
     work: Size  # Roughly, in operations on single elements.
-    symbols: tuple[Symbol, ...]  # The sizes that it takes as arguments.
+    sizes: tuple[Size, ...]  # The sizes that it takes as arguments.
     scratch: dict[tuple[str, ...], Size]  # The bytes for each thread, by key.
     library: str = ""  # The library that runs it, if it is not generated code.
 

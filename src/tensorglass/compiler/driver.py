@@ -85,7 +85,7 @@ def generate_programs(graph: Graph, passes: Sequence[Pass], job: Job) -> Compile
     folded = _optimize(graph, passes)
     weights, weight_bytes = place_in_block(folded.prepared)
     state, state_bytes = place_in_block([node for node in folded.main.nodes if isinstance(node.op, State)])
-    prepare = build_program(schedule(folded.prepare), job.backend.host, {}, threads)
+    prepare = build_program(schedule(folded.prepare), job.backend.host, {}, threads, runs_once=True)
 
     def build_main(steps: Schedule) -> Program:
         return build_program(steps, job.backend, weights | state, threads)

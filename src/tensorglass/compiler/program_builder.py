@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tensorglass.backends.interface import Backend, CompiledKernel
 from tensorglass.compiler import debug
 from tensorglass.compiler.code import compile_kernel, helper_cache
+from tensorglass.compiler.generalization import generalized, with_constants
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
 from tensorglass.ir.graph import Alias, Node
@@ -51,15 +52,21 @@ def place_in_block(leaves: Sequence[Node]) -> tuple[dict[Leaf, int], int]:
 
 
 @tracing.span(Kind.COMPILE, "assemble")
-def build_program(schedule: Schedule, backend: Backend, offsets: dict[Leaf, int], threads: int) -> Program:
-    """Generate a schedule's kernels, number its buffers and plan its arena. `offsets` place the weights and state."""
-    return _ProgramBuilder(schedule, backend, offsets).program(threads)
+def build_program(
+    schedule: Schedule, backend: Backend, offsets: dict[Leaf, int], threads: int, runs_once: bool = False
+) -> Program:
+    """Generate a schedule's kernels, number its buffers and plan its arena. `offsets` place the weights and state.
+
+    A program that `runs_once` shares general code among its small kernels, since compiling them is what takes time.
+    """
+    return _ProgramBuilder(schedule, backend, offsets, runs_once).program(threads)
 
 
 class _ProgramBuilder:
     """Collects one program's buffers, steps and code."""
 
-    def __init__(self, schedule: Schedule, backend: Backend, offsets: dict[Leaf, int]) -> None:
+    def __init__(self, schedule: Schedule, backend: Backend, offsets: dict[Leaf, int], runs_once: bool) -> None:
+        self.runs_once = runs_once
         self.schedule = schedule
         self.graph = schedule.graph
         self.backend = backend
@@ -136,7 +143,8 @@ class _ProgramBuilder:
         if launch.kernel is None:
             function, reason = (op.function, op.reason) if isinstance(op, HostCall) else (None, "")
             return HostStep(function, buffers, reason, launch.sources)
-        kernel = self.kernel(launch.kernel, tuple(node.dtype for node in launch.buffers))
+        general, constants = generalized(launch.kernel) if self.runs_once else (launch.kernel, {})
+        kernel = with_constants(self.kernel(general, tuple(node.dtype for node in launch.buffers)), constants)
         scratch = tuple(range(len(self.buffers), len(self.buffers) + len(kernel.scratch)))
         for key, size in kernel.scratch.items():
             self.buffers.append(Buffer(_name_of(launch), Storage.ARENA, TensorType((size,), DType.U8), key=key))
@@ -144,7 +152,7 @@ class _ProgramBuilder:
             symbol=kernel.code.symbol,
             buffers=buffers,
             scratch=scratch,
-            sizes=kernel.symbols,
+            sizes=kernel.sizes,
             tasks=kernel.tasks,
             work=kernel.work,
             sources=launch.sources,

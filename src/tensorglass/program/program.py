@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tensorglass.ir.graph import Source
 from tensorglass.ir.operators import Collective, ViewOp
-from tensorglass.ir.sizes import Size, Symbol
+from tensorglass.ir.sizes import Size
 from tensorglass.ir.types import TensorType
 from tensorglass.memory.planner import Lifetime, aligned
 from tensorglass.program.abi import TASK_BITS
@@ -60,7 +60,7 @@ class KernelStep:
     symbol: str
     buffers: tuple[int, ...]
     scratch: tuple[int, ...]  # Buffers of which each thread gets a part.
-    sizes: tuple[Symbol, ...]  # The symbolic sizes that the kernel takes as arguments.
+    sizes: tuple[Size, ...]  # The sizes that the kernel takes as arguments.
     tasks: Size
     work: Size  # Roughly, in operations on single elements.
     sources: tuple[Source, ...]

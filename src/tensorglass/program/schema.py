@@ -11,6 +11,7 @@ from typing import Any
 
 from tensorglass.ir import operators as op
 from tensorglass.ir.graph import Alias, Graph, Node, Source
+from tensorglass.ir.sizes import Size, Symbol, Variable, variables
 from tensorglass.ir.types import BlockScales, DType, TensorType
 from tensorglass.program import program
 from tensorglass.program.constants import Described, NamedConstant
@@ -81,9 +82,16 @@ _KERNEL_STEP = record(
 )
 
 
+def _write_kernel_step(step: program.KernelStep) -> dict[str, Any]:
+    """Write a step. Format 1 stores a size argument that is just a symbol as that symbol."""
+    symbols: dict[Size, Variable] = {x.expr: x for x in variables(*step.sizes)}
+    return _KERNEL_STEP.write(step) | {"sizes": tuple(symbols.get(size, size) for size in step.sizes)}
+
+
 def _read_kernel_step(**stored: Any) -> program.KernelStep:
     """Read a step. Format 1 has no key for a step's library, and spells it as the first word of the symbol."""
     step: program.KernelStep = _KERNEL_STEP.read(**stored)
+    step = dataclasses.replace(step, sizes=tuple(x.expr if isinstance(x, Symbol) else x for x in step.sizes))
     first_word = step.symbol.partition("_")[0]
     return dataclasses.replace(step, library=first_word) if first_word in ("cublas", "cudnn") else step
 
@@ -121,7 +129,7 @@ CODE: Schema = (
     ),
     record("Code", program.Code, ["symbol", "image"]),
     record("Placement", program.Placement, ["buffer", "view", "steps"]),
-    dataclasses.replace(_KERNEL_STEP, read=_read_kernel_step),
+    dataclasses.replace(_KERNEL_STEP, write=_write_kernel_step, read=_read_kernel_step),
     record("BranchStep", program.BranchStep, ["buffers", "expected", "target", "sources"]),
     record("HostStep", program.HostStep, ["function", "buffers", "reason", "sources"]),
 )

@@ -82,7 +82,7 @@ def generate_kernel(kernel: Kernel, dtypes: tuple[DType, ...], target: CpuTarget
         helpers=helpers,
         tasks=workload.tasks,
         work=workload.work,
-        symbols=tuple(frame.symbols),
+        sizes=tuple(frame.sizes),
         scratch=scratch,
     )
 

@@ -60,7 +60,7 @@ class CpuTuner:
 def _on_zeros(program: Program, threads: int, memories: Memories) -> tuple[NativeExecutable, CallFrame]:
     """Get a program ready to run at the example's sizes, with zeros in every buffer that its steps use."""
     steps = [step for step in program.steps if isinstance(step, KernelStep)]
-    symbols = {*variables(*(x.type.nbytes for x in program.buffers)), *(x for step in steps for x in step.sizes)}
+    symbols = variables(*(x.type.nbytes for x in program.buffers), *(x for step in steps for x in step.sizes))
     executable = NativeExecutable(program)
     layout = executable.layout({x: x.hint for x in symbols if isinstance(x, Symbol)}, threads, separate_buffers=True)
     used = {n for step in steps for n in (*step.buffers, *step.scratch)}

@@ -47,7 +47,7 @@ def generate_kernel(kernel: kernels.Kernel, dtypes: tuple[DType, ...], determini
     else:
         raise UnsupportedOperator(f"There is no {kernel.kind} kernel for CUDA.")
     code = _triton_module(w, kernel.kind)
-    return CompiledKernel(code, helpers=(), tasks=programs, work=0, symbols=tuple(w.symbols), scratch={})
+    return CompiledKernel(code, helpers=(), tasks=programs, work=0, sizes=tuple(x.expr for x in w.symbols), scratch={})
 
 
 def _triton_module(w: TritonWriter, kind: str) -> Code:
@@ -74,11 +74,11 @@ def _describe_library_call(kernel: kernels.LibraryKernel, dtype: DType) -> Compi
         sizes += [*tensor.shape, *tensor.strides, tensor.offset]
     for axis_settings in kernel.settings:
         sizes += axis_settings
-    symbols = tuple(sorted(x for x in variables(*sizes) if isinstance(x, Symbol)))
+    symbols = tuple(x.expr for x in sorted(variables(*sizes)) if isinstance(x, Symbol))
     call = LibraryCall.of(kernel)
     image = write_call(call, dtype)
     code = Code(f"{call.library}_{_digest(image)}", image)
-    return CompiledKernel(code, helpers=(), tasks=1, work=0, symbols=symbols, scratch={}, library=call.library)
+    return CompiledKernel(code, helpers=(), tasks=1, work=0, sizes=symbols, scratch={}, library=call.library)
 
 
 def _digest(data: bytes) -> str:

@@ -49,7 +49,7 @@ class NativeLayout(Layout):
         words = [word for n in step.buffers for word in (self.slots[n], self.offsets[n])]
         if isinstance(step, BranchStep):
             return StepKind.BRANCH, step.target, step.expected, words
-        words += [self.sizes[symbol] for symbol in step.sizes]
+        words += map(self.evaluate, step.sizes)
         kind = StepKind.PARALLEL if step.workers(self.evaluate, self.threads) > 1 else StepKind.SERIAL
         return kind, address_of(step.symbol), self.evaluate(step.tasks), words
 

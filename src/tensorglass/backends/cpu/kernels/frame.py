@@ -1,12 +1,12 @@
 """The prologue that every CPU kernel shares: its buffers, symbolic sizes, scratch space, task index and error path."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from tensorglass.backends.cpu.builder import Builder, Integer, Pointer, Value
-from tensorglass.ir.sizes import Axis, Size, Symbol, Variable, binary_atoms_in, interpret, interval, stride_along
+from tensorglass.ir.sizes import Atom, Axis, BinaryAtom, Size, axes_in, interval, product, stride_along, terms_of
 from tensorglass.ir.types import DType
 from tensorglass.memory.booking import Registry
 from tensorglass.memory.planner import ALIGNMENT
@@ -41,7 +41,7 @@ class KernelFrame:
         self._call = b.pointer(call)
         self._arguments = b.pointer(arguments)
         self.buffers = [self._buffer(n, dtype) for n, dtype in enumerate(dtypes)]
-        self.symbols: dict[Symbol, Value] = {}
+        self.sizes: dict[Size, Value] = {}
         self.registry = Registry()
         self._registrar = self.registry.registrar()
 
@@ -67,36 +67,52 @@ class KernelFrame:
 
     def size(self, size: Size, positions: Positions | None = None) -> Integer:
         """Emit code that evaluates a symbolic size or index, with its axes at `positions`. An int stays an int."""
+        return self._evaluate(size, positions or {}, {})
+
+    def _evaluate(self, size: Size, positions: Positions, atoms: dict[Atom, Integer]) -> Integer:
+        """Do the work of `size`. `atoms` collects the values of the atoms, which a size may use many times."""
         if isinstance(size, int):
             return size
+        if not axes_in(size):
+            return self._argument(size)
+        terms = []
+        for factors, coefficient in _by_index_atoms(size):
+            term = self.b.value(self._evaluate(coefficient, positions, atoms))
+            for atom in factors:
+                if atom not in atoms:
+                    atoms[atom] = self._evaluate_atom(atom, positions, atoms)
+                term *= atoms[atom]
+            terms.append(term)
+        # What changes least often is added first, so that partial sums stay outside loops. Constants come last, where
+        # neighbouring addresses share all the rest.
+        terms.sort(key=lambda term: (term.known is not None, term.region.depth))
+        return sum(terms[1:], terms[0])
 
-        def value_of(variable: Variable) -> Integer:
-            if isinstance(variable, Axis):
-                return (positions or {})[variable]
-            assert isinstance(variable, Symbol)
-            return self._symbol(variable)
-
-        # Unsigned division is quicker, and right whenever no dividend can be negative.
-        divide = self._floor_divide if _may_divide_negatives(size) else self._unsigned_divide
-        result: Integer = interpret(size, value_of, {"div": divide, "max": self.b.maximum, "min": self.b.minimum})
-        return result
-
-    def _unsigned_divide(self, x: Any, y: Any) -> Value:
-        return self.b.binary("//", x, self.b.maximum(y, 1))
-
-    def _floor_divide(self, x: Any, y: Any) -> Value:
+    def _evaluate_atom(self, atom: Atom, positions: Positions, atoms: dict[Atom, Integer]) -> Integer:
+        if isinstance(atom, Axis):
+            return positions[atom]
+        assert isinstance(atom, BinaryAtom)
         b = self.b
-        divisor = b.maximum(y, 1)
-        dividend = b.where(b.binary("<", x, 0), x - divisor + 1, x)
+        left = self._evaluate(atom.left, positions, atoms)
+        right = self._evaluate(atom.right, positions, atoms)
+        if atom.function != "div":
+            return b.maximum(left, right) if atom.function == "max" else b.minimum(left, right)
+        divisor = b.maximum(right, 1)
+        if interval(atom.left)[0] >= 0:
+            return b.binary("//", left, divisor)  # Unsigned division is quicker.
+        dividend = b.where(b.binary("<", left, 0), b.binary("-", left, divisor) + 1, left)
         return b.binary("quotient", dividend, divisor)
 
-    def _symbol(self, symbol: Symbol) -> Value:
-        """Return a symbolic size's value. Its first use makes it the kernel's next argument, loaded on entry."""
-        if symbol not in self.symbols:
+    def _argument(self, size: Size) -> Value:
+        """Return the value of a size that depends on no axis. Its first use makes it the kernel's next argument.
+
+        The runtime evaluates it, so kernels that differ only in such sizes have the same code.
+        """
+        if size not in self.sizes:
             with self.b.at_entry():
                 arguments = self.b.pointer(self.b.parameters[1])
-                self.symbols[symbol] = arguments[2 * len(self.buffers) + len(self.symbols)]
-        return self.symbols[symbol]
+                self.sizes[size] = arguments[2 * len(self.buffers) + len(self.sizes)]
+        return self.sizes[size]
 
     def at(self, access: Access, positions: Positions) -> Pointer:
         """Compute the address of an operand's element at `positions`."""
@@ -142,5 +158,12 @@ class KernelFrame:
             b.return_early()
 
 
-def _may_divide_negatives(size: Size) -> bool:
-    return any(atom.function == "div" and interval(atom.left)[0] < 0 for atom in binary_atoms_in(size))
+@functools.lru_cache(maxsize=1024)
+def _by_index_atoms(size: Size) -> list[tuple[tuple[Atom, ...], Size]]:
+    """Write `size` as a polynomial in the atoms that depend on an axis. List each monomial with its coefficient."""
+    coefficients: dict[tuple[Atom, ...], Size] = {}
+    for monomial, c in terms_of(size).items():
+        factors = tuple(atom for atom in monomial if any(isinstance(x, Axis) for x in atom.variables))
+        coefficient = c * product(atom.expr for atom in monomial if atom not in factors)
+        coefficients[factors] = coefficients.get(factors, 0) + coefficient
+    return list(coefficients.items())

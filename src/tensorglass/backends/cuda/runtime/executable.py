@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorglass.backends.cuda.driver import DeviceDriver, KernelLauncher, Memory
 from tensorglass.backends.cuda.profiling.tracer import StepWatch
+from tensorglass.ir.sizes import Symbol, variables
 from tensorglass.program.program import BranchStep, KernelStep, Program, Storage
 from tensorglass.runtime.checks import failed_check
 from tensorglass.runtime.layout import Layout
@@ -84,7 +85,8 @@ class DeviceExecutable:
         if programs:
             buffers = [frame.buffers[n] for n in step.buffers]
             fault_record = frame.faults[FAULT_BYTES * self._fault_records.get(number, 0) :]
-            sizes = {symbol: frame.layout.sizes[symbol] for symbol in step.sizes}
+            symbols = (x for size in step.sizes for x in variables(size) if isinstance(x, Symbol))
+            sizes = {symbol: frame.layout.sizes[symbol] for symbol in symbols}
             self._launchers[step.symbol](buffers, fault_record, sizes, programs)
 
     def clear_faults(self, frame: DeviceFrame) -> None:
