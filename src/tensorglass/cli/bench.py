@@ -85,7 +85,8 @@ def _race_onnx(arguments: argparse.Namespace, threads: int) -> tuple[Results, li
     try:
         results = _race_installed(lacking, OnnxEntry(arguments.model, feed), threads, arguments.rounds)
     except TensorglassError as error:
-        raise TensorglassError(" ".join([str(error), *notes])) from None
+        advice = f" {made_up} Give real ones in a .npz file after the model." if notes else ""
+        raise TensorglassError(f"{error}{advice}") from None
     outputs = {name: result.pop("outputs") for name, result in results.items() if "outputs" in result}
     reference = next(name for name in (*ONNX_PEERS, "tensorglass") if name in outputs)
     for name, actual in outputs.items():

@@ -81,10 +81,18 @@ def feed_for(path: str, files: Sequence[str], batch: int, length: int) -> Arrays
             NUMPY.validate(x, declared.name, input_dtype(declared), written=False)
             feed[declared.name] = NUMPY.conform(x, input_dtype(declared))
         return feed
+    # A recurrent state has its batch on the second axis, under the name that another input has on its first.
+    batch_names = {x.shape[0] for x in inputs if x.shape and isinstance(x.shape[0], str)}
+
+    def size(axis: int, dim: int | str | None) -> int:
+        if isinstance(dim, int):
+            return dim
+        return batch if axis == 0 or dim in batch_names else length
+
     for declared in inputs:
         if declared.shape is None:
             raise ModelError(f"'{path}' does not declare the rank of '{declared.name}'. Give its inputs in files.")
-        shape = [dim if isinstance(dim, int) else length if axis else batch for axis, dim in enumerate(declared.shape)]
+        shape = [size(axis, dim) for axis, dim in enumerate(declared.shape)]
         feed[declared.name] = made_up_array(shape, input_dtype(declared).numpy, seed=len(feed))
     return feed
 
