@@ -247,7 +247,8 @@ def _pool_samples(g: OnnxLowering, combine: ReductionKind, values: Node) -> Node
         box, row, column, channel, *_ = identity(shape)
         return g.view(values, shape, (box, row, column, *at, channel))
 
-    return reduce_window(g, combine, (*values.shape[:3], values.shape[5]), values.shape[3:5], sample)
+    # The copy keeps the channels innermost in the kernel, whatever order the model wants next.
+    return g.add(pw.Copy(), reduce_window(g, combine, (*values.shape[:3], values.shape[5]), values.shape[3:5], sample))
 
 
 @lowers("DeformConv", widened=True)
