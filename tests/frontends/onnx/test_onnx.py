@@ -347,9 +347,9 @@ def test_a_hub_snapshot_finds_its_data_in_the_shared_store_and_nowhere_else(shar
 
 
 def test_missing_operators_are_listed_together():
-    text = "(float[3,3] x) => (float[?] y) { a = Det (x) b = my.Magic (a) c = Det (b) y = NonZero (c) }"
-    with pytest.raises(tg.UnsupportedOperator, match=r"(?s)Det \(2 of them.*NonZero.*my.Magic"):
-        tg.compile(parse(text))
+    text = "(float[3,3] x) => (float[?] y) { a = my.Spell (x) b = my.Magic (a) c = my.Spell (b) y = ImageDecoder (c) }"
+    with pytest.raises(tg.UnsupportedOperator, match=r"(?s)ImageDecoder.*my.Magic.*my.Spell \(2 of them"):
+        tg.compile(parse(text, 20))
     assert not backend.is_compatible(parse(text))
     with pytest.raises(tg.UnsupportedOperator, match="opset 7 or later"):
         tg.compile(parse("(float[3] x) => (float[3] y) { y = Add (x, x) }", 6))

@@ -54,6 +54,8 @@ def why_missing(operation: Operation, opsets: dict[str, int]) -> str | None:
     schema = _schema(kind, domain, opset)
     if schema is None and operation.title in _IN_EVERY_OPSET:
         return None
+    if domain == "com.microsoft.nchwc":
+        return "its layout is that of the CPU that optimized the file; save it at ORT_ENABLE_EXTENDED or below"
     if schema is None:
         return f"ONNX's opset {opset} has no such operator" if is_standard else "it is not a standard operator"
     if is_standard:

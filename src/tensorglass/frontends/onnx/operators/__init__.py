@@ -2,6 +2,7 @@
 
 from tensorglass.frontends.onnx.operators import (  # noqa: F401
     attention,
+    determinant,
     fourier,
     fused,
     indexing,

@@ -11,6 +11,7 @@ from tensorglass.frontends.onnx.operators import indexing, matrices, norms, wind
 from tensorglass.frontends.onnx.operators.activations import read_activations
 from tensorglass.frontends.shared.norms import normalize_groups, normalized
 from tensorglass.ir import pointwise as pw
+from tensorglass.ir.builder import replaced
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import identity
 from tensorglass.ir.operators import LayerNorm, RmsNorm, Softmax
@@ -18,8 +19,36 @@ from tensorglass.ir.sizes import product
 from tensorglass.ir.types import DType
 
 # Operators that ONNX Runtime had before the standard did.
-for _name in ("GatherND", "Trilu"):
+for _name in ("GatherND", "Pad", "Trilu"):
     lowers(f"com.microsoft.{_name}")(lambda g, *inputs, _name=_name, **rest: LOWERINGS[_name](g, *inputs, **rest))
+
+
+@lowers("com.microsoft.ExpandDims")
+def expand_dims(g: OnnxLowering, x: Node, axis: Node) -> Any:
+    return LOWERINGS["Unsqueeze"](g, x, axis)
+
+
+@lowers("com.microsoft.Range")
+def range_with_default_step(g: OnnxLowering, start: Node, limit: Node, step: Node | None = None) -> Any:
+    return LOWERINGS["Range"](g, *(g.reshape(x, ()) for x in (start, limit, step or g.full((), 1, start.dtype))))
+
+
+@lowers("com.microsoft.UnfoldTensor")
+def unfold(g: OnnxLowering, x: Node, *, size: int, dim: int = -1, step: int = 1) -> Node:
+    """View the windows of `size` along the axis `dim`, as `torch.Tensor.unfold` does."""
+    axis = axis_in(dim, x.rank)
+    g.require_valid(x.shape[axis] - size, "the input is smaller than the window")
+    shape = (*replaced(x.shape, axis, (x.shape[axis] - size) // step + 1), size)
+    *index, tap = identity(shape)
+    return g.view(x, shape, replaced(tuple(index), axis, index[axis] * step + tap))
+
+
+@lowers("com.microsoft.CDist", widened=True)
+def distances(g: OnnxLowering, a: Node, b: Node, *, metric: str = "sqeuclidean") -> Node:
+    """Compute the distance from each row of `a` to each row of `b`. Subtracting first keeps small ones exact."""
+    differences = g.apply(pw.SUBTRACT, g.reshape(a, (a.shape[0], 1, a.shape[1])), b)
+    squares = g.reshape(g.reduce("sum", g.apply(pw.MULTIPLY, differences, differences), [2]), differences.shape[:2])
+    return g.apply(pw.SQRT, squares) if {"euclidean": True, "sqeuclidean": False}[metric] else squares
 
 
 def plus(g: OnnxLowering, x: Node, *terms: Node | None) -> Node:

@@ -7,7 +7,7 @@ from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Shape, identity
 from tensorglass.ir.operators import Gather, Iota, ReductionKind, Scatter
-from tensorglass.ir.sizes import Axis
+from tensorglass.ir.sizes import Axis, product
 from tensorglass.ir.types import DType
 
 _REDUCTIONS: dict[str, ReductionKind | None] = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
@@ -20,6 +20,9 @@ def _gather(g: OnnxLowering, table: Node, selection: Selection) -> Node:
 
 def _scatter(g: OnnxLowering, table: Node, updates: Node, selection: Selection, reduction: str) -> Node:
     shape, index, lookups, indices = selection
+    if reduction == "mean" and table.dtype.is_float:  # The table's own element is one of those that are averaged.
+        counts = _scatter(g, g.full(table.shape, 1, DType.I64), g.full(shape, 1, DType.I64), selection, "add")
+        return g.apply(pw.DIVIDE, _scatter(g, table, updates, selection, "add"), g.cast(counts, table.dtype))
     if reduction not in _REDUCTIONS:
         raise Unsupported(f"there is no kernel for the reduction '{reduction}'")
     op = Scatter(index, lookups, True, _REDUCTIONS[reduction])
@@ -72,6 +75,29 @@ def gather_nd(g: OnnxLowering, table: Node, indices: Node, *, batch_dims: int = 
 @lowers("ScatterND", widened=True)
 def scatter_nd(g: OnnxLowering, table: Node, indices: Node, updates: Node, *, reduction: str = "none") -> Node:
     return _scatter(g, table, updates, _nd_selection(g, table, indices, 0), reduction)
+
+
+@lowers("MaxUnpool")
+def max_unpool(
+    g: OnnxLowering,
+    x: Node,
+    indices: Node,
+    output_shape: Node | None = None,
+    *,
+    kernel_shape: list[int],
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Node:
+    """Put each element of `x` at its flat position in a tensor of zeros."""
+    axes = len(kernel_shape)
+    pads = pads or [0] * 2 * axes
+    settings = zip(x.shape[2:], kernel_shape, strides or [1] * axes, pads[:axes], pads[axes:], strict=True)
+    space = [(count - 1) * stride + taps - before - after for count, taps, stride, before, after in settings]
+    shape = tuple(g.sizes(output_shape)) if output_shape else (*x.shape[:2], *space)
+    zeros = g.full((product(shape),), 0, x.dtype)
+    values, positions = (g.reshape(operand, (x.type.count,)) for operand in (x, indices))
+    _, index, lookups, _ = along_axis(g, zeros, 0, positions)
+    return g.reshape(g.add(Scatter(index, lookups, wraps=False), zeros, values, positions), shape)
 
 
 def _broadcast_along(g: OnnxLowering, x: Node, shape: Shape, axis: int) -> Node:

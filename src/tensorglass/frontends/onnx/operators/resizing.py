@@ -49,19 +49,31 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Node:
     """Resize the chosen axes of `x`: all at once in the nearest mode, and otherwise one by one from the last."""
-    if coordinate_transformation_mode == "tf_crop_and_resize" or (mode != "nearest" and not x.dtype.is_float):
-        raise Unsupported("there is no kernel that crops, or that interpolates integers")
+    result_type = x.dtype
+    if mode != "nearest" and not x.dtype.is_float:
+        if x.dtype.size > 4:
+            raise Unsupported(f"no float holds every {x.dtype} that it would interpolate")
+        x = g.cast(x, DType.F32 if x.dtype.size < 4 else DType.F64)
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    if crops and roi is None:
+        raise ValueError("it crops, and has no roi")
     chosen = g.axes(axes or range(x.rank), x.rank)
     targets = _output_sizes(g, [x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
     # ONNX Runtime and PyTorch floor a position in float32, and that decides the pixel where it is nearly an integer.
     dtype = DType.F32 if mode == "nearest" and nearest_mode in ("floor", "ceil") else DType.F64
     nearest_pixels = {}
+    beyond_edges = []
     for axis, (count, scale) in reversed(list(zip(chosen, targets, strict=True))):
         length = x.shape[axis]
-        if count == length and scale in (1, None):
+        region = _region(g, roi, chosen.index(axis), dtype) if crops and roi else None
+        if count == length and scale in (1, None) and region is None:
             continue
         g.require_valid(minimum(count, length) - 1, "a dimension is empty")
-        sources = _source_positions(g, coordinate_transformation_mode, length, count, scale, dtype)
+        if crops:
+            sources, is_beyond = _cropped_positions(g, region, length, count, dtype)
+            beyond_edges.append(g.reshape(is_beyond, (count, *[1] * (x.rank - 1 - axis))))
+        else:
+            sources = _source_positions(g, coordinate_transformation_mode, length, count, scale, dtype)
         if mode == "nearest":
             shift, rounding = _NEAREST[nearest_mode]
             rounded = g.apply(pw.ROUNDINGS[rounding], g.apply(pw.ADD, sources, shift))
@@ -72,7 +84,34 @@ def resize(
             stretch = 1 / min(scale or g.specialize(count) / g.specialize(length), 1)
         resize_filter = {"linear": LinearFilter(), "cubic": CubicFilter(cubic_coeff_a)}[mode]
         x = _filter_axis(g, x, axis, resize_filter, sources, stretch, bool(exclude_outside))
-    return resize_nearest(g, x, nearest_pixels)
+    x = resize_nearest(g, x, nearest_pixels)
+    for is_beyond in beyond_edges:
+        x = g.apply(pw.Where(), is_beyond, extrapolation_value, x)
+    if x.dtype is result_type:
+        return x
+    low, high = result_type.limits
+    return g.cast(g.apply(pw.MINIMUM, g.apply(pw.MAXIMUM, g.apply(pw.ROUNDINGS["rint"], x), low), high), result_type)
+
+
+def _region(g: OnnxLowering, roi: Node, n: int, dtype: DType) -> tuple[Node, Node] | None:
+    """Find where the crop starts and ends along the `n`th resized axis, or give None if it evidently takes it all."""
+    start, end = (g.view(roi, (), (at,)) for at in (n, n + roi.shape[0] // 2))
+    is_whole = (g.constant_value(start), g.constant_value(end)) == (0, 1)
+    return None if is_whole else (g.cast(start, dtype), g.cast(end, dtype))
+
+
+def _cropped_positions(
+    g: OnnxLowering, region: tuple[Node, Node] | None, length: Size, count: Size, dtype: DType
+) -> tuple[Node, Node]:
+    """Spread `count` outputs from corner to corner of `region`, and tell which of them lie beyond the image."""
+    start, end = region or (g.full((), 0, dtype), g.full((), 1, dtype))
+    last = g.scalar(length - 1, dtype)
+    steps = g.scalar(count - 1, dtype)
+    extent = g.apply(pw.MULTIPLY, g.apply(pw.SUBTRACT, end, start), last)
+    spread = g.apply(pw.DIVIDE, g.apply(pw.MULTIPLY, g.cast(g.positions((count,), 0), dtype), extent), steps)
+    offsets = g.apply(pw.Where(), g.apply(pw.GREATER, steps, 0), spread, g.apply(pw.MULTIPLY, extent, 0.5))
+    sources = g.apply(pw.ADD, offsets, g.apply(pw.MULTIPLY, start, last))
+    return sources, g.apply(pw.OR, g.apply(pw.LESS, sources, 0), g.apply(pw.GREATER, sources, last))
 
 
 def _filter_axis(
