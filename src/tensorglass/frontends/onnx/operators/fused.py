@@ -1,6 +1,6 @@
 """Lowers the fused activations, norms, matmuls and convolutions that ONNX Runtime's optimizers write.
 
-Each is taken apart again, since our own scheduler fuses the pieces. Its attentions are in `attention.py`.
+Each is taken apart again, since our own scheduler fuses the pieces. Its attentions have files of their own.
 """
 
 from collections.abc import Sequence
