@@ -29,6 +29,7 @@ class Math(Protocol):
         """Divide integers, rounding towards zero. A zero divisor is reported as the call's error."""
 
     def normal_cdf(self, x: Number) -> Number: ...
+    def one_plus_exp(self, x: Number) -> Number: ...
 
     def function(self, name: str, *operands: Number) -> Number:
         """Call the floating-point function that has this name in C's math library."""
@@ -250,7 +251,7 @@ def _gelu(m: Math, x: Number) -> Number:
 
 def _gelu_tanh(m: Math, x: Number) -> Number:
     # (1 + tanh(u)) / 2 is the sigmoid of 2u, which takes one exp and no branch.
-    return x / (1 + m.function("exp", (x + 0.044715 * x * x * x) * (-2 * math.sqrt(2 / math.pi))))
+    return x / m.one_plus_exp((x + 0.044715 * x * x * x) * (-2 * math.sqrt(2 / math.pi)))
 
 
 def _libm_formula(name: str, instructions: int = TRANSCENDENTAL) -> Formula:
@@ -288,8 +289,8 @@ GREATER_EQUAL = Formula("greater_equal", lambda m, x, y: x >= y, ANY, compares=T
 
 RELU = Formula("relu", lambda m, x: m.where(x < 0, 0, x), NUMBERS)
 RSQRT = Formula("rsqrt", lambda m, x: 1 / m.function("sqrt", x), FLOATS, 8)
-SIGMOID = Formula("sigmoid", lambda m, x: 1 / (1 + m.function("exp", -x)), FLOATS, TRANSCENDENTAL)
-SILU = Formula("silu", lambda m, x: x / (1 + m.function("exp", -x)), FLOATS, TRANSCENDENTAL)
+SIGMOID = Formula("sigmoid", lambda m, x: 1 / m.one_plus_exp(-x), FLOATS, TRANSCENDENTAL)
+SILU = Formula("silu", lambda m, x: x / m.one_plus_exp(-x), FLOATS, TRANSCENDENTAL)
 GELU = Formula("gelu", _gelu, FLOATS, TRANSCENDENTAL)
 GELU_TANH = Formula("gelu_tanh", _gelu_tanh, FLOATS, TRANSCENDENTAL)
 

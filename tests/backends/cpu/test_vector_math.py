@@ -6,7 +6,7 @@ import torch
 
 import tensorglass as tg
 
-BOUNDS_IN_ULP = {"exp": 2, "log": 2, "tanh": 2, "erf": 8}
+BOUNDS_IN_ULP = {"exp": 2, "log": 2, "tanh": 2, "erf": 8, "sin": 2, "cos": 2}
 
 
 @pytest.mark.usefixtures("each_isa")
@@ -14,7 +14,8 @@ BOUNDS_IN_ULP = {"exp": 2, "log": 2, "tanh": 2, "erf": 8}
 def test_error_bound(name):
     every_4099th = torch.arange(-(2**31), 2**31, 4099).to(torch.int32).view(torch.float32)
     edges = torch.tensor([0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, 88.72, 88.73, -103.9, -87.4])
-    x = torch.cat([every_4099th, torch.linspace(-6, 6, 500_001), edges])
+    quarter_turns = (torch.arange(200_000, dtype=torch.float64) * np.pi / 2).float()
+    x = torch.cat([every_4099th, quarter_turns, torch.linspace(-6, 6, 500_001), edges])
     function = getattr(torch, name)
     got, truth = tg.compile(function, (x,), strict=True)(x), function(x.double())
     finite = truth.float().isfinite()
@@ -22,6 +23,14 @@ def test_error_bound(name):
     ulp = torch.from_numpy(np.spacing(truth.float().abs()[finite].numpy()))
     assert ((got - truth).abs()[finite] / ulp).max() <= BOUNDS_IN_ULP[name]
     assert torch.equal(got[finite].signbit(), truth[finite].signbit())
+
+
+@pytest.mark.usefixtures("each_isa")
+def test_sigmoid_is_accurate_until_it_is_subnormal():
+    x = torch.cat([torch.linspace(-120, 120, 400_001), torch.tensor([-np.inf, np.inf, np.nan])])
+    got = tg.compile(torch.sigmoid, (x,), strict=True)(x)
+    torch.testing.assert_close(got.double(), x.double().sigmoid(), rtol=3e-7, atol=2.0**-127, equal_nan=True)
+    assert got[-3:-1].tolist() == [0, 1]
 
 
 @pytest.mark.usefixtures("each_isa")

@@ -13,6 +13,8 @@ _FLOAT32_APPROXIMATIONS = {
     "log": vector_math.log,
     "tanh": vector_math.tanh,
     "erf": vector_math.erf,
+    "sin": vector_math.sin,
+    "cos": vector_math.cos,
 }
 _LLVM_INTRINSICS = {"sqrt", "fabs", "copysign", "floor", "ceil", "trunc", "rint"}
 
@@ -61,6 +63,9 @@ class CpuMath:
         if x.dtype is DType.F32:
             return vector_math.normal_cdf(self.b, x)
         return self.function("erfc", x * -math.sqrt(0.5)) * 0.5
+
+    def one_plus_exp(self, x: Value) -> Value:
+        return vector_math.one_plus_exp(self.b, x) if x.dtype is DType.F32 else 1 + self.function("exp", x)
 
     def function(self, name: str, *operands: Value) -> Value:
         """Emit the C math function `name`: as our own approximation, as an LLVM intrinsic, or else as libm calls."""

@@ -18,6 +18,11 @@ LN2_HIGH = 355 / 512
 LN2_LOW = math.log(2) - LN2_HIGH
 # Adding this leaves no bits for a fraction, so the sum's low bits are the nearest integer.
 ROUNDER = 1.5 * 2**23
+# pi / 2 in two float64 parts, likewise. `math.cos` gives what `math.pi / 2` lacks of the true value.
+HALF_PI_HIGH = round(math.pi / 2 * 2**32) / 2**32
+HALF_PI_LOW = math.pi / 2 - HALF_PI_HIGH + math.cos(math.pi / 2)
+# Up to this angle, float32 finds the nearest multiple of pi / 2 closely enough for the polynomials.
+MAX_REDUCED_ANGLE = 2.0**18
 
 
 def polynomial(b: Builder, x: Value, coefficients: Sequence[float]) -> Value:
@@ -29,12 +34,16 @@ def polynomial(b: Builder, x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
+def _exp_mantissa(b: Builder, x: Value, n: Value) -> Value:
+    """Compute exp(x) / 2**n by a polynomial, where the float `n` is the integer nearest to x / ln 2."""
+    r = b.fma(n, -LN2_LOW, b.fma(n, -LN2_HIGH, x))
+    return polynomial(b, r, (1, 1, 0.5, 0.16666578, 0.041666854, 0.008363141, 0.0013901285))
+
+
 def _split_exp(b: Builder, x: Value) -> tuple[Value, Value]:
     """Return a float m and an integer n with exp(x) = m * 2**n, by range reduction and a polynomial."""
     shifted = b.fma(x, 1 / math.log(2), ROUNDER)
-    n = shifted - ROUNDER
-    r = b.fma(n, -LN2_LOW, b.fma(n, -LN2_HIGH, x))
-    series = polynomial(b, r, (1, 1, 0.5, 0.16666578, 0.041666854, 0.008363141, 0.0013901285))
+    series = _exp_mantissa(b, x, shifted - ROUNDER)
     return series, b.reinterpret(shifted, I32) - b.reinterpret(b.constant(ROUNDER, F32), I32)
 
 
@@ -49,6 +58,18 @@ def exp(b: Builder, x: Value) -> Value:
     series, n = _split_exp(b, b.minimum(89, b.where(underflows, 0, x)))
     # Two factors, since 2**n alone may not be a normal number.
     return b.where(underflows, 0, series * _power_of_two(b, n >> 1) * _power_of_two(b, n - (n >> 1)))
+
+
+def one_plus_exp(b: Builder, x: Value) -> Value:
+    """Compute 1 + exp(x), the denominator of a sigmoid, in two thirds of the instructions that `exp` takes.
+
+    Beside the 1, no tiny result matters. From 2**127.5 on, where a sigmoid is subnormal, the result is infinite.
+    """
+    clamped = b.minimum(89, b.maximum(-20, x))
+    biased_rounder = ROUNDER + 127  # Leaves the result's biased exponent in the low bits of `shifted`.
+    shifted = b.fma(clamped, 1 / math.log(2), biased_rounder)
+    power_of_two = b.reinterpret(b.reinterpret(shifted, I32) << 23, F32)
+    return b.fma(_exp_mantissa(b, clamped, shifted - biased_rounder), power_of_two, 1)
 
 
 def softmax_exp(b: Builder, x: Value) -> Value:
@@ -90,6 +111,43 @@ def tanh(b: Builder, x: Value) -> Value:
     is_near_zero = magnitude < 0.625
     near = b.fma(magnitude * square, series, magnitude)
     return b.intrinsic("copysign", b.where(is_near_zero, near, far), x)
+
+
+def sin(b: Builder, x: Value) -> Value:
+    """Compute sin(x) to within 2 ulp."""
+    magnitude = _shifted_sine(b, b.intrinsic("fabs", x), quarter_turns=0)
+    sign = b.reinterpret(x, I32) & -(2**31)
+    return _exact_where_large(b, "sin", x, b.reinterpret(b.reinterpret(magnitude, I32) ^ sign, F32))
+
+
+def cos(b: Builder, x: Value) -> Value:
+    """Compute cos(x) to within 2 ulp."""
+    return _exact_where_large(b, "cos", x, _shifted_sine(b, x, quarter_turns=1))
+
+
+def _shifted_sine(b: Builder, x: Value, quarter_turns: int) -> Value:
+    """Compute sin(x + quarter_turns * pi / 2), for |x| up to `MAX_REDUCED_ANGLE`.
+
+    The nearest multiple of pi / 2 is subtracted in float64, since near a zero nearly all the digits cancel.
+    """
+    shifted = b.fma(x, 2 / math.pi, ROUNDER)
+    n = b.convert(shifted - ROUNDER, DType.F64)
+    r = b.convert(b.fma(n, -HALF_PI_LOW, b.fma(n, -HALF_PI_HIGH, b.convert(x, DType.F64))), F32)
+    square = r * r
+    sine = b.fma(r * square, polynomial(b, square, (-0.16666664, 0.008332745, -0.00019587323)), r)
+    cosine = polynomial(b, square, (1, -0.5, 0.041666668, -0.0013888137, 2.4497003e-05))
+    quadrant = b.reinterpret(shifted, I32) + quarter_turns
+    unsigned = b.where((quadrant << 31) < 0, cosine, sine)
+    return b.reinterpret(b.reinterpret(unsigned, I32) ^ ((quadrant & 2) << 30), F32)
+
+
+def _exact_where_large(b: Builder, name: str, x: Value, approximation: Value) -> Value:
+    """Replace the lanes of `approximation` whose angle `x` is too large to reduce with the C library's `name`."""
+    is_large = b.intrinsic("fabs", x) > MAX_REDUCED_ANGLE
+    result = b.variable(approximation)
+    with b.when(b.any(is_large), likely=False):
+        result.value = b.where(is_large, b.library_call(name, x), approximation)
+    return result.value
 
 
 def erf(b: Builder, x: Value) -> Value:

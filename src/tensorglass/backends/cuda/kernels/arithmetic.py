@@ -76,6 +76,9 @@ class TritonMath:
     def normal_cdf(self, x: TritonValue) -> TritonValue:
         return self.function("erfc", x * -math.sqrt(0.5)) * 0.5
 
+    def one_plus_exp(self, x: TritonValue) -> TritonValue:
+        return 1 + self.function("exp", x)
+
     def function(self, name: str, *operands: TritonValue) -> TritonValue:
         """Call the GPU's version of the function that C's math library calls `name`."""
         values = self.w.promote(*operands)
