@@ -110,6 +110,8 @@ class DepthwiseKernel(ConvolutionKernel):
     """A depthwise convolution. It sums along the taps alone, and each column reads `a` where `k` equals the column."""
 
     kind: ClassVar[str] = "depthwise"
+    # The stride and the dilation along the last spatial axis, which tell where neighbouring windows overlap.
+    steps: tuple[Size, Size] = field(default=(1, 1), kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -179,8 +179,10 @@ class KernelWriter:
         if isinstance(op, PackedConvolution):
             pixels, taps, input_pixel = window_axes(matmul, op)
             guards = _bounds_guards(input_pixel, matmul.inputs[0].shape)
-            kernel_type = DepthwiseKernel if op.depthwise else ConvolutionKernel
-            return self._launch(kernel_type(*matmul_fields, pixels=pixels, taps=taps, guards=guards))
+            if op.depthwise:
+                steps = (op.windows[-1].stride, op.windows[-1].dilation)
+                return self._launch(DepthwiseKernel(*matmul_fields, pixels, taps, guards, steps=steps))
+            return self._launch(ConvolutionKernel(*matmul_fields, pixels, taps, guards))
         if isinstance(op, WinogradOutput):
             return self._launch(WinogradOutputKernel(*matmul_fields, results=op.pixels))
         if scales := matmul.inputs[1].type.scales:

@@ -17,6 +17,8 @@ import tensorglass as tg
         (lambda: nn.Conv2d(37, 53, 3, padding=1), (1, 37, 13, 14)),
         (lambda: nn.Conv2d(300, 10, (3, 2), (1, 2), (2, 0), 2, groups=1), (1, 300, 5, 7)),
         (lambda: nn.Conv2d(37, 37, 5, 2, 2, groups=37), (3, 37, 9, 11)),
+        (lambda: nn.Conv2d(19, 19, 3, 1, (1, 3), (1, 3), groups=19), (2, 19, 3, 21)),
+        (lambda: nn.Conv1d(16, 16, 9, padding=4, groups=16), (2, 16, 30)),
         (lambda: nn.Conv1d(34, 10, 4, groups=2, padding="same"), (2, 34, 150)),
         (lambda: nn.Conv3d(17, 5, 3, (1, 2, 1), 1), (1, 17, 4, 5, 6)),
     ],

@@ -9,7 +9,8 @@ from tensorglass.backends.cpu.builder.machine import object_file
 from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.backends.cpu.kernels.attention import emit_attention
 from tensorglass.backends.cpu.kernels.block_matmul import emit_block_matmul
-from tensorglass.backends.cpu.kernels.convolution import emit_convolution, emit_depthwise
+from tensorglass.backends.cpu.kernels.convolution import emit_convolution
+from tensorglass.backends.cpu.kernels.depthwise import emit_depthwise
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.loops import emit_loops, emit_scan
 from tensorglass.backends.cpu.kernels.matmul import emit_matmul

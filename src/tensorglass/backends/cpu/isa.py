@@ -58,7 +58,8 @@ class Isa:
         return next(Tile(rows, vectors, self.lanes) for rows, vectors in self.tiles if vectors * self.lanes == width)
 
 
-# No tile has more than eight rows, since each row's address takes one of x86's 15 general registers.
+# No tile has more rows, since each row's address takes one of x86's 15 general registers.
+MAX_TILE_ROWS = 8
 # On AVX-512, a tile of 6 rows by 4 vectors is within 1% of 8 by 3.
 _AVX2_FEATURES = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512_FEATURES = (*_AVX2_FEATURES, "avx512f", "avx512vl", "avx512bw", "avx512dq")

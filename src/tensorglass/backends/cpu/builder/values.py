@@ -189,7 +189,11 @@ class Arithmetic:
 
     def lane_indices(self, dtype: DType = DType.I64) -> Value:
         """Make the constant vector 0, 1, 2, and so on."""
-        return Value(self, ir.Constant(llvm_type(dtype, self.lanes), list(range(self.lanes))), dtype, self.lanes)
+        return self.integers(range(self.lanes), dtype)
+
+    def integers(self, values: Sequence[int], dtype: DType = DType.I64) -> Value:
+        """Make a constant vector of non-negative integers."""
+        return Value(self, ir.Constant(llvm_type(dtype, len(values)), list(values)), dtype, len(values))
 
     def first_lanes(self, count: Integer) -> Value:
         """Make a mask in which only the first `count` lanes are on. `count` may exceed the vector width."""

@@ -72,7 +72,7 @@ def emit_epilogue(
     rows: IndexRange,
     columns: IndexRange,
     accumulators: Pointer,
-    width: int,
+    width: Integer,
 ) -> None:
     """Apply the epilogue to any block of `accumulators`, whose rows are `width` apart, and store the results.
 

@@ -85,7 +85,7 @@ class KernelFrame:
             terms.append(term)
         # What changes least often is added first, so that partial sums stay outside loops. Constants come last, where
         # neighbouring addresses share all the rest.
-        terms.sort(key=lambda term: (term.known is not None, term.region.depth))
+        terms.sort(key=lambda term: (term.lanes, term.known is not None, term.region.depth))
         return sum(terms[1:], terms[0])
 
     def _evaluate_atom(self, atom: Atom, positions: Positions, atoms: dict[Atom, Integer]) -> Integer:

@@ -111,40 +111,6 @@ class GemmMicrokernel(Helper):
                 acc.value = add_dot(b, acc.value, a_word, b_vector, a_type)
 
 
-@dataclass(frozen=True)
-class DepthwiseMicrokernel(Helper):
-    """The microkernel of depthwise convolution: `C[r, n]` is the sum over taps of `A[tap][r][start + n] * B[tap, n]`.
-
-    Its arguments are `(row_tables, table_stride, taps, start, columns, b, c)`, with one table of row addresses for each
-    tap, as in `GemmMicrokernel`. If `masked`, only `columns` elements of each row are read.
-    """
-
-    tile: Tile
-    masked: bool
-
-    @property
-    def symbol(self) -> str:
-        symbol = f"tile_{self.tile.rows}x{self.tile.width}_depthwise"
-        return f"{symbol}_ragged" if self.masked else symbol
-
-    def define(self, module: Module) -> None:
-        tile = self.tile
-        with module.function(self.symbol, 7) as b:
-            row_tables, table_stride, taps, start, columns, b_address, c_address = b.parameters
-            panel = b.pointer(b_address, F32)
-            c = b.pointer(c_address, F32)
-            offsets = range(0, tile.width, b.lanes)
-            masks = [b.first_lanes(columns - at) if self.masked else None for at in offsets]
-            accumulators = zeroed_accumulators(b, tile)
-            with b.loop(taps) as tap:
-                weights = [panel.load(tap * tile.width + at) for at in offsets]
-                for r, row_accumulators in enumerate(accumulators):
-                    row = b.pointer(b.pointer(row_tables)[tap * table_stride + r], F32) + start
-                    for acc, weight, at, mask in zip(row_accumulators, weights, offsets, masks, strict=True):
-                        acc.value = b.fma(row.load(at, mask), weight, acc.value)
-            _store_tile(b, accumulators, c)
-
-
 def zeroed_accumulators(b: Builder, tile: Tile, dtype: DType = F32) -> Accumulators:
     return [[b.variable(b.constant(0, dtype, b.lanes)) for _ in range(tile.vectors)] for _ in range(tile.rows)]
 

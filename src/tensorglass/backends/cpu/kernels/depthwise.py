@@ -1,0 +1,156 @@
+"""Channels-last depthwise convolution, with one channel in each lane.
+
+A register tile is a few neighbouring output pixels of one row of the image. Their windows overlap, so the microkernel
+loads each input pixel under them once for each row of the filter, and multiplies it by every tap that reads it. It
+finds those pixels through a table of addresses, in which the padding is a pixel of zeros:
+
+    for each tile of the task:
+        fill the table, which serves all channels
+        for each vector of channels, for each row of the filter: multiply and accumulate
+        apply the epilogue
+"""
+
+from dataclasses import dataclass
+
+from tensorglass.backends.cpu.builder import Builder, Helper, Integer, Module, Pointer
+from tensorglass.backends.cpu.kernels.convolution import input_addresses, padding_pixel, tap_loops
+from tensorglass.backends.cpu.kernels.epilogue import emit_epilogue
+from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
+from tensorglass.backends.cpu.kernels.matmul import even_blocks
+from tensorglass.ir.sizes import Axis, ceil_divide, product, typical
+from tensorglass.ir.types import DType
+from tensorglass.schedule.kernels import DepthwiseKernel
+
+F32 = DType.F32
+# Outputs in a task: some microseconds of work, and few enough that a 7 by 7 image still makes several tasks.
+TASK_ELEMENTS = 8192
+# Eight accumulators hide the latency of an FMA, and leave AVX2 the registers for an input and seven taps.
+TILE_PIXELS = 8
+MAX_ROW_TAPS = 7
+
+
+@dataclass(frozen=True)
+class DepthwiseMicrokernel(Helper):
+    """The microkernel of depthwise convolution, for all the channels of `pixels` neighbouring output pixels.
+
+    A row of the filter has `taps` taps, `dilation` apart, and moves by `stride`. The weights are in panels of
+    `panel_width` channels. If `masked`, the channels don't fill their last vector.
+
+    Its arguments are `(table, filter_rows, channels, weights, c)`. For each row of the filter, `table` has the address
+    of each of `inputs()`, padded to whole vectors. The result `c` is `[pixel, channel]`, likewise padded.
+    """
+
+    pixels: int
+    taps: int
+    stride: int
+    dilation: int
+    panel_width: int
+    masked: bool
+
+    @property
+    def symbol(self) -> str:
+        symbol = f"tile_{self.pixels}x{self.panel_width}_depthwise{self.taps}_by{self.stride}_apart{self.dilation}"
+        return f"{symbol}_ragged" if self.masked else symbol
+
+    def inputs(self) -> list[list[tuple[int, int]]]:
+        """List the input pixels under one row of the filter, each as the (output pixel, tap) pairs that read it."""
+        readers: dict[int, list[tuple[int, int]]] = {}
+        for pixel in range(self.pixels):
+            for tap in range(self.taps):
+                readers.setdefault(pixel * self.stride + tap * self.dilation, []).append((pixel, tap))
+        return [readers[position] for position in sorted(readers)]
+
+    def table_stride(self, lanes: int) -> int:
+        return typical(ceil_divide(len(self.inputs()), lanes)) * lanes
+
+    def define(self, module: Module) -> None:
+        with module.function(self.symbol, 5) as b:
+            tables, filter_rows, channels, b_address, c_address = b.parameters
+            width = self.panel_width
+            c_stride = (channels + (b.lanes - 1)) & -b.lanes
+            for channel, mask in b.vectors(channels, has_tail=self.masked):
+                panel = b.pointer(b_address, F32) + (channel // width * filter_rows * (self.taps * width))
+                accumulators = [b.variable(b.constant(0, F32, b.lanes)) for _ in range(self.pixels)]
+                with b.loop(filter_rows) as row:
+                    table = b.pointer(tables) + row * self.table_stride(b.lanes)
+                    row_weights = panel + row * (self.taps * width) + channel % width
+                    weights = [row_weights.load(tap * width) for tap in range(self.taps)]
+                    for n, readers in enumerate(self.inputs()):
+                        x = b.pointer(table[n], F32).load(channel, mask)
+                        for pixel, tap in readers:
+                            accumulators[pixel].value = b.fma(x, weights[tap], accumulators[pixel].value)
+                        b.compiler_barrier()  # Loading later inputs early would spill the accumulators.
+                for pixel, accumulator in enumerate(accumulators):
+                    b.pointer(c_address, F32).store(pixel * c_stride + channel, accumulator.value)
+
+
+def emit_depthwise(frame: KernelFrame, kernel: DepthwiseKernel) -> CpuWorkload:
+    """Emit a depthwise convolution. A task takes all the channels of a few tiles, and so reads memory in order."""
+    b = frame.b
+    channels = kernel.column.extent
+    *outer_axes, x_axis = kernel.pixels
+    microkernel = _choose_microkernel(b, kernel)
+    row_taps = kernel.taps[:-1] if microkernel.taps > 1 else kernel.taps
+    filter_rows = product(tap.extent for tap in row_taps)
+    grid = (*(axis.extent for axis in outer_axes), ceil_divide(x_axis.extent, microkernel.pixels))
+    tiles_per_task = max(1, TASK_ELEMENTS // (typical(channels) * microkernel.pixels))
+    padded_channels = ceil_divide(channels, b.lanes) * b.lanes
+
+    padding = padding_pixel(frame, kernel)
+    with frame.scratch_namespace("taps"):
+        table = frame.book("addresses", filter_rows * microkernel.table_stride(b.lanes), DType.I64)
+    accumulators = frame.book("sums", microkernel.pixels * padded_channels)
+    first_tile, end_tile = frame.block_range(frame.task, tiles_per_task, product(grid))
+    with b.loop(end_tile, start=first_tile) as tile:
+        *outer, tile_in_row = frame.unravel(tile, *grid)
+        x = tile_in_row * microkernel.pixels
+        positions: dict[Axis, Integer] = {kernel.batch: 0, kernel.k: 0, x_axis: x}
+        positions.update(zip(outer_axes, outer, strict=True))
+        slot = b.variable(0)
+        with tap_loops(frame, row_taps) as tap:
+            _fill_table_row(frame, kernel, microkernel, positions | tap, padding, table + slot.value)
+            slot.value += microkernel.table_stride(b.lanes)
+        weights = frame.at(kernel.b, {})
+        b.call(microkernel, table, frame.size(filter_rows), frame.size(channels), weights, accumulators)
+        width = frame.size(x_axis.extent)
+        first_row = tile // frame.size(grid[-1]) * width + x
+        rows = (first_row, first_row + b.minimum(microkernel.pixels, width - x))
+        columns = (b.constant(0), b.value(frame.size(channels)))
+        emit_epilogue(frame, kernel, 0, rows, columns, accumulators, frame.size(padded_channels))
+
+    # With its loads and its epilogue, a multiplication costs about as much as four of a matmul's.
+    work = kernel.row.extent * channels * product(tap.extent for tap in kernel.taps) * 4
+    return CpuWorkload(tasks=ceil_divide(product(grid), tiles_per_task), work=work)
+
+
+def _choose_microkernel(b: Builder, kernel: DepthwiseKernel) -> DepthwiseMicrokernel:
+    """Choose the microkernel. Where a row of the filter doesn't fit in registers, each tap counts as a row."""
+    assert kernel.panel_width
+    _, pixels = even_blocks(kernel.pixels[-1].extent, TILE_PIXELS, 1)
+    masked = kernel.column.extent % b.lanes != 0
+    match kernel.taps[-1].extent, *kernel.steps:
+        case int(taps), int(stride), int(dilation) if taps <= MAX_ROW_TAPS:
+            return DepthwiseMicrokernel(typical(pixels), taps, stride, dilation, kernel.panel_width, masked)
+    return DepthwiseMicrokernel(typical(pixels), 1, 1, 1, kernel.panel_width, masked)
+
+
+def _fill_table_row(
+    frame: KernelFrame,
+    kernel: DepthwiseKernel,
+    microkernel: DepthwiseMicrokernel,
+    positions: dict[Axis, Integer],
+    padding: Pointer,
+    table: Pointer,
+) -> None:
+    """Store the addresses of the microkernel's inputs for one row of the filter, for the tile at `positions`."""
+    b = frame.b
+    x_axis = kernel.pixels[-1]
+    # An input is located by the first pixel that reads it. If that is past the end of the row, so are the others.
+    first_readers = [readers[0] for readers in microkernel.inputs()]
+    first_readers += first_readers[-1:] * (-len(first_readers) % b.lanes)
+    for at in range(0, len(first_readers), b.lanes):
+        pixels, taps = zip(*first_readers[at : at + b.lanes], strict=True)
+        x = b.integers(pixels) + positions[x_axis]
+        by_lane = {kernel.taps[-1]: b.integers(taps), **positions, x_axis: x}
+        addresses = input_addresses(frame, kernel, by_lane, padding)
+        table.store(at, b.where(x < frame.size(x_axis.extent), addresses, padding.address))
