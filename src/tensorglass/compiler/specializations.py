@@ -1,9 +1,10 @@
 """Compiles an ONNX model on demand, for the shapes and values that its shape arithmetic depends on."""
 
+import contextlib
 import copy
 import logging
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +14,13 @@ from tensorglass.compiler.driver import compile_model
 from tensorglass.compiler.job import Job
 from tensorglass.engine.instance import Instance, Watch
 from tensorglass.engine.sharing import SharingInstance
-from tensorglass.errors import CaptureError, InputError
-from tensorglass.frontends.onnx.functions import refuse_missing
+from tensorglass.errors import CaptureError, InputError, UnsupportedOperator
+from tensorglass.frontends.onnx.functions import missing_operations
 from tensorglass.frontends.onnx.importer import import_model
 from tensorglass.frontends.onnx.inputs import GUESSES, arguments_for, guessed_shapes, input_dtype
 from tensorglass.frontends.onnx.lowering import NeedsExample
 from tensorglass.frontends.onnx.model import DeclaredInput, OnnxModel
+from tensorglass.frontends.onnx.refusals import has_branches, refuse_unsupported
 from tensorglass.frontends.onnx.values import NeedsValue
 from tensorglass.memory.views import view
 from tensorglass.program.container import Section
@@ -48,10 +50,13 @@ class OnnxSpecializations:
     def __init__(self, model: OnnxModel, job: Job, first: Instance | None = None) -> None:
         self._model = model
         self._job = job
-        refuse_missing(model)
-        self._dtypes = [*map(input_dtype, model.inputs)]
         self._instances: list[Instance] = []  # The most recently used first.
         self._weights: ChainMap[str, Any] = ChainMap(model.weights)
+        self._is_surveyed = first is not None
+        if any(missing_operations(model)) or has_branches(model):
+            self._survey()
+        with self._listing_all_refusals():
+            self._dtypes = [*map(input_dtype, model.inputs)]
         self.model = model.name
         self.is_compiled = False
         self._waiting_for = "it was saved before its first call"
@@ -88,6 +93,7 @@ class OnnxSpecializations:
                 if is_static or isinstance(error.__cause__, TypeError | KeyError | AttributeError | NameError):
                     raise
                 self._waiting_for = f"guessed sizes don't suit it ({str(error).rstrip('.')})"
+        self._survey()
         logger.info("'%s' will be compiled on its first call, since %s.", self._model.name, self._waiting_for)
 
     def with_inputs(self, inputs: tuple[DeclaredInput, ...]) -> "OnnxSpecializations":
@@ -145,6 +151,21 @@ class OnnxSpecializations:
     def __str__(self) -> str:
         return str(self._instances[0]) if self._instances else "compiled on its first call"
 
+    def _survey(self) -> None:
+        """Refuse now whatever a later call's import would. It takes as long as an import, so it is done only once."""
+        if not self._is_surveyed:
+            self._is_surveyed = True
+            refuse_unsupported(self._model, self._weights)
+
+    @contextlib.contextmanager
+    def _listing_all_refusals(self) -> Iterator[None]:
+        """Turn the block's first refusal into a list of all that the model has."""
+        try:
+            yield
+        except UnsupportedOperator:
+            self._survey()
+            raise
+
     def _find(self, shapes: Shapes, values: Sequence[np.ndarray[Any, Any]] | None) -> Instance:
         """Give the instance that serves these shapes and values, or compile one."""
         Signature(arguments_for(self._model.inputs, shapes), ()).sizes_for(shapes)  # Against what the model declares.
@@ -167,7 +188,8 @@ class OnnxSpecializations:
         """Import and compile one specialization. With `guessing`, the shapes are made up and may decide nothing."""
         model = self._model
         try:
-            imported = import_model(model, self._weights, arguments_for(model.inputs, shapes), values, guessing)
+            with self._listing_all_refusals():
+                imported = import_model(model, self._weights, arguments_for(model.inputs, shapes), values, guessing)
         except CaptureError:
             if guessing:
                 raise

@@ -9,8 +9,8 @@ from onnx.backend.base import Backend, BackendRep
 
 from tensorglass.api.compiling import compile
 from tensorglass.api.engine import Engine
-from tensorglass.errors import OptionError, UnsupportedOperator
-from tensorglass.frontends.onnx.functions import NEWEST_OPSET, refuse_missing
+from tensorglass.errors import OptionError
+from tensorglass.frontends.onnx.functions import NEWEST_OPSET, missing_operations
 from tensorglass.frontends.onnx.model import read_model
 from tensorglass.program.portable import named_tuple
 
@@ -43,11 +43,7 @@ class TensorglassBackend(Backend):
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         """Whether every operator is known. `prepare` may still refuse a type or an attribute."""
-        try:
-            refuse_missing(read_model(model))
-        except UnsupportedOperator:
-            return False
-        return cls.supports_device(device)
+        return not any(missing_operations(read_model(model))) and cls.supports_device(device)
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:

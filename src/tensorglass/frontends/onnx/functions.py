@@ -1,15 +1,13 @@
 """Finds each operation's definition: a lowering of ours, or a function body from the model or ONNX's schemas."""
 
 import functools
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import onnx
 from onnx import defs
 
-from tensorglass.errors import UnsupportedOperator
 from tensorglass.frontends.onnx.lowering import LOWERINGS, find_lowering
 from tensorglass.frontends.onnx.model import OnnxGraph, OnnxModel, Operation, ProtoReader
 from tensorglass.frontends.onnx.tensors import ELEMENT_TYPES
@@ -71,10 +69,8 @@ def why_missing(operation: Operation, opsets: dict[str, int]) -> str | None:
     return None if schema.has_function or schema.has_context_dependent_function else "it has no kernel"
 
 
-def refuse_missing(model: OnnxModel) -> None:
-    """Raise one `UnsupportedOperator` that lists every operator with no definition, in functions and branches too."""
-    missing: Counter[tuple[str, str]] = Counter()
-    examples: dict[str, str] = {}
+def missing_operations(model: OnnxModel) -> Iterator[tuple[Operation, str]]:
+    """Yield each operation that has no definition, in functions and branches too, with the reason."""
     pending = [(model.body, model.opsets)]
     seen = set()
     while pending:
@@ -86,14 +82,23 @@ def refuse_missing(model: OnnxModel) -> None:
                     seen.add(key)
                     pending.append((model.functions[key], opsets | model.functions[key].opsets))
             elif reason := why_missing(operation, opsets):
-                missing[operation.title, reason] += 1
-                examples.setdefault(operation.title, operation.display_name)
-    if missing:
-        lines = (
-            f"  {title} ({n} of them, such as '{examples[title]}'): {why}"
-            for (title, why), n in sorted(missing.items())
-        )
-        raise UnsupportedOperator("\n".join([f"'{model.name}' has operators with no native code:", *lines]))
+                yield operation, reason
+
+
+def operands_like_results(operation: Operation, opsets: dict[str, int]) -> list[list[str]]:
+    """List, for each of an operation's results, the operands that ONNX's schema says have its element type."""
+    schema = _schema(operation.kind, operation.domain, opsets.get(operation.domain, 0))
+    if schema is None:
+        return [[] for _ in operation.outputs]
+
+    def type_at(parameters: Sequence[Any], position: int) -> str | None:
+        """Name a parameter's type. The last parameter may repeat, and then its values may differ in type."""
+        parameter = parameters[min(position, len(parameters) - 1)] if parameters else None
+        return parameter.type_str if parameter and parameter.is_homogeneous else None
+
+    operands = [(name, type_at(schema.inputs, n)) for n, name in enumerate(operation.inputs)]
+    results = [type_at(schema.outputs, n) for n in range(len(operation.outputs))]
+    return [[name for name, kind in operands if kind and kind == result] for result in results]
 
 
 def schema_function(

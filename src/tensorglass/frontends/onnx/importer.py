@@ -38,7 +38,7 @@ from tensorglass.program.signature import Argument, Signature
 # What each tensor name stands for. An `Unsupported` is raised only if the tensor is used.
 Scope = MutableMapping[str, Node | OnnxConstant | Unsupported | None]
 # What building a graph raises when a node's operands or attributes don't fit it.
-_INVALID_NODE_ERRORS = (InvalidGraph, ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError)
+INVALID_NODE_ERRORS = (InvalidGraph, ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError)
 _signature_of = functools.cache(inspect.signature)
 
 
@@ -57,14 +57,14 @@ def import_model(
     pinned: dict[str, Array] = {}
     while True:
         try:
-            return _OnnxImporter(model, OnnxLowering(weights, pinned, guessing)).run(arguments, pinned)
+            return OnnxImporter(model, OnnxLowering(weights, pinned, guessing)).run(arguments, pinned)
         except NeedsValue as need:
             if values is None:
                 raise
             pinned |= {x.name: value for x, value in zip(arguments, values, strict=True) if x.name == need.args[0]}
 
 
-class _OnnxImporter:
+class OnnxImporter:
     """One attempt to translate a model, operation by operation, with its functions inlined."""
 
     def __init__(self, model: OnnxModel, g: OnnxLowering) -> None:
@@ -125,7 +125,7 @@ class _OnnxImporter:
             raise UnsupportedOperator(
                 f"The {kind} '{name}' of '{self.model.name}' has no native code: {refusal}."
             ) from None
-        except _INVALID_NODE_ERRORS as error:
+        except INVALID_NODE_ERRORS as error:
             if isinstance(error, TensorglassError) and not isinstance(error, InvalidGraph):
                 raise
             raise CaptureError(f"The {kind} '{name}' of '{self.model.name}' is not valid: {error}.") from error
@@ -226,7 +226,7 @@ class _OnnxImporter:
                 if all(x and y and x.type == y.type for x, y in pairs):
                     predicate = g.reshape(condition, ())
                     return [g.add(Choice(), predicate, *pair) for pair in pairs]
-            except _INVALID_NODE_ERRORS as error:  # A branch need only be valid when it is taken.
+            except INVALID_NODE_ERRORS as error:  # A branch need only be valid when it is taken.
                 if isinstance(error, CaptureError):
                     raise
             g.shape_guards = earlier_guards

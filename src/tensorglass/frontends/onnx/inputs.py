@@ -18,12 +18,17 @@ GUESSED_BATCH = 2
 _UNNAMED = (None, "", "?")
 
 
+def element_dtype(declared: DeclaredInput) -> DType:
+    """Translate an input's element type. Raises `Unsupported` if it has no kernels."""
+    if not declared.element_type:
+        raise Unsupported("it is no tensor, and sequences, maps and optionals have no kernels")
+    return our_dtype(declared.element_type)
+
+
 def input_dtype(declared: DeclaredInput) -> DType:
     """Translate an input's element type, or raise an `UnsupportedOperator` that names the input."""
     try:
-        if not declared.element_type:
-            raise Unsupported("it is no tensor, and sequences, maps and optionals have no kernels")
-        return our_dtype(declared.element_type)
+        return element_dtype(declared)
     except Unsupported as refusal:
         raise UnsupportedOperator(f"The input '{declared.name}' can't be taken: {refusal}.") from None
 
