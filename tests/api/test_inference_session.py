@@ -1,5 +1,6 @@
 """`tensorglass.onnx.InferenceSession`, with ONNX Runtime's as the oracle."""
 
+import logging
 import pickle
 import queue
 import sys
@@ -228,6 +229,17 @@ def test_a_refusal_stands_if_it_is_strict_or_nobody_can_take_the_model(monkeypat
     monkeypatch.setitem(sys.modules, "onnxruntime.capi.onnxruntime_inference_collection", None)
     with pytest.raises(tg.UnsupportedOperator, match="Binarizer"):
         InferenceSession(REFUSED)
+
+
+def test_a_second_session_finds_the_program_whatever_the_sizes_of_its_first_call(caplog):
+    model = parse("(float[n,m] x, int64[1] axis) => (float[?] y) { y = ReduceSum <keepdims = 0> (x, axis) }")
+    for x, expected in (X, "Compiling net"), (X[:2, :7], "Found net in the cache"):
+        session = InferenceSession(model)
+        for axis in 0, 1:
+            caplog.clear()
+            with caplog.at_level(logging.INFO, "tensorglass"):
+                assert_outputs(session.run(None, {"x": x, "axis": [axis]}), [x.sum(axis)])
+            assert caplog.text.count("Key:") == caplog.text.count(expected) == 1
 
 
 @pytest.mark.long

@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from tensorglass.compiler.driver import compile_model
+from tensorglass.compiler.examples import Shapes, first_example
 from tensorglass.compiler.job import Job
 from tensorglass.engine.instance import Instance, Watch
 from tensorglass.engine.sharing import SharingInstance
 from tensorglass.errors import CaptureError, InputError, UnsupportedOperator
+from tensorglass.frontends.imported import ImportedModel
 from tensorglass.frontends.onnx.functions import missing_operations
 from tensorglass.frontends.onnx.importer import import_model
 from tensorglass.frontends.onnx.inputs import GUESSES, arguments_for, guessed_shapes, input_dtype
@@ -38,16 +40,18 @@ MAX_SPECIALIZATIONS = 16
 
 logger = logging.getLogger("tensorglass")
 
-Shapes = Sequence[Sequence[int]]
-
 
 class OnnxSpecializations:
     """An ONNX model's instances. A call that breaks what each of them assumed compiles another.
 
-    `first` is an instance that was compiled earlier, and holds the weights that `model` lacks.
+    `first` is an instance that was compiled earlier, and holds the weights that `model` lacks. With `reuses_examples`,
+    a specialization is tuned to the shapes that the cache has it for, and not to those of the call that needs it.
     """
 
-    def __init__(self, model: OnnxModel, job: Job, first: Instance | None = None) -> None:
+    def __init__(
+        self, model: OnnxModel, job: Job, first: Instance | None = None, reuses_examples: bool = False
+    ) -> None:
+        self._reuses_examples = reuses_examples
         self._model = model
         self._job = job
         self._instances: list[Instance] = []  # The most recently used first.
@@ -195,11 +199,27 @@ class OnnxSpecializations:
                 raise
             # Some operators take an empty tensor only if it is known to be empty.
             imported = import_model(model, self._weights, arguments_for(model.inputs, shapes, True), values, False)
+        if self._reuses_examples and not guessing:
+            imported = self._import_as_first_seen(imported.signature, shapes, values) or imported
         instance = compile_model(imported, self._job)
         del imported  # It holds the weights that are freed below.
         instance = self._adopt(instance)
         return_free_heap()
         return instance
+
+    def _import_as_first_seen(
+        self, signature: Signature, shapes: Shapes, values: Sequence[Any] | None
+    ) -> ImportedModel | None:
+        """Import a specialization again for its first example. None if that is this call, or does not serve it."""
+        model = self._model
+        example = first_example(model, signature, shapes, self._job)
+        if [*map(tuple, example)] == [*map(tuple, shapes)]:
+            return None
+        try:
+            imported = import_model(model, self._weights, arguments_for(model.inputs, example), values, False)
+        except CaptureError:  # This call's values don't suit those shapes.
+            return None
+        return None if imported.signature.why_unfit(shapes, values) else imported
 
     def _adopt(self, alone: Instance) -> Instance:
         """Put a new instance's weights in the store, and make it the current one."""

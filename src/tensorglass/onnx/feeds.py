@@ -28,7 +28,7 @@ class FeedRunner:
     def __init__(self, model: OnnxModel, options: Options) -> None:
         self._model = model
         self._options = options
-        self._specializations = OnnxSpecializations(model, start_job(options))
+        self._specializations = OnnxSpecializations(model, start_job(options), reuses_examples=True)
         self._specializations.guess()
         self.engine = Engine(core_for(model, self._specializations, options))
         self.description = ModelDescription(model.skeleton)
