@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 from support.paths import ROOT
 
+from tensorglass.ir.sizes import Symbol
 from tensorglass.program import schema
 from tensorglass.program.container import Container
 from tensorglass.program.encoding import decode, encode, record
@@ -61,3 +62,8 @@ def test_a_class_that_the_schema_lacks_is_neither_written_nor_built():
         encode(Stranger("x"), schema.CODE)
     with pytest.raises(ValueError, match="Stranger"):
         decode(encode(Stranger("x")), schema.CODE)
+
+
+def test_equal_sizes_are_encoded_alike_whether_or_not_they_are_one_object():
+    n = Symbol("n")
+    assert encode((n.expr, n.expr)) == encode((n.expr,) * 2)

@@ -99,7 +99,7 @@ def encode(root: Any, schema: Schema | None = None) -> bytes:
     types = {kind.cls: kind for kind in (*_BUILT_IN, *(schema or ()))}
     records: list[str] = []
     by_text: dict[str, str] = {}
-    by_identity: dict[int, tuple[str, Any]] = {}  # The object too, so that its address is not reused.
+    by_identity: dict[int | str, tuple[str, Any]] = {}  # The object too, so that its address is not reused.
 
     def type_of(x: Any) -> RecordType:
         if type(x) in types:
@@ -119,7 +119,9 @@ def encode(root: Any, schema: Schema | None = None) -> bytes:
             return json.dumps(x)
         if isinstance(x, tuple):
             return f"[{','.join(map(text_of, x))}]"
-        if id(x) not in by_identity:
+        # Whether two equal sizes are one object depends on what the process has computed before.
+        identity = x.key if isinstance(x, Expr) else id(x)
+        if identity not in by_identity:
             kind = type_of(x)
             items = "".join([f',"{key}":{text_of(value)}' for key, value in kind.write(x).items()])
             text = f'{{"$":"{kind.tag}"{items}}}'
@@ -127,8 +129,8 @@ def encode(root: Any, schema: Schema | None = None) -> bytes:
             if text not in by_text or isinstance(x, Node | list | dict):
                 by_text[text] = f'{{"@":{len(records)}}}'
                 records.append(text)
-            by_identity[id(x)] = by_text[text], x
-        return by_identity[id(x)][0]
+            by_identity[identity] = by_text[text], x
+        return by_identity[identity][0]
 
     top = text_of(root)
     return ('{"records":[\n' + ",\n".join(records) + f'\n],"root":{top}}}').encode()
