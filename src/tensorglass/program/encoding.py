@@ -119,8 +119,9 @@ def encode(root: Any, schema: Schema | None = None) -> bytes:
             return json.dumps(x)
         if isinstance(x, tuple):
             return f"[{','.join(map(text_of, x))}]"
-        # Whether two equal sizes are one object depends on what the process has computed before.
-        identity = x.key if isinstance(x, Expr) else id(x)
+        # Whether two equal sizes are one object depends on what the process has computed before, and a cache
+        # key must not. An engine file keeps the form that was released.
+        identity = x.key if schema is None and isinstance(x, Expr) else id(x)
         if identity not in by_identity:
             kind = type_of(x)
             items = "".join([f',"{key}":{text_of(value)}' for key, value in kind.write(x).items()])
