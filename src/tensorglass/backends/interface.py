@@ -73,6 +73,8 @@ class Backend(abc.ABC):
     emits_object_files: ClassVar[bool]
     # Whether kernels read a live module's weights where they lie. If not, `torch.compile` keeps a packed copy.
     reads_weights_in_place: ClassVar[bool]
+    # Whether 16-bit and quantized weights stay as they are stored, even where each call must then decode them.
+    keeps_encodings: ClassVar[bool] = False
 
     # Choosing a target
 
@@ -111,6 +113,10 @@ class Backend(abc.ABC):
         return self
 
     # Compiling
+
+    def for_graph(self, graph: Graph, options: Options) -> Backend:
+        """Give the backend to compile `graph` with. A model that is quantized already may suit further instructions."""
+        return self
 
     @abc.abstractmethod
     def passes(self) -> Sequence[GraphPass]:

@@ -63,10 +63,12 @@ def compile_model(model: ImportedModel, job: Job) -> Instance:
 def compile_without_weights(model: ImportedModel, job: Job) -> tuple[CompiledModel, Weights]:
     """Compile a model. Also gives the weights that its programs expect, since some passes replace a few."""
     weights: MutableMapping[str, Any] = ChainMap({}, model.weights)  # type: ignore[arg-type]  # Only {} is written.
-    early, late = pipeline.split_at_checkpoint(pipeline.passes(model, job, weights))
+    early, _ = pipeline.split_at_checkpoint(pipeline.passes(model, job, weights))
     pipeline.check(model.graph, blame="tracing")
     debug.show_graph("as traced", model.graph)
     graph = model.graph if model.is_from_checkpoint else run_passes(model.graph, early)
+    job = replace(job, backend=job.backend.for_graph(graph, job.options))
+    _, late = pipeline.split_at_checkpoint(pipeline.passes(model, job, weights))
     signature = _with_shapes_of(graph, model.signature)
     if job.options.strict:
         _refuse_fallbacks(graph)
@@ -82,7 +84,7 @@ def generate_programs(graph: Graph, passes: Sequence[Pass], job: Job) -> Compile
     The arena is planned for the example's sizes and for the options' threads, and serves any others.
     """
     threads = job.options.thread_count()
-    folded = _optimize(graph, passes)
+    folded = _optimize(graph, passes, job.backend)
     weights, weight_bytes = place_in_block(folded.prepared)
     state, state_bytes = place_in_block([node for node in folded.main.nodes if isinstance(node.op, State)])
     prepare = build_program(schedule(folded.prepare), job.backend.host, {}, threads, runs_once=True)
@@ -108,7 +110,7 @@ def program_for(instance: Instance, backend: Backend) -> Program:
 def schedule_of(instance: Instance) -> Schedule:
     """Schedule an instance's graph again, as it is before any tuning."""
     graph, passes, _ = _resume(instance, instance.backend)
-    return schedule(_optimize(graph, passes).main)
+    return schedule(_optimize(graph, passes, instance.backend).main)
 
 
 def _resume(instance: Instance, backend: Backend) -> tuple[Graph, list[Pass], Job]:
@@ -121,10 +123,10 @@ def _resume(instance: Instance, backend: Backend) -> tuple[Graph, list[Pass], Jo
 
 
 @tracing.span(Kind.COMPILE, "passes")
-def _optimize(graph: Graph, passes: Sequence[Pass]) -> Folded:
+def _optimize(graph: Graph, passes: Sequence[Pass], backend: Backend) -> Folded:
     """Run the passes, and split off what depends only on the weights. Both ends are always verified."""
     verify(graph, blame="tracing")
-    folded = fold_constants(run_passes(graph, passes))
+    folded = fold_constants(run_passes(graph, passes), backend.keeps_encodings)
     for name, part in (("that prepares the weights", folded.prepare), ("that each call runs", folded.main)):
         verify(part, blame="fold_constants" if pipeline.verify_each_pass else "the passes")
         debug.show_graph(name, part)

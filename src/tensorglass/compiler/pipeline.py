@@ -18,12 +18,14 @@ from tensorglass.passes.attention import fuse_attention
 from tensorglass.passes.cleanup import drop_dead_nodes, merge_common_subexpressions, track_values
 from tensorglass.passes.clusters import cluster_native_nodes
 from tensorglass.passes.convolutions import simplify_convolutions
+from tensorglass.passes.encoded_weights import decode_after_gathering, put_weights_on_the_right
 from tensorglass.passes.layouts import choose_layouts
 from tensorglass.passes.narrowing import narrow_weights
 from tensorglass.passes.normalizations import expand_normalizations
 from tensorglass.passes.patterns import recognise_patterns
 from tensorglass.passes.precision import quantize_in_blocks
 from tensorglass.passes.projections import merge_projections
+from tensorglass.passes.quantization import fuse_quantization
 from tensorglass.passes.sharding import shard_weights
 from tensorglass.passes.simplify import simplify
 from tensorglass.passes.winograd import forbid_winograd
@@ -56,6 +58,7 @@ def passes(model: ImportedModel, job: Job, weights: MutableMapping[str, NDArray[
     # A shard's edge must not fall inside a block of weights that share a scale.
     granule = BLOCK if options.precision in ("int8", "int4") else 1
     return [
+        Pass(partial(fuse_quantization, weights=weights)),
         Pass(partial(recognise_patterns, constant_value=model.constant_value), when=model.is_decomposed),
         Pass(
             partial(shard_weights, weights=weights, rank=job.shard, ranks=job.shards, granule=granule),
@@ -67,6 +70,8 @@ def passes(model: ImportedModel, job: Job, weights: MutableMapping[str, NDArray[
         Pass(partial(quantize_in_blocks, head=job.head), when=job.is_language_model and not is_float32),
         CHECKPOINT,
         Pass(track_values),
+        Pass(decode_after_gathering),
+        Pass(put_weights_on_the_right),
         Pass(fuse_attention),
         Pass(drop_dead_nodes),
         Pass(simplify),

@@ -6,6 +6,7 @@ from typing import Any
 from tensorglass.backends.interface import Backend
 from tensorglass.engine.instance import Instance
 from tensorglass.ir.graph import Graph
+from tensorglass.ir.types import DType
 from tensorglass.options import Options
 from tensorglass.program.program import CompiledPrograms
 from tensorglass.program.randomness import GENERATOR_STATE
@@ -31,7 +32,10 @@ class CompiledModel:
         program = self.programs.prepare
         arrays = []
         for buffer in (program.buffers[n] for n in program.inputs):
-            NUMPY.validate(weight := weights[buffer.name], buffer.name, buffer.type.dtype, written=False)
+            weight = weights[buffer.name]
+            if buffer.type.dtype.is_half and weight.dtype == DType.F32.numpy:  # It was read back from a quantized copy.
+                weight = weight.astype(buffer.type.dtype.numpy)
+            NUMPY.validate(weight, buffer.name, buffer.type.dtype, written=False)
             arrays.append(NUMPY.conform(weight, buffer.type.dtype))
         addresses = [NUMPY.address(array) for array in arrays]
         return prepare_weights(self.programs, addresses, self.options.thread_count(), self.options.guard)

@@ -334,7 +334,7 @@ class MatMul(Operator):
     """A float32 matrix multiplication, with an optional bias.
 
     It is `a[..., K] @ b[K, N]` plus an optional `bias[N]`, or `a[..., M, K] @ b[..., K, N]` with equal batch axes.
-    A `precision` below float32 allows the backend to quantize both operands, and is set only when `b` is constant.
+    A `precision` below float32 allows the backend to quantize both operands, and is set only when one is a weight.
     """
 
     precision: MatMulPrecision = "float32"
@@ -354,10 +354,11 @@ class PackedMatMul(Operator):
 
     `b` is stored as `[panel, K, width]` with the last panel padded, and `columns` is N. The operands may be narrower
     than float32, and the result is int32 or float32. If a 32-bit word holds `pack_factor` elements of `a`, then `b` is
-    `[panel, K / pack_factor, width, pack_factor]`.
+    `[panel, K / pack_factor, width, pack_factor]`. If `batched`, each batch of `a` has its own panels in turn.
     """
 
     columns: int
+    batched: bool = field(default=False, kw_only=True, repr=False)
 
     def infer(self, *operands: TensorType) -> TensorType:
         a, panels, *bias = operands

@@ -15,7 +15,8 @@ from tensorglass.ir.sizes import Size, ceil_divide, product
 class DType(enum.Enum):
     """An element type, labelled as in NumPy and PyTorch.
 
-    The 16-bit floats (`is_half`) are only stored and converted: arithmetic on them is done in float32.
+    The 16-bit floats (`is_half`) are only stored and converted: arithmetic on them is done in float32. Nor have the
+    integers under 8 bits (`is_sub_byte`) any arithmetic. As in NumPy, each takes the low `bits` of a byte of its own.
     """
 
     BOOL = "bool", "b", 1
@@ -31,13 +32,19 @@ class DType(enum.Enum):
     BF16 = "bfloat16", "f", 2
     F32 = "float32", "f", 4
     F64 = "float64", "f", 8
+    U2 = "uint2", "u", 1, 2
+    U4 = "uint4", "u", 1, 4
+    I2 = "int2", "i", 1, 2
+    I4 = "int4", "i", 1, 4
 
-    def __init__(self, label: str, kind: str, size: int) -> None:
+    def __init__(self, label: str, kind: str, size: int, bits: int = 0) -> None:
         self.label = label
         self.size = size
+        self.bits = bits or 8 * size
+        self.is_sub_byte = self.bits < 8
         self.is_float = kind == "f"
         self.is_signed = kind == "i"
-        self.is_integer = kind in "iu"
+        self.is_integer = kind in "iu" and not self.is_sub_byte
         self.is_half = self.is_float and size == 2
 
     def __repr__(self) -> str:
@@ -47,11 +54,11 @@ class DType(enum.Enum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        if self is DType.BF16:
+        if self is DType.BF16 or self.is_sub_byte:
             import ml_dtypes  # Few models need it, and its import is not free.
 
-            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-            return bfloat16
+            extension: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.label))
+            return extension
         return np.dtype(self.label)
 
     @property
@@ -62,8 +69,9 @@ class DType(enum.Enum):
     @property
     def limits(self) -> tuple[float, float]:
         """The lowest and the highest value, which for floats are the infinities."""
-        if self.is_integer:
-            return int(np.iinfo(self.label).min), int(np.iinfo(self.label).max)
+        if self.is_integer or self.is_sub_byte:
+            lowest = -(1 << self.bits - 1) if self.is_signed else 0
+            return lowest, lowest + (1 << self.bits) - 1
         return (-np.inf, np.inf) if self.is_float else (False, True)
 
 

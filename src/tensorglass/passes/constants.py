@@ -3,15 +3,19 @@
 from dataclasses import dataclass, replace
 
 from tensorglass.ir.builder import GraphBuilder, rewrite
+from tensorglass.ir.encodings import is_decoder
 from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.operators import Adopt, Concat, Full, HostCall, Indexed, Input, Iota, MatMul, State, ViewOp, Weight
 from tensorglass.ir.pointwise import Cast, Copy
+from tensorglass.ir.quantization import Unpack
 from tensorglass.ir.sizes import Symbol, typical, variables
 from tensorglass.passes.cleanup import drop_dead_nodes
 
 # A result with more elements than this, and than its operands, is computed on each call: keeping it would make
 # an engine much larger than its weights.
 MAX_GROWN_ELEMENTS = 1 << 20
+# An encoded weight up to this size, such as a bias or a norm's gain, is decoded once. A larger one stays encoded.
+MAX_DECODED_ELEMENTS = 1 << 13
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ def _is_same_in_every_call(node: Node) -> bool:
 
 def _is_too_large(node: Node) -> bool:
     """Tell whether storing `node` would take much more memory than storing its operands."""
-    if isinstance(node.op, Weight | ViewOp | Concat | Copy) or _is_free(node):
+    if isinstance(node.op, Weight | ViewOp | Concat | Copy | Unpack) or _is_free(node):
         return False
     operand_elements = sum(typical(x.base.type.count) for x in node.inputs if not _is_free(x.base))
     # A matmul is too costly to repeat for a modest growth, such as that of Winograd's weights.
@@ -64,12 +68,13 @@ def _is_free(node: Node) -> bool:
     return isinstance(node.op, Full | Iota) or (isinstance(node.op, Cast) and isinstance(node.inputs[0].op, Full))
 
 
-def fold_constants(graph: Graph) -> Folded:
+def fold_constants(graph: Graph, keeps_encodings: bool = True) -> Folded:
     """Split `graph` into one that precomputes all that depends only on the weights, and one that reads the results.
 
     For example, `x @ (w * s)` becomes `p = w * s` in `prepare`, and `x @ p` in `main`, where `p` is a new weight.
+    If `keeps_encodings`, a large weight that no kernel reads in its own encoding is decoded on each call.
     """
-    frontier = _constant_frontier(graph)
+    frontier = _constant_frontier(graph, keeps_encodings)
     weights_read = {x: x.op.name for x in frontier if isinstance(x.op, Weight)}
     # A quantized weight that something still reads directly must be stored exactly.
     exact = {name: Alias.of(x) for x, name in weights_read.items() if name in graph.quantized}
@@ -90,11 +95,28 @@ def fold_constants(graph: Graph) -> Folded:
     )
 
 
-def _constant_frontier(graph: Graph) -> list[Node]:
+def _constant_frontier(graph: Graph, keeps_encodings: bool) -> list[Node]:
     """List the constants that must be stored, because they are results or a node that is not constant reads them."""
     constants = constant_nodes(graph)
     read = [x for node in graph.nodes if node not in constants for x in node.inputs] + graph.results()
-    return [x.base for x in read if x in constants and not _is_free(x.base)]
+    decoded = _decoded_weights(graph, constants) if keeps_encodings else set()
+    needed = set(read)
+    for node in reversed(graph.nodes):
+        if node in decoded and node in needed:
+            needed.update(node.inputs)
+            read += node.inputs
+    return [x.base for x in read if x in constants and x not in decoded and not _is_free(x.base)]
+
+
+def _decoded_weights(graph: Graph, constants: set[Node]) -> set[Node]:
+    """Find the large constants that only decode or rearrange an encoded weight, and so are larger than it."""
+    decoded: set[Node] = set()
+    for node in graph.nodes:
+        decodes = is_decoder(node) or isinstance(node.op, Unpack)
+        rearranges = isinstance(node.op, ViewOp | Concat | Copy) and not decoded.isdisjoint(node.inputs)
+        if node in constants and (rearranges or (decodes and typical(node.type.count) > MAX_DECODED_ELEMENTS)):
+            decoded.add(node)
+    return decoded
 
 
 def _prepare_graph(graph: Graph, outputs: list[Node]) -> Graph:

@@ -4,21 +4,25 @@ A `[K, N]` matrix becomes `[panel, K, width]`. Packing is an index map, so `grap
 element of a model's weight is. Operands of matmuls in a lower precision are also cast or quantized here.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.blocks import BLOCK, BLOCK_BITS, QuantizeBlocks
 from tensorglass.ir.builder import GraphBuilder, replaced, rewrite
 from tensorglass.ir.convolution import Convolution, PackedConvolution, Window
+from tensorglass.ir.encodings import encoding_of, stored_parts
 from tensorglass.ir.graph import Alias, Graph, Node
-from tensorglass.ir.indexing import Index, Shape, compose, flatten, identity, inverted
-from tensorglass.ir.operators import Concat, MatMul, MatMulPrecision, Operator, PackedMatMul, ViewOp, Weight
-from tensorglass.ir.pointwise import Cast, Copy
+from tensorglass.ir.indexing import identity
+from tensorglass.ir.operators import MatMul, MatMulPrecision, Operator, PackedMatMul, ViewOp
+from tensorglass.ir.pointwise import Copy
+from tensorglass.ir.quantization import Dequantize
 from tensorglass.ir.recurrence import Recurrence
-from tensorglass.ir.sizes import Size, ceil_divide, maximum, product, typical
+from tensorglass.ir.sizes import maximum, product, typical
 from tensorglass.ir.types import DType
 from tensorglass.passes.constants import constant_nodes
+from tensorglass.passes.encoded_weights import is_weight_stack
+from tensorglass.passes.panels import as_depthwise, as_matrices, in_panels, packed_locations, weights_within
 from tensorglass.passes.precision import INT16_MAX, UINT8_ZERO_POINT, quantize
 from tensorglass.passes.projections import has_constant_weight
 
@@ -39,15 +43,16 @@ def pack_weights(
     packer = _Packer(panel_width, operand_type)
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
-        if isinstance(node.op, Convolution):
+        if isinstance(node.op, Convolution) and not isinstance(node.op, PackedConvolution):
             return _packed_convolution(g, packer, node.op, *inputs)
         if isinstance(node.op, Recurrence):
             x, w, *rest = inputs
-            return g.add(node.op, x, packer.pack(g, g.reshape(w, (1, *w.shape))).panels, *rest)
-        if isinstance(node.op, MatMul) and has_constant_weight(node, constants):
+            panels = packer.pack(g, g.reshape(w, (1, *w.shape))).panels
+            return g.add(node.op, x, g.cast(panels, DType.F32), *rest)
+        if isinstance(node.op, MatMul) and (has_constant_weight(node, constants) or _is_encoded_stack(node, constants)):
             a, b, *bias = inputs
-            op = PackedMatMul(typical(b.shape[1]))
-            w = g.reshape(b, (1, *b.shape))
+            op = PackedMatMul(typical(b.shape[-1]), batched=b.rank > 2)
+            w = g.reshape(b, (product(b.shape[:-2]), *b.shape[-2:]))
             return packer.multiply(g, op, node.op.precision, a, w, bias, scale_axes=range(a.rank - 1, a.rank))
         return None
 
@@ -57,6 +62,12 @@ def pack_weights(
     locations = {name: location for name, (location, _) in lossy.items()} | packer.exact_copies
     scales = {name: scale for name, (_, scale) in lossy.items()}
     return replace(packed, weights=packed.weights | locations, quantized=scales)
+
+
+def _is_encoded_stack(node: Node, constants: set[Node]) -> bool:
+    """Tell whether the matmul `node` multiplies by a stack of weights, as of experts, that are not plain float32."""
+    is_lowered = node.op != MatMul("float32")
+    return is_weight_stack(node.inputs[1], constants) and (is_lowered or encoding_of(node.inputs[1]) is not None)
 
 
 @dataclass(frozen=True)
@@ -74,7 +85,7 @@ class _Packer:
     def __init__(self, panel_width: Callable[[int], int], operand_type: Callable[[MatMulPrecision], DType]) -> None:
         self.panel_width = panel_width
         self.operand_type = operand_type
-        self.cache: dict[tuple[Alias, MatMulPrecision, bool], _PackedWeight] = {}
+        self.cache: dict[tuple[Alias, MatMulPrecision], _PackedWeight] = {}
         # By the name of a model's weight: where it was packed. A lossy copy may come with scales.
         self.exact_copies: dict[str, Alias] = {}
         self.lossy_copies: dict[str, tuple[Alias, Alias | None]] = {}
@@ -94,7 +105,7 @@ class _Packer:
         When `x` is quantized, elements that differ only along `scale_axes` share a scale. `bias` has one node or none.
         """
         dtype = self.operand_type(precision)
-        packed = self.pack(g, w, precision, _is_widened_bfloat16(w))
+        packed = self.pack(g, w, precision)
         is_block_quantized = precision in BLOCK_BITS
         k_multiple = BLOCK if is_block_quantized else _pack_factor(dtype)
         x = g.pad(x, -1, 0, -x.shape[-1] % k_multiple)
@@ -104,60 +115,74 @@ class _Packer:
         elif packed.scale is not None and packed.column_sums is not None:
             x, x_scale = quantize(g, x, scale_axes, dtype)
             result = g.add(op, x, packed.panels)
+            by_column = result.shape[-1:] if w.shape[0] == 1 else replaced(result.shape, -2, 1)
             if dtype is DType.U8:  # Take out what the activations' zero point added.
-                result = g.apply(pw.SUBTRACT, result, g.apply(pw.MULTIPLY, packed.column_sums, UINT8_ZERO_POINT))
-            result = g.apply(pw.MULTIPLY, g.cast(result, DType.F32), packed.scale)
+                excess = g.apply(pw.MULTIPLY, g.reshape(packed.column_sums, by_column), UINT8_ZERO_POINT)
+                result = g.apply(pw.SUBTRACT, result, excess)
+            result = g.apply(pw.MULTIPLY, g.cast(result, DType.F32), g.reshape(packed.scale, by_column))
         else:
             return g.add(op, g.cast(x, dtype), packed.panels, *bias)
         result = g.apply(pw.MULTIPLY, result, x_scale)
         return g.apply(pw.ADD, result, *bias) if bias else result
 
-    def pack(
-        self, g: GraphBuilder, w: Node, precision: MatMulPrecision = "float32", fits_bfloat16: bool = False
-    ) -> _PackedWeight:
+    def pack(self, g: GraphBuilder, w: Node, precision: MatMulPrecision = "float32") -> _PackedWeight:
         """Convert `w[group, *K, column]` to `precision`, and lay it out in panels as `PackedMatMul` describes.
 
-        The panels of all groups follow each other. `fits_bfloat16` says that bfloat16 holds `w` exactly.
+        The panels of all groups follow each other. A weight that is stored in 16 bits stays so, if `precision` allows.
         """
-        is_exact_bfloat16 = fits_bfloat16 and precision in ("float32", "bfloat16")
-        key = (Alias.of(w), precision, is_exact_bfloat16)
-        if key in self.cache:
-            return self.cache[key]
-        groups, *k_shape, columns = w.shape
-        k = product(k_shape)
-        width = self.panel_width(typical(columns))
-        bits = BLOCK_BITS.get(precision)
-        pack_factor = 1 if bits else _pack_factor(self.operand_type(precision))
+        key = (Alias.of(w), precision)
+        if key not in self.cache:
+            if halves := _exact_halves(g, w, precision):
+                self.cache[key] = _PackedWeight(self._exact_panels(g, halves, precision))
+            elif precision != "float32":
+                self.cache[key] = self._quantized_panels(g, w, precision)
+            elif _has_column_scales(w):
+                self.cache[key] = _PackedWeight(self._dequantized_panels(g, w))
+            else:
+                self.cache[key] = _PackedWeight(self._exact_panels(g, w, precision))
+        return self.cache[key]
 
-        matrix = g.reshape(w, (groups, k, columns))
+    def _panels(self, g: GraphBuilder, matrix: Node, precision: MatMulPrecision) -> Node:
+        """Lay out `matrix[group, K, column]`, with K padded to the microkernel's step."""
+        pack_factor = 1 if precision in BLOCK_BITS else _pack_factor(self.operand_type(precision))
+        k_multiple = BLOCK if precision in BLOCK_BITS else pack_factor
+        padded = g.pad(matrix, 1, 0, -matrix.shape[1] % k_multiple)
+        return in_panels(g, padded, self.panel_width(typical(matrix.shape[2])), pack_factor)
+
+    def _exact_panels(self, g: GraphBuilder, w: Node, precision: MatMulPrecision = "float32") -> Node:
+        panels = self._panels(g, as_matrices(g, w), precision)
+        self.exact_copies = packed_locations(w, panels) | self.exact_copies
+        return panels
+
+    def _dequantized_panels(self, g: GraphBuilder, w: Node) -> Node:
+        """Pack a weight's integers, and decode the panels. Each call then does so in order, with no transpose."""
+        values, *parameters = stored_parts(g, w)
+        panels = self._exact_panels(g, values)
+        first_rows = (g.slice(as_matrices(g, x), 1, 0, 1) for x in parameters)
+        return g.apply(Dequantize(), panels, *(self._panels(g, row, "float32") for row in first_rows))
+
+    def _quantized_panels(self, g: GraphBuilder, w: Node, precision: MatMulPrecision) -> _PackedWeight:
+        """Round `w` to a lower precision and pack it. The model's weights are then only in that lossy copy."""
+        matrix = as_matrices(g, w)
         scale = None
         column_sums = None
         if precision == "int8":
             matrix, scale = quantize(g, matrix, range(1, 2), DType.I8)
             column_sums = g.reduce("sum", g.cast(matrix, DType.I32), [1])
-            scale = g.reshape(scale, (columns,))
-            column_sums = g.reshape(column_sums, (columns,))
-        elif precision == "bfloat16" or is_exact_bfloat16:
+            scale = g.reshape(scale, (scale.type.count,))
+            column_sums = g.reshape(column_sums, scale.shape)
+        elif precision == "bfloat16":
             matrix = g.cast(matrix, DType.BF16)
+        panels = self._panels(g, matrix, precision)
+        if precision in BLOCK_BITS:
+            panels = g.add(QuantizeBlocks(BLOCK_BITS[precision]), panels)
 
-        k_multiple = BLOCK if bits else pack_factor
-        panels = _in_panels(g, g.pad(matrix, 1, 0, -k % k_multiple), width, pack_factor)
-        if bits:
-            panels = g.add(QuantizeBlocks(bits), panels)
-        self.cache[key] = _PackedWeight(panels, scale, column_sums)
-
-        # Record where each of the model's weights that `w` contains has gone.
-        for weight, (group, *k_index, column) in _weights_within(w, is_exact_bfloat16):
-            row = flatten(k_index, k_shape)
-            panel = group * ceil_divide(columns, width) + column // width
-            index = (panel, row // pack_factor, column % width, row % pack_factor)
-            location = Alias(panels, ViewOp(index[: panels.rank], weight.type.shape))
-            if precision == "float32" or is_exact_bfloat16:
-                self.exact_copies.setdefault(weight.name, location)
-            else:
-                scales = Alias(scale, ViewOp((column,), weight.type.shape)).moved_to(scale) if scale else None
-                self.lossy_copies.setdefault(weight.name, (location, scales))
-        return self.cache[key]
+        locations = packed_locations(w, panels, widened=True)
+        for weight, (group, *_, column) in weights_within(w, widened=True):
+            scale_of_element = ViewOp((group * w.shape[-1] + column,), weight.type.shape)
+            scales = Alias(scale, scale_of_element).moved_to(scale) if scale else None
+            self.lossy_copies.setdefault(weight.name, (locations[weight.name], scales))
+        return _PackedWeight(panels, scale, column_sums)
 
 
 def _pack_factor(dtype: DType) -> int:
@@ -165,40 +190,29 @@ def _pack_factor(dtype: DType) -> int:
     return 4 // dtype.size
 
 
-def _in_panels(g: GraphBuilder, matrices: Node, width: int, pack_factor: int) -> Node:
-    """Copy `matrices[group, K, column]` into `[group * panel, K / pack_factor, width, pack_factor]`.
-
-    The columns are padded with zeros to fill the last panel. With a pack factor of 1, the last axis is left out.
-    """
-    groups, k, columns = matrices.shape
-    panels = ceil_divide(columns, width)
-    words = k // pack_factor
-    padded = g.pad(matrices, 2, 0, panels * width - columns)
-    split = g.reshape(padded, (groups, words, pack_factor, panels, width))
-    shape: Shape = (groups * panels, words, width)
-    if pack_factor > 1:
-        shape += (pack_factor,)
-    return g.add(Copy(), g.reshape(g.permute(split, (0, 3, 1, 4, 2)), shape))
+def _exact_halves(g: GraphBuilder, w: Node, precision: MatMulPrecision) -> Node | None:
+    """Give the 16-bit floats that `w` is decoded from, if a matmul of `precision` can read them as they are."""
+    encoding = encoding_of(w)
+    readable = {"float32": (DType.F16, DType.BF16), "bfloat16": (DType.BF16,)}.get(precision, ())
+    if encoding is None or encoding.dtype not in readable:
+        return None
+    (values,) = stored_parts(g, w)
+    return values
 
 
-def _is_widened_bfloat16(node: Node) -> bool:
-    """Tell whether all of `node` was cast up from bfloat16, so that casting it back loses nothing."""
-    if isinstance(node.op, ViewOp | Concat):
-        return all(map(_is_widened_bfloat16, node.inputs))
-    return isinstance(node.op, Cast) and node.inputs[0].dtype is DType.BF16
+def _has_column_scales(w: Node) -> bool:
+    """Tell whether `w[group, *K, column]` is decoded from integers whose scales and zero points don't vary along K."""
+    encoding = encoding_of(w)
+    return encoding is not None and encoding.dtype.is_integer and encoding.axes <= {0, w.rank - 1}
 
 
 def _packed_convolution(g: GraphBuilder, packer: _Packer, op: Convolution, x: Node, w: Node) -> Node:
     """Replace a convolution with a `PackedConvolution`, a depthwise one if each of its groups reads one channel."""
-    groups, *taps, in_channels, columns = w.shape
+    groups, *_, in_channels, columns = w.shape
     windows = op.windows
     if in_channels == 1 and groups != 1:
-        # Each input channel is repeated for each of its output channels.
-        shape = replaced(x.shape, -1, groups * columns)
-        index = identity(shape)
-        x = g.view(x, shape, replaced(index, -1, index[-1] // columns))
-        matrix = g.reshape(g.move_axis(w, 0, -2), (1, *taps, groups * columns))
-        panels = packer.pack(g, matrix).panels
+        x, matrix = as_depthwise(g, x, w)
+        panels = g.cast(packer.pack(g, matrix).panels, DType.F32)
         return g.add(PackedConvolution(windows, groups=1, columns=groups * columns, depthwise=True), x, panels)
     if groups == 1 and windows[-1].dilation == 1 and typical(in_channels) < MIN_CHANNELS_PER_TAP:
         x = _with_rows_as_taps(g, x, windows[-1])
@@ -220,26 +234,3 @@ def _with_rows_as_taps(g: GraphBuilder, x: Node, window: Window) -> Node:
     *outer, output_position, k = identity(shape)
     input_position = window.position(output_position, k // channels) + before
     return g.view(padded, shape, (*outer, input_position, k % channels))
-
-
-def _weights_within(node: Node, widened: bool) -> Iterator[tuple[Weight, Index]]:
-    """Find the model's weights that `node` contains whole, looking through permuting views and concatenations.
-
-    Each comes with the index in `node` of its element `(i0, i1, ...)`. With `widened`, look through a cast from
-    bfloat16 too.
-    """
-    if isinstance(node.op, Weight):
-        yield node.op, identity(node.shape)
-    elif isinstance(node.op, ViewOp):
-        inverse = inverted(node.op.index, node.shape, node.base.shape)
-        if inverse is not None:
-            for weight, index in _weights_within(node.base, widened):
-                yield weight, compose(inverse, node.base.shape, index)
-    elif widened and isinstance(node.op, Cast) and node.inputs[0].dtype is DType.BF16:
-        yield from _weights_within(node.inputs[0], widened=False)
-    elif isinstance(node.op, Concat):
-        start: Size = 0
-        for piece in node.inputs:
-            for weight, index in _weights_within(piece, widened):
-                yield weight, replaced(index, node.op.axis, index[node.op.axis] + start)
-            start += piece.shape[node.op.axis]

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import GraphBuilder, rewrite
+from tensorglass.ir.encodings import is_decoder
 from tensorglass.ir.graph import Alias, Graph, Node, merged_sources
 from tensorglass.ir.indexing import flatten, identity
 from tensorglass.ir.operators import LayerNorm, MatMul, NanPolicy, Reduce, RmsNorm, ViewOp, Weight
@@ -167,7 +168,8 @@ class _ExportMatcher(AttentionMatcher):
         """Replace `a @ b + bias` with one `MatMul`, if the bias is a weight that varies only from column to column."""
         for matmul, bias in either_way(node, pw.ADD):
             can_take_bias = isinstance(matmul.op, MatMul) and len(matmul.inputs) == 2 and matmul.inputs[1].rank == 2
-            if not can_take_bias or not self.is_internal(matmul) or not isinstance(bias.base.op, Weight):
+            stored = bias.base.inputs[0].base if is_decoder(bias.base) else bias.base
+            if not can_take_bias or not self.is_internal(matmul) or not isinstance(stored.op, Weight):
                 continue
             if axes_in(*Alias.of(bias).view.index) <= axes_in(identity(node.shape)[-1]):
                 g.sources = merged_sources([matmul, node])

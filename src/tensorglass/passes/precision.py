@@ -10,12 +10,13 @@ from tensorglass.ir import pointwise as pw
 from tensorglass.ir.blocks import BLOCK_BITS
 from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.convolution import Convolution
+from tensorglass.ir.encodings import encoding_of
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.operators import MatMul, MatMulPrecision
 from tensorglass.ir.sizes import product, typical
 from tensorglass.ir.types import DType
 from tensorglass.passes.constants import constant_nodes
-from tensorglass.passes.projections import has_constant_weight
+from tensorglass.passes.encoded_weights import weight_side, weights_behind
 
 # With a smaller K, the matmul is quicker than quantizing its operands, and has too few terms for errors to cancel.
 MIN_K = 16
@@ -29,16 +30,15 @@ UINT8_ZERO_POINT = 128
 
 
 def matmul_layers(graph: Graph) -> dict[Node, str]:
-    """Map each matmul and convolution that has a constant weight to its layer's name.
+    """Map each matmul and convolution that has a constant weight, on either side, to its layer's name.
 
     That is the name of its module, or of its weight if it has no module.
     """
     constants = constant_nodes(graph)
     layers = {}
     for node in graph.nodes:
-        is_convolution = isinstance(node.op, Convolution) and node not in constants and node.inputs[1] in constants
-        if is_convolution or has_constant_weight(node, constants):
-            weight_name = getattr(node.inputs[1].base.op, "name", "")
+        if (side := weight_side(node, constants)) is not None:
+            weight_name = next((weight.name for weight in weights_behind(node.inputs[side])), "")
             layers[node] = node.sources[0].module or weight_name.removesuffix(".weight")
     return layers
 
@@ -46,9 +46,12 @@ def matmul_layers(graph: Graph) -> dict[Node, str]:
 def _can_lower(node: Node, precision: MatMulPrecision) -> bool:
     """Tell whether a matmul or a convolution supports `precision` and has a K that suits it."""
     w = node.inputs[1]
-    if precision in BLOCK_BITS:
-        return isinstance(node.op, MatMul) and typical(w.shape[0]) >= MIN_K
-    if isinstance(node.op, Convolution) and (w.shape[0] != 1 or w.shape[-2] % 4 != 0):
+    if any((encoding := encoding_of(x)) and encoding.dtype.is_integer for x in node.inputs[:2]):
+        return False  # It is quantized already.
+    if isinstance(node.op, MatMul):
+        k = typical(w.shape[-2])
+        return k >= MIN_K and (precision in BLOCK_BITS or k <= MAX_K)
+    if precision in BLOCK_BITS or w.shape[0] != 1 or w.shape[-2] % 4 != 0:
         return False  # A tap's channels must fill whole 32-bit words.
     return typical(w.shape[-2]) >= MIN_K and typical(product(w.shape[:-1])) <= MAX_K
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tensorglass.ir.builder import MAX_FUSED_PIECES, GraphBuilder, rewrite
+from tensorglass.ir.encodings import Encoding, encoding_of
 from tensorglass.ir.graph import Graph, Node, merged_sources
 from tensorglass.ir.operators import MatMul, Operator, ViewOp
 from tensorglass.ir.pointwise import Elementwise
@@ -37,11 +38,14 @@ def merge_projections(graph: Graph) -> Graph:
 def _sibling_groups(graph: Graph, constants: set[Node]) -> list[list[Node]]:
     """List the groups of matmuls to merge. Each has from two to `MAX_FUSED_PIECES` members."""
     users = graph.users()
-    siblings: dict[tuple[Node, Operator], list[Node]] = {}
+    siblings: dict[tuple[Node, Operator, Encoding | None], list[Node]] = {}
     for node in graph.nodes:
         has_constant_parameters = has_constant_weight(node, constants) and constants.issuperset(node.inputs[2:])
-        if has_constant_parameters and not _has_epilogue(node, users):
-            siblings.setdefault((node.inputs[0], node.op), []).append(node)
+        if not has_constant_parameters or _has_epilogue(node, users):
+            continue
+        encoding = encoding_of(node.inputs[1])
+        if encoding is None or encoding.dtype.is_float:  # Integers would lose their scales' layout.
+            siblings.setdefault((node.inputs[0], node.op, encoding), []).append(node)
     groups = []
     for nodes in siblings.values():
         for start in range(0, len(nodes), MAX_FUSED_PIECES):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.convolution import Convolution
+from tensorglass.ir.encodings import encoding_of
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.operators import MatMul
 from tensorglass.ir.sizes import product, typical
@@ -69,6 +70,7 @@ def _suits_winograd(op: Convolution, node: Node) -> bool:
     return (
         [(window.taps, window.stride, window.dilation) for window in op.windows] == [(FILTER_SIZE, 1, 1)] * 2
         and (groups, op.precision, op.direct) == (1, "float32", False)
+        and encoding_of(node.inputs[1]) is None  # The transformed weights would be eight times as large, or more.
         and all(isinstance(n, int) and n >= MIN_CHANNELS and n % CHANNEL_MULTIPLE == 0 for n in channels)
         and typical(product(patches_of(node.shape[:-1]))) >= MIN_PATCHES
     )

@@ -38,6 +38,10 @@ DTYPE = enumeration(
     BF16=DType.BF16,
     F32=DType.F32,
     F64=DType.F64,
+    U2=DType.U2,
+    U4=DType.U4,
+    I2=DType.I2,
+    I4=DType.I4,
 )
 
 _COMMON: Schema = (
@@ -142,6 +146,7 @@ def graph_schema() -> Schema:
     from tensorglass.ir.activations import Activation
     from tensorglass.ir.convolution import Convolution, Window
     from tensorglass.ir.paging import PagedAttention
+    from tensorglass.ir.quantization import Dequantize, IntegerConvolution, Quantize, Unpack
     from tensorglass.ir.recurrence import CELLS, Cell, CustomGru, CustomLstm, CustomRnn, Recurrence, ResetFirstGru
 
     cell = record("Cell", Cell, ["name", "gates", "states"])
@@ -186,6 +191,10 @@ def graph_schema() -> Schema:
         record("CustomLstm", CustomLstm, ["activations", "clip", "is_coupled", "has_peepholes"]),
         record("CustomGru", CustomGru, ["activations", "clip"]),
         record("ResetFirstGru", ResetFirstGru, ["activations", "clip"]),
+        record("IntegerConvolution", IntegerConvolution, ["windows"]),
+        record("Quantize", Quantize),
+        record("Dequantize", Dequantize),
+        record("Unpack", Unpack, ["bits", "signed"]),
         record("Copy", pw.Copy),
         record("Cast", pw.Cast, ["dtype"]),
         record("Bitcast", pw.Bitcast, ["dtype"]),

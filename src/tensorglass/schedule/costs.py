@@ -36,8 +36,8 @@ def flops_of(kernel: kernels.Kernel) -> Size:
         scores = product(axis.extent for axis in (kernel.batch, kernel.head, kernel.query, kernel.key))
         multiply_adds = scores * (kernel.feature.extent + kernel.value_feature.extent)
         return multiply_adds if kernel.causal else 2 * multiply_adds  # A causal mask skips half of the scores.
-    if isinstance(kernel, kernels.PagedAttentionKernel | kernels.QuantizeKernel):
-        return 0  # The first depends on the data, and the second does not run during a call.
+    if isinstance(kernel, kernels.PagedAttentionKernel | kernels.QuantizeKernel | kernels.PanelSumsKernel):
+        return 0  # The first depends on the data, and the others prepare weights.
     if isinstance(kernel, kernels.LibraryKernel):
         result, a, b = (tensor.shape for tensor in kernel.tensors[:3])
         reduction_size = product(b[1:]) if kernel.is_convolution else a[-1]

@@ -22,7 +22,7 @@ from tensorglass.ir.operators import (
 )
 from tensorglass.ir.pointwise import Cast, Copy, Elementwise
 from tensorglass.ir.sizes import Axis, Size, axes_in, product, typical
-from tensorglass.schedule.operands import DEDICATED_OPERATORS, MATMUL_OPERATORS, operands_of
+from tensorglass.schedule.operands import DEDICATED_OPERATORS, MATMUL_OPERATORS, bias_of, operands_of
 from tensorglass.schedule.terms import Guards
 
 # Bounds a kernel's compile time and the depth of the recursion that lowers it.
@@ -179,7 +179,7 @@ def _operand_reads(node: Node, read: Read) -> list[tuple[Node, Read]]:
         row_index = (*index, along(axis.text, axis.extent))
         return [(node.inputs[0], Read(nest, row_index, per_column=read.per_column or varies_with_column))]
     if isinstance(op, MATMUL_OPERATORS):
-        return [(bias, Read(nest, index[-1:])) for bias in node.inputs[2:]]
+        return [(bias, Read(nest, index[-1:])) for bias in bias_of(node)]
     return []
 
 

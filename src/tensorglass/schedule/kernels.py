@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from tensorglass.ir.indexing import Shape
 from tensorglass.ir.operators import NanPolicy, ReductionKind
+from tensorglass.ir.quantization import PackedBlockMatMul
 from tensorglass.ir.recurrence import AnyCell
 from tensorglass.ir.sizes import Axis, Size
 from tensorglass.ir.types import DType
@@ -112,6 +113,43 @@ class DepthwiseKernel(ConvolutionKernel):
     kind: ClassVar[str] = "depthwise"
     # The stride and the dilation along the last spatial axis, which tell where neighbouring windows overlap.
     steps: tuple[Size, Size] = field(default=(1, 1), kw_only=True)
+
+
+@dataclass(frozen=True)
+class ScaledBlockMatMulKernel(MatMulKernel):
+    """A matmul by weights that came with their own scales for each block, as `op` defines it."""
+
+    kind: ClassVar[str] = "blockmatmul"
+    op: PackedBlockMatMul
+    # The starts of the panels of scales, and of zero points unless all are the operator's.
+    scales: Access
+    zeros: Access | None = None
+
+
+@dataclass(frozen=True)
+class IntegerConvolutionKernel(ConvolutionKernel):
+    """A convolution or a matmul of 8-bit integers, as `PackedIntegerConvolution` defines it."""
+
+    kind: ClassVar[str] = "integermatmul"
+    # The zero point of `a`, which is also what its padding counts as.
+    zero: Access
+    # The start of the panels' sums.
+    per_column: Access
+
+
+@dataclass(frozen=True)
+class IntegerDepthwiseKernel(IntegerConvolutionKernel, DepthwiseKernel):
+    """A depthwise convolution of 8-bit integers. `per_column` is the start of the weights' zero points."""
+
+    kind: ClassVar[str] = "integerdepthwise"
+
+
+@dataclass(frozen=True)
+class PanelSumsKernel:
+    """A kernel that computes the `PanelSums` of the dense panels in buffer 1."""
+
+    kind: ClassVar[str] = "panelsums"
+    shape: Shape  # [panel, K / 4, panel width]
 
 
 @dataclass(frozen=True)
@@ -273,5 +311,6 @@ Kernel = (
     | WinogradInputKernel
     | PagedAttentionKernel
     | QuantizeKernel
+    | PanelSumsKernel
     | LibraryKernel
 )

@@ -10,6 +10,7 @@ from tensorglass.ir.graph import Alias, Node, Source, merged_sources
 from tensorglass.ir.indexing import Index, Shape, axes_of, flatten, identity, may_self_overlap, unflatten
 from tensorglass.ir.operators import Attention, Choice, Concat, Full, Iota, MatMul, Scan, Scatter, Sort, ViewOp
 from tensorglass.ir.paging import PagedAttention
+from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, stride_along, substitute, typical
 from tensorglass.ir.winograd import WinogradInput, WinogradOutput
@@ -21,12 +22,16 @@ from tensorglass.schedule.kernels import (
     BlockMatMulKernel,
     ConvolutionKernel,
     DepthwiseKernel,
+    IntegerConvolutionKernel,
+    IntegerDepthwiseKernel,
     Kernel,
     LibraryKernel,
     MatMulKernel,
     PagedAttentionKernel,
+    PanelSumsKernel,
     QuantizeKernel,
     RecurrenceKernel,
+    ScaledBlockMatMulKernel,
     ScanKernel,
     SortKernel,
     Store,
@@ -130,6 +135,9 @@ class KernelWriter:
         if isinstance(op, QuantizeBlocks):
             self._accesses(self.root)  # Makes the operand buffer 1.
             return self._launch(QuantizeKernel(self.root.shape, op.bits))
+        if isinstance(op, PanelSums):
+            self._accesses(self.root)  # Makes the operand buffer 1.
+            return self._launch(PanelSumsKernel(self.root.inputs[0].shape[:3]))
         if isinstance(op, Scan):
             row, column = scan_axes(self.root)
             (x,) = self._accesses(self.root)
@@ -166,7 +174,7 @@ class KernelWriter:
         matmul = self.fusion.matmuls[self.root]
         op = matmul.op
         batch, row, column, k = matmul_axes(matmul)
-        a, b = self._accesses(matmul)
+        a, b, *parameters = self._accesses(matmul)
         panel_width = None if isinstance(op, MatMul | WinogradOutput) else typical(matmul.inputs[1].shape[2])
         if isinstance(op, PackedConvolution):  # Its batches are groups of channels.
             flat_row = position(row)
@@ -179,12 +187,17 @@ class KernelWriter:
         if isinstance(op, PackedConvolution):
             pixels, taps, input_pixel = window_axes(matmul, op)
             guards = _bounds_guards(input_pixel, matmul.inputs[0].shape)
+            if isinstance(op, PackedIntegerConvolution):
+                integer_type = IntegerDepthwiseKernel if op.depthwise else IntegerConvolutionKernel
+                return self._launch(integer_type(*matmul_fields, pixels, taps, guards, *parameters))
             if op.depthwise:
                 steps = (op.windows[-1].stride, op.windows[-1].dilation)
                 return self._launch(DepthwiseKernel(*matmul_fields, pixels, taps, guards, steps=steps))
             return self._launch(ConvolutionKernel(*matmul_fields, pixels, taps, guards))
         if isinstance(op, WinogradOutput):
             return self._launch(WinogradOutputKernel(*matmul_fields, results=op.pixels))
+        if isinstance(op, PackedBlockMatMul):
+            return self._launch(ScaledBlockMatMulKernel(*matmul_fields, op, *parameters))
         if scales := matmul.inputs[1].type.scales:
             return self._launch(BlockMatMulKernel(*matmul_fields, bits=scales.bits))
         return self._launch(MatMulKernel(*matmul_fields))

@@ -10,6 +10,7 @@ from tensorglass.ir.indexing import Index, along, axes_of, flatten, unflatten
 from tensorglass.ir.library import LibraryConvolution, LibraryMatMul
 from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Scan, Sort, ViewOp
 from tensorglass.ir.paging import PagedAttention
+from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, at_least, product, stride_along
 from tensorglass.ir.winograd import WinogradInput, WinogradOutput
@@ -27,6 +28,7 @@ DEDICATED_OPERATORS = (
     WinogradInput,
     PagedAttention,
     QuantizeBlocks,
+    PanelSums,
     *LIBRARY_OPERATORS,
 )
 
@@ -71,12 +73,17 @@ def matmul_axes(node: Node) -> tuple[Axis, Axis, Axis, Axis]:
     op = node.op
     if isinstance(op, WinogradOutput):
         return _gemm_axes(batches=1, rows=product(node.shape[:-1]), columns=node.shape[-1], k=1)
-    a, b = node.inputs[:2]
+    a = node.inputs[0]
     if isinstance(op, PackedConvolution):
         return _gemm_axes(op.groups, rows=product(node.shape[:-1]), columns=op.columns, k=a.shape[-1] // op.groups)
-    batch_rank = a.rank - 2 if isinstance(op, MatMul | LibraryMatMul) and b.rank > 2 else 0
+    batch_rank = a.rank - 2 if _is_batched(node) else 0
     batches = product(a.shape[:batch_rank])
     return _gemm_axes(batches, rows=product(a.shape[batch_rank:-1]), columns=node.shape[-1], k=a.shape[-1])
+
+
+def _is_batched(node: Node) -> bool:
+    """Tell whether each batch of a matmul has a right operand of its own."""
+    return node.op.batched if isinstance(node.op, PackedMatMul) else node.inputs[1].rank > 2
 
 
 def _gemm_axes(batches: Size, rows: Size, columns: Size, k: Size) -> tuple[Axis, Axis, Axis, Axis]:
@@ -143,14 +150,28 @@ def operands_of(node: Node) -> list[Operand]:
         return _attention_operands(node)
     if isinstance(op, PagedAttention):
         return _paged_attention_operands(node)
-    if isinstance(op, QuantizeBlocks):
-        return [Operand(node.inputs[0], (0, 0, 0))]
+    if isinstance(op, QuantizeBlocks | PanelSums):
+        return [_dense_tensor(node.inputs[0])]
     if isinstance(op, WinogradInput):
         axes = image_axes(node.inputs[0])
         return [Operand(node.inputs[0], _index_along(axes), strided=axes[-1:], dense=axes[-1:])]
     if isinstance(op, WinogradOutput):
         return [Operand(node.inputs[0], (0, 0))] * 2  # The one input fills both `a` and `b`.
-    return _matmul_operands(node)
+    return [*_matmul_operands(node), *map(_dense_tensor, _quantization_parameters(node))]
+
+
+def _dense_tensor(x: Node) -> Operand:
+    """Describe an operand that a pass has laid out densely, and that the kernel locates by its start."""
+    return Operand(x, (0,) * x.rank)
+
+
+def _quantization_parameters(node: Node) -> tuple[Node, ...]:
+    return node.inputs[2:] if isinstance(node.op, PackedIntegerConvolution | PackedBlockMatMul) else ()
+
+
+def bias_of(node: Node) -> tuple[Node, ...]:
+    """Give the bias of one of `MATMUL_OPERATORS`, which its epilogue adds, or nothing if it has none."""
+    return node.inputs[2 + len(_quantization_parameters(node)) :]
 
 
 def _index_along(axes: Sequence[Axis]) -> Index:
@@ -167,8 +188,8 @@ def _matmul_operands(node: Node) -> list[Operand]:
         _, _, input_pixel = window_axes(node, op)
         channel = position(batch) * k.extent + position(k)
         return [Operand(a, (*input_pixel, channel), strided=[k], dense=[k]), packed_weights]
-    if isinstance(op, MatMul) and b.rank > 2:
-        batch_index = unflatten(position(batch), b.shape[:-2])
+    if _is_batched(node):
+        batch_index = unflatten(position(batch), a.shape[:-2])
         row_index = (*batch_index, position(row))
     else:
         batch_index = ()

@@ -9,7 +9,7 @@ from tensorglass.ir.pointwise import ADD, Elementwise
 from tensorglass.ir.sizes import Axis, Size
 from tensorglass.ir.types import DType
 from tensorglass.schedule.fusion import Fusion, reduction_axis
-from tensorglass.schedule.operands import matmul_axes, position
+from tensorglass.schedule.operands import bias_of, matmul_axes, position
 from tensorglass.schedule.terms import (
     Accumulator,
     Apply,
@@ -113,7 +113,7 @@ class TermBuilder:
         assert node is self.fusion.matmuls[self.root]
         batch, row, column, _ = matmul_axes(node)
         result = self._add(Accumulator(node.dtype, sizes=(batch.expr, row.expr, column.expr)))
-        for bias in node.inputs[2:]:
+        for bias in bias_of(node):
             bias_term = self.value(bias, index[-1:])
             result = self._add(Apply(node.dtype, (result, bias_term), op=ADD))
         return result

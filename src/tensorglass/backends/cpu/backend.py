@@ -21,6 +21,7 @@ from tensorglass.runtime.native.runner import NativeRunner
 from tensorglass.system.platform import architecture
 
 if TYPE_CHECKING:
+    from tensorglass.ir.graph import Graph
     from tensorglass.schedule.kernels import Kernel
 
 
@@ -34,6 +35,7 @@ class CpuBackend(Backend):
     uses_thread_pool = True
     emits_object_files = True
     reads_weights_in_place = False
+    keeps_encodings = True
 
     @classmethod
     def select(cls, options: Options, gpu: int | None, is_language_model: bool) -> Self:
@@ -72,15 +74,27 @@ class CpuBackend(Backend):
     def for_saving(self) -> CpuBackend:
         return CpuBackend(self.target.as_built())
 
+    def for_graph(self, graph: Graph, options: Options) -> CpuBackend:
+        from tensorglass.ir.quantization import IntegerConvolution
+
+        if not self.target.dot and any(isinstance(node.op, IntegerConvolution) for node in graph.nodes):
+            return CpuBackend(select_target(options.target, "int8"))
+        return self
+
     def passes(self) -> Sequence[GraphPass]:
+        from tensorglass.passes.block_matmuls import pack_block_weights
+        from tensorglass.passes.integer_convolutions import pack_integer_weights
         from tensorglass.passes.packing import pack_weights
+        from tensorglass.passes.scaled_weights import scale_after_multiplying
         from tensorglass.passes.winograd import use_winograd
 
         def panel_width(columns: int) -> int:
             return self.target.isa.tile_for(columns).width
 
         pack = functools.partial(pack_weights, panel_width=panel_width, operand_type=self.target.operand_type)
-        return use_winograd, pack
+        pack_integers = functools.partial(pack_integer_weights, panel_width=panel_width)
+        pack_blocks = functools.partial(pack_block_weights, panel_width=panel_width)
+        return scale_after_multiplying, use_winograd, pack_integers, pack_blocks, pack
 
     def generate_kernel(self, kernel: Kernel, dtypes: tuple[DType, ...], helpers: HelperCache) -> CompiledKernel:
         from tensorglass.backends.cpu import codegen

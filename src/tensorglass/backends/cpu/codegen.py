@@ -12,11 +12,17 @@ from tensorglass.backends.cpu.kernels.block_matmul import emit_block_matmul
 from tensorglass.backends.cpu.kernels.convolution import emit_convolution
 from tensorglass.backends.cpu.kernels.depthwise import emit_depthwise
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
+from tensorglass.backends.cpu.kernels.integer_convolution import (
+    emit_integer_convolution,
+    emit_integer_depthwise,
+    emit_panel_sums,
+)
 from tensorglass.backends.cpu.kernels.loops import emit_loops, emit_scan
 from tensorglass.backends.cpu.kernels.matmul import emit_matmul
 from tensorglass.backends.cpu.kernels.paged_attention import emit_paged_attention
 from tensorglass.backends.cpu.kernels.quantization import emit_quantize
 from tensorglass.backends.cpu.kernels.recurrence import emit_recurrence
+from tensorglass.backends.cpu.kernels.scaled_block_matmul import emit_scaled_block_matmul
 from tensorglass.backends.cpu.kernels.sorting import emit_sort
 from tensorglass.backends.cpu.kernels.winograd import emit_winograd_input, emit_winograd_output
 from tensorglass.backends.interface import CompiledKernel, HelperCache
@@ -38,6 +44,10 @@ _EMITTERS: dict[type, Callable[[KernelFrame, Any], CpuWorkload]] = {
     kernels.AttentionKernel: emit_attention,
     kernels.PagedAttentionKernel: emit_paged_attention,
     kernels.BlockMatMulKernel: emit_block_matmul,
+    kernels.ScaledBlockMatMulKernel: emit_scaled_block_matmul,
+    kernels.IntegerConvolutionKernel: emit_integer_convolution,
+    kernels.IntegerDepthwiseKernel: emit_integer_depthwise,
+    kernels.PanelSumsKernel: emit_panel_sums,
     kernels.QuantizeKernel: emit_quantize,
     kernels.ScanKernel: emit_scan,
     kernels.SortKernel: emit_sort,

@@ -78,8 +78,9 @@ class CudaBackend(Backend):
 
     def passes(self) -> Sequence[GraphPass]:
         from tensorglass.backends.cuda.library_pass import use_libraries
+        from tensorglass.passes.integer_convolutions import multiply_integers_as_floats
 
-        return (use_libraries,)
+        return multiply_integers_as_floats, use_libraries
 
     def generate_kernel(self, kernel: Kernel, dtypes: tuple[DType, ...], helpers: HelperCache) -> CompiledKernel:
         from tensorglass.backends.cuda import codegen

@@ -13,9 +13,13 @@ from tensorglass.errors import InputError
 from tensorglass.ir.types import DType
 from tensorglass.runtime.tensors import NeedsGradients, check_integers_fit, wrong_dtype
 
-TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.label) for dtype in DType}
+TORCH_DTYPES: dict[DType, torch.dtype] = {x: getattr(torch, x.label) for x in DType if hasattr(torch, x.label)}
 # The types that are native in a PyTorch model. PyTorch has few operators, and no promotion, for the wide unsigned ones.
-DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items() if ours not in (DType.U16, DType.U32, DType.U64)}
+DTYPES = {
+    theirs: ours
+    for ours, theirs in TORCH_DTYPES.items()
+    if ours not in (DType.U16, DType.U32, DType.U64) and not ours.is_sub_byte
+}
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _INTEGERS = {TORCH_DTYPES[dtype] for dtype in DType if dtype.is_integer}

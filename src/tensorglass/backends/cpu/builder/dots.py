@@ -11,6 +11,7 @@ from tensorglass.backends.cpu.builder.pointers import Pointer
 from tensorglass.backends.cpu.builder.values import Arithmetic, Value, llvm_type
 from tensorglass.ir.types import DType
 
+I16 = DType.I16
 I32 = DType.I32
 
 
@@ -37,6 +38,7 @@ _INSTRUCTIONS = {
     (DType.BF16, "avx512"): "x86.avx512bf16.dpbf16ps.512",
     (DType.BF16, "neon"): "aarch64.neon.bfdot.v4f32.v8bf16",
 }
+_BYTE_PAIR_INSTRUCTIONS = {"avx512": "x86.avx512.pmaddubs.w.512", "avx2": "x86.avx2.pmadd.ub.sw"}
 
 
 def pack_factor(operand: DType) -> int:
@@ -49,6 +51,8 @@ def load_words(b: Arithmetic, weights: Pointer, operand: DType) -> Value:
     elements = b.lanes * pack_factor(operand)
     stored = weights.dtype
     raw = b.ir.load(weights.raw, align=1, typ=llvm_type(stored, elements))
+    if stored is DType.F16:
+        return b.reinterpret(widen_float16(b, Value(b, raw, stored, elements)), I32)
     if stored.size < operand.size:
         widen = b.ir.zext if stored.is_float else b.ir.sext
         raw = widen(raw, ir.VectorType(ir.IntType(8 * operand.size), elements))
@@ -58,6 +62,21 @@ def load_words(b: Arithmetic, weights: Pointer, operand: DType) -> Value:
     return words
 
 
+def widen_float16(b: Arithmetic, x: Value) -> Value:
+    """Convert float16 to float32: in one instruction where the machine has one, and otherwise bit by bit."""
+    if "f16c" in b.target.features or b.target.architecture == "aarch64":
+        half = ir.HalfType() if x.lanes == 1 else ir.VectorType(ir.HalfType(), x.lanes)
+        return Value(b, b.ir.fpext(b.ir.bitcast(x.raw, half), llvm_type(DType.F32, x.lanes)), DType.F32, x.lanes)
+    bits = b.convert(b.reinterpret(x, I16), I32)
+    moved = (bits & 0x7FFF) << 13
+    is_inf_or_nan = moved >= 0x7C00 << 13
+    inf_or_nan = b.reinterpret(moved | 0x7F800000, DType.F32)
+    # Multiplying corrects the exponent's bias and normalizes subnormals at once.
+    finite = b.reinterpret(moved, DType.F32) * 2.0**112
+    magnitude = b.where(is_inf_or_nan, inf_or_nan, finite)
+    return b.intrinsic("copysign", magnitude, b.reinterpret(bits, DType.F32))
+
+
 def add_dot(b: Arithmetic, accumulator: Value, activations: Value, weights: Value, operand: DType) -> Value:
     """Return `accumulator` plus, in each lane, the dot product of a word of `activations` and a word of `weights`.
 
@@ -65,23 +84,16 @@ def add_dot(b: Arithmetic, accumulator: Value, activations: Value, weights: Valu
     """
     if operand is DType.F32:
         return b.fma(b.reinterpret(activations, operand), b.reinterpret(weights, operand), accumulator)
-    target = b.target
-    is_native = target.machine is target.isa and (target.has_dot or operand is DType.I16)
-    name = _INSTRUCTIONS.get((operand, target.isa.name))
-    if not is_native or name is None:
+    if operand is I16:
+        return pinned(b, accumulator + multiply_pairs(b, activations, weights))
+    name = _native(b, _INSTRUCTIONS.get((operand, b.target.isa.name)))
+    if not b.target.has_dot or name is None:
         return _add_emulated_dot(b, accumulator, activations, weights, operand)
 
     element: Any = _BFloat() if operand is DType.BF16 else llvm_type(operand)
     vector_type = ir.VectorType(element, b.lanes * pack_factor(operand))
     operands = [b.ir.bitcast(x.raw, vector_type) for x in (activations, weights)]
-    result_type = accumulator.raw.type
-    if operand is DType.I16:  # `pmaddwd` takes no accumulator.
-        dot = Value(b, b.call_raw(f"llvm.{name}", result_type, operands), I32, b.lanes)
-        added = (accumulator + dot).raw
-        # LLVM may reassociate integer additions, and would do so across steps of K until the accumulators spill.
-        pinned = b.ir.asm(ir.FunctionType(added.type, [added.type]), "", "=v,0", [added], side_effect=True)
-        return Value(b, pinned, I32, b.lanes)
-    return Value(b, b.call_raw(f"llvm.{name}", result_type, [accumulator.raw, *operands]), accumulator.dtype, b.lanes)
+    return Value(b, b.call_raw(name, accumulator.raw.type, [accumulator.raw, *operands]), accumulator.dtype, b.lanes)
 
 
 def _add_emulated_dot(b: Arithmetic, accumulator: Value, activations: Value, weights: Value, operand: DType) -> Value:
@@ -115,3 +127,51 @@ def unpack_field_pairs(b: Arithmetic, words: Value, index: int, bits: int) -> Va
     at_top = b.ir.shl(halves, shift(16 - bits * (index + 1)))
     sign_extended = b.ir.ashr(at_top, shift(16 - bits))
     return Value(b, b.ir.bitcast(sign_extended, words.raw.type), I32, b.lanes)
+
+
+def split_words(b: Arithmetic, x: Value, dtype: DType) -> Value:
+    """Reinterpret a vector's bits as elements of another width, so that the number of lanes changes."""
+    lanes = x.lanes * x.dtype.size // dtype.size
+    return Value(b, b.ir.bitcast(x.raw, llvm_type(dtype, lanes)), dtype, lanes)
+
+
+def pinned(b: Arithmetic, accumulator: Value) -> Value:
+    """Keep LLVM from moving or reassociating an accumulator's update across steps of K, until registers spill."""
+    if b.target.machine is not b.target.isa:
+        return accumulator  # The vector may be wider than a register.
+    constraint = "=w,0" if b.target.architecture == "aarch64" else "=v,0"
+    raw = accumulator.raw
+    same = b.ir.asm(ir.FunctionType(raw.type, [raw.type]), "", constraint, [raw], side_effect=True)
+    return Value(b, same, accumulator.dtype, accumulator.lanes)
+
+
+def multiply_pairs(b: Arithmetic, x: Value, y: Value) -> Value:
+    """Multiply two vectors as int16, and add each word's two products in int32, as `pmaddwd` does."""
+    halves = [split_words(b, operand, I16) for operand in (x, y)]
+    if name := _native(b, _INSTRUCTIONS.get((I16, b.target.isa.name))):
+        return Value(b, b.call_raw(name, llvm_type(I32, b.lanes), [half.raw for half in halves]), I32, b.lanes)
+    even, odd = _deinterleave(b, b.convert(halves[0], I32) * b.convert(halves[1], I32))
+    return even + odd
+
+
+def has_byte_pairs(b: Arithmetic) -> bool:
+    """Tell whether the ISA has an instruction for `multiply_byte_pairs`."""
+    return b.target.isa.name in _BYTE_PAIR_INSTRUCTIONS
+
+
+def multiply_byte_pairs(b: Arithmetic, unsigned: Value, signed: Value) -> Value:
+    """Multiply uint8 by int8, and add each two products in int16 with saturation, as `pmaddubsw` does."""
+    x = split_words(b, unsigned, DType.U8)
+    y = split_words(b, signed, DType.I8)
+    if name := _native(b, _BYTE_PAIR_INSTRUCTIONS.get(b.target.isa.name)):
+        return Value(b, b.call_raw(name, llvm_type(I16, 2 * b.lanes), [x.raw, y.raw]), I16, 2 * b.lanes)
+    return b.intrinsic("sadd.sat", *_deinterleave(b, b.convert(x, I16) * b.convert(y, I16)))
+
+
+def _native(b: Arithmetic, instruction: str | None) -> str | None:
+    """Name the intrinsic of one of the ISA's instructions, unless the ISA is being imitated on another machine."""
+    return f"llvm.{instruction}" if instruction and b.target.machine is b.target.isa else None
+
+
+def _deinterleave(b: Arithmetic, x: Value) -> tuple[Value, Value]:
+    return b.shuffle(x, None, range(0, x.lanes, 2)), b.shuffle(x, None, range(1, x.lanes, 2))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tensorglass.backends.cpu.builder import Builder, Helper, Integer, Module, Pointer, StackSlot, Value
-from tensorglass.backends.cpu.builder.dots import add_dot, load_words, pack_factor
+from tensorglass.backends.cpu.builder.dots import add_dot, load_words, pack_factor, pinned
 from tensorglass.backends.cpu.isa import Tile
 from tensorglass.ir.types import DType
 
@@ -98,7 +98,7 @@ class GemmMicrokernel(Helper):
         self, b: Builder, accumulators: Accumulators, a_rows: list[Pointer], a_stride: Value, panel: Pointer, k: Value
     ) -> None:
         """Emit the rank-1 update for step `k`: a row of B's panel times one broadcast word from each row of A."""
-        a_type, _ = self.types
+        a_type, b_type = self.types
         stride = self.known_step or a_stride
         b_vectors = [
             load_words(b, panel + (k * self.tile.width + column) * pack_factor(a_type), a_type)
@@ -109,6 +109,8 @@ class GemmMicrokernel(Helper):
             a_word = b.broadcast(a_row[offset])
             for acc, b_vector in zip(row_accumulators, b_vectors, strict=True):
                 acc.value = add_dot(b, acc.value, a_word, b_vector, a_type)
+                if b_type is DType.F16:  # LLVM would move the conversions ahead, and spill the accumulators.
+                    acc.value = pinned(b, acc.value)
 
 
 def zeroed_accumulators(b: Builder, tile: Tile, dtype: DType = F32) -> Accumulators:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 from tensorglass.backends.cpu.builder import Builder, Value
+from tensorglass.backends.cpu.builder.dots import widen_float16
 from tensorglass.ir.types import DType
 
 F32 = DType.F32
@@ -193,16 +194,9 @@ def normal_cdf(b: Builder, x: Value) -> Value:
 
 def widen(b: Builder, x: Value) -> Value:
     """Convert a float16 or a bfloat16 to float32."""
-    bits = b.convert(b.reinterpret(x, DType.I16), I32)
-    if x.dtype is DType.BF16:
-        return b.reinterpret(bits << 16, F32)
-    moved = (bits & 0x7FFF) << 13
-    is_inf_or_nan = moved >= 0x7C00 << 13
-    inf_or_nan = b.reinterpret(moved | 0x7F800000, F32)
-    # Multiplying corrects the exponent's bias and normalizes subnormals at once.
-    finite = b.reinterpret(moved, F32) * 2.0**112
-    magnitude = b.where(is_inf_or_nan, inf_or_nan, finite)
-    return b.intrinsic("copysign", magnitude, b.reinterpret(bits, F32))
+    if x.dtype is DType.F16:
+        return widen_float16(b, x)
+    return b.reinterpret(b.convert(b.reinterpret(x, DType.I16), I32) << 16, F32)
 
 
 def narrow(b: Builder, x: Value, dtype: DType) -> Value:

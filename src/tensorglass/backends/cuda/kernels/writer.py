@@ -30,7 +30,9 @@ _IDENTITIES = (("+", 0), ("*", 1))
 
 
 def storage_type(dtype: DType) -> DType:
-    """Return the type as which kernels address a buffer of `dtype`: uint8 for bool, and int16 for bfloat16."""
+    """Return the type as which kernels address a buffer of `dtype`: uint8 for a bool or less, int16 for bfloat16."""
+    if dtype.is_sub_byte:
+        return DType.U8
     return {BOOL: DType.U8, DType.BF16: DType.I16}.get(dtype, dtype)
 
 

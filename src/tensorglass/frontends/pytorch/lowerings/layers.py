@@ -33,6 +33,7 @@ def matmul(g: Lowering, a: Node, b: Node) -> Node:
         batch = g.result.shape[: max(a.rank, b.rank) - 2]
         a = g.broadcast(g.operand(a), batch + a.shape[-2:])
         b = g.broadcast(g.operand(b), batch + b.shape[-2:])
+        return g.reshape(matrices.multiply_matrices(g, a, b), g.result.shape)
     return g.reshape(multiply_matrices(g, a, b), g.result.shape)
 
 

@@ -1,0 +1,290 @@
+"""Matmul and convolution of 8-bit integers, with a fused epilogue that usually requantizes the int32 sums.
+
+A task takes a block of output pixels and a group of panels:
+
+    copy the window of each pixel into a row of scratch space (im2col), with the zero point as padding
+    bring those rows into the form that the ISA's microkernel takes
+    for each panel:
+        multiply all the rows by it, over the whole of K
+        apply the epilogue
+
+The rows are bytes, so even a long K leaves them in the L2 cache, and K needs no blocking.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from tensorglass.backends.cpu.builder import Integer, Pointer, Value
+from tensorglass.backends.cpu.builder.bytes import copy_bytes, fill_bytes
+from tensorglass.backends.cpu.kernels.epilogue import emit_tile_epilogue
+from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
+from tensorglass.backends.cpu.kernels.integer_microkernels import (
+    OUTLIER_WORDS,
+    SIGN_BITS,
+    AddOutliers,
+    ClipActivations,
+    IntegerDepthwiseMicrokernel,
+    IntegerMicrokernel,
+    Multiplier,
+    SumPanel,
+    activation_type,
+    fastest_multiplier,
+    tile_for,
+)
+from tensorglass.backends.cpu.kernels.matmul import MIN_TASKS
+from tensorglass.ir.quantization import K_STEP
+from tensorglass.ir.sizes import Axis, Size, ceil_divide, maximum, minimum, product, stride_along, typical
+from tensorglass.ir.types import DType
+from tensorglass.schedule.kernels import (
+    ConvolutionKernel,
+    IntegerConvolutionKernel,
+    IntegerDepthwiseKernel,
+    PanelSumsKernel,
+)
+
+U8 = DType.U8
+I32 = DType.I32
+I64 = DType.I64
+# The most rows in a task. Their accumulators for one panel stay in the L1 cache, and they hide the loading of B.
+MAX_BLOCK_ROWS = 96
+# The most bytes in a task's rows: half of a small L2 cache.
+MAX_BLOCK_BYTES = 256 << 10
+# The fewest columns in a task, if there are that many. Copying its rows then takes under 3% of its time.
+MIN_GROUP_COLUMNS = 128
+# An outlier costs as much as 12 other elements, and 16-bit multiplication twice as much as 8-bit.
+ELEMENTS_PER_OUTLIER = 16
+# Outputs in a depthwise task: some microseconds of work, and few enough that a 7 by 7 image still makes several tasks.
+DEPTHWISE_TASK_ELEMENTS = 16384
+
+Positions = dict[Axis, Integer]
+
+
+def emit_integer_convolution(frame: KernelFrame, kernel: IntegerConvolutionKernel) -> CpuWorkload:
+    return _IntegerGemm(frame, kernel).emit()
+
+
+class _IntegerGemm:
+    """The emitter of one task of an integer matmul or convolution."""
+
+    def __init__(self, frame: KernelFrame, kernel: IntegerConvolutionKernel) -> None:
+        """Cut the result into tasks, and emit the code that finds this task's rows and panels."""
+        assert kernel.panel_width
+        self.frame = frame
+        self.b = frame.b
+        self.kernel = kernel
+        self.width = kernel.panel_width
+        self.b_type = frame.buffers[kernel.b.buffer].dtype
+        self.multiplier = fastest_multiplier(self.b)
+        self.window_size = product(tap.extent for tap in kernel.taps) * kernel.k.extent
+        self.k = ceil_divide(self.window_size, K_STEP) * K_STEP
+
+        rows = kernel.row.extent
+        tile_rows = tile_for(self.b, self.width, self.multiplier).rows
+        fitting_rows = min(MAX_BLOCK_ROWS, MAX_BLOCK_BYTES // max(typical(self.k), 1))
+        self.max_rows = max(fitting_rows // tile_rows, 2) * tile_rows
+        self.row_blocks = ceil_divide(rows, self.max_rows)
+        self.panels = ceil_divide(kernel.column.extent, self.width)
+        wanted_groups = ceil_divide(MIN_TASKS, maximum(kernel.batch.extent * self.row_blocks, 1))
+        self.panel_groups = maximum(minimum(wanted_groups, kernel.column.extent // MIN_GROUP_COLUMNS), 1)
+
+        self.batch, row_block, group = frame.unravel_task(kernel.batch.extent, self.row_blocks, self.panel_groups)
+        first_tile, end_tile = self._even_share(row_block, self.row_blocks, ceil_divide(rows, tile_rows))
+        self.first_row = first_tile * tile_rows
+        self.end_row = self.b.minimum(end_tile * tile_rows, frame.size(rows))
+        self.first_panel, self.end_panel = self._even_share(group, self.panel_groups, self.panels)
+
+    def _even_share(self, part: Value, parts: Size, total: Size) -> tuple[Value, Value]:
+        """Compute the start and the end of one of `parts` nearly equal parts of `0..total`."""
+        count = self.frame.size(total)
+        divisor = self.frame.size(parts)
+        return part * count // divisor, (part + 1) * count // divisor
+
+    def emit(self) -> CpuWorkload:
+        b = self.b
+        frame = self.frame
+        kernel = self.kernel
+        k = frame.size(self.k)
+        row_count = self.end_row - self.first_row
+        scratch_rows = minimum(self.max_rows, kernel.row.extent)
+        rows = frame.book("rows", scratch_rows * self.k + 4 * b.lanes, U8)
+        accumulators = frame.book("sums", scratch_rows * self.width, I32)
+        if self.multiplier is Multiplier.BYTE_PAIRS:
+            outliers = frame.book("outliers", (scratch_rows * self.k // ELEMENTS_PER_OUTLIER + 1) * OUTLIER_WORDS, I32)
+            zero, outlier_count = self._gather_and_clip(rows, outliers)
+        else:
+            zero = self._gather(rows)
+
+        with b.loop(self.end_panel, start=self.first_panel) as panel:
+            number = self.batch * frame.size(self.panels) + panel
+            weights = frame.at(kernel.b, {}) + number * self.width * k
+            column_sums = frame.at(kernel.per_column, {}) + number * (self.width + 1)
+            arguments = (rows, row_count, k, weights, column_sums, zero, accumulators, weights + k * self.width)
+            if self.multiplier is Multiplier.BYTE_PAIRS:
+                with b.if_else(outlier_count >= 0) as (few_outliers, many_outliers):
+                    with few_outliers:
+                        b.call(self._microkernel(Multiplier.BYTE_PAIRS), *arguments)
+                        b.call(AddOutliers(self.width, self.b_type), outliers, outlier_count, weights, accumulators)
+                    with many_outliers:
+                        b.call(self._microkernel(Multiplier.HALF_PAIRS), *arguments)
+            else:
+                b.call(self._microkernel(self.multiplier), *arguments)
+            block = (self.first_row, self.end_row)
+            emit_tile_epilogue(frame, kernel, self.batch, block, panel * self.width, accumulators, self.width)
+
+        tasks = kernel.batch.extent * self.row_blocks * self.panel_groups
+        work = kernel.batch.extent * maximum(kernel.row.extent, 4) * kernel.column.extent * self.k // 2
+        return CpuWorkload(tasks, work)
+
+    def _microkernel(self, multiplier: Multiplier) -> IntegerMicrokernel:
+        return IntegerMicrokernel(tile_for(self.b, self.width, multiplier), multiplier, self.b_type)
+
+    def _gather_and_clip(self, rows: Pointer, outliers: Pointer) -> tuple[Value, Value]:
+        """Fill `rows` with clipped activations, and return their zero point and the number of outliers.
+
+        If there are too many, that number is negative, and the rows are filled again and left whole.
+        """
+        b = self.b
+        frame = self.frame
+        k = frame.size(self.k)
+        count = (self.end_row - self.first_row) * k
+        largest_sum = b.variable(1)
+        with b.loop(self.end_panel, start=self.first_panel) as panel:
+            number = self.batch * frame.size(self.panels) + panel
+            partial_sum = frame.at(self.kernel.per_column, {})[number * (self.width + 1) + self.width]
+            largest_sum.value = b.maximum(largest_sum.value, b.convert(partial_sum, I64))
+        span = b.minimum(b.constant(DType.I16.limits[1]) // largest_sum.value, 255)
+
+        outlier_count = b.variable(0)
+        zero = b.variable(0)
+        with b.forever() as break_if:
+            zero.value = self._gather(rows)
+            break_if(outlier_count.value < 0)
+            low = b.minimum(b.maximum(zero.value - span // 2, 0), 255 - span)
+            capacity = count // ELEMENTS_PER_OUTLIER
+            outlier_count.value = b.call(ClipActivations(), rows, count, k, low, low + span, outliers, capacity)
+            zero.value -= low
+            break_if(outlier_count.value >= 0)
+        return zero.value, outlier_count.value
+
+    def _gather(self, rows: Pointer) -> Value:
+        """Copy each pixel's window into `rows`, in the microkernel's type, and return their zero point."""
+        b = self.b
+        frame = self.frame
+        k = frame.size(self.k)
+        zero = frame.at(self.kernel.zero, {})[0]
+        count = (self.end_row - self.first_row) * k
+        with b.loop(self.end_row, start=self.first_row) as row:
+            to = rows + (row - self.first_row) * k
+            if self.k != self.window_size:
+                fill_bytes(b, to + (k - K_STEP), zero, K_STEP)
+            self._copy_window(to, _pixel_positions(frame, self.kernel, self.batch, row), zero)
+        fill_bytes(b, rows + count, zero, 4 * b.lanes)
+        if zero.dtype is activation_type(b):
+            return b.convert(zero, I64)
+        with b.loop(count, step=4 * b.lanes) as at:
+            words = b.pointer((rows + at).address, I32)
+            words.store(0, words.load(0) ^ SIGN_BITS)
+        fill_bytes(b, rows + count, zero ^ 0x80, 4 * b.lanes)
+        return b.convert(b.convert(zero ^ 0x80, activation_type(b)), I64)
+
+    def _copy_window(self, to: Pointer, pixel: Positions, zero: Value) -> None:
+        """Copy one pixel's window. A line of taps that lie side by side and clear of the padding is one copy."""
+        b = self.b
+        frame = self.frame
+        kernel = self.kernel
+        channels = frame.size(kernel.k.extent)
+
+        def copy_taps(start: Pointer, positions: Positions, taps: tuple[Axis, ...]) -> None:
+            with _each_tap(frame, taps) as (number, tap):
+                is_inside = _is_inside(frame, kernel, positions | tap)
+                with b.if_else(is_inside) as (inside, outside):
+                    with inside:
+                        copy_bytes(b, start + number * channels, frame.at(kernel.a, positions | tap), channels)
+                    with outside:
+                        fill_bytes(b, start + number * channels, zero, channels)
+
+        if not kernel.taps or stride_along(kernel.a.offset, kernel.taps[-1]) != kernel.k.extent:
+            copy_taps(to, pixel, kernel.taps)
+            return
+        last = kernel.taps[-1]
+        line_size = frame.size(last.extent * kernel.k.extent)
+        with _each_tap(frame, kernel.taps[:-1]) as (number, tap):
+            line = to + number * line_size
+            first, final = (pixel | tap | {last: at} for at in (0, frame.size(last.extent - 1)))
+            with b.if_else(_is_inside(frame, kernel, first) & _is_inside(frame, kernel, final)) as (whole, cut):
+                with whole:
+                    copy_bytes(b, line, frame.at(kernel.a, first), line_size)
+                with cut:
+                    copy_taps(line, pixel | tap, (last,))
+
+
+def _pixel_positions(frame: KernelFrame, kernel: ConvolutionKernel, group: Integer, row: Value) -> Positions:
+    """Give the position along every axis but the taps of the first channel of output pixel number `row`."""
+    coordinates = frame.unravel(row, *(axis.extent for axis in kernel.pixels))
+    return {kernel.batch: group, kernel.k: 0, **dict(zip(kernel.pixels, coordinates, strict=True))}
+
+
+@contextmanager
+def _each_tap(frame: KernelFrame, taps: tuple[Axis, ...]) -> Iterator[tuple[Value, Positions]]:
+    """Emit the `with` body in loops over `taps`, and give it the tap's row-major number and its position."""
+    number = frame.b.constant(0)
+    positions: Positions = {}
+    with ExitStack() as loops:
+        for tap in taps:
+            positions[tap] = loops.enter_context(frame.b.loop(frame.size(tap.extent)))
+            number = number * frame.size(tap.extent) + positions[tap]
+        yield number, positions
+
+
+def _is_inside(frame: KernelFrame, kernel: ConvolutionKernel, positions: Positions) -> Value:
+    """Emit the condition that a tap lands on the input, and not on its padding."""
+    inside = frame.b.constant(True, DType.BOOL)
+    for guard in kernel.guards:
+        inside &= frame.b.binary(">=", frame.size(guard, positions), 0)
+    return inside
+
+
+def emit_integer_depthwise(frame: KernelFrame, kernel: IntegerDepthwiseKernel) -> CpuWorkload:
+    """Emit a depthwise convolution of 8-bit integers. A task takes all the channels of a few pixels."""
+    b = frame.b
+    assert kernel.panel_width
+    channels = kernel.column.extent
+    taps = product(tap.extent for tap in kernel.taps)
+    tile = b.target.isa.tile_of_width(kernel.panel_width)
+    tile = replace(tile, rows=tile.rows - 2)  # As in `tile_for`.
+    block_rows = min(max(DEPTHWISE_TASK_ELEMENTS // typical(channels), 16), MAX_BLOCK_ROWS) // tile.rows * tile.rows
+    first_row, end_row = frame.block_range(frame.task, block_rows, kernel.row.extent)
+    zero = frame.at(kernel.zero, {})[0]
+
+    padding = frame.book("padding", channels, U8)
+    fill_bytes(b, padding, zero, frame.size(channels))
+    table = frame.book("addresses", block_rows * taps, I64)
+    with b.loop(block_rows) as row:
+        pixel = _pixel_positions(frame, kernel, 0, b.minimum(first_row + row, end_row - 1))
+        with _each_tap(frame, kernel.taps) as (number, tap):
+            address = frame.at(kernel.a, pixel | tap).address
+            table[row * frame.size(taps) + number] = b.where(
+                _is_inside(frame, kernel, pixel | tap), address, padding.address
+            )
+
+    weights = frame.book("weights", taps * tile.width, I32)
+    accumulators = frame.book("sums", block_rows * tile.width, I32)
+    types = (zero.dtype, frame.buffers[kernel.b.buffer].dtype)
+    microkernel = IntegerDepthwiseMicrokernel(tile, masked=channels % tile.width != 0, types=types)
+    with b.loop(frame.size(channels), step=tile.width) as column:
+        window = (table, end_row - first_row, frame.size(taps), column, frame.size(channels) - column)
+        panel = (frame.at(kernel.b, {}) + column * frame.size(taps), frame.at(kernel.per_column, {}) + column)
+        b.call(microkernel, *window, *panel, b.convert(zero, I64), weights, accumulators)
+        emit_tile_epilogue(frame, kernel, 0, (first_row, end_row), column, accumulators, tile.width)
+    return CpuWorkload(tasks=ceil_divide(kernel.row.extent, block_rows), work=kernel.row.extent * channels * taps * 4)
+
+
+def emit_panel_sums(frame: KernelFrame, kernel: PanelSumsKernel) -> CpuWorkload:
+    """Emit the kernel of `PanelSums`. A task takes one panel, with one column in each lane."""
+    b = frame.b
+    panels, words, width = kernel.shape
+    weights = frame.buffers[1] + frame.task * frame.size(words * width * 4)
+    sums = frame.buffers[0] + frame.task * frame.size(width + 1)
+    b.call(SumPanel(typical(width), weights.dtype), weights, frame.size(words), sums)
+    return CpuWorkload(tasks=panels, work=panels * words * width * 16)

@@ -1,0 +1,310 @@
+"""The microkernels that multiply 8-bit integers exactly.
+
+With VNNI or Arm's `sdot`, one instruction adds four products to each int32 accumulator. Without, x86 has `pmaddubsw`,
+which is as wide but adds in 16 bits, and so may saturate. It can't if the activations are small enough, and nearly all
+of a real model's lie close to their zero point. So the activations are clipped to the widest range that is safe for the
+weights at hand, and the few *outliers* beyond it go in a list. Their excess is multiplied separately, which makes the
+sum exact. A block with too many outliers, and any other ISA, multiplies in 16 bits.
+"""
+
+import enum
+import functools
+import operator
+from dataclasses import dataclass, replace
+
+from tensorglass.backends.cpu.builder import Builder, Helper, Module, Pointer, StackSlot, Value
+from tensorglass.backends.cpu.builder.bytes import lowest_bit, mask_bits
+from tensorglass.backends.cpu.builder.dots import (
+    add_dot,
+    has_byte_pairs,
+    multiply_byte_pairs,
+    multiply_pairs,
+    pinned,
+    split_words,
+)
+from tensorglass.backends.cpu.isa import Tile
+from tensorglass.backends.cpu.kernels.microkernels import Accumulators, prefetch_and_advance
+from tensorglass.ir.quantization import K_STEP
+from tensorglass.ir.types import DType
+
+U8 = DType.U8
+I8 = DType.I8
+I16 = DType.I16
+I32 = DType.I32
+I64 = DType.I64
+# Flipping the top bit of each byte turns uint8 into int8 that is 128 less, and back.
+SIGN_BITS = 0x80808080
+# An outlier is this many int32: its row, the offset of its word in a column of B, a word that is 1 in its own byte,
+# and a word that has its excess in both halves.
+OUTLIER_WORDS = 4
+
+
+class Multiplier(enum.Enum):
+    """The instruction that a microkernel multiplies with."""
+
+    DOT = "dot"  # VNNI's `vpdpbusd`, or Arm's `sdot`.
+    BYTE_PAIRS = "clipped"  # `pmaddubsw`, on clipped activations.
+    HALF_PAIRS = "widened"  # `pmaddwd` or its like, on the even bytes and then on the odd ones.
+
+
+def fastest_multiplier(b: Builder) -> Multiplier:
+    if b.target.operand_type("int8").size == 1:
+        return Multiplier.DOT
+    return Multiplier.BYTE_PAIRS if has_byte_pairs(b) else Multiplier.HALF_PAIRS
+
+
+def activation_type(b: Builder) -> DType:
+    """Give the type in which the microkernels take A. B is always signed."""
+    return I8 if b.target.operand_type("int8") is I8 else U8
+
+
+@dataclass(frozen=True)
+class IntegerMicrokernel(Helper):
+    """Multiplies a block of rows by one panel: `C[rows, width] = (A[rows, K] - zero) @ B[K, width]`, all dense.
+
+    Its arguments are `(a, rows, k, b, column_sums, zero, c, prefetch_address)`, where `k` is a multiple of `K_STEP`.
+    If `b_type` is unsigned, B counts from 128. While it runs it prefetches a panel from `prefetch_address`.
+    """
+
+    tile: Tile
+    multiplier: Multiplier
+    b_type: DType
+
+    @property
+    def symbol(self) -> str:
+        return f"panel_{self.tile.rows}x{self.tile.width}_{self.b_type}_{self.multiplier.value}"
+
+    def define(self, module: Module) -> None:
+        width = self.tile.width
+        with module.function(self.symbol, 8) as b:
+            a_address, rows, k, b_address, sums_address, zero, c_address, prefetch_start = b.parameters
+            column_sums = b.pointer(sums_address, I32)
+            initial = b.stack_array(I32, width)
+            for at in range(0, width, b.lanes):
+                initial.store(at, column_sums.load(at) * -b.convert(zero, I32))
+            prefetch_address = b.variable(prefetch_start)
+            prefetch_stride = b.constant(K_STEP * width) // b.maximum(rows // self.tile.rows, 1)
+
+            first_row = b.constant(0)
+            for height in sorted({self.tile.rows, self.tile.rows // 2, 1} - {0}, reverse=True):
+                end_row = rows - (rows - first_row) % height
+                with b.loop(end_row, first_row, height) as row:
+                    a_rows = [b.pointer(a_address + (row + r) * k, I32) for r in range(height)]
+                    accumulators = [[b.variable(initial.load(at)) for at in range(0, width, b.lanes)] for _ in a_rows]
+                    with b.loop(k // 4, step=K_STEP // 4) as word:
+                        panel = b.pointer(b_address, I32) + word * width
+                        self._emit_step(b, accumulators, [a_row + word for a_row in a_rows], panel)
+                        prefetch_and_advance(b, prefetch_address, prefetch_stride)
+                    _store_rows(b, accumulators, b.pointer(c_address, I32) + row * width)
+                first_row = end_row
+
+    def _emit_step(self, b: Builder, accumulators: Accumulators, a_rows: list[Pointer], panel: Pointer) -> None:
+        """Emit the update for two words of K, which start at each of `a_rows` and at `panel`."""
+        if self.multiplier is Multiplier.BYTE_PAIRS:
+            self._add_byte_pairs(b, accumulators, a_rows, panel)
+            return
+        for word in range(2):
+            if self.multiplier is Multiplier.DOT:
+                self._add_dots(b, accumulators, a_rows, panel, word)
+            else:
+                for byte in range(2):
+                    self._add_half_pairs(b, accumulators, a_rows, panel, word, byte)
+            b.compiler_barrier()  # Loading the next operands early would spill the accumulators.
+
+    def _weights(self, b: Builder, panel: Pointer, word: int) -> list[Value]:
+        width = self.tile.width
+        return [_signed(panel.load(word * width + at), self.b_type) for at in range(0, width, b.lanes)]
+
+    def _add_dots(
+        self, b: Builder, accumulators: Accumulators, a_rows: list[Pointer], panel: Pointer, word: int
+    ) -> None:
+        weights = self._weights(b, panel, word)
+        for a_row, row_accumulators in zip(a_rows, accumulators, strict=True):
+            activations = b.broadcast(a_row[word])
+            for acc, vector in zip(row_accumulators, weights, strict=True):
+                acc.value = add_dot(b, acc.value, activations, vector, activation_type(b))
+
+    def _add_byte_pairs(self, b: Builder, accumulators: Accumulators, a_rows: list[Pointer], panel: Pointer) -> None:
+        """Add both words' products in 16 bits, so that only one widening is needed for eight elements of K."""
+        weights = [self._weights(b, panel, word) for word in range(2)]
+        ones = b.constant(1, I16, 2 * b.lanes)
+        for a_row, row_accumulators in zip(a_rows, accumulators, strict=True):
+            activations = [b.broadcast(a_row[word]) for word in range(2)]
+            for v, acc in enumerate(row_accumulators):
+                first, second = (multiply_byte_pairs(b, activations[word], weights[word][v]) for word in range(2))
+                acc.value = pinned(b, acc.value + multiply_pairs(b, first + second, ones))
+            b.compiler_barrier()
+
+    def _add_half_pairs(
+        self, b: Builder, accumulators: Accumulators, a_rows: list[Pointer], panel: Pointer, word: int, byte: int
+    ) -> None:
+        """Multiply the lower or the upper `byte` of each 16-bit half of a word."""
+        weights = [(split_words(b, x, I16) << (8 - 8 * byte)) >> 8 for x in self._weights(b, panel, word)]
+        for a_row, row_accumulators in zip(a_rows, accumulators, strict=True):
+            activations = (split_words(b, b.broadcast(a_row[word]), I16) >> (8 * byte)) & 0xFF
+            for acc, vector in zip(row_accumulators, weights, strict=True):
+                acc.value = pinned(b, acc.value + multiply_pairs(b, activations, vector))
+        b.compiler_barrier()
+
+
+def tile_for(b: Builder, panel_width: int, multiplier: Multiplier) -> Tile:
+    """Choose an `IntegerMicrokernel`'s tile. Without a dot product, two rows' registers go to partial products."""
+    tile = b.target.isa.tile_of_width(panel_width)
+    return tile if multiplier is Multiplier.DOT else replace(tile, rows=tile.rows - 2)
+
+
+def _signed(words: Value, dtype: DType) -> Value:
+    return words if dtype.is_signed else words ^ SIGN_BITS
+
+
+def _store_rows(b: Builder, accumulators: list[list[StackSlot]], c: Pointer) -> None:
+    for n, acc in enumerate(acc for row in accumulators for acc in row):
+        c.store(n * b.lanes, acc.value)
+
+
+@dataclass(frozen=True)
+class ClipActivations(Helper):
+    """Clips a dense block of uint8 to the range from `low` to `high`, subtracts `low`, and lists the outliers.
+
+    Its arguments are `(a, count, k, low, high, outliers, capacity)`, where `k` is the length of a row. Up to the end of
+    its last vector, the block is followed by bytes within the range. It returns the number of outliers, or -1 with the
+    block spoilt if there are more than `capacity`.
+    """
+
+    @property
+    def symbol(self) -> str:
+        return "clip_activations"
+
+    def define(self, module: Module) -> None:
+        with module.function(self.symbol, 7) as b:
+            a_address, count, k, low, high, outliers_address, capacity = b.parameters
+            vector_bytes = 4 * b.lanes
+            lowest, highest = (b.value(b.convert(x, U8), U8, vector_bytes) for x in (low, high))
+            found = b.variable(0)
+            with b.loop(count, step=vector_bytes) as start:
+                words = b.pointer(a_address + start, I32)
+                activations = split_words(b, words.load(0), U8)
+                clipped = b.minimum(b.maximum(activations, lowest), highest)
+                pending = b.variable(mask_bits(b, ~b.equal(activations, clipped)))
+                with b.when(~b.equal(pending.value, 0), likely=False), b.forever() as break_if:
+                    with b.when(found.value >= capacity, likely=False):
+                        b.ir.ret(b.constant(-1).raw)
+                    position = start + lowest_bit(b, pending.value)
+                    value = b.convert(b.pointer(a_address, U8)[position], I64)
+                    excess = value - b.minimum(b.maximum(value, low), high)
+                    entry = b.pointer(outliers_address, I32) + found.value * OUTLIER_WORDS
+                    _write_outlier(b, entry, position, k, excess)
+                    found.value += 1
+                    pending.value &= pending.value - 1
+                    break_if(b.equal(pending.value, 0))
+                words.store(0, split_words(b, clipped - lowest, I32))
+            b.result = found.value
+
+
+def _write_outlier(b: Builder, entry: Pointer, position: Value, k: Value, excess: Value) -> None:
+    column = position % k
+    fields = (position // k, column // 4, b.constant(1) << (column % 4 * 8), (excess & 0xFFFF) * 0x10001)
+    for n, field in enumerate(fields):
+        entry[n] = b.convert(field, I32)
+
+
+@dataclass(frozen=True)
+class AddOutliers(Helper):
+    """Adds to C each outlier's excess times its row of B. Its arguments are `(outliers, count, b, c)`."""
+
+    width: int
+    b_type: DType
+
+    @property
+    def symbol(self) -> str:
+        return f"outliers_{self.width}_{self.b_type}"
+
+    def define(self, module: Module) -> None:
+        with module.function(self.symbol, 4) as b:
+            outliers_address, count, b_address, c_address = b.parameters
+            with b.loop(count) as n:
+                entry = b.pointer(outliers_address, I32) + n * OUTLIER_WORDS
+                c = b.pointer(c_address, I32) + b.convert(entry[0], I64) * self.width
+                words = b.pointer(b_address, I32) + b.convert(entry[1], I64) * self.width
+                selector = b.broadcast(entry[2])
+                excess = b.broadcast(entry[3])
+                for at in range(0, self.width, b.lanes):
+                    weights = multiply_byte_pairs(b, selector, _signed(words.load(at), self.b_type))
+                    c.store(at, c.load(at) + multiply_pairs(b, weights, excess))
+
+
+@dataclass(frozen=True)
+class SumPanel(Helper):
+    """Computes one panel's row of `PanelSums`. Its arguments are `(b, words, sums)`, where `words` is K / 4."""
+
+    width: int
+    b_type: DType
+
+    @property
+    def symbol(self) -> str:
+        return f"sum_panel_{self.width}_{self.b_type}"
+
+    def define(self, module: Module) -> None:
+        with module.function(self.symbol, 3) as b:
+            b_address, words, sums_address = b.parameters
+            sums = b.pointer(sums_address, I32)
+            largest = b.variable(b.constant(0, I32, b.lanes))
+            with b.loop(self.width, step=b.lanes) as column:
+                total = b.variable(b.constant(0, I32, b.lanes))
+                with b.loop(words, step=2) as word:
+                    step = b.pointer(b_address, I32) + (word * self.width + column)
+                    pair = [_signed(step.load(at), self.b_type) for at in (0, self.width)]
+                    for shifts in (24, 16), (8, 0):
+                        weights = [(packed << shift) >> 24 for packed in pair for shift in shifts]
+                        whole = functools.reduce(operator.add, weights)
+                        positive = functools.reduce(operator.add, (b.maximum(weight, 0) for weight in weights))
+                        largest.value = b.maximum(largest.value, b.maximum(positive, positive - whole))
+                        total.value += whole
+                sums.store(column, total.value)
+            sums[self.width] = b.reduce_lanes(largest.value, b.maximum)
+
+
+@dataclass(frozen=True)
+class IntegerDepthwiseMicrokernel(Helper):
+    """Sums `(A[r][tap][start + n] - zero) * (B[tap, n] - b_zero[n])` over the taps into `C[r, n]`, for one panel.
+
+    Its arguments are `(table, rows, taps, start, columns, b, b_zero, zero, weights, c)`. `table` has the address of
+    each row's taps, for `rows` rounded up to whole tiles, and `weights` is scratch space for a panel of int32.
+    If `masked`, only `columns` elements of each row are read.
+    """
+
+    tile: Tile
+    masked: bool
+    types: tuple[DType, DType]
+
+    @property
+    def symbol(self) -> str:
+        symbol = "tile_{}x{}_depthwise_{}_{}".format(self.tile.rows, self.tile.width, *self.types)
+        return f"{symbol}_ragged" if self.masked else symbol
+
+    def define(self, module: Module) -> None:
+        tile = self.tile
+        a_type, b_type = self.types
+        with module.function(self.symbol, 10) as b:
+            table, rows, taps, start, columns, b_address, b_zero, zero, weights_address, c_address = b.parameters
+            weights = b.pointer(weights_address, I32)
+            offsets = range(0, tile.width, b.lanes)
+            masks = [b.first_lanes(columns - at) if self.masked else None for at in offsets]
+            initial = [b.variable(b.constant(0, I32, b.lanes)) for _ in offsets]
+            with b.loop(taps) as tap:
+                for at, total in zip(offsets, initial, strict=True):
+                    stored = b.convert(b.pointer(b_address, b_type).load(tap * tile.width + at), I32)
+                    weight = stored - b.convert(b.pointer(b_zero, b_type).load(at), I32)
+                    total.value -= weight * b.convert(zero, I32)
+                    # With zeros in each word's upper half, a product of pairs is a single product.
+                    weights.store(tap * tile.width + at, weight & 0xFFFF)
+
+            with b.loop(rows, step=tile.rows) as row:
+                accumulators = [[b.variable(total.value) for total in initial] for _ in range(tile.rows)]
+                with b.loop(taps) as tap:
+                    vectors = [weights.load(tap * tile.width + at) for at in offsets]
+                    for r, row_accumulators in enumerate(accumulators):
+                        pixel = b.pointer(b.pointer(table)[(row + r) * taps + tap], a_type) + start
+                        for acc, vector, at, mask in zip(row_accumulators, vectors, offsets, masks, strict=True):
+                            acc.value += multiply_pairs(b, b.convert(pixel.load(at, mask), I32), vector)
+                _store_rows(b, accumulators, b.pointer(c_address, I32) + row * tile.width)
