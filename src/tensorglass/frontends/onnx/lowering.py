@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensorglass.frontends.onnx.model import OnnxConstant
+from tensorglass.frontends.onnx.sub_byte import as_bytes, as_sub_byte, packed_weight
 from tensorglass.frontends.onnx.values import Array, NeedsValue, ShapeEvaluator
 from tensorglass.frontends.shared.builder import SizedBuilder, Unsupported
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Shape
-from tensorglass.ir.operators import Full, Input, Operator, State, ViewOp, Weight
+from tensorglass.ir.operators import Concat, Full, Gather, Input, Operator, State, ViewOp, Weight
 from tensorglass.ir.pointwise import Elementwise, Where
+from tensorglass.ir.quantization import Dequantize, Quantize
 from tensorglass.ir.sizes import Expr, Size, axes_in, product, typical
 from tensorglass.ir.types import DType, TensorType
 
@@ -101,6 +103,8 @@ class OnnxLowering(SizedBuilder):
         self._guessing = guessing
         self._weight_nodes: dict[str, Node] = {}
         self._input_dependent: set[Node] = set()
+        # For each 16-bit float that an operator gave, the float32 that it was rounded from.
+        self._unrounded: dict[Node, Node] = {}
         self._evaluator = ShapeEvaluator(self, self.array, pinned)
         self._static_evaluator = ShapeEvaluator(_StaticSizeOracle(), self.array, {})
 
@@ -108,13 +112,39 @@ class OnnxLowering(SizedBuilder):
         node = super().add(op, *inputs)
         if isinstance(node.op, Input | State) or not self._input_dependent.isdisjoint(node.inputs):
             self._input_dependent.add(node)
+        only_moves = isinstance(op, ViewOp | Concat | Gather | Where)
+        if only_moves and any(x in self._unrounded for x in inputs):
+            self._unrounded[node] = self.add(op, *(self.cast(x, x.dtype.arithmetic) for x in inputs))
         return node
+
+    def cast(self, x: Node, dtype: DType) -> Node:
+        """Convert `x` to `dtype`. A float32 that is narrowed to 16 bits and widened again comes back unrounded.
+
+        So a 16-bit model computes in float32 between its nodes, as it does in ONNX Runtime.
+        """
+        if dtype is DType.F32 and x in self._unrounded:
+            return self._unrounded[x]
+        result = self.rounded(x, dtype)
+        if x.dtype is DType.F32 and dtype.is_half:
+            self._unrounded[result] = x
+        return result
+
+    def rounded(self, x: Node, dtype: DType) -> Node:
+        """Convert `x` to `dtype` where the model asks for that, so that whatever reads the result sees the rounding."""
+        if x.dtype is dtype:
+            return x
+        x = as_bytes(self, self._unrounded.get(x, x))
+        return as_sub_byte(self, x, dtype) if dtype.is_sub_byte else super().cast(x, dtype)
+
+    def is_unrounded(self, x: Node) -> bool:
+        """Tell whether the 16-bit float `x` is an operator's result, which is still known in float32."""
+        return x in self._unrounded
 
     def apply(self, op: Elementwise, *operands: Node | float) -> Node:
         """Apply `op` with broadcasting, and refuse operands of different types, since ONNX promotes none."""
         values = operands[1:] if isinstance(op, Where) else operands
         dtypes = dict.fromkeys(x.dtype for x in values if isinstance(x, Node))
-        if len(dtypes) > 1:
+        if len(dtypes) > 1 and not isinstance(op, Quantize | Dequantize):
             raise TypeError(f"it mixes {' and '.join(map(str, dtypes))}")
         return super().apply(op, *operands)
 
@@ -135,6 +165,8 @@ class OnnxLowering(SizedBuilder):
                 return literal
             name = name or "constant." + hashlib.sha256(f"{constant.type}".encode() + array.tobytes()).hexdigest()[:12]
             self._inline_arrays[name] = array
+        elif constant.type.dtype.is_sub_byte and name not in self._weight_nodes:
+            self._weight_nodes[name] = packed_weight(self, name, constant.type)
         if name not in self._weight_nodes:
             self._weight_nodes[name] = self.add(Weight(name, constant.type))
         return self._weight_nodes[name]

@@ -18,6 +18,7 @@ from tensorglass.errors import FileError
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
 from tensorglass.frontends.onnx.skeleton import strip_weights, stub_name
+from tensorglass.frontends.onnx.sub_byte import pack_rows
 from tensorglass.frontends.onnx.tensors import our_dtype, read_tensor
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir.types import TensorType
@@ -359,7 +360,7 @@ class ProtoReader:
         tensor_type = TensorType(array.shape, our_dtype(tensor.data_type))
         if self.inline or array.size <= MAX_INLINE_ELEMENTS:
             return OnnxConstant("" if self.inline else name, tensor_type, array)
-        self.weights[name] = array
+        self.weights[name] = pack_rows(array, tensor_type.dtype.bits) if tensor_type.dtype.is_sub_byte else array
         return OnnxConstant(name, tensor_type, None)
 
 

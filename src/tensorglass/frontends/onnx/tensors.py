@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
 from tensorglass.errors import FileError
+from tensorglass.frontends.onnx.sub_byte import split_bytes
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir.types import DType
 from tensorglass.system.files import FileKind, recognise
@@ -31,6 +32,9 @@ DTYPES: dict[int, DType] = {
     TensorProto.FLOAT: DType.F32,
     TensorProto.DOUBLE: DType.F64,
 }
+# An older release of the onnx package lacks some of these.
+_SUB_BYTE = {"UINT4": DType.U4, "INT4": DType.I4, "UINT2": DType.U2, "INT2": DType.I2}
+DTYPES |= {getattr(TensorProto, name): ours for name, ours in _SUB_BYTE.items() if hasattr(TensorProto, name)}
 ELEMENT_TYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 
 
@@ -45,12 +49,16 @@ def our_dtype(element_type: int) -> DType:
 
 def read_tensor(tensor: TensorProto, model: Path | None) -> NDArray[Any]:
     """Read the elements of `tensor`. External data is looked for beside the path `model`."""
-    dtype = our_dtype(tensor.data_type).numpy
+    element_type = our_dtype(tensor.data_type)
+    dtype = element_type.numpy
     shape = tuple(tensor.dims)
     if min(shape, default=0) < 0:
         raise FileError(f"The tensor '{tensor.name}' is damaged: its shape is {list(shape)}.")
     if tensor.data_location == TensorProto.EXTERNAL:
-        return _read_external(tensor, model, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+        stored = _read_external(tensor, model, (math.prod(shape) * element_type.bits + 7) // 8)
+        if element_type.is_sub_byte:
+            stored = split_bytes(stored, element_type.bits, math.prod(shape))
+        return stored.view(dtype).reshape(shape)
     try:
         return np.asarray(numpy_helper.to_array(tensor)).view(dtype)
     except (ValueError, TypeError, OverflowError) as error:

@@ -2,15 +2,18 @@
 
 from tensorglass.frontends.onnx.operators import (  # noqa: F401
     attention,
+    block_quantization,
     determinant,
     fourier,
     fused,
     grouped_attention,
     indexing,
+    integer_matrices,
     legacy,
     matrices,
     norms,
     pointwise,
+    qlinear,
     quantization,
     random,
     recurrent,

@@ -43,16 +43,16 @@ def _hardmax(g: OnnxLowering, x: Node, axis: int) -> Node:
 
 
 def _softmax(g: OnnxLowering, x: Node, axis: int) -> Node:
-    """Compute a softmax, rounding each step of a float16 one to float16.
+    """Compute a softmax, rounding each step to float16 if its operand really is float16.
 
     ONNX defines it by four operators in the input's type, and its tests hold float16 to their roundings.
     """
-    if x.dtype is not DType.F16:
+    if x.dtype is not DType.F16 or g.is_unrounded(x):
         return g.cast(softmax_along(g, g.cast(x, x.dtype.arithmetic), axis), x.dtype)
 
     def to_half(y: Node) -> Node:
         """Round to float16's precision, and stay in float32."""
-        return g.cast(g.cast(y, DType.F16), DType.F32)
+        return g.cast(g.rounded(y, DType.F16), DType.F32)
 
     x = to_half(x)
     shifted = to_half(g.apply(pw.SUBTRACT, x, g.reduce("max", x, [axis])))

@@ -157,12 +157,12 @@ def where(g: OnnxLowering, condition: Node, x: Node, y: Node) -> Node:
 @lowers("Cast")
 def cast(g: OnnxLowering, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
     """Convert `x` to the type `to`. The other two attributes apply to 8-bit floats alone, and are ignored."""
-    return g.cast(x, our_dtype(to))
+    return g.rounded(x, our_dtype(to))
 
 
 @lowers("CastLike")
 def cast_like(g: OnnxLowering, x: Node, other: Node, *, saturate: int = 1, round_mode: str = "up") -> Node:
-    return g.cast(x, other.dtype)
+    return g.rounded(x, other.dtype)
 
 
 @lowers("BitCast")
