@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from dataclasses import replace
 
 import tensorglass as tg
 from tensorglass.api.engine import core_of
@@ -43,4 +44,8 @@ def _compare_models(arguments: argparse.Namespace) -> Comparison:
         raise OptionError(f"'{arguments.folder}' is a language model, which has no ONNX reference.")
     names = core_of(engine).parameters.paths()
     inputs = gather_inputs(arguments.inputs, names) if arguments.inputs else made_up_inputs(engine)
-    return tg.compare(engine, arguments.reference, (), as_keywords(engine, inputs), arguments.tolerance)
+    comparison = tg.compare(engine, arguments.reference, (), as_keywords(engine, inputs), arguments.tolerance)
+    if arguments.inputs or not inputs:
+        return comparison
+    caveat = "The inputs were made up, and may lie outside the range that a quantized model was calibrated for."
+    return replace(comparison, notes=(*comparison.notes, caveat))
