@@ -63,6 +63,14 @@ def test_a_changed_weight_is_blamed_on_its_layer(tmp_path):
     assert comparison.ranked[0] is comparison.first and list(comparison.first.weights) == ["w2"]
 
 
+def test_a_layer_that_only_moves_values_about_is_not_ranked():
+    def model(scale):
+        return onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["" : 17]>
+            net (float[8,32] x) => (float[32,8] y) <float k = {{{scale}}}> {{ a = Mul (x, k) y = Transpose (a) }}""")
+
+    assert [layer.name for layer in tg.compare(tg.compile(model(2)), model(3), FEED).ranked] == ["a"]
+
+
 @pytest.mark.parametrize("style", ["QDQ", "QOperator", "dynamic"])
 def test_a_quantized_files_layers_are_ranked_by_the_error_that_each_adds(style, tmp_path):
     def add_outlier(weights):

@@ -227,8 +227,16 @@ class Comparison:
 
     @property
     def ranked(self) -> list[Layer]:
-        """The layers by the error that each adds, the largest first. Dumps have no own errors, and go by `error`."""
-        return sorted(self.layers, key=lambda layer: -layer.worst.error)
+        """The layers by the error that each adds, the largest first. Dumps have no own errors, and go by `error`.
+
+        A layer that only repeats an earlier one's values, as a reshape does, adds nothing and is left out.
+        """
+        distinct: dict[object, Layer] = {}
+        for layer in self.layers:
+            worst = layer.worst
+            has_own_element = 0 < worst.error < math.inf and not worst.note
+            distinct.setdefault((worst.error, worst.got, worst.expected) if has_own_element else layer.name, layer)
+        return sorted(distinct.values(), key=lambda layer: -layer.worst.error)
 
     def write_reproducer(self, folder: files.Path) -> Path:
         """Write the faulty step's code and data, and a script that runs them without Tensorglass. Returns its path."""
