@@ -1,4 +1,4 @@
-"""The float operators of ONNX Runtime's own domain. Those that it runs only on GPUs are compared with PyTorch."""
+"""Fused operators, most from ONNX Runtime's own domain. Those that it runs only on GPUs are compared with PyTorch."""
 
 import logging
 
@@ -208,3 +208,15 @@ def test_one_decoder_serves_a_prompt_and_each_later_token(caplog):
             _, k, v = got = engine(**feed)
             assert_results(got, onnx_runtime(model, feed))
     assert "Compiling" not in caplog.text and "attention" in kernel_kinds(engine)
+
+
+@pytest.mark.parametrize(
+    ("operands", "attributes"),
+    [
+        ([*floats(2, 2, 2, 5, 8), PADDED[:, None, None].repeat(5, 2) | np.eye(5, dtype=int) > 0], {"is_causal": 1}),
+        pytest.param([*floats(2, 2, 2, 5, 8), floats(5, 8), *floats(2, 2, 2, 3, 8)], {"outputs": 3}, marks=long),
+    ],
+)
+def test_the_standard_attention_reaches_the_fused_kernel(operands, attributes):
+    engine = check_node("Attention", floats(2, 4, 5, 8), *operands, opset=23, **attributes)
+    assert kernel_kinds(engine).count("attention") == 1

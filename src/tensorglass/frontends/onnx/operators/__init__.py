@@ -22,5 +22,6 @@ from tensorglass.frontends.onnx.operators import (  # noqa: F401
     rotary,
     sampling,
     shapes,
+    standard_attention,
     windows,
 )

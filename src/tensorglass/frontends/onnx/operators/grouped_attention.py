@@ -3,15 +3,15 @@
 import math
 
 from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
-from tensorglass.frontends.onnx.operators import matrices
 from tensorglass.frontends.onnx.operators.fused import plus
 from tensorglass.frontends.onnx.operators.heads import (
     all_scores,
     attend,
+    capped,
     merge_heads,
-    repeat_heads,
     split_columns,
     split_heads,
+    weigh_values,
 )
 from tensorglass.frontends.onnx.operators.rotary import rotate
 from tensorglass.frontends.shared.builder import Unsupported
@@ -169,12 +169,10 @@ def group_query_attention(
     mask = plus(g, mask, attention_bias and g.slice(attention_bias, 3, 0, total))
     if has_plain_softmax:
         return [attend(g, q, k, v, scale, mask), *caches]
-    scores = all_scores(g, q, k, scale)
-    if softcap:
-        scores = g.apply(pw.MULTIPLY, g.apply(pw.FUNCTIONS["tanh"], g.apply(pw.DIVIDE, scores, softcap)), softcap)
+    scores = capped(g, all_scores(g, q, k, scale), softcap)
     if sink:
         sink = g.reshape(sink, (num_heads, 1, 1))
     elif smooth_softmax == 1:
         sink = g.full((), 0, q.dtype)
     probabilities = _softmax_with_sink(g, plus(g, scores, mask), sink)
-    return [merge_heads(g, matrices.matmul(g, probabilities, repeat_heads(g, v, q))), *caches]
+    return [merge_heads(g, weigh_values(g, probabilities, v)), *caches]

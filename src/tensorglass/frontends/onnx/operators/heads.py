@@ -72,3 +72,15 @@ def all_scores(g: OnnxLowering, q: Node, k: Node, scale: float) -> Node:
     """Compute all the scaled scores, for a variant that the fused kernel does not have."""
     products = matrices.matmul(g, q, g.move_axis(repeat_heads(g, k, q), 2, 3))
     return g.apply(pw.MULTIPLY, products, _scale_for(g, q, scale))
+
+
+def capped(g: OnnxLowering, scores: Node, cap: float) -> Node:
+    """Squash `scores` smoothly to a magnitude below `cap`, unless that is zero."""
+    if not cap:
+        return scores
+    return g.apply(pw.MULTIPLY, g.apply(pw.FUNCTIONS["tanh"], g.apply(pw.DIVIDE, scores, cap)), cap)
+
+
+def weigh_values(g: OnnxLowering, probabilities: Node, v: Node) -> Node:
+    """Finish an attention whose scores were stored. The result is by head."""
+    return matrices.matmul(g, probabilities, repeat_heads(g, v, probabilities))
