@@ -5,8 +5,8 @@ from tensorglass.frontends.shared.matrices import multiply_matrices
 from tensorglass.frontends.shared.windows import read_padded, reduce_window
 from tensorglass.ir.convolution import Convolution, Window
 from tensorglass.ir.graph import Node
-from tensorglass.ir.indexing import Index, Shape, identity
-from tensorglass.ir.sizes import Size, ceil_divide, product
+from tensorglass.ir.indexing import Index, Shape, flatten, identity
+from tensorglass.ir.sizes import Size, at_least, ceil_divide, product
 from tensorglass.ir.types import DType
 
 
@@ -54,10 +54,12 @@ def overlap_and_add(g: SizedBuilder, patches: Node, space: Shape, windows: tuple
 def convolve_transposed(
     g: SizedBuilder, x: Node, w: Node, groups: Size, space: Shape, windows: tuple[Window, ...]
 ) -> Node:
-    """Lower a transposed convolution of channels-last `x` with `w[in, out, *taps]` to a matmul and col2im.
+    """Lower a transposed convolution of channels-last `x` with `w[in, out, *taps]`, multiplying no inserted zero.
 
-    Each pixel is multiplied by every tap at once, so no inserted zero is ever multiplied.
+    In general that is a matmul of each pixel by every tap at once, and then col2im.
     """
+    if all(map(_has_even_phases, windows)) and 0 not in (*x.shape, *w.shape, *space):
+        return _convolve_by_phases(g, x, w, groups, space, windows)
     in_channels = w.shape[0] // groups
     out_channels = w.shape[1]
     taps = w.shape[2:]
@@ -66,6 +68,45 @@ def convolve_transposed(
     by_group = convolve(g, x, matrices, tuple(Window(window.count, 1) for window in windows))
     patches = g.move_axis(g.reshape(by_group, (*pixels, groups, *taps, out_channels)), x.rank - 1, -2)
     return overlap_and_add(g, g.reshape(patches, (*pixels, *taps, groups * out_channels)), space, windows)
+
+
+def _has_even_phases(window: Window) -> bool:
+    """Tell whether equally many taps of a transposed convolution land on each output, away from the edges."""
+    return window.dilation == 1 and window.taps % window.stride == 0 and at_least(window.before, 0)
+
+
+def _convolve_by_phases(
+    g: SizedBuilder, x: Node, w: Node, groups: Size, space: Shape, windows: tuple[Window, ...]
+) -> Node:
+    """Lower a transposed convolution to a plain one and a pixel shuffle, which is known as a sub-pixel convolution.
+
+    An output's phase is its position modulo the stride. Each phase takes every stride-th tap, in reverse, and all the
+    phases are channels of one convolution.
+    """
+    rank = len(windows)
+    in_channels = w.shape[0] // groups
+    out_channels = w.shape[1]
+    strides = tuple(window.stride for window in windows)
+    plain = []
+    for window, extent in zip(windows, space, strict=True):
+        taps = window.taps // window.stride
+        count = ceil_divide(window.before % window.stride + extent, window.stride)
+        plain.append(Window(count, taps, before=taps - 1 - window.before // window.stride))
+
+    shape = (groups, *(window.taps for window in plain), in_channels, *strides, out_channels)
+    group, *index, out_channel = identity(shape)
+    by_axis = zip(windows, index[:rank], index[rank + 1 :], strict=True)
+    taps_read = (window.taps - (tap + 1) * window.stride + phase for window, tap, phase in by_axis)
+    filters = g.view(w, shape, (group * in_channels + index[rank], out_channel, *taps_read))
+    by_phase = convolve(g, x, g.reshape(filters, (*shape[: rank + 2], product(strides) * out_channels)), tuple(plain))
+
+    shape = (x.shape[0], *space, groups, out_channels)
+    image, *outputs, group, out_channel = identity(shape)
+    positions = [at + window.before % window.stride for at, window in zip(outputs, windows, strict=True)]
+    pixel = [at // stride for at, stride in zip(positions, strides, strict=True)]
+    phases = [at % stride for at, stride in zip(positions, strides, strict=True)]
+    channel = flatten((group, *phases, out_channel), (groups, *strides, out_channels))
+    return g.reshape(g.view(by_phase, shape, (image, *pixel, channel)), (*shape[:-2], groups * out_channels))
 
 
 def grouped_weights(g: SizedBuilder, w: Node, groups: Size) -> Node:
