@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from tensorglass.frontends.shared.builder import SizedBuilder
 from tensorglass.frontends.shared.selection import advanced
 from tensorglass.ir import pointwise as pw
+from tensorglass.ir.builder import replaced
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import identity
 from tensorglass.ir.operators import Gather, Iota
@@ -81,6 +82,13 @@ class LanczosFilter(ResizeFilter):
 
         windowed = g.apply(pw.MULTIPLY, sinc(distance), sinc(g.apply(pw.DIVIDE, distance, self.radius)))
         return g.apply(pw.Where(), g.apply(pw.LESS, distance, self.radius), windowed, 0)
+
+
+def repeat_pixels(g: SizedBuilder, x: Node, axis: int, factor: int) -> Node:
+    """Enlarge one axis of `x` by a whole `factor`. That is a view, which needs no table of positions."""
+    shape = replaced(x.shape, axis, x.shape[axis] * factor)
+    index = identity(shape)
+    return g.view(x, shape, replaced(index, axis, index[axis] // factor))
 
 
 def resize_nearest(g: SizedBuilder, x: Node, sources: Mapping[int, Node]) -> Node:

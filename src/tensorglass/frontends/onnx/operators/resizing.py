@@ -11,6 +11,7 @@ from tensorglass.frontends.shared.resizing import (
     LinearFilter,
     ResizeFilter,
     interpolate,
+    repeat_pixels,
     resize_antialiased,
     resize_nearest,
 )
@@ -28,6 +29,8 @@ _NEAREST = {
     "floor": (0, "floor"),
     "ceil": (0, "ceil"),
 }
+# The coordinate transforms and nearest modes with which a whole scale just repeats each pixel.
+_REPEATING = {("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"), ("half_pixel", "round_prefer_ceil")}
 
 
 @lowers("Resize", widened=True)
@@ -69,6 +72,11 @@ def resize(
         if count == length and scale in (1, None) and region is None:
             continue
         g.require_valid(minimum(count, length) - 1, "a dimension is empty")
+        if mode == "nearest" and (coordinate_transformation_mode, nearest_mode) in _REPEATING:
+            factor = count // length
+            if isinstance(factor, int) and count == factor * length and scale in (factor, None):
+                x = repeat_pixels(g, x, axis, factor)
+                continue
         if crops:
             sources, is_beyond = _cropped_positions(g, region, length, count, dtype)
             beyond_edges.append(g.reshape(is_beyond, (count, *[1] * (x.rank - 1 - axis))))
