@@ -10,6 +10,8 @@ from tensorglass.schedule.terms import Body, Load, Reduction
 
 # Below this a row fills too little of a vector to be worth a loop of its own.
 MIN_SPLIT_COLUMNS = 4
+# From this many columns on, a longer row would save less than one more division for each column costs.
+LONG_ROW = 32
 
 
 def loop_kernel(loops: Index, store: Store) -> LoopKernel:
@@ -27,6 +29,8 @@ def loop_kernel(loops: Index, store: Store) -> LoopKernel:
     for first in reversed(range(len(axes) - 1)):
         merged = _collapse(axes[:first], axes[first:], store)
         if _irregular_index_count(merged) > _irregular_index_count(best):
+            break
+        if typical(best.column.extent) >= LONG_ROW and _division_count(merged) > _division_count(best):
             break
         best = merged
     return best
@@ -79,6 +83,12 @@ def _index_expressions(store: Store) -> Iterator[Size]:
 def _irregular_index_count(kernel: LoopKernel) -> int:
     """Count the kernel's index expressions that have no constant stride along its columns."""
     return sum(stride_along(size, kernel.column) is None for size in _index_expressions(kernel.store))
+
+
+def _division_count(kernel: LoopKernel) -> int:
+    """Count the divisions that the kernel's index expressions make anew for each column."""
+    atoms = {atom for size in _index_expressions(kernel.store) for atom in binary_atoms_in(size)}
+    return sum(atom.function == "div" and kernel.column in atom.variables for atom in atoms)
 
 
 def _split_axis(axis: Axis, store: Store) -> tuple[list[Axis], Store]:

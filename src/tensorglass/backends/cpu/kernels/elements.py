@@ -12,7 +12,7 @@ from tensorglass.backends.cpu.builder import Integer, Mask, Value
 from tensorglass.backends.cpu.kernels.frame import KernelFrame
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath, in_active_lanes
 from tensorglass.ir.pointwise import COMBINERS, reduction_identity
-from tensorglass.ir.sizes import Axis, Size, axes_in, interval, stride_along
+from tensorglass.ir.sizes import Atom, Axis, Size, axes_in, interval, stride_along
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import Store
 from tensorglass.schedule.terms import Apply, Constant, Guards, IndexValue, Load, Lookup, Reduction, Select
@@ -28,7 +28,7 @@ class VectorScope:
     If `vector_axis` is set, lane `i` is at that axis's position plus `i`, and `mask` says which lanes are in range.
     """
 
-    positions: dict[Axis, Integer] = field(default_factory=dict)
+    positions: dict[Atom, Integer] = field(default_factory=dict)
     values: dict[int, Value] = field(default_factory=dict)
     vector_axis: Axis | None = None
     mask: Mask = None
@@ -160,9 +160,20 @@ class VectorTermEmitter:
         """Emit the condition that every guard is non-negative, or return None if there are no guards."""
         holds = None
         for guard in guards:
-            test = self.index(guard, scope, per_lane=True) >= 0
+            test = self.index(guard, scope, per_lane=not self._is_uniform(guard, scope)) >= 0
             holds = test if holds is None else holds & test
         return holds
+
+    def _is_uniform(self, guard: Size, scope: VectorScope) -> bool:
+        """Tell whether a guard is the same in all lanes, as where a concatenation's pieces are whole vectors."""
+        if scope.vector_axis is None:
+            return True
+        stride = self.stride(guard, scope.vector_axis)
+        if stride not in (1, -1):
+            return False
+        # Vectors start at multiples of their width. This is where the guard starts or ceases to hold.
+        edge = guard - scope.vector_axis.expr if stride == 1 else guard + scope.vector_axis.expr + 1
+        return isinstance(edge, int) and edge % self.b.lanes == 0
 
     def _load(self, term: Load, scope: VectorScope) -> Value:
         """Emit a load as a scalar, a contiguous vector or a gather, according to its stride across the lanes."""

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from tensorglass.backends.cpu.builder import Builder, Integer, Pointer, Value
 from tensorglass.ir.sizes import Atom, Axis, BinaryAtom, Size, axes_in, interval, product, stride_along, terms_of
@@ -13,8 +14,8 @@ from tensorglass.memory.planner import ALIGNMENT
 from tensorglass.program.abi import SCRATCH_WORDS, CallField
 from tensorglass.schedule.kernels import Access
 
-# The current index along each loop axis.
-Positions = Mapping[Axis, Integer]
+# The current index along each loop axis, and the value of any quotient of one that the caller has already computed.
+Positions = Mapping[Any, Integer]
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class KernelFrame:
         return sum(terms[1:], terms[0])
 
     def _evaluate_atom(self, atom: Atom, positions: Positions, atoms: dict[Atom, Integer]) -> Integer:
-        if isinstance(atom, Axis):
+        if isinstance(atom, Axis) or atom in positions:
             return positions[atom]
         assert isinstance(atom, BinaryAtom)
         b = self.b

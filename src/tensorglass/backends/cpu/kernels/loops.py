@@ -10,12 +10,27 @@ A loop kernel sees its output as rows and columns. A task takes a block of rows,
 The next row is not prefetched, since that gains a norm 1% at most.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from tensorglass.backends.cpu.builder import Integer, Value
 from tensorglass.backends.cpu.kernels.elements import VectorScope, VectorTermEmitter
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath
 from tensorglass.ir.pointwise import COMBINERS, TRANSCENDENTAL, reduction_identity
-from tensorglass.ir.sizes import Size, ceil_divide, interval, maximum, product, stride_along
+from tensorglass.ir.sizes import (
+    Atom,
+    BinaryAtom,
+    Size,
+    axes_in,
+    binary_atoms_in,
+    ceil_divide,
+    interval,
+    maximum,
+    product,
+    stride_along,
+    typical,
+)
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import LoopKernel, ScanKernel
 from tensorglass.schedule.terms import Apply, Load, Reduction
@@ -24,8 +39,14 @@ from tensorglass.schedule.terms import Apply, Load, Reduction
 TASK_ELEMENTS = 8192
 # Columns in a task when each column has a reduction of its own, and so costs many elements.
 REDUCED_COLUMNS_PER_TASK = 256
+# The same when those reductions are longer than that, as over a whole image. These columns are two cache lines.
+LONG_REDUCED_COLUMNS_PER_TASK = 32
 # Up to this many columns, such as an image's three colours, scalar loads beat a gather, which costs as much as if full.
 MAX_SCALAR_COLUMNS = 4
+# Up to this many columns, a division for each row is a tenth of the time or more.
+MAX_SHORT_ROW = 256
+# A run of fewer rows than this costs more to start than it saves.
+MIN_RUN = 4
 
 
 def rows_per_task(elements_per_row: Size) -> Size:
@@ -52,8 +73,7 @@ def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> CpuWorkload:
 
     cached_term = _cache_in_output(terms, kernel)
     first_row, end_row = frame.block_range(row_block, block_rows, row.extent)
-    with b.loop(end_row, start=first_row) as position:
-        scope = VectorScope({row: position})
+    with _row_loop(frame, kernel, first_row, end_row) as scope:
         if not isinstance(column.extent, int):
             with b.when(b.equal(stop, 0)):  # Nothing may be hoisted out of an empty row.
                 b.return_early()
@@ -70,6 +90,44 @@ def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> CpuWorkload:
 
     cost_per_element = sum(term.op.cost if isinstance(term, Apply) else 1 for term in terms.body)
     return CpuWorkload(tasks=row_blocks * segments, work=row.extent * elements_per_row * cost_per_element)
+
+
+@contextmanager
+def _row_loop(frame: KernelFrame, kernel: LoopKernel, first_row: Value, end_row: Value) -> Iterator[VectorScope]:
+    """Emit the `with` body as the loop over a task's rows, and give it the row's scope.
+
+    Rows that stand for several axes are divided to find those, which takes longer than a short row's own work. So the
+    rows are taken in runs, along which those quotients don't change.
+    """
+    b = frame.b
+    quotients = _slow_quotients(kernel)
+    if not quotients:
+        with b.loop(end_row, start=first_row) as position:
+            yield VectorScope({kernel.row: position})
+        return
+    next_row = b.variable(first_row)
+    with b.forever() as break_if:
+        start = next_row.value
+        end = end_row
+        known: dict[Atom, Integer] = {}
+        for atom in quotients:
+            divisor = b.maximum(frame.size(atom.right), 1)
+            known[atom] = quotient = start // divisor
+            end = b.minimum(end, (quotient + 1) * divisor)
+        with b.loop(end, start=start) as position:
+            yield VectorScope({kernel.row: position, **known})
+        next_row.value = end
+        break_if(end >= end_row)
+
+
+def _slow_quotients(kernel: LoopKernel) -> list[BinaryAtom]:
+    """List the quotients of the row's number that change seldom, if the rows are short enough for them to matter."""
+    if typical(kernel.column.extent) > MAX_SHORT_ROW:
+        return []
+    sizes = (kernel.store.offset, *(size for term in kernel.store.body for size in term.sizes))
+    atoms = {atom for size in sizes for atom in binary_atoms_in(size)}
+    quotients = (atom for atom in atoms if atom.function == "div" and atom.left == kernel.row.expr)
+    return sorted(atom for atom in quotients if not axes_in(atom.right) and typical(atom.right) >= MIN_RUN)
 
 
 def _reductions(terms: VectorTermEmitter) -> dict[int, Reduction]:
@@ -89,6 +147,8 @@ def _row_segments(terms: VectorTermEmitter, kernel: LoopKernel) -> tuple[Size, i
     """Choose into how many tasks each row is cut, and how many columns such a segment has."""
     reductions = _reductions(terms)
     size = REDUCED_COLUMNS_PER_TASK if reductions else TASK_ELEMENTS
+    if any(typical(reduction.axis.extent) > size for reduction in reductions.values()):
+        size = LONG_REDUCED_COLUMNS_PER_TASK
     # A row that has a reduction of its own stays whole, or each segment would repeat the reduction.
     has_row_reduction = any(kernel.column not in terms.free_axes[n] for n in reductions)
     _, max_columns = interval(kernel.column.extent)
