@@ -1,7 +1,8 @@
-"""The operators and the transform matrices for Winograd's F(4x4, 3x3) convolution.
+"""The operators and the transform matrices for Winograd's convolution, in two dimensions and in one.
 
-The output is cut into patches of 4 by 4 pixels. For each pair of channels a patch takes 36 multiplications, one for
-each point of the 6 by 6 transformed input, where direct convolution takes 144.
+F(4x4, 3x3) cuts the output into patches of 4 by 4 pixels. For each pair of channels a patch takes 36 multiplications,
+one for each point of the 6 by 6 transformed input, where direct convolution takes 144. F(4, r) cuts a line into patches
+of 4 outputs, each of which takes r + 3 multiplications in place of 4 r.
 """
 
 import functools
@@ -10,38 +11,45 @@ from typing import Any
 
 import numpy as np
 
+from tensorglass.ir.convolution import Window
 from tensorglass.ir.indexing import Shape
 from tensorglass.ir.operators import Operator
-from tensorglass.ir.sizes import Size, ceil_divide, product
+from tensorglass.ir.sizes import Size, ceil_divide, product, typical
 from tensorglass.ir.types import TensorType
 
 # Along one axis: the size of the kernel, of an output patch and of a transformed patch.
 FILTER_SIZE = 3
 OUTPUT_PATCH = 4
 INPUT_PATCH = 6
-# The interpolation points, beside infinity. These give a third of the error of the usual 1 and 2.
-_FINITE_POINTS = (0, 0.625, -0.625, 1.5, -1.5)
+# By the kernel's size, the interpolation points beside infinity. Among multiples of 1/8 they amplify rounding errors
+# least. For a size of 3 that is a third of the error with the usual 1 and 2.
+_FINITE_POINTS = {
+    3: (0, 0.625, -0.625, 1.5, -1.5),
+    4: (0.25, -0.25, 0.875, -0.875, 1.75, -1.75),
+    5: (0, 0.5, -0.5, 1, -1, 2, -2),
+}
 
 Matrix = list[list[float]]
 
 
 @functools.cache
-def transforms() -> tuple[Matrix, Matrix, Matrix]:
+def transforms(filter_size: int = FILTER_SIZE) -> tuple[Matrix, Matrix, Matrix]:
     """Compute Winograd's transform matrices for the input, the weights and the output.
 
     Along one axis, the convolution of `x` with `w` is `output @ ((weights @ w) * (input @ x))`.
     """
+    points = _FINITE_POINTS[filter_size]
     inputs: list[list[Any]] = []
     weights: list[list[Any]] = []
-    for n, point in enumerate(_FINITE_POINTS):
-        others = _FINITE_POINTS[:n] + _FINITE_POINTS[n + 1 :]
+    for n, point in enumerate(points):
+        others = points[:n] + points[n + 1 :]
         inputs.append([*np.poly(others)[::-1], 0])
         denominator = np.prod(np.subtract(point, others))
-        weights.append([point**k / denominator for k in range(FILTER_SIZE)])
-    outputs: list[list[Any]] = [[point**k for point in _FINITE_POINTS] for k in range(OUTPUT_PATCH)]
+        weights.append([point**k / denominator for k in range(filter_size)])
+    outputs: list[list[Any]] = [[point**k for point in points] for k in range(OUTPUT_PATCH)]
     # The point at infinity adds a last row to the first two matrices, and a last column to the third.
-    inputs.append(list(np.poly(_FINITE_POINTS)[::-1]))
-    weights.append([0, 0, 1])
+    inputs.append(list(np.poly(points)[::-1]))
+    weights.append([0] * (filter_size - 1) + [1])
     for k, row in enumerate(outputs):
         row.append(1 if k == OUTPUT_PATCH - 1 else 0)
     return _as_floats(inputs), _as_floats(weights), _as_floats(outputs)
@@ -81,3 +89,31 @@ class WinogradOutput(Operator):
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
         return TensorType((*self.pixels, x.shape[-1] // INPUT_PATCH**2), x.dtype)
+
+
+def filter_chunks(window: Window) -> tuple[int, int]:
+    """Cut a 1-D filter into chunks that Winograd's transform can take, and return their number and their size.
+
+    A long filter has chunks as long as a patch. Chunk n of one patch then reads the same inputs as chunk 0 of the patch
+    n further on, so they are transformed once.
+    """
+    taps = typical(window.taps)
+    return (1, taps) if taps in _FINITE_POINTS else (typical(ceil_divide(taps, OUTPUT_PATCH)), OUTPUT_PATCH)
+
+
+@dataclass(frozen=True)
+class WinogradLine(Operator):
+    """A 1-D convolution of stride 1 by Winograd's method, from `x[batch, length, in]` to `[batch, count, columns]`.
+
+    The second operand is the transformed weights, a `[point * chunk * in, columns]` matrix that is stored as for
+    `PackedMatMul`.
+    """
+
+    window: Window
+    columns: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x, panels = operands
+        chunks, size = filter_chunks(self.window)
+        self.require(panels.shape[1] == (OUTPUT_PATCH + size - 1) * chunks * x.shape[-1], "panels", operands)
+        return TensorType((x.shape[0], self.window.count, self.columns), x.dtype)

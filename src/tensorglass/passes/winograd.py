@@ -1,5 +1,6 @@
 """Rewrites 3 by 3 convolutions in Winograd's form, where that pays for its transforms and its larger weights."""
 
+import functools
 from dataclasses import replace
 
 from tensorglass.ir import pointwise as pw
@@ -10,13 +11,20 @@ from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.operators import MatMul
 from tensorglass.ir.sizes import product, typical
 from tensorglass.ir.types import DType
-from tensorglass.ir.winograd import FILTER_SIZE, INPUT_PATCH, WinogradInput, WinogradOutput, patches_of, transforms
+from tensorglass.ir.winograd import (
+    FILTER_SIZE,
+    INPUT_PATCH,
+    Matrix,
+    WinogradInput,
+    WinogradOutput,
+    patches_of,
+    transforms,
+)
 from tensorglass.passes.constants import constant_nodes
 
-# With fewer channels, the transforms cost more than the smaller matmuls save.
-MIN_CHANNELS = 48
-# The channels must fill whole vectors on every ISA.
-CHANNEL_MULTIPLE = 16
+# The matmuls' work grows with the product of the input and output channels, and the transforms' with their sum. Below
+# this ratio of the two, which 32 channels on both sides have, the transforms cost more than the matmuls save.
+MIN_CHANNEL_RATIO = 16
 # The weights grow fourfold, and with fewer patches to use them, reading them takes longer than direct convolution.
 MIN_PATCHES = 16
 
@@ -28,6 +36,7 @@ def use_winograd(graph: Graph) -> Graph:
     36 points. Constant folding later computes the weights' transform once.
     """
     constants = constant_nodes(graph)
+    weight_transform = functools.cache(_weight_transform)
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
         op = node.op
@@ -39,9 +48,7 @@ def use_winograd(graph: Graph) -> Graph:
         in_channels, out_channels = w.shape[-2:]
         padding = (op.windows[0].before, op.windows[1].before)
         transformed_x = g.add(WinogradInput(pixels, padding), x)
-        transformed_w = g.add(
-            MatMul(), _weight_transform(g), g.reshape(w, (FILTER_SIZE**2, in_channels * out_channels))
-        )
+        transformed_w = g.add(MatMul(), weight_transform(g), g.reshape(w, (FILTER_SIZE**2, in_channels * out_channels)))
         # The matmuls are expressed as one convolution with no spatial axes, in which each point is a group.
         patches = transformed_x.shape[1]
         rows = g.reshape(g.move_axis(transformed_x, 0, 1), (patches, points * in_channels))
@@ -63,29 +70,42 @@ def forbid_winograd(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
+def allows_winograd(op: Convolution, w: Node) -> bool:
+    """Tell whether a convolution is ungrouped, in float32, free to use Winograd's method and wide enough to gain."""
+    groups, *_, in_channels, out_channels = w.shape
+    return (
+        (groups, op.precision, op.direct) == (1, "float32", False)
+        and encoding_of(w) is None  # The transformed weights would be four times as large, or more.
+        and isinstance(in_channels, int)
+        and isinstance(out_channels, int)
+        and in_channels * out_channels >= MIN_CHANNEL_RATIO * (in_channels + out_channels)
+    )
+
+
 def _suits_winograd(op: Convolution, node: Node) -> bool:
-    """Tell whether a convolution is a plain float32 3 by 3 one, with enough channels and patches to gain."""
-    groups, *_, in_channels, out_channels = node.inputs[1].shape
-    channels = (in_channels, out_channels)
+    """Tell whether a convolution is a plain 3 by 3 one, with enough channels and patches to gain."""
     return (
         [(window.taps, window.stride, window.dilation) for window in op.windows] == [(FILTER_SIZE, 1, 1)] * 2
-        and (groups, op.precision, op.direct) == (1, "float32", False)
-        and encoding_of(node.inputs[1]) is None  # The transformed weights would be eight times as large, or more.
-        and all(isinstance(n, int) and n >= MIN_CHANNELS and n % CHANNEL_MULTIPLE == 0 for n in channels)
+        and allows_winograd(op, node.inputs[1])
         and typical(product(patches_of(node.shape[:-1]))) >= MIN_PATCHES
     )
+
+
+def literal_matrix(g: GraphBuilder, matrix: Matrix) -> Node:
+    """Build a constant matrix. The IR has no literal arrays, so each nonzero entry is selected by its position."""
+    shape = (len(matrix), len(matrix[0]))
+    positions = g.reshape(g.positions((product(shape),), 0), shape)
+    table = g.full(shape, 0, DType.F32)
+    for position, value in enumerate(value for row in matrix for value in row):
+        if value:
+            table = g.apply(pw.Where(), g.apply(pw.EQUAL, positions, position), value, table)
+    return g.add(pw.Copy(), table)
 
 
 def _weight_transform(g: GraphBuilder) -> Node:
     """Build the `[36, 9]` matrix that applies Winograd's weight transform along both spatial axes at once."""
     _, matrix, _ = transforms()
-    values = [value for row in matrix for value in row]
-    # The IR has no literal arrays, so each nonzero entry is selected by its position.
-    positions = g.reshape(g.positions((INPUT_PATCH * FILTER_SIZE,), 0), (INPUT_PATCH, FILTER_SIZE))
-    table = g.full(positions.shape, 0, DType.F32)
-    for position, value in enumerate(values):
-        if value:
-            table = g.apply(pw.Where(), g.apply(pw.EQUAL, positions, position), value, table)
+    table = literal_matrix(g, matrix)
     kronecker = g.apply(
         pw.MULTIPLY,
         g.reshape(table, (INPUT_PATCH, 1, FILTER_SIZE, 1)),

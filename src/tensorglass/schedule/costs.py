@@ -8,7 +8,7 @@ from tensorglass.ir.indexing import Shape
 from tensorglass.ir.operators import Gather, Reduce
 from tensorglass.ir.pointwise import Cast, Copy
 from tensorglass.ir.sizes import Axis, Size, product
-from tensorglass.ir.winograd import INPUT_PATCH, Matrix, patches_of, transforms
+from tensorglass.ir.winograd import INPUT_PATCH, OUTPUT_PATCH, Matrix, filter_chunks, patches_of, transforms
 from tensorglass.schedule import kernels
 from tensorglass.schedule.operands import DEDICATED_OPERATORS
 from tensorglass.schedule.terms import Apply, Body, Reduction
@@ -28,6 +28,10 @@ def flops_of(kernel: kernels.Kernel) -> Size:
     if isinstance(kernel, kernels.WinogradOutputKernel):
         _, _, output_transform = transforms()
         return _winograd_flops(output_transform, kernel.results, kernel.column)
+    if isinstance(kernel, kernels.WinogradLineKernel):
+        chunks, size = filter_chunks(kernel.window)
+        per_patch = 2 * (OUTPUT_PATCH + size - 1) * chunks * kernel.k.extent * kernel.column.extent
+        return kernel.row.extent * per_patch // OUTPUT_PATCH
     if isinstance(kernel, kernels.MatMulKernel):
         taps = kernel.taps if isinstance(kernel, kernels.ConvolutionKernel) else ()
         k = () if isinstance(kernel, kernels.DepthwiseKernel) else (kernel.k,)

@@ -8,6 +8,7 @@ Its `kind` starts its symbol, which reports and profiles show.
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from tensorglass.ir.convolution import Window
 from tensorglass.ir.indexing import Shape
 from tensorglass.ir.operators import NanPolicy, ReductionKind
 from tensorglass.ir.quantization import PackedBlockMatMul
@@ -162,6 +163,19 @@ class WinogradOutputKernel(MatMulKernel):
     kind: ClassVar[str] = "winogradoutput"
     # The convolution's output batch, height and width. The rows are these, flattened.
     results: Shape
+
+
+@dataclass(frozen=True)
+class WinogradLineKernel(MatMulKernel):
+    """A 1-D convolution by Winograd's method: both transforms, the matmuls between them and the epilogue.
+
+    `k` runs over the input channels. The offset of `a` is written in `pixel`, not in the row. `b` is packed.
+    """
+
+    kind: ClassVar[str] = "winogradline"
+    # The input's sequence and its position in that.
+    pixel: tuple[Axis, ...]
+    window: Window
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from tensorglass.ir.paging import PagedAttention
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, stride_along, substitute, typical
-from tensorglass.ir.winograd import WinogradInput, WinogradOutput
+from tensorglass.ir.winograd import WinogradInput, WinogradLine, WinogradOutput
 from tensorglass.schedule.costs import title_of
 from tensorglass.schedule.fusion import Fusion
 from tensorglass.schedule.kernels import (
@@ -37,6 +37,7 @@ from tensorglass.schedule.kernels import (
     Store,
     StridedTensor,
     WinogradInputKernel,
+    WinogradLineKernel,
     WinogradOutputKernel,
 )
 from tensorglass.schedule.loops import loop_kernel
@@ -45,6 +46,7 @@ from tensorglass.schedule.operands import (
     Operand,
     attention_axes,
     image_axes,
+    line_axes,
     matmul_axes,
     operands_of,
     paged_attention_axes,
@@ -194,6 +196,9 @@ class KernelWriter:
                 steps = (op.windows[-1].stride, op.windows[-1].dilation)
                 return self._launch(DepthwiseKernel(*matmul_fields, pixels, taps, guards, steps=steps))
             return self._launch(ConvolutionKernel(*matmul_fields, pixels, taps, guards))
+        if isinstance(op, WinogradLine):
+            pixel = tuple(line_axes(matmul.inputs[0])[:-1])
+            return self._launch(WinogradLineKernel(*matmul_fields, pixel=pixel, window=op.window))
         if isinstance(op, WinogradOutput):
             return self._launch(WinogradOutputKernel(*matmul_fields, results=op.pixels))
         if isinstance(op, PackedBlockMatMul):

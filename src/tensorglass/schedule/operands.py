@@ -13,10 +13,10 @@ from tensorglass.ir.paging import PagedAttention
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, at_least, product, stride_along
-from tensorglass.ir.winograd import WinogradInput, WinogradOutput
+from tensorglass.ir.winograd import WinogradInput, WinogradLine, WinogradOutput
 
 # The operators that take a fused epilogue.
-MATMUL_OPERATORS = (MatMul, PackedMatMul, PackedConvolution, WinogradOutput)
+MATMUL_OPERATORS = (MatMul, PackedMatMul, PackedConvolution, WinogradOutput, WinogradLine)
 LIBRARY_OPERATORS = (LibraryMatMul, LibraryConvolution)
 # The operators that have a dedicated kernel, which reads its operands from memory. None is fused into a loop kernel.
 DEDICATED_OPERATORS = (
@@ -83,7 +83,9 @@ def matmul_axes(node: Node) -> tuple[Axis, Axis, Axis, Axis]:
 
 def _is_batched(node: Node) -> bool:
     """Tell whether each batch of a matmul has a right operand of its own."""
-    return node.op.batched if isinstance(node.op, PackedMatMul) else node.inputs[1].rank > 2
+    if isinstance(node.op, PackedMatMul):
+        return node.op.batched
+    return isinstance(node.op, MatMul | LibraryMatMul) and node.inputs[1].rank > 2
 
 
 def _gemm_axes(batches: Size, rows: Size, columns: Size, k: Size) -> tuple[Axis, Axis, Axis, Axis]:
@@ -124,6 +126,11 @@ def image_axes(x: Node) -> list[Axis]:
     return _named_axes(("image", "y", "x", "channel"), x.shape)
 
 
+def line_axes(x: Node) -> list[Axis]:
+    """Return the axes of a channels-last batch of sequences, of which the last is a matmul's reduction axis."""
+    return _named_axes(("sequence", "x", "depth"), x.shape)
+
+
 def recurrence_axes(node: Node) -> tuple[Axis, Axis]:
     """Return a recurrent layer's time axis, and its row axis, which runs over the batch's sequences."""
     return Axis("time", node.shape[0]), Axis("row", node.shape[1])
@@ -152,6 +159,10 @@ def operands_of(node: Node) -> list[Operand]:
         return _paged_attention_operands(node)
     if isinstance(op, QuantizeBlocks | PanelSums):
         return [_dense_tensor(node.inputs[0])]
+    if isinstance(op, WinogradLine):
+        x, panels = node.inputs
+        axes = line_axes(x)
+        return [Operand(x, _index_along(axes), strided=axes[-1:], dense=axes[-1:]), _dense_tensor(panels)]
     if isinstance(op, WinogradInput):
         axes = image_axes(node.inputs[0])
         return [Operand(node.inputs[0], _index_along(axes), strided=axes[-1:], dense=axes[-1:])]

@@ -135,7 +135,7 @@ def test_calibration_leaves_the_sensitive_layer_in_float32(caplog):
 
 
 @pytest.mark.usefixtures("each_isa")
-@pytest.mark.parametrize(("shape", "padding"), [((1, 48, 14, 17), 1), ((3, 64, 11, 13), (0, 2))])
+@pytest.mark.parametrize(("shape", "padding"), [((1, 48, 14, 17), 1), ((3, 35, 11, 13), (0, 2))])
 def test_winograd_at_ragged_edges_with_an_epilogue(shape, padding):
     layer, x = nn.Conv2d(shape[1], 80, 3, padding=padding), torch.randn(shape)
     rest = torch.randn_like(layer(x))

@@ -87,6 +87,7 @@ class CpuBackend(Backend):
         from tensorglass.passes.packing import pack_weights
         from tensorglass.passes.scaled_weights import scale_after_multiplying
         from tensorglass.passes.winograd import use_winograd
+        from tensorglass.passes.winograd_lines import use_winograd_on_lines
 
         def panel_width(columns: int) -> int:
             return self.target.isa.tile_for(columns).width
@@ -94,7 +95,8 @@ class CpuBackend(Backend):
         pack = functools.partial(pack_weights, panel_width=panel_width, operand_type=self.target.operand_type)
         pack_integers = functools.partial(pack_integer_weights, panel_width=panel_width)
         pack_blocks = functools.partial(pack_block_weights, panel_width=panel_width)
-        return scale_after_multiplying, use_winograd, pack_integers, pack_blocks, pack
+        winograd_on_lines = functools.partial(use_winograd_on_lines, panel_width=panel_width)
+        return scale_after_multiplying, use_winograd, winograd_on_lines, pack_integers, pack_blocks, pack
 
     def generate_kernel(self, kernel: Kernel, dtypes: tuple[DType, ...], helpers: HelperCache) -> CompiledKernel:
         from tensorglass.backends.cpu import codegen

@@ -25,6 +25,7 @@ from tensorglass.backends.cpu.kernels.recurrence import emit_recurrence
 from tensorglass.backends.cpu.kernels.scaled_block_matmul import emit_scaled_block_matmul
 from tensorglass.backends.cpu.kernels.sorting import emit_sort
 from tensorglass.backends.cpu.kernels.winograd import emit_winograd_input, emit_winograd_output
+from tensorglass.backends.cpu.kernels.winograd_line import emit_winograd_line
 from tensorglass.backends.interface import CompiledKernel, HelperCache
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
@@ -41,6 +42,7 @@ _EMITTERS: dict[type, Callable[[KernelFrame, Any], CpuWorkload]] = {
     kernels.DepthwiseKernel: emit_depthwise,
     kernels.WinogradInputKernel: emit_winograd_input,
     kernels.WinogradOutputKernel: emit_winograd_output,
+    kernels.WinogradLineKernel: emit_winograd_line,
     kernels.AttentionKernel: emit_attention,
     kernels.PagedAttentionKernel: emit_paged_attention,
     kernels.BlockMatMulKernel: emit_block_matmul,

@@ -18,14 +18,14 @@ from tensorglass.schedule.kernels import WinogradInputKernel, WinogradOutputKern
 TASK_CHANNELS = 256
 
 
-def _transform(
+def emit_transform(
     b: Builder, matrix: Matrix, sources: Sequence[Pointer], results: Sequence[Pointer], channels: int
 ) -> None:
     """Emit a 1-D transform of pixels: for each channel, `results = matrix @ sources`."""
-    with b.loop(channels, step=b.lanes) as at:
-        values = [source.load(at) for source in sources]
+    for at, mask in b.vectors(channels):
+        values = [source.load(at, mask) for source in sources]
         for coefficients, result in zip(matrix, results, strict=True):
-            result.store(at, _linear_combination(b, coefficients, values))
+            result.store(at, _linear_combination(b, coefficients, values), mask)
 
 
 def _linear_combination(b: Builder, coefficients: Sequence[float], values: Sequence[Value]) -> Value:
@@ -42,6 +42,15 @@ def _linear_combination(b: Builder, coefficients: Sequence[float], values: Seque
         else:
             total = b.fma(x, factor, total)
     return total
+
+
+def zero_pixel(frame: KernelFrame, channels: int) -> Pointer:
+    """Book and fill the pixel of zeros that stands for the padding."""
+    b = frame.b
+    zeros = frame.book("zeros", ceil_divide(channels, b.lanes) * b.lanes)
+    with b.loop(channels, step=b.lanes) as at:
+        zeros.store(at, 0)
+    return zeros
 
 
 def _task_patches(frame: KernelFrame, grid: Sequence[Size], channels: int) -> tuple[Value, Value, CpuWorkload]:
@@ -62,9 +71,7 @@ def emit_winograd_input(frame: KernelFrame, kernel: WinogradInputKernel) -> CpuW
     grid = patches_of(kernel.results)
     matrix, _, _ = transforms()
     intermediate = frame.book("half", INPUT_PATCH**2 * channels)
-    zeros = frame.book("zeros", channels)
-    with b.loop(channels, step=b.lanes) as at:
-        zeros.store(at, 0)
+    zeros = zero_pixel(frame, channels)
 
     def pixel(image: Value, y: Value, x: Value) -> Pointer:
         inside = (y >= 0) & (y < frame.size(row_axis.extent)) & (x >= 0) & (x < frame.size(column_axis.extent))
@@ -79,12 +86,12 @@ def emit_winograd_input(frame: KernelFrame, kernel: WinogradInputKernel) -> CpuW
         with b.loop(INPUT_PATCH) as j:
             results = [intermediate + (j + i * INPUT_PATCH) * channels for i in range(INPUT_PATCH)]
             sources = [pixel(image, top + i, left + j) for i in range(INPUT_PATCH)]
-            _transform(b, matrix, sources, results, channels)
+            emit_transform(b, matrix, sources, results, channels)
         with b.loop(INPUT_PATCH) as i:
             points = [i * INPUT_PATCH + j for j in range(INPUT_PATCH)]
             results = [frame.buffers[0] + (point * frame.size(product(grid)) + patch) * channels for point in points]
             sources = [intermediate + point * channels for point in points]
-            _transform(b, matrix, sources, results, channels)
+            emit_transform(b, matrix, sources, results, channels)
     return workload
 
 
@@ -105,11 +112,11 @@ def emit_winograd_output(frame: KernelFrame, kernel: WinogradOutputKernel) -> Cp
             offsets = [(j + i * INPUT_PATCH) * channels for i in range(INPUT_PATCH)]
             sources = [matmul_results + at for at in offsets]
             results = [intermediate + at for at in offsets[:OUTPUT_PATCH]]
-            _transform(b, matrix, sources, results, channels)
+            emit_transform(b, matrix, sources, results, channels)
         with b.loop(b.minimum(OUTPUT_PATCH, height - patch_y * OUTPUT_PATCH)) as i:
             sources = [intermediate + (i * INPUT_PATCH + j) * channels for j in range(INPUT_PATCH)]
             results = [output_row + j * channels for j in range(OUTPUT_PATCH)]
-            _transform(b, matrix, sources, results, channels)
+            emit_transform(b, matrix, sources, results, channels)
             first_pixel = (image * height + patch_y * OUTPUT_PATCH + i) * width + patch_x * OUTPUT_PATCH
             end_pixel = first_pixel + b.minimum(OUTPUT_PATCH, width - patch_x * OUTPUT_PATCH)
             all_channels = (b.constant(0), b.constant(channels))
