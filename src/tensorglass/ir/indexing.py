@@ -92,7 +92,7 @@ def reshaped(index: Index, shape: Shape, other: Shape) -> Index:
 def inverted(index: Index, shape: Shape, source: Shape) -> Index | None:
     """Invert the index map of a view of `shape` into a tensor of shape `source`.
 
-    The result is None unless both shapes are static and the view only reorders elements, as reshapes and transposes do.
+    The result is None unless both shapes are static and the view is made of reshapes, transposes and flips.
     """
     if not all(isinstance(extent, int) for extent in (*shape, *source)) or product(shape) != product(source):
         return None
@@ -102,9 +102,11 @@ def inverted(index: Index, shape: Shape, source: Shape) -> Index | None:
     inverse: list[Size] = [0] * len(shape)
     source_offset = flatten(identity(source), source)
     stride: Size = 1
-    while stride in by_stride:
-        digit = by_stride.pop(stride)
-        inverse[digit.axis] += source_offset // stride % digit.variable.extent * digit.place_value
+    while stride in by_stride or -stride in by_stride:
+        is_flipped = stride not in by_stride
+        digit = by_stride.pop(-stride if is_flipped else stride)
+        value = source_offset // stride % digit.variable.extent
+        inverse[digit.axis] += (digit.variable.extent - 1 - value if is_flipped else value) * digit.place_value
         stride *= digit.variable.extent
     return tuple(inverse) if stride == product(source) else None
 
