@@ -123,7 +123,8 @@ class ResetFirstGru(_CustomCell):
 
     Each input takes two steps. The first computes the gates, and leaves the reset hidden state as the next matmul's
     operand. The second computes the new hidden state. The states are that operand, then the hidden state and the update
-    gate as the first step saw them, and a flag that is 1 before a second step.
+    gate as the first step saw them, and a flag that is 1 before a second step. Nothing depends on `h` for the
+    candidate in a first step, or for the gates in a second, so a kernel need not compute those.
     """
 
     gates: ClassVar[int] = 3

@@ -9,10 +9,11 @@ A task takes one register tile of sequences through all their time steps, so thr
 
 from dataclasses import replace
 
-from tensorglass.backends.cpu.builder import Pointer, Value
+from tensorglass.backends.cpu.builder import Integer, Pointer, Value
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.microkernels import GemmMicrokernel, row_table
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath
+from tensorglass.ir.recurrence import ResetFirstGru
 from tensorglass.ir.sizes import ceil_divide, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import RecurrenceKernel
@@ -55,13 +56,24 @@ class _CpuRecurrenceEmitter:
         initial = frame.at(kernel.initial, {kernel.row: row})
         return self.b.pointer(self.b.where(time < 0, initial.address, stored.address), DType.F32)
 
+    def _needed_columns(self, time: Value) -> tuple[Integer, Integer]:
+        """Give the range of the gates' columns, from the start of a panel, whose values step `time` uses."""
+        size = self.frame.size
+        if not isinstance(self.kernel.cell, ResetFirstGru):
+            return 0, size(self.gate_columns)
+        candidate = 2 * self.kernel.features
+        is_second = time & 1
+        first_column = is_second * size(candidate - candidate % self.tile.width)
+        return first_column, size(candidate) + is_second * size(self.kernel.features)
+
     def _project_hidden_states(self, time: Value) -> None:
         """Multiply the hidden states from before step `time` by the recurrent weights, into `hidden_gates`."""
         b = self.b
         frame = self.frame
         tile = self.tile
         a_rows = row_table(b, tile.rows, self.first_row, self.end_row, lambda row: self._states_after(time - 1, row))
-        with b.loop(frame.size(self.gate_columns), step=tile.width) as column:
+        first_column, end_column = self._needed_columns(time)
+        with b.loop(end_column, start=first_column, step=tile.width) as column:
             panel = frame.at(self.kernel.weights, {}) + column * self.features
             b.call(GemmMicrokernel(tile, strided=False), a_rows, 1, panel, self.features, self.accumulators, 0, 0, 0)
             with b.loop(self.end_row - self.first_row) as r:
