@@ -62,6 +62,16 @@ def named(x):
         ("FusedConv", [X, weights(5, 5, 3), weights(5), X], {"pads": [1, 1], "activation": "Sigmoid"}),
         ("FusedConv", [X, weights(4, 5, 3)], {"activation": "Clip", "activation_params": [0.0, 0.6]}),
         ("FusedConv", [X, weights(4, 5, 3)], {"activation": "HardSigmoid", "activation_params": [0.3, 0.4]}),
+        ("CausalConvWithState", [X, weights(5, 1, 3), weights(5), X[..., :2]], {"activation": "silu", "outputs": 2}),
+        ("CausalConvWithState", [X, weights(8, 1, 4)], {"channels_last": 1, "dilation": 2, "outputs": 2}),
+        *[
+            (
+                "MRotaryEmbedding",
+                [floats(2, 5, 32), ids(9, 3, 2, 5).astype(int), weights(9, 8), weights(9, 8)],
+                {"num_heads": 2, "mrope_section": [5, 2, 1], "mrope_layout": layout, "scale": 1.0 + layout},
+            )
+            for layout in (0, 1)
+        ],
         ("RotaryEmbedding", [X, ids(9, 2, 5).astype(int), weights(9, 2), weights(9, 2)], {}),
         ("RotaryEmbedding", [floats(2, 3, 5, 8), np.array([3]), weights(9, 4), weights(9, 4)], {"interleaved": 1}),
         (

@@ -9,6 +9,7 @@ from typing import Any
 from tensorglass.frontends.onnx.lowering import LOWERINGS, OnnxLowering, axis_in, lowers
 from tensorglass.frontends.onnx.operators import indexing, matrices, norms, windows
 from tensorglass.frontends.onnx.operators.activations import read_activations
+from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.norms import normalize_groups, normalized
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import replaced
@@ -267,3 +268,31 @@ def channels_last_convolution(
     residual = residual and g.move_axis(residual, -1, 1)
     result = fused_convolution(g, g.move_axis(x, -1, 1), g.move_axis(w, -1, 1), bias, residual, **settings)
     return g.move_axis(result, 1, -1)
+
+
+@lowers("com.microsoft.CausalConvWithState", widened=True)
+def causal_convolution(
+    g: OnnxLowering,
+    x: Node,
+    w: Node,
+    bias: Node | None = None,
+    past: Node | None = None,
+    *,
+    activation: str = "none",
+    channels_last: int = 0,
+    dilation: int = 1,
+    ndim: int = 1,
+    state_window: int = 0,
+) -> list[Node]:
+    """Convolve each channel over the `past` inputs and the new ones. The second result is the next call's past."""
+    if ndim != 1 or x.rank != 3 or state_window:
+        raise Unsupported("it has more than one spatial axis, or keeps several states")
+    channel_axis = 2 if channels_last else 1
+    x = g.move_axis(x, channel_axis, 1)
+    reach = (w.shape[2] - 1) * dilation
+    whole = g.concat([g.move_axis(past, channel_axis, 1), x], 2) if past else g.pad(x, 2, reach, 0)
+    g.require_equal(whole.shape[2], reach + x.shape[2])
+    result = windows.convolution(g, whole, w, bias, dilations=[dilation], group=g.specialize(w.shape[0]))
+    if {"none": False, "silu": True, "swish": True}[activation]:
+        result = g.apply(pw.SILU, result)
+    return [g.move_axis(y, 1, channel_axis) for y in (result, g.slice(whole, 2, x.shape[2], reach))]
