@@ -13,6 +13,8 @@ BYTES = (DType.U8, DType.I8)
 
 # Adding 1.5 * 2**23 to a small float32 rounds it to the nearest even integer, which the sum's lowest bits then hold.
 _ROUNDING_BIAS = 12582912.0
+_ROUNDING_BIAS_BITS = 0x4B400000
+_FAR_OUT_OF_RANGE = 2.0**20
 # The CPU's integer microkernel takes this many elements of K in a step, so packed weights are padded to a multiple.
 K_STEP = 8
 
@@ -33,12 +35,13 @@ class Quantize(Elementwise):
 
     def scalar(self, m: Math, *operands: Number) -> Number:
         x, scale, zero = operands
-        offset = m.convert(zero, F32)
-        low, high = (limit - offset for limit in zero.dtype.limits)
+        low, high = zero.dtype.limits
         steps = x / scale
-        steps = m.where(steps > low, steps, low)
-        steps = m.where(steps < high, steps, high)
-        return m.convert(m.reinterpret(steps + _ROUNDING_BIAS, I32) + m.convert(zero, I32), zero.dtype)
+        # The biased sum must stay positive, for its bits to be ordered as it is.
+        steps = m.where(steps > -_FAR_OUT_OF_RANGE, steps, -_FAR_OUT_OF_RANGE)
+        whole = m.reinterpret(steps + _ROUNDING_BIAS, I32) + (m.convert(zero, I32) - _ROUNDING_BIAS_BITS)
+        whole = m.where(whole > low, whole, low)
+        return m.convert(m.where(whole < high, whole, high), zero.dtype)
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,14 @@ class Control(Arithmetic):
             yield
             self.nest.pop()
 
+    @contextmanager
+    def vectors_of(self, lanes: int) -> Iterator[None]:
+        """Emit the `with` body with vectors of `lanes` elements, which LLVM splits over as many registers as needed."""
+        native = self.lanes
+        self.lanes = lanes
+        yield
+        self.lanes = native
+
     def variable(self, initial: Value | int) -> StackSlot:
         return StackSlot(self, initial if isinstance(initial, Value) else self.constant(initial))
 

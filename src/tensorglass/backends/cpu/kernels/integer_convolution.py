@@ -11,13 +11,14 @@ A task takes a block of output pixels and a group of panels:
 The rows are bytes, so even a long K leaves them in the L2 cache, and K needs no blocking.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from tensorglass.backends.cpu.builder import Integer, Pointer, Value
 from tensorglass.backends.cpu.builder.bytes import copy_bytes, fill_bytes
-from tensorglass.backends.cpu.kernels.epilogue import emit_tile_epilogue
+from tensorglass.backends.cpu.kernels.epilogue import IndexRange, emit_tile_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.integer_microkernels import (
     OUTLIER_WORDS,
@@ -54,6 +55,9 @@ MAX_BLOCK_BYTES = 256 << 10
 MIN_GROUP_COLUMNS = 128
 # An outlier costs as much as 12 other elements, and 16-bit multiplication twice as much as 8-bit.
 ELEMENTS_PER_OUTLIER = 16
+# Requantizing is a long chain of dependent steps, so the epilogue takes this many registers through each step
+# together. Their bytes then also fill one register.
+EPILOGUE_VECTORS = 4
 # Outputs in a depthwise task: some microseconds of work, and few enough that a 7 by 7 image still makes several tasks.
 DEPTHWISE_TASK_ELEMENTS = 16384
 
@@ -74,6 +78,7 @@ class _IntegerGemm:
         self.b = frame.b
         self.kernel = kernel
         self.width = kernel.panel_width
+        self.span = _span_width(frame, kernel, self.width)
         self.b_type = frame.buffers[kernel.b.buffer].dtype
         self.multiplier = fastest_multiplier(self.b)
         self.window_size = product(tap.extent for tap in kernel.taps) * kernel.k.extent
@@ -92,7 +97,8 @@ class _IntegerGemm:
         first_tile, end_tile = self._even_share(row_block, self.row_blocks, ceil_divide(rows, tile_rows))
         self.first_row = first_tile * tile_rows
         self.end_row = self.b.minimum(end_tile * tile_rows, frame.size(rows))
-        self.first_panel, self.end_panel = self._even_share(group, self.panel_groups, self.panels)
+        spans = self._even_share(group, self.panel_groups, ceil_divide(kernel.column.extent, self.span))
+        self.first_panel, self.end_panel = (span * (self.span // self.width) for span in spans)
 
     def _even_share(self, part: Value, parts: Size, total: Size) -> tuple[Value, Value]:
         """Compute the start and the end of one of `parts` nearly equal parts of `0..total`."""
@@ -108,36 +114,41 @@ class _IntegerGemm:
         row_count = self.end_row - self.first_row
         scratch_rows = minimum(self.max_rows, kernel.row.extent)
         rows = frame.book("rows", scratch_rows * self.k + 4 * b.lanes, U8)
-        accumulators = frame.book("sums", scratch_rows * self.width, I32)
+        accumulators = frame.book("sums", scratch_rows * self.span, I32)
         if self.multiplier is Multiplier.BYTE_PAIRS:
             outliers = frame.book("outliers", (scratch_rows * self.k // ELEMENTS_PER_OUTLIER + 1) * OUTLIER_WORDS, I32)
             zero, outlier_count = self._gather_and_clip(rows, outliers)
         else:
             zero = self._gather(rows)
 
-        with b.loop(self.end_panel, start=self.first_panel) as panel:
+        def multiply(panel: Value, c: Pointer) -> None:
             number = self.batch * frame.size(self.panels) + panel
             weights = frame.at(kernel.b, {}) + number * self.width * k
             column_sums = frame.at(kernel.per_column, {}) + number * (self.width + 1)
-            arguments = (rows, row_count, k, weights, column_sums, zero, accumulators, weights + k * self.width)
-            if self.multiplier is Multiplier.BYTE_PAIRS:
-                with b.if_else(outlier_count >= 0) as (few_outliers, many_outliers):
-                    with few_outliers:
-                        b.call(self._microkernel(Multiplier.BYTE_PAIRS), *arguments)
-                        b.call(AddOutliers(self.width, self.b_type), outliers, outlier_count, weights, accumulators)
-                    with many_outliers:
-                        b.call(self._microkernel(Multiplier.HALF_PAIRS), *arguments)
-            else:
+            arguments = (rows, row_count, k, weights, column_sums, zero, c, weights + k * self.width)
+            if self.multiplier is not Multiplier.BYTE_PAIRS:
                 b.call(self._microkernel(self.multiplier), *arguments)
-            block = (self.first_row, self.end_row)
-            emit_tile_epilogue(frame, kernel, self.batch, block, panel * self.width, accumulators, self.width)
+                return
+            with b.if_else(outlier_count >= 0) as (few_outliers, many_outliers):
+                with few_outliers:
+                    b.call(self._microkernel(Multiplier.BYTE_PAIRS), *arguments)
+                    b.call(AddOutliers(self.width, self.b_type, self.span), outliers, outlier_count, weights, c)
+                with many_outliers:
+                    b.call(self._microkernel(Multiplier.HALF_PAIRS), *arguments)
+
+        block = (self.first_row, self.end_row)
+        panels_per_span = self.span // self.width
+        with b.loop(self.end_panel, self.first_panel, panels_per_span) as panel:
+            with b.loop(panels_per_span) as n:
+                multiply(panel + n, accumulators + n * self.width)
+            _emit_wide_epilogue(frame, kernel, self.batch, block, panel * self.width, accumulators, self.span)
 
         tasks = kernel.batch.extent * self.row_blocks * self.panel_groups
         work = kernel.batch.extent * maximum(kernel.row.extent, 4) * kernel.column.extent * self.k // 2
         return CpuWorkload(tasks, work)
 
     def _microkernel(self, multiplier: Multiplier) -> IntegerMicrokernel:
-        return IntegerMicrokernel(tile_for(self.b, self.width, multiplier), multiplier, self.b_type)
+        return IntegerMicrokernel(tile_for(self.b, self.width, multiplier), multiplier, self.b_type, self.span)
 
     def _gather_and_clip(self, rows: Pointer, outliers: Pointer) -> tuple[Value, Value]:
         """Fill `rows` with clipped activations, and return their zero point and the number of outliers.
@@ -219,6 +230,22 @@ class _IntegerGemm:
                     copy_taps(line, pixel | tap, (last,))
 
 
+def _span_width(frame: KernelFrame, kernel: ConvolutionKernel, panel_width: int) -> int:
+    """Choose how many columns the epilogue takes at a time: one panel, or several that make up a wide vector."""
+    wide = EPILOGUE_VECTORS * frame.b.lanes
+    return wide if wide % panel_width == 0 and kernel.column.extent % wide == 0 else panel_width
+
+
+def _emit_wide_epilogue(
+    frame: KernelFrame, kernel: ConvolutionKernel, group: Integer, rows: IndexRange, column: Value, sums: Pointer, width: int
+) -> None:
+    """Apply the epilogue to a block of `width` columns, with several registers to a vector where they divide it."""
+    b = frame.b
+    is_whole = kernel.column.extent % width == 0
+    with b.vectors_of(math.gcd(width, EPILOGUE_VECTORS * b.lanes) if is_whole else b.lanes):
+        emit_tile_epilogue(frame, kernel, group, rows, column, sums, width)
+
+
 def _pixel_positions(frame: KernelFrame, kernel: ConvolutionKernel, group: Integer, row: Value) -> Positions:
     """Give the position along every axis but the taps of the first channel of output pixel number `row`."""
     coordinates = frame.unravel(row, *(axis.extent for axis in kernel.pixels))
@@ -276,7 +303,7 @@ def emit_integer_depthwise(frame: KernelFrame, kernel: IntegerDepthwiseKernel) -
         window = (table, end_row - first_row, frame.size(taps), column, frame.size(channels) - column)
         panel = (frame.at(kernel.b, {}) + column * frame.size(taps), frame.at(kernel.per_column, {}) + column)
         b.call(microkernel, *window, *panel, b.convert(zero, I64), weights, accumulators)
-        emit_tile_epilogue(frame, kernel, 0, (first_row, end_row), column, accumulators, tile.width)
+        _emit_wide_epilogue(frame, kernel, 0, (first_row, end_row), column, accumulators, tile.width)
     return CpuWorkload(tasks=ceil_divide(kernel.row.extent, block_rows), work=kernel.row.extent * channels * taps * 4)
 
 

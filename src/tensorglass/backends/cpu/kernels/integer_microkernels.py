@@ -60,19 +60,21 @@ def activation_type(b: Builder) -> DType:
 
 @dataclass(frozen=True)
 class IntegerMicrokernel(Helper):
-    """Multiplies a block of rows by one panel: `C[rows, width] = (A[rows, K] - zero) @ B[K, width]`, all dense.
+    """Multiplies a block of rows by one panel: `C[rows, width] = (A[rows, K] - zero) @ B[K, width]`.
 
     Its arguments are `(a, rows, k, b, column_sums, zero, c, prefetch_address)`, where `k` is a multiple of `K_STEP`.
-    If `b_type` is unsigned, B counts from 128. While it runs it prefetches a panel from `prefetch_address`.
+    A and B are dense, and C's rows are `c_stride` apart. If `b_type` is unsigned, B counts from 128. While it runs it
+    prefetches a panel from `prefetch_address`.
     """
 
     tile: Tile
     multiplier: Multiplier
     b_type: DType
+    c_stride: int
 
     @property
     def symbol(self) -> str:
-        return f"panel_{self.tile.rows}x{self.tile.width}_{self.b_type}_{self.multiplier.value}"
+        return f"panel_{self.tile.rows}x{self.tile.width}_of_{self.c_stride}_{self.b_type}_{self.multiplier.value}"
 
     def define(self, module: Module) -> None:
         width = self.tile.width
@@ -95,7 +97,7 @@ class IntegerMicrokernel(Helper):
                         panel = b.pointer(b_address, I32) + word * width
                         self._emit_step(b, accumulators, [a_row + word for a_row in a_rows], panel)
                         prefetch_and_advance(b, prefetch_address, prefetch_stride)
-                    _store_rows(b, accumulators, b.pointer(c_address, I32) + row * width)
+                    _store_rows(b, accumulators, b.pointer(c_address, I32) + row * self.c_stride, self.c_stride)
                 first_row = end_row
 
     def _emit_step(self, b: Builder, accumulators: Accumulators, a_rows: list[Pointer], panel: Pointer) -> None:
@@ -130,6 +132,8 @@ class IntegerMicrokernel(Helper):
         ones = b.constant(1, I16, 2 * b.lanes)
         for a_row, row_accumulators in zip(a_rows, accumulators, strict=True):
             activations = [b.broadcast(a_row[word]) for word in range(2)]
+            if self.b_type.is_signed:  # Holding all the weights would take one register more than AVX2 has.
+                weights[1][-1] = panel.load(2 * self.tile.width - b.lanes)
             for v, acc in enumerate(row_accumulators):
                 first, second = (multiply_byte_pairs(b, activations[word], weights[word][v]) for word in range(2))
                 acc.value = pinned(b, acc.value + multiply_pairs(b, first + second, ones))
@@ -157,9 +161,10 @@ def _signed(words: Value, dtype: DType) -> Value:
     return words if dtype.is_signed else words ^ SIGN_BITS
 
 
-def _store_rows(b: Builder, accumulators: list[list[StackSlot]], c: Pointer) -> None:
-    for n, acc in enumerate(acc for row in accumulators for acc in row):
-        c.store(n * b.lanes, acc.value)
+def _store_rows(b: Builder, accumulators: list[list[StackSlot]], c: Pointer, stride: int) -> None:
+    for r, row_accumulators in enumerate(accumulators):
+        for v, acc in enumerate(row_accumulators):
+            c.store(r * stride + v * b.lanes, acc.value)
 
 
 @dataclass(frozen=True)
@@ -214,17 +219,18 @@ class AddOutliers(Helper):
 
     width: int
     b_type: DType
+    c_stride: int
 
     @property
     def symbol(self) -> str:
-        return f"outliers_{self.width}_{self.b_type}"
+        return f"outliers_{self.width}_of_{self.c_stride}_{self.b_type}"
 
     def define(self, module: Module) -> None:
         with module.function(self.symbol, 4) as b:
             outliers_address, count, b_address, c_address = b.parameters
             with b.loop(count) as n:
                 entry = b.pointer(outliers_address, I32) + n * OUTLIER_WORDS
-                c = b.pointer(c_address, I32) + b.convert(entry[0], I64) * self.width
+                c = b.pointer(c_address, I32) + b.convert(entry[0], I64) * self.c_stride
                 words = b.pointer(b_address, I32) + b.convert(entry[1], I64) * self.width
                 selector = b.broadcast(entry[2])
                 excess = b.broadcast(entry[3])
@@ -307,4 +313,4 @@ class IntegerDepthwiseMicrokernel(Helper):
                         pixel = b.pointer(b.pointer(table)[(row + r) * taps + tap], a_type) + start
                         for acc, vector, at, mask in zip(row_accumulators, vectors, offsets, masks, strict=True):
                             acc.value += multiply_pairs(b, b.convert(pixel.load(at, mask), I32), vector)
-                _store_rows(b, accumulators, b.pointer(c_address, I32) + row * tile.width)
+                _store_rows(b, accumulators, b.pointer(c_address, I32) + row * tile.width, tile.width)
