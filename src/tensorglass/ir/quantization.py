@@ -16,7 +16,7 @@ _ROUNDING_BIAS = 12582912.0
 _ROUNDING_BIAS_BITS = 0x4B400000
 _FAR_OUT_OF_RANGE = 2.0**20
 # The CPU's integer microkernel takes this many elements of K in a step, so packed weights are padded to a multiple.
-K_STEP = 8
+K_STEP = 16
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ class PanelSums(Operator):
     """Summarizes 8-bit panels `[panel, K / 4, width, 4]` as int32 `[panel, width + 1]`. Unsigned ones count from 128.
 
     A panel's row has the sum of each column. Then comes the largest magnitude of any sum among the weights that share
-    a 16-bit partial sum in the CPU's microkernel: in each step of K, elements 0, 1, 4 and 5, or 2, 3, 6 and 7.
+    a 16-bit partial sum in the CPU's microkernel: in each step of K, the first or the second half of every word.
     """
 
     def infer(self, *operands: TensorType) -> TensorType:

@@ -21,6 +21,7 @@ from tensorglass.backends.cpu.builder.bytes import copy_bytes, fill_bytes
 from tensorglass.backends.cpu.kernels.epilogue import IndexRange, emit_tile_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.integer_microkernels import (
+    ELEMENTS_PER_OUTLIER,
     OUTLIER_WORDS,
     SIGN_BITS,
     AddOutliers,
@@ -53,8 +54,6 @@ MAX_BLOCK_ROWS = 96
 MAX_BLOCK_BYTES = 256 << 10
 # The fewest columns in a task, if there are that many. Copying its rows then takes under 3% of its time.
 MIN_GROUP_COLUMNS = 128
-# An outlier costs as much as 12 other elements, and 16-bit multiplication twice as much as 8-bit.
-ELEMENTS_PER_OUTLIER = 16
 # Requantizing is a long chain of dependent steps, so the epilogue takes this many registers through each step
 # together. Their bytes then also fill one register.
 EPILOGUE_VECTORS = 4
@@ -237,7 +236,13 @@ def _span_width(frame: KernelFrame, kernel: ConvolutionKernel, panel_width: int)
 
 
 def _emit_wide_epilogue(
-    frame: KernelFrame, kernel: ConvolutionKernel, group: Integer, rows: IndexRange, column: Value, sums: Pointer, width: int
+    frame: KernelFrame,
+    kernel: ConvolutionKernel,
+    group: Integer,
+    rows: IndexRange,
+    column: Value,
+    sums: Pointer,
+    width: int,
 ) -> None:
     """Apply the epilogue to a block of `width` columns, with several registers to a vector where they divide it."""
     b = frame.b

@@ -2,14 +2,16 @@
 
 With VNNI or Arm's `sdot`, one instruction adds four products to each int32 accumulator. Without, x86 has `pmaddubsw`,
 which is as wide but adds in 16 bits, and so may saturate. It can't if the activations are small enough, and nearly all
-of a real model's lie close to their zero point. So the activations are clipped to the widest range that is safe for the
-weights at hand, and the few *outliers* beyond it go in a list. Their excess is multiplied separately, which makes the
-sum exact. A block with too many outliers, and any other ISA, multiplies in 16 bits.
+of a real model's lie close to their zero point. So where they are large, they are clipped to the widest range that is
+safe for the weights at hand, and those few *outliers* go in a list. Their excess is multiplied separately, which makes
+the sum exact. A block with too many outliers, and any other ISA, multiplies in 16 bits.
 """
 
 import enum
 import functools
+import itertools
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tensorglass.backends.cpu.builder import Builder, Helper, Module, Pointer, StackSlot, Value
@@ -37,6 +39,14 @@ SIGN_BITS = 0x80808080
 # An outlier is this many int32: its row, the offset of its word in a column of B, a word that is 1 in its own byte,
 # and a word that has its excess in both halves.
 OUTLIER_WORDS = 4
+# An outlier costs as much as 16 other elements, and 16-bit multiplication twice as much as 8-bit.
+ELEMENTS_PER_OUTLIER = 16
+STEP_WORDS = K_STEP // 4
+# Activations that add up to no more than this can't overflow a 16-bit sum, whatever their weights.
+SAFE_TOTAL = 255
+
+# The steps of K, each as its first word in a row of A and its part of B's panel.
+Steps = Iterator[tuple[Value, Pointer]]
 
 
 class Multiplier(enum.Enum):
@@ -87,31 +97,56 @@ class IntegerMicrokernel(Helper):
             prefetch_address = b.variable(prefetch_start)
             prefetch_stride = b.constant(K_STEP * width) // b.maximum(rows // self.tile.rows, 1)
 
+            def each_step() -> Iterator[tuple[Value, Pointer]]:
+                """Emit the caller's `for` body for each step of K, and yield its first word and its part of B."""
+                with b.loop(k // 4, step=STEP_WORDS) as word:
+                    yield word, b.pointer(b_address, I32) + word * width
+                    prefetch_and_advance(b, prefetch_address, prefetch_stride)
+
+            emit_tile = self._clipped_tile if self.multiplier is Multiplier.BYTE_PAIRS else self._register_tile
             first_row = b.constant(0)
-            for height in sorted({self.tile.rows, self.tile.rows // 2, 1} - {0}, reverse=True):
+            for height in sorted({self.tile.rows, self.tile.rows // 2, 1}, reverse=True):
                 end_row = rows - (rows - first_row) % height
                 with b.loop(end_row, first_row, height) as row:
                     a_rows = [b.pointer(a_address + (row + r) * k, I32) for r in range(height)]
-                    accumulators = [[b.variable(initial.load(at)) for at in range(0, width, b.lanes)] for _ in a_rows]
-                    with b.loop(k // 4, step=K_STEP // 4) as word:
-                        panel = b.pointer(b_address, I32) + word * width
-                        self._emit_step(b, accumulators, [a_row + word for a_row in a_rows], panel)
-                        prefetch_and_advance(b, prefetch_address, prefetch_stride)
-                    _store_rows(b, accumulators, b.pointer(c_address, I32) + row * self.c_stride, self.c_stride)
+                    emit_tile(b, a_rows, each_step(), initial, b.pointer(c_address, I32) + row * self.c_stride)
                 first_row = end_row
 
-    def _emit_step(self, b: Builder, accumulators: Accumulators, a_rows: list[Pointer], panel: Pointer) -> None:
-        """Emit the update for two words of K, which start at each of `a_rows` and at `panel`."""
-        if self.multiplier is Multiplier.BYTE_PAIRS:
-            self._add_byte_pairs(b, accumulators, a_rows, panel)
-            return
-        for word in range(2):
-            if self.multiplier is Multiplier.DOT:
-                self._add_dots(b, accumulators, a_rows, panel, word)
-            else:
-                for byte in range(2):
-                    self._add_half_pairs(b, accumulators, a_rows, panel, word, byte)
-            b.compiler_barrier()  # Loading the next operands early would spill the accumulators.
+    def _register_tile(self, b: Builder, a_rows: list[Pointer], steps: Steps, initial: Pointer, c: Pointer) -> None:
+        """Multiply a tile whose int32 accumulators stay in registers."""
+        offsets = range(0, self.tile.width, b.lanes)
+        accumulators = [[b.variable(initial.load(at)) for at in offsets] for _ in a_rows]
+        for first_word, panel in steps:
+            starts = [a_row + first_word for a_row in a_rows]
+            for word in range(STEP_WORDS):
+                if self.multiplier is Multiplier.DOT:
+                    self._add_dots(b, accumulators, starts, panel, word)
+                else:
+                    for byte in range(2):
+                        self._add_half_pairs(b, accumulators, starts, panel, word, byte)
+                b.compiler_barrier()  # Loading the next operands early would spill the accumulators.
+        _store_rows(b, accumulators, c, self.c_stride)
+
+    def _clipped_tile(self, b: Builder, a_rows: list[Pointer], steps: Steps, initial: Pointer, c: Pointer) -> None:
+        """Multiply a tile with `pmaddubsw`. The registers hold one step's 16-bit sums, which are then added to C."""
+        offsets = range(0, self.tile.width, b.lanes)
+        for r, at in itertools.product(range(len(a_rows)), offsets):
+            c.store(r * self.c_stride + at, initial.load(at))
+        ones = b.constant(1, I16, 2 * b.lanes)
+        for first_word, panel in steps:
+            sums: dict[int, Value] = {}  # By offset in C.
+            for word in range(STEP_WORDS):
+                weights = self._weights(b, panel, word)
+                for r, a_row in enumerate(a_rows):
+                    activations = b.broadcast(a_row[first_word + word])
+                    for at, vector in zip(offsets, weights, strict=True):
+                        offset = r * self.c_stride + at
+                        products = multiply_byte_pairs(b, activations, vector)
+                        sums[offset] = pinned(b, sums[offset] + products if word else products)
+                b.compiler_barrier()
+            for offset, partial in sums.items():
+                c.store(offset, c.load(offset) + multiply_pairs(b, partial, ones))
+            b.compiler_barrier()
 
     def _weights(self, b: Builder, panel: Pointer, word: int) -> list[Value]:
         width = self.tile.width
@@ -126,19 +161,6 @@ class IntegerMicrokernel(Helper):
             for acc, vector in zip(row_accumulators, weights, strict=True):
                 acc.value = add_dot(b, acc.value, activations, vector, activation_type(b))
 
-    def _add_byte_pairs(self, b: Builder, accumulators: Accumulators, a_rows: list[Pointer], panel: Pointer) -> None:
-        """Add both words' products in 16 bits, so that only one widening is needed for eight elements of K."""
-        weights = [self._weights(b, panel, word) for word in range(2)]
-        ones = b.constant(1, I16, 2 * b.lanes)
-        for a_row, row_accumulators in zip(a_rows, accumulators, strict=True):
-            activations = [b.broadcast(a_row[word]) for word in range(2)]
-            if self.b_type.is_signed:  # Holding all the weights would take one register more than AVX2 has.
-                weights[1][-1] = panel.load(2 * self.tile.width - b.lanes)
-            for v, acc in enumerate(row_accumulators):
-                first, second = (multiply_byte_pairs(b, activations[word], weights[word][v]) for word in range(2))
-                acc.value = pinned(b, acc.value + multiply_pairs(b, first + second, ones))
-            b.compiler_barrier()
-
     def _add_half_pairs(
         self, b: Builder, accumulators: Accumulators, a_rows: list[Pointer], panel: Pointer, word: int, byte: int
     ) -> None:
@@ -152,9 +174,9 @@ class IntegerMicrokernel(Helper):
 
 
 def tile_for(b: Builder, panel_width: int, multiplier: Multiplier) -> Tile:
-    """Choose an `IntegerMicrokernel`'s tile. Without a dot product, two rows' registers go to partial products."""
+    """Choose an `IntegerMicrokernel`'s tile. In 16 bits, two rows' registers go to the widened operands."""
     tile = b.target.isa.tile_of_width(panel_width)
-    return tile if multiplier is Multiplier.DOT else replace(tile, rows=tile.rows - 2)
+    return replace(tile, rows=tile.rows - 2) if multiplier is Multiplier.HALF_PAIRS else tile
 
 
 def _signed(words: Value, dtype: DType) -> Value:
@@ -169,11 +191,11 @@ def _store_rows(b: Builder, accumulators: list[list[StackSlot]], c: Pointer, str
 
 @dataclass(frozen=True)
 class ClipActivations(Helper):
-    """Clips a dense block of uint8 to the range from `low` to `high`, subtracts `low`, and lists the outliers.
+    """Subtracts `low` from a dense block of uint8, clips what would overflow, and lists those outliers.
 
     Its arguments are `(a, count, k, low, high, outliers, capacity)`, where `k` is the length of a row. Up to the end of
-    its last vector, the block is followed by bytes within the range. It returns the number of outliers, or -1 with the
-    block spoilt if there are more than `capacity`.
+    its last vector, the block is followed by bytes from `low` to `high`, the range that is always safe. It returns the
+    number of outliers, or -1 with the block spoilt if there are too many.
     """
 
     @property
@@ -184,26 +206,40 @@ class ClipActivations(Helper):
         with module.function(self.symbol, 7) as b:
             a_address, count, k, low, high, outliers_address, capacity = b.parameters
             vector_bytes = 4 * b.lanes
-            lowest, highest = (b.value(b.convert(x, U8), U8, vector_bytes) for x in (low, high))
+            lowest, span = (b.value(b.convert(x, U8), U8, vector_bytes) for x in (low, high - low))
+            before = b.stack_array(I32, b.lanes)
             found = b.variable(0)
             with b.loop(count, step=vector_bytes) as start:
                 words = b.pointer(a_address + start, I32)
                 activations = split_words(b, words.load(0), U8)
-                clipped = b.minimum(b.maximum(activations, lowest), highest)
-                pending = b.variable(mask_bits(b, ~b.equal(activations, clipped)))
-                with b.when(~b.equal(pending.value, 0), likely=False), b.forever() as break_if:
-                    with b.when(found.value >= capacity, likely=False):
-                        b.ir.ret(b.constant(-1).raw)
-                    position = start + lowest_bit(b, pending.value)
-                    value = b.convert(b.pointer(a_address, U8)[position], I64)
-                    excess = value - b.minimum(b.maximum(value, low), high)
-                    entry = b.pointer(outliers_address, I32) + found.value * OUTLIER_WORDS
-                    _write_outlier(b, entry, position, k, excess)
-                    found.value += 1
-                    pending.value &= pending.value - 1
-                    break_if(b.equal(pending.value, 0))
-                words.store(0, split_words(b, clipped - lowest, I32))
+                clipped = _clipped(b, b.maximum(activations, lowest) - lowest, span)
+                pending = b.variable(mask_bits(b, ~b.equal(activations, clipped + lowest)))
+                with b.when(~b.equal(pending.value, 0), likely=False):
+                    before.store(0, split_words(b, activations, I32))
+                    words.store(0, split_words(b, clipped, I32))
+                    with b.forever() as break_if:
+                        # Twice the allowed rate so far is unlikely to even out.
+                        allowed = b.minimum(capacity, 2 * start // ELEMENTS_PER_OUTLIER + vector_bytes)
+                        with b.when(found.value >= allowed, likely=False):
+                            b.ir.ret(b.constant(-1).raw)
+                        lane = lowest_bit(b, pending.value)
+                        old, new = (b.convert(b.pointer(x.address, U8)[lane], I64) for x in (before, words))
+                        entry = b.pointer(outliers_address, I32) + found.value * OUTLIER_WORDS
+                        _write_outlier(b, entry, start + lane, k, old - low - new)
+                        found.value += 1
+                        pending.value &= pending.value - 1
+                        break_if(b.equal(pending.value, 0))
+                words.store(0, split_words(b, clipped, I32))
             b.result = found.value
+
+
+def _clipped(b: Builder, activations: Value, span: Value) -> Value:
+    """Clip to `span` the bytes that share a 16-bit sum with others, wherever they add up to more than `SAFE_TOTAL`."""
+    totals = multiply_byte_pairs(b, activations, b.constant(1, I8, activations.lanes))
+    for distance in (2 << n for n in range(STEP_WORDS.bit_length() - 1)):
+        totals += b.shuffle(totals, None, [lane ^ distance for lane in range(totals.lanes)])
+    ceiling = split_words(b, b.where(totals > SAFE_TOTAL, b.constant(0, I16), -1), U8) | span
+    return b.minimum(activations, ceiling)
 
 
 def _write_outlier(b: Builder, entry: Pointer, position: Value, k: Value, excess: Value) -> None:
@@ -257,11 +293,11 @@ class SumPanel(Helper):
             largest = b.variable(b.constant(0, I32, b.lanes))
             with b.loop(self.width, step=b.lanes) as column:
                 total = b.variable(b.constant(0, I32, b.lanes))
-                with b.loop(words, step=2) as word:
+                with b.loop(words, step=STEP_WORDS) as word:
                     step = b.pointer(b_address, I32) + (word * self.width + column)
-                    pair = [_signed(step.load(at), self.b_type) for at in (0, self.width)]
+                    vectors = [_signed(step.load(n * self.width), self.b_type) for n in range(STEP_WORDS)]
                     for shifts in (24, 16), (8, 0):
-                        weights = [(packed << shift) >> 24 for packed in pair for shift in shifts]
+                        weights = [(packed << shift) >> 24 for packed in vectors for shift in shifts]
                         whole = functools.reduce(operator.add, weights)
                         positive = functools.reduce(operator.add, (b.maximum(weight, 0) for weight in weights))
                         largest.value = b.maximum(largest.value, b.maximum(positive, positive - whole))

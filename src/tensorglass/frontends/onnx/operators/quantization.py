@@ -117,5 +117,7 @@ def _largest_magnitude(g: OnnxLowering, x: Node, negative: bool) -> Node:
     """
     bits = g.add(pw.Bitcast(I32), x)
     keys = g.apply(pw.XOR, bits, SIGN_BIT) if negative else bits
+    if x.rank > 1:  # Storing each row's maximum lets the threads share the rows.
+        keys = g.add(pw.Copy(), g.reduce("max", keys, [x.rank - 1]))
     largest = g.reshape(g.reduce("max", keys, range(x.rank)), ())
     return g.add(pw.Bitcast(F32), g.apply(pw.MAXIMUM, largest, 0))
