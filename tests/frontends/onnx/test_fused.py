@@ -143,6 +143,7 @@ def test_attention_with_its_projection(operands, attributes):
         pytest.param([floats(2, 7, 8), floats(2, 7, 12), weights(28), np.int32([7, 2])], {}, marks=long),
         pytest.param([*floats(2, 2, 2, 7, 4), weights(24), None, floats(2, 1, 5, 7)], {}, marks=long),
         pytest.param([*floats(2, 2, 5, 8), None, PADDED], {"outputs": 3}, marks=long),
+        pytest.param([X, X, None, np.int32([5, 3, 0, 5, 10, 0, 5, 8])], {}, marks=long),
         pytest.param([*floats(2, 2, 7, 8)], {"unidirectional": 1}, marks=long),
     ],
 )

@@ -29,3 +29,27 @@ def test_interpolated_integers_are_rounded_and_saturated():
     image = np.uint8([[0, 255, 255, 0, 0, 90]])
     model, feed = one_node("Resize", image, None, None, Fixed([1, 17]), mode="cubic")
     assert_results(tg.compile(model)(**feed), ReferenceEvaluator(model).run(None, feed))
+
+
+@pytest.mark.parametrize(
+    ("kind", "shapes", "attributes", "cause"),
+    [
+        (
+            "LSTM",
+            [(2, 5, 8), (1, 20, 8), (1, 16, 4)],
+            {},
+            r"its W has the shape \[1, 20, 8\], and should have \[1, 16, 8",
+        ),
+        (
+            "GRU",
+            [(2, 5, 8), (1, 12, 8), (1, 12, 4)],
+            {"direction": "up"},
+            "its direction is 'up', and should be one of",
+        ),
+        ("GridSample", [(1, 3, 6, 6), (1, 3, 2)], {}, "its grid"),
+        ("com.microsoft.Attention", [(2, 5, 8), (8, 24)], {"num_heads": 3}, "8 features don't divide into 3 heads"),
+    ],
+)
+def test_an_invalid_node_says_why(kind, shapes, attributes, cause):
+    with pytest.raises(tg.CaptureError, match=cause):
+        tg.compile(one_node(kind, *(floats(*shape) for shape in shapes), **attributes)[0])

@@ -36,7 +36,9 @@ def _padding_mask(g: OnnxLowering, given: Node, q: Node, keys: Size, filter_valu
         bounds = g.reshape(g.cast(given, DType.I64), (given.shape[0], 1, 1, 1))
         position = g.positions((keys,), 0)
         is_seen = g.apply(pw.LESS, position, g.slice(bounds, 0, 0, batch))
-        if g.non_negative(given.shape[0] - batch - 1):
+        if g.non_negative(given.shape[0] - 2 * batch - 1):  # The rest are offsets for kernels that pack the tokens.
+            g.require_equal(given.shape[0], 3 * batch + 2)
+        elif g.non_negative(given.shape[0] - batch - 1):
             g.require_equal(given.shape[0], 2 * batch)
             is_seen = g.apply(pw.AND, is_seen, g.apply(pw.GREATER_EQUAL, position, g.slice(bounds, 0, batch, batch)))
     elif given.rank == 2 and given.shape[1] == 1:  # It is the same for all keys, so the softmax cancels it.
@@ -155,6 +157,8 @@ def _separate_operands(
             operands += [g.move_axis(x, 2, 1) for x in packed]
         else:
             operands.append(given if given.rank == 4 else split_heads(g, given, heads))
+    if len(operands) != 3:
+        raise ValueError("it needs queries, keys and values, either packed or each alone")
     if not bias:
         return operands
     biases = split_columns(g, bias, [heads * x.shape[3] for x in operands])

@@ -9,6 +9,7 @@ from typing import Any
 from tensorglass.frontends.onnx.lowering import LOWERINGS, OnnxLowering, axis_in, lowers
 from tensorglass.frontends.onnx.operators import indexing, matrices, norms, windows
 from tensorglass.frontends.onnx.operators.activations import read_activations
+from tensorglass.frontends.onnx.operators.checks import choose
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.norms import normalize_groups, normalized
 from tensorglass.ir import pointwise as pw
@@ -49,7 +50,7 @@ def distances(g: OnnxLowering, a: Node, b: Node, *, metric: str = "sqeuclidean")
     """Compute the distance from each row of `a` to each row of `b`. Subtracting first keeps small ones exact."""
     differences = g.apply(pw.SUBTRACT, g.reshape(a, (a.shape[0], 1, a.shape[1])), b)
     squares = g.reshape(g.reduce("sum", g.apply(pw.MULTIPLY, differences, differences), [2]), differences.shape[:2])
-    return g.apply(pw.SQRT, squares) if {"euclidean": True, "sqeuclidean": False}[metric] else squares
+    return g.apply(pw.SQRT, squares) if choose("metric", metric, {"euclidean": True, "sqeuclidean": False}) else squares
 
 
 def plus(g: OnnxLowering, x: Node, *terms: Node | None) -> Node:
@@ -293,6 +294,6 @@ def causal_convolution(
     whole = g.concat([g.move_axis(past, channel_axis, 1), x], 2) if past else g.pad(x, 2, reach, 0)
     g.require_equal(whole.shape[2], reach + x.shape[2])
     result = windows.convolution(g, whole, w, bias, dilations=[dilation], group=g.specialize(w.shape[0]))
-    if {"none": False, "silu": True, "swish": True}[activation]:
+    if choose("activation", activation, {"none": False, "silu": True, "swish": True}):
         result = g.apply(pw.SILU, result)
     return [g.move_axis(y, 1, channel_axis) for y in (result, g.slice(whole, 2, x.shape[2], reach))]

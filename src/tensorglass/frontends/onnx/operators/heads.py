@@ -15,13 +15,15 @@ from tensorglass.ir.builder import replaced
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import identity
 from tensorglass.ir.operators import Attention
-from tensorglass.ir.sizes import Size
+from tensorglass.ir.sizes import Size, typical
 from tensorglass.ir.types import DType
 
 
 def split_heads(g: OnnxLowering, x: Node, heads: Size) -> Node:
     """View `x[batch, position, head * feature]` by head."""
     batch, length, width = x.shape
+    if typical(heads) < 1 or (isinstance(width, int) and width % typical(heads)):
+        raise ValueError(f"{width} features don't divide into {heads} heads")
     return g.move_axis(g.reshape(x, (batch, length, heads, width // heads)), 2, 1)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
 from tensorglass.frontends.onnx.operators.activations import read_activations
+from tensorglass.frontends.onnx.operators.checks import choose, require_shape
 from tensorglass.frontends.onnx.values import MAX_ELEMENTS
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.recurrent import RecurrentWeights, run_direction, stack_final_states
@@ -62,7 +63,7 @@ def recurrent(
         raise Unsupported(f"there is no recurrent kernel for {x.dtype}")
     if clip <= 0:
         raise ValueError(f"its clip is {clip}, which is not positive")
-    reversals = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    reversals = choose("direction", direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]})
     directions = len(reversals)
     x = g.move_axis(x, 0, 1) if layout else x
     time, batch, _ = x.shape
@@ -70,7 +71,15 @@ def recurrent(
     g.require_valid(time - 1, "the sequence is empty")
     lengths = lengths and _unequal_lengths(g, lengths, x)
     gate_order = _GATE_ORDERS[kind]
-    bias = bias or g.full((directions, 2 * len(gate_order) * features), 0, x.dtype)
+    rows = len(gate_order) * features
+    bias = bias or g.full((directions, 2 * rows), 0, x.dtype)
+    state_shape = (batch, directions, features) if layout else (directions, batch, features)
+    require_shape(g, "W", w_input, (directions, rows, x.shape[2]))
+    require_shape(g, "R", w_hidden, (directions, rows, features))
+    require_shape(g, "B", bias, (directions, 2 * rows))
+    require_shape(g, "initial_h", initial_hidden, state_shape)
+    require_shape(g, "initial_c", initial_cell, state_shape)
+    require_shape(g, "P", peepholes, (directions, 3 * features))
 
     def find_cell(chosen: tuple[Activation, ...]) -> AnyCell:
         cell: AnyCell = CustomRnn(chosen, clip)

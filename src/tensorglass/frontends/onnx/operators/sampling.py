@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
+from tensorglass.frontends.onnx.operators.checks import choose, require_shape
 from tensorglass.frontends.onnx.operators.windows import Ints, sliding_windows
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.convolution import convolve, grouped_weights
@@ -155,15 +156,16 @@ def grid_sample(
         raise Unsupported(f"there is no kernel that samples {x.dtype}")
     if x.rank > 2 + _MAX_AXES:
         raise Unsupported(f"it samples along more than {_MAX_AXES} axes")
-    g.require_equal(grid.shape[0], x.shape[0])
-    g.require_equal(grid.shape[-1], x.rank - 2)
+    require_shape(g, "grid", grid, (x.shape[0], *grid.shape[1 : x.rank - 1], x.rank - 2))
+    if grid.rank != x.rank:
+        raise ValueError("its grid and its image differ in rank")
     paddings: dict[str, Padding | None] = {
         "zeros": None,
         "border": functools.partial(_clamp, g),
         "reflection": functools.partial(_reflect, g, align_corners),
     }
-    padding = paddings[padding_mode]
-    resize_filter = _FILTERS[mode]
+    padding = choose("padding_mode", padding_mode, paddings)
+    resize_filter = choose("mode", mode, _FILTERS)
     sources = []
     for n, length in enumerate(x.shape[2:]):
         shifted = g.apply(pw.ADD, _column(g, grid, x.rank - 3 - n), 1)
@@ -193,9 +195,12 @@ def roi_align(
     and not the largest sample, as ONNX's reference and ONNX Runtime both do.
     """
     default_mode = "half_pixel" if g.opset >= 16 else "output_half_pixel"
-    shift = {"half_pixel": 0.5, "output_half_pixel": 0}[coordinate_transformation_mode or default_mode]
+    shifts = {"half_pixel": 0.5, "output_half_pixel": 0}
+    shift = choose("coordinate_transformation_mode", coordinate_transformation_mode or default_mode, shifts)
+    if x.rank != 4:
+        raise ValueError(f"its image has {x.rank} axes, and should have 4")
     count = boxes.shape[0]
-    g.require_equal(boxes.shape[1], 4)
+    require_shape(g, "rois", boxes, (count, 4))
     g.require_equal(images.type.count, count)
     corners = g.apply(pw.SUBTRACT, g.apply(pw.MULTIPLY, g.cast(boxes, x.dtype), spatial_scale), shift)
     sources = []
@@ -222,7 +227,7 @@ def roi_align(
     total_samples = g.reshape(
         g.broadcast(_combine(g, pw.MULTIPLY, sample_counts), (count, 1, 1, 1, 1)), (count, 1, 1, 1)
     )
-    if {"avg": True, "max": False}[mode]:
+    if choose("mode", mode, {"avg": True, "max": False}):
         totals = _pool_samples(g, "sum", _combine(g, pw.ADD, terms))
         return g.move_axis(g.apply(pw.DIVIDE, totals, g.apply(pw.MAXIMUM, total_samples, 1)), -1, 1)
     is_used = _combine(g, pw.AND, used)
@@ -275,6 +280,8 @@ def deformable_convolution(
     g.require_equal(channels, w.shape[1] * group)
     outputs = tuple(window.count for window in windows)
     taps = product(w.shape[2:])
+    require_shape(g, "offset", offsets, (count, offset_group * taps * len(space), *outputs))
+    require_shape(g, "mask", mask, (count, offset_group * taps, *outputs))
     samples = (count, *outputs, taps, offset_group)
     image, *output, tap, own_group = identity(samples)
 
