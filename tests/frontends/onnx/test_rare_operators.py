@@ -53,3 +53,14 @@ def test_interpolated_integers_are_rounded_and_saturated():
 def test_an_invalid_node_says_why(kind, shapes, attributes, cause):
     with pytest.raises(tg.CaptureError, match=cause):
         tg.compile(one_node(kind, *(floats(*shape) for shape in shapes), **attributes)[0])
+
+
+@pytest.mark.parametrize(
+    ("transform", "rounding"),
+    [("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"), ("half_pixel", "round_prefer_ceil")],
+)
+def test_upsampling_by_whole_factors_takes_one_kernel(transform, rounding):
+    scales = Fixed([1, 1, 2, 3], np.float32)
+    modes = {"coordinate_transformation_mode": transform, "nearest_mode": rounding}
+    engine = check_node("Resize", floats(2, 3, 5, 41), None, scales, dynamic=(2, 3), **modes)
+    assert len(engine.report.kernels) == 1
