@@ -18,7 +18,7 @@ MAX_ELEMENTS = 1 << 19
 Constants = dict[Symbol, int]
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def generalized(kernel: Kernel) -> tuple[Kernel, Constants]:
     """Give a kernel with symbols in place of its extents and coefficients, and the value of each symbol.
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tensorglass.backends.cpu.builder import Helper, Module
-from tensorglass.backends.cpu.builder.machine import object_file
+from tensorglass.backends.cpu.builder.machine import ir_lock, object_file
 from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.backends.cpu.kernels.attention import emit_attention
 from tensorglass.backends.cpu.kernels.block_matmul import emit_block_matmul
@@ -87,7 +87,8 @@ def helper_module(helper: Helper, target: CpuTarget) -> Module:
 @tracing.span(Kind.COMPILE, "generate a kernel")
 def generate_kernel(kernel: Kernel, dtypes: tuple[DType, ...], target: CpuTarget, cache: HelperCache) -> CompiledKernel:
     """Compile a kernel to machine code, along with any helper that it calls and that `cache` lacks."""
-    module, symbol, frame, workload = kernel_module(kernel, dtypes, target)
+    with ir_lock.held:
+        module, symbol, frame, workload = kernel_module(kernel, dtypes, target)
     helpers = tuple(cached_helper(helper, target, cache) for helper in module.helpers)
     scratch = {tuple(map(str, key)): booking.size for key, booking in bookings_in(frame.registry).items()}
     return CompiledKernel(

@@ -1,6 +1,7 @@
 """Runs LLVM on a finished module, to give an object file, assembly or optimized IR."""
 
 import functools
+from contextlib import ExitStack
 from typing import Any
 
 from llvmlite import binding as llvm
@@ -12,6 +13,9 @@ from tensorglass.system.platform import architecture
 
 # A target machine and its pass builder serve one compilation at a time.
 _lock = Lock()
+# Held while writing or optimizing IR. Optimizing is many short calls of LLVM, after each of which the thread would wait
+# milliseconds for the GIL if another were writing IR. So that one waits for code generation, which is one long call.
+ir_lock = Lock()
 
 
 @functools.cache
@@ -54,9 +58,13 @@ def object_file(module: Module) -> bytes:
 # Layers that differ only in their symbolic sizes have the same IR, and are near each other in a model.
 @functools.lru_cache(maxsize=64)
 def _object_file(text: str, target: CpuTarget) -> bytes:
-    with _lock.held:
-        machine, parsed = _optimized(text, target)
-        return bytes(machine.emit_object(parsed))
+    with ExitStack() as until_emitted:
+        with ir_lock.held:
+            until_emitted.enter_context(_lock.held)
+            machine, parsed = _optimized(text, target)
+        image = bytes(machine.emit_object(parsed))
+        del parsed  # Freeing it calls LLVM, which would later mean waiting for another thread's kernel.
+    return image
 
 
 def llvm_ir(module: Module) -> str:
