@@ -17,7 +17,7 @@ from tensorglass.ir.types import DType
 
 # The longest transform that is one matmul. Its matrix then takes at most 1 MiB, and stays in the L2 cache.
 MAX_DIRECT_LENGTH = 256
-# A transform up to this length is too short to fill a microkernel. It is summed in float64, so that zeros are exact.
+# A whole transform up to this length costs little. It is summed in float64, so that zeros are exact.
 MAX_FLOAT64_LENGTH = 32
 
 Complex = tuple[Node, Node]
@@ -71,13 +71,12 @@ def _with_length(g: OnnxLowering, z: Node, length: Size) -> Node:
 def _direct(g: OnnxLowering, z: Node, bins: Size) -> Node:
     """Transform by one real matmul, in which each complex factor is a block of two by two."""
     *batch, length, parts = z.shape
-    dtype = DType.F64 if isinstance(length, int) and length <= MAX_FLOAT64_LENGTH else z.dtype
-    cosine, sine = _root_matrix(g, length, bins, length, dtype)
+    cosine, sine = _root_matrix(g, length, bins, length, z.dtype)
     block_rows = [_joined(g, cosine, sine), _joined(g, g.apply(pw.NEGATE, sine), cosine)][: g.specialize(parts)]
     blocks = g.concat([g.reshape(row, (length, 1, 2 * bins)) for row in block_rows], 1)
-    rows = g.reshape(g.cast(z, dtype), (*batch, length * parts))
+    rows = g.reshape(z, (*batch, length * parts))
     spectrum = multiply_matrices(g, rows, g.reshape(blocks, (length * parts, 2 * bins)))
-    return g.reshape(g.cast(spectrum, z.dtype), (*batch, bins, 2))
+    return g.reshape(spectrum, (*batch, bins, 2))
 
 
 def _cooley_tukey(g: OnnxLowering, z: Node, radix: int, rest: Size) -> Node:
@@ -86,7 +85,7 @@ def _cooley_tukey(g: OnnxLowering, z: Node, radix: int, rest: Size) -> Node:
     columns = g.move_axis(g.reshape(z, (*batch, radix, rest, parts)), -3, -2)
     twiddled = _times(g, _direct(g, columns, radix), _root_matrix(g, rest, radix, length, z.dtype))
     rows = g.move_axis(twiddled, -3, -2)
-    spectra = _transform(g, rows, rest) if isinstance(rest, int) else _direct(g, rows, rest)
+    spectra = _factored(g, rows, rest) if isinstance(rest, int) else _direct(g, rows, rest)
     return g.reshape(g.move_axis(spectra, -3, -2), (*batch, length, 2))
 
 
@@ -116,13 +115,21 @@ def _bluestein(g: OnnxLowering, z: Node) -> Node:
 def _transform(g: OnnxLowering, z: Node, bins: Size) -> Node:
     """Compute the first `bins` values of the discrete Fourier transform of `z`."""
     length = z.shape[-2]
+    if isinstance(length, int) and length <= MAX_FLOAT64_LENGTH:
+        return g.cast(_direct(g, g.cast(z, DType.F64), bins), z.dtype)
+    return _factored(g, z, bins)
+
+
+def _factored(g: OnnxLowering, z: Node, bins: Size) -> Node:
+    """Transform `z` in its own type, by as many matmuls as its length needs."""
+    length = z.shape[-2]
     if isinstance(length, int):
         if length <= MAX_DIRECT_LENGTH:
             return _direct(g, z, bins)
         factors = [n for n in range(2, MAX_DIRECT_LENGTH + 1) if length % n == 0]
         if factors:
-            # Shorter sums would be done in float64, and not by the microkernel.
-            radix = min(factors, key=lambda n: (n <= MAX_FLOAT64_LENGTH, n + length // n))
+            # The first stage of a real signal costs half as much for each element of its sums as the second.
+            radix = min(factors, key=lambda n: n + 2 * length // n)
             return g.slice(_cooley_tukey(g, z, radix, length // radix), -2, 0, bins)
     return _with_length(g, _bluestein(g, z), bins)
 
