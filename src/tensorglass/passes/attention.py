@@ -1,5 +1,6 @@
 """Fuses attention that a model writes out as two matmuls and a softmax, so that the scores are never stored."""
 
+import functools
 from dataclasses import dataclass
 
 from tensorglass.ir import pointwise as pw
@@ -33,7 +34,7 @@ class _AttentionMatch:
 
     qk: Node
     scale: float
-    mask: Node | None
+    masks: tuple[Node, ...]
     softmax: Node
     undefined: NanPolicy
     steps: tuple[Node, ...]
@@ -41,6 +42,9 @@ class _AttentionMatch:
 
 class AttentionMatcher(Matcher):
     """Matches attention at its last matmul, where it typically has at least `min_queries` queries."""
+
+    # How many tensors may be added to the scores. Several are added to each other first, which rounds differently.
+    max_masks = 1
 
     def __init__(self, graph: Graph, constant_value: ConstantValue, min_queries: int = 0) -> None:
         super().__init__(graph, constant_value)
@@ -61,8 +65,9 @@ class AttentionMatcher(Matcher):
         v = self.new[node.inputs[1]]
         batch_and_heads = (product(node.shape[:-3]), node.shape[-3])
         operands = [g.reshape(x, (*batch_and_heads, *x.shape[-2:])) for x in (q, k, v)]
-        if found.mask is not None:
-            mask = g.reshape(self.new[found.mask], found.softmax.shape)
+        if found.masks:
+            addends = (g.reshape(self.new[x], found.softmax.shape) for x in found.masks)
+            mask = functools.reduce(functools.partial(g.add, pw.ADD), addends)
             # Simplifying shrinks this copy to the axes along which the mask really varies.
             by_key = g.add(pw.Copy(), g.move_axis(mask, -1, -2))
             operands.append(g.reshape(by_key, (*batch_and_heads, *by_key.shape[-2:])))
@@ -97,24 +102,28 @@ class AttentionMatcher(Matcher):
             return None
 
         masked_scores = _skip_batch_reshape(softmax.inputs[0])
-        scores, mask = self._split_mask(masked_scores)
+        sums, masks = self._split_masks(masked_scores, self.max_masks)
+        scores = sums[0]
         scale, qk = self._split_score_scale(scores)
         if not self._is_batched_matmul(qk):
             return None
         is_empty = 0 in (*qk.inputs[1].shape, *node.shape)
-        if is_empty or not all(map(self.is_internal, (probabilities, masked_scores, scores, qk))):
+        if is_empty or not all(map(self.is_internal, (probabilities, *sums, qk))):
             return None
-        steps = (qk, scores, masked_scores, softmax)
-        return _AttentionMatch(qk=qk, scale=scale, mask=mask, softmax=softmax, undefined=undefined, steps=steps)
+        steps = (qk, *sums, softmax)
+        return _AttentionMatch(qk=qk, scale=scale, masks=masks, softmax=softmax, undefined=undefined, steps=steps)
 
-    def _split_mask(self, x: Node) -> tuple[Node, Node | None]:
-        """Return `scores, mask` if `x` is a possibly scaled matmul plus a mask, and otherwise `x, None`."""
-        for addend, mask in either_way(x, pw.ADD):
-            scores = _skip_batch_reshape(addend)
-            _, unscaled = self._split_score_scale(scores)
+    def _split_masks(self, x: Node, most: int) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+        """Take up to `most` masks off `x`, if that leaves a possibly scaled matmul.
+
+        Returns the partial sums, from that matmul to `x`, and the masks. With none to take, `x` is the only sum.
+        """
+        for addend, mask in either_way(x, pw.ADD) if most else ():
+            sums, masks = self._split_masks(_skip_batch_reshape(addend), most - 1)
+            _, unscaled = self._split_score_scale(sums[0])
             if isinstance(unscaled.op, MatMul):
-                return scores, mask
-        return x, None
+                return (*sums, x), (*masks, mask)
+        return (x,), ()
 
     def _split_score_scale(self, scores: Node) -> tuple[float, Node]:
         """Take a constant factor off `scores`, and then any reshape of the batch axes."""

@@ -64,6 +64,8 @@ def _same_or_recomputed(x: Node, y: Node) -> bool:
 class _ExportMatcher(AttentionMatcher):
     """Matches each operator in the forms that exporters give it."""
 
+    max_masks = 2  # A bias for relative positions, and the padding.
+
     def replacement(self, g: GraphBuilder, node: Node) -> Node | None:
         if node.dtype is DType.F32 and node.op in (pw.MULTIPLY, pw.DIVIDE):
             return self._norm(g, node) or self._gelu(g, node)

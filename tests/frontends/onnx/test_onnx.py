@@ -147,6 +147,13 @@ def test_attention_matches_only_along_its_axis(perm, axis, opset, matches):
         assert ("attention" in kernel_kinds(agrees(model, *floats(3, 2, 3, 6, 6), mask))) == matches
 
 
+def test_attention_matches_with_a_position_bias_and_a_mask():
+    text = ATTENTION.replace("PERM", "[0,1,3,2]").replace("AXIS", "-1")
+    text = text.replace("masked = Add (scaled, mask)", "biased = Add (bias, scaled)  masked = Add (biased, mask)")
+    model = parse(text, root=np.float32(3), bias=floats(3, 6, 6))
+    assert "attention" in kernel_kinds(agrees(model, *floats(3, 2, 3, 6, 6), floats(2, 1, 1, 6)))
+
+
 def test_softmax_before_opset_13_takes_all_the_later_axes():
     model, x = parse("(float[2,3,4] x) => (float[2,3,4] y) { y = Softmax <axis = 1> (x) }", 11), floats(2, 3, 4)
     assert_same(tg.compile(model)(torch.tensor(x)), torch.tensor(x).flatten(1).softmax(1).view(2, 3, 4))
