@@ -55,7 +55,7 @@ def operators(engine):
 def test_onnx_node_tests_pass_or_are_refused(share):
     outcomes = {case.name: onnx_nodes.outcome(case) for case in onnx_nodes.cases()[share::4]}
     assert {name: detail for name, (result, detail) in outcomes.items() if result == "failed"} == {}
-    assert collections.Counter(result for result, _ in outcomes.values())["passed"] >= 0.7 * len(outcomes)
+    assert collections.Counter(result for result, _ in outcomes.values())["passed"] >= 0.84 * len(outcomes)
 
 
 @pytest.mark.hub
