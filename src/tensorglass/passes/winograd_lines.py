@@ -16,6 +16,8 @@ from tensorglass.passes.winograd import MIN_PATCHES, allows_winograd, literal_ma
 # The transformed weights are twice the size, and are held beside the model's own. Larger layers than this come where
 # sequences are short, and are then bound by reading their weights.
 MAX_WEIGHTS = 1 << 20
+# The patches that a task transforms only for the later chunks of its filter. With more, they outnumber its own.
+MAX_HALO = 48
 
 
 def use_winograd_on_lines(graph: Graph, panel_width: Callable[[int], int]) -> Graph:
@@ -61,10 +63,13 @@ def _line_axis(op: Convolution, x: Node) -> int | None:
 
 def _suits_winograd(op: Convolution, window: Window, x: Node, w: Node) -> bool:
     """Tell whether a 1-D convolution has a stride of 1, and enough taps, channels and patches to gain."""
+    chunks, _ = filter_chunks(window)
     return (
         allows_winograd(op, w)
         and window.stride == 1
         and typical(window.taps) >= FILTER_SIZE
+        and isinstance(window.dilation, int)
+        and (chunks - 1) * window.dilation <= MAX_HALO
         and typical(w.type.count) <= MAX_WEIGHTS
         and typical(window.count) >= 2 * OUTPUT_PATCH * typical(window.dilation)  # Each phase ends in a partial patch.
         and typical(product(x.shape[:-1])) >= MIN_PATCHES * OUTPUT_PATCH

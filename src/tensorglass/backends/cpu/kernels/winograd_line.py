@@ -1,25 +1,26 @@
 """Winograd's F(4, r) convolution along one axis, as in speech models, with both transforms inside each task.
 
 With a dilation of d, the outputs fall into d interleaved phases, each of which is an undilated convolution. The patches
-of all phases of all sequences are the rows of one matmul for each point. A task takes a block of those rows:
+are the rows of one matmul for each point. The phase varies fastest among them, so that memory is read in order. A task
+takes a block of rows:
 
     transform each row's inputs, into scratch space that stays in L2
     for each of the task's panels:
         for each point, for each register tile of rows: call the GEMM microkernel
         for each row: transform the points back to four outputs, and apply the epilogue
 
-A filter of several chunks reads the rows that follow, which lie next in memory, so K simply runs on into them. Each
-phase therefore ends in a few rows that are only read, and have no outputs.
+Each further chunk of a long filter reads the row that is d rows further on. So a task also transforms a halo of rows
+after its own, and each sequence ends in rows that have no outputs.
 """
 
 from tensorglass.backends.cpu.builder import Pointer, Value
 from tensorglass.backends.cpu.isa import CACHE_LINE
 from tensorglass.backends.cpu.kernels.epilogue import emit_tile_epilogue, prefetch_for_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
-from tensorglass.backends.cpu.kernels.matmul import MIN_TASKS
-from tensorglass.backends.cpu.kernels.microkernels import UNROLL, GemmMicrokernel, row_table
+from tensorglass.backends.cpu.kernels.matmul import MIN_TASKS, MicrokernelArguments
+from tensorglass.backends.cpu.kernels.microkernels import UNROLL, GemmMicrokernel
 from tensorglass.backends.cpu.kernels.winograd import emit_transform, zero_pixel
-from tensorglass.ir.sizes import Size, ceil_divide, maximum, minimum, typical
+from tensorglass.ir.sizes import Size, ceil_divide, maximum, minimum, product, typical
 from tensorglass.ir.types import DType
 from tensorglass.ir.winograd import OUTPUT_PATCH, filter_chunks, transforms
 from tensorglass.schedule.kernels import WinogradLineKernel
@@ -49,18 +50,21 @@ class _WinogradLineEmitter:
         self.input_transform, _, self.output_transform = transforms(chunk_size)
         self.points = len(self.input_transform)
         patches = ceil_divide(kernel.window.count, OUTPUT_PATCH * kernel.window.dilation)
-        self.grid = (kernel.pixel[0].extent, kernel.window.dilation, patches + self.chunks - 1)
-        self.rows = self.grid[0] * self.grid[1] * self.grid[2] - (self.chunks - 1)
+        self.grid = (kernel.pixel[0].extent, patches + self.chunks - 1, kernel.window.dilation)
+        self.halo = (self.chunks - 1) * typical(kernel.window.dilation)
+        self.rows = product(self.grid) - self.halo
 
         # A spare cache line keeps the points from falling into the same cache sets.
         spare = CACHE_LINE // DType.F32.size
-        self.input_stride = (BLOCK_ROWS + self.chunks - 1) * self.channels + spare
+        self.input_stride = (BLOCK_ROWS + self.halo) * self.channels + spare
         self.sum_stride = BLOCK_ROWS * self.tile.width + spare
         self.inputs = frame.book("points", self.points * self.input_stride)
         self.sums = frame.book("sums", self.points * self.sum_stride)
         # For each row: where its first output is among the kernel's rows, and how many outputs it has.
-        self.first_outputs = frame.book("first outputs", BLOCK_ROWS + self.chunks - 1, DType.I64)
-        self.output_counts = frame.book("output counts", BLOCK_ROWS + self.chunks - 1, DType.I64)
+        self.first_outputs = frame.book("first outputs", BLOCK_ROWS + self.halo, DType.I64)
+        self.output_counts = frame.book("output counts", BLOCK_ROWS + self.halo, DType.I64)
+        # The address of each row's first point. Past the last row, that one's repeats.
+        self.row_table = frame.book("addresses", BLOCK_ROWS + self.halo, DType.I64)
 
     def emit(self) -> CpuWorkload:
         b = self.b
@@ -76,7 +80,7 @@ class _WinogradLineEmitter:
         row_count = b.minimum(end_tile * self.tile.rows, frame.size(rows)) - first_row
         first_panel, end_panel = self._even_share(panel_group, panel_groups, ceil_divide(columns, self.tile.width))
 
-        self._transform_inputs(first_row, row_count + (self.chunks - 1))
+        self._transform_inputs(first_row, row_count + self.halo)
         with b.loop(end_panel, start=first_panel) as panel:
             self._multiply(row_count, panel)
             self._transform_outputs(row_count, panel * self.tile.width)
@@ -104,8 +108,10 @@ class _WinogradLineEmitter:
             address = frame.at(kernel.a, {sequence_axis: sequence, x_axis: x, kernel.k: 0}).address
             return b.pointer(b.where(inside, address, zeros.address), DType.F32)
 
+        with b.loop(BLOCK_ROWS + self.halo) as row:
+            self.row_table[row] = (self.inputs + b.minimum(row, row_count - 1) * self.channels).address
         with b.loop(row_count) as row:
-            sequence, phase, patch = frame.unravel(first_row + row, *self.grid)
+            sequence, patch, phase = frame.unravel(first_row + row, *self.grid)
             start = phase + patch * OUTPUT_PATCH * dilation
             self.first_outputs[row] = sequence * count + start
             outputs_left = (b.maximum(count - start, 0) + dilation - 1) // dilation
@@ -125,16 +131,16 @@ class _WinogradLineEmitter:
         # The weights are read front to back, so each row tile prefetches a slice of the next point's.
         slice_bytes = b.value(block_bytes) // row_tiles
         prefetch_stride = slice_bytes // max(k // UNROLL, 1)
-        microkernel = GemmMicrokernel(tile, strided=False, prefetches=1)
+        microkernel = GemmMicrokernel(tile, strided=False, prefetches=1, windowed=True)
         with b.loop(self.points) as point, b.loop(row_tiles) as row_tile:
             weights = self.frame.at(self.kernel.b, {}) + (panel * self.points + point) * (k * tile.width)
-            inputs = self.inputs + point * self.input_stride
             row = row_tile * tile.rows
-            a_rows = row_table(b, tile.rows, row, row_count, lambda r: inputs + r * self.channels)
             sums = self.sums + point * self.sum_stride + row * tile.width
             prefetch_address = weights.address + block_bytes + row_tile * slice_bytes
             self._prefetch_outputs(row, b.minimum(row + tile.rows, row_count), point, panel * tile.width)
-            b.call(microkernel, a_rows, 1, weights, k, sums, 0, prefetch_address, prefetch_stride)
+            arguments = MicrokernelArguments(sums, b.constant(0), prefetch_address, prefetch_stride)
+            window = (self.chunks, self.frame.size(self.kernel.window.dilation), point * self.input_stride)
+            b.call(microkernel, self.row_table + row, 1, weights, self.channels, *arguments, *window)
 
     def _prefetch_outputs(self, first_row: Value, end_row: Value, n: Value, column: Value) -> None:
         """Prefetch what the epilogue needs for output `n` of some rows. There are more points than outputs."""
