@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,10 @@ LANGUAGE = "language"
 ONNX = "onnx"
 MAX_TEXT_BYTES = 1 << 29
 TABLE_PIECE_BYTES = 1 << 16
+# A longer JSON section of an ONNX model is compressed. A small quantized network's would add a fifth to its file.
+MAX_PLAIN_TEXT_BYTES = 1 << 16
+# The first byte of a zlib stream, with which no JSON starts.
+_ZLIB_START = b"x"
 
 
 @dataclass(frozen=True)
@@ -90,7 +95,10 @@ def write_engine(
         "graph": encode((graph, weight_locations(program), state_locations(program)), schema.graph_schema()),
         "code": encode(program, schema.CODE),
     }
-    sections = {name: [data] for name, data in texts.items()}
+    sections = {
+        name: [zlib.compress(text, 1) if ONNX in raw and len(text) > MAX_PLAIN_TEXT_BYTES else text]
+        for name, text in texts.items()
+    }
     write_container(path, HEADER.write(header), {**sections, **raw, "weights": _pieces(weights, program)})
 
 
@@ -207,4 +215,7 @@ class EngineFile:
         return self.container.section(name)
 
     def _decode(self, name: str, records: Schema) -> Any:
-        return decode(bytes(self._text(name)), records)
+        text = bytes(self._text(name))
+        if text.startswith(_ZLIB_START):
+            text = zlib.decompressobj().decompress(text, MAX_TEXT_BYTES)
+        return decode(text, records)
