@@ -6,16 +6,19 @@ from tensorglass.frontends.onnx.tensors import our_dtype
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import replaced
+from tensorglass.ir.encodings import varying_axes
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import identity
-from tensorglass.ir.operators import Weight
+from tensorglass.ir.operators import Concat, ViewOp, Weight
 from tensorglass.ir.quantization import Dequantize, Quantize
-from tensorglass.ir.sizes import ceil_divide
+from tensorglass.ir.sizes import ceil_divide, typical
 from tensorglass.ir.types import DType
 
 F32 = DType.F32
 I32 = DType.I32
 SIGN_BIT = -(1 << 31)
+# The maximum of a shorter row is mostly the work of combining its lanes.
+MIN_ROW = 256
 
 
 def broadcast_parameter(g: OnnxLowering, values: Node, x: Node, axis: int, block: int = 0) -> Node:
@@ -115,9 +118,20 @@ def _largest_magnitude(g: OnnxLowering, x: Node, negative: bool) -> Node:
 
     Positive floats are ordered as their bits are, and a maximum of integers is quicker than one that heeds NaN.
     """
-    bits = g.add(pw.Bitcast(I32), x)
+    bits = g.add(pw.Bitcast(I32), g.move_axis(x, _innermost_axis(x), -1) if x.rank > 1 else x)
     keys = g.apply(pw.XOR, bits, SIGN_BIT) if negative else bits
-    if x.rank > 1:  # Storing each row's maximum lets the threads share the rows.
-        keys = g.add(pw.Copy(), g.reduce("max", keys, [x.rank - 1]))
+    row_axes = 1 if x.rank > 1 and typical(keys.shape[-1]) >= MIN_ROW else 2
+    if x.rank > row_axes:  # Storing each row's maximum lets the threads share the rows.
+        keys = g.add(pw.Copy(), g.reduce("max", keys, range(x.rank - row_axes, x.rank)))
     largest = g.reshape(g.reduce("max", keys, range(x.rank)), ())
     return g.add(pw.Bitcast(F32), g.apply(pw.MAXIMUM, largest, 0))
+
+
+def _innermost_axis(x: Node) -> int:
+    """Guess the axis that will be contiguous in `x`: the channels, if it is computed from a convolution's result."""
+    while isinstance(x.op, pw.Elementwise | Concat):
+        x = max(x.inputs, key=lambda operand: len(varying_axes(operand)))
+    index = identity(x.shape)
+    if isinstance(x.op, ViewOp) and x.op.index[-1:] == index[1:2] != (0,):
+        return 1
+    return x.rank - 1
