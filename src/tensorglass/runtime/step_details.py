@@ -44,11 +44,12 @@ def _describe(step: Step, layout: Layout) -> dict[str, Any]:
     buffers = [layout.program.buffers[n] for n in step.buffers]
     weights = [x for x in buffers if x.storage is Storage.WEIGHT]
     # Packed panels have three axes or more, and their type is the one in which the kernel multiplies.
-    narrow = [x.type.dtype for x in weights if x.type.rank > 2 and x.type.dtype in (DType.I8, DType.BF16)]
+    precisions = {DType.I8: "int8", DType.U8: "int8", DType.BF16: "bfloat16"}
+    narrow = [precisions[x.type.dtype] for x in weights if x.type.rank > 2 and x.type.dtype in precisions]
     return described | {
         "flops": layout.evaluate(step.flops),
         "bytes": sum(map(touched, buffers)),
         "weight_bytes": sum(map(touched, weights)),
-        "precision": narrow[0].label if narrow else "float32",
+        "precision": narrow[0] if narrow else "float32",
         "threads": step.workers(layout.evaluate, layout.threads),
     }
