@@ -17,6 +17,8 @@ _ROUNDING_BIAS_BITS = 0x4B400000
 _FAR_OUT_OF_RANGE = 2.0**20
 # The CPU's integer microkernel takes this many elements of K in a step, so packed weights are padded to a multiple.
 K_STEP = 16
+# The numbers that follow a panel's column sums in `PanelSums`.
+PANEL_BOUNDS = 2
 
 
 @dataclass(frozen=True)
@@ -150,13 +152,13 @@ class PackedBlockMatMul(PackedMatMul):
 
 @dataclass(frozen=True)
 class PanelSums(Operator):
-    """Summarizes 8-bit panels `[panel, K / 4, width, 4]` as int32 `[panel, width + 1]`. Unsigned ones count from 128.
+    """Summarizes 8-bit panels `[panel, K / 4, width, 4]` as int32 `[panel, width + 2]`. Unsigned ones count from 128.
 
-    A panel's row has the sum of each column. Then comes the largest magnitude of any sum among the weights that share
-    a 16-bit partial sum in the CPU's microkernel: in each step of K, the first or the second half of every word.
+    A panel's row has the sum of each column. Then come two bounds on the magnitude of any sum among the weights that
+    share a 16-bit sum in the CPU's microkernels: the same half of every word in a step of K, and one such half alone.
     """
 
     def infer(self, *operands: TensorType) -> TensorType:
         (panels,) = operands
         self.require(panels.dtype in BYTES and panels.shape[3:] == (4,), "panels of bytes", operands)
-        return TensorType((panels.shape[0], panels.shape[2] + 1), I32)
+        return TensorType((panels.shape[0], panels.shape[2] + PANEL_BOUNDS), I32)

@@ -145,6 +145,6 @@ class Control(Arithmetic):
             with self.when(self.binary(">", tail, 0)):
                 yield self.value(stop - tail), self.first_lanes(tail)
 
-    def return_early(self) -> None:
+    def return_early(self, result: int = 0) -> None:
         """Emit a return from the function. This must be the last thing in a `when` block."""
-        self.ir.ret(self.constant(0).raw)
+        self.ir.ret(self.constant(result).raw)

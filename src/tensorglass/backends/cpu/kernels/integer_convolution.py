@@ -2,8 +2,8 @@
 
 A task takes a block of output pixels and a group of panels:
 
-    copy the window of each pixel into a row of scratch space (im2col), with the zero point as padding
-    bring those rows into the form that the ISA's microkernel takes
+    copy the window of each pixel into a row (im2col), with the zero point as padding, unless the input is such rows
+    choose the fastest microkernel that suits those rows, and copy them into the form that it takes
     for each panel:
         multiply all the rows by it, over the whole of K
         apply the epilogue
@@ -15,27 +15,30 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
-from tensorglass.backends.cpu.builder import Integer, Pointer, Value
+from tensorglass.backends.cpu.builder import Integer, Pointer, StackSlot, Value
 from tensorglass.backends.cpu.builder.bytes import copy_bytes, fill_bytes
 from tensorglass.backends.cpu.kernels.epilogue import IndexRange, emit_tile_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.integer_microkernels import (
-    ELEMENTS_PER_OUTLIER,
-    OUTLIER_WORDS,
-    SIGN_BITS,
-    AddOutliers,
-    ClipActivations,
     IntegerDepthwiseMicrokernel,
     IntegerMicrokernel,
     Multiplier,
-    SumPanel,
     activation_type,
-    fastest_multiplier,
+    multipliers_of,
     tile_for,
 )
 from tensorglass.backends.cpu.kernels.matmul import MIN_TASKS
-from tensorglass.ir.quantization import K_STEP
+from tensorglass.backends.cpu.kernels.outliers import (
+    ELEMENTS_PER_OUTLIER,
+    OUTLIER_WORDS,
+    AddOutliers,
+    ClipActivations,
+    CopyActivations,
+    SumPanel,
+)
+from tensorglass.ir.quantization import K_STEP, PANEL_BOUNDS
 from tensorglass.ir.sizes import Axis, Size, ceil_divide, maximum, minimum, product, stride_along, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import (
@@ -67,6 +70,16 @@ def emit_integer_convolution(frame: KernelFrame, kernel: IntegerConvolutionKerne
     return _IntegerGemm(frame, kernel).emit()
 
 
+class _Operand(NamedTuple):
+    """A task's activations, in the form for multiplier number `choice`, with their zero point and their outliers."""
+
+    rows: Pointer
+    choice: StackSlot
+    zero: StackSlot
+    outliers: Pointer
+    outlier_count: StackSlot
+
+
 class _IntegerGemm:
     """The emitter of one task of an integer matmul or convolution."""
 
@@ -79,14 +92,15 @@ class _IntegerGemm:
         self.width = kernel.panel_width
         self.span = _span_width(frame, kernel, self.width)
         self.b_type = frame.buffers[kernel.b.buffer].dtype
-        self.multiplier = fastest_multiplier(self.b)
+        self.multipliers = multipliers_of(self.b)
         self.window_size = product(tap.extent for tap in kernel.taps) * kernel.k.extent
         self.k = ceil_divide(self.window_size, K_STEP) * K_STEP
 
         rows = kernel.row.extent
-        tile_rows = tile_for(self.b, self.width, self.multiplier).rows
+        tile_rows = tile_for(self.b, self.width, self.multipliers[0]).rows
         fitting_rows = min(MAX_BLOCK_ROWS, MAX_BLOCK_BYTES // max(typical(self.k), 1))
         self.max_rows = max(fitting_rows // tile_rows, 2) * tile_rows
+        self.scratch_rows = minimum(self.max_rows, rows)
         self.row_blocks = ceil_divide(rows, self.max_rows)
         self.panels = ceil_divide(kernel.column.extent, self.width)
         wanted_groups = ceil_divide(MIN_TASKS, maximum(kernel.batch.extent * self.row_blocks, 1))
@@ -107,96 +121,109 @@ class _IntegerGemm:
 
     def emit(self) -> CpuWorkload:
         b = self.b
-        frame = self.frame
         kernel = self.kernel
-        k = frame.size(self.k)
-        row_count = self.end_row - self.first_row
-        scratch_rows = minimum(self.max_rows, kernel.row.extent)
-        rows = frame.book("rows", scratch_rows * self.k + 4 * b.lanes, U8)
-        accumulators = frame.book("sums", scratch_rows * self.span, I32)
-        if self.multiplier is Multiplier.BYTE_PAIRS:
-            outliers = frame.book("outliers", (scratch_rows * self.k // ELEMENTS_PER_OUTLIER + 1) * OUTLIER_WORDS, I32)
-            zero, outlier_count = self._gather_and_clip(rows, outliers)
-        else:
-            zero = self._gather(rows)
-
-        def multiply(panel: Value, c: Pointer) -> None:
-            number = self.batch * frame.size(self.panels) + panel
-            weights = frame.at(kernel.b, {}) + number * self.width * k
-            column_sums = frame.at(kernel.per_column, {}) + number * (self.width + 1)
-            arguments = (rows, row_count, k, weights, column_sums, zero, c, weights + k * self.width)
-            if self.multiplier is not Multiplier.BYTE_PAIRS:
-                b.call(self._microkernel(self.multiplier), *arguments)
-                return
-            with b.if_else(outlier_count >= 0) as (few_outliers, many_outliers):
-                with few_outliers:
-                    b.call(self._microkernel(Multiplier.BYTE_PAIRS), *arguments)
-                    b.call(AddOutliers(self.width, self.b_type, self.span), outliers, outlier_count, weights, c)
-                with many_outliers:
-                    b.call(self._microkernel(Multiplier.HALF_PAIRS), *arguments)
-
+        accumulators = self.frame.book("sums", self.scratch_rows * self.span, I32)
+        operand = self._prepare(self._windows())
         block = (self.first_row, self.end_row)
         panels_per_span = self.span // self.width
         with b.loop(self.end_panel, self.first_panel, panels_per_span) as panel:
             with b.loop(panels_per_span) as n:
-                multiply(panel + n, accumulators + n * self.width)
-            _emit_wide_epilogue(frame, kernel, self.batch, block, panel * self.width, accumulators, self.span)
+                self._multiply(operand, panel + n, accumulators + n * self.width)
+            _emit_wide_epilogue(self.frame, kernel, self.batch, block, panel * self.width, accumulators, self.span)
 
         tasks = kernel.batch.extent * self.row_blocks * self.panel_groups
         work = kernel.batch.extent * maximum(kernel.row.extent, 4) * kernel.column.extent * self.k // 2
         return CpuWorkload(tasks, work)
 
-    def _microkernel(self, multiplier: Multiplier) -> IntegerMicrokernel:
-        return IntegerMicrokernel(tile_for(self.b, self.width, multiplier), multiplier, self.b_type, self.span)
+    def _panel_sums(self, panel: Value) -> Pointer:
+        number = self.batch * self.frame.size(self.panels) + panel
+        return self.frame.at(self.kernel.per_column, {}) + number * (self.width + PANEL_BOUNDS)
 
-    def _gather_and_clip(self, rows: Pointer, outliers: Pointer) -> tuple[Value, Value]:
-        """Fill `rows` with clipped activations, and return their zero point and the number of outliers.
+    def _multiply(self, a: _Operand, panel: Value, c: Pointer) -> None:
+        """Multiply all the task's rows by one panel, into `c`."""
+        b = self.b
+        k = self.frame.size(self.k)
+        weights = (
+            self.frame.at(self.kernel.b, {}) + (self.batch * self.frame.size(self.panels) + panel) * self.width * k
+        )
+        next_panel = weights + k * self.width
+        arguments = (a.rows, self.end_row - self.first_row, k, weights, self._panel_sums(panel), a.zero.value, c)
+        for choice, multiplier in enumerate(self.multipliers):
+            microkernel = IntegerMicrokernel(tile_for(b, self.width, multiplier), multiplier, self.b_type, self.span)
+            with b.when(b.equal(a.choice.value, choice)):
+                b.call(microkernel, *arguments, next_panel)
+        if len(self.multipliers) > 1:
+            b.call(AddOutliers(self.width, self.b_type, self.span), a.outliers, a.outlier_count.value, weights, c)
 
-        If there are too many, that number is negative, and the rows are filled again and left whole.
-        """
+    def _prepare(self, source: Pointer) -> _Operand:
+        """Copy the rows at `source` into the form of the first multiplier for which they have few enough outliers."""
         b = self.b
         frame = self.frame
         k = frame.size(self.k)
         count = (self.end_row - self.first_row) * k
-        largest_sum = b.variable(1)
-        with b.loop(self.end_panel, start=self.first_panel) as panel:
-            number = self.batch * frame.size(self.panels) + panel
-            partial_sum = frame.at(self.kernel.per_column, {})[number * (self.width + 1) + self.width]
-            largest_sum.value = b.maximum(largest_sum.value, b.convert(partial_sum, I64))
-        span = b.minimum(b.constant(DType.I16.limits[1]) // largest_sum.value, 255)
-
-        outlier_count = b.variable(0)
-        zero = b.variable(0)
-        with b.forever() as break_if:
-            zero.value = self._gather(rows)
-            break_if(outlier_count.value < 0)
-            low = b.minimum(b.maximum(zero.value - span // 2, 0), 255 - span)
-            capacity = count // ELEMENTS_PER_OUTLIER
-            outlier_count.value = b.call(ClipActivations(), rows, count, k, low, low + span, outliers, capacity)
-            zero.value -= low
-            break_if(outlier_count.value >= 0)
-        return zero.value, outlier_count.value
-
-    def _gather(self, rows: Pointer) -> Value:
-        """Copy each pixel's window into `rows`, in the microkernel's type, and return their zero point."""
-        b = self.b
-        frame = self.frame
-        k = frame.size(self.k)
         zero = frame.at(self.kernel.zero, {})[0]
-        count = (self.end_row - self.first_row) * k
+        flips_sign = zero.dtype is not activation_type(b)
+        zero = b.convert(b.convert(zero ^ 0x80 if flips_sign else zero, activation_type(b)), I64)
+        clipping = self.multipliers[:-1]
+        widens = self.multipliers[-1] is Multiplier.HALF_PAIRS
+        if not widens and not flips_sign:
+            return _Operand(source, b.variable(0), b.variable(zero), source, b.variable(0))
+
+        rows = frame.book("rows", (self.scratch_rows * self.k + 4 * b.lanes) * (2 if widens else 1), U8)
+        outlier_words = (self.scratch_rows * self.k // ELEMENTS_PER_OUTLIER + 1) * OUTLIER_WORDS
+        outliers = frame.book("outliers", outlier_words, I32) if clipping else rows
+        a = _Operand(rows, b.variable(0), b.variable(zero), outliers, b.variable(0))
+        for choice, multiplier in enumerate(clipping):
+            with b.when(b.equal(a.choice.value, choice)):
+                span = self._safe_span(choice)
+                low = b.minimum(b.maximum(zero - span // 2, 0), 255 - span)
+                clip = ClipActivations(is_summed=multiplier is Multiplier.BYTE_SUMS, flips_sign=flips_sign)
+                found = b.call(clip, rows, source, count, k, low, span, outliers)
+                a.choice.value = b.where(found < 0, choice + 1, choice)
+                a.zero.value = b.where(found < 0, zero, zero - low)
+                a.outlier_count.value = b.maximum(found, 0)
+        with b.when(b.equal(a.choice.value, len(clipping))):
+            b.call(CopyActivations(flips_sign, widens), rows, source, count)
+        return a
+
+    def _safe_span(self, bound: int) -> Value:
+        """Compute the largest activation for which no 16-bit sum overflows, by that one of the panels' bounds."""
+        b = self.b
+        largest = b.variable(1)
+        with b.loop(self.end_panel, start=self.first_panel) as panel:
+            largest.value = b.maximum(largest.value, b.convert(self._panel_sums(panel)[self.width + bound], I64))
+        return b.minimum(b.constant(DType.I16.limits[1]) // largest.value, 255)
+
+    def _windows(self) -> Pointer:
+        """Return the windows of the task's pixels as dense rows, which are copied unless the input is that already."""
+        b = self.b
+        frame = self.frame
+        kernel = self.kernel
+        if self._has_dense_rows():
+            first_pixel = _pixel_positions(frame, kernel, self.batch, self.first_row)
+            return frame.at(kernel.a, first_pixel | dict.fromkeys(kernel.taps, 0))
+        k = frame.size(self.k)
+        zero = frame.at(kernel.zero, {})[0]
+        windows = frame.book("windows", self.scratch_rows * self.k, U8)
         with b.loop(self.end_row, start=self.first_row) as row:
-            to = rows + (row - self.first_row) * k
+            to = windows + (row - self.first_row) * k
             if self.k != self.window_size:
-                fill_bytes(b, to + (k - K_STEP), zero, K_STEP)
-            self._copy_window(to, _pixel_positions(frame, self.kernel, self.batch, row), zero)
-        fill_bytes(b, rows + count, zero, 4 * b.lanes)
-        if zero.dtype is activation_type(b):
-            return b.convert(zero, I64)
-        with b.loop(count, step=4 * b.lanes) as at:
-            words = b.pointer((rows + at).address, I32)
-            words.store(0, words.load(0) ^ SIGN_BITS)
-        fill_bytes(b, rows + count, zero ^ 0x80, 4 * b.lanes)
-        return b.convert(b.convert(zero ^ 0x80, activation_type(b)), I64)
+                with b.when(b.binary(">", k, 0)):
+                    fill_bytes(b, to + (k - K_STEP), zero, K_STEP)
+            self._copy_window(to, _pixel_positions(frame, kernel, self.batch, row), zero)
+        return windows
+
+    def _has_dense_rows(self) -> bool:
+        """Tell whether each window is one unpadded pixel of whole steps of K, which follows the one before it."""
+        kernel = self.kernel
+        if kernel.guards or self.k != kernel.k.extent or any(tap.extent != 1 for tap in kernel.taps):
+            return False
+        stride = self.k
+        for axis in reversed(kernel.pixels):
+            if axis.extent != 1 and stride_along(kernel.a.offset, axis) != stride:
+                return False
+            stride *= axis.extent
+        return True
 
     def _copy_window(self, to: Pointer, pixel: Positions, zero: Value) -> None:
         """Copy one pixel's window. A line of taps that lie side by side and clear of the padding is one copy."""
@@ -284,7 +311,7 @@ def emit_integer_depthwise(frame: KernelFrame, kernel: IntegerDepthwiseKernel) -
     channels = kernel.column.extent
     taps = product(tap.extent for tap in kernel.taps)
     tile = b.target.isa.tile_of_width(kernel.panel_width)
-    tile = replace(tile, rows=tile.rows - 2)  # As in `tile_for`.
+    tile = replace(tile, rows=tile.rows - 2)  # This leaves registers for the widened inputs.
     block_rows = min(max(DEPTHWISE_TASK_ELEMENTS // typical(channels), 16), MAX_BLOCK_ROWS) // tile.rows * tile.rows
     first_row, end_row = frame.block_range(frame.task, block_rows, kernel.row.extent)
     zero = frame.at(kernel.zero, {})[0]
@@ -317,6 +344,6 @@ def emit_panel_sums(frame: KernelFrame, kernel: PanelSumsKernel) -> CpuWorkload:
     b = frame.b
     panels, words, width = kernel.shape
     weights = frame.buffers[1] + frame.task * frame.size(words * width * 4)
-    sums = frame.buffers[0] + frame.task * frame.size(width + 1)
+    sums = frame.buffers[0] + frame.task * frame.size(width + PANEL_BOUNDS)
     b.call(SumPanel(typical(width), weights.dtype), weights, frame.size(words), sums)
     return CpuWorkload(tasks=panels, work=panels * words * width * 16)

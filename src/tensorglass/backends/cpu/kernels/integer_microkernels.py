@@ -1,21 +1,16 @@
 """The microkernels that multiply 8-bit integers exactly.
 
 With VNNI or Arm's `sdot`, one instruction adds four products to each int32 accumulator. Without, x86 has `pmaddubsw`,
-which is as wide but adds in 16 bits, and so may saturate. It can't if the activations are small enough, and nearly all
-of a real model's lie close to their zero point. So where they are large, they are clipped to the widest range that is
-safe for the weights at hand, and those few *outliers* go in a list. Their excess is multiplied separately, which makes
-the sum exact. A block with too many outliers, and any other ISA, multiplies in 16 bits.
+which is as wide but adds in 16 bits, and so is given only activations that `outliers.py` has made safe. Any other ISA,
+and a block with too many outliers, widens the operands to 16 bits.
 """
 
 import enum
-import functools
 import itertools
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tensorglass.backends.cpu.builder import Builder, Helper, Module, Pointer, StackSlot, Value
-from tensorglass.backends.cpu.builder.bytes import lowest_bit, mask_bits
 from tensorglass.backends.cpu.builder.dots import (
     add_dot,
     has_byte_pairs,
@@ -36,14 +31,7 @@ I32 = DType.I32
 I64 = DType.I64
 # Flipping the top bit of each byte turns uint8 into int8 that is 128 less, and back.
 SIGN_BITS = 0x80808080
-# An outlier is this many int32: its row, the offset of its word in a column of B, a word that is 1 in its own byte,
-# and a word that has its excess in both halves.
-OUTLIER_WORDS = 4
-# An outlier costs as much as 16 other elements, and 16-bit multiplication twice as much as 8-bit.
-ELEMENTS_PER_OUTLIER = 16
 STEP_WORDS = K_STEP // 4
-# Activations that add up to no more than this can't overflow a 16-bit sum, whatever their weights.
-SAFE_TOTAL = 255
 
 # The steps of K, each as its first word in a row of A and its part of B's panel.
 Steps = Iterator[tuple[Value, Pointer]]
@@ -53,14 +41,21 @@ class Multiplier(enum.Enum):
     """The instruction that a microkernel multiplies with."""
 
     DOT = "dot"  # VNNI's `vpdpbusd`, or Arm's `sdot`.
-    BYTE_PAIRS = "clipped"  # `pmaddubsw`, on clipped activations.
-    HALF_PAIRS = "widened"  # `pmaddwd` or its like, on the even bytes and then on the odd ones.
+    BYTE_SUMS = "summed"  # `pmaddubsw`, whose results are added in 16 bits over a step of K.
+    BYTE_PAIRS = "paired"  # `pmaddubsw`, whose results are widened at once.
+    HALF_PAIRS = "widened"  # `pmaddwd` or its like, on a word's even bytes and then on its odd ones.
+
+    @property
+    def activation_bytes(self) -> int:
+        return 2 if self is Multiplier.HALF_PAIRS else 1
 
 
-def fastest_multiplier(b: Builder) -> Multiplier:
+def multipliers_of(b: Builder) -> list[Multiplier]:
+    """List the ISA's multipliers, the fastest first. The last takes any activations."""
     if b.target.operand_type("int8").size == 1:
-        return Multiplier.DOT
-    return Multiplier.BYTE_PAIRS if has_byte_pairs(b) else Multiplier.HALF_PAIRS
+        return [Multiplier.DOT]
+    clipped = [Multiplier.BYTE_SUMS, Multiplier.BYTE_PAIRS] if has_byte_pairs(b) else []
+    return [*clipped, Multiplier.HALF_PAIRS]
 
 
 def activation_type(b: Builder) -> DType:
@@ -103,12 +98,13 @@ class IntegerMicrokernel(Helper):
                     yield word, b.pointer(b_address, I32) + word * width
                     prefetch_and_advance(b, prefetch_address, prefetch_stride)
 
-            emit_tile = self._clipped_tile if self.multiplier is Multiplier.BYTE_PAIRS else self._register_tile
+            emit_tile = self._summed_tile if self.multiplier is Multiplier.BYTE_SUMS else self._register_tile
+            row_bytes = k * self.multiplier.activation_bytes
             first_row = b.constant(0)
             for height in sorted({self.tile.rows, self.tile.rows // 2, 1}, reverse=True):
                 end_row = rows - (rows - first_row) % height
                 with b.loop(end_row, first_row, height) as row:
-                    a_rows = [b.pointer(a_address + (row + r) * k, I32) for r in range(height)]
+                    a_rows = [b.pointer(a_address + (row + r) * row_bytes, I32) for r in range(height)]
                     emit_tile(b, a_rows, each_step(), initial, b.pointer(c_address, I32) + row * self.c_stride)
                 first_row = end_row
 
@@ -117,9 +113,9 @@ class IntegerMicrokernel(Helper):
         offsets = range(0, self.tile.width, b.lanes)
         accumulators = [[b.variable(initial.load(at)) for at in offsets] for _ in a_rows]
         for first_word, panel in steps:
-            starts = [a_row + first_word for a_row in a_rows]
+            starts = [a_row + first_word * self.multiplier.activation_bytes for a_row in a_rows]
             for word in range(STEP_WORDS):
-                if self.multiplier is Multiplier.DOT:
+                if self.multiplier is not Multiplier.HALF_PAIRS:
                     self._add_dots(b, accumulators, starts, panel, word)
                 else:
                     for byte in range(2):
@@ -127,7 +123,7 @@ class IntegerMicrokernel(Helper):
                 b.compiler_barrier()  # Loading the next operands early would spill the accumulators.
         _store_rows(b, accumulators, c, self.c_stride)
 
-    def _clipped_tile(self, b: Builder, a_rows: list[Pointer], steps: Steps, initial: Pointer, c: Pointer) -> None:
+    def _summed_tile(self, b: Builder, a_rows: list[Pointer], steps: Steps, initial: Pointer, c: Pointer) -> None:
         """Multiply a tile with `pmaddubsw`. The registers hold one step's 16-bit sums, which are then added to C."""
         offsets = range(0, self.tile.width, b.lanes)
         for r, at in itertools.product(range(len(a_rows)), offsets):
@@ -150,7 +146,7 @@ class IntegerMicrokernel(Helper):
 
     def _weights(self, b: Builder, panel: Pointer, word: int) -> list[Value]:
         width = self.tile.width
-        return [_signed(panel.load(word * width + at), self.b_type) for at in range(0, width, b.lanes)]
+        return [as_signed(panel.load(word * width + at), self.b_type) for at in range(0, width, b.lanes)]
 
     def _add_dots(
         self, b: Builder, accumulators: Accumulators, a_rows: list[Pointer], panel: Pointer, word: int
@@ -159,7 +155,11 @@ class IntegerMicrokernel(Helper):
         for a_row, row_accumulators in zip(a_rows, accumulators, strict=True):
             activations = b.broadcast(a_row[word])
             for acc, vector in zip(row_accumulators, weights, strict=True):
-                acc.value = add_dot(b, acc.value, activations, vector, activation_type(b))
+                if self.multiplier is Multiplier.DOT:
+                    acc.value = add_dot(b, acc.value, activations, vector, activation_type(b))
+                else:
+                    pairs = multiply_byte_pairs(b, activations, vector)
+                    acc.value = add_dot(b, acc.value, pairs, b.constant(1, I16, pairs.lanes), I16)
 
     def _add_half_pairs(
         self, b: Builder, accumulators: Accumulators, a_rows: list[Pointer], panel: Pointer, word: int, byte: int
@@ -167,19 +167,19 @@ class IntegerMicrokernel(Helper):
         """Multiply the lower or the upper `byte` of each 16-bit half of a word."""
         weights = [(split_words(b, x, I16) << (8 - 8 * byte)) >> 8 for x in self._weights(b, panel, word)]
         for a_row, row_accumulators in zip(a_rows, accumulators, strict=True):
-            activations = (split_words(b, b.broadcast(a_row[word]), I16) >> (8 * byte)) & 0xFF
+            activations = b.broadcast(a_row[2 * word + byte])
             for acc, vector in zip(row_accumulators, weights, strict=True):
                 acc.value = pinned(b, acc.value + multiply_pairs(b, activations, vector))
         b.compiler_barrier()
 
 
 def tile_for(b: Builder, panel_width: int, multiplier: Multiplier) -> Tile:
-    """Choose an `IntegerMicrokernel`'s tile. In 16 bits, two rows' registers go to the widened operands."""
+    """Choose an `IntegerMicrokernel`'s tile. Widening at once takes a register more than the full tile leaves."""
     tile = b.target.isa.tile_of_width(panel_width)
-    return replace(tile, rows=tile.rows - 2) if multiplier is Multiplier.HALF_PAIRS else tile
+    return replace(tile, rows=tile.rows - 1) if multiplier is Multiplier.BYTE_PAIRS else tile
 
 
-def _signed(words: Value, dtype: DType) -> Value:
+def as_signed(words: Value, dtype: DType) -> Value:
     return words if dtype.is_signed else words ^ SIGN_BITS
 
 
@@ -187,123 +187,6 @@ def _store_rows(b: Builder, accumulators: list[list[StackSlot]], c: Pointer, str
     for r, row_accumulators in enumerate(accumulators):
         for v, acc in enumerate(row_accumulators):
             c.store(r * stride + v * b.lanes, acc.value)
-
-
-@dataclass(frozen=True)
-class ClipActivations(Helper):
-    """Subtracts `low` from a dense block of uint8, clips what would overflow, and lists those outliers.
-
-    Its arguments are `(a, count, k, low, high, outliers, capacity)`, where `k` is the length of a row. Up to the end of
-    its last vector, the block is followed by bytes from `low` to `high`, the range that is always safe. It returns the
-    number of outliers, or -1 with the block spoilt if there are too many.
-    """
-
-    @property
-    def symbol(self) -> str:
-        return "clip_activations"
-
-    def define(self, module: Module) -> None:
-        with module.function(self.symbol, 7) as b:
-            a_address, count, k, low, high, outliers_address, capacity = b.parameters
-            vector_bytes = 4 * b.lanes
-            lowest, span = (b.value(b.convert(x, U8), U8, vector_bytes) for x in (low, high - low))
-            before = b.stack_array(I32, b.lanes)
-            found = b.variable(0)
-            with b.loop(count, step=vector_bytes) as start:
-                words = b.pointer(a_address + start, I32)
-                activations = split_words(b, words.load(0), U8)
-                clipped = _clipped(b, b.maximum(activations, lowest) - lowest, span)
-                pending = b.variable(mask_bits(b, ~b.equal(activations, clipped + lowest)))
-                with b.when(~b.equal(pending.value, 0), likely=False):
-                    before.store(0, split_words(b, activations, I32))
-                    words.store(0, split_words(b, clipped, I32))
-                    with b.forever() as break_if:
-                        # Twice the allowed rate so far is unlikely to even out.
-                        allowed = b.minimum(capacity, 2 * start // ELEMENTS_PER_OUTLIER + vector_bytes)
-                        with b.when(found.value >= allowed, likely=False):
-                            b.ir.ret(b.constant(-1).raw)
-                        lane = lowest_bit(b, pending.value)
-                        old, new = (b.convert(b.pointer(x.address, U8)[lane], I64) for x in (before, words))
-                        entry = b.pointer(outliers_address, I32) + found.value * OUTLIER_WORDS
-                        _write_outlier(b, entry, start + lane, k, old - low - new)
-                        found.value += 1
-                        pending.value &= pending.value - 1
-                        break_if(b.equal(pending.value, 0))
-                words.store(0, split_words(b, clipped, I32))
-            b.result = found.value
-
-
-def _clipped(b: Builder, activations: Value, span: Value) -> Value:
-    """Clip to `span` the bytes that share a 16-bit sum with others, wherever they add up to more than `SAFE_TOTAL`."""
-    totals = multiply_byte_pairs(b, activations, b.constant(1, I8, activations.lanes))
-    for distance in (2 << n for n in range(STEP_WORDS.bit_length() - 1)):
-        totals += b.shuffle(totals, None, [lane ^ distance for lane in range(totals.lanes)])
-    ceiling = split_words(b, b.where(totals > SAFE_TOTAL, b.constant(0, I16), -1), U8) | span
-    return b.minimum(activations, ceiling)
-
-
-def _write_outlier(b: Builder, entry: Pointer, position: Value, k: Value, excess: Value) -> None:
-    column = position % k
-    fields = (position // k, column // 4, b.constant(1) << (column % 4 * 8), (excess & 0xFFFF) * 0x10001)
-    for n, field in enumerate(fields):
-        entry[n] = b.convert(field, I32)
-
-
-@dataclass(frozen=True)
-class AddOutliers(Helper):
-    """Adds to C each outlier's excess times its row of B. Its arguments are `(outliers, count, b, c)`."""
-
-    width: int
-    b_type: DType
-    c_stride: int
-
-    @property
-    def symbol(self) -> str:
-        return f"outliers_{self.width}_of_{self.c_stride}_{self.b_type}"
-
-    def define(self, module: Module) -> None:
-        with module.function(self.symbol, 4) as b:
-            outliers_address, count, b_address, c_address = b.parameters
-            with b.loop(count) as n:
-                entry = b.pointer(outliers_address, I32) + n * OUTLIER_WORDS
-                c = b.pointer(c_address, I32) + b.convert(entry[0], I64) * self.c_stride
-                words = b.pointer(b_address, I32) + b.convert(entry[1], I64) * self.width
-                selector = b.broadcast(entry[2])
-                excess = b.broadcast(entry[3])
-                for at in range(0, self.width, b.lanes):
-                    weights = multiply_byte_pairs(b, selector, _signed(words.load(at), self.b_type))
-                    c.store(at, c.load(at) + multiply_pairs(b, weights, excess))
-
-
-@dataclass(frozen=True)
-class SumPanel(Helper):
-    """Computes one panel's row of `PanelSums`. Its arguments are `(b, words, sums)`, where `words` is K / 4."""
-
-    width: int
-    b_type: DType
-
-    @property
-    def symbol(self) -> str:
-        return f"sum_panel_{self.width}_{self.b_type}"
-
-    def define(self, module: Module) -> None:
-        with module.function(self.symbol, 3) as b:
-            b_address, words, sums_address = b.parameters
-            sums = b.pointer(sums_address, I32)
-            largest = b.variable(b.constant(0, I32, b.lanes))
-            with b.loop(self.width, step=b.lanes) as column:
-                total = b.variable(b.constant(0, I32, b.lanes))
-                with b.loop(words, step=STEP_WORDS) as word:
-                    step = b.pointer(b_address, I32) + (word * self.width + column)
-                    vectors = [_signed(step.load(n * self.width), self.b_type) for n in range(STEP_WORDS)]
-                    for shifts in (24, 16), (8, 0):
-                        weights = [(packed << shift) >> 24 for packed in vectors for shift in shifts]
-                        whole = functools.reduce(operator.add, weights)
-                        positive = functools.reduce(operator.add, (b.maximum(weight, 0) for weight in weights))
-                        largest.value = b.maximum(largest.value, b.maximum(positive, positive - whole))
-                        total.value += whole
-                sums.store(column, total.value)
-            sums[self.width] = b.reduce_lanes(largest.value, b.maximum)
 
 
 @dataclass(frozen=True)
