@@ -84,6 +84,9 @@ def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> CpuWorkload:
                 if cached_term is not None:
                     inner.values[cached_term] = _read_output(terms, inner)
                 _write(terms, kernel, inner)
+        elif isinstance(stop, int) and stop <= MAX_SCALAR_COLUMNS:
+            for n in range(stop):
+                _write(terms, kernel, terms.enter(scope, column, n))
         else:
             with b.loop(stop, start) as at:
                 _write(terms, kernel, terms.enter(scope, column, at))
