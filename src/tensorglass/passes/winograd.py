@@ -27,6 +27,8 @@ from tensorglass.passes.constants import constant_nodes
 MIN_CHANNEL_RATIO = 16
 # The weights grow fourfold, and with fewer patches to use them, reading them takes longer than direct convolution.
 MIN_PATCHES = 16
+# Up to this many pairs of channels the weights stay under 5 MiB, and come from the cache. Half the patches then do.
+MAX_CACHED_CHANNEL_PAIRS = 1 << 15
 
 
 def use_winograd(graph: Graph) -> Graph:
@@ -84,11 +86,16 @@ def allows_winograd(op: Convolution, w: Node) -> bool:
 
 def _suits_winograd(op: Convolution, node: Node) -> bool:
     """Tell whether a convolution is a plain 3 by 3 one, with enough channels and patches to gain."""
-    return (
-        [(window.taps, window.stride, window.dilation) for window in op.windows] == [(FILTER_SIZE, 1, 1)] * 2
-        and allows_winograd(op, node.inputs[1])
-        and typical(product(patches_of(node.shape[:-1]))) >= MIN_PATCHES
-    )
+    w = node.inputs[1]
+    is_plain = [(window.taps, window.stride, window.dilation) for window in op.windows] == [(FILTER_SIZE, 1, 1)] * 2
+    if not is_plain or not allows_winograd(op, w):
+        return False
+    patches = typical(product(patches_of(node.shape[:-1])))
+    if typical(product(w.shape[-2:])) > MAX_CACHED_CHANNEL_PAIRS:
+        return patches >= MIN_PATCHES
+    # A dynamic image's typical size may be a guess, and with these weights a small image loses little.
+    is_dynamic = not isinstance(product(node.shape[1:-1]), int)
+    return is_dynamic or patches >= MIN_PATCHES // 2
 
 
 def literal_matrix(g: GraphBuilder, matrix: Matrix) -> Node:
