@@ -22,6 +22,7 @@ from tensorglass.passes.encoded_weights import decode_after_gathering, put_weigh
 from tensorglass.passes.layouts import choose_layouts
 from tensorglass.passes.narrowing import narrow_weights
 from tensorglass.passes.normalizations import expand_normalizations
+from tensorglass.passes.one_hot import look_up_one_hot_rows
 from tensorglass.passes.patterns import recognise_patterns
 from tensorglass.passes.precision import quantize_in_blocks
 from tensorglass.passes.projections import merge_projections
@@ -75,6 +76,7 @@ def passes(model: ImportedModel, job: Job, weights: MutableMapping[str, NDArray[
         Pass(fuse_attention),
         Pass(drop_dead_nodes),
         Pass(simplify),
+        Pass(look_up_one_hot_rows),
         Pass(choose_layouts),
         Pass(simplify_convolutions),  # Follows the layouts, which bring padding next to its convolution.
         Pass(merge_common_subexpressions),  # Lets the projections of one tensor be recognised as siblings.
