@@ -14,6 +14,7 @@ from support.onnx_models import onnx_runtime
 from torch import nn
 
 import tensorglass as tg
+from tensorglass.program.container import Container
 
 
 def error(got, want):
@@ -68,6 +69,13 @@ def test_a_weight_on_either_side_is_held_once(layer, dtype, precision, bits, tol
     assert error(engine(x), model(x)) < tolerance
     if layer == "linear":
         assert error(recompiled(engine, tmp_path)(x), model(x)) < tolerance
+
+
+def test_pytorch_reads_back_the_quantized_weights_of_a_16_bit_model():
+    model, x = nn.Linear(64, 48).bfloat16(), torch.randn(3, 64).bfloat16()
+    engine = tg.compile(model, (x,), precision="int8")
+    with torch.enable_grad(), pytest.warns(tg.TensorglassWarning, match="runs in PyTorch"):
+        assert error(engine(x.clone().requires_grad_()), model(x)) < 0.02
 
 
 @pytest.mark.parametrize("is_linear", [True, False])
@@ -126,6 +134,7 @@ def test_a_quantized_file_stays_in_integers(style, activations, per_channel, tmp
     assert engine.report.weight_bytes < 1.25 * stored_bytes(small)
     if per_channel:
         assert error(recompiled(engine, tmp_path)(**feed), engine(**feed)) < 0.01
+        assert bytes(Container(tmp_path / "model.tg").section("graph")).startswith(b"x")  # It is compressed.
 
 
 def test_a_float16_file_keeps_its_weights_and_rounds_only_its_result():

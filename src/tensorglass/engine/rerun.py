@@ -13,7 +13,7 @@ from torch import Tensor
 from tensorglass.engine.instance import Instance
 from tensorglass.errors import InputError, TensorglassWarning, UnsupportedOperator
 from tensorglass.runtime.pytorch.eager_graph import EagerGraph
-from tensorglass.runtime.pytorch.tensors import TORCH, from_numpy, to_numpy
+from tensorglass.runtime.pytorch.tensors import TORCH, TORCH_DTYPES, from_numpy, to_numpy
 from tensorglass.runtime.tensors import NeedsGradients
 from tensorglass.system.signals import deferring_signals
 
@@ -68,4 +68,8 @@ class EagerRerun:
 
     def _tensors(self) -> dict[str, Tensor]:
         arrays = {**self._instance.state, **self._instance.weights}
-        return {name: from_numpy(array).to(self._device) for name, array in arrays.items()} | self._host_weights
+        tensors = {name: from_numpy(array).to(self._device) for name, array in arrays.items()}
+        # A quantized weight is read back as float32, though the model's may have 16 bits.
+        for name in self._instance.program.quantized:
+            tensors[name] = tensors[name].to(TORCH_DTYPES[self._instance.traced().weights[name].node.dtype])
+        return tensors | self._host_weights
