@@ -1,16 +1,24 @@
 """The kernels for weights that are stored as integers or as float16, on every ISA."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
+from support.assembly import VECTOR_ON_STACK, innermost_loops
 from support.onnx_models import Fixed, one_node
 
 import tensorglass as tg
-from tensorglass.backends.cpu.isa import ISAS
+from tensorglass.backends.cpu.builder.machine import assembly
+from tensorglass.backends.cpu.codegen import helper_module
+from tensorglass.backends.cpu.isa import ISAS, Tile, select_target
+from tensorglass.backends.cpu.kernels.integer_microkernels import IntegerMicrokernel, Multiplier, tile_for
+from tensorglass.ir.types import DType
 
 # An ISA or an instruction that this machine lacks is spelled out in others, with the same layouts.
 PLAIN_TARGETS = [f"cpu:{isa}" for isa in ISAS]
-TARGETS = [*PLAIN_TARGETS, "cpu:avx2+vnni", "cpu:neon+dotprod"]
+TARGETS = ["cpu:avx2", "cpu:neon", "cpu:avx2+vnni", "cpu:neon+dotprod"]
+TARGETS += [pytest.param(name, marks=pytest.mark.long) for name in ("cpu:avx512", "cpu:avx512+vnni", "cpu:generic")]
 
 
 def convolved(x, w, x_zero, w_zero, **settings):
@@ -19,11 +27,13 @@ def convolved(x, w, x_zero, w_zero, **settings):
 
 
 def activations(draw, dtype, zero, shape):
-    """Yield inputs for each of the kernel's paths: near the zero point, with a few outliers, and at both extremes."""
+    """Yield inputs for each multiplier: near the zero point, with a few outliers, spread out, and at the extremes."""
     info = np.iinfo(dtype)
     near = np.clip(zero + draw.integers(-9, 9, shape), info.min, info.max)
     extremes = draw.choice([info.min, info.max], shape)
-    for x in near, np.where(draw.random(shape) < 0.02, extremes, near), extremes, np.full(shape, info.max):
+    spread = np.clip(zero + draw.integers(-60, 60, shape), info.min, info.max)
+    with_outliers = (np.where(draw.random(shape) < 0.01, extremes, x) for x in (near, spread))
+    for x in near, *with_outliers, extremes, np.full(shape, info.max):
         yield x.astype(dtype)
 
 
@@ -46,6 +56,38 @@ def test_integer_convolutions_are_exact(target, x_type, w_type, channels, filter
     for x in activations(draw, x_type, x_zero, shape):
         want = convolved(x, w, x_zero, w_zero, groups=groups, padding=1, stride=(1, 2))
         np.testing.assert_array_equal(engine(x), want)
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [(np.uint8, 0), (np.uint8, 255), (np.int8, -128), (np.int8, 3)])
+def test_integer_matmuls_that_read_their_rows_in_place_are_exact(dtype, zero):
+    draw = np.random.default_rng(0)
+    w = draw.integers(-128, 128, (48, 320), np.int8)
+    w[:, 0], w[:, 1] = 127, -128
+    model, _ = one_node("MatMulInteger", np.zeros((1, 48), dtype), Fixed(w), Fixed(zero, dtype), dynamic=[0])
+    engine = tg.compile(model, guard="overflow")
+    for rows in 1, 5, 203:
+        for x in activations(draw, dtype, zero, (rows, 48)):
+            np.testing.assert_array_equal(engine(x), (x.astype(int) - zero) @ w)
+
+
+@pytest.mark.parametrize(
+    ("target", "multiplier", "instruction"),
+    [
+        ("cpu:avx2", Multiplier.BYTE_SUMS, "vpmaddubsw"),
+        ("cpu:avx2", Multiplier.BYTE_PAIRS, "vpmaddubsw"),
+        ("cpu:avx2", Multiplier.HALF_PAIRS, "vpmaddwd"),
+        ("cpu:avx512", Multiplier.BYTE_SUMS, "vpmaddubsw"),
+        ("cpu:avx2+vnni", Multiplier.DOT, "vpdpbusd"),
+        ("cpu:avx512+vnni", Multiplier.DOT, "vpdpbusd"),
+        ("cpu:neon+dotprod", Multiplier.DOT, "sdot"),
+    ],
+)
+def test_integer_microkernels_keep_their_accumulators_in_registers(target, multiplier, instruction):
+    target = select_target(target).as_built()
+    tile = tile_for(target.isa, Tile(*target.isa.tiles[0], target.isa.lanes).width, multiplier)
+    text = assembly(helper_module(IntegerMicrokernel(tile, multiplier, DType.I8, tile.width), target))
+    loops = [loop for loop in innermost_loops(text) if instruction in loop]
+    assert loops and not any(re.search(VECTOR_ON_STACK, loop) for loop in loops)
 
 
 @pytest.mark.parametrize("target", PLAIN_TARGETS)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import catalogue
 from support.gpus import DEVICE, SMALL, runs_kernels, small_model
 from support.helpers import LONG, assert_same, relative_error
+from support.onnx_models import Fixed, assert_results, floats, one_node, onnx_runtime
 from torch import nn
 
 import tensorglass as tg
@@ -189,3 +190,18 @@ def test_ties_do_not_fail_the_first_result():
     x = randn(4, 24)
     with warnings.catch_warnings(action="ignore"):
         assert_same(x.gather(1, on_gpu(lambda x: x.relu().topk(20)[1], x)(x)).relu(), x.relu().topk(20)[0])
+
+
+def test_quantized_onnx_operators():
+    draw = np.random.default_rng(0)
+    x = draw.integers(0, 256, (3, 300), np.uint8)
+    weight = Fixed(draw.integers(-63, 64, (300, 5), np.int8))
+    blocks = (Fixed(draw.integers(0, 256, (5, 2, 8), np.uint8)), Fixed(floats(5, 2)))
+    for model, feed in [
+        one_node("MatMulInteger", x, weight, Fixed(7, np.uint8)),
+        one_node("ConvInteger", x.reshape(1, 3, 20, 15), Fixed(weight.array[:27].reshape(5, 3, 3, 3)), pads=[1] * 4),
+        one_node("com.microsoft.DynamicQuantizeMatMul", floats(3, 300), weight, Fixed(0.01, np.float32)),
+        one_node("com.microsoft.MatMulNBits", floats(3, 32), *blocks, K=32, N=5, block_size=16),
+    ]:
+        got = tg.compile(model, target="cuda")(torch.from_numpy(feed["x0"]).to(DEVICE))
+        assert_results(got.cpu().numpy(), onnx_runtime(model, feed), 1e-4)

@@ -97,7 +97,7 @@ class _IntegerGemm:
         self.k = ceil_divide(self.window_size, K_STEP) * K_STEP
 
         rows = kernel.row.extent
-        tile_rows = tile_for(self.b, self.width, self.multipliers[0]).rows
+        tile_rows = tile_for(self.b.target.isa, self.width, self.multipliers[0]).rows
         fitting_rows = min(MAX_BLOCK_ROWS, MAX_BLOCK_BYTES // max(typical(self.k), 1))
         self.max_rows = max(fitting_rows // tile_rows, 2) * tile_rows
         self.scratch_rows = minimum(self.max_rows, rows)
@@ -149,7 +149,9 @@ class _IntegerGemm:
         next_panel = weights + k * self.width
         arguments = (a.rows, self.end_row - self.first_row, k, weights, self._panel_sums(panel), a.zero.value, c)
         for choice, multiplier in enumerate(self.multipliers):
-            microkernel = IntegerMicrokernel(tile_for(b, self.width, multiplier), multiplier, self.b_type, self.span)
+            microkernel = IntegerMicrokernel(
+                tile_for(b.target.isa, self.width, multiplier), multiplier, self.b_type, self.span
+            )
             with b.when(b.equal(a.choice.value, choice)):
                 b.call(microkernel, *arguments, next_panel)
         if len(self.multipliers) > 1:

@@ -19,7 +19,7 @@ from tensorglass.backends.cpu.builder.dots import (
     pinned,
     split_words,
 )
-from tensorglass.backends.cpu.isa import Tile
+from tensorglass.backends.cpu.isa import Isa, Tile
 from tensorglass.backends.cpu.kernels.microkernels import Accumulators, prefetch_and_advance
 from tensorglass.ir.quantization import K_STEP
 from tensorglass.ir.types import DType
@@ -173,10 +173,10 @@ class IntegerMicrokernel(Helper):
         b.compiler_barrier()
 
 
-def tile_for(b: Builder, panel_width: int, multiplier: Multiplier) -> Tile:
-    """Choose an `IntegerMicrokernel`'s tile. Widening at once takes a register more than the full tile leaves."""
-    tile = b.target.isa.tile_of_width(panel_width)
-    return replace(tile, rows=tile.rows - 1) if multiplier is Multiplier.BYTE_PAIRS else tile
+def tile_for(isa: Isa, panel_width: int, multiplier: Multiplier) -> Tile:
+    """Choose an `IntegerMicrokernel`'s tile. Widening at once takes two rows' registers for partial products."""
+    tile = isa.tile_of_width(panel_width)
+    return replace(tile, rows=tile.rows - 2) if multiplier is Multiplier.BYTE_PAIRS else tile
 
 
 def as_signed(words: Value, dtype: DType) -> Value:
