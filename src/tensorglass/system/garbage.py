@@ -5,19 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _NEVER = 2**30
-# Allocations between two collections of the youngest generation. At the usual 700, those take 5% of compile time.
-_YOUNG = 20_000
 
 
 @contextmanager
 def without_full_collections() -> Iterator[None]:
     """Turn off the garbage collector's full (oldest-generation) collections for the length of the block.
 
-    Each one walks every live object, so while a large graph grows they would take quadratic time. The others are
-    made less frequent.
+    Each one walks every live object, so while a large graph grows they would take quadratic time.
     """
     young, middle, full = gc.get_threshold()
-    gc.set_threshold(young and max(young, _YOUNG), middle, _NEVER)
+    gc.set_threshold(young, middle, _NEVER)
     try:
         yield
     finally:
