@@ -120,7 +120,7 @@ def test_an_engine_keeps_no_model_alive_and_frees_its_own_memory_at_once():
         weakref.ref(part)
         for part in (
             engine._core.specializations.weight_block().base,
-            executable.idle_frames[0].arena,
+            *executable.idle_frames[0].blocks.values(),
             executable._library,
         )
     ]

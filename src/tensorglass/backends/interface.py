@@ -75,6 +75,8 @@ class Backend(abc.ABC):
     reads_weights_in_place: ClassVar[bool]
     # Whether 16-bit and quantized weights stay as they are stored, even where each call must then decode them.
     keeps_encodings: ClassVar[bool] = False
+    # Whether it runs the operators of `ir/control.py`: loops, and sizes that a kernel computes.
+    has_control: ClassVar[bool]
 
     # Choosing a target
 

@@ -25,6 +25,7 @@ from tensorglass.errors import UnsupportedOperator
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
 from tensorglass.frontends.imported import ImportedModel
+from tensorglass.ir.control import Control
 from tensorglass.ir.graph import Graph
 from tensorglass.ir.operators import HostCall, State
 from tensorglass.ir.verifier import verify
@@ -70,6 +71,8 @@ def compile_without_weights(model: ImportedModel, job: Job) -> tuple[CompiledMod
     job = replace(job, backend=job.backend.for_graph(graph, job.options))
     _, late = pipeline.split_at_checkpoint(pipeline.passes(model, job, weights))
     signature = _with_shapes_of(graph, model.signature)
+    if not job.backend.has_control:
+        _refuse_control(graph, job.backend)
     if job.options.strict:
         _refuse_fallbacks(graph)
 
@@ -162,6 +165,14 @@ def _with_shapes_of(graph: Graph, signature: Signature) -> Signature:
     inputs = iter(graph.inputs)
     arguments = [replace(x, shape=next(inputs).shape) if x.dtype else x for x in signature.arguments]
     return replace(signature, arguments=tuple(arguments))
+
+
+def _refuse_control(graph: Graph, backend: Backend) -> None:
+    """Raise `UnsupportedOperator` if a graph that was imported for another target has a loop or a late size."""
+    sources = [node.sources[0] for node in graph.needed_by(graph.results()) if isinstance(node.op, Control)]
+    if sources:
+        listed = ", ".join(map(str, dict.fromkeys(sources)))
+        raise UnsupportedOperator(f"{backend.name} runs no loops and no sizes that depend on the data: {listed}.")
 
 
 def _refuse_fallbacks(graph: Graph) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tensorglass.backends.interface import Backend, CompiledKernel
 from tensorglass.compiler import debug
@@ -9,22 +10,29 @@ from tensorglass.compiler.code import compile_kernel, compiling_ahead, helper_ca
 from tensorglass.compiler.generalization import generalized, with_constants
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
+from tensorglass.ir.control import CheckSize, LoopHead, LoopVariable, ReadSize, Repeat, VariableRead, late_symbols_in
 from tensorglass.ir.graph import Alias, Node
 from tensorglass.ir.operators import Adopt, HostCall, Input, Leaf, State, Weight
-from tensorglass.ir.sizes import typical
+from tensorglass.ir.sizes import typical, variables
 from tensorglass.ir.types import DType, TensorType
 from tensorglass.memory.planner import Lifetime, aligned, plan
+from tensorglass.program.late import planned_bytes
 from tensorglass.program.program import (
     BranchStep,
     Buffer,
     Code,
+    GuardStep,
     HostStep,
     KernelStep,
     Placement,
     Program,
+    ReserveStep,
+    SizeStep,
     Step,
     Storage,
     arena_sizes,
+    late_sizes_in,
+    lifetimes_in,
 )
 from tensorglass.schedule.costs import flops_of, reach_of
 from tensorglass.schedule.kernels import Kernel
@@ -82,24 +90,35 @@ class _ProgramBuilder:
         self.code: dict[str, Code] = {}
         self.kernels: dict[tuple[Kernel, tuple[DType, ...]], CompiledKernel] = {}
         self.names = {launch.buffers[0]: _name_of(launch) for launch in reversed(schedule.launches)}
-        self.output_buffers = {schedule.aliases.get(node, node) for node in self.graph.outputs}
+        late = {node.op.symbol for node in self.graph.nodes if isinstance(node.op, ReadSize)}
+        # An output of a late size can't be allocated before the call, so it is computed in the arena.
+        early_outputs = (node for node in self.graph.outputs if late.isdisjoint(late_symbols_in(node.shape)))
+        self.output_buffers = {schedule.aliases.get(node, node) for node in early_outputs}
+        self.steps: list[Step] = []
+        self.loop_starts: dict[Node, int] = {}  # By its head, the step that skips each loop if it runs no iteration.
 
     def program(self, threads: int) -> Program:
         """Turn each launch into a step, with branches around those that not every call runs."""
         graph = self.graph
         inputs = tuple(map(self.buffer, graph.inputs))
         outputs = tuple(map(self.buffer, graph.outputs))
-        steps: list[Step] = []
+        steps = self.steps
         # For each stored node, how many steps have run once its buffer holds it.
         ready = {node: 0 for node in graph.nodes if isinstance(node.op, Leaf)}
+        variable_reads: dict[Node, list[Node]] = {}  # By the marker after which they can be read.
+        for node in graph.nodes:
+            if isinstance(node.op, VariableRead):
+                variable_reads.setdefault(node.inputs[1], []).append(node)
         for path, group in itertools.groupby(self.schedule.launches, lambda launch: launch.path):
-            launches = list(group)
-            end = len(steps) + len(path) + len(launches)
-            steps += [BranchStep((self.buffer(test),), expected, end, test.sources) for test, expected in path]
-            for launch in launches:
-                steps.append(self.step(launch))
+            start = len(steps)
+            steps += [BranchStep((self.buffer(test),), expected, 0, test.sources) for test, expected in path]
+            for launch in group:
+                self.add_steps(launch)
                 if not isinstance(launch.buffers[0].op, Leaf):
                     ready[launch.buffers[0]] = len(steps)
+                ready |= dict.fromkeys(variable_reads.get(launch.buffers[0], ()), len(steps))
+            for number in range(start, start + len(path)):
+                self.jump_to_end(number)
         mutated = tuple(n for n, node in enumerate(graph.inputs) if node in graph.updates)
 
         def placements(aliases: dict[str, Alias]) -> dict[str, Placement]:
@@ -114,7 +133,7 @@ class _ProgramBuilder:
             self.buffer(target)
         code = tuple(self.code.values())
         launcher = self.backend.generate_launcher(helper_cache(self.backend))
-        arena = self.arena(steps, threads)
+        arena = self.arena(steps, outputs, threads)
         return Program(
             buffers=tuple(self.buffers),
             steps=tuple(steps),
@@ -132,18 +151,53 @@ class _ProgramBuilder:
     def buffer(self, node: Node) -> int:
         """Give the number of the buffer that holds a node's value, adding it on first use."""
         node = self.schedule.aliases.get(node, node)
+        variable = node.inputs[0] if isinstance(node.op, VariableRead) else node
+        grows = isinstance(variable.op, LoopVariable) and variable.op.grows
+        if not grows:
+            node = variable
         if node not in self.numbers:
             storage = _STORAGE.get(type(node.op), Storage.OUTPUT if node in self.output_buffers else Storage.ARENA)
             if isinstance(node.op, Leaf):
                 buffer = Buffer(node.op.name, storage, node.type, self.offsets.get(node.op, 0))
+            elif isinstance(variable.op, LoopVariable):
+                buffer = Buffer(variable.op.name, Storage.GROWING if grows else storage, node.type)
             else:
                 buffer = Buffer(self.names.get(node, "empty"), storage, node.type)
             self.numbers[node] = len(self.buffers)
             self.buffers.append(buffer)
         return self.numbers[node]
 
+    def add_steps(self, launch: Launch) -> None:
+        """Append the step for a launch, after one that makes room if it writes a growing variable."""
+        steps = self.steps
+        node = launch.buffers[0]
+        op = node.op
+        if isinstance(op, ReadSize):
+            steps.append(SizeStep((self.buffer(node.inputs[0]),), op.symbol, launch.sources))
+        elif isinstance(op, CheckSize):
+            steps.append(GuardStep(op.size, op.otherwise, launch.sources))
+        elif isinstance(op, LoopHead):
+            self.loop_starts[node] = len(steps)
+            steps.append(BranchStep((self.buffer(node.inputs[0]),), True, 0, launch.sources))
+        elif isinstance(op, Repeat):
+            head = node.inputs[0]
+            start = self.loop_starts[head]
+            steps.append(BranchStep((self.buffer(head.inputs[0]),), False, start + 1, launch.sources))
+            self.jump_to_end(start)
+        else:
+            written = self.buffer(node)
+            if self.buffers[written].storage is Storage.GROWING:
+                steps.append(ReserveStep((written,), launch.sources))
+            steps.append(self.step(launch))
+
+    def jump_to_end(self, number: int) -> None:
+        """Make the branch step of that number jump past all the steps so far."""
+        branch = self.steps[number]
+        assert isinstance(branch, BranchStep)
+        self.steps[number] = replace(branch, target=len(self.steps))
+
     def step(self, launch: Launch) -> Step:
-        """Make a launch's step, and add a buffer for each piece of scratch space that its kernel booked."""
+        """Make a kernel's or the host's step, and add a buffer for each piece of scratch space that it booked."""
         buffers = tuple(map(self.buffer, launch.buffers))
         op = launch.buffers[0].op
         if launch.kernel is None:
@@ -177,17 +231,23 @@ class _ProgramBuilder:
             self.code |= {code.symbol: code for code in (*compiled.helpers, compiled.code)}
         return compiled
 
-    def arena(self, steps: Sequence[Step], threads: int) -> dict[int, Lifetime]:
-        """Plan the arena. Gives each of its buffers' lifetimes, in the order of their offsets."""
-        lifetimes: dict[int, Lifetime] = {}
-        for number, step in enumerate(steps):
-            scratch = step.scratch if isinstance(step, KernelStep) else ()
-            for n in (*step.buffers, *scratch):
-                if self.buffers[n].storage is Storage.ARENA:
-                    lifetimes[n] = (lifetimes.get(n, (number,))[0], number + 1)
+    def arena(self, steps: Sequence[Step], outputs: Sequence[int], threads: int) -> dict[int, Lifetime]:
+        """Plan the arena. Gives each of its buffers' lifetimes, in the order of their offsets.
+
+        Buffers whose size is late lie above those that are known sooner, so that no offset changes while it is in use.
+        """
+        lifetimes = {n: live for n, live in lifetimes_in(steps).items() if self.buffers[n].storage is Storage.ARENA}
+        lifetimes |= {n: (lifetimes[n][0], len(steps)) for n in outputs if n in lifetimes}
         sizes = arena_sizes(self.buffers, steps, typical, threads)
         placed = plan([(*lifetime, sizes[n]) for n, lifetime in lifetimes.items()])
-        return {n: lifetimes[n] for _, n in sorted(zip(placed.offsets, lifetimes, strict=True))}
+        late = late_sizes_in(steps)
+
+        def phase(n: int) -> int:
+            symbols = variables(planned_bytes(self.buffers[n].type.nbytes, late))
+            return max((number for symbol, number in late.items() if symbol in symbols), default=0)
+
+        order = sorted((phase(n), offset, n) for offset, n in zip(placed.offsets, lifetimes, strict=True))
+        return {n: lifetimes[n] for _, _, n in order}
 
 
 def _name_of(launch: Launch) -> str:

@@ -14,7 +14,7 @@ from tensorglass.debug.rematerialization import Array
 from tensorglass.memory.index_maps import element_offsets
 from tensorglass.program.abi import CallField, StepField
 from tensorglass.program.program import KernelStep, Placement, Program
-from tensorglass.runtime.native.step_table import NativeLayout
+from tensorglass.runtime.native.executable import NativeExecutable
 from tensorglass.runtime.stepping import Observer
 from tensorglass.system.files import make_folder, write_bytes
 
@@ -67,7 +67,7 @@ class StepSaver(Observer):
         """Gather the arrays of `step.npz`, under the names by which `reproduce.txt` reads them."""
         program = self.call.program
         sizes = self.call.layout.sizes
-        table = NativeLayout(program, lambda symbol: 0, sizes, 1, separate_buffers=True).table
+        table = NativeExecutable(program).layout(sizes, 1, separate_buffers=True).table
         rows = table[: len(program.steps) * len(StepField)].reshape(-1, len(StepField))
         rows[:, StepField.FUNCTION] = 0
 

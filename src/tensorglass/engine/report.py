@@ -4,9 +4,11 @@ from collections import Counter
 from dataclasses import dataclass
 
 from tensorglass.backends.interface import Backend
+from tensorglass.ir.control import is_late
 from tensorglass.memory.pictures import format_bytes
+from tensorglass.program.late import planned_bytes
 from tensorglass.program.printer import format_operators
-from tensorglass.program.program import BranchStep, HostStep, KernelStep, Program
+from tensorglass.program.program import Buffer, ControlStep, HostStep, KernelStep, Program, SizeStep, Storage
 from tensorglass.runtime.layout import Layout
 from tensorglass.tables import Table, counted
 
@@ -52,18 +54,23 @@ class Report:
     float32_layers: tuple[str, ...] = ()
     # What PyTorch is asked to run in collectives, cuBLAS and cuDNN, between the native steps.
     library_steps: tuple[str, ...] = ()
+    # The sizes that kernels compute from the data, each with the operator that reads it.
+    late_sizes: tuple[str, ...] = ()
+    # The buffers that get their memory only once those sizes are known, and that `arena_bytes` leaves out.
+    late_buffers: tuple[str, ...] = ()
     _uses_threads: bool = True
 
     @property
     def arena_is_complete(self) -> bool:
-        """Whether the arena is all that a call allocates. Fallbacks and library steps take memory of their own."""
-        return not (self.fallbacks or self.library_steps)
+        """Whether the arena is all that a call allocates. Fallbacks, library steps and late buffers take more."""
+        return not (self.fallbacks or self.library_steps or self.late_buffers)
 
     def __repr__(self) -> str:
         lines = [*_title_and_memory(self), *format_kernels(self.kernels)]
         if self.precision != "float32":
             lines.append(f"Products are in {self.precision}, except in {counted(len(self.float32_layers), 'layer')}")
             lines += [f"  {name}" for name in self.float32_layers]
+        lines += _late_lines(self)
         if self.library_steps:
             lines.append(counted(len(self.library_steps), "library step"))
             lines += [f"  {n:4} x {name}" for name, n in Counter(self.library_steps).items()]
@@ -74,7 +81,7 @@ class Report:
     def _repr_html_(self) -> str:
         rows = [(str(n), x.name, format_operators(x.operators), x.modules[0]) for x, n in _distinct(self.kernels)]
         title, *memory = _title_and_memory(self)
-        notes = [*memory, *(f"Fallback: {fallback}" for fallback in self.fallbacks)]
+        notes = [*memory, *_late_lines(self), *(f"Fallback: {fallback}" for fallback in self.fallbacks)]
         return Table(title, (">steps", "kernel", "operators", "first in"), rows, notes).html()
 
 
@@ -101,7 +108,20 @@ def _arena(report: Report) -> str:
     text = f"{format_bytes(report.arena_bytes)} (at most {format_bytes(report.lower_bound_bytes)} is live at once)"
     if report.arena_is_complete:
         return text
+    if not (report.fallbacks or report.library_steps):
+        return f"{text}, and {counted(len(report.late_buffers), 'buffer')} whose size is known only at run time"
     return f"{text}, incomplete: {'fallbacks' if report.fallbacks else 'library steps'} allocate their own"
+
+
+def _late_lines(report: Report) -> list[str]:
+    """List the late sizes, and the types of the buffers that wait for them."""
+    lines = []
+    if report.late_sizes:
+        lines += [f"{counted(len(report.late_sizes), 'size')} from the data", *(f"  {x}" for x in report.late_sizes)]
+    if report.late_buffers:
+        lines.append("Allocated at run time")
+        lines += [f"  {n:4} x {buffer}" for buffer, n in Counter(report.late_buffers).items()]
+    return lines
 
 
 def _count(kernels: list[Kernel]) -> str:
@@ -125,8 +145,17 @@ def report_on(layout: Layout, backend: Backend, weight_bytes: int) -> Report:
         lower_bound_bytes=layout.memory_map().lower_bound,
         weight_bytes=weight_bytes,
         library_steps=library_steps_of(layout.program),
+        late_sizes=tuple(f"{x.symbol} in {x.sources[0]}" for x in layout.program.steps if isinstance(x, SizeStep)),
+        late_buffers=tuple(str(buffer.type) for buffer in _late_buffers(layout.program)),
         _uses_threads=backend.uses_thread_pool,
     )
+
+
+def _late_buffers(program: Program) -> list[Buffer]:
+    """List the buffers for which the plan keeps no room: growing loop variables, and those of unbounded late sizes."""
+    growing = {x.name: x for x in program.buffers if x.storage is Storage.GROWING}
+    in_arena = (program.buffers[n] for n in program.arena)
+    return [*(x for x in in_arena if is_late(planned_bytes(x.type.nbytes, program.late_sizes))), *growing.values()]
 
 
 def kernels_of(program: Program) -> list[Kernel]:
@@ -147,7 +176,7 @@ def fallbacks_of(program: Program) -> list[Fallback]:
 
 def library_steps_of(program: Program) -> tuple[str, ...]:
     """Name each step that a collective, cuBLAS or cuDNN runs."""
-    steps = (x for x in program.steps if not isinstance(x, BranchStep) and x.is_library)
+    steps = (x for x in program.steps if not isinstance(x, ControlStep) and x.is_library)
     return tuple(
         f"{x.title.operator} by {x.library}" if isinstance(x, KernelStep) else x.sources[0].operator for x in steps
     )

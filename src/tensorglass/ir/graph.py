@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from tensorglass.ir.control import Effect, ReadSize, late_symbols_in
 from tensorglass.ir.indexing import Shape, identity
 from tensorglass.ir.operators import HostCall, Operator, ViewOp
+from tensorglass.ir.sizes import LateSymbol
 from tensorglass.ir.types import DType, TensorType
 
 
@@ -61,6 +64,16 @@ class Node:
         """The node that this one is a view of, or else itself. Views never nest, since the builder composes them."""
         return self.inputs[0] if isinstance(self.op, ViewOp) else self
 
+    @property
+    def has_effects(self) -> bool:
+        """Whether the node must run even if nothing uses it."""
+        return isinstance(self.op, Effect) or (isinstance(self.op, HostCall) and self.op.has_effects)
+
+    @functools.cached_property
+    def late_symbols(self) -> frozenset[LateSymbol]:
+        """The late sizes that the node's shape or its operator mentions."""
+        return frozenset(late_symbols_in((self.shape, self.op)))
+
 
 @dataclass(frozen=True)
 class Alias:
@@ -104,9 +117,16 @@ class Graph:
     quantized: dict[str, Alias | None] = field(default_factory=dict)
 
     def results(self) -> list[Node]:
-        """List the nodes that a call must compute: outputs, updated values and host calls with side effects."""
-        effects = [node for node in self.nodes if isinstance(node.op, HostCall) and node.op.has_effects]
+        """List the nodes that a call must compute: outputs, updated values, and those that have effects."""
+        effects = [node for node in self.nodes if node.has_effects]
         return [*self.outputs, *self.updates.values(), *effects]
+
+    def dependencies(self) -> Callable[[Node], Sequence[Node]]:
+        """Give a function that lists a node's operands, and then the nodes that read the late sizes that it uses."""
+        readers = {node.op.symbol: node for node in self.nodes if isinstance(node.op, ReadSize)}
+        if not readers:
+            return lambda node: node.inputs
+        return lambda node: [*node.inputs, *(readers[x] for x in node.late_symbols if x in readers)]
 
     def weight_nodes(self) -> list[Node]:
         """List the nodes that hold the model's weights and their quantization scales."""
@@ -123,9 +143,10 @@ class Graph:
     def needed_by(self, roots: Iterable[Node]) -> list[Node]:
         """List `roots` and every node that they depend on, in the graph's order."""
         needed = set(roots)
+        operands_of = self.dependencies()
         for node in reversed(self.nodes):
             if node in needed:
-                needed.update(node.inputs)
+                needed.update(operands_of(node))
         return [node for node in self.nodes if node in needed]
 
 

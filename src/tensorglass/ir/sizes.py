@@ -73,6 +73,15 @@ class Symbol(Variable):
         self.hint = hint
 
 
+class LateSymbol(Symbol):
+    """A size that a kernel computes during the call. If it has a `bound`, it is never larger than that."""
+
+    def __init__(self, name: str, low: int = 0, hint: int = 64, bound: Size | None = None) -> None:
+        super().__init__(name, low, bound if isinstance(bound, int) else None, hint)
+        self.bound = bound
+        self.key += f"late<{'' if bound is None else abbreviated(_key(bound))}>"
+
+
 class Axis(Variable):
     """An index variable that ranges over `range(extent)`: a loop counter, or a position read from a tensor."""
 
@@ -360,7 +369,9 @@ def at_least(left: Size, right: Size) -> bool:
 
 
 def _at_worst(atom: Atom, coefficient: int) -> Size:
-    """Replace an index variable with the end of its range that minimizes a term with this coefficient."""
+    """Replace an index variable or a late size with the end of its range that minimizes a term of this coefficient."""
+    if isinstance(atom, LateSymbol) and atom.bound is not None and coefficient < 0:
+        return atom.bound
     if not isinstance(atom, Axis):
         return atom.expr
     return 0 if coefficient > 0 else atom.extent - 1

@@ -10,8 +10,11 @@ def verify(graph: Graph, blame: str) -> None:
     """Raise `InvalidGraph` if `graph` breaks a rule of the IR. The message names `blame`, the last pass that ran."""
     try:
         defined: set[Node] = set()
+        operands_of = graph.dependencies()
         for node in graph.nodes:
             _verify_node(node, defined)
+            if not defined.issuperset(operands_of(node)):
+                raise InvalidGraph(f"{node.op.label} (from {node.sources[0]}) uses a late size before it is read")
             defined.add(node)
         _verify_interface(graph, defined)
     except InvalidGraph as error:

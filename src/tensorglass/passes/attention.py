@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import GraphBuilder, rewrite
+from tensorglass.ir.control import Control
 from tensorglass.ir.graph import Graph, Node, merged_sources
 from tensorglass.ir.operators import Attention, Input, MatMul, NanPolicy, Softmax, State, ViewOp
 from tensorglass.ir.sizes import product, typical
@@ -51,7 +52,7 @@ class AttentionMatcher(Matcher):
         self._min_queries = min_queries
         self._varying: set[Node] = set()
         for node in graph.nodes:
-            if isinstance(node.op, Input | State) or not self._varying.isdisjoint(node.inputs):
+            if isinstance(node.op, Input | State | Control) or not self._varying.isdisjoint(node.inputs):
                 self._varying.add(node)
 
     def replacement(self, g: GraphBuilder, node: Node) -> Node | None:

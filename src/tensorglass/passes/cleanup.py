@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tensorglass.ir.branches import BranchPath, branch_paths
 from tensorglass.ir.builder import GraphBuilder, rewrite
+from tensorglass.ir.control import Marker
 from tensorglass.ir.graph import Alias, Graph, Node, merged_sources
 from tensorglass.ir.operators import Full, HostCall, Iota, Operator, ViewOp
 
@@ -16,7 +17,7 @@ def track_values(graph: Graph) -> Graph:
     names = {
         str(number): Alias.of(node)
         for number, node in enumerate(graph.nodes)
-        if not isinstance(node.op, ViewOp | Full | Iota | HostCall)
+        if not isinstance(node.op, ViewOp | Full | Iota | HostCall | Marker)
     }
     return replace(graph, names=names)
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tensorglass.ir.branches import branch_paths
+from tensorglass.ir.control import Marker
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.operators import Adopt, HostCall
 
@@ -13,6 +14,8 @@ def cluster_native_nodes(graph: Graph) -> Graph:
     Each node gets the earliest phase that its operands allow: even phases are compiled, and odd ones run in Python.
     Edges only go to the same phase or a later one, so sorting by phase keeps the order topological.
     """
+    if any(isinstance(node.op, Marker) for node in graph.nodes):  # A check must stay before what relies on it.
+        return graph
     phases: dict[Node, int] = {}
     paths = branch_paths(graph)
     last_effect_phase = 0

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tensorglass.ir.builder import GraphBuilder, rewrite
+from tensorglass.ir.control import Control
 from tensorglass.ir.encodings import is_decoder
 from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.operators import Adopt, Concat, Full, HostCall, Indexed, Input, Iota, MatMul, State, ViewOp, Weight
@@ -43,7 +44,7 @@ def constant_nodes(graph: Graph) -> set[Node]:
 def _is_same_in_every_call(node: Node) -> bool:
     """Tell whether `node` has the same value in every call, supposing that its operands do."""
     op = node.op
-    if isinstance(op, Input | State | HostCall | Adopt):
+    if isinstance(op, Input | State | HostCall | Adopt | Control):
         return False
     sizes = list(node.shape)
     if isinstance(op, Iota):

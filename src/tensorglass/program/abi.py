@@ -1,6 +1,7 @@
 """The calling convention between the runtime and generated code. Every record is an array of 64-bit words.
 
-    stopped_at = run(call)                  runs steps FIRST..END, or up to a host step or a fault
+    stopped_at = run(call)                  runs steps FIRST..END, or up to a host step, a fault or a pause
+    run_tape(tape, table, first, end)       computes the table's sizes, offsets and task counts
     kernel(call, arguments, task, thread)   does one of a step's tasks
 
 A step's arguments are a (slot of the call, byte offset) pair for each buffer, and then its sizes. In front of them,
@@ -11,12 +12,13 @@ code holds no address, and one table serves every call that has the same sizes.
 from enum import IntEnum
 
 # Stored code is used only if it has this number. Raise it with any change here, in the launcher or in `program.py`.
-VERSION = 1
+VERSION = 2
 
 WORD = 8
 SCRATCH_WORDS = 3
 
 RUN = "tensorglass_run"
+RUN_TAPE = "tensorglass_run_tape"
 WORKER = "tensorglass_worker"
 FINGERPRINT = "tensorglass_fingerprint"
 TRAPPED_RUN = "tensorglass_trapped_run"
@@ -33,32 +35,61 @@ class CallField(IntEnum):
     POOL = 4
     TRACE = 5  # Zero, or the address of `Timestamp`s by thread and step, all zero to begin with.
     STOP = 6  # If this is not zero, the launcher returns before its next step. The runtime leaves it at zero.
-    FAULT = 7  # Zero, or one more than the number of the check that failed.
+    FAULT = 7  # Zero, or one more than the number of the check that failed. The launcher's own checks set 1.
     FAULT_VALUE = 8
     FAULT_LIMIT = 9
     TRACE_STRIDE = 10  # The bytes from one thread's stamps to the next's.
-    ARENA = 11
-    WEIGHTS = 12
-    STATE = 13
-    TENSORS = 14  # The addresses of the inputs, the outputs and the host's results start here.
+    TAPE = 11
+    TAPE_POSITION = 12  # The end of the section that ran last.
+    PAUSABLE = 13  # Before any of this many first steps, a long run returns so that Python can handle Ctrl-C.
+    ARENA_BYTES = 14  # The word before the slot of any block that can grow holds its capacity.
+    ARENA = 15
+    WEIGHTS = 16
+    STATE = 17
+    TENSORS = 18  # The addresses of the inputs, the outputs and the host's results start here.
 
 
 class StepField(IntEnum):
     """The words of one row of the step table."""
 
     KIND = 0
-    FUNCTION = 1  # For a branch, the step to go to.
-    TASKS = 2  # For a branch, the value on which it is not taken.
+    FUNCTION = 1  # For a branch, the step to go to. For a step that needs room, the block's slot.
+    TASKS = 2  # For a branch, the value on which it is not taken. Otherwise the bytes needed, or the size to check.
     ARGUMENTS = 3  # In words from the start of the table.
 
 
 class StepKind(IntEnum):
-    """How the launcher runs a step: on the caller's thread, on the thread pool, as a jump, or back in Python."""
+    """How the launcher runs a step: on the caller's thread, on the thread pool, by itself, or back in Python."""
 
     SERIAL = 0
     PARALLEL = 1
     BRANCH = 2
     HOST = 3
+    # Reads a late size, and then is a RESERVE for the arena. After its buffer, its arguments are the word of the table
+    # that takes the size, and the first and end instructions of the tape's section for it.
+    SIZE = 4
+    RESERVE = 5  # Is a fault if a block is too small. The caller makes the block larger, and runs the step again.
+    GUARD = 6  # Is a fault if a size is negative.
+
+
+class TapeField(IntEnum):
+    """The words of one instruction of the tape. All but the first are positions in the step table."""
+
+    OP = 0
+    RESULT = 1
+    LEFT = 2
+    RIGHT = 3
+
+
+class TapeOp(IntEnum):
+    """The tape's operations. Division rounds down, and takes a divisor below 1 for 1."""
+
+    MOVE = 0
+    ADD = 1
+    MULTIPLY = 2
+    DIVIDE = 3
+    MAXIMUM = 4
+    MINIMUM = 5
 
 
 class Timestamp(IntEnum):
@@ -112,3 +143,5 @@ class TrapField(IntEnum):
 
 TASK_BITS = 24
 MAX_THREADS = 512
+# The tape's arithmetic saturates here, where the sum of two values still fits in a word.
+MAX_TAPE_VALUE = 1 << 61

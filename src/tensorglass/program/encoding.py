@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorglass.ir.graph import Node
-from tensorglass.ir.sizes import Axis, BinaryAtom, Expr, Symbol
+from tensorglass.ir.sizes import Axis, BinaryAtom, Expr, LateSymbol, Symbol
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,7 @@ _BUILT_IN = (
     RecordType("bytes", bytes, _base64, lambda base64: binascii.a2b_base64(base64)),
     RecordType("float", float, lambda x: {"text": repr(float(x))}, lambda text: float(text)),
     record("Symbol", Symbol, ["name", "low", "high", "hint"]),
+    record("LateSymbol", LateSymbol, ["name", "low", "hint", "bound"]),
     record("Axis", Axis, ["name", "extent"]),
     record("Call", BinaryAtom, ["function", "left", "right"]),
     record("Expr", Expr, ["terms"]),

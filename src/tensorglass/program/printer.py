@@ -3,7 +3,7 @@
 from collections import Counter
 
 from tensorglass.ir.graph import Graph
-from tensorglass.program.program import BranchStep, KernelStep, Program, Step
+from tensorglass.program.program import BranchStep, ControlStep, GuardStep, KernelStep, Program, SizeStep, Step
 
 
 def format_steps(program: Program, traced: Graph) -> str:
@@ -17,13 +17,23 @@ def format_steps(program: Program, traced: Graph) -> str:
 
 
 def _step(step: Step) -> str:
+    if isinstance(step, ControlStep):
+        return format_control(step)
     result, *operands = (f"b{n}" for n in step.buffers)
-    if isinstance(step, BranchStep):
-        return f"{'unless' if step.expected else 'if'} {result}, go to {step.target}"
     origin = f"{step.sources[-1].module} {format_operators(tuple(source.operator for source in step.sources))}".strip()
     if isinstance(step, KernelStep):
         return f"{result} = {step.symbol}({', '.join(operands)}) in {step.tasks} tasks  # {origin}"
     return f"{result} = {'adopt' if step.function is None else 'host'}({', '.join(operands)})  # {origin}"
+
+
+def format_control(step: ControlStep) -> str:
+    """Say what a step of the launcher's own does."""
+    if isinstance(step, GuardStep):
+        return f"check that {step.size} >= 0"
+    buffer = f"b{step.buffers[0]}"
+    if isinstance(step, BranchStep):
+        return f"{'unless' if step.expected else 'if'} {buffer}, go to {step.target}"
+    return f"size {step.symbol} = {buffer}" if isinstance(step, SizeStep) else f"make room for {buffer}"
 
 
 def format_operators(names: tuple[str, ...]) -> str:

@@ -2,15 +2,16 @@
 
 import enum
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tensorglass.ir.graph import Source
 from tensorglass.ir.operators import Collective, ViewOp
-from tensorglass.ir.sizes import Size
+from tensorglass.ir.sizes import Size, Symbol, variables
 from tensorglass.ir.types import TensorType
 from tensorglass.memory.planner import Lifetime, aligned
 from tensorglass.program.abi import TASK_BITS
+from tensorglass.program.late import planned_bytes
 
 # Less work than this takes a few microseconds, which is about what handing it to the thread pool and waiting costs.
 MIN_PARALLEL_WORK = 1 << 18
@@ -26,6 +27,7 @@ class Storage(enum.Enum):
     STATE = "state"  # Lasts from call to call.
     ADOPTED = "adopted"  # A tensor that a host step made, read where it lies.
     OBJECT = "object"  # Any result of a host step. Kernels don't see it.
+    GROWING = "growing"  # A loop variable whose size changes. The buffers of one name share a block.
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,10 @@ class KernelStep:
         shared = 1 < tasks < 1 << TASK_BITS and evaluate(self.work) >= MIN_PARALLEL_WORK
         return min(threads, tasks) if shared else 1
 
+    def has_late_work(self, late: Collection[Symbol]) -> bool:
+        """Tell whether the count of its workers depends on a late size."""
+        return bool(late) and not variables(self.tasks, self.work).isdisjoint(late)
+
 
 @dataclass(frozen=True)
 class HostStep:
@@ -100,7 +106,10 @@ class HostStep:
 
 @dataclass(frozen=True)
 class BranchStep:
-    """A conditional jump: the call goes on at step `target` unless the bool in `buffers[0]` is `expected`."""
+    """A conditional jump: the call goes on at step `target` unless the bool in `buffers[0]` is `expected`.
+
+    A jump backwards ends an iteration of a loop.
+    """
 
     buffers: tuple[int]
     expected: bool
@@ -108,7 +117,36 @@ class BranchStep:
     sources: tuple[Source, ...]
 
 
-Step = KernelStep | HostStep | BranchStep
+@dataclass(frozen=True)
+class SizeStep:
+    """A step that sets a late size to the int64 in `buffers[0]`, and lays out all that depends on it."""
+
+    buffers: tuple[int]
+    symbol: Symbol
+    sources: tuple[Source, ...]
+
+
+@dataclass(frozen=True)
+class GuardStep:
+    """A shape guard on late sizes, which ends the call with the message `otherwise` if `size` is negative."""
+
+    size: Size
+    otherwise: str
+    sources: tuple[Source, ...]
+    buffers: tuple[()] = ()
+
+
+@dataclass(frozen=True)
+class ReserveStep:
+    """A step that makes a growing loop variable's block large enough for `buffers[0]`, and keeps its contents."""
+
+    buffers: tuple[int]
+    sources: tuple[Source, ...]
+
+
+# The steps that the launcher does by itself.
+ControlStep = BranchStep | SizeStep | GuardStep | ReserveStep
+Step = KernelStep | HostStep | ControlStep
 
 
 @dataclass(frozen=True)
@@ -147,20 +185,58 @@ class Program:
 
     @functools.cached_property
     def last_uses(self) -> dict[int, int]:
-        """For each buffer other than an output, the last step that names it."""
-        uses = {n: number for number, step in enumerate(self.steps) for n in step.buffers}
-        return {n: number for n, number in uses.items() if n not in self.outputs}
+        """For each buffer other than an output, the last step that needs it."""
+        return {n: end - 1 for n, (_, end) in lifetimes_in(self.steps).items() if n not in self.outputs}
+
+    @functools.cached_property
+    def late_sizes(self) -> dict[Symbol, int]:
+        return late_sizes_in(self.steps)
+
+    @functools.cached_property
+    def has_late_work(self) -> bool:
+        """Whether the data, and not just the shapes, decides how long a call takes."""
+        return bool(self.late_sizes or list(loops_in(self.steps)))
+
+
+def late_sizes_in(steps: Sequence[Step]) -> dict[Symbol, int]:
+    """Number the late sizes from 1, in the order of their steps. Each begins that phase of the memory plan."""
+    symbols = (step.symbol for step in steps if isinstance(step, SizeStep))
+    return {symbol: phase for phase, symbol in enumerate(symbols, 1)}
+
+
+def loops_in(steps: Sequence[Step]) -> Iterator[range]:
+    """Yield the steps that each loop repeats, an inner loop before the one around it."""
+    for number, step in enumerate(steps):
+        if isinstance(step, BranchStep) and step.target <= number:
+            yield range(step.target, number + 1)
+
+
+def lifetimes_in(steps: Sequence[Step]) -> dict[int, Lifetime]:
+    """Find the steps for which each buffer is live. One that is live when a loop begins stays so until it ends."""
+    lifetimes: dict[int, Lifetime] = {}
+    for number, step in enumerate(steps):
+        scratch = step.scratch if isinstance(step, KernelStep) else ()
+        for n in (*step.buffers, *scratch):
+            lifetimes[n] = (lifetimes.get(n, (number,))[0], number + 1)
+    for loop in loops_in(steps):
+        for n, (first, end) in lifetimes.items():
+            if first < loop.start < end:
+                lifetimes[n] = (first, max(end, loop.stop))
+    return lifetimes
 
 
 def arena_sizes(
     buffers: Sequence[Buffer], steps: Sequence[Step], evaluate: Callable[[Size], int], threads: int
 ) -> dict[int, int]:
     """Give the bytes of each buffer in the arena. Scratch space is held once for each thread that its step can use."""
-    sizes = {n: evaluate(buffer.type.nbytes) for n, buffer in enumerate(buffers) if buffer.storage is Storage.ARENA}
+    late = late_sizes_in(steps)
+    planned = {n: planned_bytes(x.type.nbytes, late) for n, x in enumerate(buffers) if x.storage is Storage.ARENA}
+    sizes = {n: max(evaluate(size), 0) for n, size in planned.items()}
     for step in steps:
         if isinstance(step, KernelStep):
             for n in step.scratch:
-                sizes[n] += aligned(sizes[n]) * (step.workers(evaluate, threads) - 1)
+                copies = threads if step.has_late_work(late) else step.workers(evaluate, threads)
+                sizes[n] += aligned(sizes[n]) * (copies - 1)
     return sizes
 
 

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 from typing import Any
 
+from tensorglass.ir import control
 from tensorglass.ir import operators as op
 from tensorglass.ir.graph import Alias, Graph, Node, Source
 from tensorglass.ir.sizes import Size, Symbol, Variable, variables
@@ -130,11 +131,15 @@ CODE: Schema = (
         STATE=Storage.STATE,
         ADOPTED=Storage.ADOPTED,
         OBJECT=Storage.OBJECT,
+        GROWING=Storage.GROWING,
     ),
     record("Code", program.Code, ["symbol", "image"]),
     record("Placement", program.Placement, ["buffer", "view", "steps"]),
     dataclasses.replace(_KERNEL_STEP, write=_write_kernel_step, read=_read_kernel_step),
     record("BranchStep", program.BranchStep, ["buffers", "expected", "target", "sources"]),
+    record("SizeStep", program.SizeStep, ["buffers", "symbol", "sources"]),
+    record("GuardStep", program.GuardStep, ["size", "otherwise", "sources"]),
+    record("ReserveStep", program.ReserveStep, ["buffers", "sources"]),
     record("HostStep", program.HostStep, ["function", "buffers", "reason", "sources"]),
 )
 
@@ -172,6 +177,14 @@ def graph_schema() -> Schema:
         record("Gather", op.Gather, ["index", "lookups", "wraps"]),
         record("Scatter", op.Scatter, ["index", "lookups", "wraps", "combine"]),
         record("Choice", op.Choice),
+        record("ReadSize", control.ReadSize, ["symbol"]),
+        record("CheckSize", control.CheckSize, ["path", "size", "otherwise"]),
+        record("LoopVariable", control.LoopVariable, ["name", "grows"]),
+        record("LoopHead", control.LoopHead),
+        record("Carried", control.Carried, ["type"]),
+        record("Next", control.Next, ["row"]),
+        record("Repeat", control.Repeat, ["path"]),
+        record("Final", control.Final, ["type"]),
         # These two stand for library steps, and for fallbacks that no result needs.
         record("HostCall", op.HostCall, ["name", "function", "reason", "has_effects"]),
         record("Adopt", op.Adopt, ["type"]),

@@ -1,7 +1,34 @@
-"""The errors for the checks that kernels make on indices and divisors."""
+"""The errors for the checks that kernels make on indices and divisors, and the launcher on late sizes."""
 
-from tensorglass.errors import DivisionByZero, IndexOutOfRange, TensorglassError
-from tensorglass.program.program import KernelStep, Step
+from tensorglass.errors import DivisionByZero, IndexOutOfRange, InputError, TensorglassError
+from tensorglass.ir.sizes import Symbol, variables
+from tensorglass.program.program import GuardStep, KernelStep, Program, SizeStep, Step, loops_in
+
+
+class LateGuardFailed(InputError):
+    """A size that the data decides broke a shape guard.
+
+    `sizes` has the guard's late sizes by name, but for those that change in a loop. It `is_unforeseen` if one of them
+    is not its hint, so that a program that is compiled for these sizes might take the call.
+    """
+
+    sizes: dict[str, int]
+    is_unforeseen: bool
+
+
+def failed_guard(program: Program, step: GuardStep | SizeStep, known: dict[Symbol, int]) -> LateGuardFailed:
+    """Make the error for a failed guard or a negative size, given the late sizes that the call has read."""
+    size, otherwise = (
+        (step.size, step.otherwise) if isinstance(step, GuardStep) else (step.symbol.expr, "it is negative")
+    )
+    involved = {symbol: value for symbol, value in known.items() if symbol in variables(size)}
+    values = ", ".join(f"{symbol} = {value}" for symbol, value in involved.items())
+    error = LateGuardFailed(f"The model can't take the sizes that this call's data gives ({values}): {otherwise}.")
+    repeated = [program.steps[number] for loop in loops_in(program.steps) for number in loop]
+    changing = {x.symbol for x in repeated if isinstance(x, SizeStep)}
+    error.sizes = {symbol.name: value for symbol, value in involved.items() if symbol not in changing}
+    error.is_unforeseen = any(error.sizes.get(symbol.name, symbol.hint) != symbol.hint for symbol in involved)
+    return error
 
 
 def failed_check(step: Step, check: int, index: int, extent: int) -> TensorglassError:

@@ -5,7 +5,8 @@ from collections import Counter
 from tensorglass.errors import OutOfMemory
 from tensorglass.ir.sizes import Size, Symbol, evaluate
 from tensorglass.memory.maps import Entry, Key, MemoryMap
-from tensorglass.memory.planner import MAX_BYTES, stack
+from tensorglass.memory.planner import stack
+from tensorglass.program.abi import MAX_TAPE_VALUE
 from tensorglass.program.program import KernelStep, Program, Storage, arena_sizes
 
 # Kernels need no more of an arena than that its widest elements are aligned. They prefer a cache line.
@@ -18,20 +19,19 @@ _WRITTEN_IN_PLACE = (Storage.INPUT, Storage.STATE)
 class Layout:
     """The offset of each of a program's buffers, for one value of each symbolic size and one thread count.
 
-    With `separate_buffers`, as in guard mode, there is no arena: the caller gives each buffer an address of its own.
+    A late size that is not given is zero, so that the arena is then the part that is known before the call.
     """
 
-    def __init__(
-        self, program: Program, sizes: dict[Symbol, int], threads: int, separate_buffers: bool = False
-    ) -> None:
+    def __init__(self, program: Program, sizes: dict[Symbol, int], threads: int) -> None:
         self.program = program
-        self.sizes = sizes
+        self.sizes = dict.fromkeys(program.late_sizes, 0) | sizes
         self.threads = threads
         self._evaluated: dict[Size, int] = {}
-        self.offsets = [0 if separate_buffers else buffer.offset for buffer in program.buffers]
-        self.arena_bytes = 0
-        if not separate_buffers:
-            self._place_arena_buffers()
+        self.offsets, self.arena_bytes = self._place_arena_buffers()
+        if self.arena_bytes >= MAX_TAPE_VALUE:
+            raise OutOfMemory(
+                f"These shapes need an arena of {self.arena_bytes:,} bytes or more, which no machine has."
+            )
         self.first_write = self._find_first_write()
         self.pauses = self._find_pauses()
 
@@ -57,15 +57,16 @@ class Layout:
             entries.append(Entry(key, self.offsets[n], sizes[n], REQUIRED_ALIGNMENT, buffer.type.dtype.numpy, live))
         return MemoryMap(entries)
 
-    def _place_arena_buffers(self) -> None:
-        """Stack the buffers in the order that the planner found for the example's sizes."""
+    def _place_arena_buffers(self) -> tuple[list[int], int]:
+        """Stack the buffers in the planner's order. Returns every buffer's offset, and the arena's size."""
         program = self.program
         nbytes = arena_sizes(program.buffers, program.steps, self.evaluate, self.threads)
-        offsets, self.arena_bytes = stack(list(program.arena.values()), [nbytes[n] for n in program.arena])
-        if self.arena_bytes > MAX_BYTES:
-            raise OutOfMemory(f"These shapes need an arena of {self.arena_bytes:,} bytes, more than any machine has.")
-        for n, offset in zip(program.arena, offsets, strict=True):
-            self.offsets[n] = offset
+        stacked, arena_bytes = stack(list(program.arena.values()), [nbytes[n] for n in program.arena])
+        offsets = dict(zip(program.arena, stacked, strict=True))
+        return [offsets.get(n, buffer.offset) for n, buffer in enumerate(program.buffers)], arena_bytes
+
+    def _work_by_step(self) -> list[int]:
+        return [self.evaluate(step.work) if isinstance(step, KernelStep) else 0 for step in self.program.steps]
 
     def _find_first_write(self) -> int:
         """Find the first step that writes to an input or to the state, or else give the number of steps."""
@@ -83,10 +84,9 @@ class Layout:
         program = self.program
         pauses = []
         work = 0
-        for number, step in enumerate(program.steps[: self.first_write + 1]):
+        for number, step_work in enumerate(self._work_by_step()[: self.first_write + 1]):
             if work >= WORK_BETWEEN_PAUSES:
                 pauses.append(number)
                 work = 0
-            if isinstance(step, KernelStep):
-                work += self.evaluate(step.work)
+            work += step_work
         return [*pauses, len(program.steps)]

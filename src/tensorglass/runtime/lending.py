@@ -55,8 +55,11 @@ def check_output(name: str, x: View, shape: Sequence[int]) -> None:
         raise InputError(f"'{name}' has elements that share memory, as an expanded tensor does. Clone it.")
 
 
-def place_arena(arena: Any, needed: int) -> AddressRange:
-    """Choose the addresses of the caller's memory to use. They start on a cache line if there is room for that."""
+def place_arena(arena: Any, needed: int, may_grow: bool = False) -> AddressRange:
+    """Choose the addresses of the caller's memory to use. They start on a cache line if there is room for that.
+
+    If the call `may_grow` its arena, they reach to the memory's end.
+    """
     if isinstance(arena, int):
         raise InputError(f"The arena should be memory, such as torch.empty({arena}, dtype=torch.uint8), not its size.")
     try:
@@ -67,9 +70,9 @@ def place_arena(arena: Any, needed: int) -> AddressRange:
         problem = "on a GPU" if memory.memory_type == "gpu" else "read-only" if memory.read_only else "not contiguous"
         raise InputError(f"The arena should be writable, contiguous and on the CPU, but it is {problem}.")
     for alignment in (ALIGNMENT, REQUIRED_ALIGNMENT):
-        skipped = -memory.address % alignment if needed else 0
+        skipped = -memory.address % alignment if needed or (may_grow and memory.nbytes) else 0
         if skipped + needed <= memory.nbytes:
-            return memory.address + skipped, memory.address + skipped + needed
+            return memory.address + skipped, memory.address + (memory.nbytes if may_grow else skipped + needed)
     unaligned = f", and {skipped} more to start at a multiple of {REQUIRED_ALIGNMENT}" if skipped else ""
     raise InputError(f"These shapes need an arena of {needed:,} bytes{unaligned}, but this one has {memory.nbytes:,}.")
 

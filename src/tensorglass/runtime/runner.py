@@ -20,6 +20,7 @@ from tensorglass.program.signature import Argument, Signature
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.layout import Layout
 from tensorglass.runtime.lending import (
+    AddressRange,
     CallerMemory,
     OutputSpec,
     check_apart,
@@ -97,14 +98,14 @@ class Runner(abc.ABC, Generic[BackendLayout]):
         state: int,
         observers: Sequence[Observer],
         outputs: list[Any],
-        arena: int | None,
+        arena: AddressRange | None,
     ) -> list[Any]:
         """Run the program on checked arguments, and return all its outputs.
 
         Args:
             weights: The address of the block of prepared weights, in the host's memory. So is `state` of its block.
             outputs: A tensor for each output that kernels write.
-            arena: The address of the caller's arena, or None for one of the runner's own.
+            arena: The addresses of the caller's arena, or None for one of the runner's own.
         """
 
     def __call__(
@@ -192,10 +193,11 @@ class Runner(abc.ABC, Generic[BackendLayout]):
         tensors: TensorAdapter,
         given: Sequence[Any],
         plan: CallPlan[BackendLayout],
-        launch: Callable[[list[Any], int | None], list[Any]],
+        launch: Callable[[list[Any], AddressRange | None], list[Any]],
     ) -> list[Any]:
         """Launch in the caller's arena or outputs, once it is sure that none of them overlaps another or an input."""
-        start, end = (0, 0) if lent.arena is None else place_arena(lent.arena, plan.layout.arena_bytes)
+        may_grow = bool(self.program.late_sizes)
+        start, end = (0, 0) if lent.arena is None else place_arena(lent.arena, plan.layout.arena_bytes, may_grow)
         written = {"the arena": outline(start, [end - start], [1], 1)}
         targets = list((lent.outputs or {}).items())
         direct = []  # For each kernel output: the caller's tensor, or None if its strides call for a copy.
@@ -210,7 +212,7 @@ class Runner(abc.ABC, Generic[BackendLayout]):
         allocators = [own if x is None else _giving(x) for x, own in itertools.zip_longest(direct, plan.allocators)]
         outputs = CallPlan(plan.layout, plan.outputs, allocators).allocate_outputs(tensors)
         with holding((start, end)):
-            results = launch(outputs, None if lent.arena is None else start)
+            results = launch(outputs, None if lent.arena is None else (start, end))
         for n, (name, x) in enumerate(targets):
             if hasattr(results[n], "dtype"):  # A size is returned as it is.
                 if not self._is_kernel_output[n]:
@@ -242,7 +244,7 @@ class Runner(abc.ABC, Generic[BackendLayout]):
         layout = self.layout(self.signature.sizes_for(shapes), threads)
         self.check_limit(layout, shapes)
         outputs = zip(self.program.outputs, self.signature.output_orders, strict=True)
-        specs = [_output_spec(layout, n, order) for n, order in itertools.compress(outputs, self._is_kernel_output)]
+        specs = [output_spec(layout, n, order) for n, order in itertools.compress(outputs, self._is_kernel_output)]
         return CallPlan(layout, specs, [tensors.allocator(x.shape, x.strides, x.dtype) for x in specs])
 
 
@@ -274,7 +276,7 @@ def _shape_of(argument: Argument, x: Any) -> tuple[int, ...]:
     return (x,) if argument.shape else ()
 
 
-def _output_spec(layout: Layout, buffer: int, order: tuple[int, ...]) -> OutputSpec:
+def output_spec(layout: Layout, buffer: int, order: tuple[int, ...]) -> OutputSpec:
     """Describe the tensor that the caller sees, given its buffer and the order of its axes in that buffer."""
     kind = layout.program.buffers[buffer].type
     stored = [layout.evaluate(extent) for extent in kind.shape]

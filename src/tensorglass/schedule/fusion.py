@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from tensorglass.ir.builder import MAX_FUSED_PIECES
+from tensorglass.ir.control import Control, LoopVariable, Marker, Next
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.indexing import Index, along, identity, nests_too_deeply
 from tensorglass.ir.operators import (
@@ -98,15 +99,19 @@ def fuse(graph: Graph) -> Fusion:
     epilogues = _find_epilogues(graph)
     matmuls = {region[-1]: region[0] for region in epilogues}
     in_epilogue = {node for region in epilogues for node in region[:-1]}
-    stored = {*graph.results(), *matmuls}
+    stored = {*graph.results(), *matmuls, *(node for node in graph.nodes if isinstance(node.op, Control))}
     fusion = Fusion(stored, matmuls)
     users = graph.users()
     results = set(graph.results())
+    has_loops = any(isinstance(node.op, LoopVariable) for node in graph.nodes)
     reads_of: dict[Node, dict[Read, None]] = defaultdict(dict)  # Each value is an ordered set.
 
     def can_write_into(concatenation: Node, piece: Node) -> bool:
         """Whether `piece` comes from a matmul, and its only use is as one operand of `concatenation`."""
         if piece not in matmuls or piece in results:
+            return False
+        # The concatenation has no buffer before its size is known, and in a loop it is made anew each time.
+        if has_loops or not concatenation.late_symbols <= piece.late_symbols:
             return False
         return users[piece] == [concatenation] and concatenation.inputs.count(piece) == 1
 
@@ -134,6 +139,11 @@ def fuse(graph: Graph) -> Fusion:
     return fusion
 
 
+def copied_by(node: Node) -> Node:
+    """Give the operand that a `LoopVariable` or a `Next` is a copy of."""
+    return node.inputs[2 if isinstance(node.op, Next) else 0]
+
+
 def _read_in_new_kernel(index: Index, *, allows_reductions: bool) -> Read:
     """Start a kernel that loops over `index`, and return its read at that index."""
     return Read(LoopNest(index, allows_reductions), index)
@@ -141,7 +151,7 @@ def _read_in_new_kernel(index: Index, *, allows_reductions: bool) -> Read:
 
 def _store_required_operands(node: Node, stored: set[Node]) -> None:
     """Add to `stored` the operands that `node` can read only from memory."""
-    if isinstance(node.op, HostCall | Adopt):
+    if isinstance(node.op, HostCall | Adopt | Marker):
         stored.update(node.inputs)
     elif isinstance(node.op, Choice):
         stored.add(node.inputs[0])
@@ -171,6 +181,8 @@ def _operand_reads(node: Node, read: Read) -> list[tuple[Node, Read]]:
     if isinstance(op, Scatter):
         update_read = _read_in_new_kernel(identity(node.inputs[1].shape), allows_reductions=False)
         return [(node.inputs[0], read), *((x, update_read) for x in node.inputs[1:])]
+    if isinstance(op, LoopVariable | Next):
+        return [(copied_by(node), read)]
     if isinstance(op, Choice):
         return [(x, _read_in_new_kernel(index, allows_reductions=True)) for x in node.inputs[1:]]
     if isinstance(op, Reduce):

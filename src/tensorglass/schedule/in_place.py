@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from tensorglass.ir.control import Carried, LoopVariable, Marker, Next, Repeat, VariableRead
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.operators import Adopt, Leaf, Scatter
 from tensorglass.schedule.kernels import LoopKernel, MatMulKernel
@@ -18,9 +19,9 @@ def compute_in_place(graph: Graph, launches: list[Launch]) -> tuple[list[Launch]
     An update reuses its target's buffer, as it did before tracing, and any other value reuses an operand's.
     A copy whose source and destination end up in one buffer is dropped.
     """
-    last_read = {node: n for n, launch in enumerate(launches) for node in launch.reads}
+    last_read = _last_reads(launches)
     results = set(graph.results())
-    targets = _update_targets(graph, results)
+    targets = _update_targets(graph, launches, results) | _variable_targets(graph)
     writer_counts = Counter(launch.buffers[0] for launch in launches)
     aliases: BufferAliases = {}
     contents: dict[Node, Node] = {}  # By a reused buffer's owner, the value that the buffer now holds.
@@ -30,9 +31,11 @@ def compute_in_place(graph: Graph, launches: list[Launch]) -> tuple[list[Launch]
         node = launch.buffers[0]
         if node in targets:
             return [targets[node]]
+        if isinstance(node.op, LoopVariable | Next):
+            return []
         operands = [x for x in launch.buffers[1:] if x.type == node.type and x not in results]
         owners = [aliases.get(x, x) for x in operands]
-        return [owner for owner in owners if not isinstance(owner.op, Leaf | Adopt)]
+        return [owner for owner in owners if not isinstance(owner.op, Leaf | Adopt | VariableRead)]
 
     kept = []
     written: set[Node] = set()
@@ -55,15 +58,48 @@ def compute_in_place(graph: Graph, launches: list[Launch]) -> tuple[list[Launch]
     return kept, aliases
 
 
-def _update_targets(graph: Graph, results: set[Node]) -> dict[Node, Node]:
-    """Map each update's new value to the tensor that it updates, and likewise the chain of scatters leading to it."""
+def _last_reads(launches: list[Launch]) -> dict[Node, int]:
+    """Find the last launch that reads each value. One that a loop reads and does not make lasts to the loop's end."""
+    last_read = {node: n for n, launch in enumerate(launches) for node in launch.reads}
+    written_at = {launch.buffers[0]: n for n, launch in enumerate(launches)}
+    for end, launch in enumerate(launches):
+        if isinstance(launch.buffers[0].op, Repeat):
+            start = written_at[launch.buffers[0].inputs[0]]
+            for node in {node for inner in launches[start:end] for node in inner.reads}:
+                made_by = node.inputs[1] if isinstance(node.op, VariableRead) else node
+                if written_at.get(made_by, -1) < start:
+                    last_read[node] = max(last_read[node], end)
+    return last_read
+
+
+def _variable_targets(graph: Graph) -> dict[Node, Node]:
+    """Map each `Next` of a variable of fixed size to its `Carried`, and likewise a scatter that leads from that."""
+    carried = {node.inputs[0]: node for node in graph.nodes if isinstance(node.op, Carried)}
+    targets = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Next) and node.op.row is None:
+            variable, _, value = node.inputs
+            if variable in carried and isinstance(variable.op, LoopVariable) and not variable.op.grows:
+                targets[node] = carried[variable]
+                if isinstance(value.op, Scatter) and value.inputs[0] is carried[variable]:
+                    targets[value] = carried[variable]
+    return targets
+
+
+def _update_targets(graph: Graph, launches: list[Launch], results: set[Node]) -> dict[Node, Node]:
+    """Map each update's new value to the tensor that it updates, and likewise the chain of scatters leading to it.
+
+    What is computed before a marker is left out. A call can end there, and must not leave its state half updated.
+    """
     targets = {value: target for target, value in graph.updates.items()}
     for value, target in list(targets.items()):
         while isinstance(value.op, Scatter) and isinstance(value.inputs[0].op, Scatter):
             value = value.inputs[0]
             if value not in results:
                 targets[value] = target
-    return targets
+    last_marker = max((n for n, launch in enumerate(launches) if isinstance(launch.buffers[0].op, Marker)), default=0)
+    too_early = {launch.buffers[0] for launch in launches[:last_marker]}
+    return {value: target for value, target in targets.items() if value not in too_early}
 
 
 def _can_overwrite(launch: Launch, old: Node) -> bool:

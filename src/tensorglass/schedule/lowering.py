@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from tensorglass.ir.blocks import QuantizeBlocks
 from tensorglass.ir.branches import BranchPath
+from tensorglass.ir.control import LoopVariable, Next
 from tensorglass.ir.convolution import PackedConvolution, Window
 from tensorglass.ir.graph import Alias, Node, Source, merged_sources
 from tensorglass.ir.indexing import Index, Shape, axes_of, flatten, identity, may_self_overlap, unflatten
@@ -15,7 +16,7 @@ from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, stride_along, substitute, typical
 from tensorglass.ir.winograd import WinogradInput, WinogradLine, WinogradOutput
 from tensorglass.schedule.costs import title_of
-from tensorglass.schedule.fusion import Fusion
+from tensorglass.schedule.fusion import Fusion, copied_by
 from tensorglass.schedule.kernels import (
     Access,
     AttentionKernel,
@@ -61,7 +62,7 @@ from tensorglass.schedule.terms import Body, Guards
 
 @dataclass(frozen=True)
 class Launch:
-    """One step of a schedule: a kernel with the buffers that it runs on, or a call to the host if `kernel` is None."""
+    """One step of a schedule: a kernel with the buffers that it runs on, or else a marker or a call to the host."""
 
     kernel: Kernel | None
     # The node behind each of the kernel's buffer numbers. The first is written and the others are read.
@@ -107,6 +108,8 @@ def lower(node: Node, fusion: Fusion) -> list[Launch]:
             replace(KernelWriter(node, fusion).pointwise(then), path=((condition, True),)),
             replace(KernelWriter(node, fusion).pointwise(otherwise), path=((condition, False),)),
         ]
+    if isinstance(op, LoopVariable | Next):
+        return [KernelWriter(node, fusion).pointwise(copied_by(node))]
     if isinstance(op, Scatter):
         return [KernelWriter(node, fusion).pointwise(node.inputs[0]), KernelWriter(node, fusion).scatter(op)]
     return [KernelWriter(node, fusion).single_launch()]

@@ -69,7 +69,7 @@ def _find_predecessors(graph: Graph, launches: list[Launch]) -> list[set[int]]:
 
 
 def _number_segments(launches: list[Launch]) -> list[int]:
-    """Give each launch the number of its segment, which is either one host step or a run of kernels between them."""
+    """Give each launch the number of its segment, which is a host step, a marker, or the kernels between two."""
     segments = []
     segment = 0
     for n, launch in enumerate(launches):
@@ -85,7 +85,7 @@ class _LaunchDependencies:
     def __init__(self, graph: Graph, launches: list[Launch]) -> None:
         self.launches = launches
         self.predecessors = _find_predecessors(graph, launches)
-        # Nothing moves across a host step, which keeps the clusters whole and random numbers in their order.
+        # Nothing moves across a host step or a marker, so clusters and loops stay whole and random numbers in order.
         self.segments = _number_segments(launches)
         outputs = set(graph.outputs)
         self.sizes: dict[Node, int] = {}

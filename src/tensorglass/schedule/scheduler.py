@@ -6,13 +6,16 @@ from tensorglass.events import tracing
 from tensorglass.events.events import Kind
 from tensorglass.ir.branches import branch_paths
 from tensorglass.ir.builder import GraphBuilder
+from tensorglass.ir.control import Marker, VariableRead
 from tensorglass.ir.graph import Alias, Graph, Node
+from tensorglass.ir.loops import nest_loops
 from tensorglass.ir.operators import Adopt, HostCall, Leaf
 from tensorglass.ir.pointwise import Copy
 from tensorglass.schedule.fusion import Fusion, fuse
 from tensorglass.schedule.in_place import BufferAliases
 from tensorglass.schedule.lowering import KernelWriter, Launch, lower, pieces_of
 from tensorglass.schedule.ordering import order_launches
+from tensorglass.schedule.variables import assign_variables
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ def schedule(graph: Graph) -> Schedule:
     graph = _separate_results(graph)
     fusion = fuse(graph)
     launches, aliases = order_launches(graph, _lower_graph(graph, fusion))
-    launches += _update_copies(graph, aliases)
+    launches = assign_variables(launches, aliases) + _update_copies(graph, aliases)
     return Schedule(_relocate_names(graph, fusion), launches, aliases)
 
 
@@ -39,10 +42,10 @@ def _lower_graph(graph: Graph, fusion: Fusion) -> list[Launch]:
     """Build the launches for every stored node, in the graph's order, each under its node's branch conditions."""
     paths = branch_paths(graph)
     launches: list[Launch] = []
-    for node in graph.nodes:
-        if node not in fusion.stored or isinstance(node.op, Leaf):
+    for node in nest_loops(graph, paths):
+        if node not in fusion.stored or isinstance(node.op, Leaf | VariableRead):
             continue
-        if _is_host(node):
+        if isinstance(node.op, HostCall | Adopt | Marker):
             node_launches = [Launch(None, (node, *node.inputs), node.sources)]
         elif 0 in node.shape:
             continue
@@ -75,17 +78,13 @@ def _relocate_names(graph: Graph, fusion: Fusion) -> Graph:
     return replace(graph, names=names)
 
 
-def _is_host(node: Node) -> bool:
-    return isinstance(node.op, HostCall | Adopt)
-
-
 def _separate_results(graph: Graph) -> Graph:
     """Add copies so that no result shares memory with an input, a weight or another result, even an equal one."""
     g = GraphBuilder()
     taken: set[Node] = set()
 
     def separate(node: Node) -> Node:
-        if not isinstance(node.op, HostCall) and (node in taken or isinstance(node.op, Leaf | Adopt)):
+        if not isinstance(node.op, HostCall) and (node in taken or isinstance(node.op, Leaf | Adopt | VariableRead)):
             g.sources = node.sources
             node = g.add(Copy(), node)
         taken.add(node)

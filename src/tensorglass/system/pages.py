@@ -35,6 +35,15 @@ class Pages:
         self.bytes: NDArray[np.uint8] = whole[start : start + size]
         self.address: int = whole.ctypes.data + start
         self.size = size
+        self._mapping = mapping
+        self._start = start
+
+    def move_to(self, other: "Pages") -> None:
+        """Copy the contents to the start of a larger block. Each part is freed at once, so the two never add up."""
+        for offset in range(0, self.size, HUGE_PAGE):
+            part = self.bytes[offset : offset + HUGE_PAGE]
+            other.bytes[offset : offset + len(part)] = part
+            self._mapping.madvise(mmap.MADV_DONTNEED, self._start + offset, len(part))
 
     def protect(self, start: int, size: int) -> None:
         """Make whole pages fault when they are touched."""

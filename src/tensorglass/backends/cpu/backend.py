@@ -36,6 +36,7 @@ class CpuBackend(Backend):
     emits_object_files = True
     reads_weights_in_place = False
     keeps_encodings = True
+    has_control = True
 
     @classmethod
     def select(cls, options: Options, gpu: int | None, is_language_model: bool) -> Self:

@@ -9,12 +9,14 @@ is inside a task. `program/abi.py` lays out the records that this code reads.
 import time
 from dataclasses import dataclass
 
-from tensorglass.backends.cpu.builder import Builder, Helper, Integer, Module, Pointer, Value
+from tensorglass.backends.cpu.builder import Builder, Helper, Integer, Module, Pointer, StackSlot, Value
+from tensorglass.backends.cpu.sizing import emit_run_tape, emit_size_step
 from tensorglass.ir.types import DType
 from tensorglass.program.abi import (
     FINGERPRINT,
     ON_FAULT,
     RUN,
+    RUN_TAPE,
     TASK_BITS,
     TRAPPED_RUN,
     WORD,
@@ -32,6 +34,8 @@ from tensorglass.program.abi import (
 SPINS_BEFORE_SLEEP = 1 << 14
 # Now and then a spinning thread yields its core, in case the thread that it waits for needs it.
 SPINS_PER_YIELD = 1 << 9
+# Ctrl-C seems immediate after this long, and a return to Python costs a ten-thousandth of it.
+NANOSECONDS_BETWEEN_PAUSES = 50_000_000
 
 _RUN_TASKS = "tensorglass_drain"
 _RUN_PARALLEL_STEP = "tensorglass_share"
@@ -52,6 +56,7 @@ class Launcher(Helper):
             (_RUN_TASKS, 2, _emit_run_tasks),
             (_RUN_PARALLEL_STEP, 6, _emit_run_parallel_step),
             (WORKER, 1, _emit_worker),
+            (RUN_TAPE, 4, emit_run_tape),
             (RUN, 1, _emit_run),
             (TRAPPED_RUN, 2, _emit_trapped_run),
             (ON_FAULT, 3, _emit_on_fault),
@@ -171,7 +176,8 @@ def _emit_worker(b: Builder) -> None:
 def _emit_run(b: Builder) -> None:
     """Emit `run(call)`, which executes the call's range of steps and returns the number of the step where it stopped.
 
-    It stops early at a host step, after a failed check, or when the call's STOP flag is set.
+    It stops early at a host step, after a failed check, when the call's STOP flag is set, and to pause. Under a
+    profile it also stops after each jump backwards, since the next iteration would overwrite the timestamps.
     """
     call = b.pointer(b.parameters[0])
     table = b.pointer(call[CallField.TABLE])
@@ -179,8 +185,11 @@ def _emit_run(b: Builder) -> None:
     threads = call[CallField.THREADS]
     step = b.variable(call[CallField.FIRST])
     owns_pool = b.variable(b.constant(False, DType.BOOL))
+    started = b.variable(0)
     with b.forever() as break_if:
-        break_if((step.value >= call[CallField.END]) | (call.atomic_load(CallField.STOP) > 0))
+        is_outside = (step.value < call[CallField.FIRST]) | (step.value >= call[CallField.END])
+        break_if(is_outside | (call.atomic_load(CallField.STOP) > 0))
+        break_if(_is_time_to_pause(b, call, step.value, started))
         row = table + step.value * len(StepField)
         kind = row[StepField.KIND]
         function = row[StepField.FUNCTION]
@@ -192,27 +201,60 @@ def _emit_run(b: Builder) -> None:
         timestamps = b.where(is_untraced, 0, call[CallField.TRACE] + step.value * (len(Timestamp) * WORD))
         _record_time(b, timestamps, Timestamp.START)
         is_parallel = b.equal(kind, StepKind.PARALLEL)
+        is_kernel = kind <= StepKind.PARALLEL
         with b.when(is_parallel & ~owns_pool.value):
             owns_pool.value = pool.compare_exchange(PoolField.BUSY, 0, 1)  # A caller that finds it busy runs alone.
         with b.if_else(is_parallel & owns_pool.value) as (on_pool, on_caller):
             with on_pool:
                 b.call(_RUN_PARALLEL_STEP, call, function, arguments, tasks, b.minimum(threads, tasks), timestamps)
-            with on_caller:
-                serial_tasks = b.where(b.equal(kind, StepKind.BRANCH), 0, tasks)
-                with b.loop(serial_tasks) as task:
-                    b.call(function, call, arguments, task, 0)
+            with on_caller, b.loop(b.where(is_kernel, tasks, 0)) as task:
+                b.call(function, call, arguments, task, 0)
+        following = b.variable(step.value + 1)
+        with b.when(~is_kernel):
+            _emit_control_step(b, call, table, row, following)
         _record_time(b, timestamps, Timestamp.JOINED)
         break_if(call[CallField.FAULT] > 0)
 
-        step.value += 1
-        with b.when(b.equal(kind, StepKind.BRANCH)):
-            # A branch keeps its destination in FUNCTION, and in TASKS the predicate's value on which it falls through.
-            predicate = b.pointer(call[arguments[0]] + arguments[1], DType.BOOL)[0]
-            is_taken = predicate ^ (tasks > 0)
-            step.value = b.where(is_taken, function, step.value)
+        ends_traced_iteration = (following.value <= step.value) & ~is_untraced
+        step.value = following.value
+        break_if(ends_traced_iteration)
     with b.when(owns_pool.value):
         pool.atomic_store(PoolField.BUSY, 0, "release")
     b.result = step.value
+
+
+def _emit_control_step(b: Builder, call: Pointer, table: Pointer, row: Pointer, following: StackSlot) -> None:
+    """Emit the steps that call no kernel. A branch may change `following`, which is the next step's number."""
+    kind = row[StepField.KIND]
+    arguments = table + row[StepField.ARGUMENTS]
+    with b.when(b.equal(kind, StepKind.BRANCH)):
+        predicate = b.pointer(call[arguments[0]] + arguments[1], DType.BOOL)[0]
+        is_taken = predicate ^ (row[StepField.TASKS] > 0)
+        following.value = b.where(is_taken, row[StepField.FUNCTION], following.value)
+    with b.when(b.equal(kind, StepKind.SIZE)):
+        emit_size_step(b, call, table, arguments)
+    with b.when(b.equal(kind, StepKind.SIZE) | b.equal(kind, StepKind.RESERVE)):
+        capacity = call[row[StepField.FUNCTION] - 1]
+        call[CallField.FAULT] = b.convert(row[StepField.TASKS] > capacity, DType.I64)
+    with b.when(b.equal(kind, StepKind.GUARD)):
+        call[CallField.FAULT] = b.convert(row[StepField.TASKS] < 0, DType.I64)
+
+
+def _is_time_to_pause(b: Builder, call: Pointer, step: Value, started: StackSlot) -> Value:
+    """Tell whether a call that may pause has run for long enough. The first look at the clock sets `started`."""
+    is_due = b.variable(b.constant(False, DType.BOOL))
+    with b.when(step < call[CallField.PAUSABLE]):
+        now = _now(b)
+        started.value = b.where(b.equal(started.value, 0), now, started.value)
+        is_due.value = now - started.value > NANOSECONDS_BETWEEN_PAUSES
+    return is_due.value
+
+
+def _now(b: Builder) -> Value:
+    """Read the monotonic clock, in nanoseconds."""
+    timespec = b.stack_array(DType.I64, 2)
+    b.call("clock_gettime", time.CLOCK_MONOTONIC, timespec)
+    return timespec[0] * 10**9 + timespec[1]
 
 
 def _thread_timestamps(b: Builder, pool: Pointer, thread: Value) -> Value:
@@ -228,9 +270,7 @@ def _record_time(b: Builder, timestamps: Value, which: Timestamp, overwrite: boo
     with b.when(~b.equal(timestamps, 0), likely=False):
         is_unset = b.equal(b.pointer(timestamps)[which], 0)
         with b.when(is_unset | overwrite):
-            timespec = b.stack_array(DType.I64, 2)
-            b.call("clock_gettime", time.CLOCK_MONOTONIC, timespec)
-            b.pointer(timestamps)[which] = timespec[0] * 10**9 + timespec[1]
+            b.pointer(timestamps)[which] = _now(b)
 
 
 def _emit_trapped_run(b: Builder) -> None:

@@ -10,7 +10,8 @@ from tensorglass.errors import TensorglassError
 from tensorglass.ir.sizes import Symbol, typical, variables
 from tensorglass.memory.planner import aligned
 from tensorglass.program.program import KernelStep, Program
-from tensorglass.runtime.native.executable import CallFrame, NativeExecutable
+from tensorglass.runtime.native.executable import NativeExecutable
+from tensorglass.runtime.native.frame import CallFrame
 from tensorglass.schedule.kernels import ConvolutionKernel, Kernel, MatMulKernel
 from tensorglass.system.pages import Pages
 
@@ -72,4 +73,4 @@ def _on_zeros(program: Program, threads: int, memories: Memories) -> tuple[Nativ
             memories[n, size] = Pages(size)
             memories[n, size].bytes[:] = 0  # Untouched pages would all be one page, and always in the cache.
         addresses.append(memories[n, size].address)
-    return executable, executable.begin(layout, 0, 0, addresses, arena=0)
+    return executable, executable.begin(layout, 0, 0, addresses, arena=(0, 0))

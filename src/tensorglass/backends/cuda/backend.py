@@ -39,6 +39,7 @@ class CudaBackend(Backend):
     uses_thread_pool = False
     emits_object_files = False
     reads_weights_in_place = True
+    has_control = False
 
     @classmethod
     def select(cls, options: Options, gpu: int | None, is_language_model: bool) -> Self:

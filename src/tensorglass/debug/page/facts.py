@@ -19,7 +19,8 @@ from tensorglass.events.events import Trace
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.operators import Input, Weight
 from tensorglass.ir.types import TensorType
-from tensorglass.program.program import BranchStep, KernelStep, Program, Step
+from tensorglass.program.printer import format_control
+from tensorglass.program.program import BranchStep, ControlStep, KernelStep, Program, Step
 from tensorglass.tables import counted
 
 
@@ -91,6 +92,8 @@ def _describe_step(program: Program, number: int, step: Step) -> dict[str, Any]:
     if isinstance(step, BranchStep):
         reason = f"The call goes on at step {step.target}, unless the condition is {step.expected}."
         return entry | {"kind": "branch", "kernel": "branch", "reason": reason}
+    if isinstance(step, ControlStep):
+        return entry | {"kind": "branch", "kernel": "sizes", "reason": f"The launcher's step: {format_control(step)}."}
     if step.is_library:
         return entry | {"kind": "collective", "kernel": "collective", "reason": "torch.distributed runs this step."}
     return entry | {"kind": "fallback", "kernel": "fallback", "reason": step.reason}

@@ -1,20 +1,22 @@
 """Launches a checked call as native code on the thread pool."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
 from tensorglass.events import tracing
 from tensorglass.ir.sizes import Symbol
-from tensorglass.program.program import HostStep, Program
+from tensorglass.program.program import HostStep, Program, Storage
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.host import Host
+from tensorglass.runtime.lending import AddressRange
 from tensorglass.runtime.native.executable import NativeExecutable
 from tensorglass.runtime.native.guarded import GuardedCall
 from tensorglass.runtime.native.step_table import NativeLayout
 from tensorglass.runtime.native.stepping import NativeCall
 from tensorglass.runtime.native.tracing import TracedCall
 from tensorglass.runtime.pytorch.profiling import ProfilerRanges, is_pytorch_profiling
-from tensorglass.runtime.runner import Runner
+from tensorglass.runtime.runner import CallPlan, Runner, output_spec
 from tensorglass.runtime.stepping import Observer
 from tensorglass.runtime.tensors import TensorAdapter
 
@@ -32,9 +34,10 @@ class NativeRunner(Runner[NativeLayout]):
         guard: str | None,
     ) -> None:
         super().__init__(model, program, signature, host, memory_limit)
-        self.executable = NativeExecutable(program)
+        self.executable = NativeExecutable(program, memory_limit)
         self._guard = guard
-        self._is_stepped = bool(guard) or any(isinstance(step, HostStep) for step in program.steps)
+        has_host_steps = any(isinstance(step, HostStep) for step in program.steps)
+        self._is_stepped = bool(guard) or has_host_steps or program.has_late_work
 
     def layout(self, sizes: dict[Symbol, int], threads: int) -> NativeLayout:
         return self.executable.layout(sizes, threads)
@@ -52,7 +55,7 @@ class NativeRunner(Runner[NativeLayout]):
         state: int,
         observers: Sequence[Observer],
         outputs: list[Any],
-        arena: int | None,
+        arena: AddressRange | None,
     ) -> list[Any]:
         executable = self.executable
         addresses = [*map(tensors.address, (*self.inputs_among(arguments), *outputs))]
@@ -65,7 +68,8 @@ class NativeRunner(Runner[NativeLayout]):
                 call = NativeCall(executable, frame, layout, self.host, arguments)
                 if self._guard:
                     call = GuardedCall(call, self._guard)
-                return self.merge_outputs(outputs, call.run(observers))
+                objects = call.run(observers)
+                return self.merge_outputs(outputs, objects | self._late_outputs(tensors, call))
             step = 0
             for pause in layout.pauses:
                 step = executable.run(frame, step, pause)
@@ -75,3 +79,17 @@ class NativeRunner(Runner[NativeLayout]):
                 traced.close()
             if arena is None:
                 executable.idle_frames.append(frame)
+
+    def _late_outputs(self, tensors: TensorAdapter, call: NativeCall) -> dict[int, Any]:
+        """Copy each output whose size was late out of the arena. Returns them by buffer."""
+        orders = zip(self.program.outputs, self.signature.output_orders, strict=True)
+        specs = {
+            n: output_spec(call.layout, n, x) for n, x in orders if self.program.buffers[n].storage is Storage.ARENA
+        }
+        allocators = [tensors.allocator(x.shape, x.strides, x.dtype) for x in specs.values()]
+        outputs = CallPlan(call.layout, list(specs.values()), allocators).allocate_outputs(tensors)
+        for n, x in zip(specs, outputs, strict=True):
+            ctypes.memmove(
+                tensors.address(x), call.address(n), call.layout.evaluate(self.program.buffers[n].type.nbytes)
+            )
+        return dict(zip(specs, outputs, strict=True))

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from tensorglass.ir.types import DType
 from tensorglass.memory.index_maps import write_view
 from tensorglass.program.abi import WORD, CallField, Timestamp
-from tensorglass.program.program import Placement
+from tensorglass.program.program import Placement, SizeStep
 from tensorglass.runtime.host import Host
-from tensorglass.runtime.native.executable import CallFrame, NativeExecutable
+from tensorglass.runtime.native.executable import NativeExecutable
+from tensorglass.runtime.native.frame import CallFrame
 from tensorglass.runtime.native.step_table import NativeLayout
 from tensorglass.runtime.stepping import SteppedCall
 from tensorglass.system import clock
@@ -40,7 +41,14 @@ class NativeCall(SteppedCall):
     def run_kernels(self, first: int, end: int) -> int:
         if self.layout.pool_size > 1:  # A fallback may have changed the floating-point mode.
             self.frame.words[CallField.POOL] = self.executable.pool.workers(self.layout.pool_size)
-        return self.executable.run(self.frame, first, end)
+        stopped = self.executable.run(self.frame, first, end)
+        self.follow_late_sizes(first, end)
+        return stopped
+
+    def follow_late_sizes(self, first: int, end: int) -> None:
+        """Bring the layout up to date, if steps `first..end` may have read a late size."""
+        if self.program.late_sizes and any(isinstance(step, SizeStep) for step in self.program.steps[first:end]):
+            self.layout = self.frame.current_layout()
 
     def address(self, buffer: int) -> int:
         address: int = self.frame.words[self.layout.slots[buffer]] + self.layout.offsets[buffer]

@@ -13,7 +13,7 @@ from tensorglass.events.requests import call_details
 from tensorglass.program import abi
 from tensorglass.program.abi import CallField, Timestamp
 from tensorglass.program.program import HostStep, KernelStep, Step
-from tensorglass.runtime.native.executable import CallFrame
+from tensorglass.runtime.native.frame import CallFrame
 from tensorglass.runtime.native.step_table import NativeLayout
 from tensorglass.runtime.step_details import step_details
 
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 # The pool's workers are known by their numbers, and get timeline rows past any of Linux's thread ids.
 FIRST_WORKER_LINE = 1 << 23
+
+# Three arrays that run in parallel: a thread, a step, and that thread's timestamps of that step.
+_Recorded = tuple[Any, Any, Any]
 
 
 class TracedCall(tracing.Span):
@@ -32,12 +35,18 @@ class TracedCall(tracing.Span):
         self._layout = layout
         self._collector = tracing.collector
         self._stamps = np.zeros((layout.pool_size, len(layout.program.steps), len(Timestamp)), np.int64)
+        # What earlier iterations of the call's loops recorded.
+        self._earlier: list[_Recorded] = []
+        if layout.program.has_late_work:
+            frame.on_return = self._set_aside
         frame.words[CallField.TRACE] = self._stamps.ctypes.data
         frame.words[CallField.TRACE_STRIDE] = self._stamps.strides[0]
         super().__init__(Kind.CALL, model, next(tracing.correlation_ids), **call_details())
 
     def close(self) -> None:
         self._frame.words[CallField.TRACE] = 0
+        self._frame.on_return = None
+        self._layout = self._frame.current_layout()
         super().close()
 
     def report(self, to: "Collector", end: int) -> None:
@@ -45,17 +54,28 @@ class TracedCall(tracing.Span):
         if to is not self._collector:  # It began under an earlier profile.
             return
         super().report(to, end)
-        stamps = self._stamps.copy()  # The call may still be running.
         counts = _events_per_stamp(self._layout)
-        starts = stamps[:, :, Timestamp.START]
-        threads, steps = np.nonzero((starts != 0) & (counts > 0) & (starts <= end))
-        clipped = np.minimum(stamps[threads, steps], end)  # Or a wait would begin after the profile.
-        decode = functools.partial(_decode, self.event, self._layout, threads, steps, clipped, end)
-        if to.add_activity_buffer(int(counts[steps].sum()), decode):
-            for worker in range(1, len(stamps)):
+        parts = []
+        for threads, steps, stamps in [*self._earlier, self._recorded()]:
+            kept = (counts[steps] > 0) & (stamps[:, Timestamp.START] <= end)
+            clipped = np.minimum(stamps[kept], end)  # Or a wait would begin after the profile.
+            parts.append((threads[kept], steps[kept], clipped))
+        count = sum(int(counts[steps].sum()) for _, steps, _ in parts)
+        if to.add_activity_buffer(count, functools.partial(_decode_all, self.event, self._layout, parts, end)):
+            for worker in range(1, len(self._stamps)):
                 to.trace.line_names[None, FIRST_WORKER_LINE + worker] = f"Tensorglass worker {worker}"
             if self.event.scope:
                 to.annotate(self.event.correlation, self.event.scope)
+
+    def _recorded(self) -> _Recorded:
+        stamps = self._stamps.copy()  # The call may still be running.
+        threads, steps = np.nonzero(stamps[:, :, Timestamp.START])
+        return threads, steps, stamps[threads, steps]
+
+    def _set_aside(self) -> None:
+        """Keep the timestamps so far and clear them, since a loop may run their steps again."""
+        self._earlier.append(self._recorded())
+        self._stamps[:] = 0
 
 
 @functools.lru_cache(maxsize=16)
@@ -71,6 +91,11 @@ def _events_per_stamp(layout: NativeLayout) -> NDArray[np.int64]:
     ]
     counts: NDArray[np.int64] = np.where(kinds == abi.StepKind.PARALLEL, 2, is_shown)
     return counts
+
+
+def _decode_all(call: Event, layout: NativeLayout, parts: list[_Recorded], cut: int) -> Iterator[Event]:
+    for part in parts:
+        yield from _decode(call, layout, *part, cut)
 
 
 def _decode(call: Event, layout: NativeLayout, threads: Any, steps: Any, stamps: Any, cut: int) -> Iterator[Event]:

@@ -20,7 +20,7 @@ from tensorglass.program.program import KernelStep, Program, Storage
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.layout import Layout
-from tensorglass.runtime.lending import CallerMemory
+from tensorglass.runtime.lending import AddressRange, CallerMemory
 from tensorglass.runtime.runner import CallPlan, Runner
 from tensorglass.runtime.step_details import step_details
 from tensorglass.runtime.stepping import Observer
@@ -127,7 +127,7 @@ class DeviceRunner(Runner[Layout]):
         state: int,
         observers: Sequence[Observer],
         outputs: list[Any],
-        arena: int | None,
+        arena: AddressRange | None,
     ) -> list[Any]:
         """Queue the program on the current stream, as a CUDA graph if a call like this one has been made before."""
         driver = self.executable.driver
