@@ -64,3 +64,21 @@ def check_node(title, *operands, tolerance=1e-5, **settings):
     engine = tg.compile(model)
     assert_results(engine(**feed), want, tolerance)
     return engine
+
+
+def parse(text, opset=18):
+    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : {opset}]> {text}')
+
+
+def specializations_of(engine):
+    return len(engine._core.specializations._instances)
+
+
+def check_calls(model, *calls, specializations=1, tolerance=1e-5, **options):
+    """Compare calls of one engine with ONNX Runtime's, and count how often it was compiled. Returns the engine."""
+    engine = tg.compile(model, **options)
+    for call in calls:
+        feed = {x.name: np.asarray(value) for x, value in zip(model.graph.input, call, strict=True)}
+        assert_results(engine(**feed), onnx_runtime(model, feed), tolerance)
+    assert specializations_of(engine) == specializations
+    return engine

@@ -8,8 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from tensorglass.compiler.driver import compile_model
 from tensorglass.compiler.examples import Shapes, first_example
 from tensorglass.compiler.job import Job
@@ -20,14 +18,15 @@ from tensorglass.frontends.imported import ImportedModel
 from tensorglass.frontends.onnx.functions import missing_operations
 from tensorglass.frontends.onnx.importer import import_model
 from tensorglass.frontends.onnx.inputs import GUESSES, arguments_for, guessed_shapes, input_dtype
-from tensorglass.frontends.onnx.lowering import NeedsExample
+from tensorglass.frontends.onnx.lowering import Example, NeedsExample
 from tensorglass.frontends.onnx.model import DeclaredInput, OnnxModel
 from tensorglass.frontends.onnx.refusals import has_branches, refuse_unsupported
-from tensorglass.frontends.onnx.values import NeedsValue
+from tensorglass.frontends.onnx.values import Array, NeedsValue
 from tensorglass.memory.views import view
 from tensorglass.program.container import Section
 from tensorglass.program.onnx_source import OnnxSource
 from tensorglass.program.signature import Signature
+from tensorglass.runtime.checks import LateGuardFailed
 from tensorglass.runtime.lending import CallerMemory
 from tensorglass.runtime.tensors import TensorAdapter
 from tensorglass.system.garbage import without_full_collections
@@ -37,6 +36,8 @@ from tensorglass.weights.shared import WeightStore
 
 # They share their weights, but each has its own code and arenas.
 MAX_SPECIALIZATIONS = 16
+# A call may try each of them, and then compile a few, each of which knows more of its late sizes.
+MAX_ATTEMPTS = MAX_SPECIALIZATIONS + 16
 
 logger = logging.getLogger("tensorglass")
 
@@ -84,7 +85,7 @@ class OnnxSpecializations:
         self._waiting_for = "an input's rank is not declared"
         for guess in GUESSES if all(x.shape is not None for x in inputs) else ():
             try:
-                self._compile(guessed_shapes(inputs, guess), None, guessing=True)
+                self._compile(guessed_shapes(inputs, guess), Example(has_guessed_shapes=True))
                 return
             except NeedsValue as need:
                 self._waiting_for = f"the value of '{need}' decides a shape"
@@ -118,22 +119,42 @@ class OnnxSpecializations:
         lent: CallerMemory | None = None,
         watch: Watch | None = None,
     ) -> list[Any]:
-        try:
-            return self.current.run(tensors, arguments, threads, lent, watch)
-        except InputError:  # Nothing has run yet. If the arguments really are wrong, that is raised again below.
-            pass
-        return self.for_arguments(tensors, arguments).run(tensors, arguments, threads, lent, watch)
+        """Run a call. If a size that its data gives breaks a guard, it starts again on another specialization."""
+        failed: list[Instance] = []
+        late_sizes: dict[str, int] = {}
+        instance = next(iter(self._instances), None)
+        is_found = False
+        while True:
+            try:
+                if instance:
+                    return instance.run(tensors, arguments, threads, lent, watch)
+            except LateGuardFailed as failure:
+                assert instance is not None
+                failed.append(instance)
+                late_sizes |= failure.sizes
+                if not failure.is_unforeseen or len(failed) > MAX_ATTEMPTS:
+                    raise
+            except InputError:  # If the arguments really are wrong, that is raised again.
+                if is_found:
+                    raise
+            arrays = self._arrays(tensors, arguments)
+            instance = self._find([x.shape for x in arrays], arrays, late_sizes, failed)
+            is_found = True
 
     def for_arguments(self, tensors: TensorAdapter, arguments: Sequence[Any]) -> Instance:
+        arrays = self._arrays(tensors, arguments)
+        return self._find([x.shape for x in arrays], arrays, {})
+
+    def _arrays(self, tensors: TensorAdapter, arguments: Sequence[Any]) -> list[Array]:
         arrays = []
         for declared, dtype, x in zip(self._model.inputs, self._dtypes, arguments, strict=True):
             tensors.validate(x, declared.name, dtype, written=False)
             arrays.append(view(tensors.conform(x, dtype)).numpy())
-        return self._find([x.shape for x in arrays], arrays)
+        return arrays
 
     def for_shapes(self, shapes: Shapes) -> Instance:
         try:
-            return self._find(shapes, None)
+            return self._find(shapes, None, {})
         except NeedsValue as need:
             raise InputError(f"The value of '{need}' decides a shape, so call the engine with it first.") from None
 
@@ -159,7 +180,7 @@ class OnnxSpecializations:
         """Refuse now whatever a later call's import would. It takes as long as an import, so it is done only once."""
         if not self._is_surveyed:
             self._is_surveyed = True
-            refuse_unsupported(self._model, self._weights)
+            refuse_unsupported(self._model, self._weights, self._job.backend.has_control)
 
     @contextlib.contextmanager
     def _listing_all_refusals(self) -> Iterator[None]:
@@ -170,17 +191,30 @@ class OnnxSpecializations:
             self._survey()
             raise
 
-    def _find(self, shapes: Shapes, values: Sequence[np.ndarray[Any, Any]] | None) -> Instance:
-        """Give the instance that serves these shapes and values, or compile one."""
+    def _find(
+        self,
+        shapes: Shapes,
+        values: Sequence[Array] | None,
+        late_sizes: dict[str, int],
+        failed: Sequence[Instance] = (),
+    ) -> Instance:
+        """Give an instance that serves these shapes and values and has not `failed` on them, or compile one."""
         Signature(arguments_for(self._model.inputs, shapes), ()).sizes_for(shapes)  # Against what the model declares.
         with self._lock.held:
-            reasons = [instance.runner.signature.why_unfit(shapes, values) for instance in self._instances]
+            reasons = [
+                f"Its data gives the sizes {late_sizes}."
+                if x in failed
+                else x.runner.signature.why_unfit(shapes, values)
+                for x in self._instances
+            ]
             if None in reasons:
                 return self._put_first(self._instances[reasons.index(None)])
             if reasons:
                 logger.info("Compiling '%s' for another case. %s", self._model.name, reasons[0])
+            names = (x.name for x in self._model.inputs)
+            example = Example(None if values is None else dict(zip(names, values, strict=True)), late_sizes)
             try:
-                return self._compile(shapes, values, guessing=False)
+                return self._compile(shapes, example)
             except CaptureError as error:
                 listed = ", ".join(
                     f"'{x.name}' {list(shape)}" for x, shape in zip(self._model.inputs, shapes, strict=True)
@@ -188,37 +222,39 @@ class OnnxSpecializations:
                 raise InputError(f"The model can't take the inputs {listed}. {error}") from None
 
     @without_full_collections()
-    def _compile(self, shapes: Shapes, values: Sequence[Any] | None, guessing: bool) -> Instance:
-        """Import and compile one specialization. With `guessing`, the shapes are made up and may decide nothing."""
-        model = self._model
+    def _compile(self, shapes: Shapes, example: Example) -> Instance:
+        """Import and compile one specialization."""
+        guessing = example.has_guessed_shapes
         try:
             with self._listing_all_refusals():
-                imported = import_model(model, self._weights, arguments_for(model.inputs, shapes), values, guessing)
+                imported = self._import(shapes, example)
         except CaptureError:
             if guessing:
                 raise
             # Some operators take an empty tensor only if it is known to be empty.
-            imported = import_model(model, self._weights, arguments_for(model.inputs, shapes, True), values, False)
-        if self._reuses_examples and not guessing:
-            imported = self._import_as_first_seen(imported.signature, shapes, values) or imported
+            imported = self._import(shapes, example, fixed=True)
+        if self._reuses_examples and not guessing and not example.late_sizes:
+            imported = self._import_as_first_seen(imported.signature, shapes, example) or imported
         instance = compile_model(imported, self._job)
         del imported  # It holds the weights that are freed below.
         instance = self._adopt(instance)
         return_free_heap()
         return instance
 
-    def _import_as_first_seen(
-        self, signature: Signature, shapes: Shapes, values: Sequence[Any] | None
-    ) -> ImportedModel | None:
+    def _import(self, shapes: Shapes, example: Example, fixed: bool = False) -> ImportedModel:
+        arguments = arguments_for(self._model.inputs, shapes, fixed)
+        return import_model(self._model, self._weights, arguments, example, self._job.backend.has_control)
+
+    def _import_as_first_seen(self, signature: Signature, shapes: Shapes, example: Example) -> ImportedModel | None:
         """Import a specialization again for its first example. None if that is this call, or does not serve it."""
-        model = self._model
-        example = first_example(model, signature, shapes, self._job)
-        if [*map(tuple, example)] == [*map(tuple, shapes)]:
+        first_shapes = first_example(self._model, signature, shapes, self._job)
+        if [*map(tuple, first_shapes)] == [*map(tuple, shapes)]:
             return None
         try:
-            imported = import_model(model, self._weights, arguments_for(model.inputs, example), values, False)
+            imported = self._import(first_shapes, example)
         except CaptureError:  # This call's values don't suit those shapes.
             return None
+        values = None if example.values is None else list(example.values.values())
         return None if imported.signature.why_unfit(shapes, values) else imported
 
     def _adopt(self, alone: Instance) -> Instance:

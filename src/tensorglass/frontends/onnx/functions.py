@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 from onnx import defs
 
+from tensorglass.frontends.onnx.control_flow import CONTROL_FLOW
 from tensorglass.frontends.onnx.lowering import LOWERINGS, find_lowering
 from tensorglass.frontends.onnx.model import OnnxGraph, OnnxModel, Operation, ProtoReader
 from tensorglass.frontends.onnx.tensors import ELEMENT_TYPES
@@ -64,7 +65,7 @@ def why_missing(operation: Operation, opsets: dict[str, int]) -> str | None:
             return f"it is from opset {opset}; convert the model to opset {OLDEST_OPSET} or later"
         if kind == "Scan" and opset < 9:
             return f"it is from opset {opset}; convert the model to opset 9 or later"
-        if find_lowering(kind, opset) or kind == "If":
+        if find_lowering(kind, opset) or kind in CONTROL_FLOW:
             return None
     return None if schema.has_function or schema.has_context_dependent_function else "it has no kernel"
 

@@ -13,8 +13,9 @@ from tensorglass.events import tracing
 from tensorglass.events.events import Kind
 from tensorglass.frontends.imported import ImportedModel
 from tensorglass.frontends.onnx import operators  # noqa: F401
+from tensorglass.frontends.onnx.control_flow import CONTROL_FLOW, INVALID_NODE_ERRORS, Value
 from tensorglass.frontends.onnx.functions import schema_function, why_missing
-from tensorglass.frontends.onnx.lowering import OnnxLowering, find_lowering
+from tensorglass.frontends.onnx.lowering import Example, OnnxLowering, find_lowering
 from tensorglass.frontends.onnx.model import (
     MAX_NESTING,
     MAX_NODES,
@@ -27,18 +28,18 @@ from tensorglass.frontends.onnx.model import (
 )
 from tensorglass.frontends.onnx.values import Array, NeedsValue
 from tensorglass.frontends.shared.builder import Unsupported
-from tensorglass.frontends.shared.shape_guards import bounds_guards, non_negative_guard
+from tensorglass.frontends.shared.shape_guards import bounds_guards, check_late_bounds, non_negative_guard
+from tensorglass.ir.control import CheckSize
 from tensorglass.ir.graph import Alias, Graph, Node, Source
-from tensorglass.ir.operators import Choice, Input, Weight
+from tensorglass.ir.operators import Input, Weight
 from tensorglass.ir.sizes import typical
 from tensorglass.ir.types import DType, TensorType
 from tensorglass.memory.planner import MAX_BYTES
 from tensorglass.program.signature import Argument, Signature
 
 # What each tensor name stands for. An `Unsupported` is raised only if the tensor is used.
-Scope = MutableMapping[str, Node | OnnxConstant | Unsupported | None]
-# What building a graph raises when a node's operands or attributes don't fit it.
-INVALID_NODE_ERRORS = (InvalidGraph, ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError)
+Scope = MutableMapping[str, Value | OnnxConstant | Unsupported | None]
+SEQUENCE_OUTPUT = "it is a sequence, and an engine returns only tensors"
 _signature_of = functools.cache(inspect.signature)
 
 
@@ -47,21 +48,23 @@ def import_model(
     model: OnnxModel,
     weights: Mapping[str, Array],
     arguments: Sequence[Argument],
-    values: Sequence[Any] | None,
-    guessing: bool,
+    example: Example,
+    has_control: bool,
 ) -> ImportedModel:
     """Translate `model` into our graph, starting again each time that another input turns out to decide a shape.
 
-    `values` are a call's arguments, if there is a call. Raises `NeedsValue` or `NeedsExample` if one is needed.
+    `has_control` says whether the target runs loops and late sizes. Raises `NeedsValue` or `NeedsExample` if the
+    example is no real call, and one is needed.
     """
     pinned: dict[str, Array] = {}
     while True:
         try:
-            return OnnxImporter(model, OnnxLowering(weights, pinned, guessing)).run(arguments, pinned)
+            return OnnxImporter(model, OnnxLowering(weights, pinned, example, has_control)).run(arguments, pinned)
         except NeedsValue as need:
-            if values is None:
+            if example.values is None:
                 raise
-            pinned |= {x.name: value for x, value in zip(arguments, values, strict=True) if x.name == need.args[0]}
+            (name,) = need.args
+            pinned[name] = example.values[name]
 
 
 class OnnxImporter:
@@ -88,11 +91,12 @@ class OnnxImporter:
         outputs = []
         for name in body.outputs:
             with self._errors_naming("output", name):
-                outputs.append(self._required_value(name, scope))
+                outputs.append(self._output(name, scope))
         named = {name: scope[name] for x in body.operations if x.kind != "Constant" for name in x.outputs if name}
         names = {name: Alias.of(x) for name, x in named.items() if isinstance(x, Node)}
         graph = Graph(list(g.nodes), list(inputs.values()), outputs, names=names)
-        graph.nodes = graph.needed_by([*graph.inputs, *graph.outputs, *(at.node for at in graph.names.values())])
+        graph.nodes = graph.needed_by([*graph.inputs, *graph.results(), *(at.node for at in graph.names.values())])
+        graph = check_late_bounds(graph)
         graph.weights = {x.op.name: Alias.of(x) for x in graph.nodes if isinstance(x.op, Weight)}
         return ImportedModel(
             self.model.name,
@@ -114,6 +118,9 @@ class OnnxImporter:
         for guard in guards:
             if not guard.holds.compute(signature.example_sizes()):
                 raise CaptureError(f"'{self.model.name}' is not valid: {guard.otherwise}.")
+        for op in (x.op for x in graph.nodes if isinstance(x.op, CheckSize) and not x.op.path):
+            if typical(op.size) < 0 and not self.g.is_guessed(op.size):
+                raise CaptureError(f"'{self.model.name}' is not valid: {op.otherwise}.")
         return replace(signature, guards=tuple(x for x in guards if x.holds.symbols()))
 
     @contextlib.contextmanager
@@ -130,8 +137,8 @@ class OnnxImporter:
                 raise
             raise CaptureError(f"The {kind} '{name}' of '{self.model.name}' is not valid: {error}.") from error
 
-    def _value(self, name: str, scope: Scope) -> Node | None:
-        """Get the node for the tensor `name`, or None for an optional one that is left out."""
+    def _value(self, name: str, scope: Scope) -> Any:
+        """Get the node or the sequence called `name`, or None for an optional one that is left out."""
         if name and name not in scope:
             raise NameError(f"nothing before it defines '{name}'")
         value = scope.get(name)
@@ -139,10 +146,12 @@ class OnnxImporter:
             raise value
         return self.g.constant(value) if isinstance(value, OnnxConstant) else value
 
-    def _required_value(self, name: str, scope: Scope) -> Node:
+    def _output(self, name: str, scope: Scope) -> Node:
         value = self._value(name, scope)
         if value is None:
             raise ValueError(f"'{name}' has no value")
+        if not isinstance(value, Node):
+            raise Unsupported(SEQUENCE_OUTPUT)
         return value
 
     def _import_operation(
@@ -158,12 +167,16 @@ class OnnxImporter:
         attributes = _resolve_attributes(operation, outer)
         inputs = [self._value(name, scope) for name in operation.inputs]
         function = self.model.functions.get(operation.function_key)
-        results: Sequence[Node | None]
+        results: Sequence[Value | None]
+        self.g.label = next(filter(None, operation.outputs), operation.kind)
         if function is None and (reason := why_missing(operation, opsets)):
             raise Unsupported(f"it needs {operation.title}, and {reason}")
-        if function is None and operation.title == "If":
-            branches = [attributes[name] for name in ("then_branch", "else_branch")]
-            results = self._import_if(self._required_value(operation.inputs[0], scope), branches, scope, opsets, outer)
+        if function is None and operation.title in CONTROL_FLOW:
+
+            def inline(body: OnnxGraph, given: Sequence[Value]) -> list[Any]:
+                return self._inline(body, ChainMap(dict(zip(body.inputs, given, strict=True)), scope), opsets, outer)
+
+            results = CONTROL_FLOW[operation.title](self.g, inline, *inputs, **attributes)
         elif function is None and find_lowering(operation.title, opsets.get("", 0)):
             results = self._lower(operation, opsets.get("", 0), inputs, attributes)
         else:
@@ -174,11 +187,11 @@ class OnnxImporter:
             if name and (n >= len(results) or results[n] is None):
                 scope[name] = Unsupported(f"result {n} of {operation.title} has no kernel")
             elif name:
-                scope[name] = _checked(results[n])
+                scope[name] = _checked(x) if isinstance(x := results[n], Node) else x
 
     def _lower(
         self, operation: Operation, opset: int, inputs: list[Node | None], attributes: dict[str, Any]
-    ) -> list[Node]:
+    ) -> list[Value]:
         """Call the operation's registered lowering, unless it has an attribute that the lowering does not take."""
         g = self.g
         lowering = find_lowering(operation.title, opset)
@@ -197,41 +210,20 @@ class OnnxImporter:
 
     def _inline(
         self, body: OnnxGraph, scope: Scope, opsets: dict[str, int], outer: Mapping[str, Any]
-    ) -> list[Node | None]:
+    ) -> list[Value | None]:
         """Translate a function body or a branch in a scope of its own, and return its outputs."""
         if self.nesting >= MAX_NESTING:
             raise CaptureError(f"The model's graphs and functions are nested more than {MAX_NESTING} deep.")
         inner: Scope = ChainMap({**body.constants}, scope)
+        label = self.g.label
         self.nesting += 1
         try:
             for operation in body.operations:
                 self._import_operation(operation, inner, opsets, outer)
         finally:
             self.nesting -= 1
+            self.g.label = label
         return [self._value(name, inner) if name in inner else None for name in body.outputs]
-
-    def _import_if(
-        self, condition: Node, branches: list[OnnxGraph], scope: Scope, opsets: dict[str, int], outer: Mapping[str, Any]
-    ) -> Sequence[Node | None]:
-        """Translate an `If`, to `Choice` nodes if the data decides it and both branches give the same types.
-
-        Otherwise the condition is evaluated now, and only the branch that it takes is inlined.
-        """
-        g = self.g
-        if g.depends_on_input(condition):
-            earlier_guards = dict(g.shape_guards)
-            try:
-                results = [self._inline(branch, scope, opsets, outer) for branch in branches]
-                pairs = list(zip(*results, strict=True))
-                if all(x and y and x.type == y.type for x, y in pairs):
-                    predicate = g.reshape(condition, ())
-                    return [g.add(Choice(), predicate, *pair) for pair in pairs]
-            except INVALID_NODE_ERRORS as error:  # A branch need only be valid when it is taken.
-                if isinstance(error, CaptureError):
-                    raise
-            g.shape_guards = earlier_guards
-        (taken,) = g.integers(condition)
-        return self._inline(branches[0] if taken else branches[1], scope, opsets, outer)
 
 
 def _resolve_attributes(operation: Operation, outer: Mapping[str, Any]) -> dict[str, Any]:
@@ -246,9 +238,8 @@ def _resolve_attributes(operation: Operation, outer: Mapping[str, Any]) -> dict[
     return attributes
 
 
-def _checked(x: Any) -> Node:
+def _checked(x: Node) -> Node:
     """Return the node `x`, unless it has too many axes, a negative size or too many bytes."""
-    assert isinstance(x, Node)
     if x.rank > MAX_RANK or min(map(typical, x.shape), default=0) < 0 or typical(x.type.nbytes) > MAX_BYTES >> 16:
         raise ValueError(f"its result would be {x.type}")
     return x

@@ -3,22 +3,26 @@
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tensorglass.frontends.onnx.model import OnnxConstant
+from tensorglass.frontends.onnx.size_arithmetic import Ratio
 from tensorglass.frontends.onnx.sub_byte import as_bytes, as_sub_byte, packed_weight
 from tensorglass.frontends.onnx.values import Array, NeedsValue, ShapeEvaluator
 from tensorglass.frontends.shared.builder import SizedBuilder, Unsupported
+from tensorglass.ir.control import Control
 from tensorglass.ir.graph import Node
-from tensorglass.ir.indexing import Shape
+from tensorglass.ir.indexing import Shape, identity, reshaped
 from tensorglass.ir.operators import Concat, Full, Gather, Input, Operator, State, ViewOp, Weight
 from tensorglass.ir.pointwise import Elementwise, Where
 from tensorglass.ir.quantization import Dequantize, Quantize
-from tensorglass.ir.sizes import Expr, Size, axes_in, product, typical
+from tensorglass.ir.sizes import Expr, Size, at_least, axes_in, product, typical
 from tensorglass.ir.types import DType, TensorType
+from tensorglass.program.abi import MAX_TAPE_VALUE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # Integers that are an attribute in older operator sets, and an input in newer ones.
@@ -82,39 +86,72 @@ class _StaticSizeOracle:
         return size
 
 
+class _ExampleSizeOracle:
+    """A `SizeOracle` that answers for the example alone, and guards nothing."""
+
+    def non_negative(self, size: Size) -> bool:
+        return typical(size) >= 0
+
+    def specialize(self, size: Size) -> int:
+        return typical(size)
+
+
+@dataclass(frozen=True)
+class Example:
+    """What is known of the call that a model is compiled for, besides its shapes. With no `values` there is no call.
+
+    `late_sizes` has those that earlier attempts at the call have read, by name.
+    """
+
+    values: Mapping[str, Array] | None = None
+    late_sizes: Mapping[str, int] = field(default_factory=dict)
+    has_guessed_shapes: bool = False
+
+
 class OnnxLowering(SizedBuilder):
     """The graph builder for ONNX, which can also evaluate the tensors that hold shapes and axes.
 
     It answers a question about symbolic sizes from their hints, and adds a shape guard so that each call agrees.
-    If `guessing`, the hints come from no real call. `pinned` has the values of the inputs that decide a shape.
+    `pinned` has the values of the inputs that decide what no late size can, such as a rank or an axis.
     """
 
     # The current operation's.
     opset: int
     output_count: int
 
-    def __init__(self, weights: Mapping[str, Array], pinned: Mapping[str, Array], guessing: bool) -> None:
-        super().__init__()
+    def __init__(
+        self, weights: Mapping[str, Array], pinned: Mapping[str, Array], example: Example, has_control: bool
+    ) -> None:
+        super().__init__(has_control)
         # The random generator's state, once a node draws from it, and the number of nodes that have their own stream.
         self.generator: Node | None = None
         self.random_streams = 0
         self._inline_arrays: dict[str, Array] = {}
         self._weight_arrays = weights
-        self._guessing = guessing
+        self._pinned = pinned
+        self._example = example
         self._weight_nodes: dict[str, Node] = {}
         self._input_dependent: set[Node] = set()
         # For each 16-bit float that an operator gave, the float32 that it was rounded from.
         self._unrounded: dict[Node, Node] = {}
+        self._late_dependent: set[Node] = set()
         self._evaluator = ShapeEvaluator(self, self.array, pinned)
+        self._size_evaluator = ShapeEvaluator(self, self.array, pinned, self) if has_control else self._evaluator
+        self._example_evaluator = ShapeEvaluator(_ExampleSizeOracle(), self.array, example.values or {})
         self._static_evaluator = ShapeEvaluator(_StaticSizeOracle(), self.array, {})
 
     def add(self, op: Operator, *inputs: Node) -> Node:
         node = super().add(op, *inputs)
-        if isinstance(node.op, Input | State) or not self._input_dependent.isdisjoint(node.inputs):
+        is_pinned = isinstance(op, Input) and op.name in self._pinned
+        is_data = isinstance(op, Input | State | Control) and not is_pinned
+        if is_data or not self._input_dependent.isdisjoint(node.inputs):
             self._input_dependent.add(node)
         only_moves = isinstance(op, ViewOp | Concat | Gather | Where)
         if only_moves and any(x in self._unrounded for x in inputs):
             self._unrounded[node] = self.add(op, *(self.cast(x, x.dtype.arithmetic) for x in inputs))
+        late = self._late_dependent
+        if isinstance(op, Control) or (late and (node.late_symbols or not late.isdisjoint(node.inputs))):
+            late.add(node)
         return node
 
     def cast(self, x: Node, dtype: DType) -> Node:
@@ -151,6 +188,9 @@ class OnnxLowering(SizedBuilder):
     def depends_on_input(self, x: Node) -> bool:
         """Tell whether `x` depends on the elements of an input, and not just on weights and sizes."""
         return x in self._input_dependent
+
+    def depends_on_late_size(self, x: Node) -> bool:
+        return x in self._late_dependent
 
     def array(self, name: str) -> Array:
         """Look up the elements of the `Weight` node called `name`."""
@@ -197,50 +237,107 @@ class OnnxLowering(SizedBuilder):
 
     def non_negative(self, size: Size) -> bool:
         """Tell whether `size` is at least 0 for the hints, and guard that each call has the same answer."""
-        answer = typical(size) >= 0
+        answer = at_least(size, 0) or (typical(size) >= 0 and not at_least(-1, size))
         self.require(size if answer else -1 - size, "its shape arithmetic would take another turn")
         return answer
 
     def specialize(self, size: Size) -> int:
         """Fix `size` at its hint, with a guard. Raises `NeedsExample` if that hint is only a guess."""
         if isinstance(size, Expr):
-            if self._guessing:
+            if self._example.has_guessed_shapes:
                 raise NeedsExample
             self.require_equal(size, typical(size))
         return typical(size)
 
     def require_equal(self, size: Size, other: Size) -> None:
         """Guard that two sizes are equal. Raises `ValueError` if their hints already differ."""
-        if typical(size) != typical(other):
+        if not self.may_be_equal(size, other):
             raise ValueError(f"the sizes {typical(size)} and {typical(other)} should be equal")
         for difference in (size - other, other - size):
             self.require(difference, f"{size} should be {other}")
 
     def require_valid(self, size: Size, otherwise: str) -> None:
         """Guard that `size` is at least 0. Raises `ValueError(otherwise)` if the hints already break that."""
-        if typical(size) < 0:
+        if typical(size) < 0 and not self.is_guessed(size):
             raise ValueError(otherwise)
         self.require(size, otherwise)
 
     def reshape(self, x: Node, shape: Shape) -> Node:
         count = product(shape)
-        if count != x.type.count and typical(count) == typical(x.type.count):
-            self.require_equal(count, x.type.count)
-        return super().reshape(x, shape)
+        if count == x.type.count or not self.may_be_equal(count, x.type.count):
+            return super().reshape(x, shape)
+        self.require_equal(count, x.type.count)
+        return self.view(x, shape, reshaped(identity(shape), shape, x.shape))
+
+    def read_size(self, x: Node, bound: Size | None = None) -> Size:
+        return self._read(x, bound, None)
+
+    def read_element(self, x: Node, position: tuple[int, ...]) -> Size:
+        """Give one element of `x` as a late size, with a guard that it is not negative."""
+        element = self.cast(self.view(x, (), position), DType.I64)
+        size = self._read(element, None, self._value_in_example(element))
+        if isinstance(size, Expr):
+            self.check(size, "a value that decides a shape is negative")
+        return size
+
+    def assume(self, condition: Node, likely: bool) -> bool:
+        """Give the value that a bool has in the example, or else `likely`, with a guard that each call has it too."""
+        x = self.cast(condition, DType.I64)
+        known = self._value_in_example(x)
+        return self.non_negative(self._read(x, 1, int(likely) if known is None else known) - 1)
+
+    def _read(self, x: Node, bound: Size | None, hint: int | None) -> Size:
+        """Read a late size, whose hint is what an earlier attempt at the example's call found, or else `hint`.
+
+        A value below 1 is made a constant, with a guard, since 0 and -1 have meanings of their own in shapes.
+        """
+        hint = self._example.late_sizes.get(self.next_name(), hint)
+        symbol = self.late_symbol(x, bound, hint, low=-MAX_TAPE_VALUE if hint is not None and hint < 1 else 0)
+        if symbol.hint >= 1:
+            return symbol.expr
+        for difference in (symbol.expr - symbol.hint, symbol.hint - symbol.expr):
+            self.require(difference, f"{symbol} should be {symbol.hint}")
+        return symbol.hint
+
+    def _value_in_example(self, x: Node) -> int | None:
+        """Compute the integer `x` for the example, if that takes only small tensors and no guess."""
+        if self.depends_on_late_size(x):
+            return None
+        try:
+            (value,) = self._example_evaluator.sizes(x)
+        except (NeedsValue, Unsupported):
+            return None
+        return max(-MAX_TAPE_VALUE, min(typical(value), MAX_TAPE_VALUE))
+
+    def remove(self, nodes: Collection[Node]) -> None:
+        super().remove(nodes)
+        self.forget_values()
+
+    def forget_values(self) -> None:
+        """Evaluate shapes afresh from now on, since the guards that the old values rest on may not apply."""
+        self._evaluator.forget()
+        self._size_evaluator.forget()
 
     def sizes(self, x: AttributeOrInput) -> list[Size]:
         """Evaluate `x` as a flat list of sizes, which stay symbolic."""
-        values = self._evaluator.evaluate(x).reshape(-1).tolist() if isinstance(x, Node) else x
-        return [value if isinstance(value, Expr) else int(value) for value in values]
+        return self._size_evaluator.sizes(self.cast(x, DType.I64)) if isinstance(x, Node) else list(x)
+
+    def decide(self, condition: Node) -> bool:
+        """Evaluate one bool for the example, with a guard that each call has the same."""
+        (value,) = self._evaluator.sizes(self.cast(condition, DType.I64))
+        return self.non_negative(value - 1)
 
     def integers(self, x: AttributeOrInput) -> list[int]:
         """Evaluate `x` as a flat list of integers, specializing any symbolic size."""
-        return [*map(self.specialize, self.sizes(x))]
+        return [*map(int, self._evaluator.numbers(x) if isinstance(x, Node) else map(self.specialize, x))]
 
     def floats(self, x: Node) -> list[float]:
         """Evaluate `x` as a flat list of floats, specializing any symbolic size."""
-        values = self._evaluator.evaluate(x).reshape(-1).tolist()
-        return [float(self.specialize(value) if isinstance(value, Expr) else value) for value in values]
+        return [*map(float, self._evaluator.numbers(x))]
+
+    def constant_elements(self, x: Node) -> list[float | None]:
+        """Evaluate `x` as a flat list of numbers, with None for each that is left for a kernel to compute."""
+        return self._size_evaluator.numbers(x)
 
     def axes(self, x: AttributeOrInput, rank: int) -> list[int]:
         """Evaluate `x` as distinct, non-negative axes of a tensor of `rank`."""
@@ -260,7 +357,7 @@ class OnnxLowering(SizedBuilder):
             value = values.item(*map(_StaticSizeOracle().specialize, index))
         except (NeedsExample, NeedsValue, Unsupported):
             return None
-        return None if isinstance(value, Expr) else value
+        return None if isinstance(value, Expr | Ratio) else value
 
 
 def axis_in(axis: int, rank: int) -> int:

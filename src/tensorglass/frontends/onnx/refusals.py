@@ -13,11 +13,13 @@ from typing import Any
 import numpy as np
 
 from tensorglass.errors import CaptureError, UnsupportedOperator
+from tensorglass.frontends.onnx.control_flow import INVALID_NODE_ERRORS, Value
 from tensorglass.frontends.onnx.functions import missing_operations, operands_like_results
-from tensorglass.frontends.onnx.importer import INVALID_NODE_ERRORS, OnnxImporter, Scope
+from tensorglass.frontends.onnx.importer import SEQUENCE_OUTPUT, OnnxImporter, Scope
 from tensorglass.frontends.onnx.inputs import GUESSES, arguments_for, element_dtype, guessed_shapes
-from tensorglass.frontends.onnx.lowering import OnnxLowering
+from tensorglass.frontends.onnx.lowering import Example, OnnxLowering
 from tensorglass.frontends.onnx.model import DeclaredInput, OnnxGraph, OnnxModel, Operation
+from tensorglass.frontends.onnx.sequences import TensorSequence
 from tensorglass.frontends.onnx.values import MAX_ELEMENTS, Array, NeedsValue
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir.graph import Node, Source
@@ -32,13 +34,13 @@ class _Unknown(Unsupported):
     """Stands for a tensor that the survey could not build. An operation that reads it is not to blame."""
 
 
-def refuse_unsupported(model: OnnxModel, weights: Mapping[str, Array]) -> None:
+def refuse_unsupported(model: OnnxModel, weights: Mapping[str, Array], has_control: bool) -> None:
     """Raise one `UnsupportedOperator` that lists each operator, attribute and type that is refused, if any is."""
     refusals: Refusals = defaultdict(dict)
     for operation, reason in missing_operations(model):
         refusals[operation.title, reason][id(operation)] = operation.display_name
     with contextlib.suppress(CaptureError):  # The model is past a limit, which a real import reports.
-        _Survey(model, weights, refusals).visit_model()
+        _Survey(model, weights, refusals, has_control).visit_model()
     lines = []
     for (title, reason), nodes in sorted(refusals.items()):
         first = next(iter(nodes.values()))
@@ -61,9 +63,9 @@ class _Survey(OnnxImporter):
     type where ONNX's schema gives that, and otherwise unknown.
     """
 
-    def __init__(self, model: OnnxModel, weights: Mapping[str, Array], refusals: Refusals) -> None:
+    def __init__(self, model: OnnxModel, weights: Mapping[str, Array], refusals: Refusals, has_control: bool) -> None:
         self._pinned: dict[str, Array] = {}
-        super().__init__(model, OnnxLowering(weights, self._pinned, guessing=False))
+        super().__init__(model, OnnxLowering(weights, self._pinned, Example(), has_control))
         self._refusals = refusals
         self._missing = {number for nodes in refusals.values() for number in nodes}
         # The others are from the function bodies in ONNX's schemas, whose refusals are charged to their callers.
@@ -78,7 +80,8 @@ class _Survey(OnnxImporter):
         for operation in body.operations:
             self._import_operation(operation, scope, self.model.opsets, {})
         for name in body.outputs:
-            refusal = scope.get(name)
+            value = scope.get(name)
+            refusal = Unsupported(SEQUENCE_OUTPUT) if isinstance(value, TensorSequence) else value
             if isinstance(refusal, Unsupported) and not isinstance(refusal, _Unknown):
                 self._refusals["The output", str(refusal)][id(name)] = name
 
@@ -123,7 +126,7 @@ class _Survey(OnnxImporter):
 
     def _inline(
         self, body: OnnxGraph, scope: Scope, opsets: dict[str, int], outer: Mapping[str, Any]
-    ) -> list[Node | None]:
+    ) -> list[Value | None]:
         self._entered.add(id(body))
         return super()._inline(body, scope, opsets, outer)
 
@@ -132,7 +135,7 @@ class _Survey(OnnxImporter):
         graphs = [x for x in operation.attributes.values() if isinstance(x, OnnxGraph) and id(x) not in self._entered]
         if graphs and operation.title == "If":
             with contextlib.suppress(Unsupported, *INVALID_NODE_ERRORS):
-                if self.g.constant_value(self._required_value(operation.inputs[0], scope)) is not None:
+                if self.g.constant_value(self._value(operation.inputs[0], scope)) is not None:
                     return []
         return graphs
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tensorglass.frontends.shared.builder import SizedBuilder, Unsupported, at_least_1d
 from tensorglass.ir import pointwise as pw
-from tensorglass.ir.builder import broadcast_shapes, replaced
+from tensorglass.ir.builder import replaced
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, Shape, identity
 from tensorglass.ir.operators import Gather, ReductionKind, Sort
@@ -24,7 +24,7 @@ def advanced(g: SizedBuilder, table: Node, indices: Sequence[Node | None]) -> Se
     given = {axis: x for axis, x in enumerate(indices) if x is not None}
     if any(x.dtype in (DType.BOOL, DType.U8) for x in given.values()):
         raise Unsupported("how many elements a mask picks depends on the data")
-    common = broadcast_shapes(*(x.shape for x in given.values()))
+    common = g.common_shape(*(x.shape for x in given.values()))
     others = [axis for axis in range(table.rank) if axis not in given]
     are_adjacent = max(given) - min(given) < len(given)
     start = min(given) if are_adjacent else 0

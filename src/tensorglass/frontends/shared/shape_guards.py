@@ -1,11 +1,15 @@
 """Derives the shape guards under which a graph reads nothing out of bounds."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from tensorglass.ir.graph import Node
+from tensorglass.frontends.shared.builder import SizedBuilder
+from tensorglass.ir.branches import branch_paths
+from tensorglass.ir.control import ReadSize, is_late
+from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.indexing import Index, Shape, compose
 from tensorglass.ir.operators import Indexed, Reduce, Scatter, ViewOp
-from tensorglass.ir.sizes import Size, Symbol, at_least, axes_in, product, variables
+from tensorglass.ir.sizes import Size, Symbol, at_least, axes_in, minimum, product, variables
 from tensorglass.ir.types import DType
 from tensorglass.program.formulas import ShapeGuard, SizeFormula
 
@@ -22,13 +26,39 @@ def bounds_guards(nodes: Sequence[Node], fixed_too: bool = False) -> Iterator[Sh
 
     Tracing takes every dynamic size to be at least 2 without saying so, and these catch what breaks below that.
     With `fixed_too`, they also cover what has no dynamic size, for a graph that nothing else has checked.
+    Late sizes are left to `check_late_bounds`.
     """
     seen: set[tuple[Size, Size]] = set()
     for node in nodes:
         for size, count in _non_negative_sizes(node, fixed_too):
-            if (size, count) not in seen and not at_least(size, 0):
+            if (size, count) not in seen and not at_least(size, 0) and not (is_late(size) or is_late(count)):
                 seen.add((size, count))
                 yield non_negative_guard(size, f"a dimension is too short for {node.sources[0]}", count)
+
+
+def check_late_bounds(graph: Graph) -> Graph:
+    """Put a `CheckSize` before each node that a late size could make read out of bounds, in that node's branch."""
+    if not any(isinstance(node.op, ReadSize) for node in graph.nodes):
+        return graph
+    needed = replace(graph, nodes=graph.needed_by(graph.results()))
+    paths = branch_paths(needed)
+    checks = SizedBuilder(has_control=True)
+    nodes = []
+    is_needed = set(needed.nodes)
+    for node in graph.nodes:
+        checks.sources = node.sources
+        checks.path = paths.get(node, ())
+        for size, count in _non_negative_sizes(node, fixed_too=False) if node in is_needed else ():
+            if (is_late(size) or is_late(count)) and not _holds_unless_empty(size, count, node.shape):
+                checks.check(size * minimum(count, 1), "a dimension is too short")
+        nodes += [*checks.nodes, node]
+        checks.nodes.clear()
+    return replace(graph, nodes=nodes)
+
+
+def _holds_unless_empty(size: Size, count: Size, shape: Shape) -> bool:
+    """Tell whether `size` is evidently not negative as long as `count`, which is 1 or that of `shape`, is not zero."""
+    return at_least(size, 0) or (count == product(shape) and any(at_least(size, extent - 1) for extent in shape))
 
 
 def _non_negative_sizes(node: Node, fixed_too: bool) -> Iterator[tuple[Size, Size]]:

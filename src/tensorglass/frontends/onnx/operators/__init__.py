@@ -3,6 +3,7 @@
 from tensorglass.frontends.onnx.operators import (  # noqa: F401
     attention,
     block_quantization,
+    compaction,
     determinant,
     fourier,
     fused,
@@ -21,7 +22,9 @@ from tensorglass.frontends.onnx.operators import (  # noqa: F401
     resizing,
     rotary,
     sampling,
+    sequences,
     shapes,
     standard_attention,
+    suppression,
     windows,
 )

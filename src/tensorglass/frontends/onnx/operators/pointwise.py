@@ -175,8 +175,8 @@ def reinterpret(g: OnnxLowering, x: Node, *, to: int) -> Node:
 
 
 @lowers("Identity")
-def identity(g: OnnxLowering, x: Node) -> Node:
-    return x
+def identity(g: OnnxLowering, x: Any) -> list[Any]:
+    return [x]  # It may be a sequence.
 
 
 @lowers("Dropout")

@@ -18,7 +18,7 @@ from tensorglass.program.randomness import GENERATOR_STATE, GeneratorField
 
 
 def _key(g: OnnxLowering, seed: float | None) -> Node:
-    """Derive the key of one node in one call. A node's own `seed` takes the place of the engine's."""
+    """Derive the key of one node in one call and iteration. A node's own `seed` takes the place of the engine's."""
     if g.generator is None:
         g.generator = g.add(State(GENERATOR_STATE, TensorType((len(GeneratorField),), DType.I64)))
     if seed is None:
@@ -26,6 +26,8 @@ def _key(g: OnnxLowering, seed: float | None) -> Node:
         key = g.apply(pw.SPLITMIX, g.view(g.generator, (), (int(GeneratorField.SEED),)), g.random_streams)
     else:
         key = g.full((), struct.unpack("q", struct.pack("d", seed))[0], DType.I64)
+    for _, iteration in g.loops:
+        key = g.apply(pw.SPLITMIX, key, g.scalar(iteration, DType.I64))
     return g.apply(pw.SPLITMIX, key, g.view(g.generator, (), (int(GeneratorField.CALLS),)))
 
 

@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.resizing import (
@@ -20,6 +18,8 @@ from tensorglass.ir.graph import Node
 from tensorglass.ir.sizes import Size, maximum, minimum
 from tensorglass.ir.types import DType
 
+# How many times an axis grows: a constant, or a scalar that is computed at run time.
+Scale = float | Node
 # A position this close to a half is taken for a tie, since a scale is itself rounded.
 _TIE = 1e-6
 # For each nearest_mode: what is added to a position, and how the sum is rounded.
@@ -89,6 +89,7 @@ def resize(
             continue
         stretch = 1.0
         if antialias:
+            (scale,) = g.floats(scale) if isinstance(scale, Node) else [scale]
             stretch = 1 / min(scale or g.specialize(count) / g.specialize(length), 1)
         resize_filter = {"linear": LinearFilter(), "cubic": CubicFilter(cubic_coeff_a)}[mode]
         x = _filter_axis(g, x, axis, resize_filter, sources, stretch, bool(exclude_outside))
@@ -144,13 +145,12 @@ def _filter_axis(
 
 def _output_sizes(
     g: OnnxLowering, lengths: list[Size], scales: Node | None, sizes: Node | None, policy: str
-) -> list[tuple[Size, float | None]]:
+) -> list[tuple[Size, Scale | None]]:
     """Compute each axis's new size, with its scale, or with None if the scale is just the ratio of the sizes."""
     if sizes is None or sizes.type.count == 0:
         if scales is None:
             raise ValueError("it has neither scales nor sizes")
-        pairs = zip(lengths, g.floats(scales), strict=True)
-        return [(_scaled_length(g, length, scale), scale) for length, scale in pairs]
+        return [(_scaled_length(g, *pair), pair[1]) for pair in zip(lengths, _scales(g, scales), strict=True)]
     if policy == "stretch":
         return [(size, None) for size in g.sizes(sizes)]
     ratios = [size / g.specialize(length) for size, length in zip(g.integers(sizes), lengths, strict=True)]
@@ -158,19 +158,31 @@ def _output_sizes(
     return [(int(g.specialize(length) * scale + 0.5), scale) for length in lengths]
 
 
-def _scaled_length(g: OnnxLowering, length: Size, scale: float) -> Size:
-    """Multiply `length` by `scale` and round down. A fractional scale specializes a dynamic length."""
-    if scale.is_integer():
+def _scales(g: OnnxLowering, scales: Node) -> list[Scale]:
+    """Evaluate the scales. One that is computed stays a node, unless all are: then none is known to be 1."""
+    known = g.constant_elements(scales)
+    if g.depends_on_input(scales) and not any(known):
+        return [*g.floats(scales)]
+    return [g.view(scales, (), (n,)) if scale is None else float(scale) for n, scale in enumerate(known)]
+
+
+def _scaled_length(g: OnnxLowering, length: Size, scale: Scale) -> Size:
+    """Multiply `length` by `scale` in float32, and round down."""
+    if not isinstance(scale, Node) and scale.is_integer():
         return length * int(scale)
-    return int(np.float32(g.specialize(length)) * np.float32(scale))
+    (count,) = g.sizes(g.apply(pw.MULTIPLY, g.scalar(length, DType.F32), scale))
+    return count
 
 
-def _source_positions(g: OnnxLowering, mode: str, length: Size, count: Size, scale: float | None, dtype: DType) -> Node:
+def _source_positions(g: OnnxLowering, mode: str, length: Size, count: Size, scale: Scale | None, dtype: DType) -> Node:
     """Compute where each of `count` outputs falls among `length` inputs, by the coordinate transform named `mode`."""
     outputs = g.cast(g.positions((count,), 0), dtype)
     old_size = g.scalar(length, dtype)
     new_size = g.scalar(count, dtype)
-    factor = g.full((), scale, dtype) if scale else g.apply(pw.DIVIDE, new_size, old_size)
+    if isinstance(scale, Node):
+        factor = g.cast(scale, dtype)
+    else:
+        factor = g.full((), scale, dtype) if scale else g.apply(pw.DIVIDE, new_size, old_size)
     if mode == "asymmetric":
         return g.apply(pw.DIVIDE, outputs, factor)
     if mode == "align_corners":

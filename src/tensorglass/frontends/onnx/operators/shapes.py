@@ -1,9 +1,8 @@
 """Lowers ONNX's views, concatenation, padding and operators that create tensors."""
 
-import math
-
 from tensorglass.frontends.onnx.lowering import AttributeOrInput, OnnxLowering, axis_in, lowers
 from tensorglass.frontends.onnx.model import OnnxConstant
+from tensorglass.frontends.onnx.size_arithmetic import larger, smaller
 from tensorglass.frontends.onnx.tensors import our_dtype
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import replaced
@@ -51,19 +50,21 @@ def constant_of_shape(g: OnnxLowering, shape: Node, *, value: OnnxConstant | Non
 
 @lowers("Range")
 def range_(g: OnnxLowering, start: Node, limit: Node, step: Node, *, stash_type: int = 1) -> Node:
-    """Lower Range. Only an integer range may have symbolic ends."""
+    """Lower Range, whose length may depend on sizes or on the data."""
+    if g.constant_value(step) == 0:
+        raise ValueError("its step is 0")
     if start.dtype.is_float:
-        (first,) = g.floats(start)
-        (end,) = g.floats(limit)
-        (delta,) = g.floats(step)
-        count = max(math.ceil((end - first) / delta), 0)
-        steps = g.cast(g.positions((count,), 0), start.dtype.arithmetic)
+        first, end, delta = (g.cast(g.reshape(x, ()), start.dtype.arithmetic) for x in (start, limit, step))
+        # ONNX Runtime divides in float64.
+        span = g.cast(g.apply(pw.SUBTRACT, end, first), DType.F64)
+        length = g.apply(pw.ROUNDINGS["ceil"], g.apply(pw.DIVIDE, span, g.cast(delta, DType.F64)))
+        steps = g.cast(g.positions(_evaluate_shape(g, g.apply(pw.MAXIMUM, length, 0)), 0), first.dtype)
         return g.cast(g.apply(pw.ADD, g.apply(pw.MULTIPLY, steps, delta), first), start.dtype)
     (low,) = g.sizes(start)
     (high,) = g.sizes(limit)
     (stride,) = g.integers(step)
     distance = (high - low) * (stride // abs(stride))
-    shape = (ceil_divide(distance, abs(stride)) if g.non_negative(distance) else 0,)
+    shape = (ceil_divide(larger(g, distance, 0), abs(stride)),)
     return g.cast(g.add(Iota(low + identity(shape)[0] * stride, shape)), start.dtype)
 
 
@@ -180,16 +181,14 @@ def _slice_bound(g: OnnxLowering, position: Size, extent: Size, low: Size, high:
     if isinstance(position, int) and abs(position) >= 2**31 - 1 > typical(extent):  # It stands for "to the end".
         return high if position > 0 else low
     position = position if g.non_negative(position) else position + extent
-    if not g.non_negative(position - low):
-        return low
-    return position if g.non_negative(high - position) else high
+    return smaller(g, larger(g, position, low), high)
 
 
 @lowers("Slice")
 def slice_(
     g: OnnxLowering, x: Node, starts: Node, ends: Node, axes: Node | None = None, steps: Node | None = None
 ) -> Node:
-    """Slice each of `axes` by Python's rules, with shape guards for how each bound was clamped."""
+    """Slice each of `axes` by Python's rules, which clamp each bound to the axis."""
     firsts = g.sizes(starts)
     strides = g.integers(steps) if steps else [1] * len(firsts)
     chosen = g.axes(axes or range(len(firsts)), x.rank)
@@ -200,7 +199,7 @@ def slice_(
         start = _slice_bound(g, start, extent, 0, highest)
         end = _slice_bound(g, end, extent, lowest_end, highest)
         distance = (end - start) * (step // abs(step))
-        length = ceil_divide(distance, abs(step)) if extent != 0 and g.non_negative(distance) else 0
+        length = 0 if extent == 0 else ceil_divide(larger(g, distance, 0), abs(step))
         x = g.slice(x, axis, start, length, step)
     return x
 
@@ -213,8 +212,8 @@ def pad(
     amounts = g.sizes(pads)
     chosen = g.axes(axes or range(x.rank), x.rank)
     for axis, before, after in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
-        cut_before = 0 if g.non_negative(before) else -before
-        cut_after = 0 if g.non_negative(after) else -after
+        cut_before = larger(g, 0, -before)
+        cut_after = larger(g, 0, -after)
         length = x.shape[axis] + before + after
         g.require_valid(length, "it cuts off more than there is")
         if mode == "constant":
