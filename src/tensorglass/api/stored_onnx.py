@@ -14,6 +14,7 @@ from tensorglass.options import Options
 from tensorglass.program.container import Section
 from tensorglass.program.engine_file import EngineFile
 from tensorglass.program.onnx_source import copy_onnx_sections, read_onnx_source
+from tensorglass.runtime.checks import LateGuardFailed
 from tensorglass.runtime.lending import CallerMemory
 from tensorglass.runtime.tensors import TensorAdapter
 from tensorglass.system.locks import Lock
@@ -50,9 +51,14 @@ class StoredSpecializations:
             return self._open().run(tensors, arguments, threads, lent, watch)
         try:
             return self._stored.run(tensors, arguments, threads, lent, watch)
+        except LateGuardFailed as failure:
+            if not failure.is_unforeseen:
+                raise
+            return self._open(str(failure)).run(tensors, arguments, threads, lent, watch)
         except InputError:  # If the arguments really are wrong, that is raised again below.
             pass
-        return self.for_arguments(tensors, arguments).run(tensors, arguments, threads, lent, watch)
+        self.for_arguments(tensors, arguments)  # This opens the others, unless the stored one was the right one.
+        return (self._opened or self._stored).run(tensors, arguments, threads, lent, watch)
 
     def for_arguments(self, tensors: TensorAdapter, arguments: Sequence[Any]) -> Instance:
         if self._opened or not self._stored:
