@@ -75,22 +75,21 @@ def _step_runs(trace: Trace) -> Iterator[StepRun]:
     A trace without kernels and fallbacks, such as PyTorch's on a CPU, yields its operators' self times too.
     """
     work = [x for x in trace.events if x.kind in (Kind.KERNEL, Kind.FALLBACK, Kind.COPY)]
-    steps: dict[tuple[int, int], StepRun] = {}  # By correlation id and step.
+    steps: dict[tuple[int, int, int], StepRun] = {}
     for event in work:
         if "clipped" in event.details:
             continue
         if "step" not in event.details:
             yield StepRun(event, event.start, event.end, busy=event.end - event.start)
             continue
-        key = (event.correlation, event.details["step"])
-        run = steps.setdefault(key, StepRun(event, event.start, event.end))
+        run = steps.setdefault(_run_key(event), StepRun(event, event.start, event.end))
         run.end = max(run.end, event.end)
         run.busy += event.end - event.start
 
     # A step lasts until its threads have stopped waiting for each other.
     for event in trace.events:
         if event.kind is Kind.BARRIER:
-            key = (event.correlation, event.details.get("step", -1))
+            key = _run_key(event)
             if key in steps:
                 steps[key].end = max(steps[key].end, event.end)
     yield from steps.values()
@@ -99,6 +98,11 @@ def _step_runs(trace: Trace) -> Iterator[StepRun]:
         for run in self_times(trace, Kind.OPERATOR):
             details = {**run.event.details, "operator": run.event.name}
             yield StepRun(run.event._replace(details=details), run.start, run.end)
+
+
+def _run_key(event: Event) -> tuple[int, int, int]:
+    """Identify the run that an event is a part of: by its call, its step, and in a loop its iteration."""
+    return event.correlation, event.details.get("step", -1), event.details.get("iteration", 0)
 
 
 def self_times(trace: Trace, kind: Kind) -> list[StepRun]:

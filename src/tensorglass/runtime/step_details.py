@@ -3,10 +3,12 @@
 import functools
 import itertools
 import zlib
+from collections.abc import Callable
 from typing import Any
 
+from tensorglass.ir.sizes import Size
 from tensorglass.ir.types import DType
-from tensorglass.program.program import Buffer, KernelStep, Step, Storage
+from tensorglass.program.program import Buffer, KernelStep, Program, Step, Storage
 from tensorglass.runtime.layout import Layout
 
 
@@ -37,19 +39,24 @@ def _describe(step: Step, layout: Layout) -> dict[str, Any]:
     described: dict[str, Any] = {"operator": source.operator, "module": source.module, "source": source.location}
     if not isinstance(step, KernelStep):
         return described
+    return described | describe_work(step, layout.program, layout.evaluate, layout.threads)
+
+
+def describe_work(step: KernelStep, program: Program, evaluate: Callable[[Size], int], threads: int) -> dict[str, Any]:
+    """Give the part of a kernel's details that depends on the sizes."""
 
     def touched(buffer: Buffer) -> int:
-        return min(layout.evaluate(buffer.type.nbytes), layout.evaluate(step.reach) * buffer.type.dtype.size)
+        return min(evaluate(buffer.type.nbytes), evaluate(step.reach) * buffer.type.dtype.size)
 
-    buffers = [layout.program.buffers[n] for n in step.buffers]
+    buffers = [program.buffers[n] for n in step.buffers]
     weights = [x for x in buffers if x.storage is Storage.WEIGHT]
     # Packed panels have three axes or more, and their type is the one in which the kernel multiplies.
     precisions = {DType.I8: "int8", DType.U8: "int8", DType.BF16: "bfloat16"}
     narrow = [precisions[x.type.dtype] for x in weights if x.type.rank > 2 and x.type.dtype in precisions]
-    return described | {
-        "flops": layout.evaluate(step.flops),
+    return {
+        "flops": evaluate(step.flops),
         "bytes": sum(map(touched, buffers)),
         "weight_bytes": sum(map(touched, weights)),
         "precision": narrow[0] if narrow else "float32",
-        "threads": step.workers(layout.evaluate, layout.threads),
+        "threads": step.workers(evaluate, threads),
     }

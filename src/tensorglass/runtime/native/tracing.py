@@ -1,8 +1,9 @@
 """Traces a native call. Generated code fills a buffer with timestamps, which become events after the profile ends."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,12 +11,13 @@ from numpy.typing import NDArray
 from tensorglass.events import tracing
 from tensorglass.events.events import Event, Kind
 from tensorglass.events.requests import call_details
+from tensorglass.ir.sizes import Symbol, evaluate
 from tensorglass.program import abi
 from tensorglass.program.abi import CallField, Timestamp
-from tensorglass.program.program import HostStep, KernelStep, Step
+from tensorglass.program.program import HostStep, KernelStep, Step, loops_in
 from tensorglass.runtime.native.frame import CallFrame
 from tensorglass.runtime.native.step_table import NativeLayout
-from tensorglass.runtime.step_details import step_details
+from tensorglass.runtime.step_details import describe_work, step_details
 
 if TYPE_CHECKING:
     from tensorglass.events.collector import Collector
@@ -23,8 +25,17 @@ if TYPE_CHECKING:
 # The pool's workers are known by their numbers, and get timeline rows past any of Linux's thread ids.
 FIRST_WORKER_LINE = 1 << 23
 
-# Three arrays that run in parallel: a thread, a step, and that thread's timestamps of that step.
-_Recorded = tuple[Any, Any, Any]
+
+class _Recorded(NamedTuple):
+    """The timestamps of a stretch of a call in which no step ran twice, and the late sizes at its end.
+
+    The arrays run in parallel: a thread, a step, and that thread's timestamps of that step.
+    """
+
+    threads: Any
+    steps: Any
+    stamps: Any
+    late_sizes: dict[Symbol, int]
 
 
 class TracedCall(tracing.Span):
@@ -56,11 +67,11 @@ class TracedCall(tracing.Span):
         super().report(to, end)
         counts = _events_per_stamp(self._layout)
         parts = []
-        for threads, steps, stamps in [*self._earlier, self._recorded()]:
+        for threads, steps, stamps, late_sizes in [*self._earlier, self._recorded()]:
             kept = (counts[steps] > 0) & (stamps[:, Timestamp.START] <= end)
             clipped = np.minimum(stamps[kept], end)  # Or a wait would begin after the profile.
-            parts.append((threads[kept], steps[kept], clipped))
-        count = sum(int(counts[steps].sum()) for _, steps, _ in parts)
+            parts.append(_Recorded(threads[kept], steps[kept], clipped, late_sizes))
+        count = sum(int(counts[part.steps].sum()) for part in parts)
         if to.add_activity_buffer(count, functools.partial(_decode_all, self.event, self._layout, parts, end)):
             for worker in range(1, len(self._stamps)):
                 to.trace.line_names[None, FIRST_WORKER_LINE + worker] = f"Tensorglass worker {worker}"
@@ -70,7 +81,7 @@ class TracedCall(tracing.Span):
     def _recorded(self) -> _Recorded:
         stamps = self._stamps.copy()  # The call may still be running.
         threads, steps = np.nonzero(stamps[:, :, Timestamp.START])
-        return threads, steps, stamps[threads, steps]
+        return _Recorded(threads, steps, stamps[threads, steps], self._frame.late_sizes())
 
     def _set_aside(self) -> None:
         """Keep the timestamps so far and clear them, since a loop may run their steps again."""
@@ -94,15 +105,27 @@ def _events_per_stamp(layout: NativeLayout) -> NDArray[np.int64]:
 
 
 def _decode_all(call: Event, layout: NativeLayout, parts: list[_Recorded], cut: int) -> Iterator[Event]:
+    """Turn a call's timestamps into events. A step in a loop gets its `iteration`, and the work that it had in that."""
+    program = layout.program
+    repeated = {number for loop in loops_in(program.steps) for number in loop}
+    runs = Counter[int]()
     for part in parts:
-        yield from _decode(call, layout, *part, cut)
+        details = {number: step_details(layout)[number] for number in part.steps.tolist()}
+        at_sizes = functools.partial(evaluate, values=layout.sizes | part.late_sizes)
+        for number in repeated.intersection(details):
+            step = program.steps[number]
+            work = describe_work(step, program, at_sizes, layout.threads) if isinstance(step, KernelStep) else {}
+            details[number] = details[number] | work | {"iteration": runs[number]}
+            runs[number] += 1
+        yield from _decode(call, layout, part, details, cut)
 
 
-def _decode(call: Event, layout: NativeLayout, threads: Any, steps: Any, stamps: Any, cut: int) -> Iterator[Event]:
-    """Turn a call's timestamps into events. The three arrays run in parallel, and `cut` is when the profile ended."""
-    details = step_details(layout)
+def _decode(
+    call: Event, layout: NativeLayout, part: _Recorded, details: dict[int, dict[str, Any]], cut: int
+) -> Iterator[Event]:
+    """Turn one stretch's timestamps into events, given each step's details. `cut` is when the profile ended."""
     counts = _events_per_stamp(layout)
-    rows = list(zip(steps.tolist(), threads.tolist(), stamps.tolist(), strict=True))
+    rows = list(zip(part.steps.tolist(), part.threads.tolist(), part.stamps.tolist(), strict=True))
     joins = {step: stamp[Timestamp.JOINED] or cut for step, thread, stamp in rows if thread == 0}
     ran_on_the_pool = {step for step, _, stamp in rows if stamp[Timestamp.END]}
     for number, thread, (start, end, _) in sorted(rows):
@@ -117,7 +140,8 @@ def _decode(call: Event, layout: NativeLayout, threads: Any, steps: Any, stamps:
             described = described | {"threads": 1, "team": 1}
         yield Event(kind, name, start, end or joined, line, None, call.correlation, (), described)
         if is_parallel:
-            yield Event(Kind.BARRIER, "wait", end or joined, joined, line, None, call.correlation, (), {"step": number})
+            which: dict[str, Any] = {key: described[key] for key in ("step", "iteration") if key in described}
+            yield Event(Kind.BARRIER, "wait", end or joined, joined, line, None, call.correlation, (), which)
 
 
 def _kind_and_name(step: Step) -> tuple[Kind, str]:
