@@ -195,7 +195,8 @@ class Engine:
     def _watcher(self) -> "Watcher":
         from tensorglass.debug.watching import Watcher
 
-        return Watcher(self._core.specializations.model, self._core.output_names(), self._core.options.check_finite)
+        core = self._core
+        return Watcher(core.specializations.model, core.output_names(), core.options.check_finite, core.restarts_calls)
 
     @contextlib.contextmanager
     def _recording(self, writer: "DumpWriter | None", names: Any, settings: Mapping[str, Any]) -> "Iterator[Recording]":

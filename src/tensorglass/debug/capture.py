@@ -60,18 +60,16 @@ class Capture(Observer):
         self.selection = selection
         self.keep = keep
         self.sources: dict[Node, Array] = {}  # The rematerializer's inputs.
-        self._captured_steps = -1
 
     def begin(self, call: SteppedCall) -> None:
         super().begin(call)
         self._capture(0)
 
     def after(self, step: int) -> None:
-        self._capture(step + 1)
+        self._capture(self.call.next_step)
 
     def end(self, error: BaseException | None) -> None:
         if error is None:
-            self._capture(len(self.call.program.steps))  # A branch may have skipped the last step.
             self._rematerialize()
 
     def after_capture(self, steps: int) -> None:
@@ -81,10 +79,7 @@ class Capture(Observer):
         """
 
     def _capture(self, steps: int) -> None:
-        """Copy out the tensors that become ready once `steps` steps have run, unless that has been done."""
-        if steps <= self._captured_steps:
-            return
-        self._captured_steps = steps
+        """Copy out the tensors that become ready once `steps` steps have run."""
         copies: dict[Placement, Array] = {}  # Several names may refer to one tensor.
         for name, placement in self.selection.stored_by_step.get(steps, ()):
             if placement not in copies:

@@ -13,10 +13,12 @@ from tensorglass.debug.origins import LayerOrigins, steps_leading_to
 from tensorglass.debug.rematerialization import Array
 from tensorglass.debug.reproducer import StepSaver
 from tensorglass.debug.subject import ComparisonSubject
-from tensorglass.debug.teacher_forcing import TeacherForcing, recompute_past_unstored
+from tensorglass.debug.teacher_forcing import TeacherForcing, recompute_past_unstored, run_forced
 from tensorglass.debug.trial import Trial
 from tensorglass.engine.core import EngineCore
 from tensorglass.errors import InputError, OptionError
+from tensorglass.ir.control import late_symbols_in
+from tensorglass.program.program import loops_in
 
 # How many layers a comparison in a lower precision names as adding the most error. More would not fit a line or two.
 RANKED_IN_NOTES = 5
@@ -103,10 +105,15 @@ def compare_layers(
     trial.run(Capture(Selection(locator, list(expected)), _measure_into(total_errors, expected)))
 
     # Between two arrays, a difference has a note only if their shapes differ.
-    same_shape = {name: x.replacement for name, x in expected.items() if not total_errors[name].note}
+    # One that follows from the data may still be right once the data is the reference's.
+    same_shape = {
+        name: x.replacement
+        for name, x in expected.items()
+        if not total_errors[name].note or any(late_symbols_in(locator.tensors[name].view.shape))
+    }
     own_errors: dict[str, Difference] = {}
-    forcing = TeacherForcing(locator, same_shape, _measure_into(own_errors, expected))
-    trial.run(forcing)
+    forcing = run_forced(trial, same_shape, _measure_into(own_errors, expected))
+    same_shape = dict(forcing.expected)
     if isolate:
         recompute_past_unstored(trial, same_shape, forcing, forcing.keep)
 
@@ -173,7 +180,10 @@ def _write_reproducer(trial: Trial, layers: list[Layer], expected: Mapping[str, 
     if layer is None:
         raise OptionError("No kernel's result is past its tolerance, so there is no step to reproduce.")
     placement = forcing.forced[layer.name]
-    saver = StepSaver(steps_leading_to(trial.locator, placement, list(forcing.forced.values())))
+    steps = steps_leading_to(trial.locator, placement, list(forcing.forced.values()))
+    if any(number in loop for loop in loops_in(trial.locator.program.steps) for number in steps):
+        raise OptionError(f"A loop computes '{layer.name}', and a script can only run each kernel once.")
+    saver = StepSaver(steps)
     trial.run(forcing, saver)
     return saver.write(folder, layer, placement, expected[layer.name])
 

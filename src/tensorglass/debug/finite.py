@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from tensorglass.debug.locator import TensorLocator
+from tensorglass.debug.placements import same_memory, written_by
 from tensorglass.debug.rematerialization import Array
 from tensorglass.errors import NotFinite
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Alias, Graph, Node, Source
-from tensorglass.ir.operators import Adopt, Attention, Concat, Full, HostCall, Leaf, Softmax, ViewOp, Weight
+from tensorglass.ir.operators import Attention, Concat, Full, Leaf, Softmax, ViewOp, Weight
 from tensorglass.program.program import KernelStep, Placement
 from tensorglass.runtime.stepping import Observer, SteppedCall
 
@@ -141,24 +142,16 @@ class FiniteCheck(Observer):
         self._locator = locator
         self._plan = plan
         self._operands: dict[Node, Array] = {}  # Copies, since a step may overwrite its operands.
-        self._checked_steps = -1
 
     def begin(self, call: SteppedCall) -> None:
         super().begin(call)
         self._check(0)
 
     def after(self, step: int) -> None:
-        self._check(step + 1)
-
-    def end(self, error: BaseException | None) -> None:
-        if error is None:
-            self._check(len(self.call.program.steps))
+        self._check(self.call.next_step)
 
     def _check(self, steps: int) -> None:
-        """Check the values that become ready once `steps` steps have run, unless that has been done."""
-        if steps <= self._checked_steps:
-            return
-        self._checked_steps = steps
+        """Check the values that become ready once `steps` steps have run."""
         for node in self._plan.operands.get(steps, ()):
             self._operands[node] = self.call.read(self._locator.placements[node])
         for site in self._plan.sites.get(steps, ()):
@@ -175,22 +168,24 @@ class FiniteCheck(Observer):
         for node in site.fused:
             if isinstance(node.op, Full) and node.dtype.is_float:
                 held[node] = NonFinite.of(node.op.value)
-        if any(isinstance(node.op, HostCall | Adopt) for node in site.fused):
-            self._raise_if_made(site, site.node, found.not_inherited_from(_union(held.values())))
-            return
 
-        suspects = [x for x in site.fused if x.dtype.is_float and not isinstance(x.op, ViewOp | Full)]
+        # A fallback or a loop can't be looked into, but what is fused before it can.
+        recomputable = self._locator.recomputable(site.operands)
+        suspects = [
+            x for x in site.fused if x in recomputable and x.dtype.is_float and not isinstance(x.op, ViewOp | Full)
+        ]
         if suspects:
             rematerializer = self._locator.rematerializer([*map(Alias.of, suspects)], steps=site.placement.steps)
             values = rematerializer.run(self._operands, self.call.layout.sizes)
             held |= dict(zip(suspects, map(NonFinite.of, values), strict=True))
-        contributors = _contributors(site, held)
+        contributors = _contributors(site, {x: found for x in site.fused if x not in recomputable} | held)
         for node in suspects:
             if node in contributors:
                 inherited = _union(held.get(x.base, NonFinite.NONE) for x in node.inputs)
                 self._raise_if_made(site, node, held[node].not_inherited_from(inherited))
         # Fusion may round in another way, so the production kernel can overflow where rematerialization does not.
-        self._raise_if_made(site, site.node, found.not_inherited_from(held[site.node]))
+        explained = held[site.node] if site.node in recomputable else _union(held.values())
+        self._raise_if_made(site, site.node, found.not_inherited_from(explained))
 
     def _raise_if_made(self, site: CheckSite, node: Node, made: NonFinite) -> None:
         """Raise `NotFinite` for `node`, unless what it `made` is nothing, or only a mask's minus infinity."""
@@ -216,9 +211,11 @@ class FiniteCheck(Observer):
 
     def _last_writer(self, placement: Placement) -> tuple[int | None, str]:
         """Find the step that completed a stored value. Return its number and its kernel's symbol, if it has one."""
-        steps = self.call.program.steps[: placement.steps]
+        program = self.call.program
+        written = same_memory(program, placement.buffer)
+        steps = program.steps[: placement.steps]
         for number, step in reversed(list(enumerate(steps))):
-            if step.buffers[0] == placement.buffer:
+            if written_by(step) in written:
                 return number, step.symbol if isinstance(step, KernelStep) else ""
         return None, ""
 

@@ -6,13 +6,15 @@ import math
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from tensorglass.debug.placements import ControlFlow
 from tensorglass.debug.rematerialization import Rematerializer
 from tensorglass.engine.instance import Instance
 from tensorglass.errors import UnknownKey
-from tensorglass.ir.graph import Alias, Graph, Node
+from tensorglass.ir.control import Control, late_symbols_in
+from tensorglass.ir.graph import Alias, Node
 from tensorglass.ir.indexing import identity
-from tensorglass.ir.operators import HostCall, Input, ViewOp, Weight
-from tensorglass.program.program import BranchStep, Placement, Program, Storage
+from tensorglass.ir.operators import HostCall, Input, State, ViewOp, Weight
+from tensorglass.program.program import Placement, Storage
 
 # How many rematerializers a locator caches. Each holds a copy of the weights that it needs.
 MAX_REMATERIALIZERS = 64
@@ -25,7 +27,8 @@ class TensorLocator:
         tensors: The inputs, the modules' outputs and the outputs, by name. Where names clash, a module keeps its own,
             and the input or the output gets the suffix `@input` or `@output`.
         output_numbers: Each named output's position among the model's flattened results.
-        placements: Where each traced node that is stored lies.
+        placements: Where each traced node lies that every call stores once. One that a branch may skip is
+            rematerialized instead, since the model itself may have needed it.
         order: Each traced node's position in the graph.
     """
 
@@ -37,11 +40,19 @@ class TensorLocator:
         self.backend = instance.backend.host
         self.options = instance.options
         self.order = {node: n for n, node in enumerate(self.graph.nodes)}
-        self.placements = _unconditional_placements(self.graph, self.program)
+        self._control_flow = ControlFlow(self.program)
+        self.placements = self._control_flow.placements(self.graph)
         self._rematerializers: dict[object, Rematerializer] = {}
+        self._output_placements: dict[Alias, Placement] = {}
 
-        unavailable = _unavailable_nodes(self.graph, self.placements)
-        modules = {name: alias for name, alias in self.graph.names.items() if alias.node not in unavailable}
+        recomputable = self.recomputable(self.placements)
+        modules = {
+            name: alias
+            for name, alias in self.graph.names.items()
+            if not isinstance(alias.node.op, HostCall)
+            and (alias.node in recomputable or self.placement_of(alias))
+            and self._control_flow.has_sizes([*late_symbols_in(alias.view)])
+        }
         self.inputs: dict[str, Alias] = {}
         for node in self.graph.inputs:
             if isinstance(node.op, Input):
@@ -49,7 +60,6 @@ class TensorLocator:
                 self.inputs[name] = Alias.of(node)
         self.outputs: dict[str, Alias] = {}
         self.output_numbers: dict[str, int] = {}
-        self._output_placements: dict[Alias, Placement] = {}
         self._add_outputs(output_names, instance.runner.signature.output_orders, self.inputs | modules)
         self.tensors = self.inputs | modules | self.outputs
 
@@ -97,9 +107,21 @@ class TensorLocator:
     def placement_of(self, alias: Alias) -> Placement | None:
         """Find the buffer that holds a tensor and the step after which it is ready, or None if it is never stored."""
         placement = self.placements.get(alias.node)
-        if placement is None:
-            return self._output_placements.get(alias)
-        return placement.narrowed(alias.view)
+        sized = placement and self._control_flow.once_sized(placement.narrowed(alias.view))
+        return sized or self._output_placements.get(alias)
+
+    def recomputable(self, given: Collection[Node]) -> set[Node]:
+        """Find the nodes that a rematerializer can compute, if it has the values of those that are `given`.
+
+        It runs no host call and no loop, and it reads no late size itself.
+        """
+        found: set[Node] = set()
+        for node in self.graph.nodes:
+            if isinstance(node.op, HostCall | Control | State) or not self._control_flow.has_sizes(node.late_symbols):
+                continue
+            if all(x in found or (x in given and not isinstance(x.op, HostCall)) for x in node.inputs):
+                found.add(node)
+        return found
 
     def is_stored_by_call(self, node: Node, steps: float = math.inf) -> bool:
         """Tell whether each call has the node's value in a buffer within its first `steps` steps.
@@ -150,27 +172,6 @@ class TensorLocator:
         entries = [*self._rematerializers.items(), (key, rematerializer)]
         self._rematerializers = dict(entries[-MAX_REMATERIALIZERS:])
         return rematerializer
-
-
-def _unconditional_placements(graph: Graph, program: Program) -> dict[Node, Placement]:
-    """Map each traced node to its placement, leaving out those whose step a branch may skip.
-
-    Those are rematerialized instead, since the model itself may have needed them.
-    """
-    skippable: set[int] = set()  # As counts of steps that have run, like `Placement.steps`.
-    for number, step in enumerate(program.steps):
-        if isinstance(step, BranchStep):
-            skippable.update(range(number + 1, step.target + 1))
-    return {graph.nodes[n]: placement for n, placement in program.values.items() if placement.steps not in skippable}
-
-
-def _unavailable_nodes(graph: Graph, stored: Collection[Node]) -> set[Node]:
-    """Find the nodes that only PyTorch could recompute: host calls, and unstored values that depend on one."""
-    unavailable: set[Node] = set()
-    for node in graph.nodes:
-        if isinstance(node.op, HostCall) or (node not in stored and not unavailable.isdisjoint(node.inputs)):
-            unavailable.add(node)
-    return unavailable
 
 
 _locators: weakref.WeakKeyDictionary[Instance, TensorLocator] = weakref.WeakKeyDictionary()

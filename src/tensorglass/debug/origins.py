@@ -1,10 +1,12 @@
 """Attributes each layer of a comparison to its module, its source line and the kernels that compute it."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorglass.debug.locator import TensorLocator
+from tensorglass.debug.placements import same_memory, written_by
 from tensorglass.ir.graph import Node
 from tensorglass.program.program import KernelStep, Placement
 
@@ -14,21 +16,24 @@ _CALL_AND_OUTPUT_SUFFIX = re.compile(r"(@\d+)?([:#]\d+)?$")
 
 def steps_leading_to(locator: TensorLocator, placement: Placement, forced: Sequence[Placement]) -> list[int]:
     """List, in order, the kernel steps that compute `placement` from the nearest values that teacher forcing wrote."""
-    forced_writes = {(x.buffer, x.steps - 1) for x in forced}  # Each is a buffer and the step that wrote it.
-    needed_buffers = {placement.buffer}
+    program = locator.program
+    forced_at = defaultdict(list)  # By the number of the step that they follow.
+    for x in forced:
+        forced_at[x.steps - 1].append(x.buffer)
+    needed = same_memory(program, placement.buffer)
     found: list[int] = []
     for number in reversed(range(placement.steps)):
-        step = locator.program.steps[number]
-        result, *operands = step.buffers
-        if result not in needed_buffers:
-            continue
         # The first step found writes `placement` itself, and counts even though that is forced too.
-        is_forced_operand = bool(found) and (result, number) in forced_writes
-        if isinstance(step, KernelStep) and not is_forced_operand:
+        if found:
+            needed.difference_update(*(same_memory(program, n) for n in forced_at[number]))
+        step = program.steps[number]
+        if written_by(step) not in needed:
+            continue
+        if isinstance(step, KernelStep):
             found.append(number)
-            needed_buffers.update(operands)
+            needed.update(*(same_memory(program, n) for n in step.buffers[1:]))
         else:
-            needed_buffers.remove(result)
+            needed.difference_update(step.buffers[:1])
     return found[::-1]
 
 

@@ -18,6 +18,7 @@ from tensorglass.debug.locator import TensorLocator
 from tensorglass.debug.rematerialization import Array
 from tensorglass.errors import TensorglassWarning
 from tensorglass.events.requests import Batch, current_batch, current_requests
+from tensorglass.runtime.checks import LateGuardFailed
 from tensorglass.runtime.stepping import Observer, SteppedCall
 from tensorglass.system.locks import Lock
 
@@ -41,6 +42,7 @@ class Recording(Sequence[Iteration]):
         self._held: deque[Iteration] = deque()
         self._selections: weakref.WeakKeyDictionary[TensorLocator, Selection] = weakref.WeakKeyDictionary()
         self._call_numbers = itertools.count()
+        self._returned_numbers: list[int] = []  # Those of calls that are about to start again.
         self._used_bytes = 0
         self._budget_is_spent = False
         self._has_warned = False
@@ -96,16 +98,21 @@ class Recording(Sequence[Iteration]):
             names += locator.outputs
         return names
 
-    def _begin_call(self) -> int | None:
-        """Count a call. Return its number if it is to be recorded, and else None."""
+    def _begin_call(self) -> tuple[int, bool]:
+        """Count a call. Return its number, and whether it is to be recorded."""
         with self._lock.held:
-            number = next(self._call_numbers)
+            is_restart = bool(self._returned_numbers)
+            number = self._returned_numbers.pop() if is_restart else next(self._call_numbers)
             if self.config.iterations is not None and number not in self.config.iterations:
-                return None
-            if self._budget_is_spent:
+                return number, False
+            if self._budget_is_spent and not is_restart:
                 self.dropped += 1
-                return None
-            return number
+            return number, not self._budget_is_spent
+
+    def _abandon_call(self, number: int) -> None:
+        """Keep a call's number for its next attempt."""
+        with self._lock.held:
+            self._returned_numbers.append(number)
 
     def _add(self, iteration: Iteration, error: BaseException | None) -> None:
         """Hold a finished iteration in memory, or write it at once if this is a dump without a ring buffer."""
@@ -196,10 +203,12 @@ def _chain_of(error: BaseException | None) -> list[BaseException]:
 class Recorder(Observer):
     """An observer that captures one call's tensors, and adds them to a recording as an iteration.
 
-    The call is counted in `begin`, and so only once its arguments have been accepted.
+    The call is counted in `begin`, and so only once its arguments have been accepted. If the engine `restarts` a
+    call whose data needs another specialization, only the last attempt is recorded.
     """
 
-    def __init__(self, recording: Recording, locator: TensorLocator) -> None:
+    def __init__(self, recording: Recording, locator: TensorLocator, restarts: bool) -> None:
+        self._restarts = restarts
         self._recording = recording
         self._selection = recording._selection(locator)
         self._locator = locator
@@ -207,8 +216,8 @@ class Recorder(Observer):
         self._capture: Observer = Observer()  # It does nothing, for a call that is not recorded.
 
     def begin(self, call: SteppedCall) -> None:
-        self._number = self._recording._begin_call()
-        if self._number is not None:
+        self._number, self._is_recorded = self._recording._begin_call()
+        if self._is_recorded:
             # A bound method would make a reference cycle, which would keep the call's buffers alive.
             keep = functools.partial(_keep, self._tensors, self._recording.config)
             self._capture = Capture(self._selection, keep)
@@ -220,7 +229,10 @@ class Recorder(Observer):
     def end(self, error: BaseException | None) -> None:
         """Add the captured tensors to the recording, in the model's order, even if the call failed."""
         self._capture.end(error)
-        if self._number is None:
+        if self._restarts and isinstance(error, LateGuardFailed) and error.is_unforeseen:
+            self._recording._abandon_call(self._number)
+            return
+        if not self._is_recorded:
             return
         tensors = {name: self._tensors[name] for name in self._selection.names if name in self._tensors}
         iteration = Iteration(

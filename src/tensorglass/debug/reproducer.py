@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorglass.debug.comparison import Layer
+from tensorglass.debug.placements import written_by
 from tensorglass.debug.rematerialization import Array
 from tensorglass.memory.index_maps import element_offsets
 from tensorglass.program.abi import CallField, StepField
@@ -47,7 +48,7 @@ class StepSaver(Observer):
                 self.buffers[buffer] = np.zeros_like(memory)
 
     def _count_writers(self, buffer: int) -> int:
-        return sum(1 for step in self.call.program.steps if step.buffers[0] == buffer)
+        return sum(1 for step in self.call.program.steps if written_by(step) == buffer)
 
     def write(self, folder: Path, layer: Layer, placement: Placement, expected: Array) -> Path:
         """Write `step.npz` and the script `reproduce.py` that runs it into `folder`. Return the script's path.

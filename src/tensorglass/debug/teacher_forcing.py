@@ -13,31 +13,33 @@ from tensorglass.debug.capture import Capture, Selection
 from tensorglass.debug.locator import TensorLocator
 from tensorglass.debug.rematerialization import Array
 from tensorglass.debug.trial import Trial
+from tensorglass.ir.control import ReadSize
 from tensorglass.ir.graph import Alias, Node
 from tensorglass.ir.indexing import identity
 from tensorglass.ir.operators import Leaf
 from tensorglass.ir.sizes import Symbol, evaluate, product
 from tensorglass.memory.index_maps import write_view
 from tensorglass.program.program import Storage
-from tensorglass.runtime.stepping import SteppedCall
+from tensorglass.runtime.checks import LateGuardFailed
 
-_WRITABLE = (Storage.ARENA, Storage.OUTPUT, Storage.ADOPTED)
+_WRITABLE = (Storage.ARENA, Storage.OUTPUT, Storage.ADOPTED, Storage.GROWING)
 
 
 class TeacherForcing(Capture):
     """An observer that captures each tensor named in `expected`, and then overwrites it with the expected value.
 
-    Each expected value must have the shape of the engine's tensor.
-
     Attributes:
         forced: The placement of each tensor that is overwritten.
+        misfits: The tensors whose late sizes turned out not to be the expected ones. If there are any, nothing is
+            rematerialized.
     """
 
     def __init__(
         self, locator: TensorLocator, expected: Mapping[str, Array], keep: Callable[[str, Array], Any]
     ) -> None:
         self._locator = locator
-        self._expected = expected
+        self.expected = expected
+        self.misfits: set[str] = set()
         # An unstored node has no buffer to overwrite, but rematerialization can start from the reference's tensor in
         # its place, if that has all the node's elements.
         self._substitutes: dict[Node, str] = {}
@@ -52,15 +54,46 @@ class TeacherForcing(Capture):
             if locator.program.buffers[placement.buffer].storage in _WRITABLE
         }
 
-    def begin(self, call: SteppedCall) -> None:
-        super().begin(call)
+    def end(self, error: BaseException | None) -> None:
+        if error is not None:
+            return
+        self.misfits.update(name for name in self.expected if not self._fits(name))
+        if self.misfits:
+            return
+        sizes = self.call.layout.sizes
         for node, name in self._substitutes.items():
-            self.sources[node] = _node_value(self._locator.tensors[name], self._expected[name], call.layout.sizes)
+            self.sources[node] = _node_value(self._locator.tensors[name], self.expected[name], sizes)
+        super().end(error)
 
     def after_capture(self, steps: int) -> None:
         for name, placement in self.selection.stored_by_step.get(steps, ()):
-            if name in self.forced:
-                self.call.write(placement, self._expected[name])
+            if name in self.forced and self._fits(name):
+                self.call.write(placement, self.expected[name])
+
+    def _fits(self, name: str) -> bool:
+        return (
+            tuple(map(self.call.layout.evaluate, self._locator.tensors[name].view.shape)) == self.expected[name].shape
+        )
+
+
+def run_forced(trial: Trial, expected: Mapping[str, Array], keep: Callable[[str, Array], Any]) -> TeacherForcing:
+    """Run a trial under teacher forcing, and again without the tensors whose shapes turn out not to fit.
+
+    The reference's data may give sizes that the program can't take. Then nothing that decides a size is forced.
+    """
+    locator = trial.locator
+    while True:
+        forcing = TeacherForcing(locator, expected, keep)
+        try:
+            trial.run(forcing)
+        except LateGuardFailed:
+            deciding = set(locator.graph.needed_by(x for x in locator.graph.nodes if isinstance(x.op, ReadSize)))
+            forcing.misfits = {name for name in expected if locator.tensors[name].node in deciding}
+            if not forcing.misfits:
+                raise
+        if not forcing.misfits:
+            return forcing
+        expected = {name: x for name, x in expected.items() if name not in forcing.misfits}
 
 
 def recompute_past_unstored(
@@ -79,6 +112,7 @@ def recompute_past_unstored(
     for node in locator.graph.nodes:
         if any(x in unforced or (x in tainted and x not in known) for x in node.inputs):
             tainted.add(node)
+    tainted &= locator.recomputable(known)
     targets = list(dict.fromkeys(alias for alias in aliases.values() if alias.node in tainted))
     if not targets:
         return

@@ -10,7 +10,9 @@ from tensorglass.debug.capture import Capture, Selection
 from tensorglass.debug.locator import locator_of
 from tensorglass.debug.rematerialization import Array
 from tensorglass.engine.core import EngineCore
+from tensorglass.engine.instance import Instance
 from tensorglass.memory.views import is_torch_tensor, view
+from tensorglass.runtime.checks import LateGuardFailed
 from tensorglass.runtime.stepping import Observer
 from tensorglass.runtime.tensors import NUMPY
 
@@ -24,10 +26,20 @@ class Trial:
             np.array(view(x.detach().cpu()).numpy()) if is_torch_tensor(x) else copy.copy(x) for x in given
         ]
         self._threads = engine.threads
-        self.instance = engine.specializations.for_arguments(NUMPY, self._arguments)
+        self._use(engine.specializations.for_arguments(NUMPY, self._arguments))
+        if engine.restarts_calls and self.instance.program.late_sizes:
+            try:
+                self.run()
+            except LateGuardFailed:  # Only a real call finds the specialization that suits the data.
+                engine.specializations.run(NUMPY, self._arguments, self._threads, watch=self._use)
         self.locator = locator_of(self.instance, engine.output_names())
-        with self.instance.turn.held:
-            self._state = self.instance.state_block.copy()
+
+    def _use(self, instance: Instance) -> Sequence[Observer]:
+        """Make later runs use `instance` in its present state. As a `Watch`, it asks for no observer."""
+        self.instance = instance
+        with instance.turn.held:
+            self._state = instance.state_block.copy()
+        return ()
 
     def run(self, *observers: Observer) -> None:
         instance = self.instance

@@ -16,10 +16,11 @@ from tensorglass.runtime.stepping import Observer
 class Watcher:
     """A factory for the observers of one model's calls: a recorder for each open recording, and the check for NaN.
 
-    If `TENSORGLASS_DUMP` is set, it starts with a recording that dumps to that folder.
+    If `TENSORGLASS_DUMP` is set, it starts with a recording that dumps to that folder. `restarts` is `Recorder`'s.
     """
 
-    def __init__(self, model: str, output_names: Sequence[str], check_finite: bool) -> None:
+    def __init__(self, model: str, output_names: Sequence[str], check_finite: bool, restarts: bool = False) -> None:
+        self._restarts = restarts
         self.model = model
         self.output_names = output_names
         self.recordings: list[Recording] = []
@@ -37,7 +38,9 @@ class Watcher:
     def __call__(self, instance: Instance) -> list[Observer]:
         """Make the observers for one call of `instance`."""
         locator = locator_of(instance, self.output_names)
-        observers: list[Observer] = [Recorder(recording, locator) for recording in list(self.recordings)]
+        observers: list[Observer] = [
+            Recorder(recording, locator, self._restarts) for recording in list(self.recordings)
+        ]
         if self._check_finite:
             if locator not in self._finite_plans:
                 self._finite_plans[locator] = FiniteCheckPlan(locator)

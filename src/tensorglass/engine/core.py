@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tensorglass.engine.instance import Specializations
+from tensorglass.engine.instance import Instance, Specializations
 from tensorglass.engine.report import Report, report_on
 from tensorglass.options import Options
 from tensorglass.program.pytrees import Parameters, PyTree
@@ -28,6 +28,11 @@ class EngineCore:
 
     def __post_init__(self) -> None:
         self.threads = self.options.thread_count()
+
+    @property
+    def restarts_calls(self) -> bool:
+        """Whether a call whose data breaks a shape guard starts again on another specialization."""
+        return not isinstance(self.specializations, Instance)
 
     def output_names(self) -> list[str]:
         return self.result.paths("output")

@@ -42,6 +42,7 @@ class SteppedCall(abc.ABC):
         self.host = host
         self.arguments = arguments
         self.objects: dict[int, Any] = {}  # The results of host steps, by buffer.
+        self.next_step = 0  # For an observer's `after`: where the call goes on, which a branch or a loop decides.
 
     @abc.abstractmethod
     def run_kernels(self, first: int, end: int) -> int:
@@ -124,6 +125,7 @@ class SteppedCall(abc.ABC):
             else:
                 end = number + 1 if observers else next(pause for pause in self.layout.pauses if pause > number)
                 following = self.run_kernels(number, min(end, stop))
+            self.next_step = following
             for observer in observers:
                 observer.after(number)
             self.retire(number, following)

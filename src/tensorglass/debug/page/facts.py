@@ -91,6 +91,8 @@ def _describe_step(program: Program, number: int, step: Step) -> dict[str, Any]:
         return entry | {"kind": "kernel", "kernel": step.symbol, "module": step.title.module, "result": result}
     if isinstance(step, BranchStep):
         reason = f"The call goes on at step {step.target}, unless the condition is {step.expected}."
+        if step.target <= number:
+            reason = f"The loop repeats from step {step.target} for as long as its condition holds."
         return entry | {"kind": "branch", "kernel": "branch", "reason": reason}
     if isinstance(step, ControlStep):
         return entry | {"kind": "branch", "kernel": "sizes", "reason": f"The launcher's step: {format_control(step)}."}

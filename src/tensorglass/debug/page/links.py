@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 
 from tensorglass.debug.locator import TensorLocator
+from tensorglass.debug.placements import written_by
 from tensorglass.ir.graph import Node
 from tensorglass.program.program import HostStep, Program, Step
 
@@ -15,12 +16,14 @@ def is_listed(step: Step) -> bool:
 
 def listed_steps_behind(program: Program, number: int) -> list[int]:
     """Give the step `number` if it is listed, and else the nearest listed steps whose results it passes along."""
-    needed = set(program.steps[number].buffers[:1])
+    if is_listed(program.steps[number]):
+        return [number]
+    needed = {written_by(program.steps[number])}
     found = []
     for earlier in range(number, -1, -1):
         step = program.steps[earlier]
-        if step.buffers[0] in needed:
-            needed.remove(step.buffers[0])
+        if written_by(step) in needed:
+            needed.remove(written_by(step))
             if is_listed(step):
                 found.append(earlier)
             else:
@@ -40,7 +43,7 @@ def steps_by_tensor(locator: TensorLocator) -> dict[str, list[int]]:
     nodes = locator.graph.nodes
     writers = {nodes[n]: placement.steps - 1 for n, placement in program.values.items() if placement.steps}
     # An output that is a view has no placement of its own, though a step copies it to the caller's tensor.
-    last_writers = {step.buffers[0]: number for number, step in enumerate(program.steps)}
+    last_writers = {written_by(step): number for number, step in enumerate(program.steps)}
     for node, buffer in zip(locator.graph.outputs, program.outputs, strict=True):
         if buffer in last_writers:
             writers.setdefault(node, last_writers[buffer])

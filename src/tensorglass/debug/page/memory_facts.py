@@ -43,9 +43,15 @@ def _conditions(layout: Layout, instance: Instance) -> list[str]:
     inputs = ", ".join(_format_argument(x, layout) for x in arguments) or "a call with no inputs"
     threads = f", on {counted(layout.threads, 'thread')}" if instance.backend.uses_thread_pool else ""
     lines = [f"For {inputs}{threads}."]
-    if layout.sizes:
-        sizes = ", ".join(sorted(f"{symbol} = {value}" for symbol, value in layout.sizes.items()))
+    late = layout.program.late_sizes
+    if early := {symbol: value for symbol, value in layout.sizes.items() if symbol not in late}:
+        sizes = ", ".join(sorted(f"{symbol} = {value}" for symbol, value in early.items()))
         lines.append(f"Here {sizes}. A call with other sizes has another plan, which engine.memory_map(*shapes) gives.")
+    if late:
+        lines.append(
+            f"The data decides {counted(len(late), 'size')} during the call. This is the plan before it. "
+            "A buffer of such a size is shown at its bound if it is planned there, and is otherwise left out."
+        )
     return lines
 
 
