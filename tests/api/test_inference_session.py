@@ -116,6 +116,36 @@ def test_a_wrong_call_names_its_fault(session, names, feed, message):
         session.run(names, feed)
 
 
+SEQUENCES = {
+    "listed": "t = Transpose (x) s = ReduceSum <keepdims = 0> (x) y = SequenceConstruct (x, t, s)",
+    "empty": "y = SequenceEmpty ()",
+    "rows": "y = SplitToSequence <keepdims = 0> (x)",
+    "chunks": "y = SplitToSequence (x, k)",
+    "lengths": "c = Constant <value = int64[3] {5, 0, 15}> () y = SplitToSequence <axis = 1> (x, c)",
+    "loop": """e = SequenceEmpty ()
+        y = Loop (k, , e) <body = step (int64 i, bool c, seq(float[]) s) => (bool more, seq(float[]) longer) {
+            more = Identity (c)
+            row = Gather (x, i)
+            half = Constant <value = float {0.5}> ()
+            mask = Greater (row, half)
+            kept = Compress (row, mask)
+            longer = SequenceInsert (s, kept) }>""",
+}
+
+
+@pytest.mark.parametrize("case", SEQUENCES)
+def test_a_sequence_comes_back_as_a_list(case):
+    model = parse(f"(float[n,20] x, int64 k) => (seq(float[]) y, float[n,20] z) {{ {SEQUENCES[case]} z = Neg (x) }}")
+    session = InferenceSession(model, strict=True)
+    assert [(x.name, x.type) for x in session.get_outputs()] == [("y", "seq(tensor(float))"), ("z", "tensor(float)")]
+    for feed in FEED, {"x": X[:1], "k": np.array(1)}:
+        sequence, tensor = oracle(model).run(None, feed)
+        got, *others = session.run(None, feed)
+        assert_outputs(got, sequence)
+        assert_outputs(others, [tensor])
+        assert_outputs(session.run(["z", "y"], feed)[1], sequence)
+
+
 def terminated():
     options = ort.RunOptions()
     options.terminate = True

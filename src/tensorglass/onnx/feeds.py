@@ -14,6 +14,7 @@ from tensorglass.compiler.specializations import OnnxSpecializations
 from tensorglass.errors import InputError
 from tensorglass.frontends.onnx.inputs import input_dtype
 from tensorglass.frontends.onnx.model import DeclaredInput, OnnxModel, declared_input
+from tensorglass.frontends.onnx.operators.sequence_outputs import as_list, tensor_names, with_tensor_outputs
 from tensorglass.onnx.metadata import ModelDescription
 from tensorglass.options import Options
 from tensorglass.system.garbage import without_full_collections
@@ -26,12 +27,14 @@ class FeedRunner:
 
     @without_full_collections()
     def __init__(self, model: OnnxModel, options: Options) -> None:
+        self.description = ModelDescription(model.skeleton)
+        self._output_names = model.body.outputs
+        model, self._sequences = with_tensor_outputs(model)
         self._model = model
         self._options = options
         self._specializations = OnnxSpecializations(model, start_job(options), reuses_examples=True)
         self._specializations.guess()
         self.engine = Engine(core_for(model, self._specializations, options))
-        self.description = ModelDescription(model.skeleton)
         self._defaults = {name: declared_input(x) for name, x in self.description.defaults.items()}
         self._names = [x.name for x in model.inputs]
         self._scalars = [n for n, x in enumerate(model.inputs) if x.shape == ()]
@@ -41,7 +44,8 @@ class FeedRunner:
     def run(self, output_names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Any]:
         if not isinstance(feed, Mapping):
             raise InputError(f"The input feed should be a dict of arrays by name, not a {type(feed).__name__}.")
-        positions = self._positions_of(output_names) if output_names else None
+        if output_names:
+            self._check_output_names(output_names)
         inputs = self._model.inputs
         arrays: list[Any] = [*map(feed.get, self._names)]
         if len(feed) != len(arrays) or not all(type(x) is np.ndarray for x in arrays):
@@ -53,15 +57,22 @@ class FeedRunner:
         engine = self.engine if inputs is self._model.inputs else self._variant(inputs)
         result = engine(*arrays)
         outputs = [result] if len(self._model.body.outputs) == 1 else [*result]
-        return outputs if positions is None else [outputs[n] for n in positions]
+        if not output_names and not self._sequences:
+            return outputs
+        return [self._pick(name, outputs) for name in output_names or self._output_names]
 
-    def _positions_of(self, output_names: Sequence[str]) -> list[int]:
+    def _pick(self, name: str, outputs: list[Any]) -> Any:
+        """Take one of the model's outputs from the engine's. A sequence is a list of arrays."""
+        if name in self._sequences:
+            return as_list(*(outputs[self._positions[part]] for part in tensor_names(name)))
+        return outputs[self._positions[name]]
+
+    def _check_output_names(self, output_names: Sequence[str]) -> None:
         if isinstance(output_names, str):
             raise InputError(f"output_names should be a list, as in ['{output_names}'], or None for them all.")
-        try:
-            return [self._positions[name] for name in output_names]
-        except KeyError as error:
-            raise InputError(f"There is no output {error}. The outputs are {', '.join(self._positions)}.") from None
+        for name in output_names:
+            if name not in self._output_names:
+                raise InputError(f"There is no output {name!r}. The outputs are {', '.join(self._output_names)}.")
 
     def _inputs_in(self, feed: Mapping[str, Any]) -> Inputs:
         """List the model's inputs, and then the initializers that the feed overrides. None stands for no value."""

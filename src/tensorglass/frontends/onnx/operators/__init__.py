@@ -22,6 +22,7 @@ from tensorglass.frontends.onnx.operators import (  # noqa: F401
     resizing,
     rotary,
     sampling,
+    sequence_outputs,
     sequences,
     shapes,
     standard_attention,
