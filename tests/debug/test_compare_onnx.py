@@ -63,6 +63,20 @@ def test_a_changed_weight_is_blamed_on_its_layer(tmp_path):
     assert comparison.ranked[0] is comparison.first and list(comparison.first.weights) == ["w2"]
 
 
+@pytest.mark.parametrize(("scale", "faulty"), [(2, None), (3, "y")])
+def test_random_numbers_are_no_divergence_and_hide_none(scale, faulty):
+    def model(scale):
+        return onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["" : 17]>
+            net (float[8,32] x) => (float[8,32] y) <float k = {{{scale}}}> {{
+                noise = RandomNormalLike (x)
+                a = Add (x, noise)
+                y = Mul (a, k) }}""")
+
+    comparison = tg.compare(tg.compile(model(scale)), model(2), FEED)
+    assert [layer.name for layer in comparison.layers] == ["a", "y"] and "'noise'" in comparison.notes[-1]
+    assert (comparison.first and comparison.first.name) == faulty
+
+
 def test_a_layer_that_only_moves_values_about_is_not_ranked():
     def model(scale):
         return onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["" : 17]>

@@ -1,7 +1,7 @@
 """Compares an engine with a PyTorch model or another engine, layer by layer."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -95,10 +95,12 @@ def compare_layers(
     tolerance: float | None,
     precisions: list[str],
     isolate: bool = False,
+    unjudged: Collection[str] = (),
 ) -> Comparison:
     """Measure each layer's total error in a plain run, and its own error in a second run under teacher forcing.
 
-    With `isolate`, a layer whose operands that run could not replace is recomputed apart instead.
+    With `isolate`, a layer whose operands that run could not replace is recomputed apart instead. The
+    `unjudged` tensors are replaced by the expected ones, but are no layers of the result.
     """
     locator = trial.locator
     total_errors: dict[str, Difference] = {}
@@ -120,7 +122,8 @@ def compare_layers(
     changed_weights = _changed_weights(locator, reference_weights, list(expected), precisions)
     origins = LayerOrigins(locator, list(forcing.forced.values()))
     layers = []
-    for name, expectation in expected.items():
+    judged = {name: x for name, x in expected.items() if name not in unjudged}
+    for name, expectation in judged.items():
         own = own_errors.get(name, total_errors[name])
         dtypes = [expectation.value.dtype.name]
         if expectation.decode is None:
@@ -147,7 +150,7 @@ def compare_layers(
     unmatched = len(locator.tensors.keys() - locator.inputs.keys() - compared)
     if unmatched:
         notes.append(f"The reference lacks {unmatched} of the engine's tensors, which were not compared.")
-    by_tensor = [replace(layer, name=name) for name, layer in zip(expected, layers, strict=True)]
+    by_tensor = [replace(layer, name=name) for name, layer in zip(judged, layers, strict=True)]
     reproduce = functools.partial(_write_reproducer, trial, by_tensor, same_shape)
     comparison = Comparison(layers, tuple(notes), reproduce, ComparisonSubject.of(trial.instance))
     if precisions and (worst := [x for x in comparison.ranked[:RANKED_IN_NOTES] if x.own_error]):

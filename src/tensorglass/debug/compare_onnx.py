@@ -17,7 +17,9 @@ from tensorglass.debug.rematerialization import Array
 from tensorglass.debug.trial import Trial
 from tensorglass.engine.core import EngineCore
 from tensorglass.errors import InputError
+from tensorglass.ir.operators import State
 from tensorglass.ir.types import DType
+from tensorglass.program.randomness import GENERATOR_STATE
 
 
 def compare_with_onnx(
@@ -54,7 +56,31 @@ def compare_with_onnx(
     in_order = {name: by_tensor[name] for name in locator.tensors if name in by_tensor}
     precisions = [x for x in (subject.options.precision, *quantization.precisions) if x != "float32"]
     weights = reference.weights(locator.weights)
-    return compare_layers(trial, in_order, weights, tolerance, precisions, isolate=bool(precisions))
+    drawn, noisy = _random_tensors(locator, in_order)
+    comparison = compare_layers(trial, in_order, weights, tolerance, precisions, bool(precisions or drawn), drawn)
+    if not drawn:
+        return comparison
+    # An output that inherits the noise can be judged only by its own error.
+    layers = [replace(layer, is_output=False) if layer.name in noisy else layer for layer in comparison.layers]
+    note = (
+        f"Not compared, since each runtime draws its own random numbers: {', '.join(map(repr, drawn))}. "
+        "Later layers inherit that difference, which their own errors leave out."
+    )
+    return replace(comparison, layers=layers, notes=(*comparison.notes, note))
+
+
+def _random_tensors(locator: TensorLocator, names: Collection[str]) -> tuple[list[str], set[str]]:
+    """Find the named tensors that first hold random numbers, and all those that depend on any."""
+    named = {locator.tensors[name].node for name in names}
+    drawing = {x for x in locator.graph.nodes if isinstance(x.op, State) and x.op.name == GENERATOR_STATE}
+    noisy = set(drawing)
+    for node in locator.graph.nodes:
+        if not noisy.isdisjoint(node.inputs):
+            noisy.add(node)
+        if any(x in drawing and x not in named for x in node.inputs):
+            drawing.add(node)
+    drawn = [name for name in names if locator.tensors[name].node in drawing]
+    return drawn, {name for name in names if locator.tensors[name].node in noisy}
 
 
 def _quantized_tensors(
