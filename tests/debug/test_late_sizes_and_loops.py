@@ -171,6 +171,7 @@ def test_a_profile_has_each_iteration_with_its_own_work(suffix, tmp_path):
         assert [(x.details["iteration"], x.details["flops"]) for x in matmuls] == [
             (n, 2 * (len(X) + n) * W.size) for n in range(4)
         ]
+        assert {x.details["operator"] for x in matmuls} == {"onnx.MatMul"}
         rows = found.rows("kernel")
         assert sum(row.calls for row in rows) == len(kernels)
         assert sum(row.seconds for row in rows) == pytest.approx(sum(x.end - x.start for x in kernels) / 1e9)

@@ -75,6 +75,8 @@ class OnnxImporter:
         self.g = g
         self.operation_count = 0
         self.nesting = 0
+        # The nodes of a function's body go by the node that calls it, and these by themselves.
+        self._graph_operations = {id(operation) for operation in model.body.all_operations()}
 
     def run(self, arguments: Sequence[Argument], pinned: Mapping[str, Array]) -> ImportedModel:
         """Translate the main graph, and collect its weights, named tensors and signature."""
@@ -84,7 +86,7 @@ class OnnxImporter:
         inputs = {x.name: g.add(Input(x.name, TensorType(x.shape or (), x.dtype or DType.F32))) for x in arguments}
         scope: Scope = {**body.constants, **inputs}
         for operation in body.operations:
-            g.sources = (Source(f"onnx.{operation.title}", operation.scope or operation.name, self.model.name),)
+            g.sources = self._sources_of(operation)
             with self._errors_naming(operation.title, operation.display_name):
                 self._import_operation(operation, scope, self.model.opsets, {})
         g.sources = (Source("output"),)
@@ -106,6 +108,9 @@ class OnnxImporter:
             is_decomposed=True,
             constant_value=g.constant_value,
         )
+
+    def _sources_of(self, operation: Operation) -> tuple[Source]:
+        return (Source(f"onnx.{operation.title}", operation.scope or operation.name, self.model.name),)
 
     def _signature(self, graph: Graph, arguments: Sequence[Argument], pinned: Mapping[str, Array]) -> Signature:
         """Build the signature with its shape guards, and refuse a model whose example sizes already break one."""
@@ -216,13 +221,17 @@ class OnnxImporter:
             raise CaptureError(f"The model's graphs and functions are nested more than {MAX_NESTING} deep.")
         inner: Scope = ChainMap({**body.constants}, scope)
         label = self.g.label
+        sources = self.g.sources
         self.nesting += 1
         try:
             for operation in body.operations:
+                if id(operation) in self._graph_operations:
+                    self.g.sources = self._sources_of(operation)
                 self._import_operation(operation, inner, opsets, outer)
         finally:
             self.nesting -= 1
             self.g.label = label
+            self.g.sources = sources
         return [self._value(name, inner) if name in inner else None for name in body.outputs]
 
 
