@@ -46,7 +46,7 @@ def as_keywords(engine: Engine, inputs: Sequence[Any]) -> dict[str, Any]:
 
 def made_up_inputs(engine: Engine) -> list[Any]:
     """Make up flat inputs in the shapes that an engine was compiled for."""
-    arrays = []
+    arrays: list[Any] = []
     for x in core_of(engine).specializations.current.runner.signature.arguments:
         shape = [*map(typical, x.shape or ())]
         dtype = x.dtype.numpy if x.dtype else np.dtype(x.foreign_dtype)

@@ -106,5 +106,6 @@ def relative_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
         for ours, theirs in ((x.astype(float), y.astype(float)) for x, y in zip(actual, expected, strict=True)):
             differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
             if differs.any():
-                errors.append(np.linalg.norm((ours - theirs)[differs]) / np.linalg.norm(theirs[np.isfinite(theirs)]))
+                distance = np.linalg.norm((ours - theirs)[differs])
+                errors.append(float(distance / np.linalg.norm(theirs[np.isfinite(theirs)])))
     return float(np.nan_to_num(errors, nan=math.inf, posinf=math.inf).max())

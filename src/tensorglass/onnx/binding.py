@@ -100,7 +100,7 @@ def _require_cpu(name: str, device_type: str) -> None:
 
 def _array_at(name: str, address: int, element_type: Any, shape: Sequence[int] | None) -> NDArray[Any]:
     """View the caller's memory as an array. `element_type` is NumPy's, or ONNX's number for it."""
-    if element_type is None or shape is None or (not address and math.prod(shape)):
+    if element_type is None or shape is None or (not address and 0 not in shape):
         raise InputError(f"Binding '{name}' to memory takes an element_type, a shape and a buffer_ptr.")
     dtype = np.dtype(helper.tensor_dtype_to_np_dtype(element_type) if isinstance(element_type, int) else element_type)
     return bytes_at(address, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)

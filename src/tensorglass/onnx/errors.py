@@ -24,7 +24,8 @@ def as_onnx_runtime_error(error: TensorglassError, counterpart: str | None = Non
         return error
     if counterpart is None:
         counterpart = next((name for kind, name in _COUNTERPARTS.items() if isinstance(error, kind)), "Fail")
-    both = _derived_from_both(type(error), getattr(runtime, counterpart))(*error.args)
+    ours: type = type(error)
+    both = _derived_from_both(ours, getattr(runtime, counterpart))(*error.args)
     vars(both).update(vars(error))
     return both.with_traceback(error.__traceback__)
 

@@ -104,7 +104,7 @@ def for_onnx_runtime(options: Any) -> Any:
     for name in (option.name for option in fields(options) if option.init):
         kind = type(getattr(theirs, name))
         value = getattr(options, name)
-        setattr(theirs, name, kind(int(value) if isinstance(value, enum.Enum) else value))
+        setattr(theirs, name, kind(value.value if isinstance(value, enum.Enum) else value))
     for key, text in options._entries.items():
         theirs.add_session_config_entry(key, text)
     return theirs
