@@ -27,7 +27,7 @@ def read_pytorch_model(
     policy = Policy.parse(options.allow, options.deny)
     traced = capture(model, args, kwargs, dynamic_shapes)
     name = getattr(model, "__qualname__", type(getattr(model, "_orig_mod", model)).__qualname__)
-    imported = import_graph(name, traced.module, traced.roles, policy)
+    imported = import_graph(name, traced.module, traced.roles, policy, job.backend.has_control)
 
     def build(chosen: Options) -> EngineCore:
         instance = compile_model(imported, replace(job, options=chosen))

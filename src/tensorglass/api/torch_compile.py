@@ -73,7 +73,7 @@ def _compile(job: Job, policy: Policy, module: fx.GraphModule, roles: Roles) -> 
     """Compile the functional graph that AOTAutograd made."""
     if job.backend.reads_weights_in_place:
         roles = replace(roles, arguments=module.graph.find_nodes(op="placeholder"), weights={})
-    imported = import_graph("", module, roles, policy)
+    imported = import_graph("", module, roles, policy, job.backend.has_control)
     imported = replace(imported, name=f"a graph of torch.compile in {_first_file(imported.graph)}")
     compiled, _ = compile_without_weights(imported, job)
     if logger.isEnabledFor(logging.INFO):

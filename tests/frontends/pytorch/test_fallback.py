@@ -80,12 +80,11 @@ def test_allow_and_deny_lists_where_deny_wins():
 @pytest.mark.parametrize(
     "model",
     [
-        lambda x: x[x > 0].exp().sum() + x,
-        lambda x: (x.nonzero(), x + 1),
+        lambda x: x.unique().exp().sum() + x,
+        lambda x: (x.unique(), x + 1),
         lambda x: torch.fft.ifft(torch.fft.fft(x + 1) * 2).real * 3,
         lambda x: x * (x.sum().item() + 1),
         lambda x: torch.linalg.qr(x + 1)[1].abs(),
-        lambda x: x[:, :1].masked_select(x > -1),
     ],
 )
 def test_values_that_kernels_cannot_hold_stay_with_pytorch(model):

@@ -1,9 +1,9 @@
 """Translates a functional ATen graph to our IR. A call that can't be translated falls back to PyTorch."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -15,7 +15,8 @@ from tensorglass.errors import CaptureError
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
 from tensorglass.frontends.imported import ImportedModel
-from tensorglass.frontends.pytorch.fallbacks import TorchFallbacks
+from tensorglass.frontends.pytorch.control_flow import import_cond, import_while_loop
+from tensorglass.frontends.pytorch.fallbacks import TorchFallbacks, is_tensor
 from tensorglass.frontends.pytorch.lowerings import Lowering
 from tensorglass.frontends.pytorch.lowerings.shapes import window_index
 from tensorglass.frontends.pytorch.policy import Policy
@@ -23,15 +24,14 @@ from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.shape_guards import traced_guards
 from tensorglass.frontends.pytorch.sources import module_outputs, operator_name, source_of
 from tensorglass.frontends.pytorch.storages import STORAGE_READERS
-from tensorglass.frontends.pytorch.symbols import Symbols
+from tensorglass.frontends.pytorch.symbols import LateCondition, Symbols
 from tensorglass.frontends.pytorch.translator import Translator
 from tensorglass.frontends.pytorch.workarounds import is_masked_select_bound, unfolded_base
 from tensorglass.frontends.shared.builder import Unsupported
-from tensorglass.frontends.shared.shape_guards import bounds_guards, non_negative_guard
+from tensorglass.frontends.shared.shape_guards import bounds_guards, check_late_bounds, non_negative_guard
 from tensorglass.ir.graph import Alias, Graph, Node, Source
-from tensorglass.ir.operators import Choice, HostCall, Input, Scatter, State, Weight
+from tensorglass.ir.operators import HostCall, Input, Scatter, State, Weight
 from tensorglass.ir.sizes import typical
-from tensorglass.ir.types import DType
 from tensorglass.program.formulas import Computed
 from tensorglass.program.signature import Argument, Signature
 from tensorglass.runtime.pytorch.collectives import WAITS, library_call
@@ -46,6 +46,10 @@ _REDUNDANT_ASSERTIONS = (
     "aten.sym_constrain_range",
     "aten.sym_constrain_range_for_size",
 )
+_CONTROL_FLOW: dict[Any, Callable[..., list[Any]]] = {
+    torch.ops.higher_order.cond: import_cond,
+    torch.ops.higher_order.while_loop: import_while_loop,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,9 +63,14 @@ class ImportedTorchModel(ImportedModel):
 
 
 @tracing.span(Kind.COMPILE, "import the graph")
-def import_graph(name: str, module: fx.GraphModule, roles: Roles, policy: Policy) -> ImportedTorchModel:
-    """Translate a functional ATen graph to our IR. `name` is what reports, profiles and the cache call the model."""
-    return _AtenImporter(module, roles, policy).run(name)
+def import_graph(
+    name: str, module: fx.GraphModule, roles: Roles, policy: Policy, has_control: bool = False
+) -> ImportedTorchModel:
+    """Translate a functional ATen graph to our IR. `name` is what reports, profiles and the cache call the model.
+
+    Loops and sizes that the data decides fall back to PyTorch, unless the target `has_control`.
+    """
+    return _AtenImporter(module, roles, policy, has_control).run(name)
 
 
 def _same(value: Any) -> Any:
@@ -72,14 +81,14 @@ def _same(value: Any) -> Any:
 class _AtenImporter:
     """The state of one import, which walks an FX graph in order and gives each of its nodes a value in our IR."""
 
-    def __init__(self, module: fx.GraphModule, roles: Roles, policy: Policy) -> None:
+    def __init__(self, module: fx.GraphModule, roles: Roles, policy: Policy, has_control: bool) -> None:
         self.module = module
         self.roles = roles
         self.policy = policy
         fakes = [node.meta.get("val") for node in module.graph.nodes]
         device = "cuda" if any(getattr(fake, "is_cuda", False) for fake in fakes) else "cpu"
         fake_modes = [fake.fake_mode for fake in fakes if hasattr(fake, "fake_mode")]
-        self.g = Lowering()
+        self.g = Lowering(has_control)
         self.symbols = Symbols(roles.minimums, device)
         self.fallbacks = TorchFallbacks(self.g, self.symbols)
         self.translator = Translator(self.g, self.symbols, fake_modes[-1] if fake_modes else None)
@@ -120,7 +129,7 @@ class _AtenImporter:
         self.weight_tensors.clear()
         return ImportedTorchModel(
             name=model_name,
-            graph=graph,
+            graph=check_late_bounds(graph),
             signature=self._signature(output_orders),
             weights=weights,
             host=self.fallbacks.host,
@@ -198,10 +207,11 @@ class _AtenImporter:
                 self.values[node] = attribute
             elif node.op == "call_function":
                 self.g.sources = (source_of(node),)
+                self.g.label = node.name
                 self.values[node] = self._call(node)
             value = self.values.get(node)
             fake = node.meta.get("val")
-            if _is_tensor(value) and isinstance(fake, Tensor):
+            if is_tensor(value) and isinstance(fake, Tensor):
                 self.translator.storages.register(fake, value)
 
     def _call(self, node: fx.Node) -> Any:
@@ -223,14 +233,14 @@ class _AtenImporter:
 
         These are the `copy_` into a mutated input, and the rebuilding of a tensor that was written through `unfold`.
         """
-        if node.target is aten.copy_.default and node.args[0] in self.roles.updates and _is_tensor(args[0]):
+        if node.target is aten.copy_.default and node.args[0] in self.roles.updates and is_tensor(args[0]):
             return self._cast_like(args[1], args[0])
         base = unfolded_base(node)
         if base is None:
             return None
         table = self.values[base]
         windows, _, dim, _, step = args
-        if not (_is_tensor(table) and _is_tensor(windows)):
+        if not (is_tensor(table) and is_tensor(windows)):
             return None
         index = window_index(windows.shape, dim, step)
         return self.g.add(Scatter(index, (), wraps=False), table, self.g.cast(windows, table.dtype))
@@ -244,7 +254,7 @@ class _AtenImporter:
             self.finished_collectives.add(node)
             return args[0]
         collective = library_call(name, args)
-        if not collective or not _is_tensor(args[0]):
+        if not collective or not is_tensor(args[0]):
             return None
         self.finished_collectives.add(node)
         result = self.g.add(HostCall(name, collective, reason="", has_effects=True), args[0])
@@ -255,6 +265,7 @@ class _AtenImporter:
         target = node.target
         fake = node.meta.get("val")
         node_count = len(self.g.nodes)
+        late_sizes = dict(self.symbols.late)
         reason = ""
         try:
             if isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool):
@@ -265,14 +276,19 @@ class _AtenImporter:
                 asserted = node.all_input_nodes[0].meta["val"].node.expr
                 self.guards[asserted] = ""
                 return None
-            if target is torch.ops.higher_order.cond:
-                return self._cond(node, *args)
+            if target is aten._assert_scalar.default and isinstance(args[0], LateCondition):
+                self.g.require(args[0].slack, f"a size that the data decides breaks an assumption ({args[1]})")
+                return None
+            if target in _CONTROL_FLOW:
+                return self._control_flow(node, args)
             if isinstance(target, OpOverload):
                 return self._translate(node, target, (args, kwargs))
             if isinstance(target, torch._ops.HigherOrderOperator):
                 raise Unsupported("there is no kernel for it")
         except Unsupported as refusal:
             self._roll_back(node_count)
+            self.symbols.late = late_sizes
+            self.g.sources = (source_of(node),)
             reason = str(refusal)
         return self._fallback(node, args, kwargs, reason)
 
@@ -280,7 +296,7 @@ class _AtenImporter:
         """Remove the nodes after the first `node_count`, except weights, which `weight_nodes` still refers to."""
         added = self.g.nodes[node_count:]
         self.translator.storages.forget(added)
-        self.g.nodes[node_count:] = [x for x in added if isinstance(x.op, Weight)]
+        self.g.remove([x for x in added if not isinstance(x.op, Weight)])
 
     def _fallback(self, node: fx.Node, args: Any, kwargs: Any, reason: str) -> Node:
         """Have PyTorch make this call at run time, and let kernels read the result if its type is certain."""
@@ -303,6 +319,8 @@ class _AtenImporter:
             self.policy.check(op)
         for operand in node.all_input_nodes:
             value = self.values[operand]
+            if isinstance(value, LateCondition):
+                raise Unsupported("an argument compares sizes that depend on the data")
             if isinstance(value, Node) and isinstance(value.op, HostCall):
                 fake = operand.meta.get("val")
                 if isinstance(fake, Tensor):
@@ -311,30 +329,24 @@ class _AtenImporter:
         fakes = map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
         return self.translator.translate(op, fakes, values, node.meta.get("val"), _unused_results(node))
 
-    def _cond(self, node: fx.Node, predicate: Any, then: Any, otherwise: Any, operands: Sequence[Any]) -> list[Node]:
-        """Inline both branches of a `torch.cond`, and return a `Choice` between them for each result."""
+    def _control_flow(self, node: fx.Node, args: Any) -> list[Any]:
+        """Import a branch or a loop, and bind the late sizes of its results."""
         g = self.g
-        sources = g.sources
-        node_count = len(g.nodes)
-        if_true = self._branch(then, operands, f"{node.name}.0.")
-        if_false = self._branch(otherwise, operands, f"{node.name}.1.")
-        g.sources = sources
-        for inner in g.nodes[node_count:]:
-            if isinstance(inner.op, HostCall) and inner.op.has_effects:
-                raise Unsupported(f"{inner.op.name} has effects, and is in a branch")
-        all_tensors = all(map(_is_tensor, (*if_true, *if_false)))
-        if not all_tensors or any(x.type != y.type for x, y in zip(if_true, if_false, strict=True)):
-            raise Unsupported("its branches do not give tensors of the same shapes")
-        if isinstance(predicate, Node) and not _is_tensor(predicate):
-            raise Unsupported("its condition is computed in Python")
-        holds = g.reshape(g.tensor(predicate, DType.BOOL), ())
-        return [g.add(Choice(), holds, x, y) for x, y in zip(if_true, if_false, strict=True)]
 
-    def _branch(self, branch: fx.GraphModule, operands: Sequence[Any], prefix: str) -> list[Any]:
-        """Import one branch of a `torch.cond` on `operands`, and return its flattened results."""
-        self.values.update(zip(branch.graph.find_nodes(op="placeholder"), operands, strict=True))
-        self._import_body(branch, prefix)
-        return tree_leaves(map_arg(branch.graph.output_node().args[0], self.values.__getitem__))
+        def inline(module: fx.GraphModule, number: int, operands: Sequence[Any]) -> list[Any]:
+            # A subgraph's late sizes are its own, and a loop's subgraphs are imported more than once.
+            outer = dict(self.symbols.late), g.sources, g.label
+            for placeholder, operand in zip(module.graph.find_nodes(op="placeholder"), operands, strict=True):
+                self.values[placeholder] = operand
+                self.symbols.bind(placeholder.meta.get("val"), operand)
+            self._import_body(module, f"{node.name}.{number}.")
+            self.symbols.late, g.sources, g.label = outer
+            return tree_leaves(map_arg(module.graph.output_node().args[0], self.values.__getitem__))
+
+        results: list[Any] = _CONTROL_FLOW[node.target](g, inline, *args)
+        for fake, result in zip(tree_leaves(node.meta.get("val")), results, strict=False):
+            self.symbols.bind(fake, result)
+        return results
 
     def _output(self, result: Any) -> tuple[Node, tuple[int, ...]]:
         """Return an output's node and the order of its axes in memory, which is eager's so that views of it work."""
@@ -360,7 +372,7 @@ class _AtenImporter:
         updates = {}
         for placeholder, result in self.roles.updates.items():
             target = self.values[placeholder]
-            if not (_is_tensor(target) and _is_tensor(self.values[result])):
+            if not (is_tensor(target) and is_tensor(self.values[result])):
                 name = self.roles.names[placeholder]
                 raise CaptureError(f"The model changes '{name}' in place, and no kernel can hold that tensor.")
             updates[target] = self._cast_like(self.values[result], target)
@@ -375,7 +387,7 @@ class _AtenImporter:
         named = {}
         for name, node in module_outputs(self.module.graph.nodes).items():
             value = self.values.get(node)
-            if _is_tensor(value):
+            if is_tensor(value):
                 named[name] = Alias.of(value)
         return named
 
@@ -402,8 +414,3 @@ def _unused_results(node: fx.Node) -> set[int]:
         return set()
     used = {user.args[1] for user in node.users if user.users}
     return set(range(1, len(result))) - used
-
-
-def _is_tensor(value: Any) -> TypeGuard[Node]:
-    """Whether `value` is a node that kernels can read, as opposed to a constant or an object on the host."""
-    return isinstance(value, Node) and not isinstance(value.op, HostCall)

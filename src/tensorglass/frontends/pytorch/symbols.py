@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir import sizes
+from tensorglass.ir.graph import Node
 from tensorglass.ir.sizes import Size, Symbol
 from tensorglass.ir.types import TensorType
 from tensorglass.program.formulas import FUNCTIONS, Computed, SizeFormula
@@ -50,11 +52,18 @@ _FORMULA_FUNCTIONS = {name: function for function, names in _SYMPY_NAMES.items()
 _INT64_MIN = -(2**63)
 
 
+@dataclass(frozen=True)
+class LateCondition:
+    """A comparison of late sizes, which holds when `slack` is not negative."""
+
+    slack: Size
+
+
 class Symbols:
     """A converter of PyTorch's sizes and types to ours, which holds the symbols of one graph.
 
-    A symbol is either declared by an argument or derived from those that are. Any other depends on the data, and
-    converting it raises `Unsupported`.
+    A symbol is declared by an argument, derived from those that are, or bound to a late size that a kernel computes.
+    Any other comes from a fallback, and converting it raises `Unsupported`.
     """
 
     def __init__(self, stated_minimums: Mapping[Any, int], device: str = "cpu") -> None:
@@ -63,6 +72,8 @@ class Symbols:
         self._known: dict[Any, Symbol] = {}
         # The sizes that no polynomial expresses. Python computes them once for each shape.
         self.derived: dict[SizeFormula, Symbol] = {}
+        # The values of PyTorch's unbacked symbols, which are those that the data decides.
+        self.late: dict[Any, Size] = {}
 
     def declare(self, size: Any, label: str) -> None:
         """Create a symbol for each new SymPy symbol in an argument's size. `label` is a name such as `x.shape[0]`."""
@@ -85,17 +96,35 @@ class Symbols:
             name = next(name for name in candidates if name and name not in taken)
             self._known[symbol] = Symbol(name, low, high, int(hints.get(symbol, 64)))
 
+    def bind(self, fake: Any, value: Any) -> None:
+        """Give the new unbacked symbols of a fake tensor or a `SymInt` their sizes in `value`, which it became."""
+        if isinstance(fake, Tensor) and isinstance(value, Node) and fake.dim() == value.rank:
+            for size, extent in zip(fake.shape, value.shape, strict=True):
+                self.bind(size, extent)
+        elif isinstance(fake, torch.SymInt) and isinstance(value, Size):
+            expr = fake.node.expr
+            if expr.is_Symbol and fake.node.shape_env.is_unbacked_symint(expr) and expr not in self._known:
+                self.late.setdefault(expr, value)
+
+    def is_late(self, expr: Any) -> bool:
+        return not expr.free_symbols.isdisjoint(self.late)
+
     def size(self, size: Any) -> Size:
         """Convert an int or a `SymInt` to a `Size`."""
         return self._convert(size.node.expr) if isinstance(size, torch.SymInt) else int(size)
 
     def number(self, x: Any) -> Any:
-        """Convert a `SymInt` to a size, and a `SymFloat` or a `SymBool` to a constant or a `Computed`."""
+        """Convert a `SymInt` to a size, and a `SymFloat` or a `SymBool` to a constant or a `Computed`.
+
+        A `SymBool` about late sizes becomes a `LateCondition`.
+        """
         if isinstance(x, torch.SymInt):
             return self.size(x)
         kind = float if isinstance(x, torch.SymFloat) else bool
         if not x.node.expr.free_symbols:
             return kind(x.node.expr)
+        if kind is bool and self.is_late(x.node.expr):
+            return LateCondition(self._slack(x.node.expr))
         conversion = "float" if kind is float else "or"  # With one operand, `or` converts to bool.
         formula = SizeFormula(conversion, (self.formula(x.node.expr),))
         return Computed(formula, self._derive(formula, _INT64_MIN), kind)
@@ -106,6 +135,8 @@ class Symbols:
             if expr.is_Boolean:
                 return bool(expr)
             return int(expr) if expr.is_Integer else float(expr)
+        if self.is_late(expr):
+            raise Unsupported("it is arithmetic on a size that depends on the data")
         if expr.is_Symbol:
             return self._convert(expr)
         kind = type(expr).__name__
@@ -113,6 +144,20 @@ class Symbols:
         if function not in FUNCTIONS:
             raise Unsupported(f"the size {expr} is beyond Tensorglass's arithmetic")
         return SizeFormula(function, tuple(map(self.formula, expr.args)))
+
+    def _slack(self, condition: Any) -> Size:
+        """Convert a SymPy condition on integers to a size that is negative exactly when it is false."""
+        kind = type(condition).__name__
+        if kind in ("And", "Or"):
+            return functools.reduce(sizes.minimum if kind == "And" else sizes.maximum, map(self._slack, condition.args))
+        if kind == "Not":
+            return -self._slack(*condition.args) - 1
+        if not condition.is_Relational or not all(side.is_integer for side in condition.args):
+            raise Unsupported("it is arithmetic on a size that depends on the data")
+        excess = self._convert(condition.lhs) - self._convert(condition.rhs)
+        distance = sizes.maximum(excess, -excess)
+        slacks = {">=": excess, ">": excess - 1, "<=": -excess, "<": -excess - 1, "==": -distance, "!=": distance - 1}
+        return slacks[condition.rel_op]
 
     def _derive(self, formula: SizeFormula, low: int) -> Symbol:
         """Return the derived symbol for the value of `formula`, creating it with the lower bound `low` if need be."""
@@ -126,6 +171,8 @@ class Symbols:
         kind = type(expr).__name__
         if expr.is_Integer:
             return int(expr)
+        if expr in self.late:
+            return self.late[expr]
         if expr.is_Symbol:
             if expr not in self._known:
                 raise Unsupported("a size depends on the data")

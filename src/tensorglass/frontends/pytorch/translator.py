@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from tensorglass.errors import InvalidGraph
 from tensorglass.frontends.pytorch.assumptions import is_incidental
 from tensorglass.frontends.pytorch.decompositions import DECOMPOSITIONS
-from tensorglass.frontends.pytorch.lowerings import LOWERINGS, Lowering
+from tensorglass.frontends.pytorch.lowerings import LATE_LOWERINGS, LOWERINGS, Lowering
 from tensorglass.frontends.pytorch.sources import operator_name
 from tensorglass.frontends.pytorch.storages import STORAGE_READERS, Storages
 from tensorglass.frontends.pytorch.symbols import Symbols
@@ -56,6 +56,8 @@ class Translator:
         if str(op) in STORAGE_READERS:
             x, *arguments = _by_position(op, *values)
             nodes = [self.storages.as_strided(fakes[0][0], x, arguments)]
+        elif str(op) in LATE_LOWERINGS and (late := LATE_LOWERINGS[str(op)](self.g, *_by_position(op, *values))):
+            nodes = [late]
         elif str(op) in LOWERINGS:
             nodes = self._lower(op, fakes, values, fake_results)
         if nodes is None or any(node is None and n not in unused for n, node in enumerate(nodes)):
@@ -69,6 +71,7 @@ class Translator:
 
     def _with_traced_type(self, node: Node | None, fake: Tensor) -> Node:
         """Check a result's shape against its fake tensor's, cast it to that dtype, and register its storage."""
+        self.symbols.bind(fake, node)
         expected = self.symbols.type(fake)
         if node is not None:
             node = self.g.conform(node, expected.shape)

@@ -13,6 +13,7 @@ from tensorglass.frontends.pytorch.lowerings import (  # noqa: F401
     shapes,
     sorting,
 )
+from tensorglass.frontends.pytorch.lowerings.compaction import LATE_LOWERINGS
 from tensorglass.frontends.pytorch.lowerings.registry import LOWERINGS, Lowering
 
-__all__ = ["LOWERINGS", "Lowering"]
+__all__ = ["LATE_LOWERINGS", "LOWERINGS", "Lowering"]

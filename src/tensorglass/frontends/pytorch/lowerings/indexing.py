@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from tensorglass.frontends.pytorch.lowerings.compaction import broadcast_late, expand_mask, is_mask
 from tensorglass.frontends.pytorch.lowerings.registry import Lowering, axis_of, lowers
 from tensorglass.frontends.pytorch.lowerings.shapes import diagonal_index, select_index, slice_index
 from tensorglass.frontends.shared.builder import at_least_1d
@@ -103,7 +104,7 @@ def index_put(g: Lowering, table: Node, indices: list[Node | None], values: Node
     One mask with the same values for every element that it picks becomes a `where`. Anything else is a scatter.
     """
     (axis, first), *others = [(axis, x) for axis, x in enumerate(indices) if x is not None]
-    if not others and first.dtype in (DType.BOOL, DType.U8):
+    if not others and is_mask(first):
         trailing_rank = table.rank - axis - first.rank
         leading_rank = max(0, values.rank - trailing_rank)
         if all(extent == 1 for extent in values.shape[:leading_rank]):
@@ -112,10 +113,13 @@ def index_put(g: Lowering, table: Node, indices: list[Node | None], values: Node
                 values = g.apply(pw.ADD, g.operand(table), values)
             mask = g.reshape(g.cast(first, DType.BOOL), first.shape + (1,) * trailing_rank)
             return g.apply(pw.Where(), mask, values, g.operand(table))
-    selection = advanced(g, table, indices)
+    has_mask = any(map(is_mask, indices))
+    selection = advanced(g, table, expand_mask(g, table, indices) if has_mask else indices)
     selected_shape = selection[0]
     extra_rank = max(0, values.rank - len(selected_shape))
     values = g.reshape(values, values.shape[extra_rank:])
+    if has_mask:
+        values = broadcast_late(g, values, selected_shape)
     return _scatter(g, table, values, selection, wraps=True, combine="sum" if accumulates else None)
 
 

@@ -8,6 +8,7 @@ from tensorglass.frontends.shared.builder import Unsupported, at_least_1d
 from tensorglass.frontends.shared.selection import from_end
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import replaced
+from tensorglass.ir.control import is_late
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, Shape, identity
 from tensorglass.ir.operators import Iota
@@ -30,6 +31,8 @@ def squeeze(g: Lowering, x: Node, dims: int | list[int] | None = None) -> Node:
         dims = [dims]
     for dim in dims:
         extent = x.shape[dim]
+        if is_late(extent):
+            raise Unsupported("its result's rank depends on the data")
         if isinstance(extent, Expr):
             # This is negative only for an extent of 1.
             g.require(maximum(extent - 2, -extent), "a dynamic dimension of size 1 would be dropped")
