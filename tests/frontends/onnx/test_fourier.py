@@ -47,5 +47,11 @@ def test_frames_of_a_signal_of_any_length():
         engine(floats(2, 19, 1))
 
 
+def test_the_last_bin_of_a_constant_signal_has_a_phase():
+    model, _ = one_node("STFT", x := np.full((1, 40, 1), 0.3, "f"), Fixed(5), Fixed(np.ones(20), "f"), Fixed(20))
+    last_bin = tg.compile(model)(x)[0, :, -1]
+    assert np.abs(last_bin).max() < 1e-7 and last_bin.any(axis=1).all()
+
+
 def test_a_mel_filter_bank():
     check_node("MelWeightMatrix", Fixed(40), Fixed(400), Fixed(16000), Fixed(20, "f"), np.float32(7600))

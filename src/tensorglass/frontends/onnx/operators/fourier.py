@@ -17,19 +17,23 @@ from tensorglass.ir.types import DType
 
 # The longest transform that is one matmul. Its matrix then takes at most 1 MiB, and stays in the L2 cache.
 MAX_DIRECT_LENGTH = 256
-# A whole transform up to this length costs little. It is summed in float64, so that zeros are exact.
+# A whole transform up to this length costs little. It is summed in float64, where sums seldom cancel to zero.
 MAX_FLOAT64_LENGTH = 32
 
 Complex = tuple[Node, Node]
 
 
 def _roots_of_unity(g: OnnxLowering, turns: Node, period: Size, dtype: DType) -> Complex:
-    """Compute `exp(-2 pi i * turns / period)` for integer `turns`. The imaginary part of 1 and -1 is exactly zero."""
+    """Compute `exp(-2 pi i * turns / period)` for integer `turns`.
+
+    The sine of half a turn is left as it is computed, near 1e-16. Exported vocoders take a phase as `atan(im / re)`,
+    and the last bin of a silent frame would give 0 / 0.
+    """
     whole = g.scalar(period, DType.I64)
     turns = g.apply(pw.REMAINDER, turns, whole)
     fraction = g.apply(pw.DIVIDE, g.cast(turns, DType.F64), g.cast(whole, DType.F64))
     angle = g.apply(pw.MULTIPLY, fraction, -2 * math.pi)
-    sine = g.apply(pw.Where(), g.apply(pw.EQUAL, fraction, 0.5), 0, g.apply(pw.FUNCTIONS["sin"], angle))
+    sine = g.apply(pw.FUNCTIONS["sin"], angle)
     return g.cast(g.apply(pw.FUNCTIONS["cos"], angle), dtype), g.cast(sine, dtype)
 
 
