@@ -7,7 +7,7 @@ import sys
 import torch
 
 from tensorglass.frontends.pytorch.decompositions import DECOMPOSITIONS
-from tensorglass.frontends.pytorch.lowerings import LOWERINGS
+from tensorglass.frontends.pytorch.lowerings import LATE_LOWERINGS, LOWERINGS
 from tensorglass.frontends.pytorch.storages import STORAGE_READERS
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs" / "operators.md"
@@ -17,8 +17,8 @@ START = "<!-- tools/operator_table.py writes everything below. -->"
 def table() -> str:
     kinds = collections.defaultdict(set)
     kinds["The storage under a tensor"] = {name.split(".")[1] for name in STORAGE_READERS}
-    kinds["Control flow"] = {"cond"}
-    for name, function in (LOWERINGS | DECOMPOSITIONS).items():
+    kinds["Control flow"] = {"cond", "while_loop"}
+    for name, function in (LATE_LOWERINGS | LOWERINGS | DECOMPOSITIONS).items():
         namespace, operator, _ = name.split(".")
         if namespace == "aten" and hasattr(torch.ops.aten, operator):
             summary = sys.modules[getattr(function, "func", function).__module__].__doc__

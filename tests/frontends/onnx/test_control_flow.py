@@ -22,7 +22,11 @@ def test_the_sides_of_an_if_may_differ_in_shape(options):
         is_large = Greater (total, half)
         z = If (is_large) <
             then_branch = a () => (float[?, ?] r) {{ r = Concat <axis = 0> (x, x) }},
-            else_branch = b () => (float[?, ?] r) {{ mask = Greater (x, half) k = NonZero (mask) r = Cast <to = 1> (k) }}
+            else_branch = b () => (float[?, ?] r) {{
+                mask = Greater (x, half)
+                k = NonZero (mask)
+                r = Cast <to = 1> (k)
+            }}
         >
         y = Neg (z)
     }}""")
@@ -202,7 +206,10 @@ def test_each_iteration_draws_its_own_random_numbers():
 
 def test_ctrl_c_ends_a_loop_that_never_does():
     model = parse("""m (bool go, float[4] x) => (y) {
-        y = Loop ("", go, x) <body = step (int64 i, bool c, float[4] p) => (bool more, q) { more = Identity (c) q = Neg (p) }>
+        y = Loop ("", go, x) <body = step (int64 i, bool c, float[4] p) => (bool more, q) {
+            more = Identity (c)
+            q = Neg (p)
+        }>
     }""")
     engine = tg.compile(model)
     x = floats(4)
@@ -245,7 +252,8 @@ def test_a_loop_appends_to_a_sequence(rows, joining):
         count = SequenceLength (pieces)
         head = SequenceAt (pieces, zero)
         start = SequenceConstruct (head)
-        all = Loop (count, yes, start) <body = step (int64 i, bool c, seq(float) so_far) => (bool more, seq(float) longer) {{
+        all = Loop (count, yes, start) <body =
+          step (int64 i, bool c, seq(float) so_far) => (bool more, seq(float) longer) {{
             more = Identity (c)
             piece = SequenceAt (pieces, i)
             halved = Mul (piece, half)
@@ -260,7 +268,8 @@ def test_a_loop_appends_pieces_of_different_lengths():
     model = parse(f"""m (float[n] x, int64[n] repeats) => (y, second) {CONSTANTS} {{
         count = Size (x)
         start = SequenceEmpty ()
-        all = Loop (count, yes, start) <body = step (int64 i, bool c, seq(float) so_far) => (bool more, seq(float) longer) {{
+        all = Loop (count, yes, start) <body =
+          step (int64 i, bool c, seq(float) so_far) => (bool more, seq(float) longer) {{
             more = Identity (c)
             value = Gather (x, i)
             times = Gather (repeats, i)

@@ -62,7 +62,8 @@ def _weighted_taps(
     g.require_valid(product(space) - 1, "the image is empty")
     width = 2 * resize_filter.radius if resize_filter else 1
     # All the taps form one table, so that they don't cost several kernels each.
-    shape = (width ** len(space), *samples)
+    taps = width ** len(space)
+    shape = (taps, *samples)
     offsets = unflatten(identity(shape)[0], (width,) * len(space))
     read, image_stride = _pixel_reader(g, x)
     rows = g.apply(pw.MULTIPLY, images, g.scalar(image_stride, DType.I64))
@@ -89,7 +90,7 @@ def _weighted_taps(
         return g.view(values, (*samples, 1), (tap, *identity(samples)))
 
     terms = []
-    for tap in range(shape[0]):
+    for tap in range(taps):
         # A weight of zero would not hide a NaN in the pixel that is read instead.
         pixels = g.apply(pw.Where(), of_tap(is_inside, tap), read(of_tap(rows, tap)), 0)
         terms.append(g.apply(pw.MULTIPLY, pixels, of_tap(weight, tap)) if weight else pixels)

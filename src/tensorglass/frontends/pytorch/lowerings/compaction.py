@@ -1,4 +1,4 @@
-"""Lowers the operators whose results have a size that the data decides, such as `nonzero` and indexing by a mask."""
+"""Operators whose results have a size that the data decides. Indexing by a mask is among them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
