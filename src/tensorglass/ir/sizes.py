@@ -80,6 +80,7 @@ class LateSymbol(Symbol):
         super().__init__(name, low, bound if isinstance(bound, int) else None, hint)
         self.bound = bound
         self.key += f"late<{'' if bound is None else abbreviated(_key(bound))}>"
+        self.variables = frozenset([self])  # The set that the base class made holds the hash of the shorter key.
 
 
 class Axis(Variable):
