@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorglass.api.saving import save_engine
 from tensorglass.engine.core import EngineCore
-from tensorglass.engine.report import Report, fallbacks_of, library_steps_of
+from tensorglass.engine.report import Report, is_arena_complete
 from tensorglass.errors import InputError, OptionError
 from tensorglass.memory.maps import MemoryMap
 from tensorglass.memory.views import is_torch_tensor
@@ -34,12 +34,12 @@ _ARRAYS = (np.ndarray, np.generic)
 
 
 class Bytes(int):
-    """A number of bytes. It is not `complete` if fallbacks allocate more."""
+    """A number of bytes. It is not `complete` if fallbacks, or buffers that the data sizes, allocate more."""
 
     complete = True
 
     def __repr__(self) -> str:
-        return str(self) if self.complete else f"{self} (incomplete: fallbacks allocate their own)"
+        return str(self) if self.complete else f"{self} (incomplete: a call may allocate more)"
 
     __str__ = int.__repr__
 
@@ -155,7 +155,7 @@ class Engine:
         """Give the size of a call's arena, for each input tensor's shape, or else the example's. Nothing runs."""
         layout = self._layout(shapes)
         needed = Bytes(layout.arena_bytes)
-        needed.complete = not (fallbacks_of(layout.program) or library_steps_of(layout.program))
+        needed.complete = is_arena_complete(layout.program)
         return needed
 
     def memory_map(self, *shapes: Any) -> MemoryMap:

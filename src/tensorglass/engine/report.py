@@ -151,6 +151,11 @@ def report_on(layout: Layout, backend: Backend, weight_bytes: int) -> Report:
     )
 
 
+def is_arena_complete(program: Program) -> bool:
+    """Tell whether the planned arena is all that a call allocates, its outputs aside."""
+    return not (fallbacks_of(program) or library_steps_of(program) or _late_buffers(program))
+
+
 def _late_buffers(program: Program) -> list[Buffer]:
     """List the buffers for which the plan keeps no room: growing loop variables, and those of unbounded late sizes."""
     growing = {x.name: x for x in program.buffers if x.storage is Storage.GROWING}

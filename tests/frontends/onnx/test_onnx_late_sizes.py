@@ -199,6 +199,7 @@ def test_the_report_says_which_memory_is_known_only_at_run_time():
     bounded = tg.compile(parse(POSITIVE_ROWS)).report
     assert len(bounded.late_sizes) == 1 and "onnx.NonZero" in bounded.late_sizes[0]
     assert bounded.arena_is_complete
-    unbounded = tg.compile(parse(MASK)).report
-    assert not unbounded.arena_is_complete
+    engine = tg.compile(parse(MASK))
+    unbounded = engine.report
+    assert not unbounded.arena_is_complete and not engine.arena_bytes().complete
     assert "known only at run time" in str(unbounded) and unbounded.late_buffers[0] in str(unbounded)
