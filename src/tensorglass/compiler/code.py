@@ -44,7 +44,7 @@ def compile_kernel(kernel: Kernel, dtypes: tuple[DType, ...], backend: Backend) 
 def compiling_ahead(kernels: Sequence[tuple[Kernel, tuple[DType, ...]]], backend: Backend) -> Iterator[None]:
     """Compile `kernels` into the cache on a second thread, from the last to the first, during a `with` block.
 
-    LLVM generates code without the GIL, so one thread can write a kernel's IR while the other's is being compiled.
+    LLVM generates code without the GIL, so each thread can go on while the other's kernel is being compiled.
     """
     is_over = threading.Event()
 
