@@ -5,18 +5,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _NEVER = 2**30
+# New objects between two young collections: several kernels' IR, so that most of it is dead by its first collection.
+# What survives two counts toward a full one, which would follow the block and take longer than a small compilation.
+_YOUNG_OBJECTS = 50_000
 
 
 @contextmanager
 def without_full_collections() -> Iterator[None]:
-    """Turn off the garbage collector's full (oldest-generation) collections for the length of the block.
+    """Turn off the garbage collector's full (oldest-generation) collections for the block, and make young ones rare.
 
-    Each one walks every live object, so while a large graph grows they would take quadratic time.
+    Each full one walks every live object, so while a large graph grows they would take quadratic time.
     """
     young, middle, full = gc.get_threshold()
-    gc.set_threshold(young, middle, _NEVER)
+    if full == _NEVER:  # An outer block or another thread got here first, and will put the thresholds back.
+        yield
+        return
+    is_automatic = young > 0
+    gc.set_threshold(max(young, _YOUNG_OBJECTS) if is_automatic else young, middle, _NEVER)
     try:
         yield
     finally:
-        if full != _NEVER:  # Otherwise another thread got here first, and will put it back.
-            gc.set_threshold(young, middle, full)
+        gc.set_threshold(young, middle, full)
