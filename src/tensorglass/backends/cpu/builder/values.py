@@ -29,6 +29,24 @@ def mangled(dtype: DType, lanes: int) -> str:
     return f"v{lanes}{element}" if lanes > 1 else element
 
 
+# llvmlite takes longer to make and print a vector constant than ten instructions, and a constant keeps its text.
+@functools.lru_cache(maxsize=4096)
+def _splat(number: int | str, dtype: DType, lanes: int) -> Any:
+    """Make LLVM's constant with `number` in every lane. A float comes as its `hex()`, which tells the zeros apart."""
+    element_type = llvm_type(dtype)
+    if isinstance(number, int):
+        element = ir.Constant(element_type, number % 2**element_type.width)
+    else:
+        with np.errstate(over="ignore"):
+            element = ir.Constant(element_type, float(dtype.numpy.type(float.fromhex(number))))
+    return element if lanes == 1 else ir.Constant(llvm_type(dtype, lanes), [element] * lanes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _vector(integers: tuple[int, ...], dtype: DType) -> Any:
+    return ir.Constant(llvm_type(dtype, len(integers)), list(integers))
+
+
 def _operator(name: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
     """Make a method of `Value` that emits the binary operation `name`, with the operands swapped if `reflected`."""
 
@@ -129,21 +147,13 @@ class Arithmetic:
         """Make a constant with `value` in every lane. Floats are rounded to `dtype`, and integers wrap around."""
         if dtype is DType.I64 and lanes == 1:
             return self._integer(int(value))
-        if dtype is DType.F32:
-            with np.errstate(over="ignore"):
-                value = float(np.float32(value))
-        element_type = llvm_type(dtype)
-        if isinstance(element_type, ir.IntType):
-            element = ir.Constant(element_type, int(value) % 2**element_type.width)
-        else:
-            element = ir.Constant(element_type, float(value))
-        raw = element if lanes == 1 else ir.Constant(llvm_type(dtype, lanes), [element] * lanes)
-        return Value(self, raw, dtype, lanes)
+        is_float = not isinstance(llvm_type(dtype), ir.IntType)
+        return Value(self, _splat(float(value).hex() if is_float else int(value), dtype, lanes), dtype, lanes)
 
     def _integer(self, value: int) -> Value:
         """Give the one `Value` that stands for an int64 constant in this function."""
         if value not in self._integers:
-            constant = Value(self, ir.Constant(llvm_type(DType.I64), value % 2**64), DType.I64)
+            constant = Value(self, _splat(value, DType.I64, 1), DType.I64)
             constant.region = self.nest[0]
             constant.known = (value + 2**63) % 2**64 - 2**63
             self._integers[value] = constant
@@ -187,13 +197,22 @@ class Arithmetic:
         widest = max([lanes, *(x.lanes for x in values)])
         return [self.value(x, dtype, widest) for x in operands]
 
+    def _unify_pair(self, left: Operand, right: Operand) -> Sequence[Value]:
+        """Do `unify` for two operands, with a short cut for the commonest cases."""
+        if isinstance(left, Value):
+            if not isinstance(right, Value):
+                return left, self.constant(right, left.dtype, left.lanes)
+            if left.dtype is right.dtype and left.lanes == right.lanes:
+                return left, right
+        return self.unify(left, right)
+
     def lane_indices(self, dtype: DType = DType.I64) -> Value:
         """Make the constant vector 0, 1, 2, and so on."""
         return self.integers(range(self.lanes), dtype)
 
     def integers(self, values: Sequence[int], dtype: DType = DType.I64) -> Value:
         """Make a constant vector of non-negative integers."""
-        return Value(self, ir.Constant(llvm_type(dtype, len(values)), list(values)), dtype, len(values))
+        return Value(self, _vector(tuple(values), dtype), dtype, len(values))
 
     def first_lanes(self, count: Integer) -> Value:
         """Make a mask in which only the first `count` lanes are on. `count` may exceed the vector width."""
@@ -201,7 +220,7 @@ class Arithmetic:
 
     def binary(self, name: str, left: Operand, right: Operand) -> Value:
         """Emit the operation or comparison that Python spells `name`. "quotient" is signed integer division."""
-        x, y = self.unify(left, right)
+        x, y = self._unify_pair(left, right)
         if x.dtype is DType.I64 and x.lanes == 1:
             return self._index_arithmetic(name, x, y)
         return self._binary(name, x, y)
@@ -256,7 +275,7 @@ class Arithmetic:
         return self._extreme("<", x, y)
 
     def _extreme(self, comparison: str, left: Operand, right: Operand) -> Value:
-        x, y = self.unify(left, right)
+        x, y = self._unify_pair(left, right)
         if x.known is not None and y.known is not None:
             return x if (x.known > y.known) == (comparison == ">") else y
         return self.where(self.binary(comparison, x, y), x, y)
@@ -338,7 +357,7 @@ class Arithmetic:
 
     def shuffle(self, x: Value, y: Value | None, indices: Sequence[int]) -> Value:
         """Make a vector of the lanes at `indices` in the concatenation of `x` and `y`."""
-        order = ir.Constant(llvm_type(DType.I32, len(indices)), list(indices))
+        order = _vector(tuple(indices), DType.I32)
         second = x if y is None else y
         return Value(self, self.ir.shuffle_vector(x.raw, second.raw, order), x.dtype, len(indices))
 
