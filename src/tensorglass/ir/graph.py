@@ -93,7 +93,9 @@ class Alias:
 
     def moved_to(self, node: Node) -> Alias:
         """Return an alias of the same tensor, given that a pass has replaced `self.node` with `node`."""
-        return self.within(Alias.of(node))
+        if node is self.node:
+            return self
+        return self.within(Alias.of(node)) if isinstance(node.op, ViewOp) else Alias(node, self.view)
 
     def within(self, inner: Alias) -> Alias:
         """Compose two aliases: given that `self.node` equals `inner`, return this tensor as a view of `inner.node`."""

@@ -26,6 +26,7 @@ def along(name: str, extent: Size) -> Size:
     return 0 if extent == 1 else Axis(name, extent).expr
 
 
+@functools.lru_cache(maxsize=1024)
 def axes_of(shape: Shape) -> tuple[Axis, ...]:
     """Make the variables `i0, i1, ...` that run over the axes of `shape`. Every index map is written in these."""
     return tuple(Axis(f"i{n}", extent) for n, extent in enumerate(shape))
@@ -44,6 +45,7 @@ def compose(mapped: Index, shape: Shape, index: Index) -> Index:
     return tuple(substitute(size, values) for size in mapped)
 
 
+@functools.lru_cache(maxsize=4096)
 def nests_too_deeply(offset: Size, shape: Shape, index: Index) -> bool:
     """Tell whether evaluating `offset`, which is written in the axes of `shape`, at `index` nests it past the limits.
 

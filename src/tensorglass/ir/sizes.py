@@ -46,7 +46,7 @@ class Atom:
     @property
     def expr(self) -> Expr:
         """This atom as a polynomial, on which arithmetic can be done."""
-        return Expr({(self,): 1})
+        return _as_polynomial(self)
 
 
 class Variable(Atom):
@@ -114,15 +114,16 @@ class Expr:
     It always has at least one atom, since arithmetic returns an `int` when the atoms cancel.
     """
 
-    __slots__ = ("key", "terms", "variables")
+    __slots__ = ("axes", "key", "terms", "variables")
 
     def __init__(self, terms: Terms) -> None:
         # The normal form lists the terms of the highest degree first.
         self.terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), term[0])))
         self.key: str = "+".join(itertools.starmap(_term_key, self.terms.items()))
-        self.variables: frozenset[Variable] = frozenset(
-            variable for monomial in terms for atom in monomial for variable in atom.variables
+        self.variables: frozenset[Variable] = frozenset().union(
+            *[atom.variables for monomial in terms for atom in monomial]
         )
+        self.axes = frozenset([variable for variable in self.variables if isinstance(variable, Axis)])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.key == other.key
@@ -135,10 +136,10 @@ class Expr:
         return text.replace("+ -1*", "- ").replace("+ -", "- ")
 
     def __add__(self, other: Size) -> Size:
-        return _add(self, other)
+        return self if type(other) is int and other == 0 else _add(self, other)
 
     def __mul__(self, other: Size) -> Size:
-        return _multiply(self, other)
+        return self if type(other) is int and other == 1 else _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -173,6 +174,11 @@ Terms = dict[Monomial, int]
 
 # Equal layers repeat the same arithmetic, so a bounded cache of results saves most of the compile time.
 _memoized = functools.lru_cache(maxsize=1 << 14)
+
+
+@_memoized
+def _as_polynomial(atom: Atom) -> Expr:
+    return Expr({(atom,): 1})
 
 
 def abbreviated(spelling: str) -> str:
@@ -231,12 +237,12 @@ def _multiply(left: Expr, right: Size) -> Size:
 
 def variables(*sizes: Size) -> frozenset[Variable]:
     """Collect the symbols and the index variables that `sizes` depend on."""
-    return frozenset(v for size in sizes if isinstance(size, Expr) for v in size.variables)
+    return frozenset().union(*[size.variables for size in sizes if isinstance(size, Expr)])
 
 
 def axes_in(*sizes: Size) -> frozenset[Axis]:
     """Collect the index variables that `sizes` depend on."""
-    return frozenset(v for v in variables(*sizes) if isinstance(v, Axis))
+    return frozenset().union(*[size.axes for size in sizes if isinstance(size, Expr)])
 
 
 def binary_atoms_in(size: Size) -> Iterator[BinaryAtom]:
@@ -452,8 +458,28 @@ def substitute(size: Size, values: Mapping[Any, Size]) -> Size:
     """Replace the variables in `size` with their `values`, all at once. Variables that have no value stay."""
     if isinstance(size, int) or size.variables.isdisjoint(values):
         return size
-    result: Size = interpret(size, lambda v: values.get(v, v.expr), _FUNCTIONS)
-    return result
+    return _substitute(size, values, {})
+
+
+def _substitute(size: Size, values: Mapping[Any, Size], done: dict[Atom, Size]) -> Size:
+    """Do the work of `substitute`. `done` collects the atoms' replacements, since a size may use one many times."""
+    total: Size = 0
+    for monomial, c in terms_of(size).items():
+        term: Size = c
+        for atom in monomial:
+            if atom not in done:
+                done[atom] = _substitute_in_atom(atom, values, done)
+            term *= done[atom]
+        total += term
+    return total
+
+
+def _substitute_in_atom(atom: Atom, values: Mapping[Any, Size], done: dict[Atom, Size]) -> Size:
+    if not isinstance(atom, BinaryAtom):
+        return values.get(atom, atom.expr)
+    if atom.variables.isdisjoint(values):
+        return atom.expr
+    return _FUNCTIONS[atom.function](_substitute(atom.left, values, done), _substitute(atom.right, values, done))
 
 
 def evaluate(size: Size, values: Mapping[Any, int]) -> int:
@@ -463,8 +489,11 @@ def evaluate(size: Size, values: Mapping[Any, int]) -> int:
 
 def typical(size: Size) -> int:
     """Evaluate `size` with each symbol at its hint. Unless `size` is static, this is only an estimate."""
-    if isinstance(size, int):
-        return size
+    return size if isinstance(size, int) else _at_hints(size)
+
+
+@_memoized
+def _at_hints(size: Expr) -> int:
     return evaluate(size, {v: v.hint for v in variables(size) if isinstance(v, Symbol)})
 
 
