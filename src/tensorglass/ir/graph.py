@@ -93,9 +93,9 @@ class Alias:
 
     def moved_to(self, node: Node) -> Alias:
         """Return an alias of the same tensor, given that a pass has replaced `self.node` with `node`."""
-        if node is self.node:
-            return self
-        return self.within(Alias.of(node)) if isinstance(node.op, ViewOp) else Alias(node, self.view)
+        if isinstance(node.op, ViewOp):
+            return self.within(Alias.of(node))
+        return self if node is self.node else Alias(node, self.view)
 
     def within(self, inner: Alias) -> Alias:
         """Compose two aliases: given that `self.node` equals `inner`, return this tensor as a view of `inner.node`."""
