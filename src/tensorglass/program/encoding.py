@@ -95,8 +95,14 @@ _BUILT_IN = (
 )
 
 
-def encode(root: Any, schema: Schema | None = None) -> bytes:
-    """Write `root` as JSON. Equal values give equal bytes. With no schema, every class is `reflected`."""
+def encode(root: Any, schema: Schema | None = None, merges_sizes: bool = False) -> bytes:
+    """Write `root` as JSON. With no schema, every class is `reflected`.
+
+    Whether two equal sizes are one object depends on what the process has computed before. With `merges_sizes`, or no
+    schema, they are one record either way, and so equal values give equal bytes. Otherwise what `decode` has read is
+    written again byte for byte.
+    """
+    merges_sizes = merges_sizes or schema is None
     types = {kind.cls: kind for kind in (*_BUILT_IN, *(schema or ()))}
     records: list[str] = []
     by_text: dict[str, str] = {}
@@ -120,9 +126,7 @@ def encode(root: Any, schema: Schema | None = None) -> bytes:
             return json.dumps(x)
         if isinstance(x, tuple):
             return f"[{','.join(map(text_of, x))}]"
-        # Whether two equal sizes are one object depends on what the process has computed before, and a cache
-        # key must not. An engine file keeps the form that was released.
-        identity = x.key if schema is None and isinstance(x, Expr) else id(x)
+        identity = x.key if merges_sizes and isinstance(x, Expr) else id(x)
         if identity not in by_identity:
             kind = type_of(x)
             items = "".join([f',"{key}":{text_of(value)}' for key, value in kind.write(x).items()])

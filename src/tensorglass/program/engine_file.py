@@ -92,8 +92,10 @@ def write_engine(
         raise FileError(f"The graph has {len(graph.nodes):,} nodes, and an engine file holds at most {MAX_NODES:,}.")
     texts = {
         "interface": _encode_interface(interface),
-        "graph": encode((graph, weight_locations(program), state_locations(program)), schema.graph_schema()),
-        "code": encode(program, schema.CODE),
+        "graph": encode(
+            (graph, weight_locations(program), state_locations(program)), schema.graph_schema(), merges_sizes=True
+        ),
+        "code": encode(program, schema.CODE, merges_sizes=True),
     }
     sections = {
         name: [zlib.compress(text, 1) if ONNX in raw and len(text) > MAX_PLAIN_TEXT_BYTES else text]
