@@ -12,9 +12,7 @@ I32 = DType.I32
 BYTES = (DType.U8, DType.I8)
 
 # Adding 1.5 * 2**23 to a small float32 rounds it to the nearest even integer, which the sum's lowest bits then hold.
-_ROUNDING_BIAS = 12582912.0
-_ROUNDING_BIAS_BITS = 0x4B400000
-_FAR_OUT_OF_RANGE = 2.0**20
+ROUNDING_BIAS = 12582912.0
 # The CPU's integer microkernel takes this many elements of K in a step, so packed weights are padded to a multiple.
 K_STEP = 16
 # The numbers that follow a panel's column sums in `PanelSums`.
@@ -37,13 +35,16 @@ class Quantize(Elementwise):
 
     def scalar(self, m: Math, *operands: Number) -> Number:
         x, scale, zero = operands
-        low, high = zero.dtype.limits
+        biased = m.reinterpret(self.clamped_steps(m, x, scale, zero) + ROUNDING_BIAS, I32)
+        return m.convert(biased + m.convert(zero, I32), zero.dtype)
+
+    @staticmethod
+    def clamped_steps(m: Math, x: Number, scale: Number, zero: Number) -> Number:
+        """Compute `x / scale`, clamped to the range that the zero point leaves, and not yet rounded."""
+        low, high = (float(limit) - m.convert(zero, F32) for limit in zero.dtype.limits)
         steps = x / scale
-        # The biased sum must stay positive, for its bits to be ordered as it is.
-        steps = m.where(steps > -_FAR_OUT_OF_RANGE, steps, -_FAR_OUT_OF_RANGE)
-        whole = m.reinterpret(steps + _ROUNDING_BIAS, I32) + (m.convert(zero, I32) - _ROUNDING_BIAS_BITS)
-        whole = m.where(whole > low, whole, low)
-        return m.convert(m.where(whole < high, whole, high), zero.dtype)
+        steps = m.where(steps > low, steps, low)
+        return m.where(steps < high, steps, high)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 from tensorglass.backends.cpu.builder import Integer, Mask, Value
 from tensorglass.backends.cpu.kernels.frame import KernelFrame
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath, in_active_lanes
+from tensorglass.backends.cpu.kernels.requantization import quantize, round_trip, round_trip_operands
 from tensorglass.ir.pointwise import COMBINERS, reduction_identity
+from tensorglass.ir.quantization import Quantize
 from tensorglass.ir.sizes import Atom, Axis, Size, axes_in, interval, stride_along
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import Store
@@ -139,14 +141,22 @@ class VectorTermEmitter:
             case IndexValue():
                 return self.index(term.sizes[0], scope, per_lane=True)
             case Apply():
-                result: Value = term.op.scalar(CpuMath(self.frame, n, scope.mask), *operands)
-                return result
+                return self._apply(n, term, operands, scope)
             case Select():
                 holds = self._guards_hold(term.sizes, scope)
                 return operands[0] if holds is None else self.b.where(holds, *operands)
         assert isinstance(term, Lookup), "a matmul gives its epilogue the accumulator"
         (index,) = operands
         return self._checked_index(n, term, index, scope)
+
+    def _apply(self, n: int, term: Apply, operands: list[Value], scope: VectorScope) -> Value:
+        m = CpuMath(self.frame, n, scope.mask)
+        if isinstance(term.op, Quantize):
+            return quantize(m, *operands)
+        if sources := round_trip_operands(self.body, term):
+            return round_trip(m, *(self.value(source, scope) for source in sources))
+        result: Value = term.op.scalar(m, *operands)
+        return result
 
     def _checked_index(self, n: int, term: Lookup, index: Value, scope: VectorScope) -> Value:
         """Wrap a negative index if the lookup allows that, and emit its bounds check."""

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from tensorglass.backends.cpu.builder import Integer, Pointer, StackSlot, Value
 from tensorglass.backends.cpu.builder.bytes import copy_bytes, fill_bytes
-from tensorglass.backends.cpu.kernels.epilogue import IndexRange, emit_tile_epilogue
+from tensorglass.backends.cpu.kernels.epilogue import IndexRange, emit_tile_epilogue, prefetch_for_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.integer_microkernels import (
     IntegerDepthwiseMicrokernel,
@@ -127,6 +127,7 @@ class _IntegerGemm:
         block = (self.first_row, self.end_row)
         panels_per_span = self.span // self.width
         with b.loop(self.end_panel, self.first_panel, panels_per_span) as panel:
+            prefetch_for_epilogue(self.frame, kernel, self.batch, block, panel * self.width, self.span)
             with b.loop(panels_per_span) as n:
                 self._multiply(operand, panel + n, accumulators + n * self.width)
             _emit_wide_epilogue(self.frame, kernel, self.batch, block, panel * self.width, accumulators, self.span)
