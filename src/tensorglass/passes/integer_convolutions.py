@@ -9,10 +9,10 @@ from tensorglass.ir.builder import GraphBuilder, replaced, rewrite
 from tensorglass.ir.convolution import Convolution, Window
 from tensorglass.ir.encodings import is_zero
 from tensorglass.ir.graph import Alias, Graph, Node
-from tensorglass.ir.indexing import identity
-from tensorglass.ir.operators import MatMul
-from tensorglass.ir.quantization import K_STEP, IntegerConvolution, PackedIntegerConvolution, PanelSums
-from tensorglass.ir.sizes import ceil_divide, product, typical
+from tensorglass.ir.indexing import flatten, identity
+from tensorglass.ir.operators import MatMul, ViewOp
+from tensorglass.ir.quantization import K_STEP, IntegerConvolution, PackedIntegerConvolution, PanelSums, Quantize
+from tensorglass.ir.sizes import axes_in, ceil_divide, product, stride_along, typical
 from tensorglass.ir.types import DType
 from tensorglass.passes.constants import constant_nodes
 from tensorglass.passes.panels import as_depthwise, as_matrices, in_panels, packed_locations
@@ -46,6 +46,7 @@ def pack_integer_weights(graph: Graph, panel_width: Callable[[int], int]) -> Gra
         if not isinstance(node.op, IntegerConvolution):
             return None
         x, w, x_zero, w_zero = inputs
+        x = _quantized_before_transposing(g, x)
         groups, *_, in_channels, columns = w.shape
         is_constant = node.inputs[1] in constants
         if in_channels == 1 and groups != 1 and node.op.windows:
@@ -68,6 +69,15 @@ def pack_integer_weights(graph: Graph, panel_width: Callable[[int], int]) -> Gra
 
     result = rewrite(graph, rule)
     return replace(result, weights=result.weights | locations)
+
+
+def _quantized_before_transposing(g: GraphBuilder, x: Node) -> Node:
+    """Store an image's bytes before its channels are moved last. Fused with that move, `Quantize` would be scalar."""
+    if not isinstance(x.op, ViewOp) or not isinstance(x.base.op, Quantize):
+        return x
+    offset = flatten(x.op.index, x.base.shape)
+    is_transposed = any(stride_along(offset, axis) != 1 for axis in axes_in(identity(x.shape)[-1]))
+    return g.add(x.op, g.add(pw.Copy(), x.base)) if is_transposed else x
 
 
 def _signed(g: GraphBuilder, w: Node) -> Node:
