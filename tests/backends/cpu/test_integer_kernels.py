@@ -1,8 +1,10 @@
 """The kernels for weights that are stored as integers or as float16, on every ISA."""
 
 import re
+from unittest import mock
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from support.assembly import VECTOR_ON_STACK, innermost_loops
@@ -13,6 +15,8 @@ from tensorglass.backends.cpu.builder.machine import assembly
 from tensorglass.backends.cpu.codegen import helper_module
 from tensorglass.backends.cpu.isa import ISAS, Tile, select_target
 from tensorglass.backends.cpu.kernels.integer_microkernels import IntegerMicrokernel, Multiplier, tile_for
+from tensorglass.backends.cpu.kernels.integer_winograd import IntegerWinograd
+from tensorglass.backends.cpu.kernels.integer_winograd_microkernels import MultiplyPoints
 from tensorglass.ir.types import DType
 
 # An ISA or an instruction that this machine lacks is spelled out in others, with the same layouts.
@@ -58,6 +62,57 @@ def test_integer_convolutions_are_exact(target, x_type, w_type, channels, filter
         np.testing.assert_array_equal(engine(x), want)
 
 
+@pytest.mark.parametrize("target", ["cpu", "cpu:avx2", pytest.param("cpu:avx2+vnni", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    ("x_type", "w_type", "x_zero", "channels", "filters", "groups", "pad"),
+    [(np.uint8, np.int8, 255, 288, 32, 1, 1), (np.int8, np.uint8, 3, 64, 80, 2, 0)],
+)
+def test_winograd_convolutions_are_exact(target, x_type, w_type, x_zero, channels, filters, groups, pad, empty_cache):
+    draw = np.random.default_rng(0)
+    info = np.iinfo(w_type)
+    w = draw.integers(info.min, info.max, (filters, channels // groups, 3, 3), w_type, endpoint=True)
+    w[0], w[1] = info.max, info.min  # The largest sums, which pass 2**25 over all the channels.
+    w_zero = 0 if groups == 1 else 7
+    operands = (np.zeros((1, channels, 17, 22), x_type), Fixed(w), Fixed(x_zero, x_type), Fixed(w_zero, w_type))
+    model, _ = one_node("ConvInteger", *operands, group=groups, pads=[pad] * 4, dynamic=[0, 3])
+    with mock.patch.object(IntegerWinograd, "emit", autospec=True, side_effect=IntegerWinograd.emit) as emit:
+        engine = tg.compile(model, target=target, guard="overflow")
+    assert emit.called == engine.report.target.startswith("cpu:avx")
+    for shape in (3, channels, 17, 22), (1, channels, 17, 3):
+        for x in *activations(draw, x_type, x_zero, shape), np.full(shape, np.iinfo(x_type).min, x_type):
+            np.testing.assert_array_equal(engine(x), convolved(x, w, x_zero, w_zero, groups=groups, padding=pad))
+
+
+@pytest.mark.parametrize("target", ["cpu", "cpu:avx2", "cpu:neon"])
+@pytest.mark.parametrize(("dtype", "zero", "columns"), [(np.uint8, 7, 64), (np.int8, -101, 48), (np.uint8, 255, 32)])
+def test_an_epilogue_rounds_and_saturates_as_quantize_linear_does(target, dtype, zero, columns):
+    scales = np.resize(np.float32([0.5, -0.5, 0.25, 3e4, -3e9, 1e38, np.inf, np.nan, -1.5]), columns)
+    name = np.dtype(dtype).name
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["" : 21]>
+        net (uint8[256, 1] x) => ({name}[256, {columns}] y) <float one = {{1}}, {name} zero = {{{zero}}}> {{
+            sums = MatMulInteger (x, ones)
+            floats = Cast <to = 1> (sums)
+            scaled = Mul (floats, scales)
+            rounded = QuantizeLinear (scaled, one, zero)
+            again = DequantizeLinear (rounded, one, zero)
+            total = Add (again, floats)
+            y = QuantizeLinear (total, one, zero)
+        }}""")
+    constants = {"ones": np.ones((1, columns), np.int8), "scales": scales}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, key) for key, array in constants.items())
+    x = np.arange(256, dtype=np.uint8)[:, None]
+
+    def quantized(y):
+        return np.clip(np.rint(np.nan_to_num(y, nan=-1e9)) + zero, np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+    with np.errstate(all="ignore"):
+        rounded = quantized(x * scales)
+    np.testing.assert_array_equal(tg.compile(model, target=target)(x), quantized(rounded - zero + x))
+    model.graph.output[0].name = "rounded"
+    np.testing.assert_array_equal(tg.compile(model, target=target)(x), rounded)
+
+
 @pytest.mark.parametrize(("dtype", "zero"), [(np.uint8, 0), (np.uint8, 255), (np.int8, -128), (np.int8, 3)])
 def test_integer_matmuls_that_read_their_rows_in_place_are_exact(dtype, zero):
     draw = np.random.default_rng(0)
@@ -88,6 +143,14 @@ def test_integer_microkernels_keep_their_accumulators_in_registers(target, multi
     text = assembly(helper_module(IntegerMicrokernel(tile, multiplier, DType.I8, tile.width), target))
     loops = [loop for loop in innermost_loops(text) if instruction in loop]
     assert loops and not any(re.search(VECTOR_ON_STACK, loop) for loop in loops)
+
+
+@pytest.mark.parametrize("target", ["cpu:avx2+vnni", "cpu:avx512+vnni"])
+def test_winograd_multiplies_and_adds_in_one_instruction(target):
+    target = select_target(target).as_built()
+    text = assembly(helper_module(MultiplyPoints(target.isa.tile_of_width(2 * target.isa.lanes), 64), target))
+    loops = [loop for loop in innermost_loops(text) if "vpdpwssd" in loop]
+    assert loops and "vpmaddwd" not in text and not any(re.search(VECTOR_ON_STACK, loop) for loop in loops)
 
 
 @pytest.mark.parametrize("target", PLAIN_TARGETS)

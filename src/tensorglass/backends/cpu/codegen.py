@@ -12,11 +12,8 @@ from tensorglass.backends.cpu.kernels.block_matmul import emit_block_matmul
 from tensorglass.backends.cpu.kernels.convolution import emit_convolution
 from tensorglass.backends.cpu.kernels.depthwise import emit_depthwise
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
-from tensorglass.backends.cpu.kernels.integer_convolution import (
-    emit_integer_convolution,
-    emit_integer_depthwise,
-    emit_panel_sums,
-)
+from tensorglass.backends.cpu.kernels.integer_convolution import emit_integer_convolution, emit_panel_sums
+from tensorglass.backends.cpu.kernels.integer_depthwise import emit_integer_depthwise
 from tensorglass.backends.cpu.kernels.loops import emit_loops, emit_scan
 from tensorglass.backends.cpu.kernels.matmul import emit_matmul
 from tensorglass.backends.cpu.kernels.paged_attention import emit_paged_attention

@@ -55,9 +55,9 @@ class Isa:
         return min((Tile(*shape, self.lanes) for shape in self.tiles), key=cost)
 
     def integer_panel_width(self, columns: int) -> int:
-        """Choose an integer kernel's panel width. Requantizing is quickest on pairs of whole vectors, with no mask."""
+        """Choose an integer kernel's panel width: two vectors, which requantize fastest, unless that pads too much."""
         pair = 2 * self.lanes
-        return pair if columns % pair == 0 else self.tile_for(columns).width
+        return pair if -columns % pair <= columns // 8 else self.tile_for(columns).width
 
     def tile_of_width(self, width: int) -> Tile:
         return next(Tile(rows, vectors, self.lanes) for rows, vectors in self.tiles if vectors * self.lanes == width)

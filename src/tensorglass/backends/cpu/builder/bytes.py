@@ -37,10 +37,10 @@ def fill_bytes(b: Arithmetic, to: Pointer, byte: Value, count: Integer) -> None:
 
 
 def can_pack_bytes(b: Arithmetic, x: Value) -> bool:
-    """Tell whether `pack_bytes` takes `x`: the ISA has the instructions, and `x` is two to four whole registers."""
+    """Tell whether `pack_bytes` takes `x`: the ISA has the instructions, and `x` is two or four whole registers."""
     isa = b.target.isa
     is_native = b.target.machine is isa and isa.name in _PACKS
-    return is_native and x.lanes in (2 * isa.lanes, 3 * isa.lanes, 4 * isa.lanes)
+    return is_native and x.lanes in (2 * isa.lanes, 4 * isa.lanes)
 
 
 def pack_bytes(b: Arithmetic, x: Value, zero: Value) -> Value:
@@ -55,7 +55,7 @@ def pack_bytes(b: Arithmetic, x: Value, zero: Value) -> Value:
     # NaN and all that is out of range convert to the lowest int32, so only the top needs a clamp, which keeps NaN.
     clamped = b.minimum(float(DType.I16.limits[1]), x)
     words = [_rounded(b, b.shuffle(clamped, None, range(at, at + lanes))) for at in range(0, x.lanes, lanes)]
-    pairs = (words[:2], (words * 2)[2:4])
+    pairs = (words[:2], words[-2:])
     offset = b.convert(zero, DType.I16)
     halves = [b.intrinsic("sadd.sat", pack(packs.to_int16, DType.I16, *pair), offset) for pair in pairs]
     packed = pack(packs.to_int8 if zero.dtype.is_signed else packs.to_uint8, zero.dtype, *halves)

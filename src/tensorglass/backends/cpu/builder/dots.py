@@ -154,6 +154,16 @@ def multiply_pairs(b: Arithmetic, x: Value, y: Value) -> Value:
     return even + odd
 
 
+def add_pair_products(b: Arithmetic, accumulator: Value, x: Value, y: Value) -> Value:
+    """Add `multiply_pairs` to `accumulator`, which wraps around. With VNNI this is one instruction, `vpdpwssd`."""
+    if b.target.dot != "vnni" or not b.target.has_dot:
+        return pinned(b, accumulator + multiply_pairs(b, x, y))
+    operands = [accumulator.raw, split_words(b, x, I16).raw, split_words(b, y, I16).raw]
+    return Value(
+        b, b.call_raw(f"llvm.x86.avx512.vpdpwssd.{32 * b.lanes}", accumulator.raw.type, operands), I32, b.lanes
+    )
+
+
 def has_byte_pairs(b: Arithmetic) -> bool:
     """Tell whether the ISA has an instruction for `multiply_byte_pairs`."""
     return b.target.isa.name in _BYTE_PAIR_INSTRUCTIONS

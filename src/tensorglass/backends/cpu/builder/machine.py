@@ -37,7 +37,9 @@ def _create_machine(target: CpuTarget) -> Any:
     # A baseline processor plus named features, so that the code runs wherever those features are.
     # The A72 is baseline Armv8 too, but out of order. Scheduled for "generic", the 8x12 microkernel spills.
     cpu = "x86-64" if target.architecture == "x86_64" else "cortex-a72"
-    features = ",".join(f"+{name}" for name in target.features)
+    # Without this hint LLVM splits `vpdpwssd` in two, to shorten a latency that the other accumulators already hide.
+    hints = ("fast-dpwssd",) if target.architecture == "x86_64" else ()
+    features = ",".join(f"+{name}" for name in (*target.features, *hints))
     return llvm.Target.from_triple(triple).create_target_machine(cpu, features, 2, "pic", "small")
 
 

@@ -4,7 +4,7 @@ The epilogue is a short loop over a tile of accumulators that the microkernel ha
 Unrolled for each register of the tile, it would take long to compile.
 """
 
-from tensorglass.backends.cpu.builder import Integer, Pointer, Value
+from tensorglass.backends.cpu.builder import Integer, Mask, Pointer, Value
 from tensorglass.backends.cpu.isa import CACHE_LINE
 from tensorglass.backends.cpu.kernels.elements import VectorScope, VectorTermEmitter
 from tensorglass.backends.cpu.kernels.frame import KernelFrame
@@ -40,13 +40,15 @@ def emit_tile_epilogue(
     first_column: Value,
     accumulators: Pointer,
     width: int,
+    mask: Mask = None,
 ) -> None:
     """Apply the epilogue to one register tile of `accumulators`, `width` columns wide, and store the results.
 
     If every panel is full, a row's vectors are unrolled, and per-column operands such as a bias are loaded only once.
+    That also holds for a tile of a single vector, if `mask` says which of its columns exist.
     """
     b = frame.b
-    if kernel.column.extent % width != 0:
+    if kernel.column.extent % width != 0 and mask is None:
         end_column = b.minimum(first_column + width, frame.size(kernel.column.extent))
         emit_epilogue(frame, kernel, batch, rows, (first_column, end_column), accumulators, width)
         return
@@ -54,7 +56,9 @@ def emit_tile_epilogue(
     accumulator = accumulator_term(kernel)
     column_scopes = {}
     for at in range(0, width, b.lanes):
-        scope = terms.enter(VectorScope({kernel.batch: batch}), kernel.column, first_column + at, vectorized=True)
+        scope = terms.enter(
+            VectorScope({kernel.batch: batch}), kernel.column, first_column + at, vectorized=True, mask=mask
+        )
         terms.hoist(terms.roots, scope, kernel.row)
         column_scopes[at] = scope
     first_row, end_row = rows

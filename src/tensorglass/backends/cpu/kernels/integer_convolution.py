@@ -8,27 +8,35 @@ A task takes a block of output pixels and a group of panels:
         multiply all the rows by it, over the whole of K
         apply the epilogue
 
-The rows are bytes, so even a long K leaves them in the L2 cache, and K needs no blocking.
+The rows are bytes, so even a long K leaves them in the L2 cache, and K needs no blocking. A 3 by 3
+convolution that is faster by Winograd's method goes to `integer_winograd.py`.
 """
 
-import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import NamedTuple
 
-from tensorglass.backends.cpu.builder import Integer, Pointer, StackSlot, Value
-from tensorglass.backends.cpu.builder.bytes import copy_bytes, fill_bytes
-from tensorglass.backends.cpu.kernels.epilogue import IndexRange, emit_tile_epilogue, prefetch_for_epilogue
+from tensorglass.backends.cpu.builder import Pointer, StackSlot, Value
+from tensorglass.backends.cpu.builder.bytes import fill_bytes
+from tensorglass.backends.cpu.kernels.epilogue import prefetch_for_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.integer_microkernels import (
-    IntegerDepthwiseMicrokernel,
     IntegerMicrokernel,
     Multiplier,
     activation_type,
     multipliers_of,
     tile_for,
 )
+from tensorglass.backends.cpu.kernels.integer_tasks import (
+    EPILOGUE_VECTORS,
+    emit_wide_epilogue,
+    even_block_count,
+    even_share,
+)
+from tensorglass.backends.cpu.kernels.integer_windows import (
+    copy_window,
+    each_pixel,
+    pixel_positions,
+)
+from tensorglass.backends.cpu.kernels.integer_winograd import IntegerWinograd, suits_winograd
 from tensorglass.backends.cpu.kernels.matmul import MIN_TASKS
 from tensorglass.backends.cpu.kernels.outliers import (
     ELEMENTS_PER_OUTLIER,
@@ -39,12 +47,11 @@ from tensorglass.backends.cpu.kernels.outliers import (
     SumPanel,
 )
 from tensorglass.ir.quantization import K_STEP, PANEL_BOUNDS
-from tensorglass.ir.sizes import Axis, Size, ceil_divide, maximum, minimum, product, stride_along, typical
+from tensorglass.ir.sizes import ceil_divide, maximum, minimum, product, stride_along, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import (
     ConvolutionKernel,
     IntegerConvolutionKernel,
-    IntegerDepthwiseKernel,
     PanelSumsKernel,
 )
 
@@ -57,17 +64,11 @@ MAX_BLOCK_ROWS = 96
 MAX_BLOCK_BYTES = 256 << 10
 # The fewest columns in a task, if there are that many. Copying its rows then takes under 3% of its time.
 MIN_GROUP_COLUMNS = 128
-# Requantizing is a long chain of dependent steps, so the epilogue takes this many registers through each step
-# together. Their bytes then also fill one register.
-EPILOGUE_VECTORS = 4
-# Outputs in a depthwise task: some microseconds of work, and few enough that a 7 by 7 image still makes several tasks.
-DEPTHWISE_TASK_ELEMENTS = 16384
-
-Positions = dict[Axis, Integer]
 
 
 def emit_integer_convolution(frame: KernelFrame, kernel: IntegerConvolutionKernel) -> CpuWorkload:
-    return _IntegerGemm(frame, kernel).emit()
+    emitter = IntegerWinograd if suits_winograd(frame.b, kernel) else _IntegerGemm
+    return emitter(frame, kernel).emit()
 
 
 class _Operand(NamedTuple):
@@ -101,23 +102,17 @@ class _IntegerGemm:
         fitting_rows = min(MAX_BLOCK_ROWS, MAX_BLOCK_BYTES // max(typical(self.k), 1))
         self.max_rows = max(fitting_rows // tile_rows, 2) * tile_rows
         self.scratch_rows = minimum(self.max_rows, rows)
-        self.row_blocks = ceil_divide(rows, self.max_rows)
+        self.row_blocks = even_block_count(rows, self.max_rows)
         self.panels = ceil_divide(kernel.column.extent, self.width)
         wanted_groups = ceil_divide(MIN_TASKS, maximum(kernel.batch.extent * self.row_blocks, 1))
         self.panel_groups = maximum(minimum(wanted_groups, kernel.column.extent // MIN_GROUP_COLUMNS), 1)
 
         self.batch, row_block, group = frame.unravel_task(kernel.batch.extent, self.row_blocks, self.panel_groups)
-        first_tile, end_tile = self._even_share(row_block, self.row_blocks, ceil_divide(rows, tile_rows))
+        first_tile, end_tile = even_share(frame, row_block, self.row_blocks, ceil_divide(rows, tile_rows))
         self.first_row = first_tile * tile_rows
         self.end_row = self.b.minimum(end_tile * tile_rows, frame.size(rows))
-        spans = self._even_share(group, self.panel_groups, ceil_divide(kernel.column.extent, self.span))
+        spans = even_share(frame, group, self.panel_groups, ceil_divide(kernel.column.extent, self.span))
         self.first_panel, self.end_panel = (span * (self.span // self.width) for span in spans)
-
-    def _even_share(self, part: Value, parts: Size, total: Size) -> tuple[Value, Value]:
-        """Compute the start and the end of one of `parts` nearly equal parts of `0..total`."""
-        count = self.frame.size(total)
-        divisor = self.frame.size(parts)
-        return part * count // divisor, (part + 1) * count // divisor
 
     def emit(self) -> CpuWorkload:
         b = self.b
@@ -130,7 +125,7 @@ class _IntegerGemm:
             prefetch_for_epilogue(self.frame, kernel, self.batch, block, panel * self.width, self.span)
             with b.loop(panels_per_span) as n:
                 self._multiply(operand, panel + n, accumulators + n * self.width)
-            _emit_wide_epilogue(self.frame, kernel, self.batch, block, panel * self.width, accumulators, self.span)
+            emit_wide_epilogue(self.frame, kernel, self.batch, block, panel * self.width, accumulators, self.span)
 
         tasks = kernel.batch.extent * self.row_blocks * self.panel_groups
         work = kernel.batch.extent * maximum(kernel.row.extent, 4) * kernel.column.extent * self.k // 2
@@ -203,17 +198,17 @@ class _IntegerGemm:
         frame = self.frame
         kernel = self.kernel
         if self._has_dense_rows():
-            first_pixel = _pixel_positions(frame, kernel, self.batch, self.first_row)
+            first_pixel = pixel_positions(frame, kernel, self.batch, self.first_row)
             return frame.at(kernel.a, first_pixel | dict.fromkeys(kernel.taps, 0))
         k = frame.size(self.k)
         zero = frame.at(kernel.zero, {})[0]
         windows = frame.book("windows", self.scratch_rows * self.k, U8)
-        with b.loop(self.end_row, start=self.first_row) as row:
+        with each_pixel(frame, kernel, self.batch, (self.first_row, self.end_row)) as (row, pixel):
             to = windows + (row - self.first_row) * k
             if self.k != self.window_size:
                 with b.when(b.binary(">", k, 0)):
                     fill_bytes(b, to + (k - K_STEP), zero, K_STEP)
-            self._copy_window(to, _pixel_positions(frame, kernel, self.batch, row), zero)
+            copy_window(frame, kernel, to, pixel, zero)
         return windows
 
     def _has_dense_rows(self) -> bool:
@@ -228,118 +223,11 @@ class _IntegerGemm:
             stride *= axis.extent
         return True
 
-    def _copy_window(self, to: Pointer, pixel: Positions, zero: Value) -> None:
-        """Copy one pixel's window. A line of taps that lie side by side and clear of the padding is one copy."""
-        b = self.b
-        frame = self.frame
-        kernel = self.kernel
-        channels = frame.size(kernel.k.extent)
-
-        def copy_taps(start: Pointer, positions: Positions, taps: tuple[Axis, ...]) -> None:
-            with _each_tap(frame, taps) as (number, tap):
-                is_inside = _is_inside(frame, kernel, positions | tap)
-                with b.if_else(is_inside) as (inside, outside):
-                    with inside:
-                        copy_bytes(b, start + number * channels, frame.at(kernel.a, positions | tap), channels)
-                    with outside:
-                        fill_bytes(b, start + number * channels, zero, channels)
-
-        if not kernel.taps or stride_along(kernel.a.offset, kernel.taps[-1]) != kernel.k.extent:
-            copy_taps(to, pixel, kernel.taps)
-            return
-        last = kernel.taps[-1]
-        line_size = frame.size(last.extent * kernel.k.extent)
-        with _each_tap(frame, kernel.taps[:-1]) as (number, tap):
-            line = to + number * line_size
-            first, final = (pixel | tap | {last: at} for at in (0, frame.size(last.extent - 1)))
-            with b.if_else(_is_inside(frame, kernel, first) & _is_inside(frame, kernel, final)) as (whole, cut):
-                with whole:
-                    copy_bytes(b, line, frame.at(kernel.a, first), line_size)
-                with cut:
-                    copy_taps(line, pixel | tap, (last,))
-
 
 def _span_width(frame: KernelFrame, kernel: ConvolutionKernel, panel_width: int) -> int:
     """Choose how many columns the epilogue takes at a time: one panel, or several that make up a wide vector."""
     wide = EPILOGUE_VECTORS * frame.b.lanes
     return wide if wide % panel_width == 0 and kernel.column.extent % wide == 0 else panel_width
-
-
-def _emit_wide_epilogue(
-    frame: KernelFrame,
-    kernel: ConvolutionKernel,
-    group: Integer,
-    rows: IndexRange,
-    column: Value,
-    sums: Pointer,
-    width: int,
-) -> None:
-    """Apply the epilogue to a block of `width` columns, with several registers to a vector where they divide it."""
-    b = frame.b
-    is_whole = kernel.column.extent % width == 0
-    with b.vectors_of(math.gcd(width, EPILOGUE_VECTORS * b.lanes) if is_whole else b.lanes):
-        emit_tile_epilogue(frame, kernel, group, rows, column, sums, width)
-
-
-def _pixel_positions(frame: KernelFrame, kernel: ConvolutionKernel, group: Integer, row: Value) -> Positions:
-    """Give the position along every axis but the taps of the first channel of output pixel number `row`."""
-    coordinates = frame.unravel(row, *(axis.extent for axis in kernel.pixels))
-    return {kernel.batch: group, kernel.k: 0, **dict(zip(kernel.pixels, coordinates, strict=True))}
-
-
-@contextmanager
-def _each_tap(frame: KernelFrame, taps: tuple[Axis, ...]) -> Iterator[tuple[Value, Positions]]:
-    """Emit the `with` body in loops over `taps`, and give it the tap's row-major number and its position."""
-    number = frame.b.constant(0)
-    positions: Positions = {}
-    with ExitStack() as loops:
-        for tap in taps:
-            positions[tap] = loops.enter_context(frame.b.loop(frame.size(tap.extent)))
-            number = number * frame.size(tap.extent) + positions[tap]
-        yield number, positions
-
-
-def _is_inside(frame: KernelFrame, kernel: ConvolutionKernel, positions: Positions) -> Value:
-    """Emit the condition that a tap lands on the input, and not on its padding."""
-    inside = frame.b.constant(True, DType.BOOL)
-    for guard in kernel.guards:
-        inside &= frame.b.binary(">=", frame.size(guard, positions), 0)
-    return inside
-
-
-def emit_integer_depthwise(frame: KernelFrame, kernel: IntegerDepthwiseKernel) -> CpuWorkload:
-    """Emit a depthwise convolution of 8-bit integers. A task takes all the channels of a few pixels."""
-    b = frame.b
-    assert kernel.panel_width
-    channels = kernel.column.extent
-    taps = product(tap.extent for tap in kernel.taps)
-    tile = b.target.isa.tile_of_width(kernel.panel_width)
-    tile = replace(tile, rows=tile.rows - 2)  # This leaves registers for the widened inputs.
-    block_rows = min(max(DEPTHWISE_TASK_ELEMENTS // typical(channels), 16), MAX_BLOCK_ROWS) // tile.rows * tile.rows
-    first_row, end_row = frame.block_range(frame.task, block_rows, kernel.row.extent)
-    zero = frame.at(kernel.zero, {})[0]
-
-    padding = frame.book("padding", channels, U8)
-    fill_bytes(b, padding, zero, frame.size(channels))
-    table = frame.book("addresses", block_rows * taps, I64)
-    with b.loop(block_rows) as row:
-        pixel = _pixel_positions(frame, kernel, 0, b.minimum(first_row + row, end_row - 1))
-        with _each_tap(frame, kernel.taps) as (number, tap):
-            address = frame.at(kernel.a, pixel | tap).address
-            table[row * frame.size(taps) + number] = b.where(
-                _is_inside(frame, kernel, pixel | tap), address, padding.address
-            )
-
-    weights = frame.book("weights", taps * tile.width, I32)
-    accumulators = frame.book("sums", block_rows * tile.width, I32)
-    types = (zero.dtype, frame.buffers[kernel.b.buffer].dtype)
-    microkernel = IntegerDepthwiseMicrokernel(tile, masked=channels % tile.width != 0, types=types)
-    with b.loop(frame.size(channels), step=tile.width) as column:
-        window = (table, end_row - first_row, frame.size(taps), column, frame.size(channels) - column)
-        panel = (frame.at(kernel.b, {}) + column * frame.size(taps), frame.at(kernel.per_column, {}) + column)
-        b.call(microkernel, *window, *panel, b.convert(zero, I64), weights, accumulators)
-        _emit_wide_epilogue(frame, kernel, 0, (first_row, end_row), column, accumulators, tile.width)
-    return CpuWorkload(tasks=ceil_divide(kernel.row.extent, block_rows), work=kernel.row.extent * channels * taps * 4)
 
 
 def emit_panel_sums(frame: KernelFrame, kernel: PanelSumsKernel) -> CpuWorkload:

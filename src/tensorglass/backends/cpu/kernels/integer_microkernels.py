@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from tensorglass.backends.cpu.builder import Builder, Helper, Module, Pointer, StackSlot, Value
 from tensorglass.backends.cpu.builder.dots import (
     add_dot,
+    add_pair_products,
     has_byte_pairs,
     multiply_byte_pairs,
     multiply_pairs,
@@ -32,6 +33,8 @@ I64 = DType.I64
 # Flipping the top bit of each byte turns uint8 into int8 that is 128 less, and back.
 SIGN_BITS = 0x80808080
 STEP_WORDS = K_STEP // 4
+# Cache lines that are prefetched in a step of K. With two, six tiles of rows, as of a 7 by 7 image, cover any panel.
+PREFETCHES = 2
 
 # The steps of K, each as its first word in a row of A and its part of B's panel.
 Steps = Iterator[tuple[Value, Pointer]]
@@ -90,23 +93,20 @@ class IntegerMicrokernel(Helper):
             for at in range(0, width, b.lanes):
                 initial.store(at, column_sums.load(at) * -b.convert(zero, I32))
             prefetch_address = b.variable(prefetch_start)
-            prefetch_stride = b.constant(K_STEP * width) // b.maximum(rows // self.tile.rows, 1)
+            prefetch_stride = b.constant(K_STEP * width // PREFETCHES) // b.maximum(rows // self.tile.rows, 1)
 
             def each_step() -> Iterator[tuple[Value, Pointer]]:
                 """Emit the caller's `for` body for each step of K, and yield its first word and its part of B."""
                 with b.loop(k // 4, step=STEP_WORDS) as word:
                     yield word, b.pointer(b_address, I32) + word * width
-                    prefetch_and_advance(b, prefetch_address, prefetch_stride)
+                    for _ in range(PREFETCHES):
+                        prefetch_and_advance(b, prefetch_address, prefetch_stride)
 
             emit_tile = self._summed_tile if self.multiplier is Multiplier.BYTE_SUMS else self._register_tile
             row_bytes = k * self.multiplier.activation_bytes
-            first_row = b.constant(0)
-            for height in sorted({self.tile.rows, self.tile.rows // 2, 1}, reverse=True):
-                end_row = rows - (rows - first_row) % height
-                with b.loop(end_row, first_row, height) as row:
-                    a_rows = [b.pointer(a_address + (row + r) * row_bytes, I32) for r in range(height)]
-                    emit_tile(b, a_rows, each_step(), initial, b.pointer(c_address, I32) + row * self.c_stride)
-                first_row = end_row
+            for row, height in row_tiles(b, rows, self.tile.rows):
+                a_rows = [b.pointer(a_address + (row + r) * row_bytes, I32) for r in range(height)]
+                emit_tile(b, a_rows, each_step(), initial, b.pointer(c_address, I32) + row * self.c_stride)
 
     def _register_tile(self, b: Builder, a_rows: list[Pointer], steps: Steps, initial: Pointer, c: Pointer) -> None:
         """Multiply a tile whose int32 accumulators stay in registers."""
@@ -121,7 +121,7 @@ class IntegerMicrokernel(Helper):
                     for byte in range(2):
                         self._add_half_pairs(b, accumulators, starts, panel, word, byte)
                 b.compiler_barrier()  # Loading the next operands early would spill the accumulators.
-        _store_rows(b, accumulators, c, self.c_stride)
+        store_rows(b, accumulators, c, self.c_stride)
 
     def _summed_tile(self, b: Builder, a_rows: list[Pointer], steps: Steps, initial: Pointer, c: Pointer) -> None:
         """Multiply a tile with `pmaddubsw`. The registers hold one step's 16-bit sums, which are then added to C."""
@@ -165,7 +165,7 @@ class IntegerMicrokernel(Helper):
         self, b: Builder, accumulators: Accumulators, a_rows: list[Pointer], panel: Pointer, word: int, byte: int
     ) -> None:
         """Multiply the lower or the upper `byte` of each 16-bit half of a word."""
-        weights = [(split_words(b, x, I16) << (8 - 8 * byte)) >> 8 for x in self._weights(b, panel, word)]
+        weights = [signed_halves(b, x, byte) for x in self._weights(b, panel, word)]
         for a_row, row_accumulators in zip(a_rows, accumulators, strict=True):
             activations = b.broadcast(a_row[2 * word + byte])
             for acc, vector in zip(row_accumulators, weights, strict=True):
@@ -183,7 +183,29 @@ def as_signed(words: Value, dtype: DType) -> Value:
     return words if dtype.is_signed else words ^ SIGN_BITS
 
 
-def _store_rows(b: Builder, accumulators: list[list[StackSlot]], c: Pointer, stride: int) -> None:
+def signed_halves(b: Builder, words: Value, byte: int) -> Value:
+    """Widen to int16 the lower or the upper signed `byte` of each 16-bit half of a word."""
+    return (split_words(b, words, I16) << (8 - 8 * byte)) >> 8
+
+
+def row_tiles(b: Builder, rows: Value, max_height: int) -> Iterator[tuple[Value, int]]:
+    """Emit the caller's `for` body for each tile of `rows` rows, and yield its first row and its height.
+
+    A tile of one row has too few accumulators to hide their latency, so odd rows join half-height tiles if they can.
+    """
+    half = max_height // 2
+    in_odd_tiles = rows % half * (half + 1)
+    first_row = b.where(in_odd_tiles <= rows, in_odd_tiles, 0)
+    with b.loop(first_row, step=half + 1) as row:
+        yield row, half + 1
+    for height in sorted({max_height, half, 1}, reverse=True):
+        end_row = rows - (rows - first_row) % height
+        with b.loop(end_row, first_row, height) as row:
+            yield row, height
+        first_row = end_row
+
+
+def store_rows(b: Builder, accumulators: list[list[StackSlot]], c: Pointer, stride: int) -> None:
     for r, row_accumulators in enumerate(accumulators):
         for v, acc in enumerate(row_accumulators):
             c.store(r * stride + v * b.lanes, acc.value)
@@ -231,5 +253,5 @@ class IntegerDepthwiseMicrokernel(Helper):
                     for r, row_accumulators in enumerate(accumulators):
                         pixel = b.pointer(b.pointer(table)[(row + r) * taps + tap], a_type) + start
                         for acc, vector, at, mask in zip(row_accumulators, vectors, offsets, masks, strict=True):
-                            acc.value += multiply_pairs(b, b.convert(pixel.load(at, mask), I32), vector)
-                _store_rows(b, accumulators, b.pointer(c_address, I32) + row * tile.width, tile.width)
+                            acc.value = add_pair_products(b, acc.value, b.convert(pixel.load(at, mask), I32), vector)
+                store_rows(b, accumulators, b.pointer(c_address, I32) + row * tile.width, tile.width)

@@ -16,7 +16,7 @@ def quantize(m: CpuMath, x: Value, scale: Value, zero: Value) -> Value:
 
 
 def round_trip_operands(body: Body, term: Apply) -> tuple[int, ...] | None:
-    """If `term` dequantizes what the same body quantized with the same zero point, list the operands of `round_trip`."""
+    """If `term` dequantizes what the body quantized with that zero point, list the operands of `round_trip`."""
     if not isinstance(term.op, Dequantize):
         return None
     quantized, new_scale, zero = term.operands
@@ -27,6 +27,6 @@ def round_trip_operands(body: Body, term: Apply) -> tuple[int, ...] | None:
 
 
 def round_trip(m: CpuMath, x: Value, scale: Value, zero: Value, new_scale: Value) -> Value:
-    """Quantize and then dequantize without leaving float32, as for a convolution's result before a residual is added."""
+    """Quantize and then dequantize without leaving float32, as a convolution's result is before a residual sum."""
     steps: Value = Quantize.clamped_steps(m, x, scale, zero)
     return (steps + ROUNDING_BIAS - ROUNDING_BIAS) * new_scale
