@@ -95,6 +95,15 @@ _BUILT_IN = (
 )
 
 
+# How JSON spells each of these types. `json.dumps` would take several times as long to find that out.
+_SCALARS: dict[type, Callable[[Any], str]] = {
+    int: str,
+    str: json.encoder.encode_basestring_ascii,
+    bool: {False: "false", True: "true"}.__getitem__,
+    type(None): lambda _: "null",
+}
+
+
 def encode(root: Any, schema: Schema | None = None, merges_sizes: bool = False) -> bytes:
     """Write `root` as JSON. With no schema, every class is `reflected`.
 
@@ -120,12 +129,12 @@ def encode(root: Any, schema: Schema | None = None, merges_sizes: bool = False) 
         return types[type(x)]
 
     def text_of(x: Any) -> str:
-        if type(x) is int:
-            return str(x)
-        if x is None or type(x) in (bool, str) or (type(x) is float and x - x == 0):
-            return json.dumps(x)
+        if spell := _SCALARS.get(type(x)):
+            return spell(x)
         if isinstance(x, tuple):
             return f"[{','.join(map(text_of, x))}]"
+        if type(x) is float and x - x == 0:
+            return repr(x)
         identity = x.key if merges_sizes and isinstance(x, Expr) else id(x)
         if identity not in by_identity:
             kind = type_of(x)
