@@ -1,5 +1,6 @@
 """Derives the shape guards under which a graph reads nothing out of bounds."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -69,15 +70,18 @@ def _non_negative_sizes(node: Node, fixed_too: bool) -> Iterator[tuple[Size, Siz
         shape = node.inputs[1].shape if isinstance(op, Scatter) else node.shape
         table = node.inputs[0]
         if fixed_too or any(isinstance(x, Symbol) for x in variables(*op.index, *shape, *table.shape)):
-            yield from _corner_bounds(op.index, shape, table)
+            yield from _corner_bounds(op.index, shape, table.shape)
     if isinstance(op, Reduce) and op.combine in ("max", "min") and node.dtype is not DType.BOOL:
         yield node.inputs[0].shape[-1] - 1, 1
 
 
-def _corner_bounds(index: Index, shape: Shape, table: Node) -> Iterator[tuple[Size, Size]]:
-    """Yield the distances to both edges of `table` from where `index` puts the first and last element of `shape`."""
+@functools.lru_cache(maxsize=1024)
+def _corner_bounds(index: Index, shape: Shape, table: Shape) -> list[tuple[Size, Size]]:
+    """List the distances to both edges of `table` from where `index` puts the first and last element of `shape`."""
+    count = product(shape)
+    bounds = []
     for corner in ((0,) * len(shape), tuple(extent - 1 for extent in shape)):
-        for position, extent in zip(compose(index, shape, corner), table.shape, strict=True):
+        for position, extent in zip(compose(index, shape, corner), table, strict=True):
             if not axes_in(position):  # Kernels check a lookup themselves.
-                yield position, product(shape)
-                yield extent - 1 - position, product(shape)
+                bounds += [(position, count), (extent - 1 - position, count)]
+    return bounds
