@@ -5,7 +5,7 @@ import copy
 import logging
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tensorglass.compiler.driver import compile_model
@@ -40,6 +40,26 @@ MAX_SPECIALIZATIONS = 16
 MAX_ATTEMPTS = MAX_SPECIALIZATIONS + 16
 
 logger = logging.getLogger("tensorglass")
+
+
+@dataclass
+class _Attempts:
+    """What one call has learned from the instances that it `failed` on, and the last that was `compiled` for it."""
+
+    failed: list[Instance] = field(default_factory=list)
+    late_sizes: dict[str, int] = field(default_factory=dict)
+    loop_sizes: dict[str, int] = field(default_factory=dict)
+    compiled: Instance | None = None
+
+    def learn_from(self, instance: Instance, failure: LateGuardFailed) -> bool:
+        """Note a failed guard, and tell whether another instance might take the call."""
+        is_known = failure.sizes.items() <= self.late_sizes.items()
+        is_known &= failure.loop_sizes.keys() <= self.loop_sizes.keys()
+        self.failed.append(instance)
+        self.late_sizes |= failure.sizes
+        self.loop_sizes |= failure.loop_sizes
+        is_hopeless = is_known and instance is self.compiled
+        return failure.is_unforeseen and not is_hopeless and len(self.failed) <= MAX_ATTEMPTS
 
 
 class OnnxSpecializations:
@@ -120,8 +140,7 @@ class OnnxSpecializations:
         watch: Watch | None = None,
     ) -> list[Any]:
         """Run a call. If a size that its data gives breaks a guard, it starts again on another specialization."""
-        failed: list[Instance] = []
-        late_sizes: dict[str, int] = {}
+        attempts = _Attempts()
         instance = next(iter(self._instances), None)
         is_found = False
         while True:
@@ -130,20 +149,18 @@ class OnnxSpecializations:
                     return instance.run(tensors, arguments, threads, lent, watch)
             except LateGuardFailed as failure:
                 assert instance is not None
-                failed.append(instance)
-                late_sizes |= failure.sizes
-                if not failure.is_unforeseen or len(failed) > MAX_ATTEMPTS:
+                if not attempts.learn_from(instance, failure):
                     raise
             except InputError:  # If the arguments really are wrong, that is raised again.
                 if is_found:
                     raise
             arrays = self._arrays(tensors, arguments)
-            instance = self._find([x.shape for x in arrays], arrays, late_sizes, failed)
+            instance = self._find([x.shape for x in arrays], arrays, attempts)
             is_found = True
 
     def for_arguments(self, tensors: TensorAdapter, arguments: Sequence[Any]) -> Instance:
         arrays = self._arrays(tensors, arguments)
-        return self._find([x.shape for x in arrays], arrays, {})
+        return self._find([x.shape for x in arrays], arrays, _Attempts())
 
     def _arrays(self, tensors: TensorAdapter, arguments: Sequence[Any]) -> list[Array]:
         arrays = []
@@ -154,7 +171,7 @@ class OnnxSpecializations:
 
     def for_shapes(self, shapes: Shapes) -> Instance:
         try:
-            return self._find(shapes, None, {})
+            return self._find(shapes, None, _Attempts())
         except NeedsValue as need:
             raise InputError(f"The value of '{need}' decides a shape, so call the engine with it first.") from None
 
@@ -191,19 +208,13 @@ class OnnxSpecializations:
             self._survey()
             raise
 
-    def _find(
-        self,
-        shapes: Shapes,
-        values: Sequence[Array] | None,
-        late_sizes: dict[str, int],
-        failed: Sequence[Instance] = (),
-    ) -> Instance:
-        """Give an instance that serves these shapes and values and has not `failed` on them, or compile one."""
+    def _find(self, shapes: Shapes, values: Sequence[Array] | None, attempts: _Attempts) -> Instance:
+        """Give an instance that serves these shapes and values and has not failed on them, or compile one."""
         Signature(arguments_for(self._model.inputs, shapes), ()).sizes_for(shapes)  # Against what the model declares.
         with self._lock.held:
             reasons = [
-                f"Its data gives the sizes {late_sizes}."
-                if x in failed
+                f"Its data gives the sizes {attempts.late_sizes | attempts.loop_sizes}."
+                if x in attempts.failed
                 else x.runner.signature.why_unfit(shapes, values)
                 for x in self._instances
             ]
@@ -212,9 +223,10 @@ class OnnxSpecializations:
             if reasons:
                 logger.info("Compiling '%s' for another case. %s", self._model.name, reasons[0])
             names = (x.name for x in self._model.inputs)
-            example = Example(None if values is None else dict(zip(names, values, strict=True)), late_sizes)
+            named = None if values is None else dict(zip(names, values, strict=True))
             try:
-                return self._compile(shapes, example)
+                attempts.compiled = self._compile(shapes, Example(named, attempts.late_sizes, attempts.loop_sizes))
+                return attempts.compiled
             except CaptureError as error:
                 listed = ", ".join(
                     f"'{x.name}' {list(shape)}" for x, shape in zip(self._model.inputs, shapes, strict=True)
@@ -233,7 +245,7 @@ class OnnxSpecializations:
                 raise
             # Some operators take an empty tensor only if it is known to be empty.
             imported = self._import(shapes, example, fixed=True)
-        if self._reuses_examples and not guessing and not example.late_sizes:
+        if self._reuses_examples and not (guessing or example.late_sizes or example.loop_sizes):
             imported = self._import_as_first_seen(imported.signature, shapes, example) or imported
         instance = compile_model(imported, self._job)
         del imported  # It holds the weights that are freed below.

@@ -8,11 +8,12 @@ from tensorglass.program.program import GuardStep, KernelStep, Program, SizeStep
 class LateGuardFailed(InputError):
     """A size that the data decides broke a shape guard.
 
-    `sizes` has the guard's late sizes by name, but for those that change in a loop. It `is_unforeseen` if one of them
-    is not its hint, so that a program that is compiled for these sizes might take the call.
+    It has the guard's late sizes by name: `loop_sizes` change from one iteration to the next, and `sizes` don't.
+    It `is_unforeseen` if a program that is compiled with this knowledge might take the call.
     """
 
     sizes: dict[str, int]
+    loop_sizes: dict[str, int]
     is_unforeseen: bool
 
 
@@ -27,7 +28,8 @@ def failed_guard(program: Program, step: GuardStep | SizeStep, known: dict[Symbo
     repeated = [program.steps[number] for loop in loops_in(program.steps) for number in loop]
     changing = {x.symbol for x in repeated if isinstance(x, SizeStep)}
     error.sizes = {symbol.name: value for symbol, value in involved.items() if symbol not in changing}
-    error.is_unforeseen = any(error.sizes.get(symbol.name, symbol.hint) != symbol.hint for symbol in involved)
+    error.loop_sizes = {symbol.name: value for symbol, value in involved.items() if symbol in changing}
+    error.is_unforeseen = any(symbol in changing or value != symbol.hint for symbol, value in involved.items())
     return error
 
 

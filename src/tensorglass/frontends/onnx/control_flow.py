@@ -8,6 +8,7 @@ from tensorglass.frontends.onnx.lowering import OnnxLowering, axis_in
 from tensorglass.frontends.onnx.model import OnnxGraph
 from tensorglass.frontends.onnx.sequences import Appended, Pieces, TensorSequence, appended_item, chained
 from tensorglass.frontends.onnx.size_arithmetic import larger
+from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.control import Iteration, build_loop, choose
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.operators import Input
@@ -42,6 +43,8 @@ def import_if(
     g.undo_effects(checkpoint)
     if not g.has_control or _is_flag(g, condition):
         return inline(branches[g.decide(condition)], [])
+    if g.loops and then and otherwise and g.depends_on_input(condition) and g.depends_on_late_size(condition):
+        raise Unsupported("each iteration's data picks a side, and the sides differ in rank or give sequences")
     return inline(branches[g.assume(predicate, likely=then is not None)], [])
 
 

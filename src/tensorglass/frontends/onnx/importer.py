@@ -192,7 +192,7 @@ class OnnxImporter:
             if name and (n >= len(results) or results[n] is None):
                 scope[name] = Unsupported(f"result {n} of {operation.title} has no kernel")
             elif name:
-                scope[name] = _checked(x) if isinstance(x := results[n], Node) else x
+                scope[name] = _checked(self.g, x) if isinstance(x := results[n], Node) else x
 
     def _lower(
         self, operation: Operation, opset: int, inputs: list[Node | None], attributes: dict[str, Any]
@@ -247,8 +247,9 @@ def _resolve_attributes(operation: Operation, outer: Mapping[str, Any]) -> dict[
     return attributes
 
 
-def _checked(x: Node) -> Node:
+def _checked(g: OnnxLowering, x: Node) -> Node:
     """Return the node `x`, unless it has too many axes, a negative size or too many bytes."""
-    if x.rank > MAX_RANK or min(map(typical, x.shape), default=0) < 0 or typical(x.type.nbytes) > MAX_BYTES >> 16:
+    is_negative = any(typical(extent) < 0 and not g.is_guessed(extent) for extent in x.shape)
+    if x.rank > MAX_RANK or is_negative or typical(x.type.nbytes) > MAX_BYTES >> 16:
         raise ValueError(f"its result would be {x.type}")
     return x

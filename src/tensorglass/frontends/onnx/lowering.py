@@ -5,6 +5,7 @@ import hashlib
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,14 +14,15 @@ from tensorglass.frontends.onnx.model import OnnxConstant
 from tensorglass.frontends.onnx.size_arithmetic import Ratio
 from tensorglass.frontends.onnx.sub_byte import as_bytes, as_sub_byte, packed_weight
 from tensorglass.frontends.onnx.values import Array, NeedsValue, ShapeEvaluator
+from tensorglass.frontends.shared import selection
 from tensorglass.frontends.shared.builder import SizedBuilder, Unsupported
-from tensorglass.ir.control import Control
+from tensorglass.ir.control import Control, is_late
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Shape, identity, reshaped
 from tensorglass.ir.operators import Concat, Full, Gather, Input, Operator, State, ViewOp, Weight
 from tensorglass.ir.pointwise import Elementwise, Where
 from tensorglass.ir.quantization import Dequantize, Quantize
-from tensorglass.ir.sizes import Expr, Size, at_least, axes_in, product, typical
+from tensorglass.ir.sizes import Expr, Size, at_least, axes_in, maximum, minimum, product, typical
 from tensorglass.ir.types import DType, TensorType
 from tensorglass.program.abi import MAX_TAPE_VALUE
 
@@ -100,11 +102,13 @@ class _ExampleSizeOracle:
 class Example:
     """What is known of the call that a model is compiled for, besides its shapes. With no `values` there is no call.
 
-    `late_sizes` has those that earlier attempts at the call have read, by name.
+    `late_sizes` has those that earlier attempts at the call have read, by name. `loop_sizes` has those that broke a
+    guard in some iteration of a loop. If there are any, loops are built for every value of their sizes.
     """
 
     values: Mapping[str, Array] | None = None
     late_sizes: Mapping[str, int] = field(default_factory=dict)
+    loop_sizes: Mapping[str, int] = field(default_factory=dict)
     has_guessed_shapes: bool = False
 
 
@@ -235,6 +239,34 @@ class OnnxLowering(SizedBuilder):
         pieces = [self.reshape(self.scalar(size, DType.I64), (1,)) for size in sizes]
         return self.concat(pieces, 0) if pieces else self.full((0,), 0, DType.I64)
 
+    def varies(self, size: Size) -> bool:
+        """Tell whether the code must serve every value of `size`, since no guard on it would hold in all iterations.
+
+        That costs speed, so a loop is first built with guards, and in this way only once one of those has failed.
+        """
+        return bool(self.loops and self._example.loop_sizes) and is_late(size)
+
+    def from_end(self, position: Size, extent: Size) -> Size:
+        """Resolve a position, which counts from the end of its axis if it is negative."""
+        if self.varies(position):
+            return selection.from_end(position, extent)
+        return position if self.non_negative(position) else position + extent
+
+    def common_shape(self, *shapes: Shape) -> Shape:
+        common = list(super().common_shape(*shapes))
+        for axis, sizes in enumerate(zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1), 1):
+            others = [*dict.fromkeys(size for size in sizes if size != 1)]
+            if len(others) > 1 and any(map(self.varies, others)):
+                fixed = [size for size in others if isinstance(size, int)]
+                is_filled = functools.reduce(minimum, others, 1)
+                common[-axis] = fixed[0] if fixed else is_filled * functools.reduce(maximum, others)
+        return tuple(common)
+
+    def broadcast(self, x: Node, shape: Shape) -> Node:
+        if x.rank <= len(shape) and any(map(self.varies, (*x.shape, *shape))):
+            x = self.stretch(x, shape, lambda extent: isinstance(extent, Expr))
+        return super().broadcast(x, shape)
+
     def non_negative(self, size: Size) -> bool:
         """Tell whether `size` is at least 0 for the hints, and guard that each call has the same answer."""
         answer = at_least(size, 0) or (typical(size) >= 0 and not at_least(-1, size))
@@ -243,11 +275,14 @@ class OnnxLowering(SizedBuilder):
 
     def specialize(self, size: Size) -> int:
         """Fix `size` at its hint, with a guard. Raises `NeedsExample` if that hint is only a guess."""
-        if isinstance(size, Expr):
-            if self._example.has_guessed_shapes:
-                raise NeedsExample
-            self.require_equal(size, typical(size))
-        return typical(size)
+        if not isinstance(size, Expr):
+            return size
+        if self._example.has_guessed_shapes:
+            raise NeedsExample
+        # A slice at a guessed position may lie past the end, where a real one seldom does.
+        value = max(typical(size), 1) if self.is_guessed(size) else typical(size)
+        self.require_equal(size, value)
+        return value
 
     def require_equal(self, size: Size, other: Size) -> None:
         """Guard that two sizes are equal. Raises `ValueError` if their hints already differ."""
@@ -273,27 +308,29 @@ class OnnxLowering(SizedBuilder):
         return self._read(x, bound, None)
 
     def read_element(self, x: Node, position: tuple[int, ...]) -> Size:
-        """Give one element of `x` as a late size, with a guard that it is not negative."""
+        """Give one element of `x` as a late size. Unless it has been seen to be negative, a guard says it is not."""
         element = self.cast(self.view(x, (), position), DType.I64)
+        if self.loops and self._example.loop_sizes and self.next_name() not in self._example.late_sizes:
+            return self.late_symbol(element, hint=self._value_in_example(element), low=-MAX_TAPE_VALUE).expr
         size = self._read(element, None, self._value_in_example(element))
-        if isinstance(size, Expr):
+        if isinstance(size, Expr) and typical(size) > 0:
             self.check(size, "a value that decides a shape is negative")
         return size
 
     def assume(self, condition: Node, likely: bool) -> bool:
         """Give the value that a bool has in the example, or else `likely`, with a guard that each call has it too."""
         x = self.cast(condition, DType.I64)
-        known = self._value_in_example(x)
+        known = self._example.loop_sizes.get(self.next_name(), self._value_in_example(x))
         return self.non_negative(self._read(x, 1, int(likely) if known is None else known) - 1)
 
     def _read(self, x: Node, bound: Size | None, hint: int | None) -> Size:
         """Read a late size, whose hint is what an earlier attempt at the example's call found, or else `hint`.
 
-        A value below 1 is made a constant, with a guard, since 0 and -1 have meanings of their own in shapes.
+        A value of 0 or -1 is made a constant, with a guard, since those have meanings of their own in shapes.
         """
         hint = self._example.late_sizes.get(self.next_name(), hint)
         symbol = self.late_symbol(x, bound, hint, low=-MAX_TAPE_VALUE if hint is not None and hint < 1 else 0)
-        if symbol.hint >= 1:
+        if symbol.hint not in (0, -1):
             return symbol.expr
         for difference in (symbol.expr - symbol.hint, symbol.hint - symbol.expr):
             self.require(difference, f"{symbol} should be {symbol.hint}")

@@ -62,7 +62,7 @@ def appended_item(sequence: object) -> Node:
 def item_at(g: OnnxLowering, sequence: TensorSequence, position: Size) -> Node:
     """Take one tensor of a sequence. A negative position counts from the end."""
     count = length_of(sequence)
-    position = position if g.non_negative(position) else position + count
+    position = g.from_end(position, count)
     for distance in (position, count - 1 - position):
         g.require_valid(distance, "the position is outside the sequence")
     if isinstance(sequence, Listed) and isinstance(position, int):

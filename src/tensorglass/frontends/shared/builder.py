@@ -1,7 +1,7 @@
 """A graph builder that records what it assumes about symbolic sizes as shape guards."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -12,7 +12,7 @@ from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Shape, identity
 from tensorglass.ir.operators import Full, Reduce, ViewOp
 from tensorglass.ir.pointwise import Elementwise
-from tensorglass.ir.sizes import LateSymbol, Size, at_least, typical, variables
+from tensorglass.ir.sizes import LateSymbol, Size, at_least, maximum, minimum, typical, variables
 from tensorglass.ir.types import DType
 
 # The hint of a late size that no call has shown. It is large enough for kernels to be tiled and shared among threads.
@@ -177,6 +177,17 @@ class SizedBuilder(GraphBuilder):
         pairs = zip(x.shape, shape[len(shape) - x.rank :], strict=False)
         source_shape = tuple(1 if is_repeated(size, wanted) else wanted for size, wanted in pairs)
         return super().broadcast(self.conform(x, source_shape), shape)
+
+    def stretch(self, x: Node, shape: Shape, is_open: Callable[[Size], bool]) -> Node:
+        """Broadcast each extent of `x` that `is_open`, and let the running code see whether it is 1 or `shape`'s."""
+        for axis, (extent, wanted) in enumerate(zip(x.shape, shape[len(shape) - x.rank :], strict=True)):
+            if is_open(extent) and extent != wanted:
+                mismatch = minimum(maximum(extent - wanted, wanted - extent), maximum(extent - 1, 1 - extent))
+                self.require(-mismatch, "two dimensions do not broadcast")
+                stretched = replaced(x.shape, axis, wanted)
+                index = identity(stretched)
+                x = self.view(x, stretched, replaced(index, axis, minimum(index[axis], extent - 1)))
+        return x
 
     def concat(self, pieces: Sequence[Node], axis: int) -> Node:
         conformed = [self.conform(x, replaced(pieces[0].shape, axis, x.shape[axis])) for x in pieces]

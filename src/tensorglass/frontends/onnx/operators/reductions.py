@@ -9,6 +9,7 @@ from tensorglass.frontends.shared.selection import first_extreme
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
 from tensorglass.ir.operators import Reduce, ReductionKind, Scan, ViewOp
+from tensorglass.ir.sizes import maximum, product
 from tensorglass.ir.types import DType
 
 Reducer = Callable[[OnnxLowering, Node, list[int]], Node]
@@ -56,22 +57,36 @@ def _uncast(x: Node) -> Node:
 
 def _log_sum_exp(g: OnnxLowering, x: Node, axes: list[int]) -> Node:
     """Compute `log(sum(exp(x)))` with the maximum subtracted first, since the schema's own body overflows."""
-    largest = g.reduce("max", x, axes)
+    largest = _extreme("max", g, x, axes)
     largest = g.apply(pw.Where(), g.apply(pw.EQUAL, g.apply(pw.ABSOLUTE, largest), math.inf), 0, largest)
     total = g.reduce("sum", g.apply(pw.EXP, g.apply(pw.SUBTRACT, x, largest)), axes)
     return g.apply(pw.ADD, g.apply(pw.LOG, total), largest)
 
 
+def _extreme(combine: ReductionKind, g: OnnxLowering, x: Node, axes: list[int]) -> Node:
+    """Take a maximum or a minimum. Its kernel needs an element, so an axis that may be empty gets the identity."""
+    for axis in axes:
+        if g.varies(x.shape[axis]):
+            x = g.pad(x, axis, 0, 1, pw.reduction_identity(combine, x.dtype))
+    return g.reduce(combine, x, axes)
+
+
+def _mean(g: OnnxLowering, x: Node, axes: list[int]) -> Node:
+    """Take a mean. ONNX leaves that of no elements open, and exporters rely on ONNX Runtime's, which is 0."""
+    count = maximum(product(x.shape[axis] for axis in axes), 1)
+    return g.apply(pw.DIVIDE, g.reduce("sum", x, axes), g.scalar(count, x.dtype))
+
+
 _REDUCERS: dict[str, Reducer] = {
     "ReduceSum": lambda g, x, axes: g.reduce("sum", x, axes),
     "ReduceProd": lambda g, x, axes: g.reduce("prod", x, axes),
-    "ReduceMax": lambda g, x, axes: g.reduce("max", x, axes),
-    "ReduceMin": lambda g, x, axes: g.reduce("min", x, axes),
+    "ReduceMax": functools.partial(_extreme, "max"),
+    "ReduceMin": functools.partial(_extreme, "min"),
     "ReduceL1": lambda g, x, axes: g.reduce("sum", g.apply(pw.ABSOLUTE, x), axes),
     "ReduceSumSquare": lambda g, x, axes: g.reduce("sum", g.apply(pw.MULTIPLY, x, x), axes),
     "ReduceL2": _in_floats(lambda g, x, axes: g.apply(pw.SQRT, g.reduce("sum", g.apply(pw.MULTIPLY, x, x), axes))),
     "ReduceLogSum": _in_floats(lambda g, x, axes: g.apply(pw.LOG, g.reduce("sum", x, axes))),
-    "ReduceMean": _in_floats(lambda g, x, axes: g.mean(x, axes)),
+    "ReduceMean": _in_floats(_mean),
     "ReduceLogSumExp": _in_floats(_log_sum_exp),
 }
 

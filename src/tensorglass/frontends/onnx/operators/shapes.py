@@ -100,6 +100,8 @@ def reshape(g: OnnxLowering, x: Node, shape: Node, *, allowzero: int = 0) -> Nod
     def resolve(axis: int, size: Size) -> Size:
         """Specialize a size that is 0 or -1, since those have meanings of their own, unless 0 would mean the same."""
         zero_is_plain = allowzero or x.shape[axis : axis + 1] == (size,)
+        if g.varies(size) and not zero_is_plain and axis < x.rank:
+            return size + x.shape[axis] * (1 - minimum(size, 1))
         lowest_plain = 0 if zero_is_plain else 1
         return size if g.non_negative(size - lowest_plain) else g.specialize(size)
 
@@ -180,8 +182,7 @@ def _slice_bound(g: OnnxLowering, position: Size, extent: Size, low: Size, high:
     """Resolve a slice's start or end, which may count from the end of the axis, and clamp it to `low` and `high`."""
     if isinstance(position, int) and abs(position) >= 2**31 - 1 > typical(extent):  # It stands for "to the end".
         return high if position > 0 else low
-    position = position if g.non_negative(position) else position + extent
-    return smaller(g, larger(g, position, low), high)
+    return smaller(g, larger(g, g.from_end(position, extent), low), high)
 
 
 @lowers("Slice")

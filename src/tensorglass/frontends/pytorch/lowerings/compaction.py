@@ -10,7 +10,7 @@ from tensorglass.frontends.shared.selection import advanced, from_end
 from tensorglass.ir.builder import replaced
 from tensorglass.ir.control import is_late
 from tensorglass.ir.graph import Node
-from tensorglass.ir.indexing import Shape, identity
+from tensorglass.ir.indexing import identity
 from tensorglass.ir.operators import Gather
 from tensorglass.ir.sizes import Size, maximum, minimum
 from tensorglass.ir.types import DType
@@ -60,18 +60,6 @@ def expand_mask(g: Lowering, table: Node, indices: Sequence[Node | None]) -> lis
         raise Unsupported("its mask is a scalar")
     mask = g.conform(mask, table.shape[axis : axis + mask.rank])
     return [*indices[:axis], *nonzero_coordinates(g, mask), *indices[axis + 1 :]]
-
-
-def broadcast_late(g: Lowering, x: Node, shape: Shape) -> Node:
-    """Broadcast `x` to `shape`, and let each call decide whether a late size of `x` is 1 or that of `shape`."""
-    for axis, (extent, wanted) in enumerate(zip(x.shape, shape[len(shape) - x.rank :], strict=True)):
-        if is_late(extent) and extent != wanted:
-            mismatch = minimum(maximum(extent - wanted, wanted - extent), maximum(extent - 1, 1 - extent))
-            g.require(-mismatch, "the values are not as many as the mask picks")
-            stretched = replaced(x.shape, axis, wanted)
-            index = identity(stretched)
-            x = g.view(x, stretched, replaced(index, axis, minimum(index[axis], extent - 1)))
-    return g.broadcast(x, shape)
 
 
 @lowers_late("slice.Tensor")

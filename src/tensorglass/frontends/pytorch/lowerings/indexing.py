@@ -3,12 +3,13 @@
 import functools
 from typing import Any
 
-from tensorglass.frontends.pytorch.lowerings.compaction import broadcast_late, expand_mask, is_mask
+from tensorglass.frontends.pytorch.lowerings.compaction import expand_mask, is_mask
 from tensorglass.frontends.pytorch.lowerings.registry import Lowering, axis_of, lowers
 from tensorglass.frontends.pytorch.lowerings.shapes import diagonal_index, select_index, slice_index
 from tensorglass.frontends.shared.builder import at_least_1d
 from tensorglass.frontends.shared.selection import Selection, advanced, along_axis
 from tensorglass.ir import pointwise as pw
+from tensorglass.ir.control import is_late
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, identity
 from tensorglass.ir.operators import Gather, ReductionKind, Scatter
@@ -119,7 +120,7 @@ def index_put(g: Lowering, table: Node, indices: list[Node | None], values: Node
     extra_rank = max(0, values.rank - len(selected_shape))
     values = g.reshape(values, values.shape[extra_rank:])
     if has_mask:
-        values = broadcast_late(g, values, selected_shape)
+        values = g.broadcast(g.stretch(values, selected_shape, is_late), selected_shape)
     return _scatter(g, table, values, selection, wraps=True, combine="sum" if accumulates else None)
 
 
