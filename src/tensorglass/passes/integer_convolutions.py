@@ -22,7 +22,7 @@ I32 = DType.I32
 EXACT_TERMS = 256
 
 
-def pack_integer_weights(graph: Graph, panel_width: Callable[[int], int]) -> Graph:
+def pack_integer_weights(graph: Graph, panel_width: Callable[[int], int], depthwise_width: int) -> Graph:
     """Replace each `IntegerConvolution` with a `PackedIntegerConvolution`, whose panels hold the weights' own bytes.
 
     Constant folding packs a constant weight once, and any other is packed on each call.
@@ -35,7 +35,7 @@ def pack_integer_weights(graph: Graph, panel_width: Callable[[int], int]) -> Gra
         """Pack `w` once, and return its panels and what the kernel needs to know of them."""
         key = (Alias.of(w), depthwise)
         if key not in packed:
-            width = panel_width(typical(w.shape[-1]))
+            width = depthwise_width if depthwise else panel_width(typical(w.shape[-1]))
             matrix = as_matrices(g, w)
             packed[key] = [in_panels(g, matrix, width, 1)] if depthwise else _panels_and_sums(g, matrix, width)
             if is_constant:

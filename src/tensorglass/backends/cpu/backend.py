@@ -94,7 +94,11 @@ class CpuBackend(Backend):
             return self.target.isa.tile_for(columns).width
 
         pack = functools.partial(pack_weights, panel_width=panel_width, operand_type=self.target.operand_type)
-        pack_integers = functools.partial(pack_integer_weights, panel_width=self.target.isa.integer_panel_width)
+        pack_integers = functools.partial(
+            pack_integer_weights,
+            panel_width=self.target.isa.integer_panel_width,
+            depthwise_width=2 * self.target.isa.lanes,
+        )
         pack_blocks = functools.partial(pack_block_weights, panel_width=panel_width)
         winograd_on_lines = functools.partial(use_winograd_on_lines, panel_width=panel_width)
         return scale_after_multiplying, use_winograd, winograd_on_lines, pack_integers, pack_blocks, pack

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tensorglass.backends.cpu.builder import Builder, Helper, Module, Pointer, StackSlot, Value
+from tensorglass.backends.cpu.builder import Builder, Helper, Mask, Module, Pointer, StackSlot, Value
 from tensorglass.backends.cpu.builder.dots import (
     add_dot,
     add_pair_products,
@@ -33,6 +33,7 @@ I64 = DType.I64
 # Flipping the top bit of each byte turns uint8 into int8 that is 128 less, and back.
 SIGN_BITS = 0x80808080
 STEP_WORDS = K_STEP // 4
+_HALVES = (0x0000FFFF, 0xFFFF0000)
 # Cache lines that are prefetched in a step of K. With two, six tiles of rows, as of a 7 by 7 image, cover any panel.
 PREFETCHES = 2
 
@@ -218,6 +219,9 @@ class IntegerDepthwiseMicrokernel(Helper):
     Its arguments are `(table, rows, taps, start, columns, b, b_zero, zero, weights, c)`. `table` has the address of
     each row's taps, for `rows` rounded up to whole tiles, and `weights` is scratch space for a panel of int32.
     If `masked`, only `columns` elements of each row are read.
+
+    The tile is two vectors wide, so a pixel is one register of int16. It is multiplied in pairs twice: by weights that
+    are zero for the odd channels, and by weights that are zero for the even ones.
     """
 
     tile: Tile
@@ -235,23 +239,33 @@ class IntegerDepthwiseMicrokernel(Helper):
         with module.function(self.symbol, 10) as b:
             table, rows, taps, start, columns, b_address, b_zero, zero, weights_address, c_address = b.parameters
             weights = b.pointer(weights_address, I32)
-            offsets = range(0, tile.width, b.lanes)
-            masks = [b.first_lanes(columns - at) if self.masked else None for at in offsets]
-            initial = [b.variable(b.constant(0, I32, b.lanes)) for _ in offsets]
-            with b.loop(taps) as tap:
-                for at, total in zip(offsets, initial, strict=True):
-                    stored = b.convert(b.pointer(b_address, b_type).load(tap * tile.width + at), I32)
-                    weight = stored - b.convert(b.pointer(b_zero, b_type).load(at), I32)
-                    total.value -= weight * b.convert(zero, I32)
-                    # With zeros in each word's upper half, a product of pairs is a single product.
-                    weights.store(tap * tile.width + at, weight & 0xFFFF)
+            with b.vectors_of(tile.width):
+                mask = b.first_lanes(columns) if self.masked else None
 
+            def load_pairs(source: Pointer, mask: Mask = None) -> Value:
+                with b.vectors_of(tile.width):
+                    return b.convert(source.load(0, mask), I16)
+
+            zeros = b.value(b.convert(zero, I16), I16, tile.width)
+            initial = [b.variable(b.constant(0, I32, b.lanes)) for _ in _HALVES]
+            with b.loop(taps) as tap:
+                stored = load_pairs(b.pointer(b_address, b_type) + tap * tile.width)
+                pairs = split_words(b, stored - load_pairs(b.pointer(b_zero, b_type)), I32)
+                for n, (half, total) in enumerate(zip(_HALVES, initial, strict=True)):
+                    total.value -= multiply_pairs(b, zeros, pairs & half)
+                    weights.store(tap * tile.width + n * b.lanes, pairs & half)
+
+            in_order = [lane + n * b.lanes for lane in range(b.lanes) for n in range(2)]
             with b.loop(rows, step=tile.rows) as row:
                 accumulators = [[b.variable(total.value) for total in initial] for _ in range(tile.rows)]
                 with b.loop(taps) as tap:
-                    vectors = [weights.load(tap * tile.width + at) for at in offsets]
+                    vectors = [weights.load(tap * tile.width + at) for at in (0, b.lanes)]
                     for r, row_accumulators in enumerate(accumulators):
-                        pixel = b.pointer(b.pointer(table)[(row + r) * taps + tap], a_type) + start
-                        for acc, vector, at, mask in zip(row_accumulators, vectors, offsets, masks, strict=True):
-                            acc.value = add_pair_products(b, acc.value, b.convert(pixel.load(at, mask), I32), vector)
-                store_rows(b, accumulators, b.pointer(c_address, I32) + row * tile.width, tile.width)
+                        address = (b.pointer(table) + (row + r) * taps)[tap]
+                        pixel = load_pairs(b.pointer(address, a_type) + start, mask)
+                        for acc, vector in zip(row_accumulators, vectors, strict=True):
+                            acc.value = add_pair_products(b, acc.value, pixel, vector)
+                c = b.pointer(c_address, I32) + row * tile.width
+                for r, (even, odd) in enumerate(accumulators):
+                    for at in 0, b.lanes:
+                        c.store(r * tile.width + at, b.shuffle(even.value, odd.value, in_order[at : at + b.lanes]))
