@@ -137,6 +137,26 @@ def test_a_quantized_file_stays_in_integers(style, activations, per_channel, tmp
         assert bytes(Container(tmp_path / "model.tg").section("graph")).startswith(b"x")  # It is compressed.
 
 
+def test_a_branch_waits_for_its_sum_in_8_bits():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 21]>
+        net (uint8[4096, 16] x) => (uint8[4096, 64] y) <float step = {0.5}, uint8 zero = {128}, int8 none = {0}> {
+            left = QLinearMatMul (x, step, zero, u, step, none, step, zero)
+            right = QLinearMatMul (x, step, zero, v, step, none, step, zero)
+            a = DequantizeLinear (left, step, zero)
+            b = DequantizeLinear (right, step, zero)
+            total = Add (a, b)
+            y = QuantizeLinear (total, step, zero)
+        }""")
+    draw = np.random.default_rng(0)
+    weights = (onnx.numpy_helper.from_array(draw.integers(-2, 3, (16, 64), np.int8), name) for name in "uv")
+    model.graph.initializer.extend(weights)
+    feed = {"x": draw.integers(120, 136, (4096, 16), np.uint8)}
+    engine = tg.compile(model, threads=1)
+    np.testing.assert_array_equal(engine(**feed), onnx_runtime(model, feed)[0])
+    assert engine.report.arena_bytes < 2 * 4096 * 64
+
+
 def test_a_float16_file_keeps_its_weights_and_rounds_only_its_result():
     model, x = Mobile().half().float(), torch.randn(2, 3, 32, 32).half()
     small = convert_float_to_float16(exported(model, x.float()), min_positive_val=6e-8)

@@ -22,6 +22,7 @@ from tensorglass.ir.operators import (
     ViewOp,
 )
 from tensorglass.ir.pointwise import Cast, Copy, Elementwise
+from tensorglass.ir.quantization import BYTES, Dequantize
 from tensorglass.ir.sizes import Axis, Size, axes_in, product, typical
 from tensorglass.schedule.operands import DEDICATED_OPERATORS, MATMUL_OPERATORS, bias_of, operands_of
 from tensorglass.schedule.terms import Guards
@@ -253,7 +254,7 @@ def _find_epilogues(graph: Graph) -> list[list[Node]]:
             if node in claimed or not _fits_epilogue(node, matmul):
                 break
             region.append(node)
-            if not outside_users and (node in results or not isinstance(node.op, ViewOp)):
+            if not outside_users and (node in results or _is_worth_storing(node, users[node])):
                 valid_length = len(region)
             for user in users[node]:
                 if order[user] not in outside_users:
@@ -261,6 +262,16 @@ def _find_epilogues(graph: Graph) -> list[list[Node]]:
         regions.append(region[:valid_length])
         claimed.update(region[:valid_length])
     return regions
+
+
+def _is_worth_storing(node: Node, users: list[Node]) -> bool:
+    """Whether an epilogue should end at `node`, rather than leave it to the kernels that read it.
+
+    A view costs those nothing, and a pointwise reader is better off with a quantized tensor than with its floats.
+    """
+    if isinstance(node.op, Dequantize) and node.inputs[0].dtype in BYTES:
+        return len(users) != 1 or not isinstance(users[0].op, Elementwise)
+    return not isinstance(node.op, ViewOp)
 
 
 def _fits_epilogue(node: Node, matmul: Node) -> bool:
