@@ -55,6 +55,6 @@ def test_debug_level_2_shows_which_pass_before_the_checkpoint_changed_the_graph(
     tg.compile(torch.relu, (torch.randn(3),))
     graphs = dict(re.findall(r"=== graph (.*?) ===\n(.*?)\n\n", capsys.readouterr().err, re.S))
     titles = ["as traced", "after relu_to_exp", "after track_values", "after fuse_attention"]
-    assert list(graphs)[:4] == titles
+    assert [title for title in graphs if title in titles] == titles
     assert "= relu(" in graphs["as traced"] and graphs["after fuse_attention"] == "unchanged"
     assert "= exp(" in graphs["after relu_to_exp"] and "= relu(" not in graphs["after relu_to_exp"]

@@ -21,7 +21,7 @@ from torch import nn
 
 import tensorglass as tg
 from tensorglass.backends.cpu import codegen, isa
-from tensorglass.ir import operators, pointwise
+from tensorglass.ir import control, operators, pointwise
 from tensorglass.program import abi, container, engine_file, schema
 from tensorglass.program.container import Container, write_container
 
@@ -112,8 +112,9 @@ def test_every_operator_that_tracing_makes_can_be_read():
         return [kind, *(leaf for child in kind.__subclasses__() for leaf in leaves(child))]
 
     abstract = {operators.Operator, operators.Leaf, operators.Indexed, operators.Normalization, pointwise.Elementwise}
+    abstract |= {control.Control, control.Marker, control.Effect, control.VariableRead}
     # Only a target's passes make these, and a file holds the graph from before them.
-    never_stored = ("Packed", "Winograd", "QuantizeBlocks", "Library", "Narrow")
+    never_stored = ("Packed", "Winograd", "QuantizeBlocks", "Library", "Narrow", "PanelSums")
     stored = {kind for kind in leaves(operators.Operator) if not kind.__name__.startswith(never_stored)}
     assert stored - abstract <= {kind.cls for kind in schema.graph_schema()}
     assert pointwise.FORMULAS["rint"] is pointwise.ROUNDINGS["rint"]
@@ -122,6 +123,7 @@ def test_every_operator_that_tracing_makes_can_be_read():
 def test_the_calling_convention_has_not_changed_under_its_number():
     """If this fails, raise `abi.VERSION` and add its digest."""
     layouts = abi.CallField, abi.StepField, abi.StepKind, abi.PoolField, abi.WorkerField, abi.TrapField, abi.Timestamp
+    layouts += abi.TapeField, abi.TapeOp
     records = [[x.value for x in layout.__members__.values()] for layout in layouts]
     fields = [(kind.tag, kind.keys) for kind in schema.CODE]
     constants = [x for name, x in vars(abi).items() if name.isupper() and name != "VERSION"]

@@ -13,7 +13,7 @@ from torch import nn
 from torch.export import Dim
 
 import tensorglass as tg
-from tensorglass.runtime.native import executable
+from tensorglass.program.abi import CallField
 
 SIZES = ({0: Dim("batch", max=64), 1: Dim("length", max=4096)},)
 
@@ -33,13 +33,14 @@ def test_the_figure_is_what_a_call_takes(engine, shape):
     engine.release()
     engine(torch.randn(shape))
     (frame,) = engine._core.specializations.runner.executable.idle_frames
-    assert frame.arena.size == engine.arena_bytes(shape) == engine.memory_map(shape).size
+    assert frame.blocks[CallField.ARENA].size == engine.arena_bytes(shape) == engine.memory_map(shape).size
     assert check_engine(engine, shape) == engine.memory_map(shape).lower_bound
 
 
 def test_release_gives_the_arena_back(engine):
     engine(torch.randn(2, 70, 48))
-    arena = weakref.ref(engine._core.specializations.runner.executable.idle_frames[0].arena.bytes.base)
+    frames = engine._core.specializations.runner.executable.idle_frames
+    arena = weakref.ref(frames[0].blocks[CallField.ARENA].bytes.base)
     engine.release()
     assert arena() is None
 
@@ -54,7 +55,7 @@ def test_a_call_in_the_callers_memory_allocates_nothing_and_stays_inside(engine,
     x, out = np.random.rand(9, 300, 48).astype("float32"), np.empty((9, 300, 48), "float32")
     size, other = engine.arena_bytes(x), tg.compile(lambda x: (x @ x.mT).sum(0), (x[:, :9].copy(),))
     want, memory = engine(x), np.full(size + 48, 7, np.uint8)
-    monkeypatch.delattr(executable, "Pages")
+    monkeypatch.delattr("tensorglass.runtime.native.frame.Pages")
     tracemalloc.start()
     for _ in range(2):
         assert engine.run((x,), arena=memory[24:-24], out=out) is out
@@ -124,7 +125,7 @@ def test_a_shape_past_the_limit_is_refused_with_the_largest_buffers(engine, laye
     x, limit = torch.randn(2, 70, 48), engine.arena_bytes()
     limited = tg.compile(layer, (x,), dynamic_shapes=SIZES, threads=3, memory_limit=limit)
     assert torch.equal(limited(x), engine(x))
-    monkeypatch.delattr(executable, "Pages")
+    monkeypatch.delattr("tensorglass.runtime.native.frame.Pages")
     huge = torch.zeros(1).expand(64, 4096, 48)
     with pytest.raises(
         MemoryError, match=rf"(?s){engine.arena_bytes(huge):,} bytes.*is {limit:,}.* for linear1:aten.linear"

@@ -17,7 +17,7 @@ class ModelError(TensorglassError):
     """The model that a command names can't be loaded."""
 
 
-class Example(NamedTuple):
+class ModelWithInputs(NamedTuple):
     """The first arguments of `tg.compile`."""
 
     model: Any
@@ -41,7 +41,7 @@ class ModelSpec:
     def is_function(self) -> bool:
         return self.name.rpartition(":")[0].endswith(".py")
 
-    def example(self) -> Example:
+    def example(self) -> ModelWithInputs:
         """Load the model and make its example inputs, which are the same on every call."""
         if self.name.endswith(".py"):
             raise ModelError(f"Name the function that builds the model, as in '{self.name}:build'.")
@@ -63,7 +63,7 @@ class ModelSpec:
             model = ByPosition(model, tuple(kwargs)).eval()
         return model, (*args, *kwargs.values())
 
-    def _from_hub(self) -> Example:
+    def _from_hub(self) -> ModelWithInputs:
         """Load a Hugging Face model with the head that it was trained for. An encoder-decoder gives its encoder."""
         require("transformers")
         import torch
@@ -83,7 +83,7 @@ class ModelSpec:
         if self.length is None and "input_ids" in inputs:
             free.append(1)
         dynamic = {name: dict.fromkeys(free, torch.export.Dim.AUTO) for name in inputs} if free else None
-        return Example(model.eval(), (), inputs, dynamic)
+        return ModelWithInputs(model.eval(), (), inputs, dynamic)
 
     def _inputs(self, model: Any, config: Any) -> dict[str, Any]:
         """Make up tokens, images or audio features that fit a Hugging Face model."""
@@ -150,7 +150,7 @@ def load_exported(path: str) -> Any:
         logger.setLevel(level)
 
 
-def _from_file(file: Path, name: str) -> Example:
+def _from_file(file: Path, name: str) -> ModelWithInputs:
     """Run a user's file, and call its function `name` for the model and its inputs."""
     import torch
 
@@ -174,8 +174,10 @@ def _from_file(file: Path, name: str) -> Example:
         ):
             model = model.eval() if isinstance(model, torch.nn.Module) else model
             if isinstance(inputs, dict):
-                return Example(model, (), inputs, *dynamic)
-            return Example(model, (inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs), {}, *dynamic)
+                return ModelWithInputs(model, (), inputs, *dynamic)
+            return ModelWithInputs(
+                model, (inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs), {}, *dynamic
+            )
     raise ModelError(f"{file}:{name} should return (model, inputs), where inputs is a tensor, a tuple or a dict.")
 
 

@@ -4,6 +4,7 @@ import enum
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from tensorglass.ir.graph import Source
 from tensorglass.ir.operators import Collective, ViewOp
@@ -133,7 +134,7 @@ class GuardStep:
     size: Size
     otherwise: str
     sources: tuple[Source, ...]
-    buffers: tuple[()] = ()
+    buffers: ClassVar[tuple[()]] = ()
 
 
 @dataclass(frozen=True)

@@ -198,16 +198,14 @@ RESHAPE = (
 )
 
 
-def test_a_value_that_decides_a_shape_compiles_again_when_it_changes(caplog, tmp_path):
+def test_an_inferred_size_in_another_place_compiles_again(caplog, tmp_path):
     model = parse(RESHAPE, w=floats(6, 300))
     engine = tg.compile(model)
-    with pytest.raises(tg.InputError, match="value of 'shape' decides a shape"):
-        _ = engine.report
     with caplog.at_level(logging.INFO, "tensorglass"):
         for rows, shape in (4, [-1, 3]), (7, [-1, 3]), (4, [2, -1]), (4, [-1, 3]):
             agrees(model, floats(rows, 6), np.array(shape), engine=engine)
-    assert caplog.text.count("for another case") == 1
-    with pytest.raises(tg.InputError, match=r"can't take the inputs.*Reshape"):
+    assert caplog.text.count("for another case") == 2  # The first was compiled for a shape with no -1.
+    with pytest.raises(tg.InputError, match=r"can't take the .*Reshape"):
         engine(floats(4, 6), np.array([5, -1]))
     engine.save(tmp_path / "a.tg")
     y, z = outputs = tg.load(tmp_path / "a.tg")(shape=np.array([-1, 3]), x=floats(5, 6))

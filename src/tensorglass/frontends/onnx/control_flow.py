@@ -9,7 +9,7 @@ from tensorglass.frontends.onnx.model import OnnxGraph
 from tensorglass.frontends.onnx.sequences import Appended, Pieces, TensorSequence, appended_item, chained
 from tensorglass.frontends.onnx.size_arithmetic import larger
 from tensorglass.frontends.shared.builder import Unsupported
-from tensorglass.frontends.shared.control import Iteration, build_loop, choose
+from tensorglass.frontends.shared.control import BodyResults, build_loop, choose
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.operators import Input
 from tensorglass.ir.sizes import Size
@@ -102,12 +102,12 @@ def import_loop(
             return unrolled
         g.undo_effects(checkpoint)
 
-    def iterate(number: Size, carried: list[Node]) -> Iteration:
+    def iterate(number: Size, carried: list[Node]) -> BodyResults:
         given = (
             dict(enumerate(initial)) | dict(zip(tensors, carried, strict=True)) | dict.fromkeys(sequences, Appended())
         )
         goes_on, *results = inline(body, [g.scalar(number, DType.I64), g.full((), True, DType.BOOL), *given.values()])
-        return Iteration(
+        return BodyResults(
             goes_on=_unless_true(g, goes_on),
             values=[results[n] for n in tensors],
             rows=results[len(initial) :],
@@ -176,10 +176,10 @@ def import_scan(
         scanned.append(in_direction(by_step, setting(scan_input_directions, n)))
         g.require_equal(by_step.shape[0], scanned[0].shape[0])
 
-    def iterate(number: Size, carried: list[Node]) -> Iteration:
+    def iterate(number: Size, carried: list[Node]) -> BodyResults:
         slices = [g.reshape(g.slice(x, 0, number, 1), x.shape[1:]) for x in scanned]
         results = inline(body, [*carried, *slices])
-        return Iteration(None, results[: len(states)], results[len(states) :])
+        return BodyResults(None, results[: len(states)], results[len(states) :])
 
     loop = build_loop(g, iterate, states, None, scanned[0].shape[0])
     stacks = [in_direction(x, setting(scan_output_directions, n)) for n, x in enumerate(loop.stacks)]

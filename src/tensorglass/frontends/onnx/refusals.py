@@ -30,7 +30,7 @@ from tensorglass.ir.types import DType, TensorType
 Refusals = defaultdict[tuple[str, str], dict[int, str]]
 
 
-class _Unknown(Unsupported):
+class _NotSurveyed(Unsupported):
     """Stands for a tensor that the survey could not build. An operation that reads it is not to blame."""
 
 
@@ -82,7 +82,7 @@ class _Survey(OnnxImporter):
         for name in body.outputs:
             value = scope.get(name)
             refusal = Unsupported(SEQUENCE_OUTPUT) if isinstance(value, TensorSequence) else value
-            if isinstance(refusal, Unsupported) and not isinstance(refusal, _Unknown):
+            if isinstance(refusal, Unsupported) and not isinstance(refusal, _NotSurveyed):
                 self._refusals["The output", str(refusal)][id(name)] = name
 
     def _made_up_inputs(self) -> Scope:
@@ -94,7 +94,7 @@ class _Survey(OnnxImporter):
                 element_dtype(declared)
             except Unsupported as refusal:
                 self._refusals["The input", str(refusal)][id(declared)] = declared.name
-                scope[declared.name] = _Unknown()
+                scope[declared.name] = _NotSurveyed()
             else:
                 taken.append(replace(declared, shape=(None, None)) if declared.shape is None else declared)
         shapes = guessed_shapes(taken, GUESSES[0])
@@ -114,7 +114,7 @@ class _Survey(OnnxImporter):
             return
         try:
             super()._import_operation(operation, scope, opsets, outer)
-        except (_Unknown, NeedsValue, *INVALID_NODE_ERRORS):
+        except (_NotSurveyed, NeedsValue, *INVALID_NODE_ERRORS):
             self._stand_in_for_results(operation, scope, opsets)
         except Unsupported as refusal:
             if id(operation) not in self._missing:
@@ -122,7 +122,7 @@ class _Survey(OnnxImporter):
             self._stand_in_for_results(operation, scope, opsets)
         for body in self._graphs_left_out(operation, scope):
             with contextlib.suppress(Unsupported):  # Only its results are unknown.
-                self._inline(body, {**scope, **dict.fromkeys(body.inputs, _Unknown())}, opsets, outer)
+                self._inline(body, {**scope, **dict.fromkeys(body.inputs, _NotSurveyed())}, opsets, outer)
 
     def _inline(
         self, body: OnnxGraph, scope: Scope, opsets: dict[str, int], outer: Mapping[str, Any]
@@ -145,4 +145,4 @@ class _Survey(OnnxImporter):
             like = next((x for x in map(scope.get, operands) if isinstance(x, Node)), None)
             if name:
                 stand_in = f"stand-in {len(self.g.nodes)}"
-                scope[name] = _Unknown() if like is None else self.g.add(Input(stand_in, like.type))
+                scope[name] = _NotSurveyed() if like is None else self.g.add(Input(stand_in, like.type))

@@ -9,7 +9,7 @@ from tensorglass.frontends.pytorch.fallbacks import is_tensor
 from tensorglass.frontends.pytorch.lowerings import Lowering
 from tensorglass.frontends.pytorch.symbols import LateCondition
 from tensorglass.frontends.shared.builder import Unsupported
-from tensorglass.frontends.shared.control import Iteration, build_loop, choose
+from tensorglass.frontends.shared.control import BodyResults, build_loop, choose
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
 from tensorglass.ir.operators import HostCall
@@ -78,9 +78,9 @@ def import_while_loop(
     def goes_on(values: Sequence[Any]) -> Node:
         return _flag(g, *inline(condition, 0, [*values, *captured]))
 
-    def iterate(_: Size, carried: list[Node]) -> Iteration:
+    def iterate(_: Size, carried: list[Node]) -> BodyResults:
         following = inline(body, 1, [*from_tensors(carried), *captured])
-        return Iteration(values=to_tensors(following), goes_on=goes_on(following))
+        return BodyResults(values=to_tensors(following), goes_on=goes_on(following))
 
     loop = build_loop(g, iterate, to_tensors(initial), starts=goes_on(initial), limit=None)
     if _host_calls(g.nodes[node_count:]):

@@ -46,7 +46,7 @@ def _respelled(g: SizedBuilder, x: Node, shape: Shape) -> Node:
 
 
 @dataclass(frozen=True)
-class Iteration:
+class BodyResults:
     """What a loop's body computes: whether the loop goes on, the next `values`, and its part of each other result.
 
     The `rows` have one shape in all iterations. Each of the `pieces` may vary along one axis.
@@ -76,7 +76,7 @@ class LoopResults:
 
 
 # Builds one iteration, given its number and the carried values.
-Body = Callable[[Size, list[Node]], Iteration]
+Body = Callable[[Size, list[Node]], BodyResults]
 
 
 def build_loop(
@@ -148,7 +148,7 @@ class _Loop:
         shape = self._shape(initial.shape, extents, self._carried)
         return _CarriedValue(variable, g.add(Carried(TensorType(shape, initial.dtype)), variable, self.head), extents)
 
-    def finish(self, values: Sequence[_CarriedValue], iteration: Iteration) -> LoopResults:
+    def finish(self, values: Sequence[_CarriedValue], iteration: BodyResults) -> LoopResults:
         """Give each variable its next value, and end the body.
 
         A piece that varies is concatenated to a carried value of its own, and its lengths are stacked.

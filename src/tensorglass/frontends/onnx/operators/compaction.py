@@ -3,7 +3,7 @@
 from tensorglass.frontends.onnx.lowering import OnnxLowering, axis_in, lowers
 from tensorglass.frontends.shared.builder import at_least_1d
 from tensorglass.frontends.shared.compaction import nonzero_coordinates, take, true_positions
-from tensorglass.frontends.shared.control import Iteration, build_loop
+from tensorglass.frontends.shared.control import BodyResults, build_loop
 from tensorglass.frontends.shared.selection import along_axis, ranked
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
@@ -63,8 +63,8 @@ def _lexicographic_order(g: OnnxLowering, rows: Node) -> Node:
         keys = take(g, g.view(rows, (height,), (*identity((height,)), column)), 0, order)
         return take(g, order, 0, ranked(g, keys, 0, False, 0)[1])
 
-    def iterate(number: Size, carried: list[Node]) -> Iteration:
-        return Iteration(None, [by_column(carried[0], width - 1 - number)])
+    def iterate(number: Size, carried: list[Node]) -> BodyResults:
+        return BodyResults(None, [by_column(carried[0], width - 1 - number)])
 
     unsorted = g.positions((height,), 0)
     if height == 0 or width == 0:

@@ -5,7 +5,7 @@ import math
 
 from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
 from tensorglass.frontends.shared.compaction import compacted_positions, nonzero_coordinates, pick
-from tensorglass.frontends.shared.control import Iteration, build_loop
+from tensorglass.frontends.shared.control import BodyResults, build_loop
 from tensorglass.frontends.shared.selection import take_along
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
@@ -83,7 +83,7 @@ def _select(g: OnnxLowering, scores: Node, edges: Edges, is_candidate: Node, thr
     def any_of(mask: Node) -> Node:
         return g.reshape(g.reduce("max", mask, [0, 1, 2]), ())
 
-    def iterate(number: Size, carried: list[Node]) -> Iteration:
+    def iterate(number: Size, carried: list[Node]) -> BodyResults:
         (is_left,) = carried
         best = g.reduce("max", g.apply(pw.Where(), is_left, scores, -math.inf), [2])
         is_best = g.apply(pw.AND, is_left, g.apply(pw.EQUAL, scores, best))
@@ -95,7 +95,7 @@ def _select(g: OnnxLowering, scores: Node, edges: Edges, is_candidate: Node, thr
         goes = g.apply(pw.OR, _overlaps(g, edges, picked, threshold), g.apply(pw.EQUAL, positions, chosen))
         is_left = g.apply(pw.AND, is_left, g.apply(pw.NOT, goes))
         goes_on = g.apply(pw.AND, any_of(is_left), g.apply(pw.LESS, g.scalar(number + 1, DType.I64), most))
-        return Iteration(goes_on, [is_left], [g.reshape(g.apply(pw.Where(), has_pick, first, -1), scores.shape[:2])])
+        return BodyResults(goes_on, [is_left], [g.reshape(g.apply(pw.Where(), has_pick, first, -1), scores.shape[:2])])
 
     starts = g.apply(pw.AND, any_of(is_candidate), g.apply(pw.GREATER, most, 0))
     (picks,) = build_loop(g, iterate, [is_candidate], starts, scores.shape[2]).stacks
