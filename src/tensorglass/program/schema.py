@@ -13,6 +13,7 @@ from tensorglass.ir import control
 from tensorglass.ir import operators as op
 from tensorglass.ir.graph import Alias, Graph, Node, Source
 from tensorglass.ir.sizes import Size, Symbol, Variable, variables
+from tensorglass.ir.suppression import Suppress
 from tensorglass.ir.types import BlockScales, DType, TensorType
 from tensorglass.program import program
 from tensorglass.program.constants import Described, NamedConstant
@@ -190,6 +191,7 @@ def graph_schema() -> Schema:
         record("Adopt", op.Adopt, ["type"]),
         record("Scan", op.Scan, ["combine"]),
         record("Sort", op.Sort, ["count"]),
+        record("Suppress", Suppress, []),
         record("Reduce", op.Reduce, ["combine"]),
         record("Softmax", op.Softmax),
         record("LayerNorm", op.LayerNorm, ["eps"]),

@@ -48,6 +48,8 @@ def flops_of(kernel: kernels.Kernel) -> Size:
         return 2 * product(result) * reduction_size
     if isinstance(kernel, kernels.RecurrenceKernel):
         return 2 * kernel.time.extent * kernel.row.extent * kernel.cell.gates * kernel.features * kernel.features
+    if isinstance(kernel, kernels.SuppressionKernel):
+        return product(axis.extent for axis in kernel.axes)
     if isinstance(kernel, kernels.LoopKernel):
         return _body_flops(kernel.store.body)
     return kernel.row.extent * kernel.column.extent

@@ -294,6 +294,17 @@ class SortKernel:
 
 
 @dataclass(frozen=True)
+class SuppressionKernel:
+    """Non-maximum suppression with the operands of `Suppress`. The scores are contiguous along the boxes."""
+
+    kind: ClassVar[str] = "suppression"
+    axes: tuple[Axis, ...]  # The image, the class, the box and the edge.
+    edges: Access
+    scores: Access
+    limits: tuple[Access, ...]
+
+
+@dataclass(frozen=True)
 class RecurrenceKernel:
     """All time steps of an RNN, GRU or LSTM layer, which writes the cell's states after each step.
 
@@ -321,6 +332,7 @@ Kernel = (
     | AttentionKernel
     | ScanKernel
     | SortKernel
+    | SuppressionKernel
     | RecurrenceKernel
     | WinogradInputKernel
     | PagedAttentionKernel

@@ -14,6 +14,7 @@ from tensorglass.ir.paging import PagedAttention
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, stride_along, substitute, typical
+from tensorglass.ir.suppression import Suppress
 from tensorglass.ir.winograd import WinogradInput, WinogradLine, WinogradOutput
 from tensorglass.schedule.costs import title_of
 from tensorglass.schedule.fusion import Fusion, copied_by
@@ -37,6 +38,7 @@ from tensorglass.schedule.kernels import (
     SortKernel,
     Store,
     StridedTensor,
+    SuppressionKernel,
     WinogradInputKernel,
     WinogradLineKernel,
     WinogradOutputKernel,
@@ -54,6 +56,7 @@ from tensorglass.schedule.operands import (
     position,
     recurrence_axes,
     scan_axes,
+    suppression_axes,
     window_axes,
 )
 from tensorglass.schedule.term_builder import TermBuilder
@@ -151,6 +154,9 @@ class KernelWriter:
             row, column = scan_axes(self.root)
             (keys,) = self._accesses(self.root)
             return self._launch(SortKernel(row=row, column=column, keys=keys, count=op.count))
+        if isinstance(op, Suppress):
+            edges, scores, *limits = self._accesses(self.root)
+            return self._launch(SuppressionKernel(tuple(suppression_axes(self.root)), edges, scores, tuple(limits)))
         if isinstance(op, Recurrence):
             return self._recurrence(op)
         if isinstance(op, WinogradInput):

@@ -13,6 +13,7 @@ from tensorglass.ir.paging import PagedAttention
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, at_least, product, stride_along
+from tensorglass.ir.suppression import Suppress
 from tensorglass.ir.winograd import WinogradInput, WinogradLine, WinogradOutput
 
 # The operators that take a fused epilogue.
@@ -24,6 +25,7 @@ DEDICATED_OPERATORS = (
     Attention,
     Scan,
     Sort,
+    Suppress,
     Recurrence,
     WinogradInput,
     PagedAttention,
@@ -121,6 +123,11 @@ def scan_axes(node: Node) -> tuple[Axis, Axis]:
     return Axis("row", product(node.shape[:-1])), Axis("column", node.inputs[0].shape[-1])
 
 
+def suppression_axes(node: Node) -> list[Axis]:
+    """Return the axes of a non-maximum suppression's scores, and the axis of a box's four edges."""
+    return _named_axes(("image", "category", "box", "edge"), (*node.inputs[1].shape, 4))
+
+
 def image_axes(x: Node) -> list[Axis]:
     """Return the four axes of a channels-last (NHWC) batch of images."""
     return _named_axes(("image", "y", "x", "channel"), x.shape)
@@ -157,6 +164,11 @@ def operands_of(node: Node) -> list[Operand]:
         return _attention_operands(node)
     if isinstance(op, PagedAttention):
         return _paged_attention_operands(node)
+    if isinstance(op, Suppress):
+        edges, scores, *limits = node.inputs
+        image, category, box, edge = suppression_axes(node)
+        by_box = Operand(scores, _index_along((image, category, box)), strided=[box], dense=[box])
+        return [Operand(edges, _index_along((image, box, edge))), by_box, *(Operand(x, ()) for x in limits)]
     if isinstance(op, QuantizeBlocks | PanelSums):
         return [_dense_tensor(node.inputs[0])]
     if isinstance(op, WinogradLine):

@@ -75,6 +75,18 @@ def test_suppression_selects_as_onnx_runtime_does(has_centres, threshold):
     check_calls(model, *(call(*x) for x in calls))
 
 
+@pytest.mark.parametrize("options", [{"guard": "overflow"}, {"target": "cpu:generic"}], ids=["guarded", "generic"])
+def test_suppression_of_transposed_scores_of_either_sign(options):
+    model = parse("""m (float[b, 4, n] columns, float[b, n, c] logits) => (y)
+        <int64[1] most = {40}, float[1] overlap = {0.5}> {
+        boxes = Transpose <perm = [0, 2, 1]> (columns)
+        scores = Transpose <perm = [0, 2, 1]> (logits)
+        y = NonMaxSuppression (boxes, scores, most, overlap)
+    }""")
+    logits = draw.choice(f32([-np.inf, -2, -0.5, -0.0, 0, 1e-40, 3, np.inf]), (2, 37, 3))
+    check_calls(model, [draw.random((2, 4, 37), f32), logits], [floats(1, 4, 130), floats(1, 130, 2)], **options)
+
+
 MASK = """mask (int64[b] lengths) => (bool[b, n] y) <int64 zero = {0}, int64 one = {1}, int64[1] last = {1}> {
     longest = ReduceMax <keepdims = 0> (lengths)
     positions = Range (zero, longest, one)

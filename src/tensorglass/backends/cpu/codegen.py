@@ -21,6 +21,7 @@ from tensorglass.backends.cpu.kernels.quantization import emit_quantize
 from tensorglass.backends.cpu.kernels.recurrence import emit_recurrence
 from tensorglass.backends.cpu.kernels.scaled_block_matmul import emit_scaled_block_matmul
 from tensorglass.backends.cpu.kernels.sorting import emit_sort
+from tensorglass.backends.cpu.kernels.suppression import emit_suppression
 from tensorglass.backends.cpu.kernels.winograd import emit_winograd_input, emit_winograd_output
 from tensorglass.backends.cpu.kernels.winograd_line import emit_winograd_line
 from tensorglass.backends.interface import CompiledKernel, HelperCache
@@ -50,6 +51,7 @@ _EMITTERS: dict[type, Callable[[KernelFrame, Any], CpuWorkload]] = {
     kernels.QuantizeKernel: emit_quantize,
     kernels.ScanKernel: emit_scan,
     kernels.SortKernel: emit_sort,
+    kernels.SuppressionKernel: emit_suppression,
     kernels.RecurrenceKernel: emit_recurrence,
 }
 
