@@ -55,6 +55,8 @@ def why_missing(operation: Operation, opsets: dict[str, int]) -> str | None:
         return None
     if domain == "com.microsoft.nchwc":
         return "its layout is that of the CPU that optimized the file; save it at ORT_ENABLE_EXTENDED or below"
+    if domain == "com.microsoft":
+        return "it is one of ONNX Runtime's own operators, and has no kernel"
     if schema is None:
         return f"ONNX's opset {opset} has no such operator" if is_standard else "it is not a standard operator"
     if is_standard:
@@ -68,6 +70,23 @@ def why_missing(operation: Operation, opsets: dict[str, int]) -> str | None:
         if find_lowering(kind, opset) or kind in CONTROL_FLOW:
             return None
     return None if schema.has_function or schema.has_context_dependent_function else "it has no kernel"
+
+
+def check_against_schema(operation: Operation, opsets: dict[str, int]) -> None:
+    """Raise `TypeError` if `operation` has too many inputs, or lacks an input or an attribute that ONNX requires."""
+    schema = _schema(operation.kind, operation.domain, opsets.get(operation.domain, 0))
+    if schema is None:
+        return
+    given = operation.inputs
+    if any(given[schema.max_input :]):
+        raise TypeError(f"it has {len(given)} inputs, and takes at most {schema.max_input}")
+    for position, parameter in enumerate(schema.inputs[: schema.min_input]):
+        is_optional = parameter.option == defs.OpSchema.FormalParameterOption.Optional
+        if not (is_optional or any(given[position : position + 1])):
+            raise TypeError(f"its input '{parameter.name}' is missing")
+    for name, attribute in schema.attributes.items():
+        if attribute.required and name not in operation.attributes:
+            raise TypeError(f"its attribute '{name}' is missing")
 
 
 def missing_operations(model: OnnxModel) -> Iterator[tuple[Operation, str]]:

@@ -14,7 +14,7 @@ from tensorglass.events.events import Kind
 from tensorglass.frontends.imported import ImportedModel
 from tensorglass.frontends.onnx import operators  # noqa: F401
 from tensorglass.frontends.onnx.control_flow import CONTROL_FLOW, INVALID_NODE_ERRORS, Value
-from tensorglass.frontends.onnx.functions import schema_function, why_missing
+from tensorglass.frontends.onnx.functions import check_against_schema, schema_function, why_missing
 from tensorglass.frontends.onnx.lowering import Example, OnnxLowering, find_lowering
 from tensorglass.frontends.onnx.model import (
     MAX_NESTING,
@@ -176,6 +176,8 @@ class OnnxImporter:
         self.g.label = next(filter(None, operation.outputs), operation.kind)
         if function is None and (reason := why_missing(operation, opsets)):
             raise Unsupported(f"it needs {operation.title}, and {reason}")
+        if function is None:
+            check_against_schema(operation, opsets)
         if function is None and operation.title in CONTROL_FLOW:
 
             def inline(body: OnnxGraph, given: Sequence[Value]) -> list[Any]:
@@ -210,7 +212,11 @@ class OnnxImporter:
             inputs.pop()
         g.opset = opset
         g.output_count = len(operation.outputs)
-        results = lowering(g, *inputs, **attributes)
+        try:
+            results = lowering(g, *inputs, **attributes)
+        except IndexError as error:  # A lowering indexes shapes and lists by the ranks that ONNX prescribes.
+            types = ", ".join(str(x.type) for x in inputs if isinstance(x, Node))
+            raise ValueError(f"its attributes and its operands, {types}, don't fit together") from error
         return [results] if isinstance(results, Node) else list(results)
 
     def _inline(
