@@ -53,6 +53,12 @@ def test_integer_matmuls_follow_numpy(a, b, a_zero, b_zero):
     np.testing.assert_array_equal(tg.compile(model)(**feed), (a.astype(int) - by_row) @ (b.astype(int) - b_zero))
 
 
+@pytest.mark.parametrize("book", [0, 1])
+def test_a_matmul_by_codes_of_bitsandbytes(book):
+    weight = Fixed(integers(U8, 21 * 41 // 2 + 1)), scales(21 * 41 // 16 + 1)
+    check_node("com.microsoft.MatMulBnb4", floats(2, 3, 41), *weight, K=41, N=21, block_size=16, quant_type=book)
+
+
 def test_matmuls_that_give_floats():
     weight = Fixed(integers(I8, 40, 24, limit=63))
     check_node("com.microsoft.DynamicQuantizeMatMul", floats(2, 5, 40), weight, scales(24), None, Fixed(floats(24)))

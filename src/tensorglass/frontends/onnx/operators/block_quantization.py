@@ -11,10 +11,20 @@ from tensorglass.frontends.onnx.sub_byte import unpacked
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
+from tensorglass.ir.indexing import identity
 from tensorglass.ir.sizes import ceil_divide
 from tensorglass.ir.types import DType
 
 F32 = DType.F32
+# What each 4-bit code of bitsandbytes stands for, by `quant_type`: its 4-bit floats, and its normal quantiles (NF4).
+_FP4_MAGNITUDES = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
+_CODE_BOOKS = (
+    (*_FP4_MAGNITUDES, *(-x for x in _FP4_MAGNITUDES)),
+    (
+        *(-1, -0.6961928010, -0.5250730515, -0.3949174881, -0.2844413817, -0.1847734302, -0.0910500363, 0),
+        *(0.0795802996, 0.1609302014, 0.2461123019, 0.3379152417, 0.4407098293, 0.5626170039, 0.7229568362, 1),
+    ),
+)
 
 
 def _middle(g: OnnxLowering, bits: int) -> Node:
@@ -75,6 +85,34 @@ def block_matmul(
         block_sums = g.reshape(g.reduce("sum", g.reshape(x, (*by_block, block_size)), [x.rank]), by_block)
         result = g.apply(pw.ADD, result, matmul(g, block_sums, g.move_axis(offsets, 0, 1)))
     return g.cast(g.apply(pw.ADD, result, g.cast(bias, F32)) if bias else result, a.dtype)
+
+
+@lowers("com.microsoft.MatMulBnb4")
+def code_book_matmul(
+    g: OnnxLowering,
+    a: Node,
+    packed: Node,
+    scales: Node,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Node:
+    """Multiply `a` by a weight of 4-bit codes, which is flat and has a scale for each block.
+
+    No kernel looks codes up, so this weight is decoded once, when the model is compiled.
+    """
+    book = g.constant_from(_CODE_BOOKS[quant_type], F32)
+    pairs = g.reshape(g.cast(packed, DType.I64), (packed.type.count, 1))
+    first_and_second = [g.apply(pw.TRUNCATE_DIVIDE, pairs, 16), g.apply(pw.REMAINDER, pairs, 16)]
+    codes = g.slice(g.reshape(g.concat(first_and_second, 1), (2 * packed.type.count,)), 0, 0, N * K)
+    (position,) = identity(codes.shape)
+    scale_of_each = g.view(g.reshape(g.cast(scales, F32), (scales.type.count,)), codes.shape, (position // block_size,))
+    weight = g.reshape(g.apply(pw.MULTIPLY, gather(g, book, codes), scale_of_each), (N, K))
+    return g.cast(matmul(g, g.cast(a, F32), g.move_axis(weight, 0, 1) if transB else weight), a.dtype)
 
 
 @lowers("com.microsoft.GatherBlockQuantized")
