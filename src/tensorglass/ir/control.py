@@ -118,10 +118,12 @@ class Final(VariableRead):
 class Next(Control):
     """The value that a variable takes when an iteration ends. The operands are `(variable, head, value)`.
 
-    With a `row`, the value replaces only that position of the variable's first axis.
+    With a `row`, the value replaces only that position of the variable's first axis. If it `has_several_rows`, its own
+    first axis runs along that one, from `row` on.
     """
 
     row: Size | None = None
+    has_several_rows: bool = False
 
     def infer(self, *operands: TensorType) -> TensorType:
         self.require(len(operands) == 3 and operands[0].dtype is operands[2].dtype, "a variable's type", operands)

@@ -183,7 +183,7 @@ def graph_schema() -> Schema:
         record("LoopVariable", control.LoopVariable, ["name", "grows"]),
         record("LoopHead", control.LoopHead),
         record("Carried", control.Carried, ["type"]),
-        record("Next", control.Next, ["row"]),
+        record("Next", control.Next, ["row", "has_several_rows"]),
         record("Repeat", control.Repeat, ["path"]),
         record("Final", control.Final, ["type"]),
         # These two stand for library steps, and for fallbacks that no result needs.

@@ -27,13 +27,19 @@ def assign_variables(launches: list[Launch], aliases: BufferAliases) -> list[Lau
 
 
 def _assignment(value: Node) -> Launch:
-    """Build the launch that copies a `Next` to its variable, or to one row of it."""
+    """Build the launch that copies a `Next` to its variable, or to some rows of it."""
     variable, head, _ = value.inputs
     assert isinstance(value.op, Next) and isinstance(variable.op, LoopVariable)
     row = value.op.row
-    target = variable
-    if variable.op.grows:  # The target's type tells the runtime how much room the variable needs.
-        written = value.type if row is None else replace(value.type, shape=(row + 1, *value.shape))
-        target = Node(Carried(written), (variable, head), written, value.sources)
-    destination = None if row is None else Alias(target, ViewOp((row, *identity(value.shape)), value.shape))
-    return KernelWriter(target, Fusion(stored={value}, matmuls={}), destination).pointwise(value)
+    written = value.type
+    place = None
+    if row is not None:
+        index = identity(value.shape)
+        if not value.op.has_several_rows:
+            index = (0, *index)
+            written = replace(written, shape=(1, *value.shape))
+        written = replace(written, shape=(row + written.shape[0], *written.shape[1:]))
+        place = ViewOp((row + index[0], *index[1:]), value.shape)
+    # A growing target's type tells the runtime how much room the variable needs.
+    target = Node(Carried(written), (variable, head), written, value.sources) if variable.op.grows else variable
+    return KernelWriter(target, Fusion(stored={value}, matmuls={}), place and Alias(target, place)).pointwise(value)

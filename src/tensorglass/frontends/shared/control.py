@@ -151,28 +151,47 @@ class _Loop:
     def finish(self, values: Sequence[_CarriedValue], iteration: BodyResults) -> LoopResults:
         """Give each variable its next value, and end the body.
 
-        A piece that varies is concatenated to a carried value of its own, and its lengths are stacked.
+        A piece that varies is appended to a variable of its own, and its lengths are stacked.
         """
         g = self.g
         assignments = list(zip(values, iteration.values, strict=True))
         rows = list(iteration.rows)
+        appended = []
         axes = [self._varying_axis(piece) for piece in iteration.pieces]
         for piece, axis in zip(iteration.pieces, axes, strict=True):
             rows.append(piece if axis is None else g.scalar(piece.shape[axis], DType.I64))
             if axis is not None:
-                earlier = self.carry(g.full(replaced(piece.shape, axis, 0), 0, piece.dtype), [axis])
-                assignments.append((earlier, g.concat([earlier.current, piece], axis)))
-        results = self._close(assignments, rows, iteration.goes_on)
+                appended.append(self._append(g.move_axis(piece, axis, 0)))
+        results = self._close(assignments, appended, rows, iteration.goes_on)
         wholes = iter(results.values[len(values) :])
         joined = []
         for stack, axis in zip(results.stacks[len(iteration.rows) :], axes, strict=True):
-            joined.append(Joined(stack, 0, None) if axis is None else Joined(next(wholes), axis, stack))
+            if axis is None:
+                joined.append(Joined(stack, 0, None))
+            else:
+                joined.append(Joined(g.move_axis(next(wholes), 0, axis), axis, stack))
         return LoopResults(results.values[: len(values)], results.stacks[: len(iteration.rows)], joined)
 
+    def _append(self, piece: Node) -> _CarriedValue:
+        """Make a variable that grows by the rows of each iteration's `piece`. The earlier rows are not copied."""
+        g = self.g
+        earlier = self.carry(g.full(replaced(piece.shape, 0, 0), 0, piece.dtype), [0])
+        start = earlier.current.shape[0]
+        self.nexts.append(g.add(Next(start, has_several_rows=True), earlier.variable, self.head, piece))
+        self._assign(earlier.extents[0], g.scalar(start + piece.shape[0], DType.I64))
+        return earlier
+
     def _close(
-        self, assignments: Sequence[tuple[_CarriedValue, Node]], rows: Sequence[Node], goes_on: Node | None
+        self,
+        assignments: Sequence[tuple[_CarriedValue, Node]],
+        appended: Sequence[_CarriedValue],
+        rows: Sequence[Node],
+        goes_on: Node | None,
     ) -> LoopResults:
-        """Add the nodes that end an iteration, and those that read the variables once the loop has ended."""
+        """Add the nodes that end an iteration, and those that read the variables once the loop has ended.
+
+        The results' values are those of `assignments`, and then those that were `appended` to.
+        """
         g = self.g
         for carried, value in assignments:
             self._assign(carried.variable, value)
@@ -190,7 +209,8 @@ class _Loop:
         def final(variable: Node, shape: Shape = ()) -> Node:
             return g.add(Final(TensorType(shape, variable.dtype)), variable, end)
 
-        finals = [final(x.variable, self._shape(x.variable.shape, x.extents, final)) for x, _ in assignments]
+        values = [*(x for x, _ in assignments), *appended]
+        finals = [final(x.variable, self._shape(x.variable.shape, x.extents, final)) for x in values]
         if stacks and trips is None:
             trips = g.read_size(final(self.counter), self.limit)
         stacked = []
