@@ -20,7 +20,7 @@ class StackSlot:
     It is an `alloca` that LLVM promotes to a register. Reading `value` emits a load, and assigning it a store.
     """
 
-    def __init__(self, b: ControlFlow, initial: Value) -> None:
+    def __init__(self, b: StructuredControl, initial: Value) -> None:
         self.b = b
         self.dtype = initial.dtype
         self.lanes = initial.lanes
@@ -36,7 +36,7 @@ class StackSlot:
         self.b.ir.store(self.b.value(new, self.dtype, self.lanes).raw, self._slot)
 
 
-class ControlFlow(Arithmetic):
+class StructuredControl(Arithmetic):
     """The part of the builder that emits branches and loops. Each is a `with` or `for` statement in Python."""
 
     def __init__(self, target: CpuTarget, function: Any) -> None:

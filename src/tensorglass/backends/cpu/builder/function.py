@@ -8,7 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from tensorglass.backends.cpu.builder.control import ControlFlow
+from tensorglass.backends.cpu.builder.control import StructuredControl
 from tensorglass.backends.cpu.builder.pointers import POINTER, Pointer
 from tensorglass.backends.cpu.builder.values import Integer, Value, llvm_type
 from tensorglass.backends.cpu.isa import CpuTarget
@@ -70,7 +70,7 @@ class Helper:
         raise NotImplementedError
 
 
-class Builder(ControlFlow):
+class Builder(StructuredControl):
     """The emitter of one function's body. It adds parameters, pointers and calls to arithmetic and control flow."""
 
     def __init__(self, module: Module, function: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from tensorglass.backends.cpu.builder.control import ControlFlow
+from tensorglass.backends.cpu.builder.control import StructuredControl
 from tensorglass.backends.cpu.builder.values import Integer, Mask, Operand, Value, llvm_type, mangled
 from tensorglass.backends.cpu.isa import AVX512
 from tensorglass.ir.types import DType
@@ -21,7 +21,7 @@ class Pointer:
     Masked-off lanes are never accessed, and load as zero.
     """
 
-    def __init__(self, b: ControlFlow, raw: Any, dtype: DType) -> None:
+    def __init__(self, b: StructuredControl, raw: Any, dtype: DType) -> None:
         self.b = b
         self.raw = raw
         self.dtype = dtype
