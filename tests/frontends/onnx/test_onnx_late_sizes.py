@@ -87,6 +87,14 @@ def test_suppression_of_transposed_scores_of_either_sign(options):
     check_calls(model, [draw.random((2, 4, 37), f32), logits], [floats(1, 4, 130), floats(1, 130, 2)], **options)
 
 
+def test_an_axis_that_the_data_leaves_empty_is_resized():
+    model = parse("""m (float[n, 4] x, bool[n] keep) => (y) <float[2] scales = {1.5, 2}> {
+        kept = Compress <axis = 0> (x, keep)
+        y = Resize <mode = "linear"> (kept, "", scales)
+    }""")
+    check_calls(model, [floats(2, 4), [True, True]], [floats(2, 4), [False, False]], specializations=2)
+
+
 MASK = """mask (int64[b] lengths) => (bool[b, n] y) <int64 zero = {0}, int64 one = {1}, int64[1] last = {1}> {
     longest = ReduceMax <keepdims = 0> (lengths)
     positions = Range (zero, longest, one)

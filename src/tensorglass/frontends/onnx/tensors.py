@@ -72,7 +72,7 @@ def _read_external(tensor: TensorProto, model: Path | None, size: int) -> NDArra
     offset = str(entries.get("offset", "0"))
     subject = f"The tensor '{tensor.name}' is stored in '{location}'"
     if model is None:
-        raise FileError(f"{subject}, and a ModelProto has no folder. Give tg.compile the model's path.")
+        raise FileError(f"{subject}, and a model that is given in memory has no folder. Give the model's path.")
     if not offset.isdecimal() or entries.get("length", str(size)) != str(size) or "\0" in location:
         raise FileError(f"{subject}, but its place there is damaged: it takes {size:,} bytes, and {entries} is given.")
     path = _external_path(model, location, subject)

@@ -38,7 +38,7 @@ def unique(g: OnnxLowering, x: Node, *, axis: int | None = None, sorted: int = 1
     x, axis = _along(g, x, axis)
     slices = g.move_axis(x, axis, 0)
     total = slices.shape[0]
-    rows = g.reshape(slices, (total, product(slices.shape[1:])))
+    rows = g.reshape(g.cast(slices, x.dtype.arithmetic), (total, product(slices.shape[1:])))
     order = _lexicographic_order(g, rows)
     starts_run = _differs_from_previous(g, take(g, rows, 0, order))
     starts = true_positions(g, starts_run)

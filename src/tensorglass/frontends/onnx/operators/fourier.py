@@ -199,7 +199,8 @@ def stft(
     x = g.reshape(x, (*x.shape, 1)) if x.rank == 2 else x  # PyTorch's exporter leaves the parts' axis out.
     batch, samples, _ = x.shape
     (hop,) = g.integers(step)
-    (count,) = g.sizes(length) if length else [window.shape[0] if window else samples]
+    # A frame's length is specialized, since a symbolic one needs Bluestein's method, which is slower and less exact.
+    (count,) = g.integers(length) if length else [window.shape[0] if window else samples]
     x = _check_signal(g, x, count)
     g.require_valid(hop - 1, "the step between frames is not positive")
     g.require_valid(samples - count, "the signal is shorter than a frame")

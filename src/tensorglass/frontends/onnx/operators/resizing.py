@@ -62,6 +62,9 @@ def resize(
         raise ValueError("it crops, and has no roi")
     chosen = g.axes(axes or range(x.rank), x.rank)
     targets = _output_sizes(g, [x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
+    if any(count == 0 for count, _ in targets):
+        counts = {axis: count for axis, (count, _) in zip(chosen, targets, strict=True)}
+        return g.full(tuple(counts.get(axis, extent) for axis, extent in enumerate(x.shape)), 0, result_type)
     # ONNX Runtime and PyTorch floor a position in float32, and that decides the pixel where it is nearly an integer.
     dtype = DType.F32 if mode == "nearest" and nearest_mode in ("floor", "ceil") else DType.F64
     nearest_pixels = {}
