@@ -353,8 +353,9 @@ class PackedMatMul(Operator):
     """A `MatMul` whose weight `b[K, N]` has been packed into the column panels that the CPU's microkernel reads.
 
     `b` is stored as `[panel, K, width]` with the last panel padded, and `columns` is N. The operands may be narrower
-    than float32, and the result is int32 or float32. If a 32-bit word holds `pack_factor` elements of `a`, then `b` is
-    `[panel, K / pack_factor, width, pack_factor]`. If `batched`, each batch of `a` has its own panels in turn.
+    than float32, and a float32 `a` may go with 8-bit panels. The result is int32 or float32. If a 32-bit word holds
+    `pack_factor` elements of `a`, then `b` is `[panel, K / pack_factor, width, pack_factor]`. If `batched`, each batch
+    of `a` has its own panels in turn.
     """
 
     columns: int
@@ -364,7 +365,8 @@ class PackedMatMul(Operator):
         a, panels, *bias = operands
         self.require(panels.rank >= 3 and at_least(panels.shape[0] * panels.shape[2], self.columns), "panels", operands)
         b = TensorType((panels.shape[1] * product(panels.shape[3:]), self.columns), DType.F32)
-        return TensorType(MatMul().infer(TensorType(a.shape, DType.F32), b, *bias).shape, panels.accumulator_type)
+        dtype = DType.F32 if a.dtype.is_float else panels.accumulator_type
+        return TensorType(MatMul().infer(TensorType(a.shape, DType.F32), b, *bias).shape, dtype)
 
 
 @dataclass(frozen=True)

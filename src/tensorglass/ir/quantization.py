@@ -92,6 +92,29 @@ class Unpack(Elementwise):
 
 
 @dataclass(frozen=True)
+class LookUp(Elementwise):
+    """Replaces each uint8 code with the float32 at that position of `book`, which is short enough to be selects."""
+
+    book: tuple[float, ...]
+
+    @property
+    def cost(self) -> int:
+        return 2 * len(self.book)
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (codes,) = operands
+        self.require(codes.dtype is DType.U8, "uint8 codes", operands)
+        return TensorType(codes.shape, F32)
+
+    def scalar(self, m: Math, *operands: Number) -> Number:
+        code = m.convert(operands[0], F32)
+        result = code
+        for position, number in enumerate(self.book):
+            result = m.where(m.equal(code, position), number, result)
+        return result
+
+
+@dataclass(frozen=True)
 class IntegerConvolution(Operator):
     """The exact int32 convolution of `x - x_zero` with `w - w_zero`, where `x` and `w` have 8 bits.
 

@@ -148,14 +148,21 @@ class Recurrence(Operator):
 
     With F hidden features, the operands are the inputs' projections `[time, batch, gate * F]`, the hidden state's
     weights `[F, gate * F]` and bias `[gate * F]`, and the initial states `[batch, state * F]`. The result is
-    `[time, batch, state * F]`. The weights may be packed, as for `PackedMatMul`.
+    `[time, batch, state * F]`. The weights may be packed, as for `PackedMatMul`, and may then be 16-bit floats or
+    bytes. Bytes bring two more operands: the scale and the zero point of each column of the panels.
+
+    `gate_order` says where each of the cell's gates is in the operands. If it is empty, they are in the cell's order.
     """
 
     cell: AnyCell
+    gate_order: tuple[int, ...] = ()
 
     def infer(self, *operands: TensorType) -> TensorType:
-        inputs, weights, bias, initial = operands
-        self.require(all(x.dtype is DType.F32 for x in operands) and inputs.rank == 3, "float32", operands)
+        inputs, weights, bias, initial, *decoding = operands
+        floats = (inputs, bias, initial, *decoding)
+        self.require(all(x.dtype is DType.F32 for x in floats) and inputs.rank == 3, "float32", operands)
+        self.require(len(decoding) == (0 if weights.dtype.is_float else 2), "scales for integer weights", operands)
+        self.require(sorted(self.gate_order) in ([], [*range(self.cell.gates)]), "each gate once", operands)
         time, batch, gates = inputs.shape
         features = weights.shape[-2]
         self.require(bias.shape == (gates,) == (self.cell.gates * features,), "a value for each gate", operands)

@@ -8,7 +8,7 @@ from tensorglass.ir.encodings import is_decoder
 from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.operators import Adopt, Concat, Full, HostCall, Indexed, Input, Iota, MatMul, State, ViewOp, Weight
 from tensorglass.ir.pointwise import Cast, Copy
-from tensorglass.ir.quantization import Unpack
+from tensorglass.ir.quantization import LookUp, Unpack
 from tensorglass.ir.sizes import Symbol, typical, variables
 from tensorglass.passes.cleanup import drop_dead_nodes
 
@@ -58,6 +58,8 @@ def _is_too_large(node: Node) -> bool:
     """Tell whether storing `node` would take much more memory than storing its operands."""
     if isinstance(node.op, Weight | ViewOp | Concat | Copy | Unpack) or _is_free(node):
         return False
+    if isinstance(node.op, LookUp):
+        return typical(node.type.count) > MAX_DECODED_ELEMENTS
     operand_elements = sum(typical(x.base.type.count) for x in node.inputs if not _is_free(x.base))
     # A matmul is too costly to repeat for a modest growth, such as that of Winograd's weights.
     allowed_growth = 4 if isinstance(node.op, MatMul) else 1

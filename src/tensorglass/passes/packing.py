@@ -11,7 +11,7 @@ from tensorglass.ir import pointwise as pw
 from tensorglass.ir.blocks import BLOCK, BLOCK_BITS, QuantizeBlocks
 from tensorglass.ir.builder import GraphBuilder, replaced, rewrite
 from tensorglass.ir.convolution import Convolution, PackedConvolution, Window
-from tensorglass.ir.encodings import encoding_of, stored_parts
+from tensorglass.ir.encodings import encoding_of, is_zero, stored_parts
 from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.indexing import identity
 from tensorglass.ir.operators import MatMul, MatMulPrecision, Operator, PackedMatMul, ViewOp
@@ -46,9 +46,7 @@ def pack_weights(
         if isinstance(node.op, Convolution) and not isinstance(node.op, PackedConvolution):
             return _packed_convolution(g, packer, node.op, *inputs)
         if isinstance(node.op, Recurrence):
-            x, w, *rest = inputs
-            panels = packer.pack(g, g.reshape(w, (1, *w.shape))).panels
-            return g.add(node.op, x, g.cast(panels, DType.F32), *rest)
+            return _packed_recurrence(g, packer, node.op, *inputs)
         if isinstance(node.op, MatMul) and (has_constant_weight(node, constants) or _is_encoded_stack(node, constants)):
             a, b, *bias = inputs
             op = PackedMatMul(typical(b.shape[-1]), batched=b.rank > 2)
@@ -72,11 +70,15 @@ def _is_encoded_stack(node: Node, constants: set[Node]) -> bool:
 
 @dataclass(frozen=True)
 class _PackedWeight:
-    """A weight's panels. An int8 weight also has each column's scale, and the sum of each column's integers."""
+    """A weight's panels. An int8 weight also has each column's scale, and the sum of each column's integers.
+
+    One that the model holds in integers has their scales and zero points as its `decoding`, each `[group, 1, column]`.
+    """
 
     panels: Node
     scale: Node | None = None
     column_sums: Node | None = None
+    decoding: tuple[Node, ...] = ()
 
 
 class _Packer:
@@ -120,8 +122,10 @@ class _Packer:
                 excess = g.apply(pw.MULTIPLY, g.reshape(packed.column_sums, by_column), UINT8_ZERO_POINT)
                 result = g.apply(pw.SUBTRACT, result, excess)
             result = g.apply(pw.MULTIPLY, g.cast(result, DType.F32), g.reshape(packed.scale, by_column))
+        elif packed.decoding and isinstance(op, PackedMatMul):
+            return _times_integers(g, op, x, packed, bias)
         else:
-            return g.add(op, g.cast(x, dtype), packed.panels, *bias)
+            return g.add(op, g.cast(x, dtype), self.decoded_panels(g, packed), *bias)
         result = g.apply(pw.MULTIPLY, result, x_scale)
         return g.apply(pw.ADD, result, *bias) if bias else result
 
@@ -137,7 +141,9 @@ class _Packer:
             elif precision != "float32":
                 self.cache[key] = self._quantized_panels(g, w, precision)
             elif _has_column_scales(w):
-                self.cache[key] = _PackedWeight(self._dequantized_panels(g, w))
+                values, *parameters = stored_parts(g, w)
+                first_rows = tuple(g.slice(as_matrices(g, x), 1, 0, 1) for x in parameters)
+                self.cache[key] = _PackedWeight(self._exact_panels(g, values), decoding=first_rows)
             else:
                 self.cache[key] = _PackedWeight(self._exact_panels(g, w, precision))
         return self.cache[key]
@@ -154,12 +160,15 @@ class _Packer:
         self.exact_copies = packed_locations(w, panels) | self.exact_copies
         return panels
 
-    def _dequantized_panels(self, g: GraphBuilder, w: Node) -> Node:
-        """Pack a weight's integers, and decode the panels. Each call then does so in order, with no transpose."""
-        values, *parameters = stored_parts(g, w)
-        panels = self._exact_panels(g, values)
-        first_rows = (g.slice(as_matrices(g, x), 1, 0, 1) for x in parameters)
-        return g.apply(Dequantize(), panels, *(self._panels(g, row, "float32") for row in first_rows))
+    def in_panel_rows(self, g: GraphBuilder, packed: _PackedWeight) -> list[Node]:
+        """Lay out the scales and the zero points of integer panels as one row of those panels each."""
+        return [self._panels(g, row, "float32") for row in packed.decoding]
+
+    def decoded_panels(self, g: GraphBuilder, packed: _PackedWeight) -> Node:
+        """Decode integer panels for a kernel that can't read them. Each call does so in order, with no transpose."""
+        return (
+            g.apply(Dequantize(), packed.panels, *self.in_panel_rows(g, packed)) if packed.decoding else packed.panels
+        )
 
     def _quantized_panels(self, g: GraphBuilder, w: Node, precision: MatMulPrecision) -> _PackedWeight:
         """Round `w` to a lower precision and pack it. The model's weights are then only in that lossy copy."""
@@ -185,6 +194,18 @@ class _Packer:
         return _PackedWeight(panels, scale, column_sums)
 
 
+def _times_integers(g: GraphBuilder, op: PackedMatMul, x: Node, packed: _PackedWeight, bias: list[Node]) -> Node:
+    """Multiply floats by a weight's integers, which the microkernel widens, and decode the product in the epilogue."""
+    result = g.add(op, x, packed.panels)
+    by_column = replaced(result.shape, -2, 1) if op.batched else result.shape[-1:]
+    scale, zero = (g.reshape(parameter, by_column) for parameter in packed.decoding)
+    if not is_zero(zero):
+        excess = g.apply(pw.MULTIPLY, g.reduce("sum", x, [x.rank - 1]), g.cast(zero, DType.F32))
+        result = g.apply(pw.SUBTRACT, result, excess)
+    result = g.apply(pw.MULTIPLY, result, scale)
+    return g.apply(pw.ADD, result, *bias) if bias else result
+
+
 def _pack_factor(dtype: DType) -> int:
     """Count the elements in a 32-bit word, which is how far along K one step of the microkernel goes."""
     return 4 // dtype.size
@@ -206,13 +227,29 @@ def _has_column_scales(w: Node) -> bool:
     return encoding is not None and encoding.dtype.is_integer and encoding.axes <= {0, w.rank - 1}
 
 
+def _packed_recurrence(g: GraphBuilder, packer: _Packer, op: Recurrence, x: Node, w: Node, *others: Node) -> Node:
+    """Pack a recurrent layer's weight. If it is one direction of the model's, all of that is packed, and only once."""
+    stack = g.reshape(w, (1, *w.shape))
+    direction = 0
+    view = Alias.of(w).view
+    if w.base.rank == 3 and isinstance(view.index[0], int):
+        direction = view.index[0]
+        shape = (w.base.shape[0], *w.shape)
+        first, *rest = identity(shape)
+        stack = g.view(w.base, shape, (first, *view.source_index(tuple(rest))[1:]))
+    packed = packer.pack(g, stack)
+    count = packed.panels.shape[0] // stack.shape[0]
+    panels, *rows = (g.slice(y, 0, direction * count, count) for y in (packed.panels, *packer.in_panel_rows(g, packed)))
+    return g.add(op, x, panels, *others, *(g.cast(g.reshape(row, (row.type.count,)), DType.F32) for row in rows))
+
+
 def _packed_convolution(g: GraphBuilder, packer: _Packer, op: Convolution, x: Node, w: Node) -> Node:
     """Replace a convolution with a `PackedConvolution`, a depthwise one if each of its groups reads one channel."""
     groups, *_, in_channels, columns = w.shape
     windows = op.windows
     if in_channels == 1 and groups != 1:
         x, matrix = as_depthwise(g, x, w)
-        panels = g.cast(packer.pack(g, matrix).panels, DType.F32)
+        panels = g.cast(packer.decoded_panels(g, packer.pack(g, matrix)), DType.F32)
         return g.add(PackedConvolution(windows, groups=1, columns=groups * columns, depthwise=True), x, panels)
     if groups == 1 and windows[-1].dilation == 1 and typical(in_channels) < MIN_CHANNELS_PER_TAP:
         x = _with_rows_as_taps(g, x, windows[-1])

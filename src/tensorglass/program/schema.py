@@ -152,7 +152,7 @@ def graph_schema() -> Schema:
     from tensorglass.ir.activations import Activation
     from tensorglass.ir.convolution import Convolution, Window
     from tensorglass.ir.paging import PagedAttention
-    from tensorglass.ir.quantization import Dequantize, IntegerConvolution, Quantize, Unpack
+    from tensorglass.ir.quantization import Dequantize, IntegerConvolution, LookUp, Quantize, Unpack
     from tensorglass.ir.recurrence import CELLS, Cell, CustomGru, CustomLstm, CustomRnn, Recurrence, ResetFirstGru
 
     cell = record("Cell", Cell, ["name", "gates", "states"])
@@ -201,7 +201,7 @@ def graph_schema() -> Schema:
         record("PagedAttention", PagedAttention, ["scale", "window"]),
         record("Convolution", Convolution, ["slides", "precision", "direct"], renamed={"slides": "windows"}),
         record("Slide", Window, ["count", "taps", "stride", "dilation", "before"]),
-        record("Recurrence", Recurrence, ["cell"]),
+        record("Recurrence", Recurrence, ["cell", "gate_order"]),
         record("CustomRnn", CustomRnn, ["activations", "clip"]),
         record("CustomLstm", CustomLstm, ["activations", "clip", "is_coupled", "has_peepholes"]),
         record("CustomGru", CustomGru, ["activations", "clip"]),
@@ -210,6 +210,7 @@ def graph_schema() -> Schema:
         record("Quantize", Quantize),
         record("Dequantize", Dequantize),
         record("Unpack", Unpack, ["bits", "signed"]),
+        record("LookUp", LookUp, ["book"]),
         record("Copy", pw.Copy),
         record("Cast", pw.Cast, ["dtype"]),
         record("Bitcast", pw.Bitcast, ["dtype"]),

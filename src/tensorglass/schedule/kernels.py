@@ -315,6 +315,7 @@ class RecurrenceKernel:
     time: Axis
     row: Axis  # Over the batch's sequences.
     cell: AnyCell
+    gate_order: tuple[int, ...]  # Where each of the cell's gates is in the operands.
     features: Size  # The hidden size.
     # The input's contribution to each gate, which an earlier matmul has computed.
     inputs: Access
@@ -324,6 +325,8 @@ class RecurrenceKernel:
     # The states before the first step.
     initial: Access
     panel_width: int
+    # For weights that are bytes, each column's scale and zero point.
+    decoding: tuple[Access, ...] = ()
 
 
 Kernel = (

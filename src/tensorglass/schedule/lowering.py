@@ -280,17 +280,19 @@ class KernelWriter:
             inner_axes = axes_in(access.offset) - {time, row}
             return replace(access, offset=substitute(access.offset, dict.fromkeys(inner_axes, 0)))
 
-        inputs, weights, bias, initial = map(row_start, self._accesses(self.root))
+        inputs, weights, bias, initial, *decoding = map(row_start, self._accesses(self.root))
         kernel = RecurrenceKernel(
             time=time,
             row=row,
             cell=op.cell,
+            gate_order=op.gate_order or tuple(range(op.cell.gates)),
             features=features,
             inputs=inputs,
             weights=weights,
             bias=bias,
             initial=initial,
             panel_width=typical(panel_width),
+            decoding=tuple(decoding),
         )
         return self._launch(kernel)
 

@@ -246,7 +246,7 @@ def _library_operands(node: Node) -> list[Operand]:
 
 def _recurrence_operands(node: Node) -> list[Operand]:
     time, sequence = map(position, recurrence_axes(node))
-    inputs, weights, bias, initial = node.inputs
+    inputs, weights, bias, initial, *decoding = node.inputs
 
     def contiguous_row(x: Node, *outer: Size) -> Operand:
         column = Axis("column", x.shape[-1])
@@ -257,6 +257,7 @@ def _recurrence_operands(node: Node) -> list[Operand]:
         Operand(weights, (0, 0, 0)),
         contiguous_row(bias),
         contiguous_row(initial, sequence),
+        *map(contiguous_row, decoding),
     ]
 
 

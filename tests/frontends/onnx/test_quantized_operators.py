@@ -4,8 +4,9 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 from support.helpers import kernel_kinds
-from support.onnx_models import Fixed, check_node, draw, floats, one_node, onnx_runtime
+from support.onnx_models import Fixed, assert_results, check_node, draw, floats, one_node, onnx_runtime, parse
 
 import tensorglass as tg
 
@@ -55,8 +56,10 @@ def test_integer_matmuls_follow_numpy(a, b, a_zero, b_zero):
 
 @pytest.mark.parametrize("book", [0, 1])
 def test_a_matmul_by_codes_of_bitsandbytes(book):
-    weight = Fixed(integers(U8, 21 * 41 // 2 + 1)), scales(21 * 41 // 16 + 1)
-    check_node("com.microsoft.MatMulBnb4", floats(2, 3, 41), *weight, K=41, N=21, block_size=16, quant_type=book)
+    weight = Fixed(integers(U8, 211 * 41 // 2 + 1)), scales(211 * 41 // 16 + 1)
+    settings = {"K": 41, "N": 211, "block_size": 16, "quant_type": book}
+    engine = check_node("com.microsoft.MatMulBnb4", floats(2, 3, 41), *weight, **settings)
+    assert engine.report.weight_bytes < 1.1 * sum(x.array.nbytes for x in weight)
 
 
 def test_matmuls_that_give_floats():
@@ -212,6 +215,37 @@ def test_lstm_with_quantized_weights():
         outputs=3,
         tolerance=0.03,
     )
+
+
+def with_decoded_weights(text, **weights):
+    """Parse a model, and give each of its weights `w` as `w_q`, `w_scale` and `w_zero`, by row along `axis`."""
+    model = parse(text, opset=21)
+    for name, (dtype, shape, axis) in weights.items():
+        parts = integers(dtype, *shape), scales(shape[axis]).array / 8, integers(dtype, shape[axis])
+        names = [f"{name}_q", f"{name}_scale", f"{name}_zero"]
+        model.graph.initializer.extend(map(onnx.numpy_helper.from_array, parts, names))
+        model.graph.node.insert(0, onnx.helper.make_node("DequantizeLinear", names, [name], axis=axis))
+    return model
+
+
+@pytest.mark.parametrize(("dtype", "target"), [(U8, "cpu"), (I8, "cpu:generic")])
+def test_floats_multiply_a_weights_bytes_with_no_step_that_decodes_them(dtype, target):
+    model = with_decoded_weights(
+        """m (float[4, b, 70] x) => (y, z) {
+            y = LSTM <hidden_size = 50, direction = "bidirectional"> (x, w, r)
+            z = MatMul (x, experts)
+        }""",
+        w=(dtype, (2, 200, 70), 1),
+        r=(dtype, (2, 200, 50), 1),
+        experts=(dtype, (4, 70, 37), 2),
+    )
+    engine = tg.compile(model, target=target)
+    for batch in 1, 19:
+        feed = {"x": floats(4, batch, 70)}
+        assert_results(engine(**feed), ReferenceEvaluator(model).run(None, feed), 1e-4)
+    assert engine.report.weight_bytes < 1.5 * (400 * 120 + 4 * 70 * 37)
+    assert not any(kernel.operators == ("onnx.DequantizeLinear",) for kernel in engine.report.kernels)
+    assert engine.arena_bytes((4, 1, 70)) < 4 * 200 * 50
 
 
 def test_mistakes_are_named():

@@ -14,32 +14,36 @@ from tensorglass.ir.recurrence import AnyCell, Recurrence
 
 @dataclass(frozen=True, kw_only=True)
 class RecurrentWeights:
-    """The float32 weights of one direction of one layer, with the gates in the order that the `Cell` takes them."""
+    """The float32 weights by which one direction of one layer multiplies its hidden state."""
 
-    input: Node  # [gates * features, input features]
     hidden: Node  # [gates * features, features]
-    input_bias: Node | None  # [gates * features]
     hidden_bias: Node | None  # [gates * features]
+    gate_order: tuple[int, ...] = ()  # As for `Recurrence`.
+
+
+def project_inputs(g: SizedBuilder, x: Node, weight: Node, bias: Node | None) -> Node:
+    """Project the inputs of all the steps in one matmul, which leaves only the hidden state's matmul in the loop."""
+    return multiply_matrices(g, x, g.move_axis(weight, 0, 1), *([bias] if bias else []))
 
 
 def run_direction(
     g: SizedBuilder,
     cell: AnyCell,
-    x: Node,
+    projected: Node,
     weights: RecurrentWeights,
     initial: Sequence[Node],
     *,
     reverse: bool,
     lengths: Node | None = None,
 ) -> tuple[Node, Node]:
-    """Run one direction of a recurrent layer over `x[time, batch, input features]`.
+    """Run one direction of a recurrent layer over its inputs, `projected[time, batch, gates * features]`.
 
     `initial` has a `[1, batch, features]` tensor for each of the cell's states. Returns the hidden state at each time,
     as `[time, batch, features]`, and the states after the last step, side by side, for `stack_final_states`.
 
     With the int64 `lengths[batch]`, each sequence ends at its own length, and its hidden states are zero from there on.
     """
-    time = x.shape[0]
+    time = projected.shape[0]
     _, batch, features = initial[0].shape
 
     def in_step_order(sequence: Node) -> Node:
@@ -47,16 +51,13 @@ def run_direction(
             return _reverse_within(g, sequence, lengths)
         return g.slice(sequence, 0, time - 1, time, -1) if reverse else sequence
 
-    # One matmul projects the inputs of all the steps, which leaves only the hidden state's matmul in the loop.
-    added = [weights.input_bias] if weights.input_bias else []
-    projected = multiply_matrices(g, in_step_order(x), g.move_axis(weights.input, 0, 1), *added)
-    hidden_bias = weights.hidden_bias or g.full(projected.shape[-1:], 0, x.dtype)
+    hidden_bias = weights.hidden_bias or g.full(projected.shape[-1:], 0, projected.dtype)
     start = g.concat([g.reshape(state, (batch, features)) for state in initial], 1)
     repeats = cell.steps_per_input
     shape = (repeats * time, *projected.shape[1:])
     step, *rest = identity(shape)
-    by_step = g.view(projected, shape, (step // repeats, *rest))
-    states = g.add(Recurrence(cell), by_step, g.move_axis(weights.hidden, 0, 1), hidden_bias, start)
+    by_step = g.view(in_step_order(projected), shape, (step // repeats, *rest))
+    states = g.add(Recurrence(cell, weights.gate_order), by_step, g.move_axis(weights.hidden, 0, 1), hidden_bias, start)
     states = g.slice(states, 0, repeats - 1, time, repeats)
     outputs = in_step_order(g.slice(states, 2, 0, features))
     if lengths is None:

@@ -53,6 +53,8 @@ def load_words(b: Arithmetic, weights: Pointer, operand: DType) -> Value:
     raw = b.ir.load(weights.raw, align=1, typ=llvm_type(stored, elements))
     if stored is DType.F16:
         return b.reinterpret(widen_float16(b, Value(b, raw, stored, elements)), I32)
+    if stored.is_integer and operand is DType.F32:
+        return b.reinterpret(b.convert(b.convert(Value(b, raw, stored, elements), I32), operand), I32)
     if stored.size < operand.size:
         widen = b.ir.zext if stored.is_float else b.ir.sext
         raw = widen(raw, ir.VectorType(ir.IntType(8 * operand.size), elements))

@@ -7,6 +7,7 @@ A task takes one register tile of sequences through all their time steps, so thr
         for each sequence, apply the cell's pointwise formula to the gates and store the new states
 """
 
+import operator
 from dataclasses import replace
 
 from tensorglass.backends.cpu.builder import Integer, Pointer, Value
@@ -72,14 +73,31 @@ class _CpuRecurrenceEmitter:
         frame = self.frame
         tile = self.tile
         a_rows = row_table(b, tile.rows, self.first_row, self.end_row, lambda row: self._states_after(time - 1, row))
+        if self.kernel.decoding:
+            state_sums = b.stack_array(DType.F32, tile.rows)
+            self._sum_hidden_states(time, state_sums)
         first_column, end_column = self._needed_columns(time)
         with b.loop(end_column, start=first_column, step=tile.width) as column:
             panel = frame.at(self.kernel.weights, {}) + column * self.features
-            b.call(GemmMicrokernel(tile, strided=False), a_rows, 1, panel, self.features, self.accumulators, 0, 0, 0)
+            microkernel = GemmMicrokernel(tile, strided=False, types=(DType.F32, panel.dtype))
+            b.call(microkernel, a_rows, 1, panel, self.features, self.accumulators, 0, 0, 0)
             with b.loop(self.end_row - self.first_row) as r:
                 for at in range(0, tile.width, b.lanes):
                     offset = r * frame.size(self.gate_columns) + column + at
-                    self.hidden_gates.store(offset, self.accumulators.load(r * tile.width + at))
+                    sums = self.accumulators.load(r * tile.width + at)
+                    if self.kernel.decoding:
+                        scale, zero = (frame.at(x, {}).load(column + at) for x in self.kernel.decoding)
+                        sums = (sums - zero * state_sums[r]) * scale
+                    self.hidden_gates.store(offset, sums)
+
+    def _sum_hidden_states(self, time: Value, sums: Pointer) -> None:
+        """Sum each sequence's hidden state from before step `time`. A weight's zero point adds a multiple of that."""
+        b = self.b
+        with b.loop(self.end_row, start=self.first_row) as row:
+            total = b.variable(b.constant(0, DType.F32, b.lanes))
+            for at, mask in b.vectors(self.features):
+                total.value += self._states_after(time - 1, row).load(at, mask)
+            sums[row - self.first_row] = b.reduce_lanes(total.value, operator.add)
 
     def _apply_cell(self, time: Value, row: Value) -> None:
         """Compute and store one sequence's states after step `time`, from its gates and its previous states."""
@@ -93,10 +111,11 @@ class _CpuRecurrenceEmitter:
         previous_states = self._states_after(time - 1, row)
         for at, mask in self.b.vectors(self.features):
             # Gates and states alike lie one after another, `features` apart.
-            offsets = [at + n * self.features for n in range(max(cell.gates, cell.states))]
-            x = [input_gates.load(offset, mask) for offset in offsets[: cell.gates]]
-            h = [hidden_gates.load(offset, mask) + bias.load(offset, mask) for offset in offsets[: cell.gates]]
-            previous = [previous_states.load(offset, mask) for offset in offsets[: cell.states]]
+            gates = [at + n * self.features for n in kernel.gate_order]
+            offsets = [at + n * self.features for n in range(cell.states)]
+            x = [input_gates.load(offset, mask) for offset in gates]
+            h = [hidden_gates.load(offset, mask) + bias.load(offset, mask) for offset in gates]
+            previous = [previous_states.load(offset, mask) for offset in offsets]
             states = cell.step(CpuMath(frame), x, h, previous)
             for offset, state in zip(offsets, states, strict=False):
                 self._states_after(time, row).store(offset, state, mask)

@@ -43,7 +43,7 @@ class _TritonTimeStep:
         w = self.w
         kernel = self.kernel
         features, mask = w.masked_range(first_feature, self.block, 1, kernel.features)
-        gate_columns = [features + gate * self.features for gate in range(kernel.cell.gates)]
+        gate_columns = [features + gate * self.features for gate in kernel.gate_order]
         accumulators = self._multiply_hidden(gate_columns, mask)
         input_gates = [self._load(kernel.inputs, columns, mask) for columns in gate_columns]
         biases = [self._load(kernel.bias, columns, mask) for columns in gate_columns]

@@ -12,6 +12,8 @@ from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import identity
+from tensorglass.ir.operators import Iota
+from tensorglass.ir.quantization import LookUp, Unpack
 from tensorglass.ir.sizes import ceil_divide
 from tensorglass.ir.types import DType
 
@@ -103,15 +105,18 @@ def code_book_matmul(
 ) -> Node:
     """Multiply `a` by a weight of 4-bit codes, which is flat and has a scale for each block.
 
-    No kernel looks codes up, so this weight is decoded once, when the model is compiled.
+    No matmul kernel looks codes up, so each call first decodes the weight, as ONNX Runtime does.
     """
-    book = g.constant_from(_CODE_BOOKS[quant_type], F32)
-    pairs = g.reshape(g.cast(packed, DType.I64), (packed.type.count, 1))
-    first_and_second = [g.apply(pw.TRUNCATE_DIVIDE, pairs, 16), g.apply(pw.REMAINDER, pairs, 16)]
-    codes = g.slice(g.reshape(g.concat(first_and_second, 1), (2 * packed.type.count,)), 0, 0, N * K)
-    (position,) = identity(codes.shape)
-    scale_of_each = g.view(g.reshape(g.cast(scales, F32), (scales.type.count,)), codes.shape, (position // block_size,))
-    weight = g.reshape(g.apply(pw.MULTIPLY, gather(g, book, codes), scale_of_each), (N, K))
+    row, column = identity((N, K))
+    position = row * K + column
+
+    def spread(x: Node, repeats: int) -> Node:
+        return g.view(g.reshape(x, (x.type.count,)), (N, K), (position // repeats,))
+
+    # The first code of a byte is its high half.
+    codes = g.add(Unpack(4, signed=False), spread(packed, 2), g.add(Iota(1 - position % 2, (N, K))))
+    numbers = g.add(LookUp(tuple(map(float, _CODE_BOOKS[quant_type]))), codes)
+    weight = g.apply(pw.MULTIPLY, numbers, spread(g.cast(scales, F32), block_size))
     return g.cast(matmul(g, g.cast(a, F32), g.move_axis(weight, 0, 1) if transB else weight), a.dtype)
 
 

@@ -9,7 +9,7 @@ from tensorglass.frontends.onnx.operators.activations import read_activations
 from tensorglass.frontends.onnx.operators.checks import choose, require_shape
 from tensorglass.frontends.onnx.values import MAX_ELEMENTS
 from tensorglass.frontends.shared.builder import Unsupported
-from tensorglass.frontends.shared.recurrent import RecurrentWeights, run_direction, stack_final_states
+from tensorglass.frontends.shared.recurrent import RecurrentWeights, project_inputs, run_direction, stack_final_states
 from tensorglass.ir.activations import Activation
 from tensorglass.ir.graph import Node
 from tensorglass.ir.recurrence import CELLS, AnyCell, CustomGru, CustomLstm, CustomRnn, ResetFirstGru
@@ -89,10 +89,8 @@ def recurrent(
             cell = CustomGru(chosen, clip) if linear_before_reset else ResetFirstGru(chosen, clip)
         return _USUAL_CELLS.get(cell, cell)
 
-    def reorder_gates(values: Node, run: int, first_gate: int = 0) -> Node:
-        """Take the rows of direction `run` from `values`, with the gates in our order."""
-        rows = g.reshape(g.slice(values, 0, run, 1), values.shape[1:])
-        return g.concat([g.slice(rows, 0, (first_gate + n) * features, features) for n in gate_order], 0)
+    def of_direction(values: Node, run: int) -> Node:
+        return g.reshape(g.slice(values, 0, run, 1), values.shape[1:])
 
     def initial_states(cell: AnyCell, run: int) -> list[Node]:
         shape = (1, batch, features)
@@ -105,16 +103,20 @@ def recurrent(
         return [*states, zeros, zeros][: cell.states]
 
     cells = [*map(find_cell, _split_activations(kind, activations, activation_alpha, activation_beta, directions))]
+    # One matmul serves both directions, so that the weight is packed whole, and the engine holds no other copy of it.
+    input_bias = g.reshape(g.slice(bias, 1, 0, rows), (directions * rows,))
+    projected = project_inputs(g, x, g.reshape(w_input, (directions * rows, x.shape[2])), input_bias)
     outputs = []
     finals = []
     for run, (cell, reverse) in enumerate(zip(cells, reversals, strict=True)):
         weights = RecurrentWeights(
-            input=reorder_gates(w_input, run),
-            input_bias=reorder_gates(bias, run),
-            hidden=reorder_gates(w_hidden, run),
-            hidden_bias=reorder_gates(bias, run, first_gate=cell.gates),
+            hidden=of_direction(w_hidden, run),
+            hidden_bias=of_direction(g.slice(bias, 1, rows, rows), run),
+            gate_order=gate_order,
         )
-        output, final = run_direction(g, cell, x, weights, initial_states(cell, run), reverse=reverse, lengths=lengths)
+        own = g.slice(projected, 2, run * rows, rows)
+        start = initial_states(cell, run)
+        output, final = run_direction(g, cell, own, weights, start, reverse=reverse, lengths=lengths)
         outputs.append(g.reshape(output, (time, 1, batch, features)))
         finals.append(final)
     final_states = stack_final_states(g, cells[0], finals)[: 2 if kind == "LSTM" else 1]

@@ -4,7 +4,7 @@ import functools
 
 from tensorglass.frontends.pytorch.lowerings.registry import Lowering, lowers
 from tensorglass.frontends.shared.builder import Unsupported
-from tensorglass.frontends.shared.recurrent import RecurrentWeights, run_direction, stack_final_states
+from tensorglass.frontends.shared.recurrent import RecurrentWeights, project_inputs, run_direction, stack_final_states
 from tensorglass.ir.graph import Node
 from tensorglass.ir.recurrence import CELLS, Cell
 from tensorglass.ir.types import DType
@@ -41,22 +41,19 @@ def recurrent(
         outputs = []
         for reverse in (False, True) if bidirectional else (False,):
             run = len(finals)
-            weights = _weights(g, parameters[run * per_direction : (run + 1) * per_direction])
+            # PyTorch's layout and gate order are already ours.
+            w_input, w_hidden, *biases = map(g.operand, parameters[run * per_direction : (run + 1) * per_direction])
+            input_bias, hidden_bias = biases or (None, None)
+            weights = RecurrentWeights(hidden=w_hidden, hidden_bias=hidden_bias)
             start = [g.slice(g.operand(state), 0, run, 1) for state in initial_states]
             # `operand` rounds the previous layer's output to the model's type, as eager does.
-            output, final = run_direction(g, cell, g.operand(x), weights, start, reverse=reverse)
+            projected = project_inputs(g, g.operand(x), w_input, input_bias)
+            output, final = run_direction(g, cell, projected, weights, start, reverse=reverse)
             outputs.append(output)
             finals.append(final)
         x = g.concat(outputs, 2)
     final_states = stack_final_states(g, cell, finals)
     return [g.move_axis(x, 0, 1) if batch_first else x, *final_states]
-
-
-def _weights(g: Lowering, parameters: list[Node]) -> RecurrentWeights:
-    """Name one direction's two or four parameters. PyTorch's layout and gate order are already ours."""
-    w_input, w_hidden, *biases = map(g.operand, parameters)
-    input_bias, hidden_bias = biases or (None, None)
-    return RecurrentWeights(input=w_input, hidden=w_hidden, input_bias=input_bias, hidden_bias=hidden_bias)
 
 
 for _name, _cell in CELLS.items():
