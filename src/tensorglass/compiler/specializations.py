@@ -5,9 +5,10 @@ import copy
 import logging
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
+from tensorglass.compiler.attempts import Attempts
 from tensorglass.compiler.driver import compile_model
 from tensorglass.compiler.examples import Shapes, first_example
 from tensorglass.compiler.job import Job
@@ -36,30 +37,8 @@ from tensorglass.weights.shared import WeightStore
 
 # They share their weights, but each has its own code and arenas.
 MAX_SPECIALIZATIONS = 16
-# A call may try each of them, and then compile a few, each of which knows more of its late sizes.
-MAX_ATTEMPTS = MAX_SPECIALIZATIONS + 16
 
 logger = logging.getLogger("tensorglass")
-
-
-@dataclass
-class _Attempts:
-    """What one call has learned from the instances that it `failed` on, and the last that was `compiled` for it."""
-
-    failed: list[Instance] = field(default_factory=list)
-    late_sizes: dict[str, int] = field(default_factory=dict)
-    loop_sizes: dict[str, int] = field(default_factory=dict)
-    compiled: Instance | None = None
-
-    def learn_from(self, instance: Instance, failure: LateGuardFailed) -> bool:
-        """Note a failed guard, and tell whether another instance might take the call."""
-        is_known = failure.sizes.items() <= self.late_sizes.items()
-        is_known &= failure.loop_sizes.keys() <= self.loop_sizes.keys()
-        self.failed.append(instance)
-        self.late_sizes |= failure.sizes
-        self.loop_sizes |= failure.loop_sizes
-        is_hopeless = is_known and instance is self.compiled
-        return failure.is_unforeseen and not is_hopeless and len(self.failed) <= MAX_ATTEMPTS
 
 
 class OnnxSpecializations:
@@ -140,7 +119,7 @@ class OnnxSpecializations:
         watch: Watch | None = None,
     ) -> list[Any]:
         """Run a call. If a size that its data gives breaks a guard, it starts again on another specialization."""
-        attempts = _Attempts()
+        attempts = Attempts()
         instance = next(iter(self._instances), None)
         is_found = False
         while True:
@@ -160,7 +139,7 @@ class OnnxSpecializations:
 
     def for_arguments(self, tensors: TensorAdapter, arguments: Sequence[Any]) -> Instance:
         arrays = self._arrays(tensors, arguments)
-        return self._find([x.shape for x in arrays], arrays, _Attempts())
+        return self._find([x.shape for x in arrays], arrays, Attempts())
 
     def _arrays(self, tensors: TensorAdapter, arguments: Sequence[Any]) -> list[Array]:
         arrays = []
@@ -171,7 +150,7 @@ class OnnxSpecializations:
 
     def for_shapes(self, shapes: Shapes) -> Instance:
         try:
-            return self._find(shapes, None, _Attempts())
+            return self._find(shapes, None, Attempts())
         except NeedsValue as need:
             raise InputError(f"The value of '{need}' decides a shape, so call the engine with it first.") from None
 
@@ -208,7 +187,7 @@ class OnnxSpecializations:
             self._survey()
             raise
 
-    def _find(self, shapes: Shapes, values: Sequence[Array] | None, attempts: _Attempts) -> Instance:
+    def _find(self, shapes: Shapes, values: Sequence[Array] | None, attempts: Attempts) -> Instance:
         """Give an instance that serves these shapes and values and has not failed on them, or compile one."""
         Signature(arguments_for(self._model.inputs, shapes), ()).sizes_for(shapes)  # Against what the model declares.
         with self._lock.held:

@@ -42,4 +42,5 @@ def _assignment(value: Node) -> Launch:
         place = ViewOp((row + index[0], *index[1:]), value.shape)
     # A growing target's type tells the runtime how much room the variable needs.
     target = Node(Carried(written), (variable, head), written, value.sources) if variable.op.grows else variable
-    return KernelWriter(target, Fusion(stored={value}, matmuls={}), place and Alias(target, place)).pointwise(value)
+    destination = None if place is None else Alias(target, place)
+    return KernelWriter(target, Fusion(stored={value}, matmuls={}), destination).pointwise(value)

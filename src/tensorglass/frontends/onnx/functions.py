@@ -9,8 +9,8 @@ import onnx
 from onnx import defs
 
 from tensorglass.frontends.onnx.control_flow import CONTROL_FLOW
-from tensorglass.frontends.onnx.lowering import LOWERINGS, find_lowering
 from tensorglass.frontends.onnx.model import OnnxGraph, OnnxModel, Operation, ProtoReader
+from tensorglass.frontends.onnx.registry import LOWERINGS, find_lowering
 from tensorglass.frontends.onnx.tensors import ELEMENT_TYPES
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir.graph import Node

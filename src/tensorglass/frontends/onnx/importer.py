@@ -15,7 +15,7 @@ from tensorglass.frontends.imported import ImportedModel
 from tensorglass.frontends.onnx import operators  # noqa: F401
 from tensorglass.frontends.onnx.control_flow import CONTROL_FLOW, INVALID_NODE_ERRORS, Value
 from tensorglass.frontends.onnx.functions import check_against_schema, schema_function, why_missing
-from tensorglass.frontends.onnx.lowering import Example, OnnxLowering, find_lowering
+from tensorglass.frontends.onnx.lowering import Example, OnnxLowering
 from tensorglass.frontends.onnx.model import (
     MAX_NESTING,
     MAX_NODES,
@@ -26,6 +26,7 @@ from tensorglass.frontends.onnx.model import (
     OnnxModel,
     Operation,
 )
+from tensorglass.frontends.onnx.registry import find_lowering
 from tensorglass.frontends.onnx.values import Array, NeedsValue
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.shape_guards import bounds_guards, check_late_bounds, non_negative_guard
@@ -140,7 +141,8 @@ class OnnxImporter:
         except INVALID_NODE_ERRORS as error:
             if isinstance(error, TensorglassError) and not isinstance(error, InvalidGraph):
                 raise
-            raise CaptureError(f"The {kind} '{name}' of '{self.model.name}' is not valid: {error}.") from error
+            reason = ", ".join([str(error), *getattr(error, "__notes__", ())])
+            raise CaptureError(f"The {kind} '{name}' of '{self.model.name}' is not valid: {reason}.") from error
 
     def _value(self, name: str, scope: Scope) -> Any:
         """Get the node or the sequence called `name`, or None for an optional one that is left out."""
@@ -233,7 +235,12 @@ class OnnxImporter:
             for operation in body.operations:
                 if id(operation) in self._graph_operations:
                     self.g.sources = self._sources_of(operation)
-                self._import_operation(operation, inner, opsets, outer)
+                try:
+                    self._import_operation(operation, inner, opsets, outer)
+                except INVALID_NODE_ERRORS as error:
+                    if id(operation) in self._graph_operations:
+                        error.add_note(f"in the {operation.title} '{operation.display_name}'")
+                    raise
         finally:
             self.nesting -= 1
             self.g.label = label

@@ -1,12 +1,12 @@
-"""The registry of lowerings for ONNX's operators, and the graph builder that they use."""
+"""The graph builder that the lowerings of ONNX's operators use."""
 
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -26,54 +26,15 @@ from tensorglass.ir.sizes import Expr, Size, at_least, axes_in, maximum, minimum
 from tensorglass.ir.types import DType, TensorType
 from tensorglass.program.abi import MAX_TAPE_VALUE
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 # Integers that are an attribute in older operator sets, and an input in newer ones.
 AttributeOrInput = Node | Sequence[Size]
 
-# By operator name, after its domain unless that is the standard one, as in "com.microsoft.Gelu". Each takes an
-# `OnnxLowering`, then the inputs by position, with None for one that is left out, and the attributes by name.
-LOWERINGS: dict[str, Callable[..., Any]] = {}
-# The lowerings of operators' earlier forms: by name, and then by the first opset that no longer has that form.
-_EARLIER_LOWERINGS: dict[str, dict[int, Callable[..., Any]]] = {}
 # Integers up to this many are written into the code, since they are nearly always a shape.
 MAX_LITERALS = 8
 
 
 class NeedsExample(Exception):
     """Raised when the graph can't be built for every size, and no call has given real sizes yet."""
-
-
-def lowers(names: str, widened: bool = False, before: int | None = None) -> Callable[[Function], Function]:
-    """Register the decorated function as the lowering of the operators in `names`, separated by spaces.
-
-    If `widened`, 16-bit floats arrive as float32, and float results get the first input's type back.
-    With `before`, the lowering serves only the opsets before that one.
-    """
-
-    def register(function: Function) -> Function:
-        @functools.wraps(function)
-        def in_float32(g: OnnxLowering, *inputs: Any, **attributes: Any) -> list[Any]:
-            wide = (x and g.cast(x, x.dtype.arithmetic) for x in inputs)
-            results = function(g, *wide, **attributes)
-            listed = [results] if isinstance(results, Node) else results
-            return [g.cast(x, inputs[0].dtype) if x.dtype.is_float else x for x in listed]
-
-        lowering = in_float32 if widened else function
-        for name in names.split():
-            if before is None:
-                LOWERINGS[name] = lowering
-            else:
-                _EARLIER_LOWERINGS.setdefault(name, {})[before] = lowering
-        return function
-
-    return register
-
-
-def find_lowering(name: str, opset: int) -> Callable[..., Any] | None:
-    """Find the lowering of the operator `name` in a model whose standard operator set is `opset`."""
-    earlier = _EARLIER_LOWERINGS.get(name, {})
-    later_opsets = [before for before in earlier if opset < before]
-    return earlier[min(later_opsets)] if later_opsets else LOWERINGS.get(name)
 
 
 class _StaticSizeOracle:
@@ -103,13 +64,18 @@ class Example:
     """What is known of the call that a model is compiled for, besides its shapes. With no `values` there is no call.
 
     `late_sizes` has those that earlier attempts at the call have read, by name. `loop_sizes` has those that broke a
-    guard in some iteration of a loop. If there are any, loops are built for every value of their sizes.
+    guard in some iteration of a loop.
     """
 
     values: Mapping[str, Array] | None = None
     late_sizes: Mapping[str, int] = field(default_factory=dict)
     loop_sizes: Mapping[str, int] = field(default_factory=dict)
     has_guessed_shapes: bool = False
+
+    @property
+    def needs_general_loops(self) -> bool:
+        """Whether loops must be built for every value of their sizes, since a guard in one has failed."""
+        return bool(self.loop_sizes)
 
 
 class OnnxLowering(SizedBuilder):
@@ -244,7 +210,10 @@ class OnnxLowering(SizedBuilder):
 
         That costs speed, so a loop is first built with guards, and in this way only once one of those has failed.
         """
-        return bool(self.loops and self._example.loop_sizes) and is_late(size)
+        return self._is_in_general_loop() and is_late(size)
+
+    def _is_in_general_loop(self) -> bool:
+        return bool(self.loops) and self._example.needs_general_loops
 
     def from_end(self, position: Size, extent: Size) -> Size:
         """Resolve a position, which counts from the end of its axis if it is negative."""
@@ -258,7 +227,7 @@ class OnnxLowering(SizedBuilder):
             others = [*dict.fromkeys(size for size in sizes if size != 1)]
             if len(others) > 1 and any(map(self.varies, others)):
                 fixed = [size for size in others if isinstance(size, int)]
-                is_filled = functools.reduce(minimum, others, 1)
+                is_filled = minimum(functools.reduce(minimum, others), 1)
                 common[-axis] = fixed[0] if fixed else is_filled * functools.reduce(maximum, others)
         return tuple(common)
 
@@ -310,7 +279,7 @@ class OnnxLowering(SizedBuilder):
     def read_element(self, x: Node, position: tuple[int, ...]) -> Size:
         """Give one element of `x` as a late size. Unless it has been seen to be negative, a guard says it is not."""
         element = self.cast(self.view(x, (), position), DType.I64)
-        if self.loops and self._example.loop_sizes and self.next_name() not in self._example.late_sizes:
+        if self._is_in_general_loop() and self.next_name() not in self._example.late_sizes:
             return self.late_symbol(element, hint=self._value_in_example(element), low=-MAX_TAPE_VALUE).expr
         size = self._read(element, None, self._value_in_example(element))
         if isinstance(size, Expr) and typical(size) > 0:

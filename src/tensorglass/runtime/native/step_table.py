@@ -80,7 +80,9 @@ class TableTemplate:
             if isinstance(step, SizeStep):
                 section = program.late_sizes[step.symbol]
                 bounds = self.section_ends[section - 1 : section + 1]
-                self._blank[start + 2 : start + 5] = [self.symbol_words[step.symbol], *bounds]
+                after_buffer = start + 2 * len(step.buffers)  # Each buffer is a slot and an offset.
+                known = [self.symbol_words[step.symbol], *bounds]
+                self._blank[after_buffer : after_buffer + len(known)] = known
 
     def fill(self, sizes: dict[Symbol, int], run_tape: RunTape) -> Table:
         """Make the table for a call's sizes. A late size is zero unless it is given."""
@@ -137,7 +139,8 @@ class TableTemplate:
             (n,) = step.buffers
             return StepKind.RESERVE, self.slots[n], tape.size(self.program.buffers[n].type.nbytes), []
         words += map(tape.size, step.sizes)
-        kind = tape.at_least(self._workers(step), 2)  # This is SERIAL or PARALLEL.
+        is_parallel = tape.at_least(self._workers(step), 2)
+        kind = is_parallel * (StepKind.PARALLEL - StepKind.SERIAL) + StepKind.SERIAL.value
         return kind, self._address_of(step.symbol), tape.size(step.tasks), words
 
     def _scratch_words(self, step: Step) -> list[Word]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering
 from tensorglass.frontends.onnx.operators import matrices
 from tensorglass.frontends.onnx.operators.fused import plus
 from tensorglass.frontends.onnx.operators.heads import (
@@ -15,6 +15,7 @@ from tensorglass.frontends.onnx.operators.heads import (
     split_columns,
     split_heads,
 )
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node

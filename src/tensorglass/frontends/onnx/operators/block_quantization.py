@@ -3,10 +3,11 @@
 Later passes find that encoding, so the decoded weight is never stored.
 """
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, axis_in, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering, axis_in
 from tensorglass.frontends.onnx.operators.indexing import gather
 from tensorglass.frontends.onnx.operators.matrices import matmul
 from tensorglass.frontends.onnx.operators.quantization import dequantize
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.onnx.sub_byte import unpacked
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir import pointwise as pw

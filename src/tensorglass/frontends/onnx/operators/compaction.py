@@ -1,6 +1,7 @@
 """Lowers NonZero, Compress and Unique, whose results have as many elements as the data says."""
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, axis_in, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering, axis_in
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.shared.builder import at_least_1d
 from tensorglass.frontends.shared.compaction import nonzero_coordinates, take, true_positions
 from tensorglass.frontends.shared.control import BodyResults, build_loop

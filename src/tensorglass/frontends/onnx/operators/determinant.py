@@ -1,6 +1,7 @@
 """Lowers the determinant of small matrices, by Gaussian elimination with partial pivoting."""
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.selection import first_extreme, take_along
 from tensorglass.ir import pointwise as pw

@@ -5,7 +5,8 @@ A signal is `[..., length, parts]`, where `parts` is 1 if it is real, and 2 for 
 
 import math
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, axis_in, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering, axis_in
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.onnx.tensors import our_dtype
 from tensorglass.frontends.shared.matrices import multiply_matrices
 from tensorglass.frontends.shared.windows import read_padded

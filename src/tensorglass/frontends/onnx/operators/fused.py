@@ -6,10 +6,11 @@ Each is taken apart again, since our own scheduler fuses the pieces. Its attenti
 from collections.abc import Sequence
 from typing import Any
 
-from tensorglass.frontends.onnx.lowering import LOWERINGS, OnnxLowering, axis_in, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering, axis_in
 from tensorglass.frontends.onnx.operators import indexing, matrices, norms, windows
 from tensorglass.frontends.onnx.operators.activations import read_activations
 from tensorglass.frontends.onnx.operators.checks import choose
+from tensorglass.frontends.onnx.registry import LOWERINGS, lowers
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.norms import normalize_groups, normalized
 from tensorglass.ir import pointwise as pw

@@ -2,7 +2,7 @@
 
 import math
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering
 from tensorglass.frontends.onnx.operators.fused import plus
 from tensorglass.frontends.onnx.operators.heads import (
     all_scores,
@@ -14,6 +14,7 @@ from tensorglass.frontends.onnx.operators.heads import (
     weigh_values,
 )
 from tensorglass.frontends.onnx.operators.rotary import rotate
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.norms import normalized
 from tensorglass.ir import pointwise as pw

@@ -1,6 +1,7 @@
 """Lowers ONNX's gathers, scatters and other operators that index with tensors."""
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, axis_in, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering, axis_in
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.selection import Selection, advanced, along_axis, ranked, take_along
 from tensorglass.ir import pointwise as pw

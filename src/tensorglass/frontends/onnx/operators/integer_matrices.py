@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering
 from tensorglass.frontends.onnx.operators.quantization import broadcast_parameter, dynamic_quantize, zero_point
 from tensorglass.frontends.onnx.operators.windows import Ints, sliding_windows
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.shared.convolution import grouped_weights
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import replaced

@@ -6,8 +6,9 @@ Most took as attributes what are inputs today, so each of these builds the const
 from collections.abc import Sequence
 from typing import Any
 
-from tensorglass.frontends.onnx.lowering import LOWERINGS, OnnxLowering, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering
 from tensorglass.frontends.onnx.operators import indexing, norms, pointwise, resizing
+from tensorglass.frontends.onnx.registry import LOWERINGS, lowers
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
 from tensorglass.ir.sizes import product

@@ -1,6 +1,7 @@
 """Lowers ONNX's MatMul, Gemm and Einsum."""
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.matrices import multiply_matrices
 from tensorglass.ir import pointwise as pw

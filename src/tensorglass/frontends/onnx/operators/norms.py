@@ -4,8 +4,9 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, axis_in, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering, axis_in
 from tensorglass.frontends.onnx.operators.reductions import log_of_sum
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.onnx.tensors import our_dtype
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.norms import normalize_groups, normalized, softmax_along, with_statistics

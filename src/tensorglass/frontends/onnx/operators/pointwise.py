@@ -4,7 +4,8 @@ import functools
 import math
 from typing import Any
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.onnx.tensors import our_dtype
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir import pointwise as pw

@@ -6,8 +6,9 @@ That is how a QDQ file writes them, and `passes/quantization.py` brings both bac
 import functools
 from typing import Any
 
-from tensorglass.frontends.onnx.lowering import LOWERINGS, OnnxLowering, axis_in, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering, axis_in
 from tensorglass.frontends.onnx.operators.quantization import dequantize, quantize
+from tensorglass.frontends.onnx.registry import LOWERINGS, lowers
 from tensorglass.ir.graph import Node
 from tensorglass.ir.operators import Softmax
 from tensorglass.ir.quantization import Dequantize

@@ -1,6 +1,7 @@
 """Lowers ONNX's conversions between floats and quantized integers."""
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, axis_in, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering, axis_in
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.onnx.sub_byte import as_bytes
 from tensorglass.frontends.onnx.tensors import our_dtype
 from tensorglass.frontends.shared.builder import Unsupported

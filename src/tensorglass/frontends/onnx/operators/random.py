@@ -7,7 +7,8 @@ import math
 import struct
 from collections.abc import Sequence
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.onnx.tensors import our_dtype
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node

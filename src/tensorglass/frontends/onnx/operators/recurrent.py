@@ -4,9 +4,10 @@ import functools
 import math
 from collections.abc import Sequence
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering
 from tensorglass.frontends.onnx.operators.activations import read_activations
 from tensorglass.frontends.onnx.operators.checks import choose, require_shape
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.onnx.values import MAX_ELEMENTS
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.recurrent import RecurrentWeights, project_inputs, run_direction, stack_final_states

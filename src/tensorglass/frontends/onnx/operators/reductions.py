@@ -4,7 +4,8 @@ import functools
 import math
 from collections.abc import Callable
 
-from tensorglass.frontends.onnx.lowering import AttributeOrInput, OnnxLowering, axis_in, lowers
+from tensorglass.frontends.onnx.lowering import AttributeOrInput, OnnxLowering, axis_in
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.shared.selection import first_extreme
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node

@@ -2,7 +2,8 @@
 
 import math
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.resizing import (
     CubicFilter,

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering
 from tensorglass.frontends.onnx.operators.heads import (
     merge_heads,
     split_heads,
 )
 from tensorglass.frontends.onnx.operators.indexing import gather
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import identity

@@ -7,9 +7,10 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering
 from tensorglass.frontends.onnx.operators.checks import choose, require_shape
 from tensorglass.frontends.onnx.operators.windows import Ints, sliding_windows
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.convolution import convolve, grouped_weights
 from tensorglass.frontends.shared.resizing import CubicFilter, LinearFilter, ResizeFilter

@@ -13,8 +13,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering
 from tensorglass.frontends.onnx.model import OnnxModel, read_skeleton
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.onnx.sequences import Listed, TensorSequence, as_pieces
 from tensorglass.frontends.onnx.tensors import our_dtype
 from tensorglass.frontends.onnx.values import Array

@@ -1,6 +1,7 @@
 """Lowers ONNX's operators on sequences."""
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, axis_in, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering, axis_in
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.onnx.sequences import (
     Listed,
     Pieces,

@@ -1,7 +1,8 @@
 """Lowers ONNX's views, concatenation, padding and operators that create tensors."""
 
-from tensorglass.frontends.onnx.lowering import AttributeOrInput, OnnxLowering, axis_in, lowers
+from tensorglass.frontends.onnx.lowering import AttributeOrInput, OnnxLowering, axis_in
 from tensorglass.frontends.onnx.model import OnnxConstant
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.onnx.size_arithmetic import larger, smaller
 from tensorglass.frontends.onnx.tensors import our_dtype
 from tensorglass.ir import pointwise as pw
@@ -225,6 +226,7 @@ def pad(
         else:
             shape = replaced(x.shape, axis, length)
             kept = x.shape[axis] - cut_before - cut_after
+            g.require_valid(kept - minimum(length, 1), "it has no element to repeat")
             position = identity(shape)[axis] - before - cut_before
             source = _padding_source(g, mode, position, kept, maximum(before, after))
             x = g.view(x, shape, replaced(identity(shape), axis, source + cut_before))

@@ -6,7 +6,7 @@ The function body in its schema would store all the scores.
 import functools
 import math
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering
 from tensorglass.frontends.onnx.operators.fused import plus
 from tensorglass.frontends.onnx.operators.heads import (
     all_scores,
@@ -16,6 +16,7 @@ from tensorglass.frontends.onnx.operators.heads import (
     split_heads,
     weigh_values,
 )
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.onnx.tensors import our_dtype
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node

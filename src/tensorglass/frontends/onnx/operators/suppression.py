@@ -1,6 +1,7 @@
 """Lowers NonMaxSuppression: a kernel selects each class's boxes, and those are compacted into one list."""
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.shared.compaction import nonzero_coordinates, pick
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node

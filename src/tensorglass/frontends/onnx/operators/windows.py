@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from tensorglass.frontends.onnx.lowering import OnnxLowering, lowers
+from tensorglass.frontends.onnx.lowering import OnnxLowering
+from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.convolution import convolve, convolve_transposed, grouped_weights, overlap_and_add
 from tensorglass.frontends.shared.pooling import PoolSpan, pool, position_of_maximum
