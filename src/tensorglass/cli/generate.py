@@ -18,7 +18,7 @@ from tensorglass.tasks.generation.settings import Settings
 
 # A model's text must not send the terminal commands.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop")
+_SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "speculate")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top-p", type=float)
     parser.add_argument("--seed", type=int)
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    parser.add_argument("--speculate", action="store_true", help="the same answer, sooner where it repeats the prompt")
     parser.add_argument(
         "--cache-bytes", type=positive, default=CACHE_BYTES, help="for keys and values (default: 1 GiB)"
     )

@@ -24,8 +24,8 @@ class RankAgreement:
         if self._ranks.count == 1:
             return True
         plan = [
-            (sequence.serial, sequence.fingerprint, sequence.next_logits_position, start, sequence.tokens[start:end])
-            for sequence, start, end in chunks
+            (x.serial, x.fingerprint, x.next_logits_position, start, x.tokens_between(start, end))
+            for x, start, end in chunks
         ]
         if not self._ranks.all_have(zlib.crc32(repr(plan).encode())):
             return False

@@ -58,6 +58,8 @@ class GenerationBatcher:
         if isinstance(error, MemoryError) and tokens > 1:
             self.scheduler.max_batch_tokens = tokens // 2
             self._iterations_until_full_batch = ITERATIONS_UNTIL_FULL_BATCH
+        elif len(chunks) == 1 and chunks[0].sequence.guesses:  # A wrong guess may be what failed.
+            chunks[0].sequence.speculates = False
         elif len(chunks) > 1:
             for chunk in chunks:
                 chunk.sequence.must_run_alone = True

@@ -155,7 +155,8 @@ class LanguageModel:
 
         Args:
             settings: `temperature` (0 is greedy), `top_k`, `top_p`, `stop` (strings), `stop_tokens`,
-                `skip_special_tokens`, `chat_variables`, and `seed`, which may be a list with one for each prompt.
+                `skip_special_tokens`, `chat_variables`, `speculate`, and `seed`, which may be a list with one for
+                each prompt.
         """
         prompts = to_python(prompts)
         seed = to_python(settings.pop("seed", None))
@@ -284,6 +285,7 @@ class LanguageModel:
             sampler=Sampler(settings),
             text_stream=text_stream,
             fingerprint=settings.fingerprint(),
+            speculates=settings.speculate,
         )
         if sequence.max_length == len(tokens):
             sequence.finish_reason = "length"

@@ -1,6 +1,7 @@
 """Runs one iteration of generation: builds the engine's inputs from a batch of chunks, calls it, and samples."""
 
 import bisect
+import itertools
 import math
 
 import numpy as np
@@ -33,9 +34,12 @@ def _logits_positions(chunk: Chunk) -> range:
     return range(max(chunk.sequence.next_logits_position, chunk.start), chunk.end)
 
 
-def _pick(sequence: Sequence, logits: Array) -> int:
-    """Sample the next token of `sequence`. One that collects logits needs none, and gets 0."""
-    return sequence.sampler.pick(logits, sequence.generated_count) if sequence.logits is None else 0
+def _sample(sequence: Sequence, logits: Array, tokens: Array) -> None:
+    """Fill `tokens` from the rows of `logits`, up to the first that was not guessed. Collecting logits needs none."""
+    for row in range(len(tokens) if sequence.logits is None else 0):
+        tokens[row] = sequence.sampler.pick(logits[row], sequence.generated_count + row)
+        if sequence.guesses[row : row + 1] != [tokens[row]]:
+            break
 
 
 class ModelRunner:
@@ -104,7 +108,9 @@ class ModelRunner:
         """
         ranks = self._ranks
         wanted = [_logits_positions(chunk) for chunk in chunks]
-        row_sequences = [chunk.sequence for chunk, positions in zip(chunks, wanted, strict=True) for _ in positions]
+        ends = [0, *itertools.accumulate(map(len, wanted))]
+        # The rows of the result that belong to each sequence that has any.
+        rows_of = {x.sequence: slice(ends[n], ends[n + 1]) for n, x in enumerate(chunks) if wanted[n]}
         inputs = self._batch_inputs(chunks, wanted)
         hidden_shape = (len(inputs[0]), *self._hidden_row_shape)
         cache_rows = _bucket(touched_pages) * self._layers
@@ -113,13 +119,14 @@ class ModelRunner:
             inputs.append(np.empty(hidden_shape, np.float32))
             ranks.receive(inputs[-1])
 
-        tokens = np.zeros(len(row_sequences), np.int64)
+        tokens = np.zeros(ends[-1], np.int64)
         result = None
         failure = None
         try:
             result = self._call_engine(chunks, wanted, inputs)
             if ranks.is_sampler:
-                tokens[:] = [_pick(sequence, row) for sequence, row in zip(row_sequences, result, strict=False)]
+                for sequence, rows in rows_of.items():
+                    _sample(sequence, result[rows], tokens[rows])
         except BaseException as exception:  # Even an interrupt has to wait until the other ranks have heard of it.
             failure = exception
             ranks.leave_collectives()
@@ -129,7 +136,7 @@ class ModelRunner:
         error = ranks.conclude(tokens, failure)
         if error is None:
             assert result is not None
-            self._advance(row_sequences, tokens.tolist(), result)
+            self._advance(rows_of, tokens.tolist(), result)
         return error
 
     def _call_engine(self, chunks: list[Chunk], wanted: list[range], inputs: list[Array]) -> Array:
@@ -153,7 +160,7 @@ class ModelRunner:
         for (sequence, start, end), logits_positions in zip(chunks, wanted, strict=True):
             first_row = len(tokens)
             logits_rows += [first_row + position - start for position in logits_positions]
-            tokens += sequence.tokens[start:end]
+            tokens += sequence.tokens_between(start, end)
             positions += range(start, end)
             table_starts += [len(page_table)] * (end - start)
             page_table += sequence.pages
@@ -164,16 +171,17 @@ class ModelRunner:
         padded_table *= self._layers  # An entry is the cache's row for the page's first layer.
         return [np.asarray(x, np.int64) for x in (tokens, positions, table_starts, padded_table, logits_rows)]
 
-    def _advance(self, row_sequences: list[Sequence], tokens: list[int], result: Array) -> None:
-        """Give the sequence of each row of logits its token, or the row itself if it collects logits."""
+    def _advance(self, rows_of: dict[Sequence, slice], tokens: list[int], result: Array) -> None:
+        """Give each sequence the tokens of its rows of logits, or the rows themselves if it collects logits."""
         ranks = self._ranks
         logits = result
-        if any(sequence.logits is not None for sequence in row_sequences):
+        if any(sequence.logits is not None for sequence in rows_of):
             if ranks.stage < ranks.stages - 1:  # Only the last stage's result is the logits.
-                logits = np.empty((len(row_sequences), self._vocabulary), np.float32)
+                logits = np.empty((len(tokens), self._vocabulary), np.float32)
             ranks.broadcast(logits)
-        for row, (sequence, token) in enumerate(zip(row_sequences, tokens, strict=True)):
+        for sequence, rows in rows_of.items():
             if sequence.logits is None:
-                sequence.append(token)
+                sequence.extend(tokens[rows])
             else:
-                sequence.append_logits(logits[row])
+                for row in logits[rows]:
+                    sequence.append_logits(row)

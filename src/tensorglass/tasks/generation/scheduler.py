@@ -10,11 +10,18 @@ from typing import NamedTuple
 
 from tensorglass.ir.paging import PAGE
 from tensorglass.tasks.generation.kv_cache import PagePool, page_hash
+from tensorglass.tasks.generation.prompt_lookup import MAX_GUESSES, guess
 from tensorglass.tasks.generation.sequence import Sequence
+
+# A larger batch is bound by arithmetic, and there a guess costs as much as the token that it might save.
+MAX_SPECULATING_BATCH = 16
 
 
 class Chunk(NamedTuple):
-    """The positions `start..end` of a sequence that one iteration computes: part of a prefill, or a decode token."""
+    """The positions `start..end` of a sequence that one iteration computes: part of a prefill, or a decode token.
+
+    It may run on into the sequence's guesses.
+    """
 
     sequence: Sequence
     start: int
@@ -50,7 +57,7 @@ class Scheduler:
         if suspect is not None:
             suspect.must_run_alone = False
             if chunk := self._take_chunk(suspect, self.max_batch_tokens):
-                return [chunk]
+                return self._with_guesses([chunk])
         chunks: list[Chunk] = []
         budget = self.max_batch_tokens
         while budget:
@@ -61,7 +68,7 @@ class Scheduler:
                 break
             chunks.append(chunk)
             budget -= chunk.end - chunk.start
-        return chunks
+        return self._with_guesses(chunks)
 
     def retract(self, chunks: list[Chunk]) -> None:
         """Take back the plan of an iteration that failed. What earlier iterations computed is kept."""
@@ -98,15 +105,32 @@ class Scheduler:
 
     def _take_chunk(self, sequence: Sequence, budget: int) -> Chunk | None:
         """Plan up to `budget` more tokens of a running sequence. Return None if there are no pages for them."""
+        sequence.guesses = []
         start = sequence.computed_tokens
         end = min(len(sequence.tokens), start + budget)
         if not self._allocate_pages(sequence, end):
             return None
         # Each layer writes all its keys before it reads any, so even this iteration's requests can share these.
-        for number in range(start // PAGE, end // PAGE):
+        # The last iteration's guesses may have filled one more.
+        first = max(start - MAX_GUESSES, 0) if sequence.speculates else start
+        for number in range(first // PAGE, end // PAGE):
             self.pool.add_to_prefix_cache(sequence.pages[number], _prefix_hash(sequence, number))
         sequence.computed_tokens = end
         return Chunk(sequence, start, end)
+
+    def _with_guesses(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Extend the chunks that end in a sampled token by guesses, in the rows and pages that are to spare."""
+        spare_rows = min(self.max_batch_tokens, MAX_SPECULATING_BATCH) - sum(x.end - x.start for x in chunks)
+        extended = []
+        for sequence, start, end in chunks:
+            spare_slots = (len(sequence.pages) + self.pool.available) * PAGE - end
+            room = min(spare_rows, spare_slots, sequence.max_length - end - 1)
+            if sequence.speculates and sequence.logits is None and end == len(sequence.tokens) and room > 0:
+                sequence.guesses = guess(sequence.tokens)[:room]
+                spare_rows -= len(sequence.guesses)
+                self._allocate_pages(sequence, end + len(sequence.guesses))
+            extended.append(Chunk(sequence, start, end + len(sequence.guesses)))
+        return extended
 
     def _admit_next(self) -> bool:
         """Start running the first waiting sequence, and tell whether there was one that fits.

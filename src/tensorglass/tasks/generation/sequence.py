@@ -34,6 +34,9 @@ class Sequence(RequestState):
     serial: int | None = None
     # It was in an iteration that failed, and so its next one is shared with no other.
     must_run_alone: bool = False
+    speculates: bool = False
+    # The tokens that are guessed to follow `tokens`, which the planned iteration computes too.
+    guesses: list[int] = field(default_factory=list)
     computed_tokens: int = 0  # How many of `tokens` have their keys and values in the KV cache.
     pages: list[int] = field(default_factory=list)  # Its page table.
     page_hashes: list[bytes] = field(default_factory=list)  # The prefix cache's keys for its first full pages.
@@ -46,6 +49,10 @@ class Sequence(RequestState):
     def next_logits_position(self) -> int:
         """The first position whose logits are still needed. When generating, that is the last token's."""
         return len(self.tokens) - 1 if self.logits is None else len(self.logits)
+
+    def tokens_between(self, start: int, end: int) -> list[int]:
+        """Give the tokens at these positions, which past the last known one are guesses."""
+        return self.tokens[start:end] + self.guesses[: max(end - len(self.tokens), 0)]
 
     def forget_pages(self) -> None:
         """Empty the page table, so that every token counts as not yet computed. This does not release the pages."""
@@ -67,6 +74,15 @@ class Sequence(RequestState):
             return
         self.tokens.append(token)
         self._follow_append()
+
+    def extend(self, sampled: list[int]) -> None:
+        """Append the token that was sampled at the last known position, and the one after each right guess."""
+        for token, guessed in zip(sampled, [*self.guesses, None], strict=True):
+            self.append(token)
+            if token != guessed:
+                break
+        # A wrong guess's keys and values stay in their page, where the right token's overwrite them.
+        self.computed_tokens = len(self.tokens) - 1
 
     def append_logits(self, row: NDArray[np.float32]) -> None:
         """Add the logits of the prompt's next position, and finish the request after its last."""

@@ -37,6 +37,7 @@ class Settings:
     stop_tokens: Collection[int] | None = None  # By default, the model's own.
     chat_variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     skip_special_tokens: bool = True
+    speculate: bool = False
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "Settings":
@@ -62,7 +63,7 @@ class Settings:
 
     def fingerprint(self) -> int:
         """Hash the settings that don't show in the prompt's tokens, so that ranks can check that theirs agree."""
-        sampling = (self.max_new_tokens, float(self.temperature), self.top_k, self.top_p, self.seed)
+        sampling = (self.max_new_tokens, float(self.temperature), self.top_k, self.top_p, self.seed, self.speculate)
         # These are sorted, since a set's order differs between processes.
         stop_strings = sorted(self.stop)
         stop_tokens = sorted(self.stop_tokens) if self.stop_tokens else self.stop_tokens
@@ -85,5 +86,6 @@ class Settings:
             raise OptionError(f"stop_tokens should be a list of token ids, not {self.stop_tokens!r}.")
         if not isinstance(self.chat_variables, Mapping):
             raise OptionError(f"chat_variables should be a dict, not {self.chat_variables!r}.")
-        if not isinstance(self.skip_special_tokens, bool):
-            raise OptionError(f"skip_special_tokens should be True or False, not {self.skip_special_tokens!r}.")
+        for name in "skip_special_tokens", "speculate":
+            if not isinstance(getattr(self, name), bool):
+                raise OptionError(f"{name} should be True or False, not {getattr(self, name)!r}.")
