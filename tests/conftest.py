@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 # Two workers share the cores. PyTorch's idle threads would spin, and take them from the other worker's test.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -15,6 +16,8 @@ from tensorglass.backends.cpu.isa import ISAS, CpuTarget, host_isas
 from tensorglass.compiler import driver, pipeline
 from tensorglass.compiler.cache_folder import cache_path
 
+# A shell starts a background job with Ctrl-C ignored, and a test that interrupts an endless loop would then hang.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 pipeline.verify_each_pass = True
 settings.register_profile("ci", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("ci")
