@@ -9,7 +9,7 @@ import dataclasses
 import enum
 import json
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,17 +31,21 @@ class RecordType:
 Schema = Sequence[RecordType]
 
 
-def record(tag: str, cls: type, keys: Iterable[str] = (), renamed: Mapping[str, str] | None = None) -> RecordType:
+def record(
+    tag: str, cls: type, keys: Iterable[str] = (), renamed: Mapping[str, str] | None = None, added: Collection[str] = ()
+) -> RecordType:
     """Describe a class whose constructor takes its attributes.
 
     Args:
         keys: The stored keys, in order.
         renamed: The attribute behind each key that is not spelled like it.
+        added: Further keys, which a released format lacked. Each is stored only if it is not its default.
     """
-    attributes = {key: key for key in keys} | dict(renamed or {})
+    attributes = {key: key for key in (*keys, *added)} | dict(renamed or {})
 
     def write(x: Any) -> dict[str, Any]:
-        return {key: getattr(x, attribute) for key, attribute in attributes.items()}
+        values = {key: getattr(x, attribute) for key, attribute in attributes.items()}
+        return {key: value for key, value in values.items() if key not in added or value != getattr(cls, key)}
 
     def read(**stored: Any) -> Any:
         return cls(**{attributes[key]: value for key, value in stored.items()})

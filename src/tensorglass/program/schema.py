@@ -201,7 +201,7 @@ def graph_schema() -> Schema:
         record("PagedAttention", PagedAttention, ["scale", "window"]),
         record("Convolution", Convolution, ["slides", "precision", "direct"], renamed={"slides": "windows"}),
         record("Slide", Window, ["count", "taps", "stride", "dilation", "before"]),
-        record("Recurrence", Recurrence, ["cell", "gate_order"]),
+        record("Recurrence", Recurrence, ["cell"], added=["gate_order"]),
         record("CustomRnn", CustomRnn, ["activations", "clip"]),
         record("CustomLstm", CustomLstm, ["activations", "clip", "is_coupled", "has_peepholes"]),
         record("CustomGru", CustomGru, ["activations", "clip"]),
