@@ -113,8 +113,8 @@ def test_inspecting_links_no_code(model, tmp_path, monkeypatch):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["format-1.tg", "language-1.tg"])
-def test_a_released_file_shows_its_stored_steps(name, visit, tmp_path):
+def test_a_released_file_shows_the_code_that_it_now_runs(name, visit, tmp_path):
     path = ROOT / "tests/fixtures" / name
-    shown = listings(visit(inspected(path, tmp_path)))
-    assert [symbol for symbol, _ in shown] == [kernel.name for kernel in kernels_of(EngineFile(path).program())]
-    assert all(f"{symbol}:" in text or "no listing" in text for symbol, text in shown)
+    page = visit(inspected(path, tmp_path))
+    assert_lists(page, tg.load(path, target=EngineFile(path).header.target).report.kernels)
+    assert "calling convention 1" in page.inner_text("body")
