@@ -12,6 +12,7 @@ from tensorglass.cli.terminal import add_json_flag, positive, progress, show
 from tensorglass.errors import OptionError
 from tensorglass.events.requests import rank
 from tensorglass.ir.operators import Precision
+from tensorglass.ir.paging import CACHE_DTYPES
 from tensorglass.tables import printable
 from tensorglass.tasks.generation.model import CACHE_BYTES, LanguageModel
 from tensorglass.tasks.generation.settings import Settings
@@ -37,6 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--speculate", action="store_true", help="the same answer, sooner where it repeats the prompt")
     parser.add_argument(
         "--cache-bytes", type=positive, default=CACHE_BYTES, help="for keys and values (default: 1 GiB)"
+    )
+    parser.add_argument(
+        "--cache-dtype", choices=list(CACHE_DTYPES), help="(default: float16 for int8 and int4, and otherwise float32)"
     )
     parser.add_argument("--threads", type=positive, help="(default: the cores available)")
     parser.add_argument("--tensor-parallel", type=positive, help="under torchrun, the ranks that share each layer")
@@ -91,7 +95,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _open(arguments: argparse.Namespace) -> LanguageModel:
     """Load a saved language model, or compile one by name."""
-    names = ("precision", "cache_bytes", "threads", "tensor_parallel", "pipeline_parallel")
+    names = ("precision", "cache_bytes", "cache_dtype", "threads", "tensor_parallel", "pipeline_parallel")
     given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     if os.path.isfile(arguments.model) or arguments.model.endswith(".tg"):
         if arguments.tensor_parallel or arguments.pipeline_parallel:

@@ -7,6 +7,8 @@ from tensorglass.ir.types import DType, TensorType
 
 # Tokens in a page. A page's keys for one feature fill whole vectors on every ISA.
 PAGE = 16
+# The types in which a KV cache may be stored, by name.
+CACHE_DTYPES = {dtype.label: dtype for dtype in (DType.F32, DType.F16)}
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,9 @@ class PagedAttention(Operator):
 
     def infer(self, *operands: TensorType) -> TensorType:
         q, keys, values, positions, starts, *_ = operands
-        self.require([x.dtype for x in operands] == [DType.F32] * 3 + [DType.I64] * 4, "float32 and int64", operands)
+        dtypes = [DType.F32, keys.dtype, keys.dtype] + [DType.I64] * 4
+        self.require([x.dtype for x in operands] == dtypes, "float32 queries and int64 indices", operands)
+        self.require(keys.dtype in CACHE_DTYPES.values(), "a KV cache of another type", operands)
         self.require([x.rank for x in operands] == [3, 4, 4, 1, 1, 1, 0], "other ranks", operands)
         self.require(keys.shape[2:] == (q.shape[2], PAGE) and q.shape[1] % keys.shape[1] == 0, "keys for q", operands)
         self.require(values.shape[:3] == (*keys.shape[:2], PAGE), "a value for each key", operands)

@@ -268,6 +268,7 @@ def test_weights_that_fit_bfloat16_take_half_the_bytes_and_change_no_bit(tmp_pat
 def test_lower_precisions_shrink_and_survive_a_rebuild(precision, share, error, tmp_path):
     model, (prompt,) = build("qwen2"), prompts_of(40)
     llm = tg.LanguageModel(model, precision)
+    assert llm.cache_dtype == ("float32" if precision == "bfloat16" else "float16")
     logits = torch.from_numpy(llm.logits(prompt))
     assert 0 < relative_error(logits, model(torch.tensor([prompt])).logits[0]) < error
     table = model.model.embed_tokens.weight.nbytes

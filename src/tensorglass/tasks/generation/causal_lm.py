@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tensorglass.errors import CaptureError
 from tensorglass.ir.paging import PAGE
-from tensorglass.tasks.generation.paged_attention import paged_attention
+from tensorglass.tasks.generation.paged_attention import paged_attention, to_cache_dtype
 
 # The names under which our attention functions are registered. Only under the second does Transformers ask for masks.
 _PAGED_IMPLEMENTATION = "tensorglass_paged"
@@ -172,11 +172,13 @@ class PagedStep(nn.Module):
         for number in range(len(stage_layers)):
             self.register_buffer(f"cache_layer_{number}", torch.tensor(number))
 
-    def empty_kv_cache(self, pages: int) -> list[Tensor]:
+    def empty_kv_cache(self, pages: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
         """Allocate zeroed keys and values for `pages` pages of each of this stage's layers."""
         heads, key_features, value_features = self.attention_layers[0].kv_shape
         rows = pages * len(self.stage_layers)
-        return [torch.zeros(rows, heads, key_features, PAGE), torch.zeros(rows, heads, PAGE, value_features)]
+        keys = torch.zeros(rows, heads, key_features, PAGE, dtype=dtype)
+        values = torch.zeros(rows, heads, PAGE, value_features, dtype=dtype)
+        return [keys, values]
 
     def decoder_layers(self) -> tuple[str, nn.ModuleList]:
         """Find the model's list of decoder layers, one for each attention layer. Return its path and the list."""
@@ -223,8 +225,8 @@ class PagedStep(nn.Module):
             if number not in self.stage_layers:  # Only the shape matters, since this becomes dead code.
                 return q[None, ..., :1].expand(-1, -1, -1, v.shape[-1]).contiguous(), None
             offset = self.get_buffer(f"cache_layer_{number - self.stage_layers.start}")
-            keys = torch.ops.aten.index_put(keys, [pages + offset, None, None, slots], k)
-            values = torch.ops.aten.index_put(values, [pages + offset, None, slots], v)
+            keys = torch.ops.aten.index_put(keys, [pages + offset, None, None, slots], to_cache_dtype(k, keys.dtype))
+            values = torch.ops.aten.index_put(values, [pages + offset, None, slots], to_cache_dtype(v, values.dtype))
             scale = q.shape[-1] ** -0.5 if scaling is None else scaling
             return paged_attention(q, keys, values, positions, starts, table, offset, scale, layer.window)[None], None
 

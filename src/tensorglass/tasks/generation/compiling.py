@@ -31,7 +31,9 @@ from tensorglass.tasks.generation.ranks import Ranks
 
 
 @without_full_collections()
-def compile_language_model(given: Any, tokenizer: Any, options: Options, ranks: Ranks) -> tuple[Engine, Description]:
+def compile_language_model(
+    given: Any, tokenizer: Any, options: Options, ranks: Ranks, cache_dtype: str
+) -> tuple[Engine, Description]:
     """Trace this rank's layers as one iteration over a paged KV cache, and compile that."""
     job = start_job(options, is_language_model=True)
     policy = Policy.parse(options.allow, options.deny)
@@ -45,7 +47,7 @@ def compile_language_model(given: Any, tokenizer: Any, options: Options, ranks: 
         first_layer = len(layers) * ranks.stage // ranks.stages
         end_layer = len(layers) * (ranks.stage + 1) // ranks.stages
         step = PagedStep(model, layers, range(first_layer, end_layer))
-        traced = _trace(step)
+        traced = _trace(step, getattr(torch, cache_dtype))
 
     imported = import_graph(type(model).__name__, traced.module, traced.roles, policy)
     imported.host.groups = ranks.groups
@@ -89,13 +91,13 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
             module.training = mode
 
 
-def _trace(step: PagedStep) -> TracedModel:
+def _trace(step: PagedStep, cache_dtype: torch.dtype) -> TracedModel:
     """Export `step` with the first axis of every input dynamic. The example's sizes decide the tiles and the arena."""
     tokens, entries, wanted, pages = (torch.export.Dim(x, min=1) for x in ("tokens", "entries", "wanted", "pages"))
     example_sizes = {tokens: 64, entries: 70, wanted: 3}
     dims = [tokens, tokens, tokens, entries, wanted]
     args = [torch.zeros(example_sizes[dim], dtype=torch.int64) for dim in dims]
-    args += step.empty_kv_cache(5)
+    args += step.empty_kv_cache(5, cache_dtype)
     dims += [pages, pages]
     if step.stage_layers.start > 0:
         hidden_size = step.original.config.get_text_config().hidden_size

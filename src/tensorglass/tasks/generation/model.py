@@ -16,7 +16,7 @@ from tensorglass.api.saving import save_engine
 from tensorglass.engine.files import open_file, path_of_rank
 from tensorglass.engine.report import Report
 from tensorglass.errors import FileError, OptionError, UnsupportedSystem
-from tensorglass.ir.paging import PAGE
+from tensorglass.ir.paging import CACHE_DTYPES, PAGE
 from tensorglass.options import Options
 from tensorglass.program.engine_file import LANGUAGE
 from tensorglass.system.cores import available_cores
@@ -68,6 +68,8 @@ class LanguageModel:
         model: A Hugging Face name or folder, or a Transformers or PEFT model, which is left as it was.
         tokenizer: A name, a folder or a Transformers tokenizer. By default, the model's own, if it has one.
         cache_bytes: The budget for the KV cache, on each rank.
+        cache_dtype: The type of the KV cache: "float32" or "float16". The default is float16 if `precision`
+            is int8 or int4, and otherwise float32.
         max_batch_tokens: The most tokens in one iteration. `memory_limit` may lower it. A longer prompt is
             prefilled in chunks.
         timeout: The most seconds that a rank waits for another, once all have started.
@@ -81,6 +83,7 @@ class LanguageModel:
         *,
         tokenizer: Any = None,
         cache_bytes: int = CACHE_BYTES,
+        cache_dtype: str | None = None,
         max_batch_tokens: int = MAX_BATCH_TOKENS,
         tensor_parallel: int = 1,
         pipeline_parallel: int = 1,
@@ -93,6 +96,7 @@ class LanguageModel:
         parsed = Options.parse(_with_threads_per_rank(options, shards * stages) | {"precision": precision})
         if parsed.calibration is not None:
             raise OptionError("A LanguageModel is not calibrated. Name the layers to leave out in keep_float32.")
+        cache_dtype = _choose_cache_dtype(cache_dtype, parsed.precision)
         if isinstance(model, str | os.PathLike) and os.path.isfile(model):
             raise FileError(f"'{os.fspath(model)}' is a file. If it is a saved model, open it with tg.load.")
         try:
@@ -100,7 +104,7 @@ class LanguageModel:
         except ModuleNotFoundError as error:
             raise UnsupportedSystem(f"Compiling a language model needs the package {error.name}.") from None
         ranks = _join_ranks(shards, stages, timeout)
-        engine, description = compile_language_model(model, tokenizer, parsed, ranks)
+        engine, description = compile_language_model(model, tokenizer, parsed, ranks, cache_dtype)
         self._start(engine, description, ranks, cache_bytes, max_batch_tokens)
 
     @classmethod
@@ -110,6 +114,7 @@ class LanguageModel:
         trust_code: bool = True,
         *,
         cache_bytes: int = CACHE_BYTES,
+        cache_dtype: str | None = None,
         max_batch_tokens: int = MAX_BATCH_TOKENS,
         timeout: float = TIMEOUT_SECONDS,
         **options: Any,
@@ -127,6 +132,10 @@ class LanguageModel:
         engine = load_engine(file, trust_code, options, ranks.groups)
         loaded = cls.__new__(cls)
         loaded._start(engine, description, ranks, cache_bytes, max_batch_tokens)
+        if cache_dtype not in (None, loaded.cache_dtype):
+            raise OptionError(
+                f"A saved model keeps the cache_dtype that it was compiled with, here {loaded.cache_dtype}."
+            )
         return loaded
 
     def _start(
@@ -239,6 +248,11 @@ class LanguageModel:
         return int(min(model_limit, self._runner.pages * PAGE))
 
     @property
+    def cache_dtype(self) -> str:
+        """The type in which the KV cache is stored."""
+        return self._runner.cache_dtype.label
+
+    @property
     def has_chat_template(self) -> bool:
         return bool(self._description.chat_template)
 
@@ -317,6 +331,15 @@ def _check_serving(cache_bytes: Any, max_batch_tokens: Any, timeout: Any) -> Non
     check_count("max_batch_tokens", max_batch_tokens)
     if not (isinstance(timeout, numbers.Real) and 0 < float(timeout) < math.inf):
         raise OptionError(f"timeout should be a positive number of seconds, not {timeout!r}.")
+
+
+def _choose_cache_dtype(given: Any, precision: str) -> str:
+    """Check the option `cache_dtype`, or give its default: beside quantized weights, float16's error is negligible."""
+    if given is None:
+        return "float16" if precision in ("int8", "int4") else "float32"
+    if not isinstance(given, str) or given not in CACHE_DTYPES:
+        raise OptionError(f"cache_dtype should be one of {', '.join(map(repr, CACHE_DTYPES))}, not {given!r}.")
+    return given
 
 
 def _with_threads_per_rank(options: dict[str, Any], ranks: int) -> dict[str, Any]:

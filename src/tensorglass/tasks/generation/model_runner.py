@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+import zlib
 
 import numpy as np
 
@@ -21,7 +22,6 @@ from tensorglass.tasks.generation.sequence import Sequence
 KV_CACHE_INPUTS = ("keys", "values")
 # Each new shape costs the engine a new table of steps, so lengths that grow slowly are padded to at least this.
 MIN_BUCKET = 128
-_FLOAT32_BYTES = 4
 
 
 def _bucket(length: int) -> int:
@@ -60,12 +60,14 @@ class ModelRunner:
         # The shape of one token's hidden state, where a pipeline stage takes or gives those.
         output = runner.program.buffers[runner.program.outputs[0]]
         self._hidden_row_shape = self._row_shapes.get("hidden") or [typical(size) for size in output.type.shape[1:]]
+        self.cache_dtype = next(x.dtype for x in arguments if x.name in KV_CACHE_INPUTS and x.dtype)
         self.iterations = 0
         self.page_bytes = sum(self._bytes_per_page(name) for name in KV_CACHE_INPUTS)
         self.pages = ranks.minimum(cache_bytes // self.page_bytes)
 
-        lowest_fingerprint = ranks.minimum(description.fingerprint)
-        highest_fingerprint = -ranks.minimum(-description.fingerprint)
+        fingerprint = zlib.crc32(self.cache_dtype.label.encode(), description.fingerprint)
+        lowest_fingerprint = ranks.minimum(fingerprint)
+        highest_fingerprint = -ranks.minimum(-fingerprint)
         if lowest_fingerprint != highest_fingerprint:
             raise RankFailure("The ranks have different models or precisions.")
         if not self.pages:
@@ -76,12 +78,12 @@ class ModelRunner:
 
     def _bytes_per_page(self, name: str) -> int:
         """Return the bytes that one page's keys or values take, over all of this rank's layers."""
-        return self._layers * math.prod(self._row_shapes[name]) * _FLOAT32_BYTES
+        return self._layers * math.prod(self._row_shapes[name]) * self.cache_dtype.size
 
     def _reserve(self, name: str) -> Array:
         """Reserve the array of all keys or all values. Its first axis runs over pages and, within each, over layers."""
         memory = Pages(self._bytes_per_page(name) * self.pages)
-        return memory.bytes.view(np.float32).reshape(-1, *self._row_shapes[name])
+        return memory.bytes.view(self.cache_dtype.numpy).reshape(-1, *self._row_shapes[name])
 
     def tokens_within_memory_limit(self, most: int) -> int:
         """Return how many tokens, up to `most`, an iteration can have within `memory_limit`.

@@ -10,6 +10,14 @@ from tensorglass.ir.graph import Node
 from tensorglass.ir.paging import PAGE, PagedAttention
 
 
+def to_cache_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round keys or values to the KV cache's type. They saturate, since one infinity would make a whole row NaN."""
+    if dtype is torch.float32:
+        return x
+    largest = torch.finfo(dtype).max
+    return x.clamp(-largest, largest).to(dtype)
+
+
 @torch.library.custom_op("tensorglass::paged_attention", mutates_args=())
 def paged_attention(
     q: Tensor,
@@ -33,8 +41,8 @@ def paged_attention(
         visible = torch.arange(first_visible, position + 1)
         pages = table[start + visible // PAGE] + layer
         slots = visible % PAGE
-        k = keys[pages, :, :, slots].repeat_interleave(heads_per_kv_head, 1)
-        v = values[pages, :, slots].repeat_interleave(heads_per_kv_head, 1)
+        k = keys[pages, :, :, slots].float().repeat_interleave(heads_per_kv_head, 1)
+        v = values[pages, :, slots].float().repeat_interleave(heads_per_kv_head, 1)
         scores = torch.einsum("hf,khf->hk", query, k) * scale
         rows.append(torch.einsum("hk,khf->hf", scores.softmax(-1), v))
     return torch.stack(rows)

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 from tensorglass.backends.cpu.builder import Integer, Mask, Pointer, StackSlot, Value
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
-from tensorglass.backends.cpu.kernels.vector_math import softmax_exp
+from tensorglass.backends.cpu.kernels.vector_math import softmax_exp, widen
 from tensorglass.ir.paging import PAGE
 from tensorglass.ir.sizes import ceil_divide, typical
 from tensorglass.ir.types import DType
@@ -104,6 +104,9 @@ class _CpuPagedAttentionEmitter:
         """Load a token's element of an operand that has one for each token."""
         return self.frame.at(access, {self.kernel.token: token})[0]
 
+    def _as_float32(self, x: Value) -> Value:
+        return widen(self.b, x) if x.dtype.is_half else x
+
     def _window_start(self, position: Value) -> Value:
         """Compute the first key that the token at `position` sees: zero, unless there is a sliding window."""
         if not self.kernel.window:
@@ -166,7 +169,7 @@ class _CpuPagedAttentionEmitter:
             feature_stride = frame.stride(kernel.keys, kernel.feature)
             accumulators = [[b.variable(b.constant(0, F32, b.lanes)) for _ in self.vector_offsets] for _ in queries]
             with b.loop(frame.size(kernel.feature.extent)) as feature:
-                key_vectors = [keys.load(feature * feature_stride + at) for at in self.vector_offsets]
+                key_vectors = [self._as_float32(keys.load(feature * feature_stride + at)) for at in self.vector_offsets]
                 for query, row_accumulators in zip(queries, accumulators, strict=True):
                     for acc, key_vector in zip(row_accumulators, key_vectors, strict=True):
                         acc.value = b.fma(query[feature], key_vector, acc.value)
@@ -220,7 +223,8 @@ class _CpuPagedAttentionEmitter:
                 with b.loop(end_slot, start=first_slot) as slot:
                     start = slot * self.frame.stride(self.kernel.values, self.kernel.slot)
                     value_vectors = [
-                        values.load(start + at, mask) for at, mask in zip(self.vector_offsets, masks, strict=True)
+                        self._as_float32(values.load(start + at, mask))
+                        for at, mask in zip(self.vector_offsets, masks, strict=True)
                     ]
                     for row, row_accumulators in enumerate(accumulators):
                         weight = self.scores[page_key - block.origin + slot + row * BLOCK_KEYS]

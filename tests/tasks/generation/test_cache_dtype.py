@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+import torch
+from support.helpers import relative_error
+from support.language_models import build, prompts_of
+
+import tensorglass as tg
+from tensorglass.tasks.generation.paged_attention import to_cache_dtype
+
+
+@pytest.mark.parametrize(("cache_dtype", "page_bytes", "error"), [("float16", 16 * 2 * 32 * 2, 2e-3)])
+def test_a_narrow_cache_is_smaller_and_close_and_is_saved(cache_dtype, page_bytes, error, tmp_path):
+    model = build("llama", num_hidden_layers=1)
+    (prompt,) = prompts_of(90)
+    llm = tg.LanguageModel(model, cache_dtype=cache_dtype, strict=True)
+    logits = llm.logits(prompt)
+    assert llm.usage.page_bytes == page_bytes
+    assert relative_error(torch.from_numpy(logits), model(torch.tensor([prompt])).logits[0]) < error
+
+    llm.save(tmp_path / "model.tg")
+    loaded = tg.load(tmp_path / "model.tg", max_batch_tokens=7)
+    assert loaded.cache_dtype == cache_dtype
+    assert np.array_equal(loaded.logits(prompt), logits)
+    with pytest.raises(tg.OptionError, match=f"keeps the cache_dtype.*{cache_dtype}"):
+        tg.load(tmp_path / "model.tg", cache_dtype="float32")
+
+
+def test_an_unknown_cache_dtype_is_refused():
+    with pytest.raises(tg.OptionError, match=r"cache_dtype should be one of 'float32'.*'int4'"):
+        tg.LanguageModel("any", cache_dtype="int4")
+
+
+def test_float16_saturates():
+    assert to_cache_dtype(torch.tensor([1e6, -1e6]), torch.float16).tolist() == [65504, -65504]
