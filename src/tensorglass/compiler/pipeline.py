@@ -19,6 +19,7 @@ from tensorglass.passes.cleanup import drop_dead_nodes, merge_common_subexpressi
 from tensorglass.passes.clusters import cluster_native_nodes
 from tensorglass.passes.convolutions import simplify_convolutions
 from tensorglass.passes.encoded_weights import decode_after_gathering, put_weights_on_the_right
+from tensorglass.passes.experts import keep_routers_in_float32
 from tensorglass.passes.layouts import choose_layouts
 from tensorglass.passes.narrowing import narrow_weights
 from tensorglass.passes.normalizations import expand_normalizations
@@ -69,6 +70,7 @@ def passes(model: ImportedModel, job: Job, weights: MutableMapping[str, NDArray[
         Pass(forbid_winograd, when=not options.winograd),
         Pass(partial(apply_precision, options=options, is_whole_model=job.is_whole_model), when=not is_float32),
         Pass(partial(quantize_in_blocks, head=job.head), when=job.is_language_model and not is_float32),
+        Pass(keep_routers_in_float32, when=job.is_language_model and not is_float32),
         CHECKPOINT,
         Pass(track_values),
         Pass(decode_after_gathering),

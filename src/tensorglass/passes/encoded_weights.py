@@ -7,6 +7,7 @@ from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.convolution import Convolution
 from tensorglass.ir.encodings import encoding_of, is_decoder, varying_axes
 from tensorglass.ir.graph import Alias, Graph, Node
+from tensorglass.ir.grouped import GroupedMatMul
 from tensorglass.ir.indexing import identity
 from tensorglass.ir.operators import Gather, MatMul, Weight
 from tensorglass.ir.quantization import Unpack
@@ -60,6 +61,8 @@ def put_weights_on_the_right(graph: Graph) -> Graph:
         op = node.op
         side = weight_side(node, constants)
         if side is None or not isinstance(op, MatMul) or (op.precision == "float32" and not encoding_of(inputs[side])):
+            return None
+        if isinstance(op, GroupedMatMul):  # It keeps its stack, even of one matrix.
             return None
         a, b, *bias = inputs
         if side == 1:

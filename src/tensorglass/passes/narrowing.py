@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.graph import Alias, Graph, Node
+from tensorglass.ir.grouped import GroupedMatMul
 from tensorglass.ir.operators import Gather, Weight
 from tensorglass.ir.types import DType
 
@@ -21,13 +22,15 @@ def narrow_weights(graph: Graph, weights: MutableMapping[str, NDArray[Any]], tab
     """
     gathered = (node.inputs[0].op for node in graph.nodes if isinstance(node.op, Gather))
     tables = {op.name for op in gathered if isinstance(op, Weight)}
+    experts = {node.inputs[1].base for node in graph.nodes if isinstance(node.op, GroupedMatMul)}
     names = []
     for name, alias in graph.weights.items():
-        if alias.node.rank == 2 and alias.node.dtype is DType.F32 and (name in tables or not tables_only):
+        holds_matrices = alias.node.rank == 2 or alias.node in experts
+        if holds_matrices and alias.node.dtype is DType.F32 and (name in tables or not tables_only):
             # A bfloat16 is the upper half of a float32, and all supported machines are little-endian.
             halves = np.ascontiguousarray(weights[name]).view(np.uint16)
-            if not halves[:, ::2].any():
-                weights[name] = halves[:, 1::2].copy().view(DType.BF16.numpy)
+            if not halves[..., ::2].any():
+                weights[name] = halves[..., 1::2].copy().view(DType.BF16.numpy)
                 names.append(name)
     return _narrow(graph, names)
 

@@ -4,7 +4,8 @@ A `[K, N]` matrix becomes `[panel, K, width]`. Packing is an index map, so `grap
 element of a model's weight is. Operands of matmuls in a lower precision are also cast or quantized here.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tensorglass.ir import pointwise as pw
@@ -13,6 +14,7 @@ from tensorglass.ir.builder import GraphBuilder, replaced, rewrite
 from tensorglass.ir.convolution import Convolution, PackedConvolution, Window
 from tensorglass.ir.encodings import encoding_of, is_zero, stored_parts
 from tensorglass.ir.graph import Alias, Graph, Node
+from tensorglass.ir.grouped import GroupedMatMul, PackedGroupedMatMul
 from tensorglass.ir.indexing import identity
 from tensorglass.ir.operators import MatMul, MatMulPrecision, Operator, PackedMatMul, ViewOp
 from tensorglass.ir.pointwise import Copy
@@ -22,6 +24,7 @@ from tensorglass.ir.sizes import maximum, product, typical
 from tensorglass.ir.types import DType
 from tensorglass.passes.constants import constant_nodes
 from tensorglass.passes.encoded_weights import is_weight_stack
+from tensorglass.passes.experts import row_blocks
 from tensorglass.passes.panels import as_depthwise, as_matrices, in_panels, packed_locations, weights_within
 from tensorglass.passes.precision import INT16_MAX, UINT8_ZERO_POINT, quantize
 from tensorglass.passes.projections import has_constant_weight
@@ -41,12 +44,18 @@ def pack_weights(
     """
     constants = constant_nodes(graph)
     packer = _Packer(panel_width, operand_type)
+    shared_row_blocks = functools.cache(row_blocks)  # A layer's grouped matmuls have the same groups.
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
         if isinstance(node.op, Convolution) and not isinstance(node.op, PackedConvolution):
             return _packed_convolution(g, packer, node.op, *inputs)
         if isinstance(node.op, Recurrence):
             return _packed_recurrence(g, packer, node.op, *inputs)
+        if isinstance(node.op, GroupedMatMul):
+            a, w, sizes = inputs
+            table = shared_row_blocks(g, sizes, a.shape[0])
+            grouped = PackedGroupedMatMul(typical(w.shape[-1]))
+            return packer.multiply(g, grouped, node.op.precision, a, w, [], scale_axes=range(1, 2), tables=[table])
         if isinstance(node.op, MatMul) and (has_constant_weight(node, constants) or _is_encoded_stack(node, constants)):
             a, b, *bias = inputs
             op = PackedMatMul(typical(b.shape[-1]), batched=b.rank > 2)
@@ -101,10 +110,12 @@ class _Packer:
         w: Node,
         bias: list[Node],
         scale_axes: range,
+        tables: Sequence[Node] = (),
     ) -> Node:
         """Pack `w` and apply the packed matmul or convolution `op`, converting `x` and the result as `precision` needs.
 
         When `x` is quantized, elements that differ only along `scale_axes` share a scale. `bias` has one node or none.
+        `tables` are the further operands of a grouped matmul, which is in floats or block-quantized.
         """
         dtype = self.operand_type(precision)
         packed = self.pack(g, w, precision)
@@ -113,7 +124,7 @@ class _Packer:
         x = g.pad(x, -1, 0, -x.shape[-1] % k_multiple)
         if is_block_quantized:
             x, x_scale = quantize(g, x, scale_axes, dtype, INT16_MAX)
-            result = g.add(op, x, packed.panels)
+            result = g.add(op, x, packed.panels, *tables)
         elif packed.scale is not None and packed.column_sums is not None:
             x, x_scale = quantize(g, x, scale_axes, dtype)
             result = g.add(op, x, packed.panels)
@@ -122,10 +133,10 @@ class _Packer:
                 excess = g.apply(pw.MULTIPLY, g.reshape(packed.column_sums, by_column), UINT8_ZERO_POINT)
                 result = g.apply(pw.SUBTRACT, result, excess)
             result = g.apply(pw.MULTIPLY, g.cast(result, DType.F32), g.reshape(packed.scale, by_column))
-        elif packed.decoding and isinstance(op, PackedMatMul):
+        elif packed.decoding and isinstance(op, PackedMatMul) and not tables:
             return _times_integers(g, op, x, packed, bias)
         else:
-            return g.add(op, g.cast(x, dtype), self.decoded_panels(g, packed), *bias)
+            return g.add(op, g.cast(x, dtype), self.decoded_panels(g, packed), *bias, *tables)
         result = g.apply(pw.MULTIPLY, result, x_scale)
         return g.apply(pw.ADD, result, *bias) if bias else result
 

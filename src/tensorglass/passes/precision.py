@@ -84,7 +84,7 @@ def quantize_in_blocks(graph: Graph, head: str | None) -> Graph:
         op = node.op
         is_head = node.sources[0].module == head
         if isinstance(op, MatMul) and (op.precision == "int8" or (op.precision == "int4" and is_head)):
-            return g.add(MatMul("int8 blocks"), *inputs)
+            return g.add(replace(op, precision="int8 blocks"), *inputs)
         return None
 
     return rewrite(graph, rule)

@@ -151,6 +151,7 @@ def graph_schema() -> Schema:
     from tensorglass.ir import pointwise as pw
     from tensorglass.ir.activations import Activation
     from tensorglass.ir.convolution import Convolution, Window
+    from tensorglass.ir.grouped import GroupedMatMul
     from tensorglass.ir.paging import PagedAttention
     from tensorglass.ir.quantization import Dequantize, IntegerConvolution, LookUp, Quantize, Unpack
     from tensorglass.ir.recurrence import CELLS, Cell, CustomGru, CustomLstm, CustomRnn, Recurrence, ResetFirstGru
@@ -197,6 +198,7 @@ def graph_schema() -> Schema:
         record("LayerNorm", op.LayerNorm, ["eps"]),
         record("RmsNorm", op.RmsNorm, ["eps"]),
         record("MatMul", op.MatMul, ["precision"]),
+        record("GroupedMatMul", GroupedMatMul, ["precision"]),
         record("Attention", op.Attention, ["scale", "causal", "undefined"]),
         record("PagedAttention", PagedAttention, ["scale", "window"]),
         record("Convolution", Convolution, ["slides", "precision", "direct"], renamed={"slides": "windows"}),

@@ -82,6 +82,9 @@ def reach_of(kernel: kernels.Kernel) -> Size:
     """
     if isinstance(kernel, kernels.PagedAttentionKernel):
         return kernel.token.extent * kernel.head.extent * kernel.feature.extent
+    if isinstance(kernel, kernels.MatMulKernel) and kernel.groups:
+        weights = kernel.groups.count * kernel.k.extent * kernel.column.extent
+        return weights + kernel.row.extent * (kernel.k.extent + kernel.column.extent)
     if type(kernel) is kernels.MatMulKernel:
         rows = kernel.row.extent
         columns = kernel.column.extent

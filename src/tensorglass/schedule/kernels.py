@@ -55,6 +55,14 @@ class LoopKernel:
 
 
 @dataclass(frozen=True)
+class RowBlocks:
+    """A grouped matmul's dense table of `count` row blocks, as `ir/grouped.py` describes it."""
+
+    table: Access
+    count: Size
+
+
+@dataclass(frozen=True)
 class MatMulKernel:
     """A batched matmul with a fused epilogue. It sums `a * b` along `k`, and then performs `store`."""
 
@@ -71,6 +79,8 @@ class MatMulKernel:
     store: Store
     # Which of the target's cache blockings to use. Only tuning chooses another than the first.
     blocking: int = field(default=0, kw_only=True)
+    # For a grouped matmul, which has one batch: the rows that each of `b`'s packed matrices multiplies.
+    groups: RowBlocks | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from tensorglass.ir.branches import BranchPath
 from tensorglass.ir.control import LoopVariable, Next
 from tensorglass.ir.convolution import PackedConvolution, Window
 from tensorglass.ir.graph import Alias, Node, Source, merged_sources
+from tensorglass.ir.grouped import PackedGroupedMatMul
 from tensorglass.ir.indexing import Index, Shape, axes_of, flatten, identity, may_self_overlap, unflatten
 from tensorglass.ir.operators import Attention, Choice, Concat, Full, Iota, MatMul, Scan, Scatter, Sort, ViewOp
 from tensorglass.ir.paging import PagedAttention
@@ -33,6 +34,7 @@ from tensorglass.schedule.kernels import (
     PanelSumsKernel,
     QuantizeKernel,
     RecurrenceKernel,
+    RowBlocks,
     ScaledBlockMatMulKernel,
     ScanKernel,
     SortKernel,
@@ -212,9 +214,10 @@ class KernelWriter:
             return self._launch(WinogradOutputKernel(*matmul_fields, results=op.pixels))
         if isinstance(op, PackedBlockMatMul):
             return self._launch(ScaledBlockMatMulKernel(*matmul_fields, op, *parameters))
+        groups = RowBlocks(parameters[-1], matmul.inputs[-1].shape[0]) if isinstance(op, PackedGroupedMatMul) else None
         if scales := matmul.inputs[1].type.scales:
-            return self._launch(BlockMatMulKernel(*matmul_fields, bits=scales.bits))
-        return self._launch(MatMulKernel(*matmul_fields))
+            return self._launch(BlockMatMulKernel(*matmul_fields, bits=scales.bits, groups=groups))
+        return self._launch(MatMulKernel(*matmul_fields, groups=groups))
 
     def _attention(self, op: Attention) -> Launch:
         batch, head, query, key, feature, value_feature = attention_axes(self.root)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tensorglass.ir.blocks import QuantizeBlocks
 from tensorglass.ir.convolution import PackedConvolution
 from tensorglass.ir.graph import Node
+from tensorglass.ir.grouped import PackedGroupedMatMul
 from tensorglass.ir.indexing import Index, along, axes_of, flatten, unflatten
 from tensorglass.ir.library import LibraryConvolution, LibraryMatMul
 from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Scan, Sort, ViewOp
@@ -180,7 +181,7 @@ def operands_of(node: Node) -> list[Operand]:
         return [Operand(node.inputs[0], _index_along(axes), strided=axes[-1:], dense=axes[-1:])]
     if isinstance(op, WinogradOutput):
         return [Operand(node.inputs[0], (0, 0))] * 2  # The one input fills both `a` and `b`.
-    return [*_matmul_operands(node), *map(_dense_tensor, _quantization_parameters(node))]
+    return [*_matmul_operands(node), *map(_dense_tensor, _kernel_parameters(node))]
 
 
 def _dense_tensor(x: Node) -> Operand:
@@ -188,13 +189,15 @@ def _dense_tensor(x: Node) -> Operand:
     return Operand(x, (0,) * x.rank)
 
 
-def _quantization_parameters(node: Node) -> tuple[Node, ...]:
-    return node.inputs[2:] if isinstance(node.op, PackedIntegerConvolution | PackedBlockMatMul) else ()
+def _kernel_parameters(node: Node) -> tuple[Node, ...]:
+    """Give what a matmul's kernel reads besides its two factors: quantization parameters, or a table of row blocks."""
+    has_parameters = isinstance(node.op, PackedIntegerConvolution | PackedBlockMatMul | PackedGroupedMatMul)
+    return node.inputs[2:] if has_parameters else ()
 
 
 def bias_of(node: Node) -> tuple[Node, ...]:
     """Give the bias of one of `MATMUL_OPERATORS`, which its epilogue adds, or nothing if it has none."""
-    return node.inputs[2 + len(_quantization_parameters(node)) :]
+    return node.inputs[2 + len(_kernel_parameters(node)) :]
 
 
 def _index_along(axes: Sequence[Axis]) -> Index:

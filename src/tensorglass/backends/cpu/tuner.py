@@ -35,6 +35,8 @@ class CpuTuner:
         """
         if type(kernel) not in (MatMulKernel, ConvolutionKernel):
             return []
+        if isinstance(kernel, MatMulKernel) and kernel.groups:  # On zeros, all of its row blocks are empty.
+            return []
         _, default_k = BLOCKINGS[DEFAULT_BLOCKING]
         return [n for n, (_, k) in enumerate(BLOCKINGS) if not same_bits or k == default_k]
 

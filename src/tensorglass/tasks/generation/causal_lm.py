@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from tensorglass.errors import CaptureError
 from tensorglass.ir.paging import PAGE
+from tensorglass.tasks.generation.experts import grouping_experts
 from tensorglass.tasks.generation.paged_attention import paged_attention, to_cache_dtype
 
 # The names under which our attention functions are registered. Only under the second does Transformers ask for masks.
@@ -234,7 +235,8 @@ class PagedStep(nn.Module):
         selects_logits = "logits_to_keep" in inspect.signature(forward).parameters
         selection = {"logits_to_keep": wanted} if selects_logits else {}
         with _replacing_attention(self.original, attend, _PAGED_IMPLEMENTATION), self._cut_stage(hidden) as outgoing:
-            output = forward(input_ids=tokens[None], position_ids=positions[None], use_cache=False, **selection)
+            with grouping_experts(self.original):
+                output = forward(input_ids=tokens[None], position_ids=positions[None], use_cache=False, **selection)
             logits = output.logits[0]
         if outgoing:
             return outgoing[0][0], keys, values

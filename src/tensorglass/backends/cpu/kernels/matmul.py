@@ -10,6 +10,8 @@ A task computes one block of rows (MC) by one panel of columns (NR), or by sever
                 after the last block of K, apply the epilogue to the tile and store the result
 
 A is never packed: the microkernel reads it in place, through a table of row addresses.
+
+In a grouped matmul, a task looks up its block of rows, and the matrix that they are multiplied by, in a table.
 """
 
 import itertools
@@ -24,8 +26,9 @@ from tensorglass.backends.cpu.isa import CACHE_LINE, Tile
 from tensorglass.backends.cpu.kernels.epilogue import accumulator_term, emit_tile_epilogue, prefetch_for_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.microkernels import UNROLL, GemmMicrokernel, Transpose, row_table
+from tensorglass.ir.grouped import MAX_BLOCK_ROWS, ROW_BLOCK_FIELDS
 from tensorglass.ir.sizes import Size, ceil_divide, maximum, minimum, product, stride_along, typical
-from tensorglass.schedule.kernels import ConvolutionKernel, MatMulKernel
+from tensorglass.schedule.kernels import ConvolutionKernel, MatMulKernel, RowBlocks
 
 # Cache blockings, as (rows, 32-bit words along K): BLIS's MC and KC. The first is the default, and tuning tries all.
 # With it, a task's rows of A, its block of B and the block being prefetched come to 240 KiB, which any L2 cache holds.
@@ -92,12 +95,27 @@ class BlockedGemm:
         self.total_k = kernel.k.extent
         self.panels = ceil_divide(kernel.column.extent, self.tile.width)
         self.row_blocks, self.block_rows = even_blocks(kernel.row.extent, self._rows_per_task(max_rows), self.tile.rows)
+        if kernel.groups:
+            self.row_blocks = kernel.groups.count
+            self.block_rows = MAX_BLOCK_ROWS
         self.k_blocks, self.block_k = even_blocks(kernel.k.extent, self.max_block_k, quantization_block or self.b.lanes)
         self.panel_groups, self.group_size = even_blocks(self.panels, self._panels_per_task(), 1)
 
         grid = (kernel.batch.extent, self.row_blocks, self.panel_groups)
         self.batch, row_block, self.panel_group = frame.unravel_task(*grid)
-        self.first_row, self.end_row = frame.block_range(row_block, self.block_rows, kernel.row.extent)
+        if kernel.groups:
+            # The group selects a matrix of B as a batch would. No other operand depends on the batch.
+            self.batch, self.first_row, self.end_row = self._look_up_row_block(kernel.groups, row_block)
+        else:
+            self.first_row, self.end_row = frame.block_range(row_block, self.block_rows, kernel.row.extent)
+
+    def _look_up_row_block(self, groups: RowBlocks, row_block: Value) -> tuple[Value, Value, Value]:
+        """Load a row block's group, its first row and the end of its rows. End the task if the block is empty."""
+        entry = self.frame.at(groups.table, {}) + row_block * ROW_BLOCK_FIELDS
+        group, first_row, end_row = (entry[field] for field in range(ROW_BLOCK_FIELDS))
+        with self.b.when(first_row >= end_row):
+            self.b.return_early()
+        return group, first_row, end_row
 
     def _choose_tile(self, max_rows: int) -> Tile:
         """Choose the register tile: as wide as B's panels, and shortened to divide a single block of rows evenly."""
@@ -108,7 +126,7 @@ class BlockedGemm:
         else:
             tile = isa.tile_for(typical(kernel.column.extent))
         rows = kernel.row.extent
-        if isinstance(rows, int) and 0 < rows <= max_rows:
+        if isinstance(rows, int) and 0 < rows <= max_rows and not kernel.groups:
             # A last tile of a row or two is bound by FMA latency, so 49 rows are better as seven tiles of seven.
             _, even_rows = even_blocks(rows, tile.rows, 1)
             return replace(tile, rows=typical(even_rows))
@@ -257,7 +275,7 @@ class BlockedGemm:
         """List the heights of microkernel to generate, shortest first: the full tile's, and any for the last rows."""
         rows = self.kernel.row.extent
         full = self.tile.rows
-        if not isinstance(rows, int):
+        if not isinstance(rows, int) or self.kernel.groups:
             return sorted({1, full // 2, full})
         last = rows % full or full
         return sorted({min(rows, full), last})
