@@ -55,6 +55,11 @@ def tensor(folder):
     check_split(build("mistral"), folder, "mistral", tensor_parallel=2)  # Its three groups of heads split unevenly.
 
 
+def experts(folder):
+    model = build("mixtral", num_hidden_layers=1, num_local_experts=5, intermediate_size=160)
+    check_split(model, folder, "mixtral", tensor_parallel=2)
+
+
 def pipeline(folder):
     check_split(build("qwen2", num_hidden_layers=4), folder, "qwen2", pipeline_parallel=2, tensor_parallel=RANKS // 2)
 

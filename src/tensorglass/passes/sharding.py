@@ -3,7 +3,7 @@
 A linear layer whose whole result is needed is split along K (row-parallel), and ends in an all-reduce. It then needs
 only a slice of its left operand. That demand is passed back through views, pointwise operators and attention's heads,
 until it reaches a linear layer that computes just those columns (column-parallel). For a transformer this gives two
-all-reduces in each layer.
+all-reduces in each layer. A grouped matmul is cut in the same way, so each rank has a slice of every expert.
 
 Whether an axis is cut never depends on the rank, so all ranks make the same calls in the same order.
 """
@@ -20,6 +20,7 @@ from tensorglass.errors import CaptureError
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import GraphBuilder
 from tensorglass.ir.graph import Alias, Graph, Node
+from tensorglass.ir.grouped import GroupedMatMul
 from tensorglass.ir.indexing import Index, Shape, identity
 from tensorglass.ir.operators import (
     Adopt,
@@ -219,17 +220,22 @@ class _Sharder:
             start, end = box[1]
             heads = (start // group * group, math.ceil(end / group) * group)
             return None, heads, None
-        if has_constant_weight(node, self.constants):
+        if self._is_linear_layer(node):
             return _cut_only(box, node.rank - 1)
         return _whole(node)
+
+    def _is_linear_layer(self, node: Node) -> bool:
+        """Tell whether `node` multiplies by a constant matrix, or by one for each group of its rows."""
+        is_grouped = isinstance(node.op, GroupedMatMul) and node.inputs[1] in self.constants
+        return is_grouped or has_constant_weight(node, self.constants)
 
     def _rank_span(self, node: Node, box: Box) -> Span:
         """Give this rank's range of a linear layer's K or of an embedding's features, which an all-reduce then joins.
 
         The result is None for a node that is not split in that way, or is too small to give every rank a granule.
         """
-        if has_constant_weight(node, self.constants) and not _is_cut(box):
-            extent = typical(node.inputs[1].shape[0])
+        if self._is_linear_layer(node) and not _is_cut(box):
+            extent = typical(node.inputs[1].shape[-2])
         elif self._is_embedding(node):
             extent = typical(node.shape[-1])
         else:
@@ -256,7 +262,7 @@ class _Sharder:
             last_axis_cut = (*box[:-1], span)
             if isinstance(op, Gather):
                 return [(None, span), *(last_axis_cut for _ in node.inputs[1:])]
-            return [last_axis_cut, (span, None), *whole[2:]]
+            return [last_axis_cut, (*whole[1][:-2], span, None), *whole[2:]]
         if not _is_cut(box):
             return whole
         if isinstance(op, ViewOp):
@@ -270,6 +276,8 @@ class _Sharder:
             start, end = box[1]
             kv_cache = (None, (start // group, end // group), None, None)
             return [box, kv_cache, kv_cache, *whole[3:]]
+        if isinstance(op, GroupedMatMul):
+            return [whole[0], (None, None, box[-1]), whole[2]]
         if has_constant_weight(node, self.constants):
             columns = box[-1]
             boxes: list[Box] = [whole[0], (None, columns), (columns,)]
@@ -301,6 +309,8 @@ class _Sharder:
             # With zeros for the other ranks' features, the sum is a concatenation.
             start, end = span
             return self._all_reduce(g.pad(g.add(op, *operands), -1, start, node.shape[-1] - end))
+        if isinstance(op, GroupedMatMul):
+            return self._all_reduce(g.add(op, *operands))
         # The bias comes after the all-reduce, so that it is added only once.
         a, b, *bias = operands
         total = self._all_reduce(g.add(op, a, b))

@@ -47,6 +47,11 @@ def test_tensor_parallel_ranks_have_their_own_dumps_and_one_timeline(tmp_path):
     assert sums[0] and all(max(a.start, b.start) < min(a.end, b.end) + 10**6 for a, b in zip(*sums, strict=True))
 
 
+@pytest.mark.long
+def test_tensor_parallel_ranks_each_keep_a_slice_of_every_expert(tmp_path):
+    run_ranks(2, "experts", tmp_path)
+
+
 @pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.long)])
 def test_a_pipeline_of_whole_or_split_layers(tmp_path, count):
     run_ranks(count, "pipeline", tmp_path)
