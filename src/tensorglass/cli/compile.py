@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", help="such as cpu:avx2, cpu:avx512+vnni or cpu:neon (default: this machine's best)")
     parser.add_argument("--precision", choices=get_args(Precision), default="float32")
     parser.add_argument("--tune", action="store_true", help="time a few forms of each matmul on this machine")
+    parser.add_argument("--calibration", metavar="FILE", help="make a language model in int4, calibrated on this text")
     add_json_flag(parser)
 
 
@@ -41,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     if os.path.realpath(output) == os.path.realpath(re.sub(r"(?<=\.py):\w+$", "", arguments.model)):
         raise FileError(f"'{output}' is the model itself. Choose another name for the engine.")
     with progress() as stage:
-        engine = _compile(arguments, stage)
+        engine = _compile(arguments, stage) if arguments.calibration is None else _calibrate(arguments, stage)
         stage(f"Saving {output}")
         engine.save(output)
     (facts, lines) = summarize(EngineFile(output))
@@ -53,6 +54,18 @@ def run(arguments: argparse.Namespace) -> int:
 def _default_output(model: str) -> str:
     """Name the engine file after the model."""
     return re.sub(r"\.(onnx|pt2|py:\w+)$", "", Path(os.path.abspath(model)).name, flags=re.IGNORECASE) + ".tg"
+
+
+def _calibrate(arguments: argparse.Namespace, stage: Stage) -> "tg.LanguageModel":
+    """Compile a language model for generation, with int4 weights that are calibrated on the command's text."""
+    from tensorglass.cli.language_models import open_language_model, read_text
+
+    if arguments.batch or arguments.length or arguments.example:
+        raise ModelError("--calibration makes a language model, which takes any batch and needs no example.")
+    text = read_text(arguments.calibration)
+    stage(f"Calibrating {arguments.model}")
+    options = {"strict": True, "target": arguments.target, "tune": arguments.tune}
+    return open_language_model(arguments.model, arguments.precision, calibration=text, **options)
 
 
 def _compile(arguments: argparse.Namespace, stage: Stage) -> Engine:

@@ -1,13 +1,13 @@
 """Stream a language model's answer to a prompt, then print its speed."""
 
 import argparse
-import contextlib
 import os
 import re
 import sys
 import time
 from typing import get_args
 
+from tensorglass.cli.language_models import add_calibration_flag, open_language_model, read_text
 from tensorglass.cli.terminal import add_json_flag, positive, progress, show
 from tensorglass.errors import OptionError
 from tensorglass.events.requests import rank
@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
     parser.add_argument("--precision", choices=get_args(Precision), help="(default: float32)")
+    add_calibration_flag(parser)
     parser.add_argument("-n", "--max-new-tokens", type=positive, default=256, help="(default: 256)")
     parser.add_argument("--temperature", type=float, help="(default: 0, which is greedy, or 1 with --top-k or --top-p)")
     parser.add_argument("--top-k", type=positive)
@@ -100,10 +101,8 @@ def _open(arguments: argparse.Namespace) -> LanguageModel:
     if os.path.isfile(arguments.model) or arguments.model.endswith(".tg"):
         if arguments.tensor_parallel or arguments.pipeline_parallel:
             raise OptionError("A saved model keeps the ranks that it was compiled for.")
+        if arguments.calibration is not None:
+            raise OptionError("A saved model is already rounded. Calibrate the original, and save that.")
         return LanguageModel.load(arguments.model, not arguments.no_trust_code, **given)
-    with contextlib.suppress(ModuleNotFoundError):  # The model says what is missing.
-        import transformers
-
-        transformers.logging.disable_progress_bar()
-        transformers.logging.set_verbosity_error()
-    return LanguageModel(arguments.model, **given)
+    calibration = None if arguments.calibration is None else read_text(arguments.calibration)
+    return open_language_model(arguments.model, calibration=calibration, **given)

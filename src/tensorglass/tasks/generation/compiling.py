@@ -10,37 +10,49 @@ import torch
 
 from tensorglass.api.engine import Engine
 from tensorglass.compiler.driver import compile_model, start_job
+from tensorglass.compiler.precision import apply_precision
 from tensorglass.engine.core import EngineCore
 from tensorglass.errors import CaptureError, OptionError
 from tensorglass.frontends.pytorch.export import TRACING, TracedModel, capture
-from tensorglass.frontends.pytorch.importer import import_graph
+from tensorglass.frontends.pytorch.importer import ImportedTorchModel, import_graph
 from tensorglass.frontends.pytorch.policy import Policy
 from tensorglass.ir.graph import Graph
 from tensorglass.ir.operators import Iota, Weight
 from tensorglass.ir.sizes import axes_in
 from tensorglass.options import Options
 from tensorglass.passes.cleanup import drop_dead_nodes
+from tensorglass.passes.precision import layers_by_precision
 from tensorglass.program.pytrees import PyTree, TreeForm
+from tensorglass.runtime.pytorch.weights import TorchWeights
 from tensorglass.system.garbage import without_full_collections
+from tensorglass.tasks.generation.calibration import calibrated_weights
 from tensorglass.tasks.generation.causal_lm import PagedStep, find_attention_layers, unsupported, vocabulary_size
 from tensorglass.tasks.generation.description import Description
 from tensorglass.tasks.generation.model_runner import KV_CACHE_INPUTS
 from tensorglass.tasks.generation.pretrained_model import context_length, end_tokens, open_model
 from tensorglass.tasks.generation.pretrained_tokenizer import open_tokenizer, tokenizer_fields
+from tensorglass.tasks.generation.prompts import PromptEncoder
 from tensorglass.tasks.generation.ranks import Ranks
+from tensorglass.tasks.generation.text_windows import WINDOW_TOKENS, windows_of
+
+# More text gains little, and both the time and the memory grow with it.
+MAX_CALIBRATION_TOKENS = 16384
 
 
 @without_full_collections()
 def compile_language_model(
-    given: Any, tokenizer: Any, options: Options, ranks: Ranks, cache_dtype: str
+    given: Any, tokenizer: Any, options: Options, ranks: Ranks, cache_dtype: str, calibration: Any
 ) -> tuple[Engine, Description]:
-    """Trace this rank's layers as one iteration over a paged KV cache, and compile that."""
+    """Trace this rank's layers as one iteration over a paged KV cache, and compile that.
+
+    With `calibration` texts, the int4 weights are rounded to suit those.
+    """
     job = start_job(options, is_language_model=True)
     policy = Policy.parse(options.allow, options.deny)
     model = open_model(given)
     description = _describe(model, end_tokens(given, model), open_tokenizer(tokenizer, given, model), options, ranks)
-    # Only `precision` lowers the precision, whatever block the caller is in.
-    with TRACING.held, torch.no_grad(), torch.autocast("cpu", enabled=False), _evaluating(model):
+    windows = None if calibration is None else _calibration_windows(calibration, description)
+    with TRACING.held, _evaluating(model):
         layers = find_attention_layers(model)
         if len(layers) < ranks.stages:
             raise OptionError(f"pipeline_parallel is {ranks.stages}, but the model has only {len(layers)} layers.")
@@ -54,10 +66,32 @@ def compile_language_model(
     # The KV cache's two outputs become updates in place.
     signature = replace(imported.signature, output_orders=imported.signature.output_orders[:1])
     imported = replace(imported, graph=_stage_graph(imported.graph, step), signature=signature)
+    if windows:
+        imported = _calibrated(imported, step, windows, options, is_whole_model=ranks.count == 1)
     head = next((path for path, x in model.named_modules() if x is model.get_output_embeddings()), None)
     instance = compile_model(imported, replace(job, head=head, shard=ranks.shard, shards=ranks.shards))
     engine = Engine(EngineCore(instance, traced.parameters, PyTree(TreeForm.TENSOR), options))
     return engine, replace(description, layers=len(step.stage_layers))
+
+
+def _calibration_windows(texts: Any, description: Description) -> list[list[int]]:
+    length = min(WINDOW_TOKENS, description.context_length or WINDOW_TOKENS)
+    encoder = PromptEncoder(description, length)
+    windows = windows_of(texts, lambda text: encoder.tokenizer.encode(text), length, MAX_CALIBRATION_TOKENS)
+    return [encoder.encode(window, {}) for window in windows]  # Which checks the ids.
+
+
+def _calibrated(
+    imported: ImportedTorchModel, step: PagedStep, windows: list[list[int]], options: Options, is_whole_model: bool
+) -> ImportedTorchModel:
+    """Replace the weights that are to be int4 with ones that are already rounded."""
+    chosen, _ = layers_by_precision(apply_precision(imported.graph, options, is_whole_model))
+    path, layers = step.decoder_layers()
+    by_path = {f"{path}.{n}": layers[n] for n in range(step.stage_layers.stop)}
+    with TRACING.held, _evaluating(step.original):
+        rounded = calibrated_weights(step.original, by_path, windows, set(chosen))
+    tensors = {name: rounded.get(name, tensor) for name, tensor in imported.weights.tensors.items()}
+    return replace(imported, weights=TorchWeights(tensors))
 
 
 def _describe(model: Any, stop_tokens: list[int], tokenizer: Any, options: Options, ranks: Ranks) -> Description:
@@ -81,11 +115,13 @@ def _describe(model: Any, stop_tokens: list[int], tokenizer: Any, options: Optio
 
 @contextlib.contextmanager
 def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Put `model` in evaluation mode for the length of a `with` block, and then restore each module's mode."""
+    """Have `model` do inference in float32 for the length of a `with` block, and then restore each module's mode."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        yield
+        # Only `precision` lowers the precision, whatever block the caller is in.
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            yield
     finally:
         for module, mode in modes.items():
             module.training = mode

@@ -73,6 +73,7 @@ class LanguageModel:
         max_batch_tokens: The most tokens in one iteration. `memory_limit` may lower it. A longer prompt is
             prefilled in chunks.
         timeout: The most seconds that a rank waits for another, once all have started.
+        calibration: Texts, or lists of token ids, by which int4 weights are rounded with less harm.
         options: As for `tg.compile`.
     """
 
@@ -88,14 +89,15 @@ class LanguageModel:
         tensor_parallel: int = 1,
         pipeline_parallel: int = 1,
         timeout: float = TIMEOUT_SECONDS,
+        calibration: Any = None,
         **options: Any,
     ) -> None:
         _check_serving(cache_bytes, max_batch_tokens, timeout)
         shards = check_count("tensor_parallel", tensor_parallel)
         stages = check_count("pipeline_parallel", pipeline_parallel)
         parsed = Options.parse(_with_threads_per_rank(options, shards * stages) | {"precision": precision})
-        if parsed.calibration is not None:
-            raise OptionError("A LanguageModel is not calibrated. Name the layers to leave out in keep_float32.")
+        if calibration is not None and precision != "int4":
+            raise OptionError("Only int4 is calibrated. Otherwise, name the layers to leave out in keep_float32.")
         cache_dtype = _choose_cache_dtype(cache_dtype, parsed.precision)
         if isinstance(model, str | os.PathLike) and os.path.isfile(model):
             raise FileError(f"'{os.fspath(model)}' is a file. If it is a saved model, open it with tg.load.")
@@ -104,7 +106,7 @@ class LanguageModel:
         except ModuleNotFoundError as error:
             raise UnsupportedSystem(f"Compiling a language model needs the package {error.name}.") from None
         ranks = _join_ranks(shards, stages, timeout)
-        engine, description = compile_language_model(model, tokenizer, parsed, ranks, cache_dtype)
+        engine, description = compile_language_model(model, tokenizer, parsed, ranks, cache_dtype, calibration)
         self._start(engine, description, ranks, cache_bytes, max_batch_tokens)
 
     @classmethod
