@@ -16,11 +16,14 @@ from tensorglass.system.cores import available_cores
 NAME, WINDOW, WINDOWS = "HuggingFaceTB/SmolLM2-135M-Instruct", 512, 12
 
 
+def manual():
+    """Python's reference manual, which every installation has."""
+    return " ".join("\n".join(dict.fromkeys(pydoc_data.topics.topics.values())).split())
+
+
 def english():
-    """The file that is named, or else Python's reference manual, which every installation has."""
-    text = (
-        Path(sys.argv[1]).read_text() if sys.argv[1:] else "\n".join(dict.fromkeys(pydoc_data.topics.topics.values()))
-    )
+    """Windows of the file that is named, or else of the manual."""
+    text = Path(sys.argv[1]).read_text() if sys.argv[1:] else manual()
     tokens = transformers.AutoTokenizer.from_pretrained(NAME)(" ".join(text.split())).input_ids
     stride = max(WINDOW, len(tokens) // WINDOWS)
     return [tokens[start : start + WINDOW] for start in range(0, len(tokens) - WINDOW + 1, stride)][:WINDOWS]
@@ -67,6 +70,8 @@ def main():
     eight_against_one(models["float32"])
     for name, llm in models.items():
         decoding_against_memory(llm, name)
+    if sys.argv[1:]:  # On the manual itself, this would measure how well it was fitted.
+        models["int4, calibrated"] = tg.LanguageModel(model, "int4", calibration=manual())
     figures = {name: perplexity(llm.logits, windows) for name, llm in models.items()}
     for layer in model.model.layers.modules():  # The head stays exact, which favours Q4_0.
         if isinstance(layer, torch.nn.Linear):
