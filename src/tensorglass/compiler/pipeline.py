@@ -20,6 +20,7 @@ from tensorglass.passes.clusters import cluster_native_nodes
 from tensorglass.passes.convolutions import simplify_convolutions
 from tensorglass.passes.encoded_weights import decode_after_gathering, put_weights_on_the_right
 from tensorglass.passes.experts import keep_routers_in_float32
+from tensorglass.passes.key_splitting import split_keys
 from tensorglass.passes.layouts import choose_layouts
 from tensorglass.passes.narrowing import narrow_weights
 from tensorglass.passes.normalizations import expand_normalizations
@@ -84,6 +85,7 @@ def passes(model: ImportedModel, job: Job, weights: MutableMapping[str, NDArray[
         Pass(merge_common_subexpressions),  # Lets the projections of one tensor be recognised as siblings.
         Pass(drop_dead_nodes),
         Pass(merge_projections),
+        Pass(split_keys),
         *map(Pass, job.backend.passes()),  # These follow merging, so that Q, K and V are one matmul.
         Pass(expand_normalizations),
         Pass(cluster_native_nodes),  # Comes last, since other passes don't keep an order.

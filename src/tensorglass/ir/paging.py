@@ -1,14 +1,26 @@
-"""The operator for attention over a paged KV cache, which text generation uses."""
+"""The operators for attention over a paged KV cache, which text generation uses."""
 
 from dataclasses import dataclass
 
 from tensorglass.ir.operators import Operator
+from tensorglass.ir.sizes import minimum
 from tensorglass.ir.types import DType, TensorType
 
 # Tokens in a page. A page's keys for one feature fill whole vectors on every ISA.
 PAGE = 16
 # The types in which a KV cache may be stored, by name.
-CACHE_DTYPES = {dtype.label: dtype for dtype in (DType.F32, DType.F16)}
+CACHE_DTYPES = {dtype.label: dtype for dtype in (DType.F32, DType.F16, DType.I8)}
+# An int8 cache has two more features in each key: the exponents of that key's scale and of its value's.
+SCALE_FEATURES = 2
+# A scale is 2 ** (exponent / this). So one byte spans 2 ** ±21, and a scale is on average 6% larger than it need be.
+SCALE_STEPS = 6
+
+# A sequence's keys are dealt out to this many partitions, which different threads may compute.
+PARTITIONS = 8
+# The keys are dealt in stripes of this many. Merging a partition then costs about 2% of computing one stripe.
+STRIPE = 256
+# Only a batch's first tokens have a task for each partition. Any further ones are themselves tasks enough.
+SPLIT_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -22,18 +34,46 @@ class PagedAttention(Operator):
     `page = table[start + p // PAGE] + layer`. Its key is `keys[page, head, :, p % PAGE]`, and its value is
     `values[page, head, p % PAGE]`. Adjacent query heads may share a KV head. The tokens of one sequence must be
     adjacent, in the order of their positions.
+
+    With a `softcap`, each scaled score `s` becomes `softcap * tanh(s / softcap)`. With `has_sinks`, an eighth operand
+    `sinks[head]` is the score of one more key, whose value is zero.
     """
 
     scale: float
     window: int | None
+    softcap: float | None = None
+    has_sinks: bool = False
 
     def infer(self, *operands: TensorType) -> TensorType:
         q, keys, values, positions, starts, *_ = operands
         dtypes = [DType.F32, keys.dtype, keys.dtype] + [DType.I64] * 4
-        self.require([x.dtype for x in operands] == dtypes, "float32 queries and int64 indices", operands)
+        self.require([x.dtype for x in operands[:7]] == dtypes, "float32 queries and int64 indices", operands)
         self.require(keys.dtype in CACHE_DTYPES.values(), "a KV cache of another type", operands)
-        self.require([x.rank for x in operands] == [3, 4, 4, 1, 1, 1, 0], "other ranks", operands)
-        self.require(keys.shape[2:] == (q.shape[2], PAGE) and q.shape[1] % keys.shape[1] == 0, "keys for q", operands)
+        self.require([x.rank for x in operands[:7]] == [3, 4, 4, 1, 1, 1, 0], "other ranks", operands)
+        key_features = q.shape[2] + (SCALE_FEATURES if keys.dtype is DType.I8 else 0)
+        self.require(keys.shape[2:] == (key_features, PAGE) and q.shape[1] % keys.shape[1] == 0, "keys for q", operands)
         self.require(values.shape[:3] == (*keys.shape[:2], PAGE), "a value for each key", operands)
         self.require(positions.shape == starts.shape == q.shape[:1], "a position and a start for each token", operands)
+        sinks = (TensorType(q.shape[1:2], DType.F32),) if self.has_sinks else ()
+        self.require(operands[7:] == sinks, "a float32 sink for each head, if it has sinks", operands)
         return TensorType((*q.shape[:2], values.shape[3]), DType.F32)
+
+
+@dataclass(frozen=True)
+class PartialAttention(PagedAttention):
+    """The first of a paged attention's two steps: each partition's own softmax, for the first `SPLIT_TOKENS` tokens.
+
+    The result is `[token, head, partition, :]`: the weighted sum of values, then the row max, then the row sum.
+    """
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        tokens, heads, features = super().infer(*operands).shape
+        return TensorType((minimum(tokens, SPLIT_TOKENS), heads, PARTITIONS, features + 2), DType.F32)
+
+
+@dataclass(frozen=True)
+class MergedAttention(PagedAttention):
+    """The second step, whose last operand is the first's result. It merges that, and computes the other tokens."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return super().infer(*operands[:-1])

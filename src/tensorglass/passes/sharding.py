@@ -275,7 +275,8 @@ class _Sharder:
             group = _heads_per_kv_head(node)
             start, end = box[1]
             kv_cache = (None, (start // group, end // group), None, None)
-            return [box, kv_cache, kv_cache, *whole[3:]]
+            sinks: list[Box] = [(box[1],)] if op.has_sinks else []
+            return [box, kv_cache, kv_cache, *whole[3:7], *sinks]
         if isinstance(op, GroupedMatMul):
             return [whole[0], (None, None, box[-1]), whole[2]]
         if has_constant_weight(node, self.constants):

@@ -252,6 +252,10 @@ class PagedAttentionKernel:
     scale: float = field(kw_only=True)
     # The size of the sliding window, or None if a token attends to all of its sequence so far.
     window: int | None = field(kw_only=True)
+    softcap: float | None = field(kw_only=True)
+    sinks: Access | None = field(kw_only=True)
+    # The result of `PartialAttention`, which the kernel merges, or None if the kernel computes that result.
+    partials: Access | None = field(kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tensorglass.ir.graph import Alias, Node, Source, merged_sources
 from tensorglass.ir.grouped import PackedGroupedMatMul
 from tensorglass.ir.indexing import Index, Shape, axes_of, flatten, identity, may_self_overlap, unflatten
 from tensorglass.ir.operators import Attention, Choice, Concat, Full, Iota, MatMul, Scan, Scatter, Sort, ViewOp
-from tensorglass.ir.paging import PagedAttention
+from tensorglass.ir.paging import MergedAttention, PagedAttention
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, stride_along, substitute, typical
@@ -243,7 +243,7 @@ class KernelWriter:
 
     def _paged_attention(self, op: PagedAttention) -> Launch:
         token, head, feature, value_feature, page, kv_head, slot, entry = paged_attention_axes(self.root)
-        q, keys, values, positions, starts, table, layer = self._accesses(self.root)
+        q, keys, values, positions, starts, table, layer, *optional = self._accesses(self.root)
         self.builder.checks[0] = self.root.sources[0]
         kernel = PagedAttentionKernel(
             token=token,
@@ -263,6 +263,9 @@ class KernelWriter:
             layer=layer,
             scale=op.scale,
             window=op.window,
+            softcap=op.softcap,
+            sinks=optional[0] if op.has_sinks else None,
+            partials=optional[-1] if isinstance(op, MergedAttention) else None,
         )
         return self._launch(kernel)
 

@@ -10,7 +10,7 @@ from tensorglass.ir.grouped import PackedGroupedMatMul
 from tensorglass.ir.indexing import Index, along, axes_of, flatten, unflatten
 from tensorglass.ir.library import LibraryConvolution, LibraryMatMul
 from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Scan, Sort, ViewOp
-from tensorglass.ir.paging import PagedAttention
+from tensorglass.ir.paging import MergedAttention, PagedAttention
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, at_least, product, stride_along
@@ -114,7 +114,7 @@ def attention_axes(node: Node) -> list[Axis]:
 
 def paged_attention_axes(node: Node) -> list[Axis]:
     """Return the loop axes of a paged attention, in the order of `PagedAttentionKernel`'s fields."""
-    q, _, values, *_, table, _ = node.inputs
+    q, _, values, _, _, table, *_ = node.inputs
     names = ("token", "head", "feature", "value_feature", "page", "cache_head", "slot", "entry")
     return _named_axes(names, (*q.shape, values.shape[3], *values.shape[:3], *table.shape))
 
@@ -281,7 +281,8 @@ def _attention_operands(node: Node) -> list[Operand]:
 def _paged_attention_operands(node: Node) -> list[Operand]:
     """List the operands of a paged attention, each of which must be contiguous along its last axis."""
     token, head, feature, value_feature, page, kv_head, slot, entry = paged_attention_axes(node)
-    q, keys, values, positions, starts, table, layer = node.inputs
+    q, keys, values, positions, starts, table, layer, *optional = node.inputs
+    assert isinstance(node.op, PagedAttention)
 
     def tensor(x: Node, *axes: Axis) -> Operand:
         return Operand(x, _index_along(axes), strided=axes, dense=axes[-1:])
@@ -294,4 +295,6 @@ def _paged_attention_operands(node: Node) -> list[Operand]:
         tensor(starts, token),
         tensor(table, entry),
         tensor(layer),
+        *([tensor(optional[0], head)] if node.op.has_sinks else []),
+        *([_dense_tensor(optional[-1])] if isinstance(node.op, MergedAttention) else []),
     ]

@@ -5,10 +5,12 @@ from support.helpers import relative_error
 from support.language_models import build, prompts_of
 
 import tensorglass as tg
-from tensorglass.tasks.generation.paged_attention import to_cache_dtype
+from tensorglass.tasks.generation.cache_encoding import decode_entries, encode_entries
 
 
-@pytest.mark.parametrize(("cache_dtype", "page_bytes", "error"), [("float16", 16 * 2 * 32 * 2, 2e-3)])
+@pytest.mark.parametrize(
+    ("cache_dtype", "page_bytes", "error"), [("float16", 16 * 2 * 32 * 2, 2e-3), ("int8", 16 * 2 * 34, 3e-2)]
+)
 def test_a_narrow_cache_is_smaller_and_close_and_is_saved(cache_dtype, page_bytes, error, tmp_path):
     model = build("llama", num_hidden_layers=1)
     (prompt,) = prompts_of(90)
@@ -31,4 +33,12 @@ def test_an_unknown_cache_dtype_is_refused():
 
 
 def test_float16_saturates():
-    assert to_cache_dtype(torch.tensor([1e6, -1e6]), torch.float16).tolist() == [65504, -65504]
+    x = torch.tensor([1e6, -1e6])
+    assert [y.tolist() for y in encode_entries(x, x, torch.float16)] == [[65504, -65504]] * 2
+
+
+@pytest.mark.parametrize("magnitude", [0, 1e-4, 1, 1e7])
+def test_int8_uses_most_of_its_range_at_any_magnitude(magnitude):
+    k, v = torch.linspace(-1, 1, 96).reshape(2, 3, 1, 16) * magnitude
+    for decoded, exact in zip(decode_entries(*encode_entries(k, v * 3, torch.int8)), (k, v * 3), strict=True):
+        assert ((decoded - exact).abs() <= exact.abs().amax(-1, keepdim=True) / 220 + 3e-7).all()

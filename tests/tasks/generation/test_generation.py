@@ -51,7 +51,6 @@ def test_real_models_say_what_transformers_says(name):
 @pytest.mark.parametrize(
     ("kind", "changes", "reason"),
     [
-        ("gemma2", {}, "caps its scores"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope scaling"),
         ("bloom", {}, "attention interface"),
         ("bert", {}, "not causal"),
@@ -280,6 +279,21 @@ def test_lower_precisions_shrink_and_survive_a_rebuild(precision, share, error, 
     assert relative_error(torch.from_numpy(rebuilt), torch.from_numpy(fresh)) < error / 10
     if precision != "bfloat16":
         assert relative_error(torch.from_numpy(rebuilt), logits) < error / 10
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("gemma2", {"attn_logit_softcapping": 0.5}),
+        pytest.param("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 2}, marks=pytest.mark.long),
+    ],
+)
+def test_soft_caps_and_sinks_modify_the_scores(kind, changes):
+    model = build(kind, num_hidden_layers=1, head_dim=16, **changes)
+    (prompt,) = prompts_of(45)
+    logits = torch.from_numpy(tg.LanguageModel(model).logits(prompt))
+    model.set_attn_implementation("eager")  # The fused one leaves out soft caps.
+    assert_same(logits, model(torch.tensor([prompt])).logits[0], 1e-4)
 
 
 def test_a_window_counts_only_if_the_model_uses_it():

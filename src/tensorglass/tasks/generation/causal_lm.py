@@ -11,9 +11,10 @@ import transformers
 from torch import Tensor, nn
 
 from tensorglass.errors import CaptureError
-from tensorglass.ir.paging import PAGE
+from tensorglass.ir.paging import PAGE, SCALE_FEATURES
+from tensorglass.tasks.generation.cache_encoding import encode_entries
 from tensorglass.tasks.generation.experts import grouping_experts
-from tensorglass.tasks.generation.paged_attention import paged_attention, to_cache_dtype
+from tensorglass.tasks.generation.paged_attention import paged_attention
 
 # The names under which our attention functions are registered. Only under the second does Transformers ask for masks.
 _PAGED_IMPLEMENTATION = "tensorglass_paged"
@@ -22,8 +23,6 @@ _SURVEY_IMPLEMENTATION = "tensorglass_survey"
 _LENGTH_DEPENDENT_ROPES = ("dynamic", "longrope")
 # What a model may ask of its attention function, and ours does not do.
 _UNSUPPORTED_SETTINGS = {
-    "softcap": "caps its scores",
-    "s_aux": "has sinks",
     "position_bias": "adds a bias",
     "alibi": "adds a bias",
 }
@@ -63,6 +62,17 @@ def _replacing_attention(model: Any, function: Callable[..., Any], name: str) ->
     finally:
         model.config._attn_implementation = before
         transformers.AttentionInterface.register(name, None)  # So that it does not keep the model alive.
+
+
+@contextlib.contextmanager
+def _eager_attention(model: Any) -> Iterator[None]:
+    """Make `model` use its own attention code in a `with` block. Transformers' fused one leaves out soft caps."""
+    before = model.config._attn_implementation
+    model.config._attn_implementation = "eager"
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = before
 
 
 def _placeholder_mask(*, local_size: int | None = None, **_: Any) -> Tensor:
@@ -122,7 +132,7 @@ def _record_attention_calls(model: Any) -> list[AttentionLayer]:
 
 
 def _check_attention_call(model: Any, module: nn.Module, mask: Any, settings: dict[str, Any]) -> None:
-    """Refuse a call of the attention function that asks for more than causal attention with an optional window."""
+    """Refuse a call of the attention function that asks for more than a causal mask, a window, a soft cap and sinks."""
     for name, reason in _UNSUPPORTED_SETTINGS.items():
         if settings.get(name) is not None:
             raise unsupported(model, f"its attention {reason}")
@@ -139,7 +149,8 @@ def _check_against_original(model: Any, layers: list[AttentionLayer]) -> None:
     """
     vocabulary = vocabulary_size(model)
     tokens = torch.randint(vocabulary, (2, 5), generator=torch.Generator().manual_seed(0))
-    expected = model(input_ids=tokens, use_cache=False).logits[:, -1]
+    with _eager_attention(model):
+        expected = model(input_ids=tokens, use_cache=False).logits[:, -1]
     step = PagedStep(model, layers, range(len(layers)))
     kv_cache = step.empty_kv_cache(2)
     table = torch.tensor([len(layers), 0])
@@ -176,6 +187,8 @@ class PagedStep(nn.Module):
     def empty_kv_cache(self, pages: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
         """Allocate zeroed keys and values for `pages` pages of each of this stage's layers."""
         heads, key_features, value_features = self.attention_layers[0].kv_shape
+        if dtype is torch.int8:
+            key_features += SCALE_FEATURES
         rows = pages * len(self.stage_layers)
         keys = torch.zeros(rows, heads, key_features, PAGE, dtype=dtype)
         values = torch.zeros(rows, heads, PAGE, value_features, dtype=dtype)
@@ -218,7 +231,7 @@ class PagedStep(nn.Module):
         slots = positions % PAGE
         remaining_layers = enumerate(self.attention_layers)
 
-        def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, scaling: Any = None, **__: Any) -> Any:
+        def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **settings: Any) -> Any:
             """Write the next layer's new keys and values to the KV cache, and then attend over the cache."""
             nonlocal keys, values
             number, layer = next(remaining_layers)
@@ -226,10 +239,15 @@ class PagedStep(nn.Module):
             if number not in self.stage_layers:  # Only the shape matters, since this becomes dead code.
                 return q[None, ..., :1].expand(-1, -1, -1, v.shape[-1]).contiguous(), None
             offset = self.get_buffer(f"cache_layer_{number - self.stage_layers.start}")
-            keys = torch.ops.aten.index_put(keys, [pages + offset, None, None, slots], to_cache_dtype(k, keys.dtype))
-            values = torch.ops.aten.index_put(values, [pages + offset, None, slots], to_cache_dtype(v, values.dtype))
-            scale = q.shape[-1] ** -0.5 if scaling is None else scaling
-            return paged_attention(q, keys, values, positions, starts, table, offset, scale, layer.window)[None], None
+            k, v = encode_entries(k, v, keys.dtype)
+            keys = torch.ops.aten.index_put(keys, [pages + offset, None, None, slots], k)
+            values = torch.ops.aten.index_put(values, [pages + offset, None, slots], v)
+            scale = q.shape[-1] ** -0.5 if settings.get("scaling") is None else settings["scaling"]
+            modifiers = {"softcap": settings.get("softcap") or None, "sinks": settings.get("s_aux")}
+            output = paged_attention(
+                q, keys, values, positions, starts, table, offset, scale, layer.window, **modifiers
+            )
+            return output[None], None
 
         forward = self.original.forward
         selects_logits = "logits_to_keep" in inspect.signature(forward).parameters

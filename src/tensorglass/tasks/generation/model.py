@@ -68,8 +68,8 @@ class LanguageModel:
         model: A Hugging Face name or folder, or a Transformers or PEFT model, which is left as it was.
         tokenizer: A name, a folder or a Transformers tokenizer. By default, the model's own, if it has one.
         cache_bytes: The budget for the KV cache, on each rank.
-        cache_dtype: The type of the KV cache: "float32" or "float16". The default is float16 if `precision`
-            is int8 or int4, and otherwise float32.
+        cache_dtype: The type of the KV cache: "float32", "float16" or "int8". The default is float16 if
+            `precision` is int8 or int4, and otherwise float32.
         max_batch_tokens: The most tokens in one iteration. `memory_limit` may lower it. A longer prompt is
             prefilled in chunks.
         timeout: The most seconds that a rank waits for another, once all have started.

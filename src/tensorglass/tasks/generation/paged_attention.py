@@ -8,14 +8,7 @@ from torch import Tensor
 from tensorglass.frontends.pytorch.lowerings.registry import Lowering, lowers
 from tensorglass.ir.graph import Node
 from tensorglass.ir.paging import PAGE, PagedAttention
-
-
-def to_cache_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round keys or values to the KV cache's type. They saturate, since one infinity would make a whole row NaN."""
-    if dtype is torch.float32:
-        return x
-    largest = torch.finfo(dtype).max
-    return x.clamp(-largest, largest).to(dtype)
+from tensorglass.tasks.generation.cache_encoding import decode_entries
 
 
 @torch.library.custom_op("tensorglass::paged_attention", mutates_args=())
@@ -29,6 +22,8 @@ def paged_attention(
     layer: Tensor,
     scale: float,
     window: int | None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Compute each token's causal attention over its own sequence in the paged KV cache, one token at a time.
 
@@ -41,10 +36,14 @@ def paged_attention(
         visible = torch.arange(first_visible, position + 1)
         pages = table[start + visible // PAGE] + layer
         slots = visible % PAGE
-        k = keys[pages, :, :, slots].float().repeat_interleave(heads_per_kv_head, 1)
-        v = values[pages, :, slots].float().repeat_interleave(heads_per_kv_head, 1)
-        scores = torch.einsum("hf,khf->hk", query, k) * scale
-        rows.append(torch.einsum("hk,khf->hf", scores.softmax(-1), v))
+        k, v = decode_entries(keys[pages, :, :, slots], values[pages, :, slots])
+        scores = torch.einsum("hf,khf->hk", query, k.repeat_interleave(heads_per_kv_head, 1)) * scale
+        if softcap is not None:
+            scores = torch.tanh(scores / softcap) * softcap
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None]], -1)
+        weights = scores.softmax(-1)[:, : len(visible)]
+        rows.append(torch.einsum("hk,khf->hf", weights, v.repeat_interleave(heads_per_kv_head, 1)))
     return torch.stack(rows)
 
 
@@ -55,5 +54,7 @@ def _fake_result(q: Tensor, keys: Tensor, values: Tensor, *_: object) -> Tensor:
 
 @lowers("tensorglass::paged_attention")
 def _lower(g: Lowering, *arguments: Any) -> Node:
-    *tensors, scale, window = arguments
-    return g.add(PagedAttention(float(scale), window), *tensors)
+    *tensors, scale, window, softcap, sinks = arguments
+    if sinks is not None:
+        tensors.append(sinks)
+    return g.add(PagedAttention(float(scale), window, softcap, has_sinks=sinks is not None), *tensors)

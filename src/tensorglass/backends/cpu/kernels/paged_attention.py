@@ -1,260 +1,297 @@
-"""Causal attention over a paged KV cache, as in vLLM's PagedAttention, with an online softmax.
+"""Causal attention over a paged KV cache, as in vLLM's PagedAttention, with its keys split as in Flash-Decoding.
 
-A task takes a few tokens, and query heads that share one KV head. Each (token, head) pair is a row:
+A task takes adjacent tokens of one sequence, and the query heads that share one KV head. Each pair of those is a row:
 
-    for each block of keys that the rows can see:
-        S = scale * Q @ K^T, one page at a time
-        for each row: mask S, update the row max and the row sum, and set P = exp(S - row max)
-        O = O * correction + P @ V, one strip of features at a time
-    divide O by the row sum, and store it
+    for each partition of the keys:
+        for each of its blocks that the rows can see, and each tile of rows: call the microkernel
+        merge the partition's softmax into each row's total
+    divide each total by its row sum, and store it
 
-S has one key in each lane, so even a single query fills the vectors. Blocks of keys start at fixed positions, so a
-row's result is the same, bit for bit, whichever rows it is computed with.
+For a batch's first tokens, an earlier step has computed each partition in a task of its own, and only the merging
+is left. Partitions and blocks start at fixed positions and are merged in one order. So a row's result is the same,
+bit for bit, whichever rows it is computed with and whichever step computes it.
 """
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from tensorglass.backends.cpu.builder import Integer, Mask, Pointer, StackSlot, Value
+import numpy as np
+
+from tensorglass.backends.cpu.builder import Integer, Pointer, Value
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
-from tensorglass.backends.cpu.kernels.vector_math import softmax_exp, widen
-from tensorglass.ir.paging import PAGE
-from tensorglass.ir.sizes import ceil_divide, typical
+from tensorglass.backends.cpu.kernels.paged_microkernel import (
+    BLOCK_KEYS,
+    LISTED_PAGES,
+    PagedMicrokernel,
+    RowLayout,
+    tallest_tile,
+)
+from tensorglass.backends.cpu.kernels.vector_math import softmax_exp
+from tensorglass.ir.paging import PAGE, PARTITIONS, SPLIT_TOKENS, STRIPE
+from tensorglass.ir.sizes import Axis, Size, minimum, stride_along, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import Access, PagedAttentionKernel
 
-F32 = DType.F32
-# The values of this many keys are read once for each strip of features, and should stay in a 32 KiB L1 cache.
-BLOCK_KEYS = 64
 # The keys that a token is assumed to have, in deciding whether the step is worth running on the thread pool.
 ASSUMED_KEYS = 512
-# As in a GEMM's register tile, each row's address takes a general register.
-MAX_ROWS = 8
+# This many rows share each block that a task fetches, which hides the fetch. More would leave a prompt few tasks.
+TASK_ROWS = 48
+# A row max starts here. From -inf, a row that has seen no key yet would compute `-inf - -inf`, which is NaN.
+LOWEST = float(np.finfo(np.float32).min)
 
 
 def emit_paged_attention(frame: KernelFrame, kernel: PagedAttentionKernel) -> CpuWorkload:
-    return _CpuPagedAttentionEmitter(frame, kernel).emit()
+    emitter = _CpuPagedAttentionEmitter(frame, kernel)
+    return emitter.emit_partial() if kernel.partials is None else emitter.emit_merged(kernel.partials)
 
 
-@dataclass(frozen=True)
-class _PagedKeyBlock:
-    """One block of keys, for the rows of `tokens` tokens from `first_token` on.
+class _Run(NamedTuple):
+    """A task's work: the `rows` of one KV head, for adjacent tokens of one sequence from `first_token` on."""
 
-    The block starts at position `origin`, a multiple of `BLOCK_KEYS`. The rows see only its keys `first_key..end_key`.
-    """
-
+    kv_head: Value
     first_token: Value
-    tokens: int
-    origin: Value
-    first_key: Value
-    end_key: Value
+    rows: Value
+
+
+class _Softmax(NamedTuple):
+    """One row's attention over some of its keys, before the division by the row sum."""
+
+    output: Pointer
+    row_max: Value
+    row_sum: Value
 
 
 class _CpuPagedAttentionEmitter:
-    """The emitter of the paged attention kernel. Making one chooses a task's rows and books the scratch space."""
+    """The emitter of paged attention's two steps. Making one chooses a task's rows and books the scratch space."""
 
     def __init__(self, frame: KernelFrame, kernel: PagedAttentionKernel) -> None:
-        b = frame.b
         self.frame = frame
-        self.b = b
+        self.b = frame.b
         self.kernel = kernel
-        # The vectors that make up `PAGE` elements: a page of keys, or a strip of features.
-        self.vector_offsets = range(0, PAGE, b.lanes)
-        self.features = typical(kernel.value_feature.extent)
-        self.padded_features = math.ceil(self.features / PAGE) * PAGE
+        self.features = typical(kernel.feature.extent)
+        self.value_features = typical(kernel.value_feature.extent)
+        self.layout = RowLayout(self.features, self.value_features)
+        self.group = typical(kernel.head.extent // kernel.kv_head.extent)
+        self.run_tokens = max(TASK_ROWS // self.group, 1)
+        self.split_tokens = minimum(kernel.token.extent, SPLIT_TOKENS)
 
-        accumulator_registers = math.prod(b.target.isa.tiles[0])
-        max_rows = min(MAX_ROWS, accumulator_registers // len(self.vector_offsets))
-        heads_per_kv_head = typical(kernel.head.extent // kernel.kv_head.extent)
-        self.heads = max(n for n in range(1, max_rows + 1) if heads_per_kv_head % n == 0)
-        self.tokens = max_rows // self.heads
-        # The heads vary slowest, so that each thread's range of tasks has both early tokens and late ones.
-        self.head_blocks = kernel.head.extent // self.heads
-        self.token_blocks = ceil_divide(kernel.token.extent, self.tokens)
-        head_block, self.token_block = frame.unravel_task(self.head_blocks, self.token_blocks)
-        self.first_head = head_block * self.heads
-        self.kv_head = head_block * self.heads // heads_per_kv_head
+        self.tall_rows, _ = tallest_tile(self.b.target.isa)
+        # With this second height, tiles cover the rows of one token exactly, as decoding wants.
+        self.short_rows = self.group % self.tall_rows
+        max_rows = self.run_tokens * self.group + self.tall_rows  # The last tile may be padded.
+        self.states = frame.book("states", max_rows * self.layout.size)
+        self.bounds = frame.book("bounds", 2 * max_rows, DType.I64)
+        self.key_pages = frame.book("key_pages", LISTED_PAGES, DType.I64)
+        self.value_pages = frame.book("value_pages", LISTED_PAGES, DType.I64)
 
-        self.scores = frame.book("scores", max_rows * BLOCK_KEYS)
-        self.output = frame.book("sums", max_rows * self.padded_features)
-        # These have a vector for each row. The row sum's lanes are partial sums, and the others' lanes are all equal.
-        self.row_max = frame.book("peaks", max_rows * b.lanes)
-        self.row_sum = frame.book("totals", max_rows * b.lanes)
-        self.corrections = frame.book("decays", max_rows * b.lanes)
+    def emit_partial(self) -> CpuWorkload:
+        """Emit a task of `PartialAttention`, which computes one partition for one run."""
+        b = self.b
+        grid = (self.kernel.kv_head.extent, self.split_tokens, PARTITIONS)
+        kv_head, token, partition = self.frame.unravel_task(*grid)
+        run = self._find_run(kv_head, token)
+        self._load_queries(run)
+        self._attend(run, partition)
+        with b.loop(run.rows) as row:
+            softmax = self._softmax_in_scratch(row)
+            record = self._partial_record(self.frame.buffers[0], run, row, partition)
+            for at, mask in b.vectors(self.value_features):
+                record.store(at, softmax.output.load(at), mask)
+            record[self.value_features] = softmax.row_max
+            record[self.value_features + 1] = softmax.row_sum
+        return CpuWorkload(tasks=math.prod(grid), work=self._work(self.split_tokens))
 
-    def emit(self) -> CpuWorkload:
-        """Emit one task. Its tokens are computed together if they are a full block of one sequence, or else singly."""
+    def emit_merged(self, partials: Access) -> CpuWorkload:
+        """Emit a task of `MergedAttention`, which gives one run's result."""
         b = self.b
         kernel = self.kernel
-        first, end = self.frame.block_range(self.token_block, self.tokens, kernel.token.extent)
-        is_one_sequence = b.equal(self._load(kernel.starts, first), self._load(kernel.starts, end - 1))
-        is_full = b.equal(end - first, self.tokens)
-        with b.if_else(is_full & is_one_sequence) as (together, singly):
-            with together:
-                self._attend(first, self.tokens)
-            with singly, b.loop(end, start=first) as token:
-                self._attend(token, 1)
-        work_per_score = kernel.feature.extent + self.features
-        return CpuWorkload(
-            tasks=self.head_blocks * self.token_blocks,
-            work=kernel.token.extent * kernel.head.extent * work_per_score * ASSUMED_KEYS,
-        )
+        # The heads vary slowest, so that each thread's range of tasks has both early tokens and late ones.
+        grid = (kernel.kv_head.extent, kernel.token.extent)
+        run = self._find_run(*self.frame.unravel_task(*grid))
+        totals = self.frame.book("totals", self.run_tokens * self.group * self.layout.size)
+        with b.loop(run.rows) as row:
+            self._start_total(totals + row * self.layout.size, run, row)
+
+        is_split = run.first_token < SPLIT_TOKENS
+        with b.when(~is_split):
+            self._load_queries(run)
+        last_token, _ = self._token_and_head(run, run.rows - 1)
+        stripes = self._load(kernel.positions, last_token) // STRIPE + 1
+        with b.loop(b.minimum(stripes, PARTITIONS)) as partition, b.if_else(is_split) as (computed, to_compute):
+            with computed, b.loop(run.rows) as row:
+                record = self._partial_record(self.frame.at(partials, {}), run, row, partition)
+                softmax = _Softmax(record, record[self.value_features], record[self.value_features + 1])
+                self._merge(totals + row * self.layout.size, softmax)
+            with to_compute:
+                self._attend(run, partition)
+                with b.loop(run.rows) as row:
+                    self._merge(totals + row * self.layout.size, self._softmax_in_scratch(row))
+
+        with b.loop(run.rows) as row:
+            self._normalize_and_store(totals + row * self.layout.size, run, row)
+        merging = self.split_tokens * kernel.head.extent * PARTITIONS * self.value_features
+        return CpuWorkload(tasks=math.prod(grid), work=self._work(kernel.token.extent - self.split_tokens) + merging)
+
+    def _work(self, tokens: Size) -> Size:
+        return tokens * self.kernel.head.extent * (self.features + self.value_features) * ASSUMED_KEYS
 
     def _load(self, access: Access, token: Value) -> Value:
         """Load a token's element of an operand that has one for each token."""
         return self.frame.at(access, {self.kernel.token: token})[0]
 
-    def _as_float32(self, x: Value) -> Value:
-        return widen(self.b, x) if x.dtype.is_half else x
+    def _find_run(self, kv_head: Value, token: Value) -> _Run:
+        """Find the run that starts at `token`, and end the task if none does.
 
-    def _window_start(self, position: Value) -> Value:
-        """Compute the first key that the token at `position` sees: zero, unless there is a sliding window."""
-        if not self.kernel.window:
-            return self.b.constant(0)
-        return self.b.maximum(position + 1 - self.kernel.window, 0)
-
-    def _page(self, access: Access, token: Value, key: Value) -> Pointer:
-        """Look up in the page table the page of K or V that holds `key` of a token's sequence, with bounds checks."""
-        frame = self.frame
-        kernel = self.kernel
-        entry = self._load(kernel.starts, token) + key // PAGE
-        entries = frame.size(kernel.entry.extent)
-        frame.fail_if((entry < 0) | (entry >= entries), 0, entry, entries)
-        page = frame.at(kernel.table, {kernel.entry: entry})[0] + frame.at(kernel.layer, {})[0]
-        is_negative = page < 0
-        pages = frame.size(kernel.page.extent)
-        frame.fail_if(is_negative | (page >= pages), 0, page, pages)
-        page_start = dict.fromkeys((kernel.slot, kernel.feature, kernel.value_feature), 0)
-        return frame.at(access, {kernel.page: page, kernel.kv_head: self.kv_head, **page_start})
-
-    def _attend(self, first_token: Value, tokens: int) -> None:
-        """Compute and store attention for the task's heads of `tokens` consecutive tokens of one sequence."""
-        b = self.b
-        positions = self.kernel.positions
-        rows = tokens * self.heads
-        with b.loop(rows * self.padded_features, step=b.lanes) as at:
-            self.output.store(at, 0)
-        with b.loop(rows * b.lanes, step=b.lanes) as at:
-            self.row_max.store(at, -math.inf)
-            self.row_sum.store(at, 0)
-        first_key = self._window_start(self._load(positions, first_token))
-        end_key = self._load(positions, first_token + tokens - 1) + 1
-        with b.loop(end_key, start=first_key & -BLOCK_KEYS, step=BLOCK_KEYS) as origin:
-            block = _PagedKeyBlock(
-                first_token=first_token,
-                tokens=tokens,
-                origin=origin,
-                first_key=b.maximum(first_key, origin),
-                end_key=b.minimum(end_key, origin + BLOCK_KEYS),
-            )
-            self._compute_scores(block)
-            with b.loop(rows) as row:
-                self._online_softmax(block, row)
-            self._accumulate_values(block)
-        with b.loop(rows) as row:
-            self._normalize_and_store(first_token, row)
-
-    def _compute_scores(self, block: _PagedKeyBlock) -> None:
-        """Store each row's scaled dot products with the block's keys, a whole page at a time."""
-        b = self.b
-        frame = self.frame
-        kernel = self.kernel
-        queries = []
-        for token in range(block.tokens):
-            for head in range(self.heads):
-                position = {kernel.token: block.first_token + token, kernel.head: self.first_head + head}
-                queries.append(frame.at(kernel.q, {**position, kernel.feature: 0}))
-        with b.loop(block.end_key, start=block.first_key & -PAGE, step=PAGE) as key:
-            keys = self._page(kernel.keys, block.first_token, key)
-            feature_stride = frame.stride(kernel.keys, kernel.feature)
-            accumulators = [[b.variable(b.constant(0, F32, b.lanes)) for _ in self.vector_offsets] for _ in queries]
-            with b.loop(frame.size(kernel.feature.extent)) as feature:
-                key_vectors = [self._as_float32(keys.load(feature * feature_stride + at)) for at in self.vector_offsets]
-                for query, row_accumulators in zip(queries, accumulators, strict=True):
-                    for acc, key_vector in zip(row_accumulators, key_vectors, strict=True):
-                        acc.value = b.fma(query[feature], key_vector, acc.value)
-            for row, row_accumulators in enumerate(accumulators):
-                for at, acc in zip(self.vector_offsets, row_accumulators, strict=True):
-                    self.scores.store(key - block.origin + (row * BLOCK_KEYS + at), acc.value * kernel.scale)
-
-    def _online_softmax(self, block: _PagedKeyBlock, row: Value) -> None:
-        """Turn one row's scores into `exp(score - row max)`, and update its row max, row sum and correction factor.
-
-        Keys that the row can't see are masked first, since a page's other slots may hold anything.
+        Every token has a task, since only the data say where sequences start. A run has at most `run_tokens` tokens,
+        which are all among the first `SPLIT_TOKENS` or all after them.
         """
         b = self.b
-        scores = self.scores + (row * BLOCK_KEYS - block.origin)  # Indexed by a key's position.
-        row_offset = row * b.lanes
-        position = self._load(self.kernel.positions, block.first_token + row // self.heads)
-        old_max = self.row_max.load(row_offset)
-        lane_max = b.variable(old_max)
-        with b.loop(block.end_key, start=block.first_key & -PAGE, step=b.lanes) as key:
-            is_visible = b.first_lanes(b.maximum(position + 1 - key, 0))
-            if self.kernel.window:
-                is_visible &= ~b.first_lanes(b.maximum(self._window_start(position) - key, 0))
-            score = b.where(is_visible, scores.load(key), -math.inf)
-            scores.store(key, score)
-            lane_max.value = b.maximum(score, lane_max.value)
-        new_max = b.broadcast(b.reduce_lanes(lane_max.value, b.maximum))
-        self.row_max.store(row_offset, new_max)
+        starts = self.kernel.starts
+        is_split = token < SPLIT_TOKENS
+        section_start = b.where(is_split, 0, SPLIT_TOKENS)
+        section_end = b.where(is_split, self.frame.size(self.split_tokens), self.frame.size(self.kernel.token.extent))
+        offset = (token - section_start) % self.run_tokens
+        sequence = self._load(starts, token)
+        with b.when(offset > 0), b.when(b.equal(self._load(starts, token - 1), sequence)):
+            b.return_early()
 
-        # Where every score so far is -inf, subtracting the max would give NaN.
-        shift = b.where(b.equal(new_max, -math.inf), 0, new_max)
-        correction = softmax_exp(b, old_max - shift)
-        self.corrections.store(row_offset, correction)
-        row_sum = b.variable(self.row_sum.load(row_offset) * correction)
-        with b.loop(block.end_key, start=block.first_key & -PAGE, step=b.lanes) as key:
-            weight = softmax_exp(b, scores.load(key) - shift)
-            scores.store(key, weight)
-            row_sum.value += weight
-        self.row_sum.store(row_offset, row_sum.value)
+        limit = b.minimum(token - offset + self.run_tokens, section_end)
+        end = b.variable(token)
+        with b.forever() as break_if:
+            end.value += 1
+            break_if(end.value >= limit)
+            break_if(~b.equal(self._load(starts, end.value), sequence))
+        return _Run(kv_head, token, rows=(end.value - token) * self.group)
 
-    def _accumulate_values(self, block: _PagedKeyBlock) -> None:
-        """Compute `O = O * correction + P @ V` for one block, holding a strip of `PAGE` features in registers."""
+    def _token_and_head(self, run: _Run, row: Value) -> tuple[Value, Value]:
+        return run.first_token + row // self.group, run.kv_head * self.group + row % self.group
+
+    def _result_row(self, run: _Run, row: Value) -> Value:
+        """Compute a row's index among all the tokens and heads of the step's result."""
+        token, head = self._token_and_head(run, row)
+        return token * self.frame.size(self.kernel.head.extent) + head
+
+    def _partial_record(self, partials: Pointer, run: _Run, row: Value, partition: Value) -> Pointer:
+        return partials + (self._result_row(run, row) * PARTITIONS + partition) * (self.value_features + 2)
+
+    def _tall_tile_rows(self, run: _Run) -> Value:
+        """Count the rows that tall tiles cover, padding included. One short tile takes any that are left."""
+        return (run.rows + (self.tall_rows - 1 - self.short_rows)) // self.tall_rows * self.tall_rows
+
+    def _padded_rows(self, run: _Run) -> Value:
+        tall = self._tall_tile_rows(run)
+        return self.b.where(tall < run.rows, tall + self.short_rows, tall)
+
+    def _load_queries(self, run: _Run) -> None:
+        """Store each row's scaled query, and the range of keys that it sees. Rows of padding repeat the last one."""
         b = self.b
-        with b.loop(self.padded_features, step=PAGE) as strip:
-            masks = [self._feature_mask(strip + at) for at in self.vector_offsets]
-            outputs = [self._output_vectors(row, strip) for row in range(block.tokens * self.heads)]
-            accumulators = [self._load_corrected(row, vectors) for row, vectors in enumerate(outputs)]
-            with b.loop(block.end_key, start=block.first_key & -PAGE, step=PAGE) as page_key:
-                values = self._page(self.kernel.values, block.first_token, page_key) + strip
-                end_slot = b.minimum(block.end_key - page_key, PAGE)
-                first_slot = b.maximum(block.first_key - page_key, 0)
-                with b.loop(end_slot, start=first_slot) as slot:
-                    start = slot * self.frame.stride(self.kernel.values, self.kernel.slot)
-                    value_vectors = [
-                        self._as_float32(values.load(start + at, mask))
-                        for at, mask in zip(self.vector_offsets, masks, strict=True)
-                    ]
-                    for row, row_accumulators in enumerate(accumulators):
-                        weight = self.scores[page_key - block.origin + slot + row * BLOCK_KEYS]
-                        for acc, value_vector in zip(row_accumulators, value_vectors, strict=True):
-                            acc.value = b.fma(weight, value_vector, acc.value)
-            for vectors, row_accumulators in zip(outputs, accumulators, strict=True):
-                for vector, acc in zip(vectors, row_accumulators, strict=True):
-                    vector.store(0, acc.value)
+        kernel = self.kernel
+        with b.loop(self._padded_rows(run)) as row:
+            token, head = self._token_and_head(run, b.minimum(row, run.rows - 1))
+            query = self.frame.at(kernel.q, {kernel.token: token, kernel.head: head, kernel.feature: 0})
+            state = self.states + row * self.layout.size
+            for at, mask in b.vectors(self.features):
+                state.store(at + self.layout.query, query.load(at, mask) * kernel.scale)
+            end_key = self._load(kernel.positions, token) + 1
+            self.bounds[2 * row] = b.maximum(end_key - kernel.window, 0) if kernel.window else 0
+            self.bounds[2 * row + 1] = end_key
 
-    def _output_vectors(self, row: int, strip: Value) -> list[Pointer]:
-        """Compute the address of each vector in one row's strip of O."""
-        return [self.output + (strip + (row * self.padded_features + at)) for at in self.vector_offsets]
+    def _clear(self, state: Pointer) -> None:
+        """Set a row's state to the softmax over no keys."""
+        for at in range(0, self.value_features, self.b.lanes):
+            state.store(self.layout.output + at, 0)
+        state.store(self.layout.row_max, LOWEST)
+        state.store(self.layout.row_sum, 0)
 
-    def _load_corrected(self, row: int, vectors: list[Pointer]) -> list[StackSlot]:
-        """Load a row's `vectors` of O into accumulators, multiplied by the row's correction factor."""
-        return [self.b.variable(vector.load(0) * self.corrections.load(row * self.b.lanes)) for vector in vectors]
-
-    def _feature_mask(self, feature: Integer) -> Mask:
-        """Make the mask of the vector of V that starts at `feature`, or return None if no strip is padded."""
-        if self.features == self.padded_features:
-            return None
-        return self.b.first_lanes(self.b.maximum(self.features - feature, 0))
-
-    def _normalize_and_store(self, first_token: Value, row: Value) -> None:
-        """Divide one row of O by its row sum, and store it at its token and head in the kernel's output."""
+    def _attend(self, run: _Run, partition: Value) -> None:
+        """Leave in each row's state its softmax over one partition of the keys."""
         b = self.b
-        token = first_token + row // self.heads
-        output_row = token * self.frame.size(self.kernel.head.extent) + self.first_head + row % self.heads
-        row_sum = b.reduce_lanes(self.row_sum.load(row * b.lanes), lambda x, y: x + y)
-        for at, mask in b.vectors(self.features):
-            offset = output_row * self.features + at
-            normalized = self.output.load(row * self.padded_features + at) / row_sum
-            self.frame.buffers[0].store(offset, normalized, mask)
+        with b.loop(self._padded_rows(run)) as row:
+            self._clear(self.states + row * self.layout.size)
+        first_key = self.bounds[0]
+        end_key = self.bounds[2 * run.rows - 1]
+        tall_rows = self._tall_tile_rows(run)
+        with b.loop(end_key, start=partition * STRIPE, step=PARTITIONS * STRIPE) as stripe:
+            first_origin = b.maximum(stripe, first_key & -BLOCK_KEYS)
+            with b.loop(b.minimum(stripe + STRIPE, end_key), start=first_origin, step=BLOCK_KEYS) as origin:
+                self._list_pages(run, origin, first_key, end_key)
+                with b.loop(tall_rows, step=self.tall_rows) as row:
+                    self._call_microkernel(self.tall_rows, row, origin)
+                if self.short_rows:
+                    with b.when(tall_rows < run.rows):
+                        self._call_microkernel(self.short_rows, tall_rows, origin)
+
+    def _list_pages(self, run: _Run, origin: Value, first_key: Value, end_key: Value) -> None:
+        """Look up the pages from `origin` on, with bounds checks. The nearest stands in for any that no row sees."""
+        b = self.b
+        frame = self.frame
+        kernel = self.kernel
+        start = self._load(kernel.starts, run.first_token)
+        layer = frame.at(kernel.layer, {})[0]
+        with b.loop(LISTED_PAGES) as n:
+            key = b.minimum(b.maximum(origin + n * PAGE, first_key), end_key - 1)
+            entry = start + key // PAGE
+            entries = frame.size(kernel.entry.extent)
+            frame.fail_if((entry < 0) | (entry >= entries), 0, entry, entries)
+            page = frame.at(kernel.table, {kernel.entry: entry})[0] + layer
+            pages = frame.size(kernel.page.extent)
+            frame.fail_if((page < 0) | (page >= pages), 0, page, pages)
+            position: dict[Axis, Integer] = dict.fromkeys((kernel.slot, kernel.feature, kernel.value_feature), 0)
+            position |= {kernel.page: page, kernel.kv_head: run.kv_head}
+            self.key_pages[n] = frame.at(kernel.keys, position).address
+            self.value_pages[n] = frame.at(kernel.values, position).address
+
+    def _call_microkernel(self, rows: int, first_row: Value, origin: Value) -> None:
+        kernel = self.kernel
+        microkernel = PagedMicrokernel(
+            rows=rows,
+            features=self.features,
+            value_features=self.value_features,
+            dtype=self.frame.buffers[kernel.keys.buffer].dtype,
+            feature_stride=_stride_in_page(kernel.keys, kernel.feature),
+            slot_stride=_stride_in_page(kernel.values, kernel.slot),
+            softcap=kernel.softcap,
+        )
+        states = self.states + first_row * self.layout.size
+        self.b.call(microkernel, states, self.bounds + 2 * first_row, origin, self.key_pages, self.value_pages)
+
+    def _softmax_in_scratch(self, row: Value) -> _Softmax:
+        """Read what `_attend` has left for one row."""
+        state = self.states + row * self.layout.size
+        row_sum = self.b.reduce_lanes(state.load(self.layout.row_sum), lambda x, y: x + y)
+        return _Softmax(state + self.layout.output, state[self.layout.row_max], row_sum)
+
+    def _start_total(self, total: Pointer, run: _Run, row: Value) -> None:
+        """Set a row's total to the softmax over only its sink, if it has one. A total's lanes all hold the row sum."""
+        self._clear(total)
+        if self.kernel.sinks is not None:
+            _, head = self._token_and_head(run, row)
+            total.store(self.layout.row_max, self.frame.at(self.kernel.sinks, {self.kernel.head: head})[0])
+            total.store(self.layout.row_sum, 1)
+
+    def _merge(self, total: Pointer, part: _Softmax) -> None:
+        """Add one partition's softmax to a row's total. A partition without keys changes no bit."""
+        b = self.b
+        layout = self.layout
+        old_max = total.load(layout.row_max)
+        new_max = b.maximum(old_max, part.row_max)
+        total.store(layout.row_max, new_max)
+        total_weight = softmax_exp(b, old_max - new_max)
+        part_weight = softmax_exp(b, part.row_max - new_max)
+        total.store(layout.row_sum, b.fma(part.row_sum, part_weight, total.load(layout.row_sum) * total_weight))
+        output = total + layout.output
+        for at, mask in b.vectors(self.value_features):
+            output.store(at, b.fma(part.output.load(at, mask), part_weight, output.load(at) * total_weight))
+
+    def _normalize_and_store(self, total: Pointer, run: _Run, row: Value) -> None:
+        """Divide a row's total by its row sum, and store it at its token and head in the step's result."""
+        result = self.frame.buffers[0] + self._result_row(run, row) * self.value_features
+        row_sum = total.load(self.layout.row_sum)
+        for at, mask in self.b.vectors(self.value_features):
+            result.store(at, total.load(at + self.layout.output) / row_sum, mask)
+
+
+def _stride_in_page(access: Access, axis: Axis) -> int:
+    stride = stride_along(access.offset, axis)
+    assert isinstance(stride, int), "a page has a fixed shape"
+    return stride
