@@ -453,3 +453,16 @@ def test_weights_made_under_inference_mode(wrap, still_inside):
         for _ in range(2):
             assert_same(engine(tokens), model(tokens))
     assert model.head.weight.is_inference()
+
+
+def test_a_partial_keeps_its_keywords():
+    class Leaky(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.activation = functools.partial(torch.nn.functional.leaky_relu, negative_slope=0.5)
+
+        def forward(self, x):
+            return self.activation(x)
+
+    x = torch.tensor([-2.0, 2.0])
+    assert tg.compile(Leaky(), (x,))(x).tolist() == [-1, 2]

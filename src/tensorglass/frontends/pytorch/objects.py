@@ -157,9 +157,9 @@ def rebuilt(x: Any, new: Mapping[Any, Any]) -> Any:
         function.__dict__ = attributes
         return function
     if cls is functools.partial:
-        wrapped, args, keywords, attributes = parts
-        partial = functools.partial(wrapped, *args, **keywords)
-        partial.__dict__ = attributes
+        # The constructor would copy the dict of keywords, which a replica fills only afterwards.
+        partial: Any = functools.partial(parts[0])
+        partial.__setstate__(tuple(parts))
         return partial
     if cls is LruCache:
         return functools.lru_cache(**x.cache_parameters())(*parts)
