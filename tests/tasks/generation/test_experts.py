@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 import tensorglass as tg
 from tensorglass.ir.grouped import MAX_BLOCK_ROWS
+from tensorglass.tasks.generation import compiling
 from tensorglass.tasks.generation.experts import grouped_matmul
 
 SMALL = {"num_hidden_layers": 1, "num_experts_per_tok": 2}
@@ -75,6 +78,16 @@ def test_experts_from_a_bfloat16_checkpoint_are_stored_that_way():
     llm = tg.LanguageModel(model, strict=True)
     assert llm.report.weight_bytes < 0.6 * sum(x.nbytes for x in model.parameters())
     assert_same(logits_of(llm, [1, 2, 3]), model(torch.tensor([[1, 2, 3]])).logits[0], 1e-4)
+
+
+@pytest.mark.long
+def test_calibration_leaves_a_router_that_is_a_linear_module_as_it_was():
+    model = mixture("phimoe", num_local_experts=4)
+    with mock.patch.object(compiling, "calibrated_weights", wraps=compiling.calibrated_weights) as calibrate:
+        llm = tg.LanguageModel(model, "int4", calibration=prompts_of(200), strict=True)
+    *_, chosen = calibrate.call_args.args
+    assert llm.report.float32_layers == ("model.layers.0.mlp.router",)
+    assert chosen.isdisjoint(llm.report.float32_layers)
 
 
 class Grouped(torch.nn.Module):

@@ -21,6 +21,7 @@ from tensorglass.ir.operators import Iota, Weight
 from tensorglass.ir.sizes import axes_in
 from tensorglass.options import Options
 from tensorglass.passes.cleanup import drop_dead_nodes
+from tensorglass.passes.experts import keep_routers_in_float32
 from tensorglass.passes.precision import layers_by_precision
 from tensorglass.program.pytrees import PyTree, TreeForm
 from tensorglass.runtime.pytorch.weights import TorchWeights
@@ -85,7 +86,7 @@ def _calibrated(
     imported: ImportedTorchModel, step: PagedStep, windows: list[list[int]], options: Options, is_whole_model: bool
 ) -> ImportedTorchModel:
     """Replace the weights that are to be int4 with ones that are already rounded."""
-    chosen, _ = layers_by_precision(apply_precision(imported.graph, options, is_whole_model))
+    chosen, _ = layers_by_precision(keep_routers_in_float32(apply_precision(imported.graph, options, is_whole_model)))
     path, layers = step.decoder_layers()
     by_path = {f"{path}.{n}": layers[n] for n in range(step.stage_layers.stop)}
     with TRACING.held, _evaluating(step.original):
