@@ -35,14 +35,21 @@ class PagedAttention(Operator):
     `values[page, head, p % PAGE]`. Adjacent query heads may share a KV head. The tokens of one sequence must be
     adjacent, in the order of their positions.
 
-    With a `softcap`, each scaled score `s` becomes `softcap * tanh(s / softcap)`. With `has_sinks`, an eighth operand
-    `sinks[head]` is the score of one more key, whose value is zero.
+    With a `softcap`, each scaled score `s` becomes `softcap * tanh(s / softcap)`. Two more operands may follow. With
+    `has_sinks`, `sinks[head]` is the score of one more key, whose value is zero. With `has_slopes`, each score then
+    loses `slopes[head]` times the key's distance from the token (ALiBi).
     """
 
     scale: float
     window: int | None
     softcap: float | None = None
     has_sinks: bool = False
+    has_slopes: bool = False
+
+    @property
+    def head_operands(self) -> int:
+        """The number of optional operands, each of which has one element for each head."""
+        return self.has_sinks + self.has_slopes
 
     def infer(self, *operands: TensorType) -> TensorType:
         q, keys, values, positions, starts, *_ = operands
@@ -54,8 +61,8 @@ class PagedAttention(Operator):
         self.require(keys.shape[2:] == (key_features, PAGE) and q.shape[1] % keys.shape[1] == 0, "keys for q", operands)
         self.require(values.shape[:3] == (*keys.shape[:2], PAGE), "a value for each key", operands)
         self.require(positions.shape == starts.shape == q.shape[:1], "a position and a start for each token", operands)
-        sinks = (TensorType(q.shape[1:2], DType.F32),) if self.has_sinks else ()
-        self.require(operands[7:] == sinks, "a float32 sink for each head, if it has sinks", operands)
+        by_head = (TensorType(q.shape[1:2], DType.F32),) * self.head_operands
+        self.require(operands[7:] == by_head, "a float32 sink or slope for each head", operands)
         return TensorType((*q.shape[:2], values.shape[3]), DType.F32)
 
 

@@ -275,8 +275,8 @@ class _Sharder:
             group = _heads_per_kv_head(node)
             start, end = box[1]
             kv_cache = (None, (start // group, end // group), None, None)
-            sinks: list[Box] = [(box[1],)] if op.has_sinks else []
-            return [box, kv_cache, kv_cache, *whole[3:7], *sinks]
+            by_head: list[Box] = [(box[1],)] * op.head_operands
+            return [box, kv_cache, kv_cache, *whole[3:7], *by_head]
         if isinstance(op, GroupedMatMul):
             return [whole[0], (None, None, box[-1]), whole[2]]
         if has_constant_weight(node, self.constants):

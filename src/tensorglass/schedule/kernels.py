@@ -254,6 +254,7 @@ class PagedAttentionKernel:
     window: int | None = field(kw_only=True)
     softcap: float | None = field(kw_only=True)
     sinks: Access | None = field(kw_only=True)
+    slopes: Access | None = field(kw_only=True)
     # The result of `PartialAttention`, which the kernel merges, or None if the kernel computes that result.
     partials: Access | None = field(kw_only=True)
 

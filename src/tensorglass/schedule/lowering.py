@@ -264,8 +264,9 @@ class KernelWriter:
             scale=op.scale,
             window=op.window,
             softcap=op.softcap,
-            sinks=optional[0] if op.has_sinks else None,
-            partials=optional[-1] if isinstance(op, MergedAttention) else None,
+            sinks=optional.pop(0) if op.has_sinks else None,
+            slopes=optional.pop(0) if op.has_slopes else None,
+            partials=optional.pop(0) if isinstance(op, MergedAttention) else None,
         )
         return self._launch(kernel)
 

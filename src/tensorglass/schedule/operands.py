@@ -295,6 +295,6 @@ def _paged_attention_operands(node: Node) -> list[Operand]:
         tensor(starts, token),
         tensor(table, entry),
         tensor(layer),
-        *([tensor(optional[0], head)] if node.op.has_sinks else []),
+        *(tensor(x, head) for x in optional[: node.op.head_operands]),
         *([_dense_tensor(optional[-1])] if isinstance(node.op, MergedAttention) else []),
     ]

@@ -14,13 +14,16 @@ LONG = pytest.mark.long
 
 
 class Attend(torch.nn.Module):
-    def __init__(self, heads, window=None, softcap=None, has_sinks=False):
+    def __init__(self, heads, window=None, softcap=None, has_sinks=False, has_slopes=False):
         super().__init__()
         self.modifiers = (window, softcap)
         self.sinks = torch.nn.Parameter(torch.randn(heads) * 3) if has_sinks else None
+        self.slopes = torch.nn.Parameter(torch.rand(heads) / 20) if has_slopes else None
 
     def forward(self, q, positions, starts, keys, values, table, layer):
-        return paged_attention(q, keys, values, positions, starts, table, layer, 0.3, *self.modifiers, self.sinks)
+        return paged_attention(
+            q, keys, values, positions, starts, table, layer, 0.3, *self.modifiers, self.sinks, self.slopes
+        )
 
 
 def scattered_cache(features, value_features, dtype):
@@ -41,10 +44,10 @@ def scattered_cache(features, value_features, dtype):
     ("target", "dtype", "group", "features", "value_features", "modifiers"),
     [
         ("cpu:avx512", torch.float16, 3, 64, 64, {}),
-        ("cpu:avx2", torch.int8, 7, 20, 36, {"window": 290, "softcap": 2.0, "has_sinks": True}),
+        ("cpu:avx2", torch.int8, 7, 20, 36, {"window": 290, "softcap": 2.0, "has_sinks": True, "has_slopes": True}),
         pytest.param("cpu:avx512", torch.int8, 1, 24, 84, {"has_sinks": True}, marks=LONG),
         pytest.param("cpu:avx512", torch.float32, 50, 16, 16, {"window": 5}, marks=LONG),
-        pytest.param("cpu:avx2", torch.float16, 1, 128, 128, {}, marks=LONG),
+        pytest.param("cpu:avx2", torch.float16, 1, 128, 128, {"has_slopes": True}, marks=LONG),
         pytest.param("cpu:neon", torch.float16, 6, 32, 18, {"softcap": 5.0}, marks=LONG),
         pytest.param("cpu:generic", torch.float16, 2, 10, 10, {"window": 70}, marks=LONG),
     ],

@@ -52,7 +52,7 @@ def test_real_models_say_what_transformers_says(name):
     ("kind", "changes", "reason"),
     [
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope scaling"),
-        ("bloom", {}, "attention interface"),
+        ("mpt", {}, "attention interface"),
         ("bert", {}, "not causal"),
         ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}, "type conv"),
     ],
@@ -285,10 +285,11 @@ def test_lower_precisions_shrink_and_survive_a_rebuild(precision, share, error, 
     ("kind", "changes"),
     [
         ("gemma2", {"attn_logit_softcapping": 0.5}),
+        ("bloom", {}),
         pytest.param("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 2}, marks=pytest.mark.long),
     ],
 )
-def test_soft_caps_and_sinks_modify_the_scores(kind, changes):
+def test_soft_caps_sinks_and_alibi_modify_the_scores(kind, changes):
     model = build(kind, num_hidden_layers=1, head_dim=16, **changes)
     (prompt,) = prompts_of(45)
     logits = torch.from_numpy(tg.LanguageModel(model).logits(prompt))

@@ -14,6 +14,7 @@ from tensorglass.errors import CaptureError
 from tensorglass.ir.paging import PAGE, SCALE_FEATURES
 from tensorglass.tasks.generation.cache_encoding import encode_entries
 from tensorglass.tasks.generation.experts import grouping_experts
+from tensorglass.tasks.generation.inline_attention import InlineAttention, running_modules
 from tensorglass.tasks.generation.paged_attention import paged_attention
 
 # The names under which our attention functions are registered. Only under the second does Transformers ask for masks.
@@ -38,6 +39,7 @@ class AttentionLayer:
     module: nn.Module
     kv_shape: tuple[int, int, int]  # The number of KV heads, and the head dimensions of the keys and of the values.
     window: int | None  # The length of its sliding window, if it has one.
+    slopes: Tensor | None = None  # Each head's ALiBi slope. Only a layer that `InlineAttention` intercepts has them.
 
 
 def unsupported(model: Any, reason: str) -> CaptureError:
@@ -89,7 +91,7 @@ def find_attention_layers(model: Any) -> list[AttentionLayer]:
     """Run `model` to list its attention layers, and raise `CaptureError` unless it works with paged attention."""
     _check_configuration(model)
     try:
-        layers = _record_attention_calls(model)
+        layers = _record_attention_calls(model) or _record_inline_attention(model)
         if not layers:
             raise unsupported(model, "it does not use Transformers' attention interface")
         if len({layer.kv_shape for layer in layers}) > 1:
@@ -127,6 +129,27 @@ def _record_attention_calls(model: Any) -> list[AttentionLayer]:
 
     transformers.AttentionMaskInterface.register(_SURVEY_IMPLEMENTATION, _placeholder_mask)
     with _replacing_attention(model, record, _SURVEY_IMPLEMENTATION):
+        model(input_ids=torch.zeros(1, 2, dtype=torch.int64), use_cache=False)
+    return layers
+
+
+def _record_inline_attention(model: Any) -> list[AttentionLayer]:
+    """Run `model` on two tokens, and record the layers that compute attention with ALiBi themselves."""
+    layers = []
+
+    def record(_: None, q: Tensor, k: Tensor, v: Tensor, alibi: Tensor, **__: Any) -> Any:
+        kv_shape = (k.shape[1], k.shape[3], v.shape[3])
+        layers.append(AttentionLayer(modules[-1], kv_shape, window=None, slopes=alibi[:, 1] - alibi[:, 0]))
+        return q.new_zeros(1, q.shape[2], q.shape[1], v.shape[3]), None
+
+    def causal_mask(*, local_size: int | None = None, **_: Any) -> Tensor:
+        if local_size is not None:  # Nothing would tell which layers use this mask.
+            raise unsupported(model, "it has a sliding window, and does not use Transformers' attention interface")
+        return _placeholder_mask()
+
+    transformers.AttentionMaskInterface.register(_SURVEY_IMPLEMENTATION, causal_mask)
+    surveying = _replacing_attention(model, record, _SURVEY_IMPLEMENTATION)
+    with surveying, running_modules(model) as modules, InlineAttention(record):
         model(input_ids=torch.zeros(1, 2, dtype=torch.int64), use_cache=False)
     return layers
 
@@ -183,6 +206,8 @@ class PagedStep(nn.Module):
         # As data, the layer's number is no part of a kernel, so all layers share their kernels.
         for number in range(len(stage_layers)):
             self.register_buffer(f"cache_layer_{number}", torch.tensor(number))
+        for number in stage_layers:
+            self.register_buffer(f"alibi_slopes_{number}", layers[number].slopes)
 
     def empty_kv_cache(self, pages: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
         """Allocate zeroed keys and values for `pages` pages of each of this stage's layers."""
@@ -243,7 +268,11 @@ class PagedStep(nn.Module):
             keys = torch.ops.aten.index_put(keys, [pages + offset, None, None, slots], k)
             values = torch.ops.aten.index_put(values, [pages + offset, None, slots], v)
             scale = q.shape[-1] ** -0.5 if settings.get("scaling") is None else settings["scaling"]
-            modifiers = {"softcap": settings.get("softcap") or None, "sinks": settings.get("s_aux")}
+            modifiers = {
+                "softcap": settings.get("softcap") or None,
+                "sinks": settings.get("s_aux"),
+                "slopes": getattr(self, f"alibi_slopes_{number}"),
+            }
             output = paged_attention(
                 q, keys, values, positions, starts, table, offset, scale, layer.window, **modifiers
             )
@@ -252,8 +281,10 @@ class PagedStep(nn.Module):
         forward = self.original.forward
         selects_logits = "logits_to_keep" in inspect.signature(forward).parameters
         selection = {"logits_to_keep": wanted} if selects_logits else {}
+        is_inline = self.attention_layers[0].slopes is not None
+        intercepting = InlineAttention(attend) if is_inline else contextlib.nullcontext()
         with _replacing_attention(self.original, attend, _PAGED_IMPLEMENTATION), self._cut_stage(hidden) as outgoing:
-            with grouping_experts(self.original):
+            with grouping_experts(self.original), intercepting:
                 output = forward(input_ids=tokens[None], position_ids=positions[None], use_cache=False, **selection)
             logits = output.logits[0]
         if outgoing:

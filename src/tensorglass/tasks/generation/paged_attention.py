@@ -24,6 +24,7 @@ def paged_attention(
     window: int | None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    slopes: Tensor | None = None,
 ) -> Tensor:
     """Compute each token's causal attention over its own sequence in the paged KV cache, one token at a time.
 
@@ -40,6 +41,8 @@ def paged_attention(
         scores = torch.einsum("hf,khf->hk", query, k.repeat_interleave(heads_per_kv_head, 1)) * scale
         if softcap is not None:
             scores = torch.tanh(scores / softcap) * softcap
+        if slopes is not None:
+            scores = scores + slopes[:, None] * (visible - position)
         if sinks is not None:
             scores = torch.cat([scores, sinks[:, None]], -1)
         weights = scores.softmax(-1)[:, : len(visible)]
@@ -54,7 +57,6 @@ def _fake_result(q: Tensor, keys: Tensor, values: Tensor, *_: object) -> Tensor:
 
 @lowers("tensorglass::paged_attention")
 def _lower(g: Lowering, *arguments: Any) -> Node:
-    *tensors, scale, window, softcap, sinks = arguments
-    if sinks is not None:
-        tensors.append(sinks)
-    return g.add(PagedAttention(float(scale), window, softcap, has_sinks=sinks is not None), *tensors)
+    *tensors, scale, window, softcap, sinks, slopes = arguments
+    op = PagedAttention(float(scale), window, softcap, has_sinks=sinks is not None, has_slopes=slopes is not None)
+    return g.add(op, *tensors, *(x for x in (sinks, slopes) if x is not None))

@@ -183,7 +183,7 @@ class _CpuPagedAttentionEmitter:
         return self.b.where(tall < run.rows, tall + self.short_rows, tall)
 
     def _load_queries(self, run: _Run) -> None:
-        """Store each row's scaled query, and the range of keys that it sees. Rows of padding repeat the last one."""
+        """Store each row's scaled query, its slope and the keys that it sees. Rows of padding repeat the last one."""
         b = self.b
         kernel = self.kernel
         with b.loop(self._padded_rows(run)) as row:
@@ -192,6 +192,8 @@ class _CpuPagedAttentionEmitter:
             state = self.states + row * self.layout.size
             for at, mask in b.vectors(self.features):
                 state.store(at + self.layout.query, query.load(at, mask) * kernel.scale)
+            if kernel.slopes is not None:
+                state[self.layout.slope] = self.frame.at(kernel.slopes, {kernel.head: head})[0]
             end_key = self._load(kernel.positions, token) + 1
             self.bounds[2 * row] = b.maximum(end_key - kernel.window, 0) if kernel.window else 0
             self.bounds[2 * row + 1] = end_key
@@ -251,6 +253,7 @@ class _CpuPagedAttentionEmitter:
             feature_stride=_stride_in_page(kernel.keys, kernel.feature),
             slot_stride=_stride_in_page(kernel.values, kernel.slot),
             softcap=kernel.softcap,
+            has_slopes=kernel.slopes is not None,
         )
         states = self.states + first_row * self.layout.size
         self.b.call(microkernel, states, self.bounds + 2 * first_row, origin, self.key_pages, self.value_pages)

@@ -46,6 +46,7 @@ class RowLayout:
         self.row_max = self._add(_FLOATS_PER_LINE)
         self.row_sum = self._add(_FLOATS_PER_LINE)
         self.correction = self._add(_FLOATS_PER_LINE)
+        self.slope = self._add(1)  # A scalar, for ALiBi.
 
     def _add(self, count: int) -> int:
         start = self.size
@@ -68,6 +69,7 @@ class PagedMicrokernel(Helper):
     feature_stride: int  # Within a page of keys.
     slot_stride: int  # Within a page of values.
     softcap: float | None
+    has_slopes: bool
 
     @property
     def symbol(self) -> str:
@@ -184,7 +186,7 @@ class _MicrokernelEmitter:
         return scales
 
     def _modified_scores(self, row: Value, key_scales: list[Value] | None) -> list[Value]:
-        """Load one row's scores, and apply the keys' scales, the soft cap and the mask.
+        """Load one row's scores, and apply the keys' scales, the soft cap, ALiBi and the mask.
 
         A masked score may have been anything, since a page's unused slots hold what an earlier request left there.
         """
@@ -197,9 +199,13 @@ class _MicrokernelEmitter:
             scores = [score * scale for score, scale in zip(scores, key_scales, strict=True)]
         if softcap is not None:
             scores = [tanh(b, score * (1 / softcap)) * softcap for score in scores]
+        first_key, end_key = self._visible_keys(row)
+        if self.tile.has_slopes:
+            lanes_from_token = b.convert(b.lane_indices(DType.I32), F32) - b.convert(end_key - 1, F32)
+            slope = state[self.layout.slope]
+            scores = [b.fma(lanes_from_token + key, slope, score) for key, score in zip(keys, scores, strict=True)]
 
         masked = [b.variable(score) for score in scores]
-        first_key, end_key = self._visible_keys(row)
         with b.when((first_key > 0) | (end_key < BLOCK_KEYS), likely=False):
             first = b.convert(first_key, DType.I32)
             end = b.convert(end_key, DType.I32)
