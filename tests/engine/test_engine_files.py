@@ -114,7 +114,7 @@ def test_every_operator_that_tracing_makes_can_be_read():
     abstract = {operators.Operator, operators.Leaf, operators.Indexed, operators.Normalization, pointwise.Elementwise}
     abstract |= {control.Control, control.Marker, control.Effect, control.VariableRead}
     # Only a target's passes make these, and a file holds the graph from before them.
-    never_stored = ("Packed", "Winograd", "QuantizeBlocks", "Library", "Narrow", "PanelSums")
+    never_stored = ("Packed", "Winograd", "QuantizeBlock", "Library", "Narrow", "PanelSums")
     never_stored += ("PartialAttention", "MergedAttention")
     stored = {kind for kind in leaves(operators.Operator) if not kind.__name__.startswith(never_stored)}
     assert stored - abstract <= {kind.cls for kind in schema.graph_schema()}

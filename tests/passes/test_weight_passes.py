@@ -18,7 +18,7 @@ from tensorglass.ir.verifier import verify
 from tensorglass.options import Options
 from tensorglass.passes.constants import fold_constants
 from tensorglass.passes.narrowing import narrow_weights
-from tensorglass.passes.precision import quantize_in_blocks
+from tensorglass.passes.precision import narrow_activations, quantize_in_blocks
 from tensorglass.passes.projections import merge_projections
 from tensorglass.passes.sharding import shard_weights
 
@@ -103,6 +103,12 @@ def test_int8_layers_and_an_int4_head_get_int8_blocks(g):
     x = g.input("x", 3, 32)
     graph = g.finish(g.linear("a", x, 4, "int8"), g.linear("head", x, 4, "int4"))
     assert precisions(run(quantize_in_blocks, graph, head="head")) == {"a": "int8 blocks", "head": "int8 blocks"}
+
+
+def test_only_int4_layers_get_8_bit_activations(g):
+    x = g.input("x", 3, 32)
+    graph = g.finish(g.linear("a", x, 4, "int4"), g.linear("head", x, 4, "int8 blocks"))
+    assert precisions(run(narrow_activations, graph)) == {"a": "w4a8", "head": "int8 blocks"}
 
 
 def test_other_int4_layers_and_a_float32_head_keep_their_precision(g):

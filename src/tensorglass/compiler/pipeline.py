@@ -26,7 +26,7 @@ from tensorglass.passes.narrowing import narrow_weights
 from tensorglass.passes.normalizations import expand_normalizations
 from tensorglass.passes.one_hot import look_up_one_hot_rows
 from tensorglass.passes.patterns import recognise_patterns
-from tensorglass.passes.precision import quantize_in_blocks
+from tensorglass.passes.precision import narrow_activations, quantize_in_blocks
 from tensorglass.passes.projections import merge_projections
 from tensorglass.passes.quantization import fuse_quantization
 from tensorglass.passes.sharding import shard_weights
@@ -72,6 +72,7 @@ def passes(model: ImportedModel, job: Job, weights: MutableMapping[str, NDArray[
         Pass(partial(apply_precision, options=options, is_whole_model=job.is_whole_model), when=not is_float32),
         Pass(partial(quantize_in_blocks, head=job.head), when=job.is_language_model and not is_float32),
         Pass(keep_routers_in_float32, when=job.is_language_model and not is_float32),
+        Pass(narrow_activations, when=job.is_language_model and options.precision == "int4"),
         CHECKPOINT,
         Pass(track_values),
         Pass(decode_after_gathering),

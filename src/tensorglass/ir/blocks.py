@@ -3,7 +3,10 @@
 A packed weight `[panel, K, width]` is stored block after block. A block is `bits` rows of `width` 32-bit words,
 followed by `width` bfloat16 scales. Each 16-bit half of a word holds `16 / bits` fields, the lowest first. Field `j`
 of row `r` holds the block's elements `2n` (low half) and `2n + 1` (high half), where `n = r * 16 / bits + j`.
-A kernel can therefore extract a pair of 16-bit factors with two shifts.
+A kernel can therefore extract a pair of 16-bit factors with two shifts, or four bytes with a shift and a mask.
+
+Block-quantized activations are stored block after block too. A block is its 32 integers, in the order in which the
+matmul extracts the weights, then a float32 scale, and then the int32 from which the block's dot products start.
 """
 
 from dataclasses import dataclass
@@ -19,7 +22,9 @@ from tensorglass.ir.types import BlockScales, DType, TensorType
 # How many weights along K share a scale.
 BLOCK = 32
 # The bits in a weight, for each matmul precision that is block-quantized.
-BLOCK_BITS = {"int8 blocks": 8, "int4": 4}
+BLOCK_BITS = {"int8 blocks": 8, "int4": 4, "w4a8": 4}
+# What follows a block of activations: its scale and its starting value, 32 bits each.
+_ACTIVATION_TRAILER = DType.I64
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,27 @@ class QuantizeBlocks(Operator):
         (x,) = operands
         self.require(x.rank == 3 and x.dtype is DType.F32 and x.shape[1] % BLOCK == 0, "whole blocks", operands)
         return TensorType(x.shape, DType.I8, BlockScales(1, BLOCK, DType.BF16, self.bits))
+
+
+@dataclass(frozen=True)
+class QuantizeBlockActivations(Operator):
+    """Quantizes float32 rows to 8 bits, with a scale for every 32, for a matmul by weights of `weight_bits` bits.
+
+    The integers are held as `dtype`: int8, or int16 for a CPU that has no suitable dot product of bytes.
+    """
+
+    dtype: DType
+    weight_bits: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        self.require(x.dtype is DType.F32 and x.shape[-1] % BLOCK == 0, "whole blocks", operands)
+        return TensorType(x.shape, self.dtype, BlockScales(x.rank - 1, BLOCK, _ACTIVATION_TRAILER))
+
+
+def activation_block_bytes(dtype: DType) -> int:
+    """Count the bytes in one block of activations that are held as `dtype`, its scale and starting value included."""
+    return BLOCK * dtype.size + _ACTIVATION_TRAILER.size
 
 
 def block_bytes(bits: int, width: int) -> int:

@@ -18,8 +18,9 @@ from tensorglass.ir.types import OPAQUE, DType, TensorType
 # The binary function of a reduction, a scan or an accumulating scatter.
 ReductionKind = Literal["sum", "prod", "max", "min"]
 Precision = Literal["float32", "bfloat16", "int8", "int4"]
-# The precision of one matmul. The block-quantized ones, "int8 blocks" and "int4", have 16-bit activations.
-MatMulPrecision = Precision | Literal["int8 blocks"]
+# The precision of one matmul. Of those with block-quantized weights, "int8 blocks" and "int4" have 16-bit activations
+# with a scale for each row, and "w4a8" has 4-bit weights and 8-bit activations with a scale for each block.
+MatMulPrecision = Precision | Literal["int8 blocks", "w4a8"]
 # What attention returns for a query whose softmax is NaN. "nan" returns NaN and "zero" returns zeros. "unseen" returns
 # zeros if every key is masked out, and NaN otherwise.
 NanPolicy = Literal["unseen", "nan", "zero"]

@@ -1,7 +1,7 @@
 """Checks a graph against the IR's rules."""
 
 from tensorglass.errors import InvalidGraph
-from tensorglass.ir.blocks import QuantizeBlocks
+from tensorglass.ir.blocks import QuantizeBlockActivations, QuantizeBlocks
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.operators import Adopt, HostCall, Input, State, ViewOp, Weight
 
@@ -35,8 +35,8 @@ def _verify_node(node: Node, defined: set[Node]) -> None:
         raise InvalidGraph(f"{what} is marked {node.type} but computes {inferred}")
     if isinstance(node.op, ViewOp) and isinstance(node.base.op, ViewOp):
         raise InvalidGraph(f"{what} is a view of a view")
-    if node.type.scales and not isinstance(node.op, Weight | QuantizeBlocks):
-        raise InvalidGraph(f"{what} has block scales but is not a weight")
+    if node.type.scales and not isinstance(node.op, Weight | QuantizeBlocks | QuantizeBlockActivations):
+        raise InvalidGraph(f"{what} has block scales but is not a weight or quantized activations")
     if not isinstance(node.op, HostCall | Adopt) and any(isinstance(x.op, HostCall) for x in node.inputs):
         raise InvalidGraph(f"{what} reads a host value that was not adopted")
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tensorglass.ir import pointwise as pw
-from tensorglass.ir.blocks import BLOCK, BLOCK_BITS, QuantizeBlocks
+from tensorglass.ir.blocks import BLOCK, BLOCK_BITS, QuantizeBlockActivations, QuantizeBlocks
 from tensorglass.ir.builder import GraphBuilder, replaced, rewrite
 from tensorglass.ir.convolution import Convolution, PackedConvolution, Window
 from tensorglass.ir.encodings import encoding_of, is_zero, stored_parts
@@ -122,6 +122,9 @@ class _Packer:
         is_block_quantized = precision in BLOCK_BITS
         k_multiple = BLOCK if is_block_quantized else _pack_factor(dtype)
         x = g.pad(x, -1, 0, -x.shape[-1] % k_multiple)
+        if precision == "w4a8":
+            blocks = g.add(QuantizeBlockActivations(dtype, BLOCK_BITS[precision]), x)
+            return g.add(op, blocks, packed.panels, *bias, *tables)
         if is_block_quantized:
             x, x_scale = quantize(g, x, scale_axes, dtype, INT16_MAX)
             result = g.add(op, x, packed.panels, *tables)

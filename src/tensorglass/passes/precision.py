@@ -76,8 +76,8 @@ def lower_precision(graph: Graph, precision: MatMulPrecision, kept_layers: Colle
 def quantize_in_blocks(graph: Graph, head: str | None) -> Graph:
     """Switch a language model's int8 matmuls to block-quantized weights and 16-bit activations ("int8 blocks").
 
-    Such a model's activations have outliers that 8 bits can't hold. The output layer, `head`, is too sensitive for
-    int4, so it is switched too.
+    Such a model's activations have outliers that 8 bits with a scale for each row can't hold. The output layer, `head`,
+    is too sensitive for int4, so it is switched too.
     """
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
@@ -85,6 +85,21 @@ def quantize_in_blocks(graph: Graph, head: str | None) -> Graph:
         is_head = node.sources[0].module == head
         if isinstance(op, MatMul) and (op.precision == "int8" or (op.precision == "int4" and is_head)):
             return g.add(replace(op, precision="int8 blocks"), *inputs)
+        return None
+
+    return rewrite(graph, rule)
+
+
+def narrow_activations(graph: Graph) -> Graph:
+    """Give a language model's int4 matmuls 8-bit activations with a scale for each block ("w4a8").
+
+    A dot product of bytes is twice as fast as one of int16, and an outlier coarsens only its own block. The error is
+    negligible beside that of 4-bit weights. It is larger than that of 8-bit weights, which therefore keep 16 bits.
+    """
+
+    def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
+        if isinstance(node.op, MatMul) and node.op.precision == "int4":
+            return g.add(replace(node.op, precision="w4a8"), *inputs)
         return None
 
     return rewrite(graph, rule)

@@ -85,10 +85,23 @@ class MatMulKernel:
 
 @dataclass(frozen=True)
 class BlockMatMulKernel(MatMulKernel):
-    """A matmul of int16 activations `a` by block-quantized weights `b`, in the layout of `ir/blocks.py`."""
+    """A matmul of integer activations `a` by block-quantized weights `b`, in the layout of `ir/blocks.py`."""
 
     kind: ClassVar[str] = "blockmatmul"
     bits: int  # Per weight.
+    # Whether `a` is block-quantized too. If not, it is int16, and the epilogue applies its scales.
+    has_block_activations: bool = field(default=False, kw_only=True)
+
+
+@dataclass(frozen=True)
+class QuantizeActivationsKernel:
+    """A kernel that quantizes the contiguous float32 rows of `x` into the activations of a `BlockMatMulKernel`."""
+
+    kind: ClassVar[str] = "quantize"
+    row: Axis
+    column: Axis
+    x: Access
+    weight_bits: int
 
 
 @dataclass(frozen=True)
@@ -355,6 +368,7 @@ Kernel = (
     | WinogradInputKernel
     | PagedAttentionKernel
     | QuantizeKernel
+    | QuantizeActivationsKernel
     | PanelSumsKernel
     | LibraryKernel
 )

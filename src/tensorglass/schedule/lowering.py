@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from tensorglass.ir.blocks import QuantizeBlocks
+from tensorglass.ir.blocks import QuantizeBlockActivations, QuantizeBlocks
 from tensorglass.ir.branches import BranchPath
 from tensorglass.ir.control import LoopVariable, Next
 from tensorglass.ir.convolution import PackedConvolution, Window
@@ -32,6 +32,7 @@ from tensorglass.schedule.kernels import (
     MatMulKernel,
     PagedAttentionKernel,
     PanelSumsKernel,
+    QuantizeActivationsKernel,
     QuantizeKernel,
     RecurrenceKernel,
     RowBlocks,
@@ -145,6 +146,10 @@ class KernelWriter:
         if isinstance(op, QuantizeBlocks):
             self._accesses(self.root)  # Makes the operand buffer 1.
             return self._launch(QuantizeKernel(self.root.shape, op.bits))
+        if isinstance(op, QuantizeBlockActivations):
+            row, column = scan_axes(self.root)
+            (x,) = self._accesses(self.root)
+            return self._launch(QuantizeActivationsKernel(row=row, column=column, x=x, weight_bits=op.weight_bits))
         if isinstance(op, PanelSums):
             self._accesses(self.root)  # Makes the operand buffer 1.
             return self._launch(PanelSumsKernel(self.root.inputs[0].shape[:3]))
@@ -216,7 +221,9 @@ class KernelWriter:
             return self._launch(ScaledBlockMatMulKernel(*matmul_fields, op, *parameters))
         groups = RowBlocks(parameters[-1], matmul.inputs[-1].shape[0]) if isinstance(op, PackedGroupedMatMul) else None
         if scales := matmul.inputs[1].type.scales:
-            return self._launch(BlockMatMulKernel(*matmul_fields, bits=scales.bits, groups=groups))
+            in_blocks = matmul.inputs[0].type.scales is not None
+            kernel = BlockMatMulKernel(*matmul_fields, bits=scales.bits, has_block_activations=in_blocks, groups=groups)
+            return self._launch(kernel)
         return self._launch(MatMulKernel(*matmul_fields, groups=groups))
 
     def _attention(self, op: Attention) -> Launch:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tensorglass.ir.blocks import QuantizeBlocks
+from tensorglass.ir.blocks import QuantizeBlockActivations, QuantizeBlocks
 from tensorglass.ir.convolution import PackedConvolution
 from tensorglass.ir.graph import Node
 from tensorglass.ir.grouped import PackedGroupedMatMul
@@ -31,6 +31,7 @@ DEDICATED_OPERATORS = (
     WinogradInput,
     PagedAttention,
     QuantizeBlocks,
+    QuantizeBlockActivations,
     PanelSums,
     *LIBRARY_OPERATORS,
 )
@@ -120,7 +121,7 @@ def paged_attention_axes(node: Node) -> list[Axis]:
 
 
 def scan_axes(node: Node) -> tuple[Axis, Axis]:
-    """Return the row and column axes of a scan's or a sort's input, with all leading axes flattened into rows."""
+    """Return the row and column axes of an operator that works row by row, with the leading axes flattened."""
     return Axis("row", product(node.shape[:-1])), Axis("column", node.inputs[0].shape[-1])
 
 
@@ -161,6 +162,10 @@ def operands_of(node: Node) -> list[Operand]:
     if isinstance(op, Scan | Sort):
         row, column = scan_axes(node)
         return [Operand(node.inputs[0], (*unflatten(position(row), node.shape[:-1]), position(column)))]
+    if isinstance(op, QuantizeBlockActivations):
+        row, column = scan_axes(node)
+        index = (*unflatten(position(row), node.shape[:-1]), position(column))
+        return [Operand(node.inputs[0], index, strided=[column], dense=[column])]
     if isinstance(op, Attention):
         return _attention_operands(node)
     if isinstance(op, PagedAttention):

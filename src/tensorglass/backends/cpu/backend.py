@@ -40,8 +40,7 @@ class CpuBackend(Backend):
 
     @classmethod
     def select(cls, options: Options, gpu: int | None, is_language_model: bool) -> Self:
-        # A language model's int8 is in blocks, which use no dot product of bytes, so it needs only what int4 does.
-        precision = "int4" if is_language_model and options.precision == "int8" else options.precision
+        precision = "int8" if options.precision == "int4" else options.precision  # Both use integer dot products.
         return cls(select_target(options.target, precision))
 
     @classmethod

@@ -8,6 +8,7 @@ from tensorglass.backends.cpu.builder import Helper, Module
 from tensorglass.backends.cpu.builder.machine import ir_lock, object_file
 from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.backends.cpu.kernels.attention import emit_attention
+from tensorglass.backends.cpu.kernels.block_activations import emit_quantize_activations
 from tensorglass.backends.cpu.kernels.block_matmul import emit_block_matmul
 from tensorglass.backends.cpu.kernels.convolution import emit_convolution
 from tensorglass.backends.cpu.kernels.depthwise import emit_depthwise
@@ -49,6 +50,7 @@ _EMITTERS: dict[type, Callable[[KernelFrame, Any], CpuWorkload]] = {
     kernels.IntegerDepthwiseKernel: emit_integer_depthwise,
     kernels.PanelSumsKernel: emit_panel_sums,
     kernels.QuantizeKernel: emit_quantize,
+    kernels.QuantizeActivationsKernel: emit_quantize_activations,
     kernels.ScanKernel: emit_scan,
     kernels.SortKernel: emit_sort,
     kernels.SuppressionKernel: emit_suppression,

@@ -43,6 +43,11 @@ class Isa:
     architecture: str | None
     features: tuple[str, ...]
 
+    @property
+    def accumulators(self) -> int:
+        """How many vector registers a microkernel has for accumulators, beside those for its operands."""
+        return max(rows * vectors for rows, vectors in self.tiles)
+
     def tile_for(self, columns: int) -> Tile:
         """Choose the fastest register tile for an output of `columns` columns, counting the lanes wasted on padding."""
 
@@ -131,7 +136,10 @@ class CpuTarget:
         """Return the type in which a matmul of `precision` takes its activations.
 
         Without an 8-bit dot product, int8 activations are held in 16 bits, where no pair of products saturates.
+        Products with 4-bit weights are too small to saturate x86's `pmaddubsw`.
         """
+        if precision == "w4a8" and (self.dot == "dotprod" or self.isa.architecture == "x86_64"):
+            return DType.I8
         if precision in BLOCK_BITS:
             return DType.I16
         if precision == "int8":

@@ -1,24 +1,29 @@
-"""Matmul of int16 activations by block-quantized int4 or int8 weights, which are unpacked in registers.
+"""Matmul of integer activations by block-quantized int4 or int8 weights.
 
 The loop nest is that of `matmul.py`, with a microkernel of its own. The weights have one scale for each column and each
-`BLOCK` elements of K, in the layout that `ir/blocks.py` describes.
+`BLOCK` elements of K, in the layout that `ir/blocks.py` describes. A task with few rows, as in decoding, unpacks them
+in registers. One with many rows unpacks them once, into scratch space.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 
-from tensorglass.backends.cpu.builder import Builder, Helper, Module, Pointer, Value
-from tensorglass.backends.cpu.builder.dots import add_dot, load_words, unpack_field_pairs
+from tensorglass.backends.cpu.builder import Pointer, Value
 from tensorglass.backends.cpu.isa import CACHE_LINE, Tile
+from tensorglass.backends.cpu.kernels.block_microkernels import BlockQuantizedMicrokernel, UnpackBlocks, WeightBlocks
+from tensorglass.backends.cpu.kernels.block_multipliers import multiplier_for
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.matmul import BlockedGemm, MicrokernelArguments
-from tensorglass.backends.cpu.kernels.microkernels import Accumulators, prefetch_and_advance, zeroed_accumulators
-from tensorglass.ir.blocks import BLOCK, block_bytes
+from tensorglass.backends.cpu.kernels.microkernels import row_table
+from tensorglass.ir.blocks import BLOCK, activation_block_bytes
+from tensorglass.ir.sizes import minimum, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import BlockMatMulKernel
 
-F32 = DType.F32
-I32 = DType.I32
+# From this many rows on, a task unpacks its weights once. With fewer, storing them costs more than it saves.
+MIN_ROWS_TO_UNPACK = 32
+# A tile with fewer accumulators than this loads too much for each multiplication.
+MIN_ACCUMULATORS = 12
 
 
 def emit_block_matmul(frame: KernelFrame, kernel: BlockMatMulKernel) -> CpuWorkload:
@@ -30,90 +35,77 @@ class _BlockQuantizedGemm(BlockedGemm):
 
     def __init__(self, frame: KernelFrame, kernel: BlockMatMulKernel) -> None:
         super().__init__(frame, kernel, quantization_block=BLOCK)
-        self.bits = kernel.bits
+        self.has_block_activations = kernel.has_block_activations
+        multiplier = multiplier_for(self.b.target, frame.buffers[kernel.a.buffer].dtype, kernel.bits)
+        self.packed = WeightBlocks(multiplier, self.tile.width)
+        self.unpacked = WeightBlocks(multiplier, self.tile.width, is_unpacked=True)
+        self.scratch: Pointer | None = None  # For the unpacked weights.
+        if typical(self.block_rows) >= MIN_ROWS_TO_UNPACK:
+            blocks = self.group_size * (minimum(self.block_k, kernel.k.extent) // BLOCK)
+            self.scratch = frame.book("unpacked", blocks * self.unpacked.block_bytes, DType.U8)
+
+    def full_tile(self) -> Tile:
+        """Shorten the usual tile until C fits in registers too, which gains about 6%, unless that leaves too few."""
+        tile = super().full_tile()
+        accumulators = self.b.target.isa.accumulators // 2
+        if accumulators < MIN_ACCUMULATORS:
+            return tile
+        return replace(tile, rows=min(tile.rows, accumulators // tile.vectors))
 
     def panel_elements(self, k_count: Value) -> Value:
-        return self.iterations(k_count) * block_bytes(self.bits, self.tile.width)
+        return self.iterations(k_count) * self.packed.block_bytes
 
     def iterations(self, k_count: Value) -> Value:
         return k_count // BLOCK
 
     def prefetches(self) -> int:
-        return math.ceil(block_bytes(self.bits, self.tile.width) / CACHE_LINE)
+        return math.ceil(self.packed.block_bytes / CACHE_LINE)
+
+    def row_table(self, row: Value, k_block: Value) -> Pointer:
+        if not self.has_block_activations:
+            return super().row_table(row, k_block)
+        kernel = self.kernel
+        a = self.frame.buffers[kernel.a.buffer]
+        k_start, _ = self.k_range(k_block)
+
+        def address_of(a_row: Value) -> Pointer:
+            element = self.frame.size(kernel.a.offset, {kernel.batch: self.batch, kernel.row: a_row, kernel.k: k_start})
+            return a + element // BLOCK * (activation_block_bytes(a.dtype) // a.dtype.size)
+
+        return row_table(self.b, self.tile_heights()[-1], row, self.end_row, address_of)
+
+    def prepare_panels(self, panels: Pointer, k_count: Value) -> None:
+        if self.scratch is None:
+            return
+        self.first_panel = panels
+        unpack = UnpackBlocks(self.packed.multiplier, self.tile.width)
+        with self.b.when(self._has_many_rows()):
+            self.b.call(unpack, self.scratch, panels, self.iterations(k_count))
+
+    def _has_many_rows(self) -> Value:
+        return self.end_row - self.first_row >= MIN_ROWS_TO_UNPACK
 
     def call_microkernel(
         self, row: Value, k_block: Value, a_rows: Pointer, panel: Pointer, arguments: MicrokernelArguments
     ) -> None:
-        for tile in self.dispatch_on_height(row):
-            microkernel = BlockQuantizedMicrokernel(tile, self.bits, self.prefetches())
-            _, k_count = self.k_range(k_block)
-            self.b.call(microkernel, a_rows, panel, self.iterations(k_count), *arguments)
+        _, k_count = self.k_range(k_block)
 
+        def call(tile: Tile, weights: WeightBlocks, blocks: Pointer) -> None:
+            microkernel = BlockQuantizedMicrokernel(tile, weights, self.has_block_activations, self.prefetches())
+            self.b.call(microkernel, a_rows, blocks, self.iterations(k_count), *arguments)
 
-@dataclass(frozen=True)
-class BlockQuantizedMicrokernel(Helper):
-    """The GEMM microkernel for int16 activations and block-quantized weights of `bits` bits.
+        def call_on_packed() -> None:
+            for tile in self.dispatch_on_height(row):
+                call(tile, self.packed, panel)
 
-    Its arguments are `(row_table, b, blocks, c, accumulate, prefetch_address, prefetch_stride)`, as for
-    `GemmMicrokernel` except that K is counted in quantization blocks. Each block's int32 accumulators fill the
-    registers. They are then scaled and added to the float32 C, which stays in the L1 cache.
-    """
-
-    tile: Tile
-    bits: int
-    prefetches: int
-
-    @property
-    def symbol(self) -> str:
-        return f"tile_{self.tile.rows}x{self.tile.width}_int{self.bits}_blocks_prefetch{self.prefetches}"
-
-    def define(self, module: Module) -> None:
-        tile = self.tile
-        with module.function(self.symbol, 7) as b:
-            row_table, b_address, blocks, c_address, accumulate, prefetch_start, prefetch_stride = b.parameters
-            c = b.pointer(c_address, F32)
-            prefetch_address = b.variable(prefetch_start)
-            a_rows = [b.pointer(b.pointer(row_table)[r], I32) for r in range(tile.rows)]
-            with b.when(b.equal(accumulate, 0)):
-                for at in range(0, tile.rows * tile.width, b.lanes):
-                    c.store(at, 0)
-            with b.loop(blocks) as block:
-                words = b.pointer(b_address + block * block_bytes(self.bits, tile.width), I32)
-                accumulators = zeroed_accumulators(b, tile, I32)
-                for _ in range(self.prefetches):
-                    prefetch_and_advance(b, prefetch_address, prefetch_stride)
-                self._accumulate_block(b, accumulators, a_rows, words, block)
-                self._scale_and_add(b, accumulators, words, c)
-
-    def _accumulate_block(
-        self, b: Builder, accumulators: Accumulators, a_rows: list[Pointer], words: Pointer, block: Value
-    ) -> None:
-        """Add up the integer dot products of one quantization block, whose weights are `bits` rows of `words`."""
-        tile = self.tile
-        fields = 16 // self.bits  # In each half of a word.
-        # A single row of A has too little work in one iteration to hide the loop's overhead, so it is fully unrolled.
-        unroll = self.bits if tile.rows == 1 else 4 // fields
-        with b.loop(self.bits, step=unroll) as first_word_row:
-            for step in range(unroll * fields):
-                word_row, field = divmod(step, fields)
-                b_vectors = []
-                for at in range(0, tile.width, b.lanes):
-                    packed = words.load((first_word_row + word_row) * tile.width + at)
-                    b_vectors.append(unpack_field_pairs(b, packed, field, self.bits))
-                for a_row, row_accumulators in zip(a_rows, accumulators, strict=True):
-                    a_pair = b.broadcast(a_row[block * (BLOCK // 2) + first_word_row * fields + step])
-                    for acc, b_vector in zip(row_accumulators, b_vectors, strict=True):
-                        acc.value = add_dot(b, acc.value, a_pair, b_vector, DType.I16)
-                if tile.rows > 1:
-                    b.compiler_barrier()  # Keeping the packed words for the next step would spill the accumulators.
-
-    def _scale_and_add(self, b: Builder, accumulators: Accumulators, words: Pointer, c: Pointer) -> None:
-        """Dequantize one block's accumulators with the scales that follow its `words`, and add them to C."""
-        width = self.tile.width
-        scales = b.pointer((words + self.bits * width).address, DType.BF16)
-        for vector, at in enumerate(range(0, width, b.lanes)):
-            scale = b.reinterpret(load_words(b, scales + at, F32), F32)
-            for r, row_accumulators in enumerate(accumulators):
-                offset = r * width + at
-                dot = b.convert(row_accumulators[vector].value, F32)
-                c.store(offset, b.fma(dot, scale, c.load(offset)))
+        if self.scratch is None:
+            call_on_packed()
+            return
+        # A last, short tile reads the packed weights, so that no further microkernels need compiling.
+        is_full_tile = row + self.tile.rows <= self.end_row
+        with self.b.if_else(self._has_many_rows() & is_full_tile) as (on_unpacked, on_packed):
+            with on_unpacked:
+                first_block = (panel.address - self.first_panel.address) // self.packed.block_bytes
+                call(self.tile, self.unpacked, self.scratch + first_block * self.unpacked.block_bytes)
+            with on_packed:
+                call_on_packed()

@@ -117,16 +117,18 @@ class BlockedGemm:
             self.b.return_early()
         return group, first_row, end_row
 
-    def _choose_tile(self, max_rows: int) -> Tile:
-        """Choose the register tile: as wide as B's panels, and shortened to divide a single block of rows evenly."""
-        kernel = self.kernel
+    def full_tile(self) -> Tile:
+        """Give the register tile for a matmul of many rows, which is as wide as B's panels."""
         isa = self.b.target.isa
-        if kernel.panel_width:
-            tile = isa.tile_of_width(kernel.panel_width)
-        else:
-            tile = isa.tile_for(typical(kernel.column.extent))
-        rows = kernel.row.extent
-        if isinstance(rows, int) and 0 < rows <= max_rows and not kernel.groups:
+        if self.kernel.panel_width:
+            return isa.tile_of_width(self.kernel.panel_width)
+        return isa.tile_for(typical(self.kernel.column.extent))
+
+    def _choose_tile(self, max_rows: int) -> Tile:
+        """Choose the register tile: the full one, shortened to divide a single block of rows evenly."""
+        tile = self.full_tile()
+        rows = self.kernel.row.extent
+        if isinstance(rows, int) and 0 < rows <= max_rows and not self.kernel.groups:
             # A last tile of a row or two is bound by FMA latency, so 49 rows are better as seven tiles of seven.
             _, even_rows = even_blocks(rows, tile.rows, 1)
             return replace(tile, rows=typical(even_rows))
@@ -194,12 +196,13 @@ class BlockedGemm:
         # Packed weights are read once, front to back, so each row tile prefetches a slice of the block that follows.
         slice_bytes = panel_size * self.b_type.size // row_tiles
         prefetch_stride = slice_bytes // b.maximum(self.iterations(k_count) * self.prefetches(), 1)
+        panel_count = 1 if self.group_size == 1 else end_panel - first_panel
+        self.prepare_panels(panels, k_count * panel_count)
 
         with b.loop(row_tiles) as row_tile:
             row = self.first_row + row_tile * tile.rows
             c = accumulators if self.k_blocks == 1 else accumulators + row_tile * (tile.rows * tile.width)
             a_rows = self.row_table(row, k_block)
-            panel_count = 1 if self.group_size == 1 else end_panel - first_panel
             with b.loop(panel_count) as n:
                 panel = panels + n * panel_size
                 column = (first_panel + n) * tile.width
@@ -217,6 +220,9 @@ class BlockedGemm:
                 self.call_microkernel(row, k_block, a_rows, panel, arguments)
                 with b.when(is_last_block):
                     emit_tile_epilogue(frame, self.kernel, self.batch, rows, column, c, tile.width)
+
+    def prepare_panels(self, panels: Pointer, k_count: Value) -> None:
+        """Emit any work on the task's block of B that all its row tiles share. `k_count` is summed over the panels."""
 
     def k_range(self, k_block: Value) -> tuple[Value, Value]:
         """Compute where along K a block starts, and how many elements it has."""
