@@ -12,7 +12,7 @@ from tensorglass.memory.planner import aligned
 from tensorglass.program.program import KernelStep, Program
 from tensorglass.runtime.native.executable import NativeExecutable
 from tensorglass.runtime.native.frame import CallFrame
-from tensorglass.schedule.kernels import ConvolutionKernel, Kernel, MatMulKernel
+from tensorglass.schedule.kernels import BlockMatMulKernel, ConvolutionKernel, Kernel, MatMulKernel
 from tensorglass.system.pages import Pages
 
 # The candidates take turns, so that other load on the machine falls on all alike.
@@ -33,9 +33,11 @@ class CpuTuner:
 
         With `same_bits`, only those that cut K as the default does are listed, since others round differently.
         """
-        if type(kernel) not in (MatMulKernel, ConvolutionKernel):
-            return []
         if isinstance(kernel, MatMulKernel) and kernel.groups:  # On zeros, all of its row blocks are empty.
+            return []
+        if isinstance(kernel, BlockMatMulKernel):
+            return list(range(len(BLOCKINGS)))  # It adds its blocks in one order, however K is cut.
+        if type(kernel) not in (MatMulKernel, ConvolutionKernel):
             return []
         _, default_k = BLOCKINGS[DEFAULT_BLOCKING]
         return [n for n, (_, k) in enumerate(BLOCKINGS) if not same_bits or k == default_k]
