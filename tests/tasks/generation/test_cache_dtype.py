@@ -5,11 +5,13 @@ from support.helpers import relative_error
 from support.language_models import build, prompts_of
 
 import tensorglass as tg
+from tensorglass.cli.main import main
 from tensorglass.tasks.generation.cache_encoding import decode_entries, encode_entries
 
 
 @pytest.mark.parametrize(
-    ("cache_dtype", "page_bytes", "error"), [("float16", 16 * 2 * 32 * 2, 2e-3), ("int8", 16 * 2 * 34, 3e-2)]
+    ("cache_dtype", "page_bytes", "error"),
+    [("float16", 16 * 2 * 32 * 2, 2e-3), pytest.param("int8", 16 * 2 * 34, 3e-2, marks=pytest.mark.long)],
 )
 def test_a_narrow_cache_is_smaller_and_close_and_is_saved(cache_dtype, page_bytes, error, tmp_path):
     model = build("llama", num_hidden_layers=1)
@@ -25,6 +27,11 @@ def test_a_narrow_cache_is_smaller_and_close_and_is_saved(cache_dtype, page_byte
     assert np.array_equal(loaded.logits(prompt), logits)
     with pytest.raises(tg.OptionError, match=f"keeps the cache_dtype.*{cache_dtype}"):
         tg.load(tmp_path / "model.tg", cache_dtype="float32")
+
+
+def test_the_command_passes_cache_dtype_on(llama, capsys):
+    assert main(["generate", str(llama[2]), "a", "--cache-dtype", "int8"]) != 0
+    assert "cache_dtype that it was compiled with, here float32" in " ".join(capsys.readouterr().err.split())
 
 
 def test_an_unknown_cache_dtype_is_refused():

@@ -153,16 +153,29 @@ class _MicrokernelEmitter:
                 column.store(offset + n * self.b.lanes, acc.value)
 
     def _compute_scores(self, first_key: Value, end_key: Value) -> None:
-        """Store each row's dot products with the keys in a range, widened to whole tiles."""
+        """Store each row's dot products with the keys in a range, and with some keys around it."""
+        b = self.b
+        width = self.vectors * b.lanes
+        if width < BLOCK_KEYS:
+            self._compute_score_tiles(first_key, end_key, width)
+            return
+        # In a short prompt most blocks lie on the diagonal, where a whole block would be largely masked.
+        with b.if_else(end_key > width // 2) as (wide, narrow):
+            with wide:
+                self._compute_score_tiles(first_key, end_key, width)
+            with narrow:
+                self._compute_score_tiles(first_key, end_key, width // 2)
+
+    def _compute_score_tiles(self, first_key: Value, end_key: Value, width: int) -> None:
+        """Compute the scores of a range of keys in tiles of `width` keys, and prefetch the same of the next block."""
         b = self.b
         tile = self.tile
-        width = self.vectors * b.lanes
         zero = b.constant(0, F32, b.lanes)
         with b.loop(end_key, start=first_key & -width, step=width) as key:
             page_keys = [key + at for at in range(0, width, PAGE)]
             pages = [self._page(self.key_pages, at) + at % PAGE for at in page_keys]
             next_pages = [self._page(self.key_pages, at + BLOCK_KEYS) for at in page_keys]
-            accumulators = [[b.variable(zero) for _ in range(self.vectors)] for _ in range(tile.rows)]
+            accumulators = [[b.variable(zero) for _ in range(width // b.lanes)] for _ in range(tile.rows)]
             with b.loop(tile.features) as feature:
                 start = feature * tile.feature_stride
                 for page in next_pages:
