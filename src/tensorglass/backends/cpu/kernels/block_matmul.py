@@ -89,23 +89,34 @@ class _BlockQuantizedGemm(BlockedGemm):
         self, row: Value, k_block: Value, a_rows: Pointer, panel: Pointer, arguments: MicrokernelArguments
     ) -> None:
         _, k_count = self.k_range(k_block)
-
-        def call(tile: Tile, weights: WeightBlocks, blocks: Pointer) -> None:
-            microkernel = BlockQuantizedMicrokernel(tile, weights, self.has_block_activations, self.prefetches())
-            self.b.call(microkernel, a_rows, blocks, self.iterations(k_count), *arguments)
-
-        def call_on_packed() -> None:
-            for tile in self.dispatch_on_height(row):
-                call(tile, self.packed, panel)
-
+        blocks = self.iterations(k_count)
         if self.scratch is None:
-            call_on_packed()
+            self._call_on_packed(row, a_rows, panel, blocks, arguments)
             return
         # A last, short tile reads the packed weights, so that no further microkernels need compiling.
         is_full_tile = row + self.tile.rows <= self.end_row
         with self.b.if_else(self._has_many_rows() & is_full_tile) as (on_unpacked, on_packed):
             with on_unpacked:
                 first_block = (panel.address - self.first_panel.address) // self.packed.block_bytes
-                call(self.tile, self.unpacked, self.scratch + first_block * self.unpacked.block_bytes)
+                self._call_on_unpacked(
+                    a_rows, self.scratch + first_block * self.unpacked.block_bytes, blocks, arguments
+                )
             with on_packed:
-                call_on_packed()
+                self._call_on_packed(row, a_rows, panel, blocks, arguments)
+
+    def _call_on_packed(
+        self, row: Value, a_rows: Pointer, panel: Pointer, blocks: Value, arguments: MicrokernelArguments
+    ) -> None:
+        for tile in self.dispatch_on_height(row):
+            microkernel = BlockQuantizedMicrokernel(tile, self.packed, self.has_block_activations, self.prefetches())
+            self.b.call(microkernel, a_rows, panel, blocks, *arguments)
+
+    def _call_on_unpacked(
+        self, a_rows: Pointer, panel: Pointer, blocks: Value, arguments: MicrokernelArguments
+    ) -> None:
+        """Call the full tile's microkernel. Many tiles share the prefetching, so each takes fewer, longer steps."""
+        prefetches = math.ceil(self.prefetches() / (MIN_ROWS_TO_UNPACK // self.tile.rows))
+        steps = (self.end_row - self.first_row + self.tile.rows - 1) // self.tile.rows * prefetches
+        stride = (self.packed.block_bytes + steps - 1) // steps
+        microkernel = BlockQuantizedMicrokernel(self.tile, self.unpacked, self.has_block_activations, prefetches)
+        self.b.call(microkernel, a_rows, panel, blocks, *arguments._replace(prefetch_stride=stride))
