@@ -78,7 +78,9 @@ class _CpuPagedAttentionEmitter:
         self.tall_rows, _ = tallest_tile(self.b.target.isa)
         # With this second height, tiles cover the rows of one token exactly, as decoding wants.
         self.short_rows = self.group % self.tall_rows
-        max_rows = self.run_tokens * self.group + self.tall_rows  # The last tile may be padded.
+        # A small batch needs less scratch space, which lets it run under a tight `memory_limit`.
+        self.run_rows = minimum(kernel.token.extent, self.run_tokens) * self.group
+        max_rows = self.run_rows + self.tall_rows  # The last tile may be padded.
         self.states = frame.book("states", max_rows * self.layout.size)
         self.bounds = frame.book("bounds", 2 * max_rows, DType.I64)
         self.key_pages = frame.book("key_pages", LISTED_PAGES, DType.I64)
@@ -108,7 +110,7 @@ class _CpuPagedAttentionEmitter:
         # The heads vary slowest, so that each thread's range of tasks has both early tokens and late ones.
         grid = (kernel.kv_head.extent, kernel.token.extent)
         run = self._find_run(*self.frame.unravel_task(*grid))
-        totals = self.frame.book("totals", self.run_tokens * self.group * self.layout.size)
+        totals = self.frame.book("totals", self.run_rows * self.layout.size)
         with b.loop(run.rows) as row:
             self._start_total(totals + row * self.layout.size, run, row)
 
