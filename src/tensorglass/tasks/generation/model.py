@@ -84,11 +84,11 @@ class LanguageModel:
         *,
         tokenizer: Any = None,
         cache_bytes: int = CACHE_BYTES,
-        cache_dtype: str | None = None,
         max_batch_tokens: int = MAX_BATCH_TOKENS,
         tensor_parallel: int = 1,
         pipeline_parallel: int = 1,
         timeout: float = TIMEOUT_SECONDS,
+        cache_dtype: str | None = None,
         calibration: Any = None,
         **options: Any,
     ) -> None:
@@ -116,9 +116,9 @@ class LanguageModel:
         trust_code: bool = True,
         *,
         cache_bytes: int = CACHE_BYTES,
-        cache_dtype: str | None = None,
         max_batch_tokens: int = MAX_BATCH_TOKENS,
         timeout: float = TIMEOUT_SECONDS,
+        cache_dtype: str | None = None,
         **options: Any,
     ) -> "LanguageModel":
         """Load a language model that `save` wrote. Unless it is split over ranks, this needs no PyTorch."""
