@@ -81,7 +81,7 @@ __all__ = [
 
 
 def load(path: str | os.PathLike[str], trust_code: bool = True, **options: Any) -> Any:
-    """Open what `save` wrote, as an `Engine` or a `LanguageModel`. This needs no PyTorch.
+    """Open what `save` wrote, as an `Engine` or as the task that it was. This needs no PyTorch.
 
     Args:
         trust_code: Running the file's machine code is like loading a shared library. False compiles its graph instead.
@@ -89,14 +89,18 @@ def load(path: str | os.PathLike[str], trust_code: bool = True, **options: Any) 
     """
     from tensorglass.api.loading import load_engine
     from tensorglass.engine.files import open_file
-    from tensorglass.program.engine_file import LANGUAGE
 
-    if LANGUAGE in (file := open_file(path)).container.sections:
-        from tensorglass.tasks.generation.model import LanguageModel
-
-        return LanguageModel.load(path, trust_code, **options)
+    file = open_file(path)
+    for section, task in _TASKS.items():
+        if section in file.container.sections:
+            return __getattr__(task).load(path, trust_code, **options)
     return load_engine(file, trust_code, options)
 
+
+# The public class that opens a file which has this section. The first match wins.
+_TASKS = {
+    "language": "LanguageModel",
+}
 
 # Each name's module is imported when the name is first used.
 _MODULES = {
