@@ -62,6 +62,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
+def first_line(error: BaseException) -> str:
+    """Give the start of another library's error, to quote in one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
+
+
 def first_lines(lines: Sequence[str], limit: int = 20) -> str:
     """Indent the first lines of a list for an error's message, and count the rest."""
     shown = [*lines[:limit], f"and {len(lines) - limit} more"] if len(lines) > limit else lines

@@ -16,8 +16,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Protocol
 
-from tensorglass.cli.models import ModelError, ModelSpec, first_line
+from tensorglass.cli.models import ModelError, ModelSpec
 from tensorglass.errors import TensorglassError
+from tensorglass.tables import first_line
 
 TURN_SECONDS = 0.3
 

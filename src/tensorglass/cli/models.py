@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from tensorglass.errors import TensorglassError
 from tensorglass.system.files import FileKind, recognise
+from tensorglass.tables import first_line
 
 
 class ModelError(TensorglassError):
@@ -185,7 +186,3 @@ def require(package: str) -> None:
     """Raise a clear error if an optional package is missing, before it is imported."""
     if importlib.util.find_spec(package) is None:
         raise ModelError(f"This needs the package '{package}', which is not installed.")
-
-
-def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

@@ -31,10 +31,10 @@ from tensorglass.tasks.generation.causal_lm import PagedStep, find_attention_lay
 from tensorglass.tasks.generation.description import Description
 from tensorglass.tasks.generation.model_runner import KV_CACHE_INPUTS
 from tensorglass.tasks.generation.pretrained_model import context_length, end_tokens, open_model
-from tensorglass.tasks.generation.pretrained_tokenizer import open_tokenizer, tokenizer_fields
 from tensorglass.tasks.generation.prompts import PromptEncoder
 from tensorglass.tasks.generation.ranks import Ranks
 from tensorglass.tasks.generation.text_windows import WINDOW_TOKENS, windows_of
+from tensorglass.tasks.pretrained_tokenizer import open_tokenizer, tokenizer_fields
 
 # More text gains little, and both the time and the memory grow with it.
 MAX_CALIBRATION_TOKENS = 16384

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from tensorglass.tasks.generation.settings import Settings
-from tensorglass.tasks.generation.tokenizer import Tokenizer
+from tensorglass.tasks.tokenizer import Tokenizer
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 # Transformers' `clean_up_tokenization_spaces` takes the spaces out of each of these, in this order.

@@ -11,6 +11,7 @@ import transformers
 
 from tensorglass.errors import CaptureError, FileError
 from tensorglass.system.imports import is_imported
+from tensorglass.tables import first_line
 from tensorglass.tasks.generation.causal_lm import unsupported
 
 # These kinds of RoPE scaling stretch the positions that the model was trained on by their `factor`.
@@ -31,10 +32,6 @@ def open_model(given: Any) -> Any:
         raise unsupported(model, "it is the decoder of a speech model, and needs its encoder's output")
     needs_no_conversion = all(x.dtype is torch.float32 and x.is_cpu for x in model.parameters())
     return model if needs_no_conversion else copy.deepcopy(model).to("cpu", torch.float32)
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 def _load_pretrained(name: str) -> Any:

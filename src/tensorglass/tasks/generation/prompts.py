@@ -9,7 +9,7 @@ from tensorglass.tasks.generation.chat.messages import fields_of
 from tensorglass.tasks.generation.chat.rendering import render_chat
 from tensorglass.tasks.generation.description import Description
 from tensorglass.tasks.generation.settings import to_python
-from tensorglass.tasks.generation.tokenizer import Tokenizer
+from tensorglass.tasks.tokenizer import Tokenizer
 
 # No tokenizer packs more characters into a token on average, so a longer text is refused without being tokenized.
 MAX_CHARACTERS_PER_TOKEN = 256

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tensorglass.errors import InputError
-from tensorglass.tasks.generation.tokenizer import Tokenizer
+from tensorglass.tasks.tokenizer import Tokenizer
 
 # These private-use characters are Transformers' choice. A template can see them, so ours must be the same.
 _OPENING = "\U000f0000"

@@ -9,7 +9,7 @@ from tensorglass.tasks.generation.chat.control_tokens import encode_marked, mark
 from tensorglass.tasks.generation.chat.messages import REASONING_FIELDS, Message, plain_data, plain_messages
 from tensorglass.tasks.generation.chat.tools import tool_schemas
 from tensorglass.tasks.generation.description import Description
-from tensorglass.tasks.generation.tokenizer import Tokenizer, missing_package
+from tensorglass.tasks.tokenizer import Tokenizer, missing_package
 
 if TYPE_CHECKING:
     from tensorglass.tasks.generation.chat.template import ChatTemplate

@@ -3,10 +3,9 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from tensorglass.errors import FileError, InputError, UnsupportedSystem
-from tensorglass.tasks.generation.description import Description
 
 # How a SentencePiece vocabulary spells the tokens that stand for one byte.
 _BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
@@ -19,6 +18,20 @@ def missing_package(error: ModuleNotFoundError) -> UnsupportedSystem:
     )
 
 
+class TokenizerDescription(Protocol):
+    """The fields of a task's description from which its tokenizer is made. `tokenizer_fields` reads them."""
+
+    @property
+    def tokenizer(self) -> str:
+        """The definition, in the format of the `tokenizers` library. It is empty if there is no tokenizer."""
+
+    @property
+    def split_special_tokens(self) -> bool: ...
+
+    @property
+    def clean_up_spaces(self) -> bool: ...
+
+
 class Tokenizer:
     """The tokenizer that a model was saved with. Any thread may use it.
 
@@ -27,7 +40,7 @@ class Tokenizer:
         cleans_up_spaces: Whether decoded text should lose the spaces before punctuation.
     """
 
-    def __init__(self, description: Description) -> None:
+    def __init__(self, description: TokenizerDescription) -> None:
         if not description.tokenizer:
             raise InputError("This model has no tokenizer. Pass token ids, or make it with tokenizer=.")
         self._description = description

@@ -11,14 +11,14 @@ import transformers
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from tensorglass.errors import FileError, OptionError, TensorglassWarning
-from tensorglass.tasks.generation.checkpoints import (
+from tensorglass.tables import first_line
+from tensorglass.tasks.checkpoints import (
     PretrainedCheckpoint,
     files_behind,
     find_checkpoints,
     has_weights_of,
     is_of_another_model,
 )
-from tensorglass.tasks.generation.pretrained_model import first_line
 
 
 def open_tokenizer(given: Any, given_model: Any, model: Any) -> Any:
