@@ -45,6 +45,13 @@ class Pages:
             other.bytes[offset : offset + len(part)] = part
             self._mapping.madvise(mmap.MADV_DONTNEED, self._start + offset, len(part))
 
+    def discard(self, start: int, size: int) -> None:
+        """Give the whole pages within a range back to the system. What they held is lost."""
+        first = -(-start // PAGE) * PAGE
+        end = (start + size) // PAGE * PAGE
+        if first < end:
+            self._mapping.madvise(mmap.MADV_DONTNEED, self._start + first, end - first)
+
     def protect(self, start: int, size: int) -> None:
         """Make whole pages fault when they are touched."""
         if libc().mprotect(ctypes.c_void_p(self.address + start), ctypes.c_size_t(size), 0):

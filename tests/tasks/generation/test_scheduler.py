@@ -1,5 +1,7 @@
 """The parts of generation that need no model."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -8,19 +10,30 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorglass.ir.paging import PAGE
+from tensorglass.tasks.generation.kv_cache import CacheLayout, PageKind
 from tensorglass.tasks.generation.sampling import Sampler
 from tensorglass.tasks.generation.scheduler import Scheduler
 from tensorglass.tasks.generation.sequence import Sequence
 from tensorglass.tasks.generation.settings import Settings
 
 REQUESTS = st.tuples(st.integers(0, 2), st.integers(1, 70), st.integers(1, 25), st.integers(0, 30), st.integers(0, 200))
+WINDOWS = st.lists(st.none() | st.integers(1, 50), min_size=1, max_size=2)
 
 
-@settings(max_examples=150)
-@given(st.lists(REQUESTS, min_size=1, max_size=10), st.integers(6, 12), st.integers(1, 60), st.sets(st.integers(0, 40)))
-def test_every_request_ends_and_reads_only_its_own_history(requests, pages, budget, failures):
+@settings(max_examples=200)
+@given(
+    st.lists(REQUESTS, min_size=1, max_size=10),
+    WINDOWS,
+    st.sampled_from([0, 0, 5]),
+    st.integers(0, 30),
+    st.integers(1, 60),
+    st.sets(st.integers(0, 40)),
+)
+def test_every_request_ends_and_reads_only_its_own_history(requests, windows, state_bytes, spare, budget, failures):
     """Each slot holds the whole history that its key would depend on. The iterations in `failures` write garbage."""
-    scheduler, slots, sequences = Scheduler(pages, budget), {}, []
+    kinds = tuple(PageKind(2 + n, window) for n, window in enumerate(windows))
+    layout = CacheLayout(CacheLayout(0, kinds, state_bytes).bytes_for(96) + spare, kinds, state_bytes)
+    scheduler, slots, states, sequences = Scheduler(layout, budget), {}, {None: []}, []
     for n, (kind, length, more, _, _) in enumerate(requests):
         tokens = [kind * (at > 20) for at in range(length)]
         sequences.append(Sequence(n, tokens, length, length + more, (), Sampler(Settings())))
@@ -33,20 +46,30 @@ def test_every_request_ends_and_reads_only_its_own_history(requests, pages, budg
         if not (chunks := scheduler.plan()) and iteration > 40:
             break
         assert sum(x.end - x.start for x in chunks) <= budget and all(x.start < x.end for x in chunks)
+        memory, fails = scheduler.memory, iteration in failures
+        assert sum(pool.resident_bytes for pool in memory.all_pools) <= layout.budget
+        for n, pool in enumerate(memory.pools):
+            slots = {key: history for key, history in slots.items() if key[0] != n or key[1] not in pool.to_discard}
+            pool.to_discard.clear()
         for sequence, start, end in chunks:
-            slots |= {(sequence.pages[at // PAGE], at % PAGE): sequence.tokens[: at + 1] for at in range(start, end)}
-        if iteration in failures:
-            for sequence, start, end in chunks:
-                slots |= {(sequence.pages[at // PAGE], at % PAGE): None for at in range(start, end)}
-                sequence.must_run_alone = True
+            for (n, table), at in itertools.product(enumerate(sequence.pages), range(start, end)):
+                slots[n, table[at // PAGE], at % PAGE] = None if fails else sequence.tokens[: at + 1]
+            if state_bytes:
+                assert states[sequence.state] == sequence.tokens[:start]
+                states[sequence.next_state] = None if fails else sequence.tokens[:end]
+        if fails:
+            for chunk in chunks:
+                chunk.sequence.must_run_alone = True
             scheduler.retract(chunks)
             continue
-        for sequence, _, end in chunks:
-            assert all(slots[sequence.pages[at // PAGE], at % PAGE] == sequence.tokens[: at + 1] for at in range(end))
+        for sequence, start, end in chunks:
+            for n, (table, window) in enumerate(zip(sequence.pages, windows, strict=True)):
+                visible = range(max(start + 1 - window, 0) if window else 0, end)
+                assert all(slots[n, table[at // PAGE], at % PAGE] == sequence.tokens[: at + 1] for at in visible)
             if end == len(sequence.tokens):
                 sequence.append(sequence.id % 2)
     assert all(x.finish_reason == "cancelled" or len(x.tokens) == x.max_length for x in sequences)
-    assert scheduler.pool.available == pages >= scheduler.pool.touched
+    assert scheduler.memory.held_bytes == 0
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ class GenerationBatcher:
         self._agreement = RankAgreement(ranks)
         self._full_batch_tokens = ranks.minimum(runner.tokens_within_memory_limit(max_batch_tokens))
         self._iterations_until_full_batch = 0
-        self.scheduler = Scheduler(runner.pages, self._full_batch_tokens)
+        self.scheduler = Scheduler(runner.layout, self._full_batch_tokens, runner.long_rope)
 
     def add(self, sequence: Sequence) -> None:
         sequence.restart()
@@ -37,7 +37,7 @@ class GenerationBatcher:
         with self._ranks.in_lockstep():
             if not self._agreement.holds_for(chunks):
                 return self._start_over_with_common_requests()
-            error = self._runner.run(chunks, self.scheduler.pool.touched)
+            error = self._runner.run(chunks, self.scheduler.memory)
         if error is not None:
             self._isolate(error, chunks)
         self.scheduler.release_finished()

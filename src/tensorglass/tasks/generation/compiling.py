@@ -29,7 +29,6 @@ from tensorglass.system.garbage import without_full_collections
 from tensorglass.tasks.generation.calibration import calibrated_weights
 from tensorglass.tasks.generation.causal_lm import PagedStep, find_attention_layers, unsupported, vocabulary_size
 from tensorglass.tasks.generation.description import Description
-from tensorglass.tasks.generation.model_runner import KV_CACHE_INPUTS
 from tensorglass.tasks.generation.pretrained_model import context_length, end_tokens, open_model
 from tensorglass.tasks.generation.prompts import PromptEncoder
 from tensorglass.tasks.generation.ranks import Ranks
@@ -151,7 +150,7 @@ def _stage_graph(graph: Graph, step: PagedStep) -> Graph:
     """Turn the KV cache's outputs into updates in place, and drop the nodes and weights of other pipeline stages."""
     result, *kv_cache = graph.outputs
     inputs = {getattr(node.op, "name", ""): node for node in graph.inputs}
-    updates = {inputs[name]: updated for name, updated in zip(KV_CACHE_INPUTS, kv_cache, strict=True)}
+    updates = {inputs[name]: updated for name, updated in zip(("keys", "values"), kv_cache, strict=True)}
     kept = drop_dead_nodes(replace(graph, outputs=[result], updates=graph.updates | updates, weights={}))
     if graph.updates:
         raise unsupported(step.original, "it changes its own buffers on each call")

@@ -1,5 +1,6 @@
 """The metadata that generation needs besides the engine. A saved model keeps it as JSON, in its `language` section."""
 
+import itertools
 import json
 from dataclasses import dataclass, field
 
@@ -30,6 +31,17 @@ class Description:
     lists_control_tokens: bool = False  # If not, they are inferred from the template.
     control_tokens: list[str] = field(default_factory=list)
     clean_up_spaces: bool = False
+    # For each group of attention layers that share pages: its sliding window or 0, and its layers on this rank.
+    caches: list[list[int]] = field(default_factory=list)
+    # For each shape of recurrent state, how many states of that shape a request has on this rank.
+    states: list[int] = field(default_factory=list)
+    long_rope_threshold: int = 0  # If not 0, longer sequences have other RoPE frequencies.
+    long_rope_recomputes: bool = False
+
+    @property
+    def cache_groups(self) -> list[list[int]]:
+        """`caches`, also for a file that lacks them, all of whose layers share their pages."""
+        return self.caches if self.caches or self.states else [[0, self.layers]]
 
     def encode(self) -> bytes:
         return json.dumps(_RECORD.write(self)).encode()
@@ -45,6 +57,11 @@ class Description:
                 raise ValueError("one of its counts is not positive")
             if not all(isinstance(source, str) for source in found.named_chat_templates.values()):
                 raise ValueError("one of its chat templates is not text")
+            if not all(isinstance(group, list) and len(group) == 2 for group in found.caches):
+                raise ValueError("one of its caches is not a window and a count")
+            counts = [*itertools.chain(*found.caches), *found.states, found.long_rope_threshold]
+            if not all(type(count) is int and count >= 0 for count in counts):
+                raise ValueError("one of its caches' sizes is not a count")
             return found
 
 
@@ -70,5 +87,9 @@ _RECORD = record(
         "lists_control_tokens",
         "control_tokens",
         "clean_up_spaces",
+        "caches",
+        "states",
+        "long_rope_threshold",
+        "long_rope_recomputes",
     ],
 )

@@ -16,15 +16,16 @@ from tensorglass.api.saving import save_engine
 from tensorglass.engine.files import open_file, path_of_rank
 from tensorglass.engine.report import Report
 from tensorglass.errors import FileError, OptionError, UnsupportedSystem
-from tensorglass.ir.paging import CACHE_DTYPES, PAGE
+from tensorglass.ir.paging import CACHE_DTYPES
 from tensorglass.options import Options
 from tensorglass.program.engine_file import LANGUAGE
 from tensorglass.system.cores import available_cores
 from tensorglass.system.files import Path
 from tensorglass.tasks.generation.batcher import GenerationBatcher
+from tensorglass.tasks.generation.cache_arrays import is_cache_array
 from tensorglass.tasks.generation.description import Description
 from tensorglass.tasks.generation.detokenizer import TextStream
-from tensorglass.tasks.generation.model_runner import KV_CACHE_INPUTS, ModelRunner
+from tensorglass.tasks.generation.model_runner import ModelRunner
 from tensorglass.tasks.generation.prompts import PromptEncoder, is_batch, is_text
 from tensorglass.tasks.generation.ranks import Ranks
 from tensorglass.tasks.generation.request import Request
@@ -46,8 +47,9 @@ class Usage(NamedTuple):
 
     Attributes:
         pages: The KV cache's capacity, in pages.
-        pages_held: The pages that requests hold now.
-        page_bytes: The size of one page, on this rank.
+        pages_held: The memory that requests hold now, recurrent states included, in pages and rounded up.
+        page_bytes: The size of one page of all layers, on the rank where it is largest. In a model without attention,
+            a page is one request's state.
         iterations: The batches that the model has run.
         shared_tokens: The tokens that were found in the prefix cache, and so were not computed.
         preemptions: The times that a request had to give its pages up to an older one.
@@ -247,7 +249,7 @@ class LanguageModel:
     def context_length(self) -> int:
         """The most tokens in a prompt and its answer together: the model's limit, or the KV cache's if that is less."""
         model_limit = self._description.context_length or math.inf
-        return int(min(model_limit, self._runner.pages * PAGE))
+        return int(min(model_limit, self._runner.layout.max_length))
 
     @property
     def cache_dtype(self) -> str:
@@ -263,10 +265,12 @@ class LanguageModel:
         """How full the KV cache is, and how many iterations, prefix cache hits and preemptions there have been."""
         runner = self._runner
         scheduler = self._batcher.scheduler
+        page_bytes = runner.layout.page_bytes
+        pages = runner.layout.budget // page_bytes
         return Usage(
-            pages=runner.pages,
-            pages_held=runner.pages - scheduler.pool.available,
-            page_bytes=runner.page_bytes,
+            pages=pages,
+            pages_held=min(math.ceil(scheduler.memory.held_bytes / page_bytes), pages),
+            page_bytes=page_bytes,
             iterations=runner.iterations,
             shared_tokens=scheduler.prefix_hit_tokens,
             preemptions=scheduler.preemptions,
@@ -322,7 +326,7 @@ class LanguageModel:
             return names
         default = []
         if settings.get("inputs", True):
-            default += [name for name in core_of(self._engine).parameters.paths() if name not in KV_CACHE_INPUTS]
+            default += [name for name in core_of(self._engine).parameters.paths() if not is_cache_array(name)]
         if settings.get("outputs", True):
             default.append("output")
         return default

@@ -2,31 +2,22 @@
 
 import bisect
 import itertools
-import math
 import zlib
+from typing import Any
 
 import numpy as np
 
 from tensorglass.api.engine import Engine, core_of
-from tensorglass.errors import OptionError, RankFailure
+from tensorglass.errors import RankFailure
 from tensorglass.events.requests import Batch, serving
-from tensorglass.ir.paging import PAGE
 from tensorglass.ir.sizes import typical
-from tensorglass.system.pages import Pages
+from tensorglass.ir.types import DType
+from tensorglass.tasks.generation.cache_arrays import CacheArrays, bucket, cache_input, is_cache_input
 from tensorglass.tasks.generation.description import Description
+from tensorglass.tasks.generation.kv_cache import NO_PAGE, CacheMemory
 from tensorglass.tasks.generation.ranks import Array, Ranks
-from tensorglass.tasks.generation.scheduler import Chunk
+from tensorglass.tasks.generation.scheduler import Chunk, LongRope
 from tensorglass.tasks.generation.sequence import Sequence
-
-# The names of the engine's inputs that are the KV cache.
-KV_CACHE_INPUTS = ("keys", "values")
-# Each new shape costs the engine a new table of steps, so lengths that grow slowly are padded to at least this.
-MIN_BUCKET = 128
-
-
-def _bucket(length: int) -> int:
-    """Round `length` up to a power of two that is at least `MIN_BUCKET`."""
-    return max(MIN_BUCKET, 1 << (length - 1).bit_length())
 
 
 def _logits_positions(chunk: Chunk) -> range:
@@ -42,16 +33,25 @@ def _sample(sequence: Sequence, logits: Array, tokens: Array) -> None:
             break
 
 
-class ModelRunner:
-    """Owns this rank's engine and the memory of its KV cache, and runs the batches that the scheduler plans.
+def _state_inputs(chunks: list[Chunk]) -> dict[str, Any]:
+    """Say where each chunk's tokens are, and which slots of recurrent state it reads and writes."""
+    chunk_of: list[int] = []
+    rows = []
+    for number, (sequence, start, end) in enumerate(chunks):
+        first_row = len(chunk_of)
+        chunk_of += [number] * (end - start)
+        old_slot = NO_PAGE if sequence.state is None else sequence.state
+        rows.append([first_row, len(chunk_of) - 1, old_slot, sequence.next_state])
+    return {"chunk_of": chunk_of, "chunks": rows}
 
-    The whole cache is reserved as address space, and the system backs it with memory as pages are first written.
-    """
+
+class ModelRunner:
+    """Owns this rank's engine and the memory of its KV cache, and runs the batches that the scheduler plans."""
 
     def __init__(self, engine: Engine, description: Description, ranks: Ranks, cache_bytes: int) -> None:
         self._engine = engine
         self._ranks = ranks
-        self._layers = description.layers
+        self._groups = description.cache_groups
         self._vocabulary = description.vocabulary
         runner = core_of(engine).specializations.current.runner
         arguments = runner.signature.arguments
@@ -60,30 +60,23 @@ class ModelRunner:
         # The shape of one token's hidden state, where a pipeline stage takes or gives those.
         output = runner.program.buffers[runner.program.outputs[0]]
         self._hidden_row_shape = self._row_shapes.get("hidden") or [typical(size) for size in output.type.shape[1:]]
-        self.cache_dtype = next(x.dtype for x in arguments if x.name in KV_CACHE_INPUTS and x.dtype)
+        dtypes = {x.name: x.dtype for x in arguments if x.dtype}
+        self.cache_dtype = next((dtypes[name] for name in dtypes if name.startswith("keys")), DType.F32)
         self.iterations = 0
-        self.page_bytes = sum(self._bytes_per_page(name) for name in KV_CACHE_INPUTS)
-        self.pages = ranks.minimum(cache_bytes // self.page_bytes)
+        threshold = description.long_rope_threshold
+        self.long_rope = LongRope(threshold, description.long_rope_recomputes) if threshold else None
 
-        fingerprint = zlib.crc32(self.cache_dtype.label.encode(), description.fingerprint)
+        # A pipeline stage may have no attention, and then takes the others' type.
+        has_keys = any(layers for _, layers in self._groups)
+        widest = -ranks.minimum(-self.cache_dtype.size if has_keys else 0)
+        is_odd = has_keys and self.cache_dtype.size != widest
+        fingerprint = zlib.crc32(bytes([is_odd]), description.fingerprint)
         lowest_fingerprint = ranks.minimum(fingerprint)
         highest_fingerprint = -ranks.minimum(-fingerprint)
         if lowest_fingerprint != highest_fingerprint:
             raise RankFailure("The ranks have different models or precisions.")
-        if not self.pages:
-            raise OptionError(
-                f"cache_bytes is {cache_bytes:,}, and one page of {PAGE} tokens takes {self.page_bytes:,}."
-            )
-        self._kv_cache = [self._reserve(name) for name in KV_CACHE_INPUTS]
-
-    def _bytes_per_page(self, name: str) -> int:
-        """Return the bytes that one page's keys or values take, over all of this rank's layers."""
-        return self._layers * math.prod(self._row_shapes[name]) * self.cache_dtype.size
-
-    def _reserve(self, name: str) -> Array:
-        """Reserve the array of all keys or all values. Its first axis runs over pages and, within each, over layers."""
-        memory = Pages(self._bytes_per_page(name) * self.pages)
-        return memory.bytes.view(self.cache_dtype.numpy).reshape(-1, *self._row_shapes[name])
+        self.arrays = CacheArrays(description, self._row_shapes, dtypes, ranks, cache_bytes)
+        self.layout = self.arrays.layout
 
     def tokens_within_memory_limit(self, most: int) -> int:
         """Return how many tokens, up to `most`, an iteration can have within `memory_limit`.
@@ -91,35 +84,32 @@ class ModelRunner:
         If not even one fits, this is still 1, and the engine's error then tells each request what it would need.
         """
         core = core_of(self._engine)
-        most = min(most, self.pages * PAGE)
+        most = min(most, self.layout.max_length)
         if core.options.memory_limit is None:
             return most
 
         def arena_bytes(tokens: int) -> int:
             # At worst, the logits of every token are wanted. The page table and the KV cache take no arena.
-            rows = dict.fromkeys(("table", *KV_CACHE_INPUTS), MIN_BUCKET)
-            return core.layout([[rows.get(name, tokens), *row] for name, row in self._row_shapes.items()]).arena_bytes
+            shapes = [[bucket(1) if is_cache_input(name) else tokens, *row] for name, row in self._row_shapes.items()]
+            return core.layout(shapes).arena_bytes
 
         return max(bisect.bisect_right(range(1, most + 1), core.options.memory_limit, key=arena_bytes), 1)
 
-    def run(self, chunks: list[Chunk], touched_pages: int) -> Exception | None:
+    def run(self, chunks: list[Chunk], memory: CacheMemory) -> Exception | None:
         """Run the model on `chunks`, and give each sequence its new token or logits.
 
-        If the model or a sampler fails on any rank, no sequence advances, and the error is returned. The engine is
-        passed only as much of the KV cache as covers the first `touched_pages` pages.
+        If the model or a sampler fails on any rank, no sequence advances, and the error is returned.
         """
         ranks = self._ranks
         wanted = [_logits_positions(chunk) for chunk in chunks]
         ends = [0, *itertools.accumulate(map(len, wanted))]
         # The rows of the result that belong to each sequence that has any.
         rows_of = {x.sequence: slice(ends[n], ends[n + 1]) for n, x in enumerate(chunks) if wanted[n]}
-        inputs = self._batch_inputs(chunks, wanted)
-        hidden_shape = (len(inputs[0]), *self._hidden_row_shape)
-        cache_rows = _bucket(touched_pages) * self._layers
-        inputs += [cache[:cache_rows] for cache in self._kv_cache]
+        inputs = self._batch_inputs(chunks, wanted) | self.arrays.inputs(memory)
+        hidden_shape = (len(inputs["tokens"]), *self._hidden_row_shape)
         if ranks.stage > 0:
-            inputs.append(np.empty(hidden_shape, np.float32))
-            ranks.receive(inputs[-1])
+            inputs["hidden"] = np.empty(hidden_shape, np.float32)
+            ranks.receive(inputs["hidden"])
 
         tokens = np.zeros(ends[-1], np.int64)
         result = None
@@ -141,7 +131,7 @@ class ModelRunner:
             self._advance(rows_of, tokens.tolist(), result)
         return error
 
-    def _call_engine(self, chunks: list[Chunk], wanted: list[range], inputs: list[Array]) -> Array:
+    def _call_engine(self, chunks: list[Chunk], wanted: list[range], inputs: dict[str, Array]) -> Array:
         """Call the engine, with the labels by which dumps and profiles know each request's rows."""
         request_ids = tuple(chunk.sequence.id for chunk in chunks)
         token_counts = tuple(chunk.end - chunk.start for chunk in chunks)
@@ -149,29 +139,46 @@ class ModelRunner:
         batch = Batch(self.iterations, {"tokens": token_counts, "wanted": logits_counts})
         self.iterations += 1
         with serving(request_ids, batch):
-            result: Array = self._engine(*inputs)
+            result: Array = self._engine(*[inputs[name] for name in self._row_shapes])
         return result
 
-    def _batch_inputs(self, chunks: list[Chunk], wanted: list[range]) -> list[Array]:
+    def _batch_inputs(self, chunks: list[Chunk], wanted: list[range]) -> dict[str, Array]:
         """Flatten `chunks` into the engine's integer inputs, which `PagedStep.forward` describes."""
         tokens: list[int] = []
         positions: list[int] = []
-        table_starts: list[int] = []
-        page_table: list[int] = []
         logits_rows: list[int] = []
         for (sequence, start, end), logits_positions in zip(chunks, wanted, strict=True):
             first_row = len(tokens)
             logits_rows += [first_row + position - start for position in logits_positions]
             tokens += sequence.tokens_between(start, end)
             positions += range(start, end)
-            table_starts += [len(page_table)] * (end - start)
-            page_table += sequence.pages
-        if not logits_rows:  # The engine gives at least one row.
-            logits_rows = [0]
-        padded_table = np.zeros(_bucket(len(page_table)), np.int64)
-        padded_table[: len(page_table)] = page_table
-        padded_table *= self._layers  # An entry is the cache's row for the page's first layer.
-        return [np.asarray(x, np.int64) for x in (tokens, positions, table_starts, padded_table, logits_rows)]
+        # The engine gives at least one row.
+        inputs: dict[str, Any] = {"tokens": tokens, "positions": positions, "wanted": logits_rows or [0]}
+        if self._groups:
+            inputs |= self._page_tables(chunks)
+        if self.layout.state_bytes:
+            inputs |= _state_inputs(chunks)
+        if self.long_rope:
+            threshold = self.long_rope.threshold
+            inputs["is_long"] = [
+                x.starts_long or at >= threshold for x, start, end in chunks for at in range(start, end)
+            ]
+        return {name: np.asarray(x, np.int64) for name, x in inputs.items()}
+
+    def _page_tables(self, chunks: list[Chunk]) -> dict[str, Any]:
+        """Lay the sequences' page tables end to end, for each group of layers, and say where each token's start."""
+        starts: list[int] = []
+        length = 0
+        for sequence, start, end in chunks:
+            starts += [length] * (end - start)
+            length += len(sequence.pages[0])
+        inputs: dict[str, Any] = {"starts": starts}
+        for group, (_, layers) in enumerate(self._groups):
+            table = np.zeros(bucket(length), np.int64)
+            table[:length] = list(itertools.chain.from_iterable(chunk.sequence.pages[group] for chunk in chunks))
+            table *= layers  # An entry is the cache's row for the page's first layer.
+            inputs[cache_input("table", group)] = table
+        return inputs
 
     def _advance(self, rows_of: dict[Sequence, slice], tokens: list[int], result: Array) -> None:
         """Give each sequence the tokens of its rows of logits, or the rows themselves if it collects logits."""

@@ -3,13 +3,16 @@
 The oldest request goes first, so a decode is never held up by more than one chunk of a newer request's prefill.
 A request that needs a page when none is available preempts the newest one. That goes back to the waiting queue, and
 later recomputes whatever it can't find in the prefix cache.
+
+A recurrent state is never updated in place. An iteration reads one slot and writes another, so one that fails leaves
+the state as it was. Only a sequence's latest state is kept, so such a model shares no prefix and makes no guesses.
 """
 
 from collections import deque
 from typing import NamedTuple
 
 from tensorglass.ir.paging import PAGE
-from tensorglass.tasks.generation.kv_cache import PagePool, page_hash
+from tensorglass.tasks.generation.kv_cache import NO_PAGE, CacheLayout, CacheMemory, page_hash, pages_for
 from tensorglass.tasks.generation.prompt_lookup import MAX_GUESSES, guess
 from tensorglass.tasks.generation.sequence import Sequence
 
@@ -28,9 +31,14 @@ class Chunk(NamedTuple):
     end: int
 
 
-def pages_for(tokens: int) -> int:
-    """Return how many pages hold that many tokens."""
-    return -(-tokens // PAGE)
+class LongRope(NamedTuple):
+    """Says when a model switches to its RoPE frequencies for long sequences: at lengths above `threshold`.
+
+    A longer prompt has them throughout. If the model `recomputes`, so does an answer once it gets that long.
+    """
+
+    threshold: int
+    recomputes: bool
 
 
 class Scheduler:
@@ -39,8 +47,10 @@ class Scheduler:
     Only the thread whose turn it is may use it.
     """
 
-    def __init__(self, pages: int, max_batch_tokens: int) -> None:
-        self.pool = PagePool(pages)
+    def __init__(self, layout: CacheLayout, max_batch_tokens: int, long_rope: LongRope | None = None) -> None:
+        self.memory = CacheMemory(layout)
+        self._has_state = layout.state_bytes > 0
+        self._long_rope = long_rope
         self.max_batch_tokens = max_batch_tokens
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # The oldest first.
@@ -72,26 +82,28 @@ class Scheduler:
 
     def retract(self, chunks: list[Chunk]) -> None:
         """Take back the plan of an iteration that failed. What earlier iterations computed is kept."""
-        unwritten: set[int] = set()
-        for sequence, start, end in chunks:
-            unwritten.update(sequence.pages[start // PAGE : end // PAGE])
+        for sequence, start, _ in chunks:
             sequence.computed_tokens = start
-        for page in unwritten:
-            self.pool.remove_from_prefix_cache(page)
-        # A sequence that joined in this iteration may share pages that another was about to fill.
-        for sequence in self.running:
-            full_pages = sequence.pages[: sequence.computed_tokens // PAGE]
-            first_unwritten = next((number for number, page in enumerate(full_pages) if page in unwritten), None)
-            if first_unwritten is not None:
-                self.pool.release(sequence.pages[first_unwritten:])
-                del sequence.pages[first_unwritten:]
-                sequence.computed_tokens = first_unwritten * PAGE
+            if sequence.next_state is not None:
+                self.memory.states.release([sequence.next_state])
+                sequence.next_state = None
+        misled = []
+        for n, pool in enumerate(self.memory.pools):
+            unwritten = {page for x, start, end in chunks for page in x.pages[n][start // PAGE : end // PAGE]}
+            for page in unwritten:
+                pool.remove_from_prefix_cache(page)
+            # A sequence that joined in this iteration may share pages that another was about to fill.
+            misled += [x for x in self.running if not unwritten.isdisjoint(x.pages[n][: x.computed_tokens // PAGE])]
+        for sequence in misled:
+            self._start_over(sequence)
 
     def release_finished(self) -> None:
-        """Remove the running sequences that have finished or were cancelled, and release their pages."""
+        """Remove the running sequences that have finished or were cancelled, and release what no sequence needs."""
         for sequence in [x for x in self.running if x.finish_reason]:
             self.running.remove(sequence)
             self._release_pages(sequence)
+        for sequence in self.running:
+            self._release_outdated(sequence)
 
     def drop_finished_from_queue(self) -> None:
         """Remove the sequences that were cancelled while they waited, so that a busy model does not pile them up."""
@@ -99,38 +111,65 @@ class Scheduler:
 
     def reset(self) -> None:
         """Forget every sequence and empty the KV cache. After an interrupt, neither can be trusted."""
-        self.pool = PagePool(self.pool.count)
+        self.memory = CacheMemory(self.memory.layout)
         self.waiting = deque()
         self.running = []
 
     def _take_chunk(self, sequence: Sequence, budget: int) -> Chunk | None:
         """Plan up to `budget` more tokens of a running sequence. Return None if there are no pages for them."""
         sequence.guesses = []
+        if self._starts_long(sequence) != sequence.starts_long:
+            self._start_over(sequence)
         start = sequence.computed_tokens
         end = min(len(sequence.tokens), start + budget)
-        if not self._allocate_pages(sequence, end):
-            return None
-        # Each layer writes all its keys before it reads any, so even this iteration's requests can share these.
-        # The last iteration's guesses may have filled one more.
-        first = max(start - MAX_GUESSES, 0) if sequence.speculates else start
-        for number in range(first // PAGE, end // PAGE):
-            self.pool.add_to_prefix_cache(sequence.pages[number], _prefix_hash(sequence, number))
+        while self._missing_bytes(sequence, end) > self.memory.available:
+            if self.running[-1] is not sequence:
+                self._preempt_newest()
+            elif len(self.running) == 1 and end - start > 1:  # A window's pages may fit only a shorter chunk.
+                end -= (end - start) // 2
+            else:
+                return None
+        self._allocate_pages(sequence, end)
+        if self._has_state:
+            sequence.next_state = self.memory.allocate(self.memory.states)
+        else:
+            self._add_to_prefix_cache(sequence, start, end)
         sequence.computed_tokens = end
         return Chunk(sequence, start, end)
 
+    def _add_to_prefix_cache(self, sequence: Sequence, start: int, end: int) -> None:
+        """Offer the pages that a chunk fills to other sequences.
+
+        Each layer writes all its keys before it reads any, so even this iteration's sequences can share them.
+        """
+        # The last iteration's guesses may have filled one more.
+        first = max(start - MAX_GUESSES, 0) if sequence.speculates else start
+        for number in range(first // PAGE, end // PAGE):
+            for pool, table in zip(self.memory.pools, sequence.pages, strict=True):
+                pool.add_to_prefix_cache(table[number], _prefix_hash(sequence, number))
+
     def _with_guesses(self, chunks: list[Chunk]) -> list[Chunk]:
         """Extend the chunks that end in a sampled token by guesses, in the rows and pages that are to spare."""
+        if self._has_state:
+            return chunks
         spare_rows = min(self.max_batch_tokens, MAX_SPECULATING_BATCH) - sum(x.end - x.start for x in chunks)
         extended = []
         for sequence, start, end in chunks:
-            spare_slots = (len(sequence.pages) + self.pool.available) * PAGE - end
-            room = min(spare_rows, spare_slots, sequence.max_length - end - 1)
-            if sequence.speculates and sequence.logits is None and end == len(sequence.tokens) and room > 0:
-                sequence.guesses = guess(sequence.tokens)[:room]
+            if sequence.speculates and sequence.logits is None and end == len(sequence.tokens):
+                room = min(spare_rows, self._room_for_guesses(sequence))
+                sequence.guesses = guess(sequence.tokens)[:room] if room > 0 else []
                 spare_rows -= len(sequence.guesses)
                 self._allocate_pages(sequence, end + len(sequence.guesses))
             extended.append(Chunk(sequence, start, end + len(sequence.guesses)))
         return extended
+
+    def _room_for_guesses(self, sequence: Sequence) -> int:
+        """Count the positions after a sequence's last token that can be computed along with it."""
+        pages = len(sequence.pages[0]) + self.memory.available // self.memory.layout.page_bytes
+        end = min(pages * PAGE, sequence.max_length - 1)
+        if self._long_rope and self._long_rope.recomputes and not sequence.starts_long:
+            end = min(end, self._long_rope.threshold)
+        return end - len(sequence.tokens)
 
     def _admit_next(self) -> bool:
         """Start running the first waiting sequence, and tell whether there was one that fits.
@@ -142,35 +181,82 @@ class Scheduler:
         if not self.waiting:
             return False
         sequence = self.waiting[0]
-        self._acquire_cached_prefix(sequence)
-        missing_pages = pages_for(len(sequence.tokens)) - len(sequence.pages)
-        if missing_pages > self.pool.available:
+        self._start_over(sequence)
+        layout = self.memory.layout
+        tables = zip(layout.kinds, sequence.pages, strict=True)
+        cached_bytes = sum((len(table) - table.count(NO_PAGE)) * kind.bytes for kind, table in tables)
+        if layout.bytes_for(len(sequence.tokens)) - cached_bytes > self.memory.available:
             self._release_pages(sequence)
             return False
-        sequence.computed_tokens = len(sequence.pages) * PAGE
         self.prefix_hit_tokens += sequence.computed_tokens
         self.running.append(self.waiting.popleft())
         return True
 
-    def _acquire_cached_prefix(self, sequence: Sequence) -> None:
-        """Start a sequence's page table with as many of its leading pages as the prefix cache has."""
+    def _starts_long(self, sequence: Sequence) -> bool:
+        """Tell whether even a sequence's first tokens have the RoPE frequencies for long sequences."""
+        if self._long_rope is None:
+            return False
+        length = len(sequence.tokens) if self._long_rope.recomputes else sequence.prompt_length
+        return length > self._long_rope.threshold
+
+    def _start_over(self, sequence: Sequence) -> None:
+        """Replace whatever a sequence holds with the longest prefix that the prefix cache has."""
+        self._release_pages(sequence)
+        if self._starts_long(sequence) != sequence.starts_long:
+            sequence.page_hashes = []
+            sequence.starts_long = not sequence.starts_long
+        count = self._cached_prefix_pages(sequence)
+        tables = []
+        for pool in self.memory.pools:
+            first = pool.kind.first_visible(count * PAGE)
+            visible = [pool.find_cached(_prefix_hash(sequence, number)) for number in range(first, count)]
+            pool.share(visible)
+            tables.append([NO_PAGE] * first + visible)
+        sequence.pages = tables
+        sequence.computed_tokens = count * PAGE
+
+    def _cached_prefix_pages(self, sequence: Sequence) -> int:
+        """Count the leading pages that a sequence can skip, since all that its next token attends to is cached."""
+        if self._has_state:
+            return 0
+        pools = self.memory.pools
+        last_misses = dict.fromkeys(pools, -1)
+        count = 0
         # A token whose logits are needed has to be computed, even if its keys and values are cached.
         for number in range(sequence.next_logits_position // PAGE):
-            page = self.pool.acquire_cached(_prefix_hash(sequence, number))
-            if page is None:
-                break
-            sequence.pages.append(page)
+            for pool in pools:
+                if pool.find_cached(_prefix_hash(sequence, number)) == NO_PAGE:
+                    if pool.kind.window is None:
+                        return count
+                    last_misses[pool] = number
+            if all(last_misses[pool] < pool.kind.first_visible((number + 1) * PAGE) for pool in pools):
+                count = number + 1
+        return count
 
-    def _allocate_pages(self, sequence: Sequence, length: int) -> bool:
-        """Give `sequence` pages for `length` tokens, preempting newer ones if need be. Tell whether it got them."""
-        while len(sequence.pages) < pages_for(length):
-            if self.pool.available:
-                sequence.pages.append(self.pool.allocate())
-            elif self.running[-1] is sequence:
-                return False
-            else:
-                self._preempt_newest()
-        return True
+    def _missing_bytes(self, sequence: Sequence, length: int) -> int:
+        """Return the further memory that a sequence needs for an iteration that takes it to `length` tokens."""
+        layout = self.memory.layout
+        missing_pages = max(pages_for(length) - len(sequence.pages[0]), 0) if layout.kinds else 0
+        return missing_pages * layout.page_bytes + layout.state_bytes
+
+    def _allocate_pages(self, sequence: Sequence, length: int) -> None:
+        """Give `sequence` pages for `length` tokens. They must be available."""
+        for pool, table in zip(self.memory.pools, sequence.pages, strict=True):
+            while len(table) < pages_for(length):
+                table.append(self.memory.allocate(pool))
+
+    def _release_outdated(self, sequence: Sequence) -> None:
+        """Release the pages that have left a sequence's windows, and the state that its last iteration replaced."""
+        for pool, table in zip(self.memory.pools, sequence.pages, strict=True):
+            first = end = pool.kind.first_visible(sequence.computed_tokens)
+            while first and table[first - 1] != NO_PAGE:
+                first -= 1
+            pool.release(table[first:end])
+            table[first:end] = [NO_PAGE] * (end - first)
+        if sequence.next_state is not None:
+            self.memory.states.release([] if sequence.state is None else [sequence.state])
+            sequence.state = sequence.next_state
+            sequence.next_state = None
 
     def _preempt_newest(self) -> None:
         newest = self.running.pop()
@@ -179,7 +265,9 @@ class Scheduler:
         self.preemptions += 1
 
     def _release_pages(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.pages)
+        for pool, table in zip(self.memory.pools, sequence.pages, strict=False):  # One that waits has no tables.
+            pool.release(table)
+        self.memory.states.release([slot for slot in (sequence.state, sequence.next_state) if slot is not None])
         sequence.forget_pages()
 
 
@@ -188,6 +276,6 @@ def _prefix_hash(sequence: Sequence, number: int) -> bytes:
     hashes = sequence.page_hashes
     while len(hashes) <= number:
         start = len(hashes) * PAGE
-        previous = hashes[-1] if hashes else b""
+        previous = hashes[-1] if hashes else bytes([sequence.starts_long])
         hashes.append(page_hash(previous, sequence.tokens[start : start + PAGE]))
     return hashes[number]

@@ -38,7 +38,10 @@ class Sequence(RequestState):
     # The tokens that are guessed to follow `tokens`, which the planned iteration computes too.
     guesses: list[int] = field(default_factory=list)
     computed_tokens: int = 0  # How many of `tokens` have their keys and values in the KV cache.
-    pages: list[int] = field(default_factory=list)  # Its page table.
+    pages: list[list[int]] = field(default_factory=list)  # While it runs, its page table for each kind of page.
+    state: int | None = None  # The slot that has its recurrent state, once it has one.
+    next_state: int | None = None  # The slot to which the planned iteration writes that.
+    starts_long: bool = False  # Whether all its tokens have the RoPE frequencies for long sequences.
     page_hashes: list[bytes] = field(default_factory=list)  # The prefix cache's keys for its first full pages.
 
     @property
@@ -55,8 +58,10 @@ class Sequence(RequestState):
         return self.tokens[start:end] + self.guesses[: max(end - len(self.tokens), 0)]
 
     def forget_pages(self) -> None:
-        """Empty the page table, so that every token counts as not yet computed. This does not release the pages."""
+        """Drop its page tables and its state, so that no token counts as computed. This does not release them."""
         self.pages = []
+        self.state = None
+        self.next_state = None
         self.computed_tokens = 0
 
     def restart(self) -> None:
