@@ -35,9 +35,16 @@ class PagedAttention(Operator):
     `values[page, head, p % PAGE]`. Adjacent query heads may share a KV head. The tokens of one sequence must be
     adjacent, in the order of their positions.
 
-    With a `softcap`, each scaled score `s` becomes `softcap * tanh(s / softcap)`. Two more operands may follow. With
+    With a `softcap`, each scaled score `s` becomes `softcap * tanh(s / softcap)`. More operands may follow. With
     `has_sinks`, `sinks[head]` is the score of one more key, whose value is zero. With `has_slopes`, each score then
     loses `slopes[head]` times the key's distance from the token (ALiBi).
+
+    With `has_biases`, a last operand `biases[head, n]` is added to the scores by distance, as in T5. It is in the
+    order of the keys: the entry of the token's own key is followed by `PAGE` that are never used. The first `PAGE`
+    entries must be equal, and also serve every key that is further away.
+
+    Cross-attention is the same operator. `starts` then leads to the pages of the encoder's output, and each token's
+    position is the last of those.
     """
 
     scale: float
@@ -45,10 +52,11 @@ class PagedAttention(Operator):
     softcap: float | None = None
     has_sinks: bool = False
     has_slopes: bool = False
+    has_biases: bool = False
 
     @property
     def head_operands(self) -> int:
-        """The number of optional operands, each of which has one element for each head."""
+        """The number of optional operands that have one element for each head."""
         return self.has_sinks + self.has_slopes
 
     def infer(self, *operands: TensorType) -> TensorType:
@@ -62,8 +70,18 @@ class PagedAttention(Operator):
         self.require(values.shape[:3] == (*keys.shape[:2], PAGE), "a value for each key", operands)
         self.require(positions.shape == starts.shape == q.shape[:1], "a position and a start for each token", operands)
         by_head = (TensorType(q.shape[1:2], DType.F32),) * self.head_operands
-        self.require(operands[7:] == by_head, "a float32 sink or slope for each head", operands)
+        optional = list(operands[7:])
+        if self.has_biases:
+            self.require(bool(optional) and _is_bias_table(optional.pop(), q), "a table of biases", operands)
+        self.require(tuple(optional) == by_head, "a float32 sink or slope for each head", operands)
         return TensorType((*q.shape[:2], values.shape[3]), DType.F32)
+
+
+def _is_bias_table(biases: TensorType, q: TensorType) -> bool:
+    if biases.dtype is not DType.F32 or biases.rank != 2:
+        return False
+    heads, entries = biases.shape
+    return heads == q.shape[1] and isinstance(entries, int) and entries >= 2 * PAGE
 
 
 @dataclass(frozen=True)

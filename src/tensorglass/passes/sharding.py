@@ -276,6 +276,8 @@ class _Sharder:
             start, end = box[1]
             kv_cache = (None, (start // group, end // group), None, None)
             by_head: list[Box] = [(box[1],)] * op.head_operands
+            if op.has_biases:
+                by_head.append((box[1], None))
             return [box, kv_cache, kv_cache, *whole[3:7], *by_head]
         if isinstance(op, GroupedMatMul):
             return [whole[0], (None, None, box[-1]), whole[2]]

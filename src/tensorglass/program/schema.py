@@ -200,7 +200,12 @@ def graph_schema() -> Schema:
         record("MatMul", op.MatMul, ["precision"]),
         record("GroupedMatMul", GroupedMatMul, ["precision"]),
         record("Attention", op.Attention, ["scale", "causal", "undefined"]),
-        record("PagedAttention", PagedAttention, ["scale", "window"], added=["softcap", "has_sinks", "has_slopes"]),
+        record(
+            "PagedAttention",
+            PagedAttention,
+            ["scale", "window"],
+            added=["softcap", "has_sinks", "has_slopes", "has_biases"],
+        ),
         record("Convolution", Convolution, ["slides", "precision", "direct"], renamed={"slides": "windows"}),
         record("Slide", Window, ["count", "taps", "stride", "dilation", "before"]),
         record("Recurrence", Recurrence, ["cell"], added=["gate_order"]),

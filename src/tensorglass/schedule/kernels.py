@@ -268,6 +268,9 @@ class PagedAttentionKernel:
     softcap: float | None = field(kw_only=True)
     sinks: Access | None = field(kw_only=True)
     slopes: Access | None = field(kw_only=True)
+    # The table of biases by distance, and the axis over a head's entries in it.
+    biases: Access | None = field(kw_only=True)
+    bias_entry: Axis | None = field(kw_only=True)
     # The result of `PartialAttention`, which the kernel merges, or None if the kernel computes that result.
     partials: Access | None = field(kw_only=True)
 

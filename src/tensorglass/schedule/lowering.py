@@ -51,6 +51,7 @@ from tensorglass.schedule.operands import (
     LIBRARY_OPERATORS,
     Operand,
     attention_axes,
+    bias_entry_axis,
     image_axes,
     line_axes,
     matmul_axes,
@@ -273,6 +274,8 @@ class KernelWriter:
             softcap=op.softcap,
             sinks=optional.pop(0) if op.has_sinks else None,
             slopes=optional.pop(0) if op.has_slopes else None,
+            biases=optional.pop(0) if op.has_biases else None,
+            bias_entry=bias_entry_axis(self.root),
             partials=optional.pop(0) if isinstance(op, MergedAttention) else None,
         )
         return self._launch(kernel)

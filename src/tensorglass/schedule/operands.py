@@ -120,6 +120,15 @@ def paged_attention_axes(node: Node) -> list[Axis]:
     return _named_axes(names, (*q.shape, values.shape[3], *values.shape[:3], *table.shape))
 
 
+def bias_entry_axis(node: Node) -> Axis | None:
+    """Return the axis over one head's biases by distance, if a paged attention has those."""
+    assert isinstance(node.op, PagedAttention)
+    if not node.op.has_biases:
+        return None
+    biases = node.inputs[7 + node.op.head_operands]
+    return Axis("bias_entry", biases.shape[1])
+
+
 def scan_axes(node: Node) -> tuple[Axis, Axis]:
     """Return the row and column axes of an operator that works row by row, with the leading axes flattened."""
     return Axis("row", product(node.shape[:-1])), Axis("column", node.inputs[0].shape[-1])
@@ -288,6 +297,7 @@ def _paged_attention_operands(node: Node) -> list[Operand]:
     token, head, feature, value_feature, page, kv_head, slot, entry = paged_attention_axes(node)
     q, keys, values, positions, starts, table, layer, *optional = node.inputs
     assert isinstance(node.op, PagedAttention)
+    bias_entry = bias_entry_axis(node)
 
     def tensor(x: Node, *axes: Axis) -> Operand:
         return Operand(x, _index_along(axes), strided=axes, dense=axes[-1:])
@@ -301,5 +311,6 @@ def _paged_attention_operands(node: Node) -> list[Operand]:
         tensor(table, entry),
         tensor(layer),
         *(tensor(x, head) for x in optional[: node.op.head_operands]),
+        *([] if bias_entry is None else [tensor(optional[node.op.head_operands], head, bias_entry)]),
         *([_dense_tensor(optional[-1])] if isinstance(node.op, MergedAttention) else []),
     ]

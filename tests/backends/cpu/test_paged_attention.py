@@ -5,7 +5,7 @@ from support.helpers import assert_same
 import tensorglass as tg
 from tensorglass.ir.paging import PAGE
 from tensorglass.tasks.generation.cache_encoding import encode_entries
-from tensorglass.tasks.generation.paged_attention import paged_attention
+from tensorglass.tasks.generation.paged_attention import bias_table, paged_attention
 
 KV_HEADS = 2
 # The longest passes the point where the stripes of keys come round to the first partition again.
@@ -14,15 +14,16 @@ LONG = pytest.mark.long
 
 
 class Attend(torch.nn.Module):
-    def __init__(self, heads, window=None, softcap=None, has_sinks=False, has_slopes=False):
+    def __init__(self, heads, window=None, softcap=None, has_sinks=False, has_slopes=False, bias_distances=0):
         super().__init__()
         self.modifiers = (window, softcap)
         self.sinks = torch.nn.Parameter(torch.randn(heads) * 3) if has_sinks else None
         self.slopes = torch.nn.Parameter(torch.rand(heads) / 20) if has_slopes else None
+        self.biases = torch.nn.Parameter(bias_table(torch.randn(heads, bias_distances))) if bias_distances else None
 
     def forward(self, q, positions, starts, keys, values, table, layer):
         return paged_attention(
-            q, keys, values, positions, starts, table, layer, 0.3, *self.modifiers, self.sinks, self.slopes
+            q, keys, values, positions, starts, table, layer, 0.3, *self.modifiers, self.sinks, self.slopes, self.biases
         )
 
 
@@ -45,6 +46,9 @@ def scattered_cache(features, value_features, dtype):
     [
         ("cpu:avx512", torch.float16, 3, 64, 64, {}),
         ("cpu:avx2", torch.int8, 7, 20, 36, {"window": 290, "softcap": 2.0, "has_sinks": True, "has_slopes": True}),
+        ("cpu:avx512", torch.float32, 1, 16, 16, {"bias_distances": 37}),
+        pytest.param("cpu:avx2", torch.int8, 2, 20, 20, {"bias_distances": 130, "has_sinks": True}, marks=LONG),
+        pytest.param("cpu:neon", torch.float32, 1, 8, 8, {"bias_distances": 1}, marks=LONG),
         pytest.param("cpu:avx512", torch.int8, 1, 24, 84, {"has_sinks": True}, marks=LONG),
         pytest.param("cpu:avx512", torch.float32, 50, 16, 16, {"window": 5}, marks=LONG),
         pytest.param("cpu:avx2", torch.float16, 1, 128, 128, {"has_slopes": True}, marks=LONG),

@@ -25,6 +25,7 @@ def paged_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     slopes: Tensor | None = None,
+    biases: Tensor | None = None,
 ) -> Tensor:
     """Compute each token's causal attention over its own sequence in the paged KV cache, one token at a time.
 
@@ -43,11 +44,22 @@ def paged_attention(
             scores = torch.tanh(scores / softcap) * softcap
         if slopes is not None:
             scores = scores + slopes[:, None] * (visible - position)
+        if biases is not None:
+            own_entry = biases.shape[1] - PAGE - 1
+            scores = scores + biases[:, (own_entry + visible - position).clamp(min=0)]
         if sinks is not None:
             scores = torch.cat([scores, sinks[:, None]], -1)
         weights = scores.softmax(-1)[:, : len(visible)]
         rows.append(torch.einsum("hk,khf->hf", weights, v.repeat_interleave(heads_per_kv_head, 1)))
     return torch.stack(rows)
+
+
+def bias_table(by_key: Tensor) -> Tensor:
+    """Make the operand `biases` from one token's `by_key[head, key]`. The last key is its own.
+
+    The first key's bias also serves all that are further away.
+    """
+    return torch.nn.functional.pad(by_key, (PAGE - 1, PAGE), mode="replicate")
 
 
 @paged_attention.register_fake
@@ -57,6 +69,13 @@ def _fake_result(q: Tensor, keys: Tensor, values: Tensor, *_: object) -> Tensor:
 
 @lowers("tensorglass::paged_attention")
 def _lower(g: Lowering, *arguments: Any) -> Node:
-    *tensors, scale, window, softcap, sinks, slopes = arguments
-    op = PagedAttention(float(scale), window, softcap, has_sinks=sinks is not None, has_slopes=slopes is not None)
-    return g.add(op, *tensors, *(x for x in (sinks, slopes) if x is not None))
+    *tensors, scale, window, softcap, sinks, slopes, biases = arguments
+    op = PagedAttention(
+        float(scale),
+        window,
+        softcap,
+        has_sinks=sinks is not None,
+        has_slopes=slopes is not None,
+        has_biases=biases is not None,
+    )
+    return g.add(op, *tensors, *(x for x in (sinks, slopes, biases) if x is not None))

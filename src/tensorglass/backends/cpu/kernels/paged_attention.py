@@ -185,7 +185,7 @@ class _CpuPagedAttentionEmitter:
         return self.b.where(tall < run.rows, tall + self.short_rows, tall)
 
     def _load_queries(self, run: _Run) -> None:
-        """Store each row's scaled query, its slope and the keys that it sees. Rows of padding repeat the last one."""
+        """Store each row's scaled query, its modifiers and the keys that it sees. Padding repeats the last row."""
         b = self.b
         kernel = self.kernel
         with b.loop(self._padded_rows(run)) as row:
@@ -196,6 +196,9 @@ class _CpuPagedAttentionEmitter:
                 state.store(at + self.layout.query, query.load(at, mask) * kernel.scale)
             if kernel.slopes is not None:
                 state[self.layout.slope] = self.frame.at(kernel.slopes, {kernel.head: head})[0]
+            if kernel.biases is not None and kernel.bias_entry is not None:
+                biases = self.frame.at(kernel.biases, {kernel.head: head, kernel.bias_entry: 0})
+                b.pointer((state + self.layout.biases).address)[0] = biases.address
             end_key = self._load(kernel.positions, token) + 1
             self.bounds[2 * row] = b.maximum(end_key - kernel.window, 0) if kernel.window else 0
             self.bounds[2 * row + 1] = end_key
@@ -256,6 +259,7 @@ class _CpuPagedAttentionEmitter:
             slot_stride=_stride_in_page(kernel.values, kernel.slot),
             softcap=kernel.softcap,
             has_slopes=kernel.slopes is not None,
+            bias_entries=0 if kernel.bias_entry is None else typical(kernel.bias_entry.extent),
         )
         states = self.states + first_row * self.layout.size
         self.b.call(microkernel, states, self.bounds + 2 * first_row, origin, self.key_pages, self.value_pages)

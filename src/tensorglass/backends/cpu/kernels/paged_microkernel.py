@@ -46,7 +46,8 @@ class RowLayout:
         self.row_max = self._add(_FLOATS_PER_LINE)
         self.row_sum = self._add(_FLOATS_PER_LINE)
         self.correction = self._add(_FLOATS_PER_LINE)
-        self.slope = self._add(1)  # A scalar, for ALiBi.
+        self.slope = self._add(4)  # A scalar, for ALiBi.
+        self.biases = self.slope + 2  # The address of its head's biases by distance, in the same cache line.
 
     def _add(self, count: int) -> int:
         start = self.size
@@ -70,6 +71,7 @@ class PagedMicrokernel(Helper):
     slot_stride: int  # Within a page of values.
     softcap: float | None
     has_slopes: bool
+    bias_entries: int  # How many biases by distance a head has, if any.
 
     @property
     def symbol(self) -> str:
@@ -199,7 +201,7 @@ class _MicrokernelEmitter:
         return scales
 
     def _modified_scores(self, row: Value, key_scales: list[Value] | None) -> list[Value]:
-        """Load one row's scores, and apply the keys' scales, the soft cap, ALiBi and the mask.
+        """Load one row's scores, and apply the keys' scales, the soft cap, ALiBi, the biases and the mask.
 
         A masked score may have been anything, since a page's unused slots hold what an earlier request left there.
         """
@@ -217,6 +219,8 @@ class _MicrokernelEmitter:
             lanes_from_token = b.convert(b.lane_indices(DType.I32), F32) - b.convert(end_key - 1, F32)
             slope = state[self.layout.slope]
             scores = [b.fma(lanes_from_token + key, slope, score) for key, score in zip(keys, scores, strict=True)]
+        if self.tile.bias_entries:
+            scores = [score + self._load_biases(state, key, end_key) for key, score in zip(keys, scores, strict=True)]
 
         masked = [b.variable(score) for score in scores]
         with b.when((first_key > 0) | (end_key < BLOCK_KEYS), likely=False):
@@ -226,6 +230,13 @@ class _MicrokernelEmitter:
                 lanes = b.integers(range(key, key + b.lanes), DType.I32)
                 score.value = b.where((lanes >= first) & (lanes < end), score.value, -math.inf)
         return [score.value for score in masked]
+
+    def _load_biases(self, state: Pointer, key: int, end_key: Value) -> Value:
+        """Load a row's biases for one vector of keys. The table's margins let a whole vector be clamped at once."""
+        b = self.b
+        biases = b.pointer(b.pointer((state + self.layout.biases).address)[0], F32)
+        end_entry = self.tile.bias_entries - PAGE
+        return biases.load(b.minimum(b.maximum(end_entry + key - end_key, 0), end_entry))
 
     def _online_softmax(self, row: Value, key_scales: list[Value] | None, value_scales: list[Value] | None) -> None:
         """Turn one row's scores into the weights of its values, and update its row max, row sum and correction."""
