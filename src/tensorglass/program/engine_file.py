@@ -27,6 +27,8 @@ from tensorglass.weights.store import TensorLocations
 MAX_NODES = 500_000
 # The section that makes a file a language model's.
 LANGUAGE = "language"
+# The section that makes it a transcriber's, which has a language model's too.
+SPEECH = "speech"
 # The section with an ONNX model's own graph, from which further specializations are compiled.
 ONNX = "onnx"
 MAX_TEXT_BYTES = 1 << 29
