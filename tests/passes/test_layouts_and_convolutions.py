@@ -21,6 +21,11 @@ def test_a_small_transposed_operand_does_not_decide_the_layout(g):
     assert_unchanged(choose_layouts, g.finish(g.apply(pw.ADD, x, g.permute(g.input("y", 6, 4), (1, 0)))))
 
 
+def test_an_outer_product_keeps_its_layout(g):
+    positions = g.broadcast(g.reshape(g.input("positions", 64), (64, 1)), (64, 32))
+    assert_unchanged(choose_layouts, g.finish(g.apply(pw.MULTIPLY, positions, g.input("frequencies", 32))))
+
+
 def test_zero_padding_moves_into_the_convolution(g):
     padded = g.pad(g.pad(g.input("x", 1, 6, 6, 4), 1, 2, 1), 2, 1, 0)
     (y,) = run(simplify_convolutions, g.finish(g.convolve(padded, 3))).outputs

@@ -37,6 +37,8 @@ def choose_layouts(graph: Graph) -> Graph:
             # The largest operand decides, and among equals the latest, since this node may fuse into its kernel.
             priorities = [(_elements_read(x), order[old.base]) for x, old in zip(inputs, node.inputs, strict=True)]
             leader = inputs[priorities.index(max(priorities))]
+            if isinstance(op, Elementwise) and _is_broadcast_along_rows(leader):
+                return None  # In an outer product, such as RoPE's table of angles, neither factor has a layout.
             axis = _contiguous_axis(leader, identity(leader.shape), leader.shape[: node.rank])
         if axis is None:
             return None
@@ -65,6 +67,12 @@ def _elements_read(x: Node) -> int:
 def _varying_axes(x: Node) -> frozenset[Axis]:
     """Collect the axes along which `x` is not a broadcast."""
     return axes_in(*Alias.of(x).view.index)
+
+
+def _is_broadcast_along_rows(x: Node) -> bool:
+    """Tell whether each row of `x` repeats one element."""
+    last_axis = axes_in(*identity(x.shape)[-1:])
+    return bool(last_axis) and last_axis.isdisjoint(_varying_axes(x))
 
 
 def _contiguous_axis(x: Node, index: Index, shape: Shape) -> int | None:
