@@ -125,6 +125,15 @@ def test_embedding_gather_and_scatter():
     check(move, torch.randn(30, 37), torch.randint(30, (3, 5)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int8, torch.bool])
+def test_a_scatter_into_columns_keeps_the_last_update_or_adds_them_all(dtype):
+    def put(table, index, updates):
+        return [torch.ops.aten.index_put(table, [None, index], updates.T, adds) for adds in (False, True)]
+
+    table, updates = (torch.randint(-5, 5, shape).to(dtype) for shape in ((37, 6), (5, 37)))
+    check(put, table, torch.tensor([4, 0, 4, -1, 2]), updates)
+
+
 def test_concatenation_and_padding():
     def join(x, y):
         return (

@@ -80,6 +80,12 @@ class Pointer:
                 with full:
                     b.ir.store(raw, at, align=1)
 
+    def store_strided(self, offset: Integer, stride: int, value: Value) -> None:
+        """Store a vector to elements that are `stride` apart, lane by lane. A scatter would also compute addresses."""
+        first = self + offset
+        for lane in range(self.b.lanes):
+            first[lane * stride] = self.b.lane(value, lane)
+
     def gather(self, offsets: Value, mask: Mask = None) -> Value:
         return self._loaded(self._masked_load("gather", self._addresses(offsets), f"v{self.b.lanes}p0", mask))
 

@@ -94,10 +94,13 @@ class VectorTermEmitter:
             value = self.value(self.store.value, scope)
         out = self.frame.buffers[0]
         offset = self.store.offset
+        stride = self.stride(offset, scope.vector_axis)
         if scope.vector_axis is None:
             out[self.index(offset, scope)] = value
-        elif self.stride(offset, scope.vector_axis) == 1:
+        elif stride == 1:
             out.store(self.index(offset, scope), value, scope.mask)
+        elif isinstance(stride, int) and scope.mask is None:
+            out.store_strided(self.index(offset, scope), stride, value)
         else:
             out.scatter(self.b.broadcast(self.index(offset, scope, per_lane=True)), value, scope.mask)
 

@@ -165,14 +165,22 @@ def _should_vectorize(terms: VectorTermEmitter, kernel: LoopKernel) -> bool:
     column = kernel.column
     if column.extent == 1:
         return False
-    if kernel.ordered and terms.stride(kernel.store.offset, column) != 1:
-        return False  # Lanes that store to one address would lose updates.
+    if kernel.ordered and not _can_store_in_lanes(terms, kernel):
+        return False
     is_narrow = isinstance(column.extent, int) and column.extent <= MAX_SCALAR_COLUMNS
     if not is_narrow or _reductions(terms):
         return True
     strides = [terms.stride(term.sizes[0], column) for term in terms.body if isinstance(term, Load)]
     needs_gather = any(stride not in (0, 1) for stride in strides)
     return not needs_gather
+
+
+def _can_store_in_lanes(terms: VectorTermEmitter, kernel: LoopKernel) -> bool:
+    """Tell whether a scatter may store a vector at once. Lanes that store to one address would lose updates."""
+    stride = terms.stride(kernel.store.offset, kernel.column)
+    if kernel.combine:  # It also reads the output, with a contiguous load.
+        return stride == 1
+    return isinstance(stride, int) and stride != 0
 
 
 def _read_output(terms: VectorTermEmitter, scope: VectorScope) -> Value:
