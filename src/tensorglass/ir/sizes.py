@@ -53,6 +53,7 @@ class Variable(Atom):
     """A named integer unknown: the base class of `Symbol` (a dynamic size) and `Axis` (an index)."""
 
     def __init__(self, name: str, key: str) -> None:
+        """Make a variable. Its `key` must not change afterwards, since `variables` holds the hash."""
         if not isinstance(name, str):  # It may come from a damaged file.
             raise TypeError("a size's name is not text")
         self.name = self.text = name
@@ -66,8 +67,8 @@ class Symbol(Variable):
     `hint` is a typical value. It guides the compiler's heuristics, and never affects results.
     """
 
-    def __init__(self, name: str, low: int = 0, high: int | None = None, hint: int = 64) -> None:
-        super().__init__(name, f"{name}<{low},{high},{hint}>")
+    def __init__(self, name: str, low: int = 0, high: int | None = None, hint: int = 64, key_suffix: str = "") -> None:
+        super().__init__(name, f"{name}<{low},{high},{hint}>{key_suffix}")
         self.low = low
         self.high = high
         self.hint = hint
@@ -77,17 +78,16 @@ class LateSymbol(Symbol):
     """A size that a kernel computes during the call. If it has a `bound`, it is never larger than that."""
 
     def __init__(self, name: str, low: int = 0, hint: int = 64, bound: Size | None = None) -> None:
-        super().__init__(name, low, bound if isinstance(bound, int) else None, hint)
+        key_suffix = f"late<{'' if bound is None else abbreviated(_key(bound))}>"
+        super().__init__(name, low, bound if isinstance(bound, int) else None, hint, key_suffix)
         self.bound = bound
-        self.key += f"late<{'' if bound is None else abbreviated(_key(bound))}>"
-        self.variables = frozenset([self])  # The set that the base class made holds the hash of the shorter key.
 
 
 class Axis(Variable):
     """An index variable that ranges over `range(extent)`: a loop counter, or a position read from a tensor."""
 
-    def __init__(self, name: str, extent: Size) -> None:
-        super().__init__(name, f"{name}<{_key(extent)}>")
+    def __init__(self, name: str, extent: Size, key_suffix: str = "") -> None:
+        super().__init__(name, f"{name}<{_key(extent)}>{key_suffix}")
         self.extent = extent
 
 

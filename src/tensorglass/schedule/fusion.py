@@ -35,10 +35,9 @@ class GatherAxis(Axis):
     """A position in a gather's table that is read from an index tensor, and so is unknown until run time."""
 
     def __init__(self, extent: Size) -> None:
-        super().__init__("lookup", extent)
         # Atoms compare by key, and the caches in `ir/` return any equal atom. No plain `Axis` has a key that ends like
         # this, so a cache can't swap one type for the other.
-        self.key += "?"
+        super().__init__("lookup", extent, key_suffix="?")
 
 
 @dataclass(eq=False)
