@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from tensorglass.system.cgroups import cgroup_folders, read_text
 from tensorglass.system.openmp import before_binding
 
 
@@ -24,24 +25,10 @@ def available_cores(root: Path = Path("/")) -> int:
 
 def _quotas(root: Path) -> Iterator[float]:
     """Yield the CPU quota, in cores, of each cgroup (v1 or v2) that holds this process and sets one."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
-        relative = Path(group.lstrip("/"))
-        for folder in (mount / part for part in (relative, *relative.parents)):
-            if controllers:
-                words = [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
-            else:
-                words = _read(folder / "cpu.max").split()
-            if len(words) == 2 and all(word.isdigit() and int(word) > 0 for word in words):
-                yield int(words[0]) / int(words[1])
-
-
-def _read(path: Path) -> str:
-    """Return a file's stripped text, or an empty string if it can't be read."""
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    for folder, version in cgroup_folders("cpu", root):
+        if version == 1:
+            words = [read_text(folder / "cpu.cfs_quota_us"), read_text(folder / "cpu.cfs_period_us")]
+        else:
+            words = read_text(folder / "cpu.max").split()
+        if len(words) == 2 and all(word.isdigit() and int(word) > 0 for word in words):
+            yield int(words[0]) / int(words[1])
