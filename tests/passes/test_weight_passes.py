@@ -21,6 +21,7 @@ from tensorglass.passes.narrowing import narrow_weights
 from tensorglass.passes.precision import narrow_activations, quantize_in_blocks
 from tensorglass.passes.projections import merge_projections
 from tensorglass.passes.sharding import shard_weights
+from tensorglass.weights.sources import ShardedWeights
 
 
 def precisions(graph):
@@ -53,10 +54,10 @@ def test_the_shards_of_an_mlp_sum_to_it_with_one_all_reduce(g):
     whole = {"up.weight": np.arange(48).reshape(4, 12) - 20, "down.weight": np.arange(48).reshape(12, 4)}
     total = 0
     for rank in range(2):
-        weights = dict(whole)
-        result = run(shard_weights, graph, weights=weights, rank=rank, ranks=2, granule=1)
+        weights = ShardedWeights(whole)
+        result = run(shard_weights, graph, shards=weights.shards, rank=rank, ranks=2, granule=1)
         assert [call.op.function.operator for call in live(result, HostCall)] == ["all_reduce"]
-        up, down = (weights[node.inputs[1].op.name] for node in live(result, MatMul))
+        up, down = (weights.part(node.inputs[1].op.name, ()) for node in live(result, MatMul))
         assert (up.shape, down.shape) == ((4, 6), (6, 4))
         total += up.clip(0) @ down
     assert np.array_equal(total, whole["up.weight"].clip(0) @ whole["down.weight"])
@@ -64,15 +65,15 @@ def test_the_shards_of_an_mlp_sum_to_it_with_one_all_reduce(g):
 
 def test_a_matmul_with_fewer_granules_than_ranks_is_not_sharded(g):
     graph = g.finish(g.linear("a", g.input("x", 3, 32), 4))
-    assert_unchanged(shard_weights, graph, weights={"a.weight": np.ones((32, 4))}, rank=0, ranks=2, granule=32)
+    assert_unchanged(shard_weights, graph, shards={}, rank=0, ranks=2, granule=32)
 
 
-def test_a_matrix_that_bfloat16_holds_exactly_is_narrowed(g):
-    weights = {"a.weight": np.full((8, 4), 1.5, np.float32)}
+@pytest.mark.parametrize(("value", "dtype"), [(1.5, DType.BF16), (1 + 2**-10, DType.F16)])
+def test_a_matrix_that_16_bits_hold_exactly_is_narrowed(g, value, dtype):
+    weights = {"a.weight": np.full((8, 4), value, np.float32)}
     result = run(narrow_weights, g.finish(g.linear("a", g.input("x", 3, 8), 4)), weights=weights, tables_only=False)
     assert expression(result.outputs[0]) == "matmul(x, cast(a.weight))"
-    assert result.weights["a.weight"].node.dtype is DType.BF16
-    assert weights["a.weight"].dtype == DType.BF16.numpy and (weights["a.weight"] == 1.5).all()
+    assert result.weights["a.weight"].node.dtype is dtype
 
 
 @pytest.mark.parametrize(("last", "tables_only"), [(1.1, False), (1.5, True)], ids=["inexact", "no table"])
@@ -81,7 +82,6 @@ def test_other_matrices_are_not_narrowed(g, last, tables_only):
     weights["a.weight"][-1, -1] = last
     graph = g.finish(g.linear("a", g.input("x", 3, 8), 4))
     assert_unchanged(narrow_weights, graph, weights=weights, tables_only=tables_only)
-    assert weights["a.weight"].dtype == np.float32
 
 
 def test_a_lower_precision_skips_kept_layers_and_a_short_k(g):

@@ -5,14 +5,13 @@ instance = compile_model(model, job)
 """
 
 import logging
-from collections import ChainMap
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 from tensorglass.backends.interface import Backend
 from tensorglass.backends.selection import select_backend
-from tensorglass.compiler import debug, pipeline
+from tensorglass.compiler import debug, pipeline, progress
 from tensorglass.compiler.cache import format_key, shared_cache
 from tensorglass.compiler.job import Job
 from tensorglass.compiler.keys import explain_miss, program_key
@@ -31,6 +30,7 @@ from tensorglass.ir.operators import HostCall, State
 from tensorglass.ir.verifier import verify
 from tensorglass.options import Options
 from tensorglass.passes.constants import Folded, fold_constants
+from tensorglass.passes.weight_parts import split_into_parts
 from tensorglass.program.encoding import reflected
 from tensorglass.program.program import CompiledPrograms, Program
 from tensorglass.program.schema import CODE
@@ -38,7 +38,7 @@ from tensorglass.program.signature import Signature
 from tensorglass.schedule.scheduler import Schedule, schedule
 from tensorglass.system.pages import return_free_heap
 from tensorglass.tables import first_lines
-from tensorglass.weights.store import Weights
+from tensorglass.weights.sources import ShardedWeights, Weights
 
 logger = logging.getLogger("tensorglass")
 
@@ -55,15 +55,14 @@ def start_job(
 def compile_model(model: ImportedModel, job: Job) -> Instance:
     """Compile a model, and give it a snapshot of its weights."""
     compiled, weights = compile_without_weights(model, job)
-    instance = compiled.instantiate(weights)
-    del weights  # Passes may have made copies.
+    instance = compiled.instantiate(weights, partial(progress.report, "Packing the weights"))
     return_free_heap()
     return instance
 
 
 def compile_without_weights(model: ImportedModel, job: Job) -> tuple[CompiledModel, Weights]:
-    """Compile a model. Also gives the weights that its programs expect, since some passes replace a few."""
-    weights: MutableMapping[str, Any] = ChainMap({}, model.weights)  # type: ignore[arg-type]  # Only {} is written.
+    """Compile a model. Also gives the weights that its programs expect, since a pass may cut them."""
+    weights = ShardedWeights(model.weights)
     early, _ = pipeline.split_at_checkpoint(pipeline.passes(model, job, weights))
     pipeline.check(model.graph, blame="tracing")
     debug.show_graph("as traced", model.graph)
@@ -90,7 +89,9 @@ def generate_programs(graph: Graph, passes: Sequence[Pass], job: Job) -> Compile
     folded = _optimize(graph, passes, job.backend)
     weights, weight_bytes = place_in_block(folded.prepared)
     state, state_bytes = place_in_block([node for node in folded.main.nodes if isinstance(node.op, State)])
-    prepare = build_program(schedule(folded.prepare), job.backend.host, {}, threads, runs_once=True)
+    split = split_into_parts(folded.prepare, list(weights.values()))
+    pipeline.check(split.graph, blame="split_into_parts")
+    prepare = build_program(schedule(split.graph), job.backend.host, {}, threads, runs_once=True)
 
     def build_main(steps: Schedule) -> Program:
         return build_program(steps, job.backend, weights | state, threads)
@@ -100,7 +101,7 @@ def generate_programs(graph: Graph, passes: Sequence[Pass], job: Job) -> Compile
         steps = tuned(steps, job, build_main)
     main = build_main(steps)
     debug.show_program(main, graph)
-    return CompiledPrograms(main, prepare, tuple(weights.values()), weight_bytes, state_bytes)
+    return CompiledPrograms(main, prepare, split.inputs, split.offsets, weight_bytes, state_bytes)
 
 
 def program_for(instance: Instance, backend: Backend) -> Program:
@@ -121,7 +122,7 @@ def _resume(instance: Instance, backend: Backend) -> tuple[Graph, list[Pass], Jo
     model = ImportedModel(instance.model, instance.traced(), instance.runner.signature, {}, is_from_checkpoint=True)
     # Tuning runs the code, and this backend's may be for another machine.
     job = Job(replace(instance.options, tune=False), backend)
-    _, late = pipeline.split_at_checkpoint(pipeline.passes(model, job, {}))
+    _, late = pipeline.split_at_checkpoint(pipeline.passes(model, job, ShardedWeights({})))
     return model.graph, late, job
 
 

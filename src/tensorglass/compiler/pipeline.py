@@ -1,11 +1,8 @@
 """The one list of passes, and the loop that runs them."""
 
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
-
-from numpy.typing import NDArray
 
 from tensorglass.compiler import debug
 from tensorglass.compiler.job import Job
@@ -32,6 +29,7 @@ from tensorglass.passes.quantization import fuse_quantization
 from tensorglass.passes.sharding import shard_weights
 from tensorglass.passes.simplify import simplify
 from tensorglass.passes.winograd import forbid_winograd
+from tensorglass.weights.sources import ShardedWeights
 
 # Tests set this, so that a broken graph is blamed on the pass that broke it.
 verify_each_pass = False
@@ -54,8 +52,8 @@ class Pass:
 CHECKPOINT = Pass(lambda graph: graph)
 
 
-def passes(model: ImportedModel, job: Job, weights: MutableMapping[str, NDArray[Any]]) -> list[Pass]:
-    """List every pass in order. Those that replace one of the model's weights put the new array in `weights`."""
+def passes(model: ImportedModel, job: Job, weights: ShardedWeights) -> list[Pass]:
+    """List every pass in order. The one that cuts the model's weights records the parts in `weights`."""
     options = job.options
     is_float32 = options.precision == "float32"
     # A shard's edge must not fall inside a block of weights that share a scale.
@@ -64,7 +62,7 @@ def passes(model: ImportedModel, job: Job, weights: MutableMapping[str, NDArray[
         Pass(partial(fuse_quantization, weights=weights)),
         Pass(partial(recognise_patterns, constant_value=model.constant_value), when=model.is_decomposed),
         Pass(
-            partial(shard_weights, weights=weights, rank=job.shard, ranks=job.shards, granule=granule),
+            partial(shard_weights, shards=weights.shards, rank=job.shard, ranks=job.shards, granule=granule),
             when=job.shards > 1,
         ),
         Pass(partial(narrow_weights, weights=weights, tables_only=not is_float32), when=job.is_language_model),

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from numpy.typing import NDArray
+
 from tensorglass.backends.interface import Backend
 from tensorglass.engine.instance import Instance
 from tensorglass.ir.graph import Graph
@@ -10,11 +12,13 @@ from tensorglass.ir.types import DType
 from tensorglass.options import Options
 from tensorglass.program.program import CompiledPrograms
 from tensorglass.program.randomness import GENERATOR_STATE
-from tensorglass.runtime.native.weights import prepare_weights
+from tensorglass.runtime.native.weights import OnProgress, prepare_weights
 from tensorglass.runtime.runner import Runner
 from tensorglass.runtime.tensors import NUMPY
 from tensorglass.system.pages import Pages
-from tensorglass.weights.store import Weights
+from tensorglass.weights.sources import Weights, read_part
+
+_CONVERTED = (DType.F32.numpy, DType.F16.numpy, DType.BF16.numpy)
 
 
 @dataclass(frozen=True)
@@ -27,26 +31,30 @@ class CompiledModel:
     backend: Backend
     options: Options
 
-    def prepare(self, weights: Weights) -> Pages:
+    def prepare(self, weights: Weights, on_progress: OnProgress | None = None) -> Pages:
         """Fold, merge and pack a model's weights into a new block, which the main program reads."""
-        program = self.programs.prepare
-        arrays = []
-        for buffer in (program.buffers[n] for n in program.inputs):
-            weight = weights[buffer.name]
-            if buffer.type.dtype.is_half and weight.dtype == DType.F32.numpy:  # It was read back from a quantized copy.
-                weight = weight.astype(buffer.type.dtype.numpy)
-            NUMPY.validate(weight, buffer.name, buffer.type.dtype, written=False)
-            arrays.append(NUMPY.conform(weight, buffer.type.dtype))
-        addresses = [NUMPY.address(array) for array in arrays]
-        return prepare_weights(self.programs, addresses, self.options.thread_count(), self.options.guard)
+        programs = self.programs
 
-    def instantiate(self, weights: Weights) -> Instance:
+        def read(position: int) -> NDArray[Any]:
+            name, box = programs.parts[position]
+            dtype = programs.prepare.buffers[programs.prepare.inputs[position]].type.dtype
+            weight = read_part(weights, name, box)
+            # A pass may have narrowed the weight, and its source may hold it in fewer bits, or dequantize it.
+            if dtype.numpy in _CONVERTED and weight.dtype in _CONVERTED:
+                weight = weight.astype(dtype.numpy, copy=False)
+            NUMPY.validate(weight, name, dtype, written=False)
+            conformed: NDArray[Any] = NUMPY.conform(weight, dtype)
+            return conformed
+
+        return prepare_weights(programs, read, self.options.thread_count(), self.options.guard, on_progress)
+
+    def instantiate(self, weights: Weights, on_progress: OnProgress | None = None) -> Instance:
         """Make an instance with a snapshot of `weights`, which hold the initial state too."""
-        instance = self.instance_over(self.prepare(weights))
+        instance = self.instance_over(self.prepare(weights, on_progress))
         for name, array in instance.state.items():
             # A stored generator goes on where it was, unless a seed has just restarted it.
             if name != GENERATOR_STATE or (name in weights and self.options.seed is None):
-                array[...] = weights[name]
+                array[...] = read_part(weights, name, ())
         return instance
 
     def instance_over(self, block: Pages) -> Instance:

@@ -11,20 +11,23 @@ from tensorglass.ir.verifier import verify
 from tensorglass.program.engine_file import EngineFile
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.host import Host
-from tensorglass.weights.store import StoredTensors, Weights
+from tensorglass.weights.sources import OverlaidWeights
+from tensorglass.weights.store import StoredTensors, TensorLocations
 
 
 def import_engine_file(file: EngineFile, host: Host | None) -> ImportedModel:
-    """Read the graph and unpack the weights. `host` runs its collectives, if it has any."""
+    """Read the graph. Its weights are unpacked when they are asked for. `host` runs its collectives, if it has any."""
     graph, weight_locations, state_locations = file.graph()
     weight_block = np.frombuffer(file.container.section("weights"), np.uint8)
     state_block = np.frombuffer(file.container.section("state"), np.uint8)
-    weights = {**StoredTensors(weight_block, weight_locations), **StoredTensors(state_block, state_locations)}
-    _check_agreement(graph, file.interface.signature, weights)
+    weights = OverlaidWeights(
+        StoredTensors(state_block, state_locations), StoredTensors(weight_block, weight_locations)
+    )
+    _check_agreement(graph, file.interface.signature, weight_locations | state_locations)
     return ImportedModel(file.header.model, graph, file.interface.signature, weights, host, is_from_checkpoint=True)
 
 
-def _check_agreement(graph: Graph, signature: Signature, weights: Weights) -> None:
+def _check_agreement(graph: Graph, signature: Signature, locations: TensorLocations) -> None:
     """Raise `ValueError` if the file's parts contradict each other. Kernels trust the types that they are given."""
     verify(graph, blame="loading")
     needed = graph.needed_by(graph.results())
@@ -36,7 +39,7 @@ def _check_agreement(graph: Graph, signature: Signature, weights: Weights) -> No
         raise ValueError("its outputs are not the interface's")
     for node in graph.nodes:
         op = node.op
-        if isinstance(op, Weight | State) and op.name in weights and weights[op.name].shape != node.shape:
+        if isinstance(op, Weight | State) and op.name in locations and locations[op.name].shape != node.shape:
             raise ValueError(f"'{op.name}' is stored with another shape")
     hints = signature.example_sizes()
     sizes = signature.sizes_for([[evaluate(extent, hints) for extent in x.shape or ()] for x in signature.arguments])

@@ -12,9 +12,6 @@ import math
 from collections import defaultdict
 from collections.abc import MutableMapping
 from dataclasses import replace
-from typing import Any
-
-from numpy.typing import NDArray
 
 from tensorglass.errors import CaptureError
 from tensorglass.ir import pointwise as pw
@@ -41,6 +38,7 @@ from tensorglass.ir.paging import PagedAttention
 from tensorglass.ir.sizes import axes_in, interval, typical
 from tensorglass.passes.constants import constant_nodes
 from tensorglass.passes.projections import has_constant_weight
+from tensorglass.weights.sources import WeightPart
 
 # The name of the group of ranks among which the all-reduces run.
 GROUP = "tensor_parallel"
@@ -50,17 +48,15 @@ Span = tuple[int, int] | None
 Box = tuple[Span, ...]
 
 
-def shard_weights(
-    graph: Graph, weights: MutableMapping[str, NDArray[Any]], rank: int, ranks: int, granule: int
-) -> Graph:
-    """Return the graph that `rank` runs under tensor parallelism, and add its slice of each weight to `weights`.
+def shard_weights(graph: Graph, shards: MutableMapping[str, WeightPart], rank: int, ranks: int, granule: int) -> Graph:
+    """Return the graph that `rank` runs under tensor parallelism, and name its part of each cut weight in `shards`.
 
     On rank 0 of 2, `relu(x @ a) @ b` becomes `all_reduce(relu(x @ a[:, :half]) @ b[:half])`.
     Cuts fall on multiples of `granule`. An input that the graph updates, such as a KV cache, may be cut as well.
     """
     sharder = _Sharder(graph, rank, ranks, granule)
     shard = sharder.run()
-    weights.update({name: weights[original][slices] for name, (original, slices) in sharder.slices.items()})
+    shards.update(sharder.parts)
     return shard
 
 
@@ -152,11 +148,11 @@ class _Sharder:
         # For each node of the old graph: the disjoint parts that are needed, and the new node for each.
         self.needs: dict[Node, list[Box]] = defaultdict(list)
         self.built: dict[Node, dict[Box, Node]] = defaultdict(dict)
-        # For each weight and state of the new graph: the name of the model's tensor, and the slices that cut it out.
-        self.slices: dict[str, tuple[str, tuple[slice, ...]]] = {}
+        # For each weight and state that the new graph has cut: the part of the model's tensor that it is.
+        self.parts: dict[str, WeightPart] = {}
 
     def run(self) -> Graph:
-        """Build this rank's graph, and fill in `slices`."""
+        """Build this rank's graph, and fill in `parts`."""
         self._find_needs()
         for node in self.graph.nodes:
             for box in self.needs[node]:
@@ -325,9 +321,9 @@ class _Sharder:
         if isinstance(op, Weight) and _is_cut(box):
             subscript = ", ".join(f"{span[0]}:{span[1]}" if span else ":" for span in box)
             name += f"[{subscript}]"
-        if not isinstance(op, Input):
-            slices = tuple(slice(*span) if span else slice(None) for span in box)
-            self.slices[name] = (op.name, slices)
+        if not isinstance(op, Input) and _is_cut(box):
+            spans = tuple(span or (0, typical(extent)) for span, extent in zip(box, shape, strict=True))
+            self.parts[name] = (op.name, spans)
         return self.g.add(replace(op, name=name, type=replace(op.type, shape=shape)))
 
     def _read(self, node: Node, box: Box, index: Index, shape: Shape) -> Node:

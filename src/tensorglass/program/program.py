@@ -13,6 +13,7 @@ from tensorglass.ir.types import TensorType
 from tensorglass.memory.planner import Lifetime, aligned
 from tensorglass.program.abi import TASK_BITS
 from tensorglass.program.late import planned_bytes
+from tensorglass.weights.sources import WeightPart
 
 # Less work than this takes a few microseconds, which is about what handing it to the thread pool and waiting costs.
 MIN_PARALLEL_WORK = 1 << 18
@@ -245,11 +246,12 @@ def arena_sizes(
 class CompiledPrograms:
     """A model's two programs. `prepare` runs once, and packs the model's weights into the block that `main` reads.
 
-    The outputs of `prepare` lie at `offsets` in that block.
+    The inputs of `prepare` are the `parts` of the model's weights, and its outputs lie at `offsets` in that block.
     """
 
     main: Program
     prepare: Program
+    parts: tuple[WeightPart, ...]
     offsets: tuple[int, ...]
     weight_bytes: int
     state_bytes: int

@@ -13,6 +13,7 @@ from tensorglass.errors import CaptureError
 from tensorglass.frontends.pytorch.assumptions import guards_of, shape_environment
 from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.program.pytrees import Parameters, PyTree
+from tensorglass.weights.lazy import LazyTensor
 
 MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)
 _WEIGHT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -94,7 +95,11 @@ def _read_weights(program: ExportedProgram) -> tuple[dict[fx.Node, Tensor], dict
         spec = specs[node]
         if not (x.is_cpu or x.is_cuda):
             raise CaptureError(f"The weight '{spec.target}' is on {x.device}. Move the model with .cpu().")
-        identity = (x.data_ptr(), x.dtype, x.shape, x.stride()) if x.layout is torch.strided else id(x)
+        identity: Any = id(x)
+        if isinstance(x, LazyTensor):
+            identity = id(x.stored)
+        elif x.layout is torch.strided:
+            identity = (x.data_ptr(), x.dtype, x.shape, x.stride())
         names[node] = first_names.setdefault(identity, spec.target)
     return weights, names
 
