@@ -18,6 +18,9 @@ import huggingface_hub.constants
 import safetensors
 import torch
 
+from tensorglass.weights.concatenation import tensors_in
+from tensorglass.weights.lazy import LazyTensor
+
 # The settings by which a configuration file shows that it is another model's.
 _SIZES = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers", "n_embd", "n_layer")
 # Deep enough for "runs/first/checkpoint-500", and no search through a whole disk.
@@ -46,7 +49,8 @@ class PretrainedCheckpoint:
 
 def files_behind(model: torch.nn.Module) -> set[Path]:
     """Find the files that a model's parameters are mapped from. Only Linux tells."""
-    addresses = sorted(parameter.data_ptr() for parameter in model.parameters())
+    stored = (x.stored if isinstance(x, LazyTensor) else x for x in model.parameters())
+    addresses = sorted(tensor.data_ptr() for x in stored for tensor in tensors_in(x))
     files = set()
     with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as mappings:
         for line in mappings:

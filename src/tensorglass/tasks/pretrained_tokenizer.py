@@ -21,10 +21,10 @@ from tensorglass.tasks.checkpoints import (
 )
 
 
-def open_tokenizer(given: Any, given_model: Any, model: Any) -> Any:
+def open_tokenizer(given: Any, given_model: Any, model: Any, revision: str | None = None) -> Any:
     """Load the `given` tokenizer, or else the model's own. Return None if there is none: prompts must then be ids.
 
-    `given_model` is what the user passed, and `model` is what `open_model` made of it.
+    `given_model` is what the user passed, and `model` is what `open_model` made of it at `revision`.
     """
     if isinstance(given, transformers.PreTrainedTokenizerBase) or hasattr(given, "backend_tokenizer"):
         return _require_fast(given)
@@ -40,7 +40,7 @@ def open_tokenizer(given: Any, given_model: Any, model: Any) -> Any:
             return _find_own(model, files_behind(given_model))
         name = os.fspath(given_model)
         is_adapter = model.name_or_path != name
-        own = _load_if_present(name) if is_adapter else _load(name)
+        own = (_load_if_present if is_adapter else _load)(name, revision=revision)
         return _find_own(model, files_behind(model)) if is_adapter and own is None else own
     except (FileError, OptionError) as error:
         _warn(f"{error} Prompts must be token ids, unless you pass tokenizer=.")

@@ -24,7 +24,7 @@ def test_errors_go_where_the_inputs_hide_them():
     weight = torch.randn(200, 30)
     seen, unseen = InputStatistics(200), InputStatistics(200)
     seen.add(inputs, inputs)
-    plain, fitted = ((inputs @ (round_with_feedback(weight, x) - weight)).norm() for x in (unseen, seen))
+    plain, fitted = ((inputs @ (round_with_feedback(weight, x).decode() - weight)).norm() for x in (unseen, seen))
     assert fitted < plain / 3
 
 
@@ -33,7 +33,7 @@ def test_earlier_layers_errors_are_made_up_for():
     weight = torch.randn(64, 30)
     statistics = InputStatistics(64)
     statistics.add(exact / 2, exact)
-    assert (round_with_feedback(weight, statistics) - 2 * weight).norm() < 0.3 * weight.norm()
+    assert (round_with_feedback(weight, statistics).decode() - 2 * weight).norm() < 0.3 * weight.norm()
 
 
 @pytest.mark.parametrize("kind", long_except(["llama", "gpt2"], "llama"))

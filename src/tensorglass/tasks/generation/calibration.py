@@ -1,21 +1,28 @@
 """Calibrates a language model's int4 weights on text, a decoder layer at a time. This needs PyTorch.
 
 Two sets of hidden states go through the layers: the float model's, and those of the model as it is rounded so far.
+Only the current layer's weights are held in float32.
 """
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from tensorglass.compiler import progress
 from tensorglass.errors import NotFinite
 from tensorglass.tasks.generation.gptq import InputStatistics, round_with_feedback
+from tensorglass.tasks.generation.rounded_weights import RoundedMatrix
+from tensorglass.weights.lazy import LazyTensor
 
 Weights = dict[str, Tensor]
+Rounded = dict[str, RoundedMatrix]
+
+_STAGE = "Calibrating"
 
 
 @dataclass(frozen=True)
@@ -38,14 +45,16 @@ class _Enough(Exception):
 
 def calibrated_weights(
     model: nn.Module, layers: Mapping[str, nn.Module], windows: Sequence[list[int]], chosen: Collection[str]
-) -> Weights:
+) -> Rounded:
     """Round the weights of the linear modules at the paths `chosen`, within the decoder `layers`. `model` is unchanged.
 
     Returns the new weights by name.
     """
+    progress.report(_STAGE, 0, len(layers))
     exact, calls = zip(*(_record_calls(model, list(layers.values()), window) for window in windows), strict=True)
     states = _HiddenStates(list(exact), list(exact))
-    rounded: Weights = {}
+    del exact
+    rounded: Rounded = {}
     for number, (path, layer) in enumerate(layers.items()):
         linears = {
             name: module
@@ -54,6 +63,7 @@ def calibrated_weights(
         }
         weights = states.pass_through(layer, linears, [of_window[number] for of_window in calls])
         rounded |= {f"{path}.{name}": weight for name, weight in weights.items()}
+        progress.report(_STAGE, number + 1, len(layers))
     return rounded
 
 
@@ -92,10 +102,11 @@ class _HiddenStates:
     exact: list[Tensor]
     rounded: list[Tensor]
 
-    def pass_through(self, layer: nn.Module, linears: Mapping[str, nn.Module], calls: list[_LayerCall]) -> Weights:
+    def pass_through(self, layer: nn.Module, linears: Mapping[str, nn.Module], calls: list[_LayerCall]) -> Rounded:
         """Round a layer's `linears` in the order in which they run, and move on to the next layer's hidden states."""
-        exact_inputs = self._run_exactly(layer, linears, calls)
-        weights: Weights = {}
+        weights = _widened_matrices(layer)
+        exact_inputs = self._run_exactly(layer, linears, calls, weights)
+        rounded: Rounded = {}
         # Modules that read the same tensor, as the queries, keys and values do, share their statistics.
         groups: dict[int, list[str]] = {}
         for name, inputs in exact_inputs.items():
@@ -105,18 +116,22 @@ class _HiddenStates:
             statistics = self._statistics(layer, linears[names[0]], calls, weights, exact_inputs[names[0]])
             if not statistics.gram.isfinite().all():
                 raise NotFinite(f"On the calibration text, the input of '{names[0]}' is not finite.")
-            weights |= {f"{name}.weight": _rounded(linears[name], statistics) for name in names}
+            for name in names:
+                key = f"{name}.weight"
+                rounded[key] = _rounded(linears[name], weights.get(key), statistics)
+                weights[key] = rounded[key].decode()
+                del exact_inputs[name]
         self.rounded = [call.run(layer, x, weights) for call, x in zip(calls, self.rounded, strict=True)]
-        return weights
+        return rounded
 
     def _run_exactly(
-        self, layer: nn.Module, linears: Mapping[str, nn.Module], calls: list[_LayerCall]
+        self, layer: nn.Module, linears: Mapping[str, nn.Module], calls: list[_LayerCall], weights: Weights
     ) -> dict[str, list[Tensor]]:
         """Advance the float model's hidden states. Returns each linear module's inputs, in the order of their calls."""
         names = {module: name for name, module in linears.items()}
         inputs: dict[str, list[Tensor]] = {}
         with _hooked(names, lambda module, args, _: inputs.setdefault(names[module], []).append(args[0])):
-            self.exact = [call.run(layer, x, {}) for call, x in zip(calls, self.exact, strict=True)]
+            self.exact = [call.run(layer, x, weights) for call, x in zip(calls, self.exact, strict=True)]
         return inputs
 
     def _statistics(
@@ -142,7 +157,15 @@ class _HiddenStates:
         return statistics
 
 
-def _rounded(linear: Any, statistics: InputStatistics) -> Tensor:
+def _widened_matrices(layer: nn.Module) -> Weights:
+    """Read a layer's lazy matrices once for all windows. A stack of experts is far larger, and stays lazy."""
+    lazy = ((name, x) for name, x in layer.named_parameters() if isinstance(x, LazyTensor) and x.dim() == 2)
+    return {name: x.materialize().contiguous() for name, x in lazy}
+
+
+def _rounded(linear: Any, widened: Tensor | None, statistics: InputStatistics) -> RoundedMatrix:
+    """Round a linear module's weight, or else its `widened` copy if it has one."""
+    weight = linear.weight if widened is None else widened
     if isinstance(linear, Conv1D):  # Its weight is `[input, output]`.
-        return round_with_feedback(linear.weight, statistics)
-    return round_with_feedback(linear.weight.T, statistics).T.contiguous()
+        return round_with_feedback(weight, statistics)
+    return replace(round_with_feedback(weight.T, statistics), is_transposed=True)

@@ -11,10 +11,12 @@ import torch
 from tensorglass.api.engine import Engine
 from tensorglass.compiler.driver import compile_model, start_job
 from tensorglass.compiler.precision import apply_precision
+from tensorglass.compiler.progress import progress_bars
 from tensorglass.engine.core import EngineCore
 from tensorglass.errors import CaptureError, OptionError
+from tensorglass.frontends.imported import ImportedModel
 from tensorglass.frontends.pytorch.export import TRACING, TracedModel, capture
-from tensorglass.frontends.pytorch.importer import ImportedTorchModel, import_graph
+from tensorglass.frontends.pytorch.importer import import_graph
 from tensorglass.frontends.pytorch.policy import Policy
 from tensorglass.ir.graph import Graph
 from tensorglass.ir.operators import Iota, Weight
@@ -24,7 +26,6 @@ from tensorglass.passes.cleanup import drop_dead_nodes
 from tensorglass.passes.experts import keep_routers_in_float32
 from tensorglass.passes.precision import layers_by_precision
 from tensorglass.program.pytrees import PyTree, TreeForm
-from tensorglass.runtime.pytorch.weights import TorchWeights
 from tensorglass.system.garbage import without_full_collections
 from tensorglass.tasks.generation.calibration import calibrated_weights
 from tensorglass.tasks.generation.causal_lm import PagedStep, find_attention_layers, unsupported, vocabulary_size
@@ -32,16 +33,22 @@ from tensorglass.tasks.generation.description import Description
 from tensorglass.tasks.generation.pretrained_model import context_length, end_tokens, open_model
 from tensorglass.tasks.generation.prompts import PromptEncoder
 from tensorglass.tasks.generation.ranks import Ranks
+from tensorglass.tasks.generation.rounded_weights import RoundedWeights
 from tensorglass.tasks.generation.text_windows import WINDOW_TOKENS, windows_of
+from tensorglass.tasks.pretrained_errors import explaining_lack_of_memory
 from tensorglass.tasks.pretrained_tokenizer import open_tokenizer, tokenizer_fields
+from tensorglass.weights.lazy import sampling_columns
+from tensorglass.weights.sources import OverlaidWeights
 
 # More text gains little, and both the time and the memory grow with it.
 MAX_CALIBRATION_TOKENS = 16384
 
 
 @without_full_collections()
+@explaining_lack_of_memory("compile the model")
+@progress_bars()
 def compile_language_model(
-    given: Any, tokenizer: Any, options: Options, ranks: Ranks, cache_dtype: str, calibration: Any
+    given: Any, tokenizer: Any, options: Options, ranks: Ranks, cache_dtype: str, calibration: Any, revision: str | None
 ) -> tuple[Engine, Description]:
     """Trace this rank's layers as one iteration over a paged KV cache, and compile that.
 
@@ -49,27 +56,31 @@ def compile_language_model(
     """
     job = start_job(options, is_language_model=True)
     policy = Policy.parse(options.allow, options.deny)
-    model = open_model(given)
-    description = _describe(model, end_tokens(given, model), open_tokenizer(tokenizer, given, model), options, ranks)
+    model = open_model(given, revision)
+    tokenizer = open_tokenizer(tokenizer, given, model, revision)
+    description = _describe(model, end_tokens(given, model), tokenizer, options, ranks)
     windows = None if calibration is None else _calibration_windows(calibration, description)
     with TRACING.held, _evaluating(model):
-        layers = find_attention_layers(model)
+        # The first rank checks the model with its true weights, so the others need not read what is not theirs.
+        with sampling_columns(ranks.rank > 0):
+            layers = find_attention_layers(model)
         if len(layers) < ranks.stages:
             raise OptionError(f"pipeline_parallel is {ranks.stages}, but the model has only {len(layers)} layers.")
         first_layer = len(layers) * ranks.stage // ranks.stages
         end_layer = len(layers) * (ranks.stage + 1) // ranks.stages
         step = PagedStep(model, layers, range(first_layer, end_layer))
-        traced = _trace(step, getattr(torch, cache_dtype))
+        with sampling_columns():
+            traced = _trace(step, getattr(torch, cache_dtype))
 
     imported = import_graph(type(model).__name__, traced.module, traced.roles, policy)
     imported.host.groups = ranks.groups
     # The KV cache's two outputs become updates in place.
     signature = replace(imported.signature, output_orders=imported.signature.output_orders[:1])
-    imported = replace(imported, graph=_stage_graph(imported.graph, step), signature=signature)
+    staged: ImportedModel = replace(imported, graph=_stage_graph(imported.graph, step), signature=signature)
     if windows:
-        imported = _calibrated(imported, step, windows, options, is_whole_model=ranks.count == 1)
+        staged = _calibrated(staged, step, windows, options, is_whole_model=ranks.count == 1)
     head = next((path for path, x in model.named_modules() if x is model.get_output_embeddings()), None)
-    instance = compile_model(imported, replace(job, head=head, shard=ranks.shard, shards=ranks.shards))
+    instance = compile_model(staged, replace(job, head=head, shard=ranks.shard, shards=ranks.shards))
     engine = Engine(EngineCore(instance, traced.parameters, PyTree(TreeForm.TENSOR), options))
     return engine, replace(description, layers=len(step.stage_layers))
 
@@ -82,21 +93,21 @@ def _calibration_windows(texts: Any, description: Description) -> list[list[int]
 
 
 def _calibrated(
-    imported: ImportedTorchModel, step: PagedStep, windows: list[list[int]], options: Options, is_whole_model: bool
-) -> ImportedTorchModel:
+    imported: ImportedModel, step: PagedStep, windows: list[list[int]], options: Options, is_whole_model: bool
+) -> ImportedModel:
     """Replace the weights that are to be int4 with ones that are already rounded."""
     chosen, _ = layers_by_precision(keep_routers_in_float32(apply_precision(imported.graph, options, is_whole_model)))
     path, layers = step.decoder_layers()
     by_path = {f"{path}.{n}": layers[n] for n in range(step.stage_layers.stop)}
     with TRACING.held, _evaluating(step.original):
         rounded = calibrated_weights(step.original, by_path, windows, set(chosen))
-    tensors = {name: rounded.get(name, tensor) for name, tensor in imported.weights.tensors.items()}
-    return replace(imported, weights=TorchWeights(tensors))
+    return replace(imported, weights=OverlaidWeights(RoundedWeights(rounded), imported.weights))
 
 
 def _describe(model: Any, stop_tokens: list[int], tokenizer: Any, options: Options, ranks: Ranks) -> Description:
     """Collect what generation needs to know of a model and its tokenizer. The caller fills in `layers`."""
-    weight_samples = [x.flatten()[:8].tolist() for x in model.parameters()]
+    first_rows = (x.detach()[(0,) * (x.dim() - 1)] for x in model.parameters() if x.numel())
+    weight_samples = [row.flatten()[:8].tolist() for row in first_rows]
     description = Description(
         vocabulary=vocabulary_size(model),
         context_length=context_length(model.config.get_text_config()),

@@ -1,15 +1,14 @@
 """Rounds one linear layer's weight to int4 blocks with error feedback, as GPTQ does. This needs PyTorch.
 
-The result is float32, and lies on a grid that `QuantizeBlocks` finds again, so nothing after this knows of calibration.
+The result lies on a grid that `QuantizeBlocks` finds again, so nothing after this knows of calibration.
 """
 
 import torch
 from torch import Tensor
 
 from tensorglass.ir.blocks import BLOCK
+from tensorglass.tasks.generation.rounded_weights import HIGHEST, LOWEST, RoundedMatrix
 
-LOWEST = -8
-HIGHEST = 7
 # A block's weight of largest magnitude is mapped to minus one of these.
 _LEVELS = (7, 7.25, 7.5, 7.75, 8, 8.25, 8.5, 9)
 # This share of the mean of the inputs' squares is added to each, so that rare inputs don't get large corrections.
@@ -31,7 +30,7 @@ class InputStatistics:
         self.drift.addmm_(inputs.T, exact - inputs)
 
 
-def round_with_feedback(weight: Tensor, statistics: InputStatistics) -> Tensor:
+def round_with_feedback(weight: Tensor, statistics: InputStatistics) -> RoundedMatrix:
     """Round `weight[input, output]`, so that on the quantized model's inputs it gives the float model's outputs.
 
     A least-squares fit first makes up for the earlier layers' errors. Then the inputs are taken from the largest to
@@ -39,16 +38,20 @@ def round_with_feedback(weight: Tensor, statistics: InputStatistics) -> Tensor:
     """
     gram = statistics.gram.double()
     gram.diagonal().add_(DAMPING * gram.diagonal().mean() + torch.finfo().tiny)
-    order = gram.diagonal().argsort(descending=True, stable=True)
+    importance = gram.diagonal().clone()
+    order = importance.argsort(descending=True, stable=True)
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
+    del gram  # For a 7B model, each of these matrices takes up to a gigabyte.
     fitted = weight + inverse.float() @ (statistics.drift @ weight)
-    scales = _block_scales(fitted, gram.diagonal().float())
+    block_scales = _block_scales(fitted, importance.float())
     # Row i of this factor says how an error at input i is best spread over the later ones.
-    spread = torch.linalg.cholesky(inverse[order][:, order], upper=True).float()
+    inverse = inverse[order[:, None], order]
+    spread = torch.linalg.cholesky(inverse, upper=True).float()
+    del inverse
     spread /= spread.diagonal()[:, None].clone()
-    rounded = torch.empty_like(weight)
-    rounded[order] = _round_in_order(fitted[order], scales[order], spread)
-    return rounded
+    scales = block_scales[order // BLOCK]
+    fitted[order] = _nearest_integers(_round_in_order(fitted[order], scales, spread), scales)
+    return RoundedMatrix.of(fitted, block_scales)
 
 
 def _round_in_order(rows: Tensor, scales: Tensor, spread: Tensor) -> Tensor:
@@ -64,12 +67,16 @@ def _round_in_order(rows: Tensor, scales: Tensor, spread: Tensor) -> Tensor:
     return rows
 
 
+def _nearest_integers(x: Tensor, scale: Tensor) -> Tensor:
+    return (x / scale).nan_to_num(0, 0, 0).round().clamp(LOWEST, HIGHEST)
+
+
 def _on_grid(x: Tensor, scale: Tensor) -> Tensor:
-    return (x / scale).nan_to_num(0, 0, 0).round().clamp(LOWEST, HIGHEST) * scale
+    return _nearest_integers(x, scale) * scale
 
 
 def _block_scales(weight: Tensor, importance: Tensor) -> Tensor:
-    """Give each weight its block's bfloat16 scale: the one with the least squared error, weighted by input."""
+    """Choose each bfloat16 scale `[block, output]`: the one with the least squared error, weighted by input."""
     inputs, outputs = weight.shape
     padding = -inputs % BLOCK
     blocks = torch.nn.functional.pad(weight, (0, 0, 0, padding)).view(-1, BLOCK, outputs)
@@ -78,4 +85,4 @@ def _block_scales(weight: Tensor, importance: Tensor) -> Tensor:
     candidates = torch.stack([(extreme / -level).bfloat16().float() for level in _LEVELS])
     errors = [((blocks - _on_grid(blocks, scale)).square() * importance).sum(1, keepdim=True) for scale in candidates]
     best = candidates.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
-    return best.expand_as(blocks).reshape(-1, outputs)[:inputs]
+    return best[:, 0]

@@ -76,6 +76,7 @@ class LanguageModel:
             prefilled in chunks.
         timeout: The most seconds that a rank waits for another, once all have started.
         calibration: Texts, or lists of token ids, by which int4 weights are rounded with less harm.
+        revision: The branch, tag or commit of a model that is given by its name on the hub.
         options: As for `tg.compile`.
     """
 
@@ -92,6 +93,7 @@ class LanguageModel:
         timeout: float = TIMEOUT_SECONDS,
         cache_dtype: str | None = None,
         calibration: Any = None,
+        revision: str | None = None,
         **options: Any,
     ) -> None:
         _check_serving(cache_bytes, max_batch_tokens, timeout)
@@ -100,6 +102,7 @@ class LanguageModel:
         parsed = Options.parse(_with_threads_per_rank(options, shards * stages) | {"precision": precision})
         if calibration is not None and precision != "int4":
             raise OptionError("Only int4 is calibrated. Otherwise, name the layers to leave out in keep_float32.")
+        _check_revision(revision, model)
         cache_dtype = _choose_cache_dtype(cache_dtype, parsed.precision)
         if isinstance(model, str | os.PathLike) and os.path.isfile(model):
             raise FileError(f"'{os.fspath(model)}' is a file. If it is a saved model, open it with tg.load.")
@@ -108,7 +111,9 @@ class LanguageModel:
         except ModuleNotFoundError as error:
             raise UnsupportedSystem(f"Compiling a language model needs the package {error.name}.") from None
         ranks = _join_ranks(shards, stages, timeout)
-        engine, description = compile_language_model(model, tokenizer, parsed, ranks, cache_dtype, calibration)
+        engine, description = compile_language_model(
+            model, tokenizer, parsed, ranks, cache_dtype, calibration, revision
+        )
         self._start(engine, description, ranks, cache_bytes, max_batch_tokens)
 
     @classmethod
@@ -337,6 +342,15 @@ def _check_serving(cache_bytes: Any, max_batch_tokens: Any, timeout: Any) -> Non
     check_count("max_batch_tokens", max_batch_tokens)
     if not (isinstance(timeout, numbers.Real) and 0 < float(timeout) < math.inf):
         raise OptionError(f"timeout should be a positive number of seconds, not {timeout!r}.")
+
+
+def _check_revision(revision: Any, model: Any) -> None:
+    if revision is None:
+        return
+    if not isinstance(revision, str) or not revision:
+        raise OptionError(f"revision should be the name of a branch, a tag or a commit, not {revision!r}.")
+    if not isinstance(model, str) or os.path.isdir(model):
+        raise OptionError("revision is for a model that is given by its name on the hub, not as a folder or an object.")
 
 
 def _choose_cache_dtype(given: Any, precision: str) -> str:

@@ -1,26 +1,27 @@
 """Opens the Transformers model behind what a user passes, and reads its configuration. This needs PyTorch."""
 
-import copy
 import inspect
 import os
-from collections.abc import Callable
 from typing import Any
 
-import torch
 import transformers
 
-from tensorglass.errors import CaptureError, FileError
+from tensorglass.errors import CaptureError
 from tensorglass.system.imports import is_imported
-from tensorglass.tables import first_line
 from tensorglass.tasks.generation.causal_lm import unsupported
+from tensorglass.tasks.pretrained import in_float32, load_pretrained
+from tensorglass.tasks.pretrained_errors import explaining_failures
 
 # These kinds of RoPE scaling stretch the positions that the model was trained on by their `factor`.
 _STRETCHING_ROPES = ("yarn", "linear")
 
 
-def open_model(given: Any) -> Any:
-    """Return a causal language model in float32 on the CPU, from a name, a folder or a model, which is not changed."""
-    model = _load_pretrained(os.fspath(given)) if isinstance(given, str | os.PathLike) else _unwrap(given)
+def open_model(given: Any, revision: str | None = None) -> Any:
+    """Return a causal language model in float32 on the CPU, from a name, a folder or a model, which is not changed.
+
+    Its matrices stay in the checkpoint, or in the given model.
+    """
+    model = _load_pretrained(os.fspath(given), revision) if isinstance(given, str | os.PathLike) else _unwrap(given)
     if not isinstance(model, transformers.PreTrainedModel):
         raise CaptureError(
             f"A LanguageModel is made from a name, a folder or a Transformers model, not a {type(given).__name__}."
@@ -30,31 +31,24 @@ def open_model(given: Any) -> Any:
     attends_to_encoder = "encoder_outputs" in inspect.signature(model.forward).parameters
     if attends_to_encoder and "audio" in getattr(model, "input_modalities", ()):
         raise unsupported(model, "it is the decoder of a speech model, and needs its encoder's output")
-    needs_no_conversion = all(x.dtype is torch.float32 and x.is_cpu for x in model.parameters())
-    return model if needs_no_conversion else copy.deepcopy(model).to("cpu", torch.float32)
+    return in_float32(model)
 
 
-def _load_pretrained(name: str) -> Any:
-    """Load a causal language model from the Hugging Face hub or a folder, and refuse one that is not whole."""
-
-    def load(from_pretrained: Callable[..., Any], **settings: Any) -> Any:
-        try:
-            # Left unset, this makes Transformers ask on standard input.
-            return from_pretrained(name, trust_remote_code=False, **settings)
-        except Exception as error:  # The hub's client raises many kinds, for a wrong name as for a lost connection.
-            raise FileError(f"Can't load '{name}' as a causal language model: {first_line(error)}") from None
-
+def _load_pretrained(name: str, revision: str | None) -> Any:
+    """Open a causal language model from the Hugging Face hub or a folder."""
+    purpose = "a causal language model"
     # Of an encoder-decoder, Transformers would load the decoder alone, and change the configuration to match.
-    stored, _ = load(transformers.PreTrainedConfig.get_config_dict)
-    if "model_type" in stored and load(transformers.AutoConfig.from_pretrained).is_encoder_decoder:
+    if _is_encoder_decoder(name, revision, purpose):
         raise CaptureError(f"'{name}' can't be a LanguageModel, since it is an encoder-decoder.")
-    model, loading_info = load(
-        transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.float32, output_loading_info=True
-    )
-    missing = sorted(loading_info["missing_keys"])
-    if missing:
-        raise FileError(f"'{name}' lacks weights that a language model needs, such as {missing[0]}.")
-    return model
+    return load_pretrained(transformers.AutoModelForCausalLM, name, purpose, revision=revision)
+
+
+def _is_encoder_decoder(name: str, revision: str | None, purpose: str) -> bool:
+    # Left unset, `trust_remote_code` makes Transformers ask on standard input.
+    settings = {"revision": revision, "trust_remote_code": False}
+    with explaining_failures(name, purpose):
+        stored, _ = transformers.PreTrainedConfig.get_config_dict(name, **settings)
+        return "model_type" in stored and transformers.AutoConfig.from_pretrained(name, **settings).is_encoder_decoder
 
 
 def _unwrap(given: Any) -> Any:
