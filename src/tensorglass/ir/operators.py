@@ -66,7 +66,12 @@ class Leaf(Operator):
 
 @dataclass(frozen=True)
 class Input(Leaf):
-    """A tensor that the caller passes to each call."""
+    """A tensor that the caller passes to each call.
+
+    If it `allows_partial_update`, as a KV cache does, a call that ends early may have written a part of its update.
+    """
+
+    allows_partial_update: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from dataclasses import replace
 from tensorglass.errors import CaptureError
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import GraphBuilder
+from tensorglass.ir.control import ReadSize
 from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.grouped import GroupedMatMul
 from tensorglass.ir.indexing import Index, Shape, identity
@@ -166,7 +167,8 @@ class _Sharder:
     def _find_needs(self) -> None:
         """Fill in `needs`. Inputs and results are needed whole, except those of in-place updates."""
         graph = self.graph
-        for node in (*graph.results(), *graph.inputs):
+        size_reads = [node for node in graph.nodes if isinstance(node.op, ReadSize)]
+        for node in (*graph.results(), *graph.inputs, *size_reads):
             if node not in graph.updates and node not in graph.updates.values():
                 self._need(node, _whole(node))
         for node in reversed(graph.nodes):

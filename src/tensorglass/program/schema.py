@@ -170,7 +170,7 @@ def graph_schema() -> Schema:
         record(
             "Home", TensorLocation, ["offset", "type", "view", "rounded", "scale"], renamed={"rounded": "quantized"}
         ),
-        record("Input", op.Input, ["name", "type"]),
+        record("Input", op.Input, ["name", "type"], added=["allows_partial_update"]),
         record("Weight", op.Weight, ["name", "type"]),
         record("State", op.State, ["name", "type"]),
         record("Full", op.Full, ["literal", "type"]),

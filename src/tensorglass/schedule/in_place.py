@@ -4,7 +4,7 @@ from collections import Counter
 
 from tensorglass.ir.control import Carried, LoopVariable, Marker, Next, Repeat, VariableRead
 from tensorglass.ir.graph import Graph, Node
-from tensorglass.ir.operators import Adopt, Leaf, Scatter
+from tensorglass.ir.operators import Adopt, Input, Leaf, Scatter
 from tensorglass.schedule.kernels import LoopKernel, MatMulKernel
 from tensorglass.schedule.lowering import Launch
 from tensorglass.schedule.terms import Load, Reduction
@@ -99,7 +99,8 @@ def _update_targets(graph: Graph, launches: list[Launch], results: set[Node]) ->
                 targets[value] = target
     last_marker = max((n for n, launch in enumerate(launches) if isinstance(launch.buffers[0].op, Marker)), default=0)
     too_early = {launch.buffers[0] for launch in launches[:last_marker]}
-    return {value: target for value, target in targets.items() if value not in too_early}
+    tolerant = {x for x in graph.updates if isinstance(x.op, Input) and x.op.allows_partial_update}
+    return {value: target for value, target in targets.items() if value not in too_early or target in tolerant}
 
 
 def _can_overwrite(launch: Launch, old: Node) -> bool:

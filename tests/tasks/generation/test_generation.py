@@ -51,10 +51,8 @@ def test_real_models_say_what_transformers_says(name):
 @pytest.mark.parametrize(
     ("kind", "changes", "reason"),
     [
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope scaling"),
-        ("mpt", {}, "attention interface"),
         ("bert", {}, "not causal"),
-        ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}, "type conv"),
+        ("rwkv", {"context_length": 64}, "neither keys and values nor a state"),
     ],
 )
 def test_an_architecture_that_can_not_be_paged_is_refused(kind, changes, reason):

@@ -49,13 +49,15 @@ def _respelled(g: SizedBuilder, x: Node, shape: Shape) -> Node:
 class BodyResults:
     """What a loop's body computes: whether the loop goes on, the next `values`, and its part of each other result.
 
-    The `rows` have one shape in all iterations. Each of the `pieces` may vary along one axis.
+    The `rows` have one shape in all iterations. Each of the `pieces` may vary along one axis. With a
+    `replaced_row`, each of `values` is only that position of its carried tensor's first axis, and the rest is kept.
     """
 
     goes_on: Node | None
     values: Sequence[Node]
     rows: Sequence[Node] = ()
     pieces: Sequence[Node] = ()
+    replaced_row: Size | None = None
 
 
 class Joined(NamedTuple):
@@ -98,6 +100,8 @@ def build_loop(
             iteration = body(loop.number, [x.current for x in values])
         finally:
             g.loops.pop()
+        if iteration.replaced_row is not None:
+            return loop.finish(values, iteration)
         changed = _changed_axes([x.current for x in values], iteration.values)
         if changed <= varying:
             return loop.finish(values, iteration)
@@ -162,7 +166,7 @@ class _Loop:
             rows.append(piece if axis is None else g.scalar(piece.shape[axis], DType.I64))
             if axis is not None:
                 appended.append(self._append(g.move_axis(piece, axis, 0)))
-        results = self._close(assignments, appended, rows, iteration.goes_on)
+        results = self._close(assignments, appended, rows, iteration)
         wholes = iter(results.values[len(values) :])
         joined = []
         for stack, axis in zip(results.stacks[len(iteration.rows) :], axes, strict=True):
@@ -186,15 +190,16 @@ class _Loop:
         assignments: Sequence[tuple[_CarriedValue, Node]],
         appended: Sequence[_CarriedValue],
         rows: Sequence[Node],
-        goes_on: Node | None,
+        iteration: BodyResults,
     ) -> LoopResults:
         """Add the nodes that end an iteration, and those that read the variables once the loop has ended.
 
         The results' values are those of `assignments`, and then those that were `appended` to.
         """
         g = self.g
+        goes_on = iteration.goes_on
         for carried, value in assignments:
-            self._assign(carried.variable, value)
+            self._assign(carried.variable, value, iteration.replaced_row)
             for axis, extent in carried.extents.items():
                 self._assign(extent, g.scalar(value.shape[axis], DType.I64))
         runs_to_limit = self.always_starts and goes_on is None

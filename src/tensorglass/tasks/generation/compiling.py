@@ -13,27 +13,27 @@ from tensorglass.compiler.driver import compile_model, start_job
 from tensorglass.compiler.precision import apply_precision
 from tensorglass.compiler.progress import progress_bars
 from tensorglass.engine.core import EngineCore
-from tensorglass.errors import CaptureError, OptionError
+from tensorglass.errors import OptionError
 from tensorglass.frontends.imported import ImportedModel
-from tensorglass.frontends.pytorch.export import TRACING, TracedModel, capture
+from tensorglass.frontends.pytorch.export import TRACING
 from tensorglass.frontends.pytorch.importer import import_graph
 from tensorglass.frontends.pytorch.policy import Policy
-from tensorglass.ir.graph import Graph
-from tensorglass.ir.operators import Iota, Weight
-from tensorglass.ir.sizes import axes_in
 from tensorglass.options import Options
-from tensorglass.passes.cleanup import drop_dead_nodes
 from tensorglass.passes.experts import keep_routers_in_float32
 from tensorglass.passes.precision import layers_by_precision
 from tensorglass.program.pytrees import PyTree, TreeForm
 from tensorglass.system.garbage import without_full_collections
 from tensorglass.tasks.generation.calibration import calibrated_weights
-from tensorglass.tasks.generation.causal_lm import PagedStep, find_attention_layers, unsupported, vocabulary_size
+from tensorglass.tasks.generation.causal_lm import unsupported, vocabulary_size
 from tensorglass.tasks.generation.description import Description
+from tensorglass.tasks.generation.paged_step import PagedStep
+from tensorglass.tasks.generation.paging_check import check_paging
 from tensorglass.tasks.generation.pretrained_model import context_length, end_tokens, open_model
 from tensorglass.tasks.generation.prompts import PromptEncoder
 from tensorglass.tasks.generation.ranks import Ranks
 from tensorglass.tasks.generation.rounded_weights import RoundedWeights
+from tensorglass.tasks.generation.step_tracing import stage_graph, trace_step
+from tensorglass.tasks.generation.survey import survey_model
 from tensorglass.tasks.generation.text_windows import WINDOW_TOKENS, windows_of
 from tensorglass.tasks.pretrained_errors import explaining_lack_of_memory
 from tensorglass.tasks.pretrained_tokenizer import open_tokenizer, tokenizer_fields
@@ -63,26 +63,36 @@ def compile_language_model(
     with TRACING.held, _evaluating(model):
         # The first rank checks the model with its true weights, so the others need not read what is not theirs.
         with sampling_columns(ranks.rank > 0):
-            layers = find_attention_layers(model)
-        if len(layers) < ranks.stages:
-            raise OptionError(f"pipeline_parallel is {ranks.stages}, but the model has only {len(layers)} layers.")
-        first_layer = len(layers) * ranks.stage // ranks.stages
-        end_layer = len(layers) * (ranks.stage + 1) // ranks.stages
-        step = PagedStep(model, layers, range(first_layer, end_layer))
+            step = _stage_step(model, ranks)
         with sampling_columns():
-            traced = _trace(step, getattr(torch, cache_dtype))
+            traced = trace_step(step, getattr(torch, cache_dtype))
 
     imported = import_graph(type(model).__name__, traced.module, traced.roles, policy)
     imported.host.groups = ranks.groups
-    # The KV cache's two outputs become updates in place.
+    # The caches' outputs become updates in place.
     signature = replace(imported.signature, output_orders=imported.signature.output_orders[:1])
-    staged: ImportedModel = replace(imported, graph=_stage_graph(imported.graph, step), signature=signature)
+    staged: ImportedModel = replace(imported, graph=stage_graph(imported.graph, step), signature=signature)
     if windows:
         staged = _calibrated(staged, step, windows, options, is_whole_model=ranks.count == 1)
     head = next((path for path, x in model.named_modules() if x is model.get_output_embeddings()), None)
     instance = compile_model(staged, replace(job, head=head, shard=ranks.shard, shards=ranks.shards))
     engine = Engine(EngineCore(instance, traced.parameters, PyTree(TreeForm.TENSOR), options))
-    return engine, replace(description, layers=len(step.stage_layers))
+    return engine, replace(description, **step.described())
+
+
+def _stage_step(model: Any, ranks: Ranks) -> PagedStep:
+    """Check that `model` can be paged, and make the step that computes this rank's share of its layers."""
+    with sampling_columns():  # The survey needs only shapes.
+        survey = survey_model(model)
+    check_paging(model, survey)
+    if survey.layers_path is None and ranks.stages > 1:
+        raise unsupported(model, "it has no list of layers to cut into a pipeline")
+    layers = survey.layer_count
+    if layers < ranks.stages:
+        raise OptionError(f"pipeline_parallel is {ranks.stages}, but the model has only {layers} layers.")
+    first_layer = layers * ranks.stage // ranks.stages
+    end_layer = layers * (ranks.stage + 1) // ranks.stages
+    return PagedStep(model, survey, range(first_layer, end_layer))
 
 
 def _calibration_windows(texts: Any, description: Description) -> list[list[int]]:
@@ -136,48 +146,3 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module, mode in modes.items():
             module.training = mode
-
-
-def _trace(step: PagedStep, cache_dtype: torch.dtype) -> TracedModel:
-    """Export `step` with the first axis of every input dynamic. The example's sizes decide the tiles and the arena."""
-    tokens, entries, wanted, pages = (torch.export.Dim(x, min=1) for x in ("tokens", "entries", "wanted", "pages"))
-    example_sizes = {tokens: 64, entries: 70, wanted: 3}
-    dims = [tokens, tokens, tokens, entries, wanted]
-    args = [torch.zeros(example_sizes[dim], dtype=torch.int64) for dim in dims]
-    args += step.empty_kv_cache(5, cache_dtype)
-    dims += [pages, pages]
-    if step.stage_layers.start > 0:
-        hidden_size = step.original.config.get_text_config().hidden_size
-        args.append(torch.zeros(example_sizes[tokens], hidden_size))
-        dims.append(tokens)
-    try:
-        return capture(step, tuple(args), None, [{0: dim} for dim in dims])
-    except CaptureError as error:
-        summary = " ".join(str(error).splitlines()[:2]).rstrip(".")
-        raise unsupported(step.original, f"it can't be traced: {summary}") from error
-
-
-def _stage_graph(graph: Graph, step: PagedStep) -> Graph:
-    """Turn the KV cache's outputs into updates in place, and drop the nodes and weights of other pipeline stages."""
-    result, *kv_cache = graph.outputs
-    inputs = {getattr(node.op, "name", ""): node for node in graph.inputs}
-    updates = {inputs[name]: updated for name, updated in zip(("keys", "values"), kv_cache, strict=True)}
-    kept = drop_dead_nodes(replace(graph, outputs=[result], updates=graph.updates | updates, weights={}))
-    if graph.updates:
-        raise unsupported(step.original, "it changes its own buffers on each call")
-    iota_axes = axes_in(*(node.op.value for node in kept.nodes if isinstance(node.op, Iota)))
-    if any(axis.extent == inputs["tokens"].shape[0] for axis in iota_axes):
-        raise unsupported(step.original, "it counts its tokens itself, and does not go by position_ids")
-    weight_names = [node.op.name for node in kept.nodes if isinstance(node.op, Weight)]
-    if len(step.stage_layers) < len(step.attention_layers):
-        _check_stage_is_separate(step, weight_names)
-    return replace(kept, weights={name: graph.weights[name] for name in weight_names})
-
-
-def _check_stage_is_separate(step: PagedStep, weight_names: list[str]) -> None:
-    """Refuse a pipeline stage whose graph still needs a weight from a decoder layer of another stage."""
-    path, layers = step.decoder_layers()
-    # A weight's name is its path in PyTorch's tree of modules.
-    other_layers = tuple(f"{path}.{n}." for n in range(len(layers)) if n not in step.stage_layers)
-    if any(name.startswith(other_layers) for name in weight_names):
-        raise unsupported(step.original, "its layers pass on more than their hidden states, which a pipeline can't")
