@@ -31,11 +31,13 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     listed = []
     lines = []
+    with_engine = {entry.path.stem for entry in entries if entry.is_engine}
     for entry in entries:
         key = entry.key()
         used = datetime.datetime.fromtimestamp(entry.used).astimezone()
         listed.append({"key": key, "bytes": entry.size, "used": used.isoformat(timespec="seconds")})
-        if arguments.kernels or "model" in key or not key:
+        is_only_a_key = entry.path.stem in with_engine and not entry.is_engine
+        if arguments.kernels or (("model" in key or not key) and not is_only_a_key):
             lines.append(f"{used:%Y-%m-%d %H:%M} {format_bytes(entry.size):>10}  {format_key(key) or 'damaged'}")
     usage = f"{format_bytes(total)} of {format_bytes(max_bytes())}"
     lines.append(f"{len(entries)} entries, kernels included, take {usage} in {folder.path}.")

@@ -5,9 +5,11 @@ import os
 import re
 import sys
 import time
+from pathlib import Path
 from typing import get_args
 
-from tensorglass.cli.language_models import add_calibration_flag, open_language_model, read_text
+from tensorglass.cli.cached_models import open_through_cache
+from tensorglass.cli.language_models import add_calibration_flag, read_text
 from tensorglass.cli.terminal import add_json_flag, positive, progress, show
 from tensorglass.errors import OptionError
 from tensorglass.events.requests import rank
@@ -28,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "prompt", metavar="PROMPT", help="a user's message if the model has a chat template; - reads it"
     )
     parser.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
+    parser.add_argument("--revision", help="the branch, tag or commit of a model on the hub (default: main)")
     parser.add_argument("--precision", choices=get_args(Precision), help="(default: float32)")
     add_calibration_flag(parser)
     parser.add_argument("-n", "--max-new-tokens", type=positive, default=256, help="(default: 256)")
@@ -57,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
     text = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
     with progress() as stage:
         stage(f"Preparing {arguments.model}")
-        model = _open(arguments)
+        model, cached_engine = _open(arguments)
         if arguments.save:
             model.save(arguments.save)
     is_chat = model.has_chat_template and not arguments.raw
@@ -89,13 +92,14 @@ def run(arguments: argparse.Namespace) -> int:
             "tokens": request.tokens,
             "finish_reason": request.finish_reason,
             "prompt_tokens": read,
+            "cached_engine": cached_engine and str(cached_engine),
         }
         show(arguments, facts | {"prompt_tokens_per_second": prefill_rate, "tokens_per_second": decode_rate}, [])
     return 0
 
 
-def _open(arguments: argparse.Namespace) -> LanguageModel:
-    """Load a saved language model, or compile one by name."""
+def _open(arguments: argparse.Namespace) -> tuple[LanguageModel, Path | None]:
+    """Load a saved language model, or open one by name. Also gives where the cache has its engine, if it has."""
     names = ("precision", "cache_bytes", "cache_dtype", "threads", "tensor_parallel", "pipeline_parallel")
     given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     if os.path.isfile(arguments.model) or arguments.model.endswith(".tg"):
@@ -103,6 +107,9 @@ def _open(arguments: argparse.Namespace) -> LanguageModel:
             raise OptionError("A saved model keeps the ranks that it was compiled for.")
         if arguments.calibration is not None:
             raise OptionError("A saved model is already rounded. Calibrate the original, and save that.")
-        return LanguageModel.load(arguments.model, not arguments.no_trust_code, **given)
+        if arguments.revision is not None:
+            raise OptionError("--revision is for a model on the hub, and this is a saved model.")
+        return LanguageModel.load(arguments.model, not arguments.no_trust_code, **given), None
     calibration = None if arguments.calibration is None else read_text(arguments.calibration)
-    return open_language_model(arguments.model, calibration=calibration, **given)
+    options = {"precision": "float32", "calibration": calibration, "revision": arguments.revision} | given
+    return open_through_cache(arguments.model, options, not arguments.no_trust_code)

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rich.console import Console
+from rich.progress_bar import ProgressBar
 from rich.status import Status
+from rich.table import Table
 from rich.text import Text
 
-from tensorglass.compiler.progress import on_each_kernel
+from tensorglass.compiler.progress import on_each_kernel, on_each_report
 from tensorglass.tables import printable
 
 # Names the stage that a command has reached.
@@ -35,7 +37,7 @@ def show(arguments: argparse.Namespace, facts: Any, lines: Sequence[str]) -> Non
 
 
 class _StatusLine:
-    """The line beside the spinner: the current stage, and how many kernels have been generated."""
+    """The line beside the spinner: the current stage, with how many kernels have been generated or with a bar."""
 
     def __init__(self, status: Status) -> None:
         self._status = status
@@ -51,6 +53,14 @@ class _StatusLine:
         self._kernels += 1
         self.begin(self._stage)
 
+    def show_bar(self, task: str, done: int, total: int) -> None:
+        if done >= total:
+            self.begin(self._stage)
+            return
+        line = Table.grid(padding=(0, 1))
+        line.add_row(task, ProgressBar(total, done, width=30), f"{done / total:.0%}")
+        self._status.update(line)
+
 
 @contextlib.contextmanager
 def progress() -> Iterator[Stage]:
@@ -62,5 +72,5 @@ def progress() -> Iterator[Stage]:
             return
         with console.status("") as status:
             line = _StatusLine(status)
-            with on_each_kernel(line.count_kernel):
+            with on_each_kernel(line.count_kernel), on_each_report(line.show_bar):
                 yield line.begin

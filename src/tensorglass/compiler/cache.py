@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tensorglass.compiler.cache_folder import CacheFolder, Key, cache_path, max_bytes
+from tensorglass.compiler.cache_folder import CacheFolder, Key, cache_path, max_bytes, max_code_bytes
 from tensorglass.errors import TensorglassWarning
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
@@ -34,11 +34,15 @@ def format_key(key: Key) -> str:
 
 
 class Cache:
-    """A bounded map from readable keys to compiled values, shared with other processes through a folder."""
+    """A bounded map from readable keys to compiled values, shared with other processes through a folder.
 
-    def __init__(self, path: Path, limit: int) -> None:
+    The folder is held to `limit` bytes. Within that, what is not a whole engine is held to `code_limit`, if given.
+    """
+
+    def __init__(self, path: Path, limit: int, code_limit: int | None = None) -> None:
         self._folder = CacheFolder(path)
         self._limit = limit
+        self._code_limit = limit if code_limit is None else code_limit
         self._memory: dict[str, tuple[Any, int]] = {}
         self._memory_bytes = 0
         self._making: weakref.WeakValueDictionary[str, Lock] = weakref.WeakValueDictionary()
@@ -58,7 +62,7 @@ class Cache:
 
         The key's first part names a family, such as the versions of one model. `known` lists the value's classes.
         """
-        name = f"{_family(key)}-{digest(json.dumps(key).encode())}"
+        name = entry_name(key)
         with self._lock.held:
             making = self._making.setdefault(name, Lock())
         with making.held:
@@ -93,12 +97,13 @@ class Cache:
         """Make a value and write it to disk. Gives it with its size."""
         value = make()
         contents = encode(value)
-        if self._readable and len(contents) <= self._limit:
+        if self._readable and len(contents) <= self._code_limit:
             try:
                 self._room -= self._folder.write(name, key, contents)
                 if self._room < 0:
                     # Other processes write too, so each takes only a part of the room before it looks again.
-                    self._room = (self._limit - self._folder.trim(self._limit)) // 8
+                    room_for_code = self._code_limit - self._folder.trim(self._code_limit, with_engines=False)
+                    self._room = min(room_for_code, self._limit - self._folder.trim(self._limit)) // 8
             except OSError as error:
                 self._warn(error)
         return value, len(contents)
@@ -124,6 +129,10 @@ class Cache:
             )
 
 
+def entry_name(key: Key) -> str:
+    return f"{_family(key)}-{digest(json.dumps(key).encode())}"
+
+
 def _family(key: Key) -> str:
     """Digest a key's first part, which starts the names of its entry and of its relatives'."""
     return digest(json.dumps(next(iter(key.items()))).encode())[:8]
@@ -136,4 +145,4 @@ _cache_in = functools.cache(Cache)
 def shared_cache() -> Cache:
     """Give the process's cache, for the folder and the limit that the environment names now."""
     with _choosing.held:
-        return _cache_in(cache_path(), max_bytes())
+        return _cache_in(cache_path(), max_bytes(), max_code_bytes())

@@ -1,4 +1,7 @@
-"""The cache on disk. An entry is one file: a line with its readable key, a line with a digest, and the contents."""
+"""The cache on disk. An entry is one file: a line with its readable key, a line with a digest, and the contents.
+
+An entry may have an engine file beside it, which `cached_engines.py` describes.
+"""
 
 import contextlib
 import errno
@@ -15,13 +18,16 @@ from pathlib import Path
 from tensorglass.errors import OptionError
 from tensorglass.system.files import PARTIAL, atomic_write
 
-# Some hundreds of models. Finding the oldest entries reads the folder's listing, which stays quick at this size.
-DEFAULT_MAX_BYTES = 256 << 20
+# Room for the engines of a few language models of 7B parameters.
+DEFAULT_MAX_BYTES = 16 << 30
+# The code of some hundreds of models. Finding the oldest entries reads the listing, which stays quick at this size.
+DEFAULT_MAX_CODE_BYTES = 256 << 20
 # A process that is stopped while it compiles delays the others by this much, and no more.
 MAX_WAIT_SECONDS = 120
 # No write takes this long, so an older partial file was left by a process that was killed.
 PARTIAL_SECONDS = 600
 _SUFFIX = ".entry"
+_ENGINE_SUFFIX = ".tg"
 _MAX_KEY_BYTES = 1 << 20
 
 Key = dict[str, str]
@@ -35,9 +41,14 @@ class CacheEntry:
     size: int
     used: float
 
+    @property
+    def is_engine(self) -> bool:
+        return self.path.suffix == _ENGINE_SUFFIX
+
     def key(self) -> Key:
         """Read the entry's key. It is empty if the entry is damaged or gone."""
-        with contextlib.suppress(OSError, ValueError, AttributeError, RecursionError), self.path.open("rb") as file:
+        entry = self.path.with_suffix(_SUFFIX)  # An engine's key is in the entry beside it.
+        with contextlib.suppress(OSError, ValueError, AttributeError, RecursionError), entry.open("rb") as file:
             return {name: str(part) for name, part in json.loads(file.readline(_MAX_KEY_BYTES)).items()}
         return {}
 
@@ -54,7 +65,16 @@ def cache_path() -> Path:
 
 def max_bytes() -> int:
     """Give the cache's limit on disk, from `TENSORGLASS_CACHE_BYTES`."""
-    text = os.environ.get("TENSORGLASS_CACHE_BYTES", "").strip() or str(DEFAULT_MAX_BYTES)
+    return _limit(DEFAULT_MAX_BYTES)
+
+
+def max_code_bytes() -> int:
+    """Give the limit for all but whole engines, which is lower unless the user has set one."""
+    return _limit(DEFAULT_MAX_CODE_BYTES)
+
+
+def _limit(default: int) -> int:
+    text = os.environ.get("TENSORGLASS_CACHE_BYTES", "").strip() or str(default)
     if not text.isdecimal():
         raise OptionError(f"TENSORGLASS_CACHE_BYTES is {text!r}. Set it to a whole number of bytes, or unset it.")
     return int(text)
@@ -100,6 +120,21 @@ class CacheFolder:
             os.utime(file.fileno(), ns=(time.time_ns(),) * 2)  # The file system's own clock is too coarse to order by.
         return size
 
+    def engine_path(self, name: str) -> Path:
+        return self.path / (name + _ENGINE_SUFFIX)
+
+    def use_engine(self, name: str) -> bool:
+        """Mark an entry's engine as used, and leave its time of writing. Returns whether it can be trusted."""
+        status = self.engine_path(name).stat()
+        with contextlib.suppress(OSError):
+            os.utime(self.engine_path(name), ns=(time.time_ns(), status.st_mtime_ns))
+        return _is_private(status)
+
+    def remove(self, name: str) -> None:
+        """Remove an entry, and its engine if it has one."""
+        for suffix in _SUFFIX, _ENGINE_SUFFIX:
+            (self.path / (name + suffix)).unlink(missing_ok=True)
+
     @contextlib.contextmanager
     def alone_with(self, name: str) -> Iterator[None]:
         """Hold an entry's lock against other processes for the length of a `with` block.
@@ -128,22 +163,24 @@ class CacheFolder:
             if held is not None:
                 fcntl.lockf(held, fcntl.LOCK_UN, 1, place)
 
-    def entries(self, prefix: str = "", suffix: str = _SUFFIX) -> list[CacheEntry]:
+    def entries(self, prefix: str = "", suffixes: tuple[str, ...] = (_SUFFIX, _ENGINE_SUFFIX)) -> list[CacheEntry]:
         """List the entries whose names start with `prefix`, the most recently used first."""
         found = []
         with contextlib.suppress(FileNotFoundError), os.scandir(self.path) as listing:
             for file in listing:
-                if file.name.startswith(prefix) and file.name.endswith(suffix):
+                if file.name.startswith(prefix) and file.name.endswith(suffixes):
                     with contextlib.suppress(FileNotFoundError):
-                        found.append(CacheEntry(Path(file.path), file.stat().st_size, file.stat().st_mtime))
+                        status = file.stat()
+                        last_read = status.st_atime if file.name.endswith(_ENGINE_SUFFIX) else 0
+                        found.append(CacheEntry(Path(file.path), status.st_size, max(status.st_mtime, last_read)))
         return sorted(found, key=lambda entry: -entry.used)
 
-    def trim(self, limit: int) -> int:
+    def trim(self, limit: int, with_engines: bool = True) -> int:
         """Remove the entries that were used longest ago, down to `limit` bytes. Returns the bytes that are left."""
-        for partial in self.entries(".", PARTIAL):
+        for partial in self.entries(".", (PARTIAL,)):
             if partial.used < time.time() - PARTIAL_SECONDS:
                 partial.path.unlink(missing_ok=True)
-        entries = self.entries()
+        entries = self.entries() if with_engines else self.entries(suffixes=(_SUFFIX,))
         total = sum(entry.size for entry in entries)
         while entries and (total > limit or not limit):
             total -= entries[-1].size
