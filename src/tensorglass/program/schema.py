@@ -155,6 +155,7 @@ def graph_schema() -> Schema:
     from tensorglass.ir.paging import PagedAttention
     from tensorglass.ir.quantization import Dequantize, IntegerConvolution, LookUp, Quantize, Unpack
     from tensorglass.ir.recurrence import CELLS, Cell, CustomGru, CustomLstm, CustomRnn, Recurrence, ResetFirstGru
+    from tensorglass.ir.spans import SpanAttention
 
     cell = record("Cell", Cell, ["name", "gates", "states"])
     return (
@@ -200,6 +201,7 @@ def graph_schema() -> Schema:
         record("MatMul", op.MatMul, ["precision"]),
         record("GroupedMatMul", GroupedMatMul, ["precision"]),
         record("Attention", op.Attention, ["scale", "causal", "undefined"]),
+        record("SpanAttention", SpanAttention, ["scale", "causal", "undefined", "longest", "queries"]),
         record(
             "PagedAttention",
             PagedAttention,

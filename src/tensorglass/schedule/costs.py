@@ -38,6 +38,9 @@ def flops_of(kernel: kernels.Kernel) -> Size:
         return 2 * product(axis.extent for axis in (kernel.batch, kernel.row, kernel.column, *k, *taps))
     if isinstance(kernel, kernels.AttentionKernel):
         scores = product(axis.extent for axis in (kernel.batch, kernel.head, kernel.query, kernel.key))
+        if isinstance(kernel, kernels.SpanAttentionKernel):  # As if every sequence were the longest.
+            rows = kernel.first_token if kernel.queries == "all" else kernel.batch
+            scores = product(axis.extent for axis in (rows, kernel.head, kernel.key))
         multiply_adds = scores * (kernel.feature.extent + kernel.value_feature.extent)
         return multiply_adds if kernel.causal else 2 * multiply_adds  # A causal mask skips half of the scores.
     if isinstance(kernel, kernels.PagedAttentionKernel | kernels.QuantizeKernel | kernels.PanelSumsKernel):

@@ -14,6 +14,7 @@ from tensorglass.ir.operators import NanPolicy, ReductionKind
 from tensorglass.ir.quantization import PackedBlockMatMul
 from tensorglass.ir.recurrence import AnyCell
 from tensorglass.ir.sizes import Axis, Size
+from tensorglass.ir.spans import SpanQueries
 from tensorglass.ir.types import DType
 from tensorglass.schedule.terms import Body, Guards
 
@@ -237,6 +238,20 @@ class AttentionKernel:
     causal: bool
     # What a query gets when its softmax is not a number, as when all of its keys are masked.
     undefined: NanPolicy
+
+
+@dataclass(frozen=True)
+class SpanAttentionKernel(AttentionKernel):
+    """Attention within each sequence of a ragged batch, as `ir/spans.py` describes it.
+
+    `batch` runs over the sequences. `query` and `key` count from a sequence's first token, up to the longest length.
+    """
+
+    kind: ClassVar[str] = "spanattention"
+    first_token: Axis  # Of the current sequence, among all the batch's tokens.
+    firsts: Access
+    lasts: Access
+    queries: SpanQueries
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Lowers each stored node of a fused graph to the kernel launches that compute it."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from tensorglass.ir.blocks import QuantizeBlockActivations, QuantizeBlocks
@@ -15,6 +16,7 @@ from tensorglass.ir.paging import MergedAttention, PagedAttention
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, stride_along, substitute, typical
+from tensorglass.ir.spans import SpanAttention
 from tensorglass.ir.suppression import Suppress
 from tensorglass.ir.winograd import WinogradInput, WinogradLine, WinogradOutput
 from tensorglass.schedule.costs import title_of
@@ -39,6 +41,7 @@ from tensorglass.schedule.kernels import (
     ScaledBlockMatMulKernel,
     ScanKernel,
     SortKernel,
+    SpanAttentionKernel,
     Store,
     StridedTensor,
     SuppressionKernel,
@@ -60,6 +63,7 @@ from tensorglass.schedule.operands import (
     position,
     recurrence_axes,
     scan_axes,
+    span_rows,
     suppression_axes,
     window_axes,
 )
@@ -231,7 +235,15 @@ class KernelWriter:
         batch, head, query, key, feature, value_feature = attention_axes(self.root)
         q, k, v, *masks = self._accesses(self.root)
         out_index = [position(axis) for axis in (batch, query, head, value_feature)]
-        kernel = AttentionKernel(
+        make_kernel: Callable[..., AttentionKernel] = AttentionKernel
+        if isinstance(op, SpanAttention):
+            *masks, firsts, lasts = masks
+            first_token, query_row, _ = span_rows(self.root)
+            out_index[:2] = 0, query_row
+            make_kernel = functools.partial(
+                SpanAttentionKernel, first_token=first_token, firsts=firsts, lasts=lasts, queries=op.queries
+            )
+        kernel = make_kernel(
             batch=batch,
             head=head,
             query=query,

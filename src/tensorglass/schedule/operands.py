@@ -1,7 +1,7 @@
 """The loop axes of each operator that has a dedicated kernel, and the layouts in which it can read its operands."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tensorglass.ir.blocks import QuantizeBlockActivations, QuantizeBlocks
 from tensorglass.ir.convolution import PackedConvolution
@@ -14,6 +14,7 @@ from tensorglass.ir.paging import MergedAttention, PagedAttention
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sizes import Axis, Size, at_least, product, stride_along
+from tensorglass.ir.spans import SpanAttention
 from tensorglass.ir.suppression import Suppress
 from tensorglass.ir.winograd import WinogradInput, WinogradLine, WinogradOutput
 
@@ -110,7 +111,18 @@ def attention_axes(node: Node) -> list[Axis]:
     """Return the loop axes of an attention, in the order of `AttentionKernel`'s fields."""
     q, k, v = node.inputs[:3]
     names = ("batch", "head", "query", "key", "feature", "value_feature")
+    if isinstance(op := node.op, SpanAttention):
+        return _named_axes(names, (*node.inputs[-1].shape, q.shape[1], op.longest, op.longest, k.shape[3], v.shape[3]))
     return _named_axes(names, (*q.shape[:3], *k.shape[2:], v.shape[3]))
+
+
+def span_rows(node: Node) -> tuple[Axis, Size, Size]:
+    """Return the axis of a span attention's first token, and the rows that hold the current query and key."""
+    assert isinstance(node.op, SpanAttention)
+    sequence, _, query, key, _, _ = attention_axes(node)
+    first_token = Axis("first_token", node.inputs[1].shape[2])
+    query_row = first_token.expr + position(query) if node.op.queries == "all" else position(sequence)
+    return first_token, query_row, first_token.expr + position(key)
 
 
 def paged_attention_axes(node: Node) -> list[Axis]:
@@ -282,14 +294,23 @@ def _attention_operands(node: Node) -> list[Operand]:
     """List the queries, keys, values and optional mask of an attention. The mask may be broadcast over the queries."""
     batch, head, query, key, feature, value_feature = attention_axes(node)
     q, k, v, *masks = node.inputs
+    entry = position(batch)
+    rows = {query: position(query), key: position(key)}
+    spans = []
+    if isinstance(node.op, SpanAttention):
+        spans = [Operand(x, (entry,)) for x in masks[-2:]]
+        masks = masks[:-2]
+        entry = 0
+        _, rows[query], rows[key] = span_rows(node)
 
     def matrix(x: Node, outer: Axis, inner: Axis, dense: Sequence[Axis] = ()) -> Operand:
-        return Operand(x, _index_along((batch, head, outer, inner)), strided=[outer, inner], dense=dense)
+        return Operand(x, (entry, position(head), rows[outer], position(inner)), strided=[outer, inner], dense=dense)
 
     operands = [matrix(q, query, feature, dense=[feature]), matrix(k, key, feature), matrix(v, key, value_feature)]
     for mask in masks:
-        operands.append(replace(matrix(mask, key, query, dense=[query]), dense_strides=(0, 1)))
-    return operands
+        index = _index_along((batch, head, key, query))
+        operands.append(Operand(mask, index, strided=[key, query], dense=[query], dense_strides=(0, 1)))
+    return operands + spans
 
 
 def _paged_attention_operands(node: Node) -> list[Operand]:

@@ -22,6 +22,7 @@ from tensorglass.backends.cpu.kernels.quantization import emit_quantize
 from tensorglass.backends.cpu.kernels.recurrence import emit_recurrence
 from tensorglass.backends.cpu.kernels.scaled_block_matmul import emit_scaled_block_matmul
 from tensorglass.backends.cpu.kernels.sorting import emit_sort
+from tensorglass.backends.cpu.kernels.span_attention import emit_span_attention
 from tensorglass.backends.cpu.kernels.suppression import emit_suppression
 from tensorglass.backends.cpu.kernels.winograd import emit_winograd_input, emit_winograd_output
 from tensorglass.backends.cpu.kernels.winograd_line import emit_winograd_line
@@ -43,6 +44,7 @@ _EMITTERS: dict[type, Callable[[KernelFrame, Any], CpuWorkload]] = {
     kernels.WinogradOutputKernel: emit_winograd_output,
     kernels.WinogradLineKernel: emit_winograd_line,
     kernels.AttentionKernel: emit_attention,
+    kernels.SpanAttentionKernel: emit_span_attention,
     kernels.PagedAttentionKernel: emit_paged_attention,
     kernels.BlockMatMulKernel: emit_block_matmul,
     kernels.ScaledBlockMatMulKernel: emit_scaled_block_matmul,

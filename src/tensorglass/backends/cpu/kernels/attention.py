@@ -21,7 +21,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tensorglass.backends.cpu.builder import Integer, Pointer, StackSlot, Value
-from tensorglass.backends.cpu.isa import CACHE_LINE
+from tensorglass.backends.cpu.isa import CACHE_LINE, Tile
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame, Positions
 from tensorglass.backends.cpu.kernels.matmul import MIN_TASKS, even_blocks
 from tensorglass.backends.cpu.kernels.microkernels import GemmMicrokernel, Transpose, row_table
@@ -40,8 +40,44 @@ MAX_QUERY_TILES = 8
 MAX_PREFETCHED_FEATURES = 128
 
 
+@dataclass(frozen=True)
+class AttentionTask:
+    """The part of an attention that one task computes: a range of one head's queries, over its first `keys` keys."""
+
+    origin: dict[Axis, Integer]  # The position along each axis that is constant in the task.
+    first_query: Value
+    end_query: Value
+    keys: Integer
+    tiles: Size  # The most tiles of queries in any task.
+    # The tasks' batches, heads and blocks of queries, if the next task's operands are to be prefetched.
+    grid: tuple[Size, Size, Size] | None = None
+
+
 def emit_attention(frame: KernelFrame, kernel: AttentionKernel) -> CpuWorkload:
-    return _CpuAttentionEmitter(frame, kernel).emit()
+    """Choose the tiling, and emit one task."""
+    tile = frame.b.target.isa.tile_for(typical(kernel.query.extent))
+    tiles_per_head = ceil_divide(kernel.query.extent, tile.width)
+    all_tiles = kernel.batch.extent * kernel.head.extent * tiles_per_head
+    max_tiles = max(1, min(MAX_QUERY_TILES, typical(tiles_per_head), typical(all_tiles) // MIN_TASKS))
+    query_blocks, tiles_per_task = even_blocks(tiles_per_head, max_tiles, 1)
+    block_queries = tiles_per_task * tile.width
+    grid = (kernel.batch.extent, kernel.head.extent, query_blocks)
+
+    batch, head, query_block = frame.unravel_task(*grid)
+    first_query, end_query = frame.block_range(query_block, block_queries, kernel.query.extent)
+    task = AttentionTask(
+        origin={kernel.batch: batch, kernel.head: head},
+        first_query=first_query,
+        end_query=end_query,
+        keys=frame.size(kernel.key.extent),
+        tiles=tiles_per_task,
+        grid=grid,
+    )
+    AttentionEmitter(frame, kernel, tile, task).emit()
+
+    tasks = product(grid)
+    work_per_score = kernel.feature.extent + kernel.value_feature.extent
+    return CpuWorkload(tasks, work=tasks * block_queries * kernel.key.extent * work_per_score)
 
 
 @dataclass(frozen=True)
@@ -75,28 +111,23 @@ class _PrefetchRows(NamedTuple):
     features: int
 
 
-class _CpuAttentionEmitter:
-    """The emitter of the attention kernel. Making one chooses the tiling and books the scratch space."""
+class AttentionEmitter:
+    """The emitter of one task's loop nest, with one register tile. Making one books the scratch space."""
 
-    def __init__(self, frame: KernelFrame, kernel: AttentionKernel) -> None:
+    def __init__(self, frame: KernelFrame, kernel: AttentionKernel, tile: Tile, task: AttentionTask) -> None:
         self.frame = frame
         self.b = frame.b
         self.kernel = kernel
-        self.tile = self.b.target.isa.tile_for(typical(kernel.query.extent))
-        width = self.tile.width
+        self.tile = tile
+        width = tile.width
         self.vector_offsets = range(0, width, self.b.lanes)
 
-        tiles_per_head = ceil_divide(kernel.query.extent, width)
-        all_tiles = kernel.batch.extent * kernel.head.extent * tiles_per_head
-        max_tiles = max(1, min(MAX_QUERY_TILES, typical(tiles_per_head), typical(all_tiles) // MIN_TASKS))
-        query_blocks, self.tiles_per_task = even_blocks(tiles_per_head, max_tiles, 1)
-        self.block_queries = self.tiles_per_task * width
-        self.grid = (kernel.batch.extent, kernel.head.extent, query_blocks)
-
-        batch, head, query_block = frame.unravel_task(*self.grid)
-        self.first_query, self.end_query = frame.block_range(query_block, self.block_queries, kernel.query.extent)
-        self.origin: dict[Axis, Integer] = {kernel.batch: batch, kernel.head: head}
-        self.origin |= {kernel.feature: 0, kernel.value_feature: 0}
+        self.task = task
+        self.tiles_per_task = task.tiles
+        self.block_queries = task.tiles * width
+        self.first_query = task.first_query
+        self.end_query = task.end_query
+        self.origin = task.origin | {kernel.feature: 0, kernel.value_feature: 0}
         self.value_features = frame.size(kernel.value_feature.extent)
 
         # The microkernel writes all its rows, even past the last that is wanted, so S and O have a tile to spare.
@@ -108,12 +139,12 @@ class _CpuAttentionEmitter:
         self.row_max = frame.book("peaks", self.block_queries)
         self.row_sum = frame.book("totals", self.block_queries)
 
-    def emit(self) -> CpuWorkload:
+    def emit(self) -> None:
         """Emit one task's loop nest."""
         b = self.b
         kernel = self.kernel
         features = self.frame.size(kernel.feature.extent)
-        keys = self.frame.size(kernel.key.extent)
+        keys = self.task.keys
         for tile in self._each_query_tile():
             self._initialize(tile, features)
         if kernel.causal:
@@ -122,10 +153,6 @@ class _CpuAttentionEmitter:
             self._attend_to_block(first_key, keys, features)
         for tile in self._each_query_tile():
             self._normalize_and_store(tile)
-
-        tasks = product(self.grid)
-        work_per_score = kernel.feature.extent + kernel.value_feature.extent
-        return CpuWorkload(tasks, work=tasks * self.block_queries * kernel.key.extent * work_per_score)
 
     def _each_query_tile(self) -> Iterator[_QueryTile]:
         """Emit the caller's `for` body as a loop over the task's tiles of queries, and yield the current tile."""
@@ -228,7 +255,9 @@ class _CpuAttentionEmitter:
         b = self.b
         frame = self.frame
         kernel = self.kernel
-        next_batch, next_head, next_query_block = frame.unravel(frame.task + 1, *self.grid)
+        if self.task.grid is None:
+            return []
+        next_batch, next_head, next_query_block = frame.unravel(frame.task + 1, *self.task.grid)
         last_query = self.end_query - self.first_query - 1
         query = b.minimum(first_key, last_query)  # Each block of keys prefetches a different range of the queries.
         next_key = first_key + BLOCK_KEYS
