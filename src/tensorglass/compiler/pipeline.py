@@ -15,6 +15,7 @@ from tensorglass.passes.attention import fuse_attention
 from tensorglass.passes.cleanup import drop_dead_nodes, merge_common_subexpressions, track_values
 from tensorglass.passes.clusters import cluster_native_nodes
 from tensorglass.passes.convolutions import simplify_convolutions
+from tensorglass.passes.dead_rows import drop_dead_rows
 from tensorglass.passes.encoded_weights import decode_after_gathering, put_weights_on_the_right
 from tensorglass.passes.experts import keep_routers_in_float32
 from tensorglass.passes.key_splitting import split_keys
@@ -78,6 +79,8 @@ def passes(model: ImportedModel, job: Job, weights: ShardedWeights) -> list[Pass
         Pass(fuse_attention),
         Pass(drop_dead_nodes),
         Pass(simplify),
+        Pass(drop_dead_rows),  # Precedes merging, which would tie the queries to the keys and values.
+        Pass(drop_dead_nodes),
         Pass(look_up_one_hot_rows),
         Pass(choose_layouts),
         Pass(simplify_convolutions),  # Follows the layouts, which bring padding next to its convolution.

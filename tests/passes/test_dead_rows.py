@@ -1,0 +1,57 @@
+"""Dead row elimination."""
+
+import pytest
+import torch
+
+import tensorglass as tg
+from tensorglass.api.engine import core_of
+from tensorglass.compiler import pipeline
+
+
+class Classifier(torch.nn.Module):
+    def __init__(self, pick, is_causal=False):
+        super().__init__()
+        self.projections = torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in range(3))
+        self.mlp = torch.nn.Sequential(torch.nn.LayerNorm(32), torch.nn.Linear(32, 512), torch.nn.GELU())
+        self.pick = pick
+        self.is_causal = is_causal
+
+    def forward(self, x, bias):
+        q, k, v = (linear(x).unflatten(-1, (2, 16)).transpose(1, 2) for linear in self.projections)
+        masking = {"is_causal": True} if self.is_causal else {"attn_mask": bias}
+        attended = torch.nn.functional.scaled_dot_product_attention(q, k, v, **masking)
+        return self.pick(self.mlp(x + attended.transpose(1, 2).flatten(2)))
+
+
+def with_and_without_the_pass(model, monkeypatch):
+    inputs = torch.randn(3, 20, 32), torch.randn(3, 2, 20, 20)
+    engine = tg.compile(model, inputs, strict=True)
+    monkeypatch.setattr(pipeline, "drop_dead_rows", lambda graph: graph)
+    monkeypatch.setenv("TENSORGLASS_DEBUG", "1")  # Which bypasses the cache.
+    full = tg.compile(model, inputs, strict=True)
+    torch.testing.assert_close(engine(*inputs), model(*inputs))
+    return engine, full, inputs
+
+
+def flops(engine):
+    return sum(step.flops for step in core_of(engine).specializations.current.program.steps)
+
+
+@pytest.mark.parametrize(
+    ("row", "is_causal"), [(0, False), pytest.param(-1, False, marks=pytest.mark.long), (-1, True)]
+)
+def test_only_the_row_that_is_read_is_computed_with_the_same_bits(row, is_causal, monkeypatch):
+    model = Classifier(lambda x: x[:, row], is_causal).eval()
+    engine, full, inputs = with_and_without_the_pass(model, monkeypatch)
+    assert flops(engine) < flops(full) / 3
+    assert torch.equal(engine(*inputs), full(*inputs))
+    with engine.record("mlp") as recording:
+        engine(*inputs)
+    model.pick = lambda x: x
+    torch.testing.assert_close(torch.as_tensor(recording[-1]["mlp"]), model(*inputs))
+
+
+@pytest.mark.parametrize("pick", [lambda x: x[:, 0] + x[:, 1], lambda x: x[:, 0] + x.mean(1)], ids=["two", "all"])
+def test_rows_that_something_else_reads_are_kept(pick, monkeypatch):
+    engine, full, _ = with_and_without_the_pass(Classifier(pick).eval(), monkeypatch)
+    assert flops(engine) == flops(full)
