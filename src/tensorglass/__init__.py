@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from tensorglass.events.tracing import annotate
     from tensorglass.memory.views import View, view
     from tensorglass.profiler.profile import load_profile, merge_profiles, profile
+    from tensorglass.tasks.embedding.embedder import Embedder
+    from tensorglass.tasks.embedding.reranker import Reranker
     from tensorglass.tasks.generation.model import LanguageModel
 
 __version__ = RELEASE
@@ -45,6 +47,7 @@ __all__ = [
     "CaptureError",
     "DebugConfig",
     "DivisionByZero",
+    "Embedder",
     "Engine",
     "FileError",
     "IndexOutOfRange",
@@ -55,6 +58,7 @@ __all__ = [
     "OutOfMemory",
     "PlanError",
     "RankFailure",
+    "Reranker",
     "StrayAccess",
     "TensorglassError",
     "TensorglassWarning",
@@ -100,12 +104,16 @@ def load(path: str | os.PathLike[str], trust_code: bool = True, **options: Any) 
 # The public class that opens a file which has this section. The first match wins.
 _TASKS = {
     "language": "LanguageModel",
+    "embedder": "Embedder",
+    "reranker": "Reranker",
 }
 
 # Each name's module is imported when the name is first used.
 _MODULES = {
     "Engine": "api.engine",
     "LanguageModel": "tasks.generation.model",
+    "Embedder": "tasks.embedding.embedder",
+    "Reranker": "tasks.embedding.reranker",
     "merge_profiles": "profiler.profile",
     "compile": "api.compiling",
     "compare": "api.comparing",

@@ -1,14 +1,17 @@
 """Encodes and decodes text as the model's Transformers tokenizer does, without PyTorch or Transformers."""
 
+import contextlib
 import json
 import re
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from tensorglass.errors import FileError, InputError, UnsupportedSystem
 
 # How a SentencePiece vocabulary spells the tokens that stand for one byte.
 _BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
+
+TextOrPair = str | tuple[str, str]
 
 
 def missing_package(error: ModuleNotFoundError) -> UnsupportedSystem:
@@ -88,6 +91,25 @@ class Tokenizer:
         return bool(_BYTE_TOKEN.fullmatch(self._backend.id_to_token(token)))
 
 
+class Tokens(NamedTuple):
+    """A text's or a pair's token ids, and for each the segment that it belongs to."""
+
+    ids: list[int]
+    type_ids: list[int]
+
+
+class BatchTokenizer:
+    """Encodes many texts at once for an encoder, with the truncation in its definition. Any thread may use it."""
+
+    def __init__(self, definition: bytes, split_special_tokens: bool) -> None:
+        with _reading_definition():
+            self._backend = _backend(definition.decode(), split_special_tokens)
+
+    def encode(self, texts: list[TextOrPair]) -> list[Tokens]:
+        """Tokenize `texts`, with their special tokens. Other threads run meanwhile."""
+        return [Tokens(encoding.ids, encoding.type_ids) for encoding in self._backend.encode_batch_fast(texts)]
+
+
 def _check_unicode(text: str) -> None:
     try:
         text.encode()
@@ -97,17 +119,26 @@ def _check_unicode(text: str) -> None:
 
 def _load(definition: str, split_special_tokens: bool) -> tuple[Any, dict[str, bool]]:
     """Make the `tokenizers.Tokenizer` that does the work, without truncation or padding, and list its added tokens."""
-    try:
-        import tokenizers
-
+    with _reading_definition():
         # The library's own way to turn these off differs between its versions.
         stored = json.loads(definition) | {"truncation": None, "padding": None}
-        backend: Any = tokenizers.Tokenizer.from_str(json.dumps(stored))
-        if split_special_tokens:
-            backend.encode_special_tokens = True
-        if hasattr(backend, "compile"):  # Version 1 has a second step.
-            backend = backend.compile()
-        return backend, {token["content"]: token["special"] for token in stored.get("added_tokens", ())}
+        added_tokens = {token["content"]: token["special"] for token in stored.get("added_tokens", ())}
+        return _backend(json.dumps(stored), split_special_tokens), added_tokens
+
+
+def _backend(definition: str, split_special_tokens: bool) -> Any:
+    import tokenizers
+
+    backend: Any = tokenizers.Tokenizer.from_str(definition)
+    if split_special_tokens:
+        backend.encode_special_tokens = True
+    return backend.compile() if hasattr(backend, "compile") else backend  # Version 1 has a second step.
+
+
+@contextlib.contextmanager
+def _reading_definition() -> Iterator[None]:
+    try:
+        yield
     except ModuleNotFoundError as error:
         raise missing_package(error) from None
     except Exception as error:  # The library raises nothing more exact.

@@ -1,0 +1,1 @@
+"""Embedding and reranking: from texts to one row of numbers each."""
