@@ -200,22 +200,32 @@ class Engine:
 
     @contextlib.contextmanager
     def _recording(self, writer: "DumpWriter | None", names: Any, settings: Mapping[str, Any]) -> "Iterator[Recording]":
-        """Attach a recording to the engine's calls for the length of a `with` block."""
+        """Record the engine's calls for the length of a `with` block."""
         from tensorglass.debug import config, recording
 
         recorded = recording.Recording(config.configure(names, settings), writer)
+        try:
+            with self._attached(recorded):
+                yield recorded
+        finally:
+            recording.finish(recorded)
+
+    @contextlib.contextmanager
+    def _attached(self, recorded: "Recording") -> Iterator[None]:
+        """Add each call in a `with` block to a recording."""
+        from tensorglass.debug import recording
+
         if self._core.specializations.is_compiled:
             recording.prepare(recorded, self._locator())
         with self._watching.held:
             self._watch = watcher = self._watcher
             watcher.recordings.append(recorded)
         try:
-            yield recorded
+            yield
         finally:
             with self._watching.held:
                 watcher.recordings.remove(recorded)
                 self._watch = watcher if watcher.is_active else None
-            recording.finish(recorded)
 
     def _tensors_for(self, arguments: Sequence[Any]) -> TensorAdapter:
         """Choose the adapter by the first argument. If that is no array, a model from PyTorch expects tensors."""

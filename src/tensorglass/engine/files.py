@@ -11,12 +11,22 @@ from tensorglass.backends.interface import Backend
 from tensorglass.backends.selection import select_backend
 from tensorglass.engine.core import EngineCore
 from tensorglass.engine.instance import Instance, make_runner
+from tensorglass.engine.sharing import SharingInstance
 from tensorglass.errors import FileError, UnsupportedOperator, UnsupportedSystem
 from tensorglass.events.requests import rank
 from tensorglass.options import Options
 from tensorglass.program import abi
 from tensorglass.program.container import Section
-from tensorglass.program.engine_file import EngineFile, Header, Interface, write_engine, write_uncompiled_engine
+from tensorglass.program.embedded import EmbeddedContainer, embed_sections
+from tensorglass.program.engine_file import (
+    HEADER,
+    EngineFile,
+    Header,
+    Interface,
+    encode_engine,
+    write_engine,
+    write_uncompiled_engine,
+)
 from tensorglass.program.program import HostStep, Program
 from tensorglass.program.signature import Argument, Signature
 from tensorglass.runtime.host import Host
@@ -56,12 +66,16 @@ def load_stored_code(file: EngineFile, options: Options, host: Host | None) -> I
     """Make an instance from the file's own code, which the caller has found to suit this machine."""
     backend = select_backend(Options(target=file.header.target))
     runner = make_runner(backend, file.header.model, file.program(), file.interface.signature, host, options)
-    # The weights are not read here: the system fetches each page when a kernel first touches it.
-    weights = np.frombuffer(file.container.section("weights", verify=False), np.uint8)
     saved_state = file.container.section("state")
     state = Pages(len(saved_state)).bytes
     state.data[:] = saved_state
     traced = functools.cache(lambda: file.graph()[0])
+    # The weights are not read here: the system fetches each page when a kernel first touches it.
+    if isinstance(file.container, EmbeddedContainer):
+        unplaced = Instance(traced, runner, backend, options, Pages(file.container.weight_bytes).bytes, state)
+        with file.reading("weights"):
+            return SharingInstance(unplaced, file.container.weight_buffers())
+    weights = np.frombuffer(file.container.section("weights", verify=False), np.uint8)
     return Instance(traced, runner, backend, options, weights, state)
 
 
@@ -90,6 +104,19 @@ def write_file(
     with instance.turn.held:
         state = instance.state_block.tobytes()
     write_engine(path, header, interface, graph, program, instance.weight_block().data, {"state": [state], **sections})
+
+
+def embedded_sections(
+    name: str, core: EngineCore, instance: SharingInstance, program: Program, backend: Backend, host: Instance
+) -> dict[str, Section]:
+    """Make the sections that hold `instance` in the file of `host`, without the weights that it shares with that."""
+    graph = instance.traced()
+    header = _header(instance.model, backend, instance.options, len(graph.nodes), has_library_steps=False)
+    interface = Interface(core.parameters, core.result, instance.runner.signature)
+    sections = encode_engine(interface, graph, program, compresses=False) | {"state": [instance.state_block.tobytes()]}
+    return embed_sections(
+        name, HEADER.write(header), sections, instance.buffers, instance.weight_bytes, host.weight_block()
+    )
 
 
 def write_uncompiled_file(path: Path, core: EngineCore, sections: Mapping[str, Section]) -> None:

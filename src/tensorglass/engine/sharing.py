@@ -8,7 +8,7 @@ from tensorglass.engine.instance import Instance, make_runner
 from tensorglass.ir.sizes import typical
 from tensorglass.program.locations import weight_locations
 from tensorglass.program.program import Buffer, Program, Storage
-from tensorglass.weights.shared import Spans, WeightStore, gathered
+from tensorglass.weights.shared import Buffers, Spans, WeightStore, gathered
 from tensorglass.weights.store import Block, StoredTensors
 
 
@@ -19,10 +19,16 @@ class SharingInstance(Instance):
     the runner gets: each offset becomes the distance from that base to the store's copy. `program` stays as compiled.
     """
 
-    def __init__(self, alone: Instance, store: WeightStore) -> None:
-        """Take the place of `alone`, which the caller should then drop, so that its own block is freed."""
+    def __init__(self, alone: Instance, store: WeightStore | Buffers) -> None:
+        """Take the place of `alone`, which the caller should then drop, so that its own block is freed.
+
+        In place of a store, the caller may give the memory of each of the program's buffers.
+        """
         program = alone.program
-        buffers = store.add(alone.weight_block(), _weight_spans(program))
+        spans = weight_spans(program)
+        buffers = store.add(alone.weight_block(), spans) if isinstance(store, WeightStore) else store
+        if {offset: buffer.size for offset, buffer in buffers.items()} != spans:
+            raise ValueError("the weights' buffers are not those of the program")
         base = min((buffer.ctypes.data - offset for offset, buffer in buffers.items()), default=alone.weight_address)
         offsets = {offset: buffer.ctypes.data - base for offset, buffer in buffers.items()}
         runner = alone.runner
@@ -38,7 +44,7 @@ class SharingInstance(Instance):
         self.weight_bytes = alone.weight_bytes
         self.weight_address = base
         self.weights = StoredTensors(buffers, weight_locations(program))
-        self._buffers = buffers
+        self.buffers = buffers
         self._has_moved = has_moved
 
     def share_state_with(self, other: Instance) -> None:
@@ -50,10 +56,10 @@ class SharingInstance(Instance):
         self.generator = other.generator
 
     def weight_block(self) -> Block:
-        return gathered(self._buffers, self.weight_bytes) if self._has_moved else super().weight_block()
+        return gathered(self.buffers, self.weight_bytes) if self._has_moved else super().weight_block()
 
 
-def _weight_spans(program: Program) -> Spans:
+def weight_spans(program: Program) -> Spans:
     """Give the size of each buffer of weights by its offset. An empty one has the offset of the next."""
     spans: dict[int, int] = {}
     for buffer in program.buffers:

@@ -90,6 +90,12 @@ def write_engine(
     raw: Mapping[str, Section],
 ) -> None:
     """Write an engine file. `raw` has the sections that are plain bytes, other than the weights."""
+    sections = encode_engine(interface, graph, program, compresses=ONNX in raw)
+    write_container(path, HEADER.write(header), {**sections, **raw, "weights": _pieces(weights, program)})
+
+
+def encode_engine(interface: Interface, graph: Graph, program: Program, compresses: bool) -> dict[str, Section]:
+    """Make an engine's JSON sections."""
     if len(graph.nodes) > MAX_NODES:
         raise FileError(f"The graph has {len(graph.nodes):,} nodes, and an engine file holds at most {MAX_NODES:,}.")
     texts = {
@@ -99,11 +105,10 @@ def write_engine(
         ),
         "code": encode(program, schema.CODE, merges_sizes=True),
     }
-    sections = {
-        name: [zlib.compress(text, 1) if ONNX in raw and len(text) > MAX_PLAIN_TEXT_BYTES else text]
+    return {
+        name: [zlib.compress(text, 1) if compresses and len(text) > MAX_PLAIN_TEXT_BYTES else text]
         for name, text in texts.items()
     }
-    write_container(path, HEADER.write(header), {**sections, **raw, "weights": _pieces(weights, program)})
 
 
 def write_uncompiled_engine(path: Path, header: Header, interface: Interface, raw: Mapping[str, Section]) -> None:
@@ -137,8 +142,8 @@ def _pieces(weights: memoryview, program: Program) -> list[memoryview]:
 class EngineFile:
     """An open engine file. Opening checks the header and the interface, and other sections are decoded on demand."""
 
-    def __init__(self, path: Path) -> None:
-        self.container = Container(path)
+    def __init__(self, path: Path | Container) -> None:
+        self.container = path if isinstance(path, Container) else Container(path)
         with self.reading("header"):
             self.header: Header = read_checked(HEADER, self.container.facts)
         if self.header.nodes > MAX_NODES:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tensorglass.api.engine import Engine, core_of
 from tensorglass.api.saving import save_engine
 from tensorglass.engine.report import Report
+from tensorglass.program.container import Section
 from tensorglass.system.files import Path
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Task:
             f"A {type(self).__name__} holds machine code and can't be pickled or copied. Use save and tg.load."
         )
 
-    def _sections(self) -> Mapping[str, bytes]:
+    def _sections(self) -> Mapping[str, bytes | Section]:
         """Give the sections that the task adds to its engine's file."""
         raise NotImplementedError
 
