@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         stage(f"Preparing {arguments.model} in float32")
         reference = open_language_model(arguments.model)
         length = min(WINDOW_TOKENS, reference.context_length)
-        windows = windows_of(text, reference._encoder.tokenizer.encode, length, arguments.tokens)
+        windows = windows_of(text, reference._maker.prompts.tokenizer.encode, length, arguments.tokens)
         stage("Preparing the model to measure")
         if arguments.saved:
             subject = LanguageModel.load(arguments.saved)

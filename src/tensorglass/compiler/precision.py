@@ -3,6 +3,7 @@
 import difflib
 import fnmatch
 import warnings
+from collections.abc import Collection
 
 from tensorglass.errors import OptionError, TensorglassWarning
 from tensorglass.ir.graph import Graph
@@ -13,7 +14,7 @@ from tensorglass.passes.precision import layers_by_precision, lower_precision, m
 def apply_precision(graph: Graph, options: Options, is_whole_model: bool) -> Graph:
     """Mark each matmul and convolution with the precision, but for those in the layers that `keep_float32` names."""
     layers = list(dict.fromkeys(matmul_layers(graph).values()))
-    kept = {layer for pattern in options.keep_float32 for layer in _layers_named(pattern, layers, is_whole_model)}
+    kept = {layer for pattern in options.keep_float32 for layer in _require_layers(pattern, layers, is_whole_model)}
     lowered = lower_precision(graph, options.precision, kept)
     if is_whole_model and not kept and not layers_by_precision(lowered)[0]:
         message = f"The model has no product that {options.precision} applies to."
@@ -21,11 +22,16 @@ def apply_precision(graph: Graph, options: Options, is_whole_model: bool) -> Gra
     return lowered
 
 
-def _layers_named(pattern: str, layers: list[str], is_whole_model: bool) -> list[str]:
-    """Find the layers that a path or a glob names. In one of several graphs, finding none is only a warning."""
+def layers_named(pattern: str, layers: Collection[str]) -> list[str]:
+    """Find the layers that a path or a glob names."""
     if pattern in layers:
         return [pattern]
-    matches = [x for x in layers if fnmatch.fnmatchcase(x, pattern) or fnmatch.fnmatchcase(x, f"{pattern}.*")]
+    return [x for x in layers if fnmatch.fnmatchcase(x, pattern) or fnmatch.fnmatchcase(x, f"{pattern}.*")]
+
+
+def _require_layers(pattern: str, layers: list[str], is_whole_model: bool) -> list[str]:
+    """Find the layers that `pattern` names, or raise. In one of several graphs, finding none is only a warning."""
+    matches = layers_named(pattern, layers)
     if not matches:
         close = difflib.get_close_matches(pattern, layers, 3, cutoff=0)
         problem = (

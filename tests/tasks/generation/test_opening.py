@@ -236,15 +236,13 @@ def test_neither_autocast_nor_the_wrapper_of_torch_compile_changes_the_model():
     assert (logits == tg.LanguageModel(model).logits([1, 2, 3])).all()
 
 
-@pytest.mark.parametrize("kind", ["whisper", "bart"])
-def test_half_of_an_encoder_decoder_is_not_taken_for_a_language_model(kind, tmp_path):
+def test_half_of_a_speech_model_is_not_taken_for_a_language_model(tmp_path):
     sizes = {"d_model": 8, "vocab_size": 20, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     for half in "encoder", "decoder":
         sizes |= {f"{half}_layers": 1, f"{half}_attention_heads": 1, f"{half}_ffn_dim": 8}
-    config = transformers.AutoConfig.for_model(kind, decoder_start_token_id=1, **sizes)
+    config = transformers.AutoConfig.for_model("whisper", decoder_start_token_id=1, **sizes)
     transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
     with pytest.raises(tg.CaptureError, match="encoder"):
         tg.LanguageModel(tmp_path)
-    if kind == "whisper":
-        with pytest.raises(tg.CaptureError, match="speech"):
-            tg.LanguageModel(load(tmp_path))
+    with pytest.raises(tg.CaptureError, match="speech"):
+        tg.LanguageModel(load(tmp_path))

@@ -21,7 +21,7 @@ def replacing_attention(
     if make_mask is not None:
         transformers.AttentionMaskInterface.register(name, make_mask)
     try:
-        with _implementation(model, name):
+        with named_attention(model, name):
             yield
     finally:
         transformers.AttentionInterface.register(name, None)  # So that it does not keep the model alive.
@@ -29,14 +29,20 @@ def replacing_attention(
 
 def eager_attention(model: Any) -> contextlib.AbstractContextManager[None]:
     """Make `model` use its own attention code. Transformers' fused one leaves out soft caps."""
-    return _implementation(model, "eager")
+    return named_attention(model, "eager")
 
 
 @contextlib.contextmanager
-def _implementation(model: Any, name: str) -> Iterator[None]:
-    before = model.config._attn_implementation
-    model.config._attn_implementation = name
+def named_attention(model: Any, name: str) -> Iterator[None]:
+    """Make `model` use the attention that Transformers knows by this name."""
+    # An encoder and a decoder may each have a copy of the configuration.
+    found = (getattr(module, "config", None) for module in model.modules())
+    configs = {id(x): x for x in found if isinstance(x, transformers.PreTrainedConfig)}.values()
+    before = [config._attn_implementation for config in configs]
     try:
+        for config in configs:
+            config._attn_implementation = name
         yield
     finally:
-        model.config._attn_implementation = before
+        for config, old_name in zip(configs, before, strict=True):
+            config._attn_implementation = old_name

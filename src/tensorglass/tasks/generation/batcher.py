@@ -11,6 +11,11 @@ from tensorglass.tasks.generation.sequence import Sequence
 ITERATIONS_UNTIL_FULL_BATCH = 100
 
 
+def _requests_in(chunks: list[Chunk]) -> list[Sequence]:
+    """List each request of a batch once, however many of its beams that has."""
+    return list(dict.fromkeys(chunk.sequence.request for chunk in chunks))
+
+
 class GenerationBatcher:
     """Runs a language model's iterations. Every rank takes the same decisions, also about another rank's error."""
 
@@ -41,7 +46,7 @@ class GenerationBatcher:
         if error is not None:
             self._isolate(error, chunks)
         self.scheduler.release_finished()
-        return [chunk.sequence for chunk in chunks]
+        return _requests_in(chunks)
 
     def release_finished(self) -> None:
         self.scheduler.release_finished()
@@ -55,16 +60,17 @@ class GenerationBatcher:
         """Arrange to retry a failed batch in smaller parts, or fail its request if it can't be made smaller."""
         self.scheduler.retract(chunks)
         tokens = sum(chunk.end - chunk.start for chunk in chunks)
+        requests = _requests_in(chunks)
         if isinstance(error, MemoryError) and tokens > 1:
             self.scheduler.max_batch_tokens = tokens // 2
             self._iterations_until_full_batch = ITERATIONS_UNTIL_FULL_BATCH
         elif len(chunks) == 1 and chunks[0].sequence.guesses:  # A wrong guess may be what failed.
             chunks[0].sequence.speculates = False
-        elif len(chunks) > 1:
-            for chunk in chunks:
-                chunk.sequence.must_run_alone = True
+        elif len(requests) > 1:
+            for request in requests:
+                request.must_run_alone = True
         else:
-            chunks[0].sequence.fail(error)
+            requests[0].fail(error)
             self._iterations_until_full_batch = 0
 
     def _start_over_with_common_requests(self) -> list[Sequence]:

@@ -76,14 +76,17 @@ class CacheArrays:
                 self._arrays[name] = memory.bytes.view(dtypes[name].numpy).reshape(-1, *row_shapes[name])
 
     def inputs(self, memory: CacheMemory) -> dict[str, Array]:
-        """Give the part of each array that covers the pages allocated so far, after freeing the discarded ones."""
+        """Give the part of each array that covers the pages allocated so far, after any discards and copies."""
         inputs = {}
         for pool, rows in zip(memory.all_pools, self._rows, strict=True):
             for name, count in rows.items():
                 for page in pool.to_discard:
                     self._memory[name].discard(page * self._page_bytes[name], self._page_bytes[name])
-                inputs[name] = self._arrays[name][: bucket(pool.touched) * count]
+                array = inputs[name] = self._arrays[name][: bucket(pool.touched) * count]
+                for page, copy in pool.to_copy:
+                    array[copy * count : (copy + 1) * count] = array[page * count : (page + 1) * count]
             pool.to_discard.clear()
+            pool.to_copy.clear()
         return inputs
 
 

@@ -1,8 +1,6 @@
 """Compiles a Transformers model into the engine that runs one iteration on one rank. This needs PyTorch."""
 
-import contextlib
 import zlib
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -23,9 +21,11 @@ from tensorglass.passes.experts import keep_routers_in_float32
 from tensorglass.passes.precision import layers_by_precision
 from tensorglass.program.pytrees import PyTree, TreeForm
 from tensorglass.system.garbage import without_full_collections
+from tensorglass.tasks.evaluating import evaluating
 from tensorglass.tasks.generation.calibration import calibrated_weights
 from tensorglass.tasks.generation.causal_lm import unsupported, vocabulary_size
 from tensorglass.tasks.generation.description import Description
+from tensorglass.tasks.generation.encoder_decoder_compiling import compile_encoder_decoder
 from tensorglass.tasks.generation.paged_step import PagedStep
 from tensorglass.tasks.generation.paging_check import check_paging
 from tensorglass.tasks.generation.pretrained_model import context_length, end_tokens, open_model
@@ -58,9 +58,13 @@ def compile_language_model(
     policy = Policy.parse(options.allow, options.deny)
     model = open_model(given, revision)
     tokenizer = open_tokenizer(tokenizer, given, model, revision)
-    description = _describe(model, end_tokens(given, model), tokenizer, options, ranks)
+    description = describe(model, end_tokens(given, model), tokenizer, options, ranks)
+    if model.config.is_encoder_decoder:
+        if ranks.count > 1 or calibration is not None:
+            raise OptionError("An encoder-decoder takes no tensor_parallel, pipeline_parallel or calibration.")
+        return compile_encoder_decoder(model, options, cache_dtype, description)
     windows = None if calibration is None else _calibration_windows(calibration, description)
-    with TRACING.held, _evaluating(model):
+    with TRACING.held, evaluating(model):
         # The first rank checks the model with its true weights, so the others need not read what is not theirs.
         with sampling_columns(ranks.rank > 0):
             step = _stage_step(model, ranks)
@@ -109,12 +113,12 @@ def _calibrated(
     chosen, _ = layers_by_precision(keep_routers_in_float32(apply_precision(imported.graph, options, is_whole_model)))
     path, layers = step.decoder_layers()
     by_path = {f"{path}.{n}": layers[n] for n in range(step.stage_layers.stop)}
-    with TRACING.held, _evaluating(step.original):
+    with TRACING.held, evaluating(step.original):
         rounded = calibrated_weights(step.original, by_path, windows, set(chosen))
     return replace(imported, weights=OverlaidWeights(RoundedWeights(rounded), imported.weights))
 
 
-def _describe(model: Any, stop_tokens: list[int], tokenizer: Any, options: Options, ranks: Ranks) -> Description:
+def describe(model: Any, stop_tokens: list[int], tokenizer: Any, options: Options, ranks: Ranks) -> Description:
     """Collect what generation needs to know of a model and its tokenizer. The caller fills in `layers`."""
     first_rows = (x.detach()[(0,) * (x.dim() - 1)] for x in model.parameters() if x.numel())
     weight_samples = [row.flatten()[:8].tolist() for row in first_rows]
@@ -132,17 +136,3 @@ def _describe(model: Any, stop_tokens: list[int], tokenizer: Any, options: Optio
         fingerprint=zlib.crc32(repr([options.precision, sorted(options.keep_float32), weight_samples]).encode()),
     )
     return description if tokenizer is None else replace(description, **tokenizer_fields(tokenizer))
-
-
-@contextlib.contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Have `model` do inference in float32 for the length of a `with` block, and then restore each module's mode."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        # Only `precision` lowers the precision, whatever block the caller is in.
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode

@@ -3,10 +3,12 @@
 import itertools
 import json
 from dataclasses import dataclass, field
+from typing import Any
 
 from tensorglass.errors import FileError
 from tensorglass.program.encoding import read_checked, record
 from tensorglass.program.engine_file import LANGUAGE, EngineFile
+from tensorglass.tasks.generation.encoder_config import EncoderConfig
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,11 @@ class Description:
     states: list[int] = field(default_factory=list)
     long_rope_threshold: int = 0  # If not 0, longer sequences have other RoPE frequencies.
     long_rope_recomputes: bool = False
+    encoder: dict[str, Any] = field(default_factory=dict)  # An encoder-decoder's `EncoderConfig`, as it is stored.
+
+    @property
+    def encoder_config(self) -> EncoderConfig | None:
+        return EncoderConfig.from_dict(self.encoder, self.vocabulary) if self.encoder else None
 
     @property
     def cache_groups(self) -> list[list[int]]:
@@ -62,6 +69,7 @@ class Description:
             counts = [*itertools.chain(*found.caches), *found.states, found.long_rope_threshold]
             if not all(type(count) is int and count >= 0 for count in counts):
                 raise ValueError("one of its caches' sizes is not a count")
+            EncoderConfig.from_dict(found.encoder, found.vocabulary)  # Which checks it.
             return found
 
 
@@ -91,5 +99,6 @@ _RECORD = record(
         "states",
         "long_rope_threshold",
         "long_rope_recomputes",
+        "encoder",
     ],
 )

@@ -66,9 +66,14 @@ class CacheLayout:
         """The longest sequence that fits the budget."""
         return bisect.bisect_right(range(1, MAX_LENGTH + 1), self.budget, key=self.bytes_for)
 
-    def bytes_for(self, length: int) -> int:
-        """Return the least memory in which a sequence can reach `length`. An iteration needs two copies of a state."""
-        return sum(kind.most_visible(length) * kind.bytes for kind in self.kinds) + 2 * self.state_bytes
+    def bytes_for(self, length: int, beams: int = 1, shared: int = 0) -> int:
+        """Return the least memory in which a sequence, or each of its `beams`, can surely reach `length`.
+
+        The beams have their first `shared` tokens in common. An iteration needs two copies of a state.
+        """
+        alone = sum(kind.most_visible(length) * kind.bytes for kind in self.kinds) + 2 * self.state_bytes
+        in_common = shared // PAGE * sum(kind.bytes for kind in self.kinds if not kind.window)
+        return alone + (beams - 1) * (alone - in_common)
 
 
 class PagePool:
@@ -82,6 +87,7 @@ class PagePool:
         self.kind = kind
         self.touched = 0  # The pages from this number on have never been allocated.
         self.to_discard: list[int] = []  # Pages whose memory the runner has yet to give back to the system.
+        self.to_copy: list[tuple[int, int]] = []  # Each is a page, and one that the runner has yet to fill from it.
         self._ref_counts: Counter[int] = Counter()
         self._free: list[int] = []  # Released, and not in the prefix cache.
         self._evictable: OrderedDict[int, None] = OrderedDict()  # Released, but still in the prefix cache.
@@ -141,6 +147,9 @@ class PagePool:
                 self._ref_counts[page] += 1
                 self._evictable.pop(page, None)
 
+    def is_shared(self, page: int) -> bool:
+        return self._ref_counts[page] > 1
+
     def add_to_prefix_cache(self, page: int, prefix_hash: bytes) -> None:
         """Let other requests find a full page by its hash, unless another page is already cached under that hash."""
         if page != NO_PAGE and prefix_hash not in self._page_by_hash:
@@ -194,6 +203,13 @@ class CacheMemory:
     def available(self) -> int:
         """The bytes that no request holds."""
         return self.layout.budget - self.held_bytes
+
+    def unshare(self, pool: PagePool, page: int) -> int:
+        """Trade a reference to a shared page for a copy of it to write to. That many bytes must be available."""
+        copy = self.allocate(pool)
+        pool.to_copy.append((page, copy))
+        pool.release([page])
+        return copy
 
     def allocate(self, pool: PagePool) -> int:
         """Take a page of `pool` for a request to fill. That many bytes must be available."""

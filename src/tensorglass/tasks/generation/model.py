@@ -4,38 +4,34 @@ import math
 import numbers
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorglass.api.engine import Engine, core_of
 from tensorglass.api.loading import load_engine
-from tensorglass.api.saving import save_engine
 from tensorglass.engine.files import open_file, path_of_rank
-from tensorglass.engine.report import Report
 from tensorglass.errors import FileError, OptionError, UnsupportedSystem
 from tensorglass.ir.paging import CACHE_DTYPES
 from tensorglass.options import Options
+from tensorglass.program.container import Section
 from tensorglass.program.engine_file import LANGUAGE
 from tensorglass.system.cores import available_cores
 from tensorglass.system.files import Path
 from tensorglass.tasks.generation.batcher import GenerationBatcher
 from tensorglass.tasks.generation.cache_arrays import is_cache_array
 from tensorglass.tasks.generation.description import Description
-from tensorglass.tasks.generation.detokenizer import TextStream
+from tensorglass.tasks.generation.engine_pair import EnginePair
 from tensorglass.tasks.generation.model_runner import ModelRunner
-from tensorglass.tasks.generation.prompts import PromptEncoder, is_batch, is_text
+from tensorglass.tasks.generation.prompts import is_batch, is_text
 from tensorglass.tasks.generation.ranks import Ranks
 from tensorglass.tasks.generation.request import Request
-from tensorglass.tasks.generation.sampling import Sampler
 from tensorglass.tasks.generation.sequence import Sequence
-from tensorglass.tasks.generation.settings import Settings, check_count, to_python
+from tensorglass.tasks.generation.settings import check_count, to_python
+from tensorglass.tasks.generation.submission import SequenceMaker
 from tensorglass.tasks.loop import RequestLoop
-
-if TYPE_CHECKING:
-    from tensorglass.debug.recording import Recording
+from tensorglass.tasks.task import Task
 
 CACHE_BYTES = 1 << 30
 MAX_BATCH_TOKENS = 288
@@ -63,8 +59,8 @@ class Usage(NamedTuple):
     preemptions: int
 
 
-class LanguageModel:
-    """A causal language model that serves any number of requests at once, from any threads.
+class LanguageModel(Task):
+    """A causal language model or an encoder-decoder, which serves any number of requests at once, from any threads.
 
     Args:
         model: A Hugging Face name or folder, or a Transformers or PEFT model, which is left as it was.
@@ -138,7 +134,10 @@ class LanguageModel:
                 f"'{file.container.name}' is rank {description.rank}'s share, and this is rank {ranks.rank}."
             )
         options = _with_threads_per_rank(options, ranks.shards * ranks.stages)
-        engine = load_engine(file, trust_code, options, ranks.groups)
+        if description.encoder:
+            engine: Engine = EnginePair.load(file, trust_code, options)
+        else:
+            engine = load_engine(file, trust_code, options, ranks.groups)
         loaded = cls.__new__(cls)
         loaded._start(engine, description, ranks, cache_bytes, max_batch_tokens)
         if cache_dtype not in (None, loaded.cache_dtype):
@@ -156,7 +155,7 @@ class LanguageModel:
         self._runner = ModelRunner(engine, description, ranks, int(cache_bytes))
         self._batcher = GenerationBatcher(self._runner, ranks, int(max_batch_tokens))
         self._loop = RequestLoop(self._batcher)
-        self._encoder = PromptEncoder(description, self.context_length)
+        self._maker = SequenceMaker(description, self._runner.layout)
 
     def save(self, path: Path) -> None:
         """Write the compiled model and its tokenizer to one file.
@@ -166,15 +165,18 @@ class LanguageModel:
         description = self._description
         if description.tensor_parallel * description.pipeline_parallel > 1 and isinstance(path, str | os.PathLike):
             path = path_of_rank(path, description.rank)
-        save_engine(path, core_of(self._engine), {LANGUAGE: description.encode()})
+        super().save(path)
 
-    def generate(self, prompts: Any, max_new_tokens: int = Settings.max_new_tokens, **settings: Any) -> Any:
+    def generate(self, prompts: Any, max_new_tokens: int | None = None, **settings: Any) -> Any:
         """Generate the continuation of a prompt, or of each in a list: text for text or a chat, and ids for ids.
 
         Args:
+            max_new_tokens: By default 64. An encoder-decoder has its generation configuration's defaults, here and
+                in the settings.
             settings: `temperature` (0 is greedy), `top_k`, `top_p`, `stop` (strings), `stop_tokens`,
                 `skip_special_tokens`, `chat_variables`, `speculate`, and `seed`, which may be a list with one for
-                each prompt.
+                each prompt. As in Transformers: `num_beams`, `length_penalty`, `early_stopping`,
+                `no_repeat_ngram_size`, `min_length`, `decoder_start_token_id` and `forced_bos_token_id`.
         """
         prompts = to_python(prompts)
         seed = to_python(settings.pop("seed", None))
@@ -190,7 +192,7 @@ class LanguageModel:
         results = self._run_to_completion(prepared)
         return results if is_batch(prompts) else results[0]
 
-    def submit(self, prompt: Any, max_new_tokens: int = Settings.max_new_tokens, **settings: Any) -> Request:
+    def submit(self, prompt: Any, max_new_tokens: int | None = None, **settings: Any) -> Request:
         """Queue one prompt and return its `Request` at once. It takes the settings of `generate`, and a `request_id`.
 
         The request advances whenever any thread waits for a request or calls `step`.
@@ -203,7 +205,7 @@ class LanguageModel:
             raise
         return request
 
-    def stream(self, prompt: Any, max_new_tokens: int = Settings.max_new_tokens, **settings: Any) -> Iterator[Any]:
+    def stream(self, prompt: Any, max_new_tokens: int | None = None, **settings: Any) -> Iterator[Any]:
         """Yield a prompt's continuation as it is generated, in pieces of text or as ids. Closing early cancels it."""
         sequence, request = self._prepare(prompt, max_new_tokens=max_new_tokens, **settings)
 
@@ -220,41 +222,22 @@ class LanguageModel:
         """Run one iteration for the queued requests. Returns False if no request needed one."""
         return self._loop.step()
 
-    def logits(self, prompt: Any) -> NDArray[np.float32]:
-        """Compute the next-token logits at each position of `prompt`, as an array `[position, vocabulary]`."""
-        sequence, request = self._prepare(prompt)
-        sequence.logits = []
-        sequence.finish_reason = None
-        self._run_to_completion([(sequence, request)])
-        return np.stack(sequence.logits)
+    def logits(self, prompt: Any, answer: Any = None) -> NDArray[np.float32]:
+        """Compute the next-token logits at each position of `prompt`, as an array `[position, vocabulary]`.
 
-    def record(self, names: Any = None, **settings: Any) -> "AbstractContextManager[Recording]":
-        """Record tensors from each iteration, as `Engine.record` does from each call.
-
-        By default it keeps the output, and all inputs but the KV cache.
+        An encoder-decoder's positions are its start token and each token of `answer`, which is text or ids.
         """
-        return self._engine.record(self._names_or_default(names, settings), **settings)
-
-    def dump(self, folder: Path, names: Any = None, **settings: Any) -> "AbstractContextManager[Recording]":
-        """Write tensors from each iteration to `folder`, as `Engine.dump` does. The defaults are those of `record`."""
-        return self._engine.dump(folder, self._names_or_default(names, settings), **settings)
-
-    def save_report(self, path: Path, profile: Any = None) -> None:
-        self._engine.save_report(path, profile=profile)
-
-    @property
-    def report(self) -> Report:
-        return self._engine.report
-
-    @property
-    def tensor_names(self) -> list[str]:
-        return self._engine.tensor_names
+        sequence = self._maker.scoring(self._loop.new_id(), to_python(prompt), to_python(answer))
+        self._run_to_completion([(sequence, Request(self._loop, sequence, is_text=False))])
+        return np.stack(sequence.logits or [])
 
     @property
     def context_length(self) -> int:
-        """The most tokens in a prompt and its answer together: the model's limit, or the KV cache's if that is less."""
-        model_limit = self._description.context_length or math.inf
-        return int(min(model_limit, self._runner.layout.max_length))
+        """The most tokens in a prompt and its answer together: the model's limit, or the KV cache's if that is less.
+
+        For an encoder-decoder it is the most in an answer, with its start token.
+        """
+        return self._maker.context_length
 
     @property
     def cache_dtype(self) -> str:
@@ -285,35 +268,16 @@ class LanguageModel:
         model = core_of(self._engine).specializations.model
         return f"<LanguageModel {model}: a context of {self.context_length:,} tokens>"
 
-    def __reduce__(self) -> Any:
-        raise TypeError("A LanguageModel holds machine code and can't be pickled or copied. Use save and tg.load.")
+    def _sections(self) -> Mapping[str, bytes | Section]:
+        encoder = self._engine.encoder_sections() if isinstance(self._engine, EnginePair) else {}
+        return {LANGUAGE: self._description.encode(), **encoder}
 
     def _prepare(self, prompt: Any, /, request_id: int | str | None = None, **given: Any) -> tuple[Sequence, Request]:
         """Check and tokenize one prompt with its settings, and make its sequence and request. Nothing is queued."""
         if not isinstance(request_id, int | str | None):
             raise OptionError(f"request_id should be a whole number or a string, not {request_id!r}.")
-        settings = Settings.parse(given)
         prompt = to_python(prompt)
-        model = self._description
-        tokens = self._encoder.encode(prompt, settings.chat_variables)
-        if not all(0 <= token < model.vocabulary for token in settings.stop_tokens or ()):
-            raise OptionError(f"stop_tokens should be from 0 to {model.vocabulary - 1}, not {settings.stop_tokens}.")
-        text_stream = None
-        if is_text(prompt) or settings.stop:
-            text_stream = TextStream.start(self._encoder.tokenizer, tokens, settings)
-        sequence = Sequence(
-            id=self._loop.new_id() if request_id is None else request_id,
-            tokens=tokens,
-            prompt_length=len(tokens),
-            max_length=min(len(tokens) + settings.max_new_tokens, self.context_length),
-            stop_tokens=frozenset(model.stop_tokens if settings.stop_tokens is None else settings.stop_tokens),
-            sampler=Sampler(settings),
-            text_stream=text_stream,
-            fingerprint=settings.fingerprint(),
-            speculates=settings.speculate,
-        )
-        if sequence.max_length == len(tokens):
-            sequence.finish_reason = "length"
+        sequence = self._maker.generating(self._loop.new_id() if request_id is None else request_id, prompt, given)
         return sequence, Request(self._loop, sequence, is_text(prompt))
 
     def _run_to_completion(self, prepared: list[tuple[Sequence, Request]]) -> list[Any]:
@@ -327,7 +291,7 @@ class LanguageModel:
 
     def _names_or_default(self, names: Any, settings: Mapping[str, Any]) -> Any:
         """Choose the tensors to record: `names`, or by default the output and all inputs but the KV cache."""
-        if names is not None:
+        if names is not None or isinstance(self._engine, EnginePair):  # A pair has these defaults itself.
             return names
         default = []
         if settings.get("inputs", True):

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import zlib
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from tensorglass.ir.sizes import typical
 from tensorglass.ir.types import DType
 from tensorglass.tasks.generation.cache_arrays import CacheArrays, bucket, cache_input, is_cache_input
 from tensorglass.tasks.generation.description import Description
+from tensorglass.tasks.generation.encoder_runner import EncoderRunner, source_tables
+from tensorglass.tasks.generation.engine_pair import EnginePair
 from tensorglass.tasks.generation.kv_cache import NO_PAGE, CacheMemory
 from tensorglass.tasks.generation.ranks import Array, Ranks
 from tensorglass.tasks.generation.scheduler import Chunk, LongRope
@@ -25,10 +28,28 @@ def _logits_positions(chunk: Chunk) -> range:
     return range(max(chunk.sequence.next_logits_position, chunk.start), chunk.end)
 
 
+def _watched_positions(chunk: Chunk) -> list[int]:
+    """List the further positions in `chunk` whose logits its sequence watches. They come before the needed ones."""
+    sequence, start, end = chunk
+    return sorted(at for at in sequence.watched_logits if start <= at < min(end, sequence.next_logits_position))
+
+
+def _keep_watched(sequence: Sequence, positions: list[int], logits: Array) -> None:
+    for position, row in zip(positions, logits, strict=True):
+        if position in sequence.watched_logits:
+            sequence.watched_logits[position] = row.copy()
+
+
+def _takes_logits(sequence: Sequence) -> bool:
+    """Tell whether a sequence is given its rows of logits, and not the tokens that are sampled from them."""
+    return sequence.logits is not None or sequence.request.search is not None
+
+
 def _sample(sequence: Sequence, logits: Array, tokens: Array) -> None:
-    """Fill `tokens` from the rows of `logits`, up to the first that was not guessed. Collecting logits needs none."""
-    for row in range(len(tokens) if sequence.logits is None else 0):
-        tokens[row] = sequence.sampler.pick(logits[row], sequence.generated_count + row)
+    """Fill `tokens` from the rows of `logits`, up to the first that was not guessed."""
+    for row in range(0 if _takes_logits(sequence) else len(tokens)):
+        so_far = sequence.tokens + sequence.guesses[:row] if row else sequence.tokens
+        tokens[row] = sequence.sampler.pick(logits[row], sequence.generated_count + row, so_far)
         if sequence.guesses[row : row + 1] != [tokens[row]]:
             break
 
@@ -50,6 +71,7 @@ class ModelRunner:
 
     def __init__(self, engine: Engine, description: Description, ranks: Ranks, cache_bytes: int) -> None:
         self._engine = engine
+        self._encoder = EncoderRunner(engine.encoder, description) if isinstance(engine, EnginePair) else None
         self._ranks = ranks
         self._groups = description.cache_groups
         self._vocabulary = description.vocabulary
@@ -101,10 +123,13 @@ class ModelRunner:
         If the model or a sampler fails on any rank, no sequence advances, and the error is returned.
         """
         ranks = self._ranks
-        wanted = [_logits_positions(chunk) for chunk in chunks]
+        needed = [_logits_positions(chunk) for chunk in chunks]
+        wanted = [[*_watched_positions(chunk), *positions] for chunk, positions in zip(chunks, needed, strict=True)]
         ends = [0, *itertools.accumulate(map(len, wanted))]
-        # The rows of the result that belong to each sequence that has any.
-        rows_of = {x.sequence: slice(ends[n], ends[n + 1]) for n, x in enumerate(chunks) if wanted[n]}
+        # The rows of the result that each sequence needs, if it needs any.
+        rows_of = {
+            x.sequence: slice(ends[n + 1] - len(needed[n]), ends[n + 1]) for n, x in enumerate(chunks) if needed[n]
+        }
         inputs = self._batch_inputs(chunks, wanted) | self.arrays.inputs(memory)
         hidden_shape = (len(inputs["tokens"]), *self._hidden_row_shape)
         if ranks.stage > 0:
@@ -117,6 +142,9 @@ class ModelRunner:
         try:
             result = self._call_engine(chunks, wanted, inputs)
             if ranks.is_sampler:
+                for n, chunk in enumerate(chunks):
+                    if chunk.sequence.watched_logits:
+                        _keep_watched(chunk.sequence, wanted[n], result[ends[n] : ends[n + 1]])
                 for sequence, rows in rows_of.items():
                     _sample(sequence, result[rows], tokens[rows])
         except BaseException as exception:  # Even an interrupt has to wait until the other ranks have heard of it.
@@ -131,18 +159,31 @@ class ModelRunner:
             self._advance(rows_of, tokens.tolist(), result)
         return error
 
-    def _call_engine(self, chunks: list[Chunk], wanted: list[range], inputs: dict[str, Array]) -> Array:
-        """Call the engine, with the labels by which dumps and profiles know each request's rows."""
-        request_ids = tuple(chunk.sequence.id for chunk in chunks)
-        token_counts = tuple(chunk.end - chunk.start for chunk in chunks)
-        logits_counts = tuple(len(positions) for positions in wanted)
-        batch = Batch(self.iterations, {"tokens": token_counts, "wanted": logits_counts})
-        self.iterations += 1
-        with serving(request_ids, batch):
-            result: Array = self._engine(*[inputs[name] for name in self._row_shapes])
-        return result
+    def _call_engine(self, chunks: list[Chunk], wanted: list[list[int]], inputs: dict[str, Array]) -> Array:
+        """Call the engine, with the labels by which dumps and profiles know each request's rows.
 
-    def _batch_inputs(self, chunks: list[Chunk], wanted: list[range]) -> dict[str, Array]:
+        Before that, each source that is new has an iteration of the encoder.
+        """
+        token_counts: Counter[int | str] = Counter()
+        logits_counts: Counter[int | str] = Counter()
+        for (sequence, start, end), positions in zip(chunks, wanted, strict=True):
+            token_counts[sequence.id] += end - start
+            logits_counts[sequence.id] += len(positions)
+            if self._encoder and sequence.source and not sequence.source.is_encoded:
+                self._encoder.encode(sequence, inputs, self._next_iteration())
+        rows = {"tokens": tuple(token_counts.values()), "wanted": tuple(logits_counts.values())}
+        with serving(tuple(token_counts), Batch(self._next_iteration(), rows)):
+            result = self._engine(*[inputs[name] for name in self._row_shapes])
+        if self._encoder and isinstance(result, tuple):
+            result, queries = result
+            self._encoder.collect_alignments(chunks, queries, inputs["keys"])
+        return np.asarray(result)
+
+    def _next_iteration(self) -> int:
+        self.iterations += 1
+        return self.iterations - 1
+
+    def _batch_inputs(self, chunks: list[Chunk], wanted: list[list[int]]) -> dict[str, Array]:
         """Flatten `chunks` into the engine's integer inputs, which `PagedStep.forward` describes."""
         tokens: list[int] = []
         positions: list[int] = []
@@ -172,25 +213,29 @@ class ModelRunner:
         for sequence, start, end in chunks:
             starts += [length] * (end - start)
             length += len(sequence.pages[0])
-        inputs: dict[str, Any] = {"starts": starts}
+        source_pages, inputs = source_tables(chunks, length) if self._encoder else ([], {})
+        inputs["starts"] = starts
         for group, (_, layers) in enumerate(self._groups):
-            table = np.zeros(bucket(length), np.int64)
-            table[:length] = list(itertools.chain.from_iterable(chunk.sequence.pages[group] for chunk in chunks))
+            pages = [*itertools.chain.from_iterable(chunk.sequence.pages[group] for chunk in chunks), *source_pages]
+            table = np.zeros(bucket(len(pages)), np.int64)
+            table[: len(pages)] = pages
             table *= layers  # An entry is the cache's row for the page's first layer.
             inputs[cache_input("table", group)] = table
         return inputs
 
     def _advance(self, rows_of: dict[Sequence, slice], tokens: list[int], result: Array) -> None:
-        """Give each sequence the tokens of its rows of logits, or the rows themselves if it collects logits."""
+        """Give each sequence the tokens of its rows of logits, or the rows themselves if it takes those."""
         ranks = self._ranks
         logits = result
-        if any(sequence.logits is not None for sequence in rows_of):
+        if any(map(_takes_logits, rows_of)):
             if ranks.stage < ranks.stages - 1:  # Only the last stage's result is the logits.
                 logits = np.empty((len(tokens), self._vocabulary), np.float32)
             ranks.broadcast(logits)
         for sequence, rows in rows_of.items():
-            if sequence.logits is None:
-                sequence.extend(tokens[rows])
-            else:
+            if sequence.logits is not None:
                 for row in logits[rows]:
                     sequence.append_logits(row)
+            elif _takes_logits(sequence):
+                sequence.offer_to_search(logits[rows.start])
+            else:
+                sequence.extend(tokens[rows])

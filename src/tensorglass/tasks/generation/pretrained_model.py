@@ -14,10 +14,11 @@ from tensorglass.tasks.pretrained_errors import explaining_failures
 
 # These kinds of RoPE scaling stretch the positions that the model was trained on by their `factor`.
 _STRETCHING_ROPES = ("yarn", "linear")
+NOT_FROM_TEXT = "it is an encoder-decoder whose encoder does not read text. Whisper is a tg.Transcriber"
 
 
 def open_model(given: Any, revision: str | None = None) -> Any:
-    """Return a causal language model in float32 on the CPU, from a name, a folder or a model, which is not changed.
+    """Return a language model in float32 on the CPU, from a name, a folder or a model, which is not changed.
 
     Its matrices stay in the checkpoint, or in the given model.
     """
@@ -26,29 +27,33 @@ def open_model(given: Any, revision: str | None = None) -> Any:
         raise CaptureError(
             f"A LanguageModel is made from a name, a folder or a Transformers model, not a {type(given).__name__}."
         )
-    if model.config.is_encoder_decoder or not model.can_generate():
+    if not model.can_generate():
         raise unsupported(model, "it is no decoder with a language-model head")
     attends_to_encoder = "encoder_outputs" in inspect.signature(model.forward).parameters
-    if attends_to_encoder and "audio" in getattr(model, "input_modalities", ()):
+    lacks_encoder = attends_to_encoder and not model.config.is_encoder_decoder
+    if lacks_encoder and "audio" in getattr(model, "input_modalities", ()):
         raise unsupported(model, "it is the decoder of a speech model, and needs its encoder's output")
     return in_float32(model)
 
 
 def _load_pretrained(name: str, revision: str | None) -> Any:
-    """Open a causal language model from the Hugging Face hub or a folder."""
+    """Open a causal language model or an encoder-decoder from the Hugging Face hub or a folder."""
     purpose = "a causal language model"
-    # Of an encoder-decoder, Transformers would load the decoder alone, and change the configuration to match.
-    if _is_encoder_decoder(name, revision, purpose):
-        raise CaptureError(f"'{name}' can't be a LanguageModel, since it is an encoder-decoder.")
-    return load_pretrained(transformers.AutoModelForCausalLM, name, purpose, revision=revision)
+    config = _stored_config(name, revision, purpose)
+    if config is None or not config.is_encoder_decoder:
+        return load_pretrained(transformers.AutoModelForCausalLM, name, purpose, revision=revision)
+    if type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        raise CaptureError(f"'{name}' can't be a LanguageModel, since {NOT_FROM_TEXT}.")
+    return load_pretrained(transformers.AutoModelForSeq2SeqLM, name, "an encoder-decoder", revision=revision)
 
 
-def _is_encoder_decoder(name: str, revision: str | None, purpose: str) -> bool:
+def _stored_config(name: str, revision: str | None, purpose: str) -> Any:
+    """Read a checkpoint's configuration. An adapter has none."""
     # Left unset, `trust_remote_code` makes Transformers ask on standard input.
     settings = {"revision": revision, "trust_remote_code": False}
     with explaining_failures(name, purpose):
         stored, _ = transformers.PreTrainedConfig.get_config_dict(name, **settings)
-        return "model_type" in stored and transformers.AutoConfig.from_pretrained(name, **settings).is_encoder_decoder
+        return transformers.AutoConfig.from_pretrained(name, **settings) if "model_type" in stored else None
 
 
 def _unwrap(given: Any) -> Any:

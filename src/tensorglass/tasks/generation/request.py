@@ -27,7 +27,9 @@ class Request:
 
     @property
     def prompt_tokens(self) -> list[int]:
-        return self._sequence.tokens[: self._sequence.prompt_length]
+        """The prompt's token ids. For an encoder-decoder, those are what the encoder reads."""
+        sequence = self._sequence
+        return sequence.tokens[: sequence.prompt_length] if sequence.source is None else sequence.source.input.tolist()
 
     @property
     def tokens(self) -> list[int]:

@@ -1,8 +1,11 @@
-"""Picks a token from logits: temperature, then top-k, then top-p, as in Transformers."""
+"""Picks a token from logits: the processors, then temperature, top-k and top-p, as in Transformers."""
+
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorglass.tasks.generation.processors import Processor, normalize
 from tensorglass.tasks.generation.settings import Settings
 
 # The sampler returns this in place of a token for logits that hold a NaN or have no finite maximum.
@@ -10,14 +13,32 @@ NO_TOKEN = -1
 
 
 class Sampler:
-    """Draws one request's tokens. It has its own random numbers, so the rest of the batch can't affect them."""
+    """Draws one request's tokens. It has its own random numbers, so the rest of the batch can't affect them.
 
-    def __init__(self, settings: Settings) -> None:
+    Attributes:
+        log_probabilities: With `keeps_scores`, that of each token by its number in the answer: after the processors,
+            and at a temperature of 1.
+    """
+
+    def __init__(self, settings: Settings, processors: Sequence[Processor] = (), keeps_scores: bool = False) -> None:
         self._settings = settings
+        self._processors = processors
+        self._keeps_scores = keeps_scores
+        self.log_probabilities: dict[int, float] = {}
         self._seed = np.random.SeedSequence(settings.seed) if settings.temperature else None
 
-    def pick(self, logits: NDArray[np.float32], number: int) -> int:
-        """Choose the answer's token `number` from its logits: the likeliest at temperature 0, or else a random one.
+    def pick(self, logits: NDArray[np.float32], number: int, tokens: list[int] | None = None) -> int:
+        """Choose the answer's token `number`, which follows `tokens`. This may overwrite `logits`."""
+        for processor in self._processors:
+            processor(tokens or [], logits)
+        token = self._choose(logits, number)
+        if self._keeps_scores and token != NO_TOKEN:
+            normalize(logits)
+            self.log_probabilities[number] = float(logits[token])
+        return token
+
+    def _choose(self, logits: NDArray[np.float32], number: int) -> int:
+        """Choose the likeliest token at temperature 0, or else a random one.
 
         The draw depends only on the seed and `number`, so an iteration that is run again picks the same token.
         """

@@ -6,8 +6,12 @@ later recomputes whatever it can't find in the prefix cache.
 
 A recurrent state is never updated in place. An iteration reads one slot and writes another, so one that fails leaves
 the state as it was. Only a sequence's latest state is kept, so such a model shares no prefix and makes no guesses.
+
+A request's beams share the pages of what they have in common, and one copies its last page before it writes there. A
+search that is preempted starts again. An encoder's input has pages too, and its sequences bypass the prefix cache.
 """
 
+import itertools
 from collections import deque
 from typing import NamedTuple
 
@@ -15,6 +19,7 @@ from tensorglass.ir.paging import PAGE
 from tensorglass.tasks.generation.kv_cache import NO_PAGE, CacheLayout, CacheMemory, page_hash, pages_for
 from tensorglass.tasks.generation.prompt_lookup import MAX_GUESSES, guess
 from tensorglass.tasks.generation.sequence import Sequence
+from tensorglass.tasks.generation.source import SourcePages
 
 # A larger batch is bound by arithmetic, and there a guess costs as much as the token that it might save.
 MAX_SPECULATING_BATCH = 16
@@ -49,6 +54,7 @@ class Scheduler:
 
     def __init__(self, layout: CacheLayout, max_batch_tokens: int, long_rope: LongRope | None = None) -> None:
         self.memory = CacheMemory(layout)
+        self._sources = SourcePages(self.memory)
         self._has_state = layout.state_bytes > 0
         self._long_rope = long_rope
         self.max_batch_tokens = max_batch_tokens
@@ -66,18 +72,24 @@ class Scheduler:
         suspect = next((x for x in self.running if x.must_run_alone), None)
         if suspect is not None:
             suspect.must_run_alone = False
-            if chunk := self._take_chunk(suspect, self.max_batch_tokens):
-                return self._with_guesses([chunk])
+            if taken := self._take_chunks(suspect, self.max_batch_tokens):
+                return self._with_guesses(taken)
         chunks: list[Chunk] = []
         budget = self.max_batch_tokens
-        while budget:
-            if len(chunks) >= len(self.running) and not self._admit_next():
+        # Encoding counts against the budget only where it would hold up answers that are under way.
+        is_under_way = bool(self.running)
+        for number in itertools.count():
+            if budget <= 0 or (number >= len(self.running) and not self._admit_next()):
                 break
-            chunk = self._take_chunk(self.running[len(chunks)], budget)
-            if chunk is None:
+            sequence = self.running[number]
+            taken = self._take_chunks(sequence, budget)
+            if not taken:
                 break
-            chunks.append(chunk)
-            budget -= chunk.end - chunk.start
+            chunks += taken
+            for chunk in taken:
+                budget -= chunk.end - chunk.start
+            if is_under_way and sequence.source and not sequence.source.is_encoded:
+                budget -= sequence.source.length
         return self._with_guesses(chunks)
 
     def retract(self, chunks: list[Chunk]) -> None:
@@ -88,12 +100,13 @@ class Scheduler:
                 self.memory.states.release([sequence.next_state])
                 sequence.next_state = None
         misled = []
+        branches = [x for sequence in self.running for x in sequence.branches]
         for n, pool in enumerate(self.memory.pools):
             unwritten = {page for x, start, end in chunks for page in x.pages[n][start // PAGE : end // PAGE]}
             for page in unwritten:
                 pool.remove_from_prefix_cache(page)
             # A sequence that joined in this iteration may share pages that another was about to fill.
-            misled += [x for x in self.running if not unwritten.isdisjoint(x.pages[n][: x.computed_tokens // PAGE])]
+            misled += [x for x in branches if not unwritten.isdisjoint(x.pages[n][: x.computed_tokens // PAGE])]
         for sequence in misled:
             self._start_over(sequence)
 
@@ -103,7 +116,11 @@ class Scheduler:
             self.running.remove(sequence)
             self._release_pages(sequence)
         for sequence in self.running:
-            self._release_outdated(sequence)
+            for branch in sequence.branches:
+                self._release_outdated(branch)
+            if sequence.has_stepped:
+                self._replace_beams(sequence)
+        self._sources.release_unused(x.source for x in self.running)
 
     def drop_finished_from_queue(self) -> None:
         """Remove the sequences that were cancelled while they waited, so that a busy model does not pile them up."""
@@ -111,9 +128,23 @@ class Scheduler:
 
     def reset(self) -> None:
         """Forget every sequence and empty the KV cache. After an interrupt, neither can be trusted."""
+        self._sources.forget()
         self.memory = CacheMemory(self.memory.layout)
+        self._sources = SourcePages(self.memory)
         self.waiting = deque()
         self.running = []
+
+    def _take_chunks(self, request: Sequence, budget: int) -> list[Chunk]:
+        """Plan a chunk for each of a request's branches that still lacks its logits, while tokens and pages last."""
+        chunks = []
+        for branch in request.branches:
+            if branch.search_logits is None and budget:
+                chunk = self._take_chunk(branch, budget)
+                if chunk is None:
+                    break
+                chunks.append(chunk)
+                budget -= chunk.end - chunk.start
+        return chunks
 
     def _take_chunk(self, sequence: Sequence, budget: int) -> Chunk | None:
         """Plan up to `budget` more tokens of a running sequence. Return None if there are no pages for them."""
@@ -123,7 +154,9 @@ class Scheduler:
         start = sequence.computed_tokens
         end = min(len(sequence.tokens), start + budget)
         while self._missing_bytes(sequence, end) > self.memory.available:
-            if self.running[-1] is not sequence:
+            if self._sources.evict_idle(x.source for x in self.running):
+                continue
+            if self.running[-1] is not sequence.request:
                 self._preempt_newest()
             elif len(self.running) == 1 and end - start > 1:  # A window's pages may fit only a shorter chunk.
                 end -= (end - start) // 2
@@ -132,7 +165,7 @@ class Scheduler:
         self._allocate_pages(sequence, end)
         if self._has_state:
             sequence.next_state = self.memory.allocate(self.memory.states)
-        else:
+        elif sequence.source is None:
             self._add_to_prefix_cache(sequence, start, end)
         sequence.computed_tokens = end
         return Chunk(sequence, start, end)
@@ -185,12 +218,34 @@ class Scheduler:
         layout = self.memory.layout
         tables = zip(layout.kinds, sequence.pages, strict=True)
         cached_bytes = sum((len(table) - table.count(NO_PAGE)) * kind.bytes for kind, table in tables)
-        if layout.bytes_for(len(sequence.tokens)) - cached_bytes > self.memory.available:
-            self._release_pages(sequence)
-            return False
+        needed = self._bytes_to_start(sequence) - cached_bytes + self._sources.missing_bytes(sequence.source)
+        while needed > self.memory.available:
+            if not self._sources.evict_idle(x.source for x in (*self.running, sequence)):
+                self._release_pages(sequence)
+                return False
+        self._sources.allocate(sequence.source)
         self.prefix_hit_tokens += sequence.computed_tokens
         self.running.append(self.waiting.popleft())
         return True
+
+    def _bytes_to_start(self, sequence: Sequence) -> int:
+        """Return the memory that a sequence's prompt needs. A search waits for more, as preemption undoes it."""
+        layout = self.memory.layout
+        if sequence.search is None or not self.running:
+            return layout.bytes_for(len(sequence.tokens))
+        return layout.bytes_for(sequence.max_length, sequence.search.width, sequence.prompt_length)
+
+    def _replace_beams(self, request: Sequence) -> None:
+        """Make a sequence for each of the search's new beams, which shares its parent's pages and state."""
+        assert request.search is not None
+        parents = request.branches
+        beams = [parents[beam.parent].fork(beam.tokens) for beam in request.search.beams]
+        for beam in beams:
+            for pool, table in zip(self.memory.pools, beam.pages, strict=True):
+                pool.share(table)
+            self.memory.states.share([] if beam.state is None else [beam.state])
+        self._release_pages(request)
+        request.beams = beams
 
     def _starts_long(self, sequence: Sequence) -> bool:
         """Tell whether even a sequence's first tokens have the RoPE frequencies for long sequences."""
@@ -217,7 +272,7 @@ class Scheduler:
 
     def _cached_prefix_pages(self, sequence: Sequence) -> int:
         """Count the leading pages that a sequence can skip, since all that its next token attends to is cached."""
-        if self._has_state:
+        if self._has_state or sequence.source:
             return 0
         pools = self.memory.pools
         last_misses = dict.fromkeys(pools, -1)
@@ -237,11 +292,22 @@ class Scheduler:
         """Return the further memory that a sequence needs for an iteration that takes it to `length` tokens."""
         layout = self.memory.layout
         missing_pages = max(pages_for(length) - len(sequence.pages[0]), 0) if layout.kinds else 0
+        missing_pages += self._shares_last_page(sequence)
         return missing_pages * layout.page_bytes + layout.state_bytes
 
+    def _shares_last_page(self, sequence: Sequence) -> bool:
+        """Tell whether a beam is about to write to a page that another holds too."""
+        if sequence.owner is None or not sequence.pages or not sequence.computed_tokens % PAGE:
+            return False
+        return self.memory.pools[0].is_shared(sequence.pages[0][sequence.computed_tokens // PAGE])
+
     def _allocate_pages(self, sequence: Sequence, length: int) -> None:
-        """Give `sequence` pages for `length` tokens. They must be available."""
+        """Give `sequence` pages that it can write, for `length` tokens. They must be available."""
+        must_copy = self._shares_last_page(sequence)
         for pool, table in zip(self.memory.pools, sequence.pages, strict=True):
+            if must_copy:
+                number = sequence.computed_tokens // PAGE
+                table[number] = self.memory.unshare(pool, table[number])
             while len(table) < pages_for(length):
                 table.append(self.memory.allocate(pool))
 
@@ -261,10 +327,13 @@ class Scheduler:
     def _preempt_newest(self) -> None:
         newest = self.running.pop()
         self._release_pages(newest)
+        self._sources.release_unused(x.source for x in self.running)
         self.waiting.appendleft(newest)
         self.preemptions += 1
 
     def _release_pages(self, sequence: Sequence) -> None:
+        for beam in sequence.beams:
+            self._release_pages(beam)
         for pool, table in zip(self.memory.pools, sequence.pages, strict=False):  # One that waits has no tables.
             pool.release(table)
         self.memory.states.release([slot for slot in (sequence.state, sequence.next_state) if slot is not None])

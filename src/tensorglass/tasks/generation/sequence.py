@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorglass.errors import NotFinite
+from tensorglass.tasks.generation.beams import BeamSearch
 from tensorglass.tasks.generation.detokenizer import TextStream
 from tensorglass.tasks.generation.sampling import NO_TOKEN, Sampler
+from tensorglass.tasks.generation.source import Alignment, Source
 from tensorglass.tasks.interrupts import is_interrupt
 from tensorglass.tasks.loop import RequestState
 
@@ -18,6 +20,9 @@ class Sequence(RequestState):
     """One request's tokens, its pages of the KV cache, and the conditions on which it stops.
 
     It advances by one append to `tokens` or `logits`. All else follows from those, and `restart` derives it again.
+
+    In a beam search it computes only the prompt. Each beam is then a sequence of its own, which lasts for one step,
+    and the best one's tokens are appended when the search is done.
     """
 
     tokens: list[int]  # The prompt's, and then the generated ones.
@@ -43,6 +48,37 @@ class Sequence(RequestState):
     next_state: int | None = None  # The slot to which the planned iteration writes that.
     starts_long: bool = False  # Whether all its tokens have the RoPE frequencies for long sequences.
     page_hashes: list[bytes] = field(default_factory=list)  # The prefix cache's keys for its first full pages.
+    source: Source | None = None  # What an encoder-decoder's decoder attends to.
+    # It gets the unprocessed logits at those of the prompt's positions that are its keys.
+    watched_logits: dict[int, NDArray[np.float32] | None] = field(default_factory=dict)
+    alignment: Alignment | None = None
+    search: BeamSearch | None = None
+    beams: list["Sequence"] = field(default_factory=list)  # Those that hold the search's pages, once it has branched.
+    owner: "Sequence | None" = None  # If it is a beam, the sequence whose search that is in.
+    # The next token's logits, which the search holds here from when they are computed until the beams are replaced.
+    search_logits: NDArray[np.float32] | None = None
+
+    @property
+    def request(self) -> "Sequence":
+        """The sequence that was submitted: a beam's owner, or else this one."""
+        return self.owner or self
+
+    @property
+    def branches(self) -> list["Sequence"]:
+        """The sequences that hold this request's pages: its beams, or else itself."""
+        return self.beams or [self]
+
+    @property
+    def has_stepped(self) -> bool:
+        """Whether its search has had the logits of all branches, and so has beams that are one token longer."""
+        return self.search is not None and all(x.search_logits is not None for x in self.branches)
+
+    @property
+    def log_probability(self) -> float:
+        """The sum over its generated tokens. Without beams, its sampler must keep scores."""
+        if self.search is not None:
+            return self.search.best.log_probability if self.search.best else 0
+        return sum(self.sampler.log_probabilities[number] for number in range(self.generated_count))
 
     @property
     def generated_count(self) -> int:
@@ -63,12 +99,34 @@ class Sequence(RequestState):
         self.state = None
         self.next_state = None
         self.computed_tokens = 0
+        self.beams = []
+        self.search_logits = None
+
+    def fork(self, tokens: list[int]) -> "Sequence":
+        """Make a beam with more `tokens`, which has the same pages and state. This takes no references to them."""
+        return Sequence(
+            id=self.id,
+            tokens=tokens,
+            prompt_length=self.prompt_length,
+            max_length=self.max_length,
+            stop_tokens=self.stop_tokens,
+            sampler=self.sampler,
+            fingerprint=self.fingerprint,
+            computed_tokens=self.computed_tokens,
+            pages=[list(table) for table in self.pages],
+            state=self.state,
+            starts_long=self.starts_long,
+            page_hashes=list(self.page_hashes),
+            source=self.source,
+            owner=self.request,
+        )
 
     def restart(self) -> None:
         """Get ready for an empty scheduler, and complete an append that was interrupted."""
         self.forget_pages()
         self.must_run_alone = False
         self._follow_append()
+        self._append_best_beam()
 
     def append(self, token: int) -> None:
         """Add a sampled token and its text, and finish the request at a stop token, a stop string or `max_length`."""
@@ -88,6 +146,31 @@ class Sequence(RequestState):
                 break
         # A wrong guess's keys and values stay in their page, where the right token's overwrite them.
         self.computed_tokens = len(self.tokens) - 1
+
+    def offer_to_search(self, row: NDArray[np.float32]) -> None:
+        """Hold this branch's next logits. With the last branch's, the request's search takes a step, and may end."""
+        request = self.request
+        search = request.search
+        assert search is not None
+        self.search_logits = row
+        if request.finish_reason or not request.has_stepped:
+            return
+        try:
+            if not request.beams:
+                search.start(list(self.tokens), self.max_length, self.stop_tokens, self.text_stream)
+            search.advance(np.stack([x.search_logits for x in request.branches if x.search_logits is not None]))
+        except Exception as error:
+            if is_interrupt(error):
+                raise
+            request.fail(error)
+        if not search.beams and search.best is None:
+            request.append(NO_TOKEN)
+        request._append_best_beam()
+
+    def _append_best_beam(self) -> None:
+        if self.search is not None and self.search.best is not None:
+            for token in self.search.best.tokens[len(self.tokens) :]:
+                self.append(token)
 
     def append_logits(self, row: NDArray[np.float32]) -> None:
         """Add the logits of the prompt's next position, and finish the request after its last."""

@@ -11,6 +11,18 @@ from typing import Any
 
 from tensorglass.errors import OptionError
 
+# With a larger one, the power of a long answer's length would overflow.
+MAX_LENGTH_PENALTY = 32
+_SAMPLING = ("temperature", "top_k", "top_p")
+_NONE_MEANS_DEFAULT = (
+    "max_new_tokens",
+    "num_beams",
+    "length_penalty",
+    "early_stopping",
+    "no_repeat_ngram_size",
+    "min_length",
+)
+
 
 def to_python(value: Any) -> Any:
     """Convert an array or a tensor to Python's lists and numbers, and return anything else unchanged."""
@@ -38,16 +50,28 @@ class Settings:
     chat_variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     skip_special_tokens: bool = True
     speculate: bool = False
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | str = False
+    no_repeat_ngram_size: int = 0
+    min_length: int = 0
+    # These two are only for an encoder-decoder.
+    decoder_start_token_id: int | None = None
+    forced_bos_token_id: int | None = None
 
     @staticmethod
-    def parse(given: Mapping[str, Any]) -> "Settings":
-        """Make settings from a user's keywords. The temperature defaults to 0, or to 1 with `top_k` or `top_p`."""
+    def parse(given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> "Settings":
+        """Make settings from a user's keywords, and from a model's `defaults` for those that are missing or None.
+
+        The temperature defaults to 0, or to 1 with `top_k` or `top_p`.
+        """
         known = [field.name for field in dataclasses.fields(Settings)]
         for name in given.keys() - known:
             close = "".join(f" Did you mean '{match}'?" for match in difflib.get_close_matches(name, known, 1))
             raise OptionError(f"There is no setting {name!r}.{close} The settings are {', '.join(known)}.")
         # NumPy's narrow integers would overflow in sums, and its arrays have no truth value.
         values = {name: to_python(value) for name, value in given.items()}
+        values = _with_defaults(values, defaults or {})
         for name in "stop", "stop_tokens":
             # These are copied, since the caller may change its list while the request runs.
             if isinstance(values.get(name), Collection) and not isinstance(values[name], str):
@@ -64,15 +88,18 @@ class Settings:
     def fingerprint(self) -> int:
         """Hash the settings that don't show in the prompt's tokens, so that ranks can check that theirs agree."""
         sampling = (self.max_new_tokens, float(self.temperature), self.top_k, self.top_p, self.seed, self.speculate)
+        search = (self.num_beams, float(self.length_penalty), self.early_stopping)
+        bans = (self.no_repeat_ngram_size, self.min_length)
         # These are sorted, since a set's order differs between processes.
         stop_strings = sorted(self.stop)
         stop_tokens = sorted(self.stop_tokens) if self.stop_tokens else self.stop_tokens
-        return zlib.crc32(ascii([sampling, stop_strings, stop_tokens]).encode())
+        return zlib.crc32(ascii([sampling, search, bans, stop_strings, stop_tokens]).encode())
 
     def __post_init__(self) -> None:
         """Raise `OptionError` for any setting of the wrong type or out of range."""
-        check_count("max_new_tokens", self.max_new_tokens, 0)
-        for name in "top_k", "seed":
+        for name in "max_new_tokens", "no_repeat_ngram_size", "min_length":
+            check_count(name, getattr(self, name), 0)
+        for name in "top_k", "seed", "decoder_start_token_id", "forced_bos_token_id":
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), 0)
         if not (isinstance(self.temperature, numbers.Real) and 0 <= float(self.temperature) < math.inf):
@@ -89,3 +116,28 @@ class Settings:
         for name in "skip_special_tokens", "speculate":
             if not isinstance(getattr(self, name), bool):
                 raise OptionError(f"{name} should be True or False, not {getattr(self, name)!r}.")
+        self._check_beams()
+
+    def _check_beams(self) -> None:
+        if check_count("num_beams", self.num_beams) > 1 and self.temperature:
+            raise OptionError("Beam search does not sample. Leave out num_beams, or temperature, top_k and top_p.")
+        penalty = self.length_penalty
+        if not (isinstance(penalty, numbers.Real) and abs(float(penalty)) <= MAX_LENGTH_PENALTY):
+            limit = MAX_LENGTH_PENALTY
+            raise OptionError(f"length_penalty should be a number from {-limit} to {limit}, not {penalty!r}.")
+        if not isinstance(self.early_stopping, bool) and self.early_stopping != "never":
+            raise OptionError(f"early_stopping should be True, False or 'never', not {self.early_stopping!r}.")
+
+
+def _with_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill in a model's defaults. A call that chooses between sampling and beams overrules the model's choice."""
+    values = {name: x for name, x in given.items() if x is not None or name not in _NONE_MEANS_DEFAULT}
+    overruled: tuple[str, ...] = ()
+    if any(given.get(name) is not None for name in _SAMPLING):
+        overruled += ("num_beams",)
+    if values.get("num_beams", 1) != 1:
+        overruled += _SAMPLING
+    for name, default in defaults.items():
+        if values.get(name) is None and name not in overruled:
+            values[name] = default
+    return values
