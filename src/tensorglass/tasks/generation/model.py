@@ -28,7 +28,7 @@ from tensorglass.tasks.generation.prompts import is_batch, is_text
 from tensorglass.tasks.generation.ranks import Ranks
 from tensorglass.tasks.generation.request import Request
 from tensorglass.tasks.generation.sequence import Sequence
-from tensorglass.tasks.generation.settings import check_count, to_python
+from tensorglass.tasks.generation.settings import NEW_TOKENS, check_count, to_python
 from tensorglass.tasks.generation.submission import SequenceMaker
 from tensorglass.tasks.loop import RequestLoop
 from tensorglass.tasks.task import Task
@@ -167,7 +167,7 @@ class LanguageModel(Task):
             path = path_of_rank(path, description.rank)
         super().save(path)
 
-    def generate(self, prompts: Any, max_new_tokens: int | None = None, **settings: Any) -> Any:
+    def generate(self, prompts: Any, max_new_tokens: int | None = NEW_TOKENS, **settings: Any) -> Any:
         """Generate the continuation of a prompt, or of each in a list: text for text or a chat, and ids for ids.
 
         Args:
@@ -192,7 +192,7 @@ class LanguageModel(Task):
         results = self._run_to_completion(prepared)
         return results if is_batch(prompts) else results[0]
 
-    def submit(self, prompt: Any, max_new_tokens: int | None = None, **settings: Any) -> Request:
+    def submit(self, prompt: Any, max_new_tokens: int | None = NEW_TOKENS, **settings: Any) -> Request:
         """Queue one prompt and return its `Request` at once. It takes the settings of `generate`, and a `request_id`.
 
         The request advances whenever any thread waits for a request or calls `step`.
@@ -205,7 +205,7 @@ class LanguageModel(Task):
             raise
         return request
 
-    def stream(self, prompt: Any, max_new_tokens: int | None = None, **settings: Any) -> Iterator[Any]:
+    def stream(self, prompt: Any, max_new_tokens: int | None = NEW_TOKENS, **settings: Any) -> Iterator[Any]:
         """Yield a prompt's continuation as it is generated, in pieces of text or as ids. Closing early cancels it."""
         sequence, request = self._prepare(prompt, max_new_tokens=max_new_tokens, **settings)
 

@@ -24,6 +24,13 @@ _NONE_MEANS_DEFAULT = (
 )
 
 
+class _Default(int):
+    """A parameter's default, which can be told from the same number when a caller passes that."""
+
+
+NEW_TOKENS = _Default(64)
+
+
 def to_python(value: Any) -> Any:
     """Convert an array or a tensor to Python's lists and numbers, and return anything else unchanged."""
     return value.tolist() if hasattr(value, "tolist") else value
@@ -131,6 +138,7 @@ class Settings:
 
 def _with_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Fill in a model's defaults. A call that chooses between sampling and beams overrules the model's choice."""
+    given = {name: x for name, x in given.items() if not isinstance(x, _Default)}
     values = {name: x for name, x in given.items() if x is not None or name not in _NONE_MEANS_DEFAULT}
     overruled: tuple[str, ...] = ()
     if any(given.get(name) is not None for name in _SAMPLING):
