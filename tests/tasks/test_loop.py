@@ -1,6 +1,6 @@
-"""The request loop and its driver thread, with a task that only counts."""
+"""The request loop and its driver, with a task that only counts."""
 
-import queue
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 
 from tensorglass.errors import QueueFull
-from tensorglass.tasks.driver_thread import DriverThread
+from tensorglass.tasks.driver import Driver
 from tensorglass.tasks.loop import RequestLoop, RequestState
 
 # Only keeps a fault from hanging the tests.
@@ -45,12 +45,6 @@ class Counter:
         self.requests = []
 
 
-def reporting_its_end(ended, name, left):
-    request = Countdown(name, left)
-    request.listener = lambda: request.finish_reason and ended.put(request)
-    return request
-
-
 def test_a_full_queue_refuses_whole_calls_and_has_room_again_as_requests_end():
     loop = RequestLoop(Counter(), max_requests=2)
     first, second, third, fourth = (Countdown(n, left) for n, left in enumerate([1, 9, 9, 9]))
@@ -65,34 +59,77 @@ def test_a_full_queue_refuses_whole_calls_and_has_room_again_as_requests_end():
     assert (second.left, third.left) == (9, 8)
 
 
-def test_a_driver_serves_requests_that_nobody_waits_for_and_outlives_errors():
-    counter, ended = Counter(), queue.SimpleQueue()
+def drivers():
+    return [thread for thread in threading.enumerate() if thread.name == "tensorglass-driver"]
+
+
+def run(coroutine):
+    """Run a coroutine, and check that the driver's thread then ends by itself."""
+    asyncio.run(asyncio.wait_for(coroutine, PATIENCE))
+    for thread in drivers():
+        thread.join(PATIENCE)
+    assert not drivers()
+
+
+@pytest.mark.parametrize(("raised", "kept"), [(ZeroDivisionError, ZeroDivisionError), (SystemExit, RuntimeError)])
+def test_a_driver_outlives_errors(raised, kept):
+    counter = Counter()
     loop = RequestLoop(counter)
-    driver = DriverThread(loop)
-    counter.before_iteration = lambda: 1 / 0
-    loop.submit(reporting_its_end(ended, "unlucky", 3))
-    assert isinstance(ended.get(timeout=PATIENCE).error, ZeroDivisionError)
-    counter.before_iteration = lambda: None
-    deaf, late = Countdown("deaf", 3, listener=lambda: [][0]), reporting_its_end(ended, "late", 500)
-    loop.submit(deaf, late)
-    driver.close()
-    assert isinstance(deaf.error, IndexError) and late.finish_reason == "length" and ended.get_nowait() is late
+    driver = Driver(loop)
+    unlucky, late = Countdown("unlucky", 3), Countdown("late", 500)
+
+    def fail():
+        raise raised
+
+    async def main():
+        for request, before_iteration in (unlucky, fail), (late, lambda: None):
+            counter.before_iteration = before_iteration
+            loop.submit(request)
+            await driver.wait(request)
+
+    run(main())
+    assert isinstance(unlucky.error, kept) and late.finish_reason == "length" and not loop.unfinished_count
 
 
-def test_submitting_and_cancelling_do_not_wait_for_an_iteration():
+def test_the_event_loop_submits_and_cancels_during_an_iteration():
     counter, inside, resume = Counter(), threading.Event(), threading.Event()
     counter.before_iteration = lambda: (inside.set(), resume.wait(PATIENCE))
-    loop, ended = RequestLoop(counter), queue.SimpleQueue()
-    endless, short = reporting_its_end(ended, "endless", -1), Countdown("short", 2)
-    driver = DriverThread(loop)
-    loop.submit(endless)
-    assert inside.wait(PATIENCE)
-    loop.cancel(endless)
-    loop.submit(short)
-    assert ended.get_nowait().finish_reason == "cancelled" and endless.left == -1
-    resume.set()
-    driver.close()
-    assert short.finish_reason == "length" and not counter.requests
+    loop = RequestLoop(counter)
+    driver = Driver(loop)
+    endless, short = Countdown("endless", -1), Countdown("short", 2)
+
+    async def main():
+        loop.submit(endless)
+        task = asyncio.create_task(driver.wait(endless))
+        assert await asyncio.to_thread(inside.wait, PATIENCE)
+        task.cancel()
+        await asyncio.wait([task])
+        loop.submit(short)
+        assert endless.finish_reason == "cancelled" and endless.left == -1
+        resume.set()
+        await driver.wait(short)
+
+    run(main())
+    assert short.finish_reason == "length" and endless not in counter.requests
+
+
+def test_several_event_loops_share_a_driver_whose_thread_comes_and_goes():
+    loop = RequestLoop(Counter())
+    driver = Driver(loop)
+
+    async def ask():
+        for _ in range(50):
+            request = Countdown(loop.new_id(), 3)
+            loop.submit(request)
+            await driver.wait(request, lambda request=request: request.left < 3)
+            assert request.left < 3
+            await driver.wait(request)
+            assert request.left == 0
+
+    async def main():
+        await asyncio.gather(*(asyncio.to_thread(asyncio.run, ask()) for _ in range(3)))
+
+    run(main())
 
 
 def test_a_thread_gets_its_answer_while_another_runs_iteration_after_iteration():

@@ -1,7 +1,7 @@
 """The request loop, which takes requests from any thread and has a task's batcher run them together.
 
-It needs no thread of its own: those that wait for a request take turns at running iterations for all. A server adds a
-`DriverThread`, bounds the queue with `max_requests`, and learns of progress through each request's `listener`.
+It needs no thread of its own: those that wait for a request take turns at running iterations for all. Asyncio's tasks
+wait through a `Driver`, and a server bounds the queue with `max_requests`.
 
 Only the requests themselves have to survive an interrupt or a fork. If a turn does not run to its end, the next one
 resets the batcher and hands it the unfinished requests again.
@@ -27,7 +27,6 @@ class RequestState:
     """What the loop knows of a request. Each task adds its own input and output.
 
     Attributes:
-        listener: Called when the request may have advanced or ended, on any thread. It must not block.
         thread: The thread that made the request.
     """
 
@@ -35,7 +34,6 @@ class RequestState:
     _: KW_ONLY
     finish_reason: str | None = None
     error: Exception | None = None
-    listener: Callable[[], object] | None = None
     thread: int = field(default_factory=threading.get_ident)
 
     def finish(self, reason: str) -> None:
@@ -77,12 +75,10 @@ class RequestLoop(Generic[State]):
 
     Attributes:
         max_requests: If set, `submit` refuses to have more unfinished requests than this.
-        on_submit: If set, called after requests have been queued.
     """
 
     def __init__(self, batcher: Batcher[State], max_requests: int | None = None) -> None:
         self.max_requests = max_requests
-        self.on_submit: Callable[[], object] | None = None
         self._batcher = batcher
         self._ids = itertools.count()
         self._turns = Turns()
@@ -92,6 +88,10 @@ class RequestLoop(Generic[State]):
         self._needs_reset = False
         self._has_cancellations = False
         _loops.add(self)
+
+    @property
+    def unfinished_count(self) -> int:
+        return len(self._unfinished)
 
     def new_id(self) -> int:
         """Return a request id that no unfinished request has."""
@@ -107,23 +107,21 @@ class RequestLoop(Generic[State]):
                 other = self._unfinished.get(request.id)
                 if other is not None and not other.finish_reason:
                     raise OptionError(f"The request {request.id!r} has not finished, so no other can have its id.")
-            if self.max_requests is not None and len(self._unfinished) + len(entries) > self.max_requests:
-                raise QueueFull(
-                    f"The queue holds {len(self._unfinished)} of at most {self.max_requests} requests, and has no room "
-                    f"for {len(entries)} more. Try again later."
-                )
+            self._check_room(len(entries))
             arrivals = list(entries.values())
             # With no call between these two, no interrupt can part them.
             self._unfinished |= entries
             self._arrivals += arrivals
-        if on_submit := self.on_submit:
-            on_submit()
+
+    def keep_queued(self, request: State) -> None:
+        """Queue an unfinished request again, if a fork has set it aside."""
+        with self._lock.held:
+            if self._unfinished.get(request.id) is not request and not request.finish_reason:
+                self.submit(request)
 
     def wait(self, request: State, has_news: Callable[[], object] = lambda: False) -> None:
         """Run iterations, or wait while other threads run them, until `request` has ended or `has_news()` is true."""
-        with self._lock.held:
-            if self._unfinished.get(request.id) is not request and not request.finish_reason:
-                self.submit(request)  # A fork has set it aside.
+        self.keep_queued(request)
         while not (request.finish_reason or has_news()):
             self.step()
 
@@ -142,8 +140,27 @@ class RequestLoop(Generic[State]):
         for request in unfinished:
             request.finish("cancelled")
             self._has_cancellations = True
-        self._report(unfinished)
+        self._forget_finished(unfinished)
         self._release_cancelled()
+
+    def fail(self, error: Exception, *requests: State) -> None:
+        """End those of `requests` that are unfinished with `error`, and free what they hold."""
+        for request in requests:
+            request.fail(error)
+        self._has_cancellations = True
+        self._forget_finished(requests)
+        self._release_cancelled()
+
+    def _check_room(self, count: int) -> None:
+        if self.max_requests is None or len(self._unfinished) + count <= self.max_requests:
+            return
+        # The caller may have seen a request end in an iteration that is not over yet.
+        self._forget_finished(list(self._unfinished.values()))
+        if len(self._unfinished) + count > self.max_requests:
+            raise QueueFull(
+                f"The queue holds {len(self._unfinished)} of at most {self.max_requests} requests, and has no room "
+                f"for {count} more. Try again later."
+            )
 
     def _run_iteration(self) -> bool:
         try:
@@ -154,7 +171,7 @@ class RequestLoop(Generic[State]):
             if not is_interrupt(error):
                 self._fail_all(error)
             raise
-        self._report(concerned)
+        self._forget_finished(concerned)
         self._needs_reset = False
         return bool(concerned)
 
@@ -182,41 +199,25 @@ class RequestLoop(Generic[State]):
         while self._arrivals:
             request = self._arrivals.popleft()
             self._batcher.add(request)
-            if request.finish_reason:
-                self._report([request])
+            self._forget_finished([request])
 
     def _fail_all(self, error: Exception) -> None:
         with self._lock.held:
             requests = list(self._unfinished.values())
         for request in requests:
             request.fail(error)
-        self._report(requests)
+        self._forget_finished(requests)
 
-    def _report(self, requests: Iterable[State]) -> None:
-        """Call the listeners of `requests`, and forget those that have ended."""
-        for request in requests:
-            if request.finish_reason:  # Its place in the queue is free by the time that its listener hears.
-                self._forget(request)
-            try:
-                if request.listener:
-                    request.listener()
-            except Exception as error:
-                if is_interrupt(error):
-                    raise
-                request.fail(error)
-                self._forget(request)
-                self._has_cancellations = True
-
-    def _forget(self, request: State) -> None:
+    def _forget_finished(self, requests: Iterable[State]) -> None:
         with self._lock.held:
-            if self._unfinished.get(request.id) is request:
-                del self._unfinished[request.id]
+            for request in requests:
+                if request.finish_reason and self._unfinished.get(request.id) is request:
+                    del self._unfinished[request.id]
 
     def _recover_from_fork(self) -> None:
         """Set aside the requests of the threads that the child lacks. One is queued again if the child waits for it."""
         thread = threading.get_ident()
         self._turns.forget_other_threads()
-        self.on_submit = None
         ours = {name: request for name, request in self._unfinished.items() if request.thread == thread}
         self._needs_reset |= len(ours) < len(self._unfinished)
         self._unfinished = ours
