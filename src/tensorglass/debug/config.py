@@ -24,6 +24,7 @@ class DebugConfig:
         max_bytes: Tensors past this budget are left out, with a warning.
         statistics: Keep each tensor's statistics, and not its elements.
         raw: A dump also writes each tensor's bare bytes.
+        request_id: Keep only the calls that serve this request, and of a batch only its own rows.
     """
 
     names: Sequence[str] | None = None
@@ -34,6 +35,7 @@ class DebugConfig:
     max_bytes: int | None = None
     statistics: bool = False
     raw: bool = False
+    request_id: int | str | None = None
 
     def __post_init__(self) -> None:
         """Turn `names` into a tuple, and reject any setting of the wrong type."""
@@ -50,6 +52,10 @@ class DebugConfig:
                 raise OptionError(f"{name} should be a whole number that is not negative, not {count!r}.")
         if not isinstance(self.iterations, range | None):
             raise OptionError(f"iterations should be a range, such as range(10, 20), not {self.iterations!r}.")
+        if not isinstance(self.request_id, int | str | None):
+            raise OptionError(f"request_id should be a whole number or a string, not {self.request_id!r}.")
+        if self.request_id is not None and self.statistics:
+            raise OptionError("Statistics are of a whole batch, so they can't be kept for one request_id.")
 
 
 def configure(names: Any, settings: Mapping[str, Any]) -> DebugConfig:

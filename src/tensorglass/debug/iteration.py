@@ -92,7 +92,12 @@ class Iteration(Mapping[str, Any]):
                 end = sum(counts[: position + 1])
                 sliced[name] = batched.take(range(start, end), axis)
         return Iteration(
-            number=self.number, request_ids=(request_id,), tensors=sliced, recomputed=self.recomputed, error=self.error
+            number=self.number,
+            request_ids=(request_id,),
+            tensors=sliced,
+            recomputed=self.recomputed,
+            error=self.error,
+            rows={name: (axis, (counts[position],)) for name, (axis, counts) in self.rows.items() if name in sliced},
         )
 
     def __getitem__(self, name: str) -> Any:

@@ -41,6 +41,7 @@ class Recording(Sequence[Iteration]):
         self._missing_ok = missing_ok
         self._held: deque[Iteration] = deque()
         self._selections: weakref.WeakKeyDictionary[TensorLocator, Selection] = weakref.WeakKeyDictionary()
+        self._row_selections: weakref.WeakKeyDictionary[TensorLocator, Selection] = weakref.WeakKeyDictionary()
         self._call_numbers = itertools.count()
         self._returned_numbers: list[int] = []  # Those of calls that are about to start again.
         self._used_bytes = 0
@@ -86,6 +87,18 @@ class Recording(Sequence[Iteration]):
                 names = locator.select(self._patterns(locator), self._missing_ok)
                 self._selections[locator] = Selection(locator, names)
             return self._selections[locator]
+
+    def _call_selection(self, locator: TensorLocator) -> Selection:
+        """Give the plan for the current call. One request's recording skips the tensors that its batch shares."""
+        selection = self._selection(locator)
+        batch = current_batch()
+        if self.config.request_id is None or not (batch and batch.rows):
+            return selection
+        with self._lock.held:
+            if locator not in self._row_selections:
+                names = [name for name in selection.names if _splits_by_request(locator, name, batch)]
+                self._row_selections[locator] = Selection(locator, names)
+            return self._row_selections[locator]
 
     def _patterns(self, locator: TensorLocator) -> Sequence[str]:
         """List the names or globs to record: the configured ones, or else the inputs and outputs as configured."""
@@ -173,6 +186,22 @@ def prepare(recording: Recording, locator: TensorLocator) -> None:
     recording._selection(locator)
 
 
+def wants_call(recording: Recording) -> bool:
+    """Tell whether the current call concerns a recording. One request's needs a call in which its rows are known."""
+    request_id = recording.config.request_id
+    if request_id is None:
+        return True
+    batch = current_batch()
+    return request_id in current_requests() if batch and batch.rows else current_requests() == (request_id,)
+
+
+def _splits_by_request(locator: TensorLocator, name: str, batch: Batch) -> bool:
+    """Tell whether a tensor's only symbolic axis runs over the batch's rows. A second could span other requests."""
+    row_sizes = [locator.inputs[x].view.shape[0] for x in batch.rows]
+    symbolic = [size for size in locator.tensors[name].view.shape if not isinstance(size, int)]
+    return len(symbolic) == 1 and symbolic[0] in row_sizes
+
+
 def finish(recording: Recording) -> None:
     """End a recording's block, and write the iterations that a dump has held back in its ring buffer.
 
@@ -210,7 +239,7 @@ class Recorder(Observer):
     def __init__(self, recording: Recording, locator: TensorLocator, restarts: bool) -> None:
         self._restarts = restarts
         self._recording = recording
-        self._selection = recording._selection(locator)
+        self._selection = recording._call_selection(locator)
         self._locator = locator
         self._tensors: dict[str, Any] = {}
         self._capture: Observer = Observer()  # It does nothing, for a call that is not recorded.
@@ -245,6 +274,8 @@ class Recorder(Observer):
         if batch := current_batch():
             iteration.number = batch.iteration
             iteration.rows = self._token_axes(batch, tensors)
+            if batch.rows and (request_id := self._recording.config.request_id) is not None:
+                iteration = iteration.for_request(request_id)
         self._iteration = iteration  # `Recording._failures` counts on this reference.
         self._recording._add(iteration, error)
 

@@ -8,7 +8,7 @@ from tensorglass.debug.config import config_from_environment
 from tensorglass.debug.finite import FiniteCheck, FiniteCheckPlan
 from tensorglass.debug.folders import DumpWriter
 from tensorglass.debug.locator import TensorLocator, locator_of
-from tensorglass.debug.recording import Recorder, Recording
+from tensorglass.debug.recording import Recorder, Recording, wants_call
 from tensorglass.engine.instance import Instance
 from tensorglass.runtime.stepping import Observer
 
@@ -39,7 +39,7 @@ class Watcher:
         """Make the observers for one call of `instance`."""
         locator = locator_of(instance, self.output_names)
         observers: list[Observer] = [
-            Recorder(recording, locator, self._restarts) for recording in list(self.recordings)
+            Recorder(recording, locator, self._restarts) for recording in list(self.recordings) if wants_call(recording)
         ]
         if self._check_finite:
             if locator not in self._finite_plans:
