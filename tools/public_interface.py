@@ -13,6 +13,7 @@ from tensorglass.cli.main import COMMANDS
 from tensorglass.debug.comparison import Comparison, Difference, Layer
 from tensorglass.debug.iteration import Iteration, Statistics
 from tensorglass.debug.recording import Recording
+from tensorglass.engine.core import TensorInfo
 from tensorglass.engine.report import Fallback, Kernel, Report
 from tensorglass.events.events import Event, Kind
 from tensorglass.options import Options
@@ -26,7 +27,7 @@ SNAPSHOT = Path(__file__).parents[1] / "tests/fixtures/public-interface.txt"
 MODULES = {"tg": tg, "tg.memory": tg.memory, "tg.onnx": tg.onnx, "tg.onnx.backend": tg.onnx.backend}
 # Users get these from the package, and never construct them.
 RESULTS = (
-    *(Bytes, Report, Kernel, Fallback),
+    *(Bytes, TensorInfo, Report, Kernel, Fallback),
     *(Comparison, Layer, Difference, Recording, Iteration, Statistics),
     *(Profile, Row, Event, Kind),
     *(Request, Usage),

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensorglass.api.saving import save_engine
-from tensorglass.engine.core import EngineCore
+from tensorglass.engine.core import EngineCore, TensorInfo
+from tensorglass.engine.interface import describe_inputs, describe_outputs
 from tensorglass.engine.report import Report, is_arena_complete
 from tensorglass.errors import InputError, OptionError
 from tensorglass.memory.maps import MemoryMap
@@ -117,6 +118,19 @@ class Engine:
             raise InputError(f"PyTorch would have to run this call, in memory of its own, since {reason}.") from None
         return self._core.result.fill(map(_as_array, outputs) if tensors is NUMPY else iter(outputs))
 
+    def run_named(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Make a call on tensors by the names in `inputs`, and give its tensors by the names in `outputs`."""
+        names = self._core.parameters.paths()
+        if not isinstance(inputs, Mapping):
+            raise InputError(f"The inputs should be a dict of tensors by name, not a {type(inputs).__name__}.")
+        if inputs.keys() != set(names):
+            raise InputError(f"The engine's inputs are {names}, and the call has {list(inputs)}.")
+        flat = (inputs[name] for name in names)
+        result = self(**{name: tree.fill(flat) for name, tree in self._core.parameters.trees.items()})
+        outputs: list[Any] = []
+        self._core.result.take(result, "output", outputs)
+        return dict(zip(self._core.output_names(), outputs, strict=True))
+
     def save(self, path: Path) -> None:
         """Write one file that `tg.load` runs without PyTorch. It replaces `path` whole, or not at all."""
         save_engine(path, self._core, sections={})
@@ -174,6 +188,16 @@ class Engine:
     @threads.setter
     def threads(self, threads: int) -> None:
         self._core.threads = check_threads(threads)
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        """The name, type and shape of each tensor that a call takes, flattened."""
+        return describe_inputs(self._core)
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        """The name, type and shape of each tensor that a call gives, flattened."""
+        return describe_outputs(self._core)
 
     @property
     def report(self) -> Report:

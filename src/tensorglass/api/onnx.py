@@ -6,9 +6,10 @@ from typing import Any
 
 from tensorglass.compiler.driver import start_job
 from tensorglass.compiler.specializations import OnnxSpecializations
-from tensorglass.engine.core import EngineCore
+from tensorglass.engine.core import EngineCore, TensorInfo
 from tensorglass.errors import OptionError
-from tensorglass.frontends.onnx.model import OnnxModel, read_model
+from tensorglass.frontends.onnx.inputs import input_dtype
+from tensorglass.frontends.onnx.model import DeclaredInput, OnnxModel, read_model
 from tensorglass.memory.views import is_torch_tensor, view
 from tensorglass.options import Options
 from tensorglass.program.portable import named_tuple
@@ -48,7 +49,13 @@ def core_for(model: OnnxModel, specializations: OnnxSpecializations, options: Op
     """Make the engine that takes a model's inputs by position or by name."""
     names = tuple(x.name for x in model.inputs)
     parameters = Parameters(dict.fromkeys(names, PyTree(TreeForm.TENSOR)), names)
-    return EngineCore(specializations, parameters, _result_of(model), options)
+    declared = tuple(map(_describe, model.inputs))
+    return EngineCore(specializations, parameters, _result_of(model), options, declared_inputs=declared)
+
+
+def _describe(x: DeclaredInput) -> TensorInfo:
+    shape = None if x.shape is None else tuple(size if isinstance(size, int) else None for size in x.shape)
+    return TensorInfo(x.name, input_dtype(x).label, shape)
 
 
 def _result_of(model: OnnxModel) -> PyTree:

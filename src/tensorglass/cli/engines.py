@@ -59,10 +59,7 @@ def made_up_inputs(engine: Engine) -> list[Any]:
 
 def call_flat(engine: Engine, inputs: Sequence[Any]) -> dict[str, Any]:
     """Call an engine on its flat inputs, and give its flat outputs by name."""
-    result = core_of(engine).result
-    outputs: list[Any] = []
-    result.take(engine(**as_keywords(engine, inputs)), "output", outputs)
-    return dict(zip(result.paths("output"), outputs, strict=True))
+    return engine.run_named(dict(zip(core_of(engine).parameters.paths(), inputs, strict=True)))
 
 
 def describe(name: str, dtype: object, shape: Sequence[Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorglass.engine.instance import Instance, Specializations
 from tensorglass.engine.report import Report, report_on
@@ -12,6 +12,14 @@ from tensorglass.runtime.layout import Layout
 
 # Runs a call in PyTorch, given its flat arguments, the reason and the thread count.
 Rerun = Callable[[Sequence[Any], Exception, int], list[Any]]
+
+
+class TensorInfo(NamedTuple):
+    """One of an engine's inputs or outputs. None stands for a dimension that varies, or for what is not known yet."""
+
+    name: str
+    dtype: str | None = None
+    shape: tuple[int | None, ...] | None = None
 
 
 @dataclass
@@ -24,6 +32,8 @@ class EngineCore:
     options: Options
     # For the calls that native code can't serve. Only an engine that was compiled from PyTorch has one.
     rerun: Rerun | None = None
+    # An ONNX model's own account of its inputs, which holds for all of its specializations.
+    declared_inputs: tuple[TensorInfo, ...] | None = None
     threads: int = field(init=False)
 
     def __post_init__(self) -> None:
