@@ -1,11 +1,13 @@
-"""Embeds sentences with all-MiniLM-L6-v2, and compares the engine with PyTorch. `make demo` runs this."""
+"""Embeds sentences with all-MiniLM-L6-v2, and compares that with sentence-transformers. `make demo` runs this."""
 
+import re
 import statistics
+import tempfile
 import time
-import zlib
 
-import torch
+import numpy as np
 import transformers
+from sentence_transformers import SentenceTransformer
 
 import tensorglass as tg
 
@@ -18,72 +20,55 @@ SENTENCES = [
 ]
 
 
-class Embedder(torch.nn.Module):
-    """The mean of a sentence's token vectors, at unit length."""
-
-    def __init__(self, encoder):
-        super().__init__()
-        self.encoder = encoder
-
-    def forward(self, input_ids, attention_mask):
-        tokens = self.encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
-        mask = attention_mask.unsqueeze(-1)
-        return torch.nn.functional.normalize((tokens * mask).sum(1) / mask.sum(1))
-
-
-def download():
-    tokenizer, encoder = transformers.AutoTokenizer.from_pretrained(NAME), transformers.AutoModel.from_pretrained(NAME)
-    batch = tokenizer(SENTENCES, padding=True, return_tensors="pt")
-    return encoder, batch["input_ids"], batch["attention_mask"]
-
-
 def build_same_shape():
     config = transformers.BertConfig(
         hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
     )
-    words = [torch.tensor([1000 + zlib.crc32(word.encode()) % 20000 for word in s.split()]) for s in SENTENCES]
-    input_ids = torch.nn.utils.rnn.pad_sequence(words, batch_first=True)
-    return transformers.BertModel(config), input_ids, (input_ids > 0).long()
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(re.findall(r"\w+", str(SENTENCES).lower())))]
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.BertModel(config).save_pretrained(folder)
+        transformers.BertTokenizer(vocab={word: n for n, word in enumerate(words)}).save_pretrained(folder)
+        return SentenceTransformer(folder, device="cpu")
 
 
-def median_seconds(function, inputs):
+def median_seconds(encode):
     time.sleep(0.05)  # The other side's threads stop spinning.
     times = []
     for _ in range(15):
         start = time.perf_counter()
-        function(*inputs)
+        encode(SENTENCES)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
 
-@torch.no_grad()
 def main():
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     try:
-        encoder, *inputs = download()
+        model = SentenceTransformer(NAME, device="cpu")
         trained = True
     except (OSError, ValueError):
         print(f"The Hugging Face hub can't be reached, so this is a model of {NAME}'s shape with random weights.")
-        encoder, *inputs = build_same_shape()
+        model = build_same_shape()
         trained = False
-    model = Embedder(encoder).eval()
 
     start = time.perf_counter()
-    engine = tg.compile(model, inputs, strict=True)
-    embeddings = engine(*inputs)
+    embedder = tg.Embedder(model, strict=True)  # It also takes the name.
+    embeddings = embedder.encode(SENTENCES)
     ready = time.perf_counter() - start
 
     if trained:
         print(f"{NAME}: each sentence and its nearest")
-        similarity, nearest = (embeddings @ embeddings.T).fill_diagonal_(-1).max(1)
-        for sentence, cosine, other in zip(SENTENCES, similarity, nearest, strict=True):
-            print(f"  {sentence:46} {cosine:.2f}  {SENTENCES[other]}")
-    expected = model(*inputs)
-    turns = [(median_seconds(model, inputs), median_seconds(engine, inputs)) for _ in range(5)]
+        similarities = embedder.similarity(embeddings, embeddings)
+        np.fill_diagonal(similarities, -1)
+        for sentence, row in zip(SENTENCES, similarities, strict=True):
+            print(f"  {sentence:46} {row.max():.2f}  {SENTENCES[row.argmax()]}")
+    expected = model.encode(SENTENCES)
+    error = np.linalg.norm(embeddings - expected) / np.linalg.norm(expected)
+    turns = [(median_seconds(model.encode), median_seconds(embedder.encode)) for _ in range(5)]
     eager, ours = (1e3 * statistics.median(times) for times in zip(*turns, strict=True))
-    print(f"\n{engine.report}\n")
-    print(f"Agreement with PyTorch  {(embeddings - expected).norm() / expected.norm():.1e} relative L2 error")
+    print(f"\n{embedder.report}\n")
+    print(f"Agreement with PyTorch  {error:.1e} relative L2 error")
     print(f"Compile time            {ready:.1f} s")
     print(f"Speed-up                {eager / ours:.1f}x ({ours:.2f} ms against {eager:.2f} ms)")
 
