@@ -1,11 +1,13 @@
 """Compile a model into an engine file, which runs without PyTorch."""
 
 import argparse
+import contextlib
 import os
 import re
 import time
+import warnings
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import tensorglass as tg
 from tensorglass.api.engine import Engine, core_of
@@ -13,8 +15,9 @@ from tensorglass.cli.arrays import gather_inputs
 from tensorglass.cli.engines import call_flat, is_onnx
 from tensorglass.cli.inspect import summarize
 from tensorglass.cli.models import ModelError, ModelSpec, load_exported
+from tensorglass.cli.tasks import TASKS, detect_task, open_task
 from tensorglass.cli.terminal import Stage, add_json_flag, positive, progress, show
-from tensorglass.errors import FileError
+from tensorglass.errors import FileError, TensorglassWarning
 from tensorglass.ir.operators import Precision
 from tensorglass.program.engine_file import EngineFile
 
@@ -31,6 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", choices=get_args(Precision), default="float32")
     parser.add_argument("--tune", action="store_true", help="time a few forms of each matmul on this machine")
     parser.add_argument("--calibration", metavar="FILE", help="make a language model in int4, calibrated on this text")
+    parser.add_argument(
+        "--task",
+        choices=[*TASKS, "auto"],
+        help="save a whole job, from text or sound to its answer (default: the bare model, from tensors to tensors)",
+    )
     add_json_flag(parser)
 
 
@@ -42,7 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
     if os.path.realpath(output) == os.path.realpath(re.sub(r"(?<=\.py):\w+$", "", arguments.model)):
         raise FileError(f"'{output}' is the model itself. Choose another name for the engine.")
     with progress() as stage:
-        engine = _compile(arguments, stage) if arguments.calibration is None else _calibrate(arguments, stage)
+        is_task = arguments.task or arguments.calibration is not None
+        engine = _compile_task(arguments, stage) if is_task else _compile(arguments, stage)
         stage(f"Saving {output}")
         engine.save(output)
     (facts, lines) = summarize(EngineFile(output))
@@ -56,16 +65,24 @@ def _default_output(model: str) -> str:
     return re.sub(r"\.(onnx|pt2|py:\w+)$", "", Path(os.path.abspath(model)).name, flags=re.IGNORECASE) + ".tg"
 
 
-def _calibrate(arguments: argparse.Namespace, stage: Stage) -> "tg.LanguageModel":
-    """Compile a language model for generation, with int4 weights that are calibrated on the command's text."""
-    from tensorglass.cli.language_models import open_language_model, read_text
-
+def _compile_task(arguments: argparse.Namespace, stage: Stage) -> Any:
+    """Compile a Hugging Face model for a whole job, with its tokenizer. A text to calibrate on means generation."""
+    name = arguments.model
     if arguments.batch or arguments.length or arguments.example:
-        raise ModelError("--calibration makes a language model, which takes any batch and needs no example.")
-    text = read_text(arguments.calibration)
-    stage(f"Calibrating {arguments.model}")
+        made = "--task makes a model" if arguments.task else "--calibration makes a language model"
+        raise ModelError(f"{made}, which takes any batch and needs no example.")
+    if arguments.task and (os.path.isfile(name) or ModelSpec(name, None, None).is_function):
+        raise ModelError(f"--task is for a Hugging Face name or folder, and '{name}' is neither.")
+    task = detect_task(name) if arguments.task == "auto" else arguments.task or "generate"
     options = {"strict": True, "target": arguments.target, "tune": arguments.tune}
-    return open_language_model(arguments.model, arguments.precision, calibration=text, **options)
+    if arguments.calibration is not None:
+        from tensorglass.cli.language_models import read_text
+
+        if task != "generate":
+            raise ModelError(f"--calibration is for the task generate, and not for {task}.")
+        options["calibration"] = read_text(arguments.calibration)
+    stage(f"{'Compiling' if arguments.calibration is None else 'Calibrating'} {name}")
+    return open_task(task, name, arguments.precision, **options)
 
 
 def _compile(arguments: argparse.Namespace, stage: Stage) -> Engine:
@@ -87,5 +104,21 @@ def _compile(arguments: argparse.Namespace, stage: Stage) -> Engine:
         return engine
     stage(f"Loading {name}")
     example = (load_exported(name),) if exported else spec.example()
+    if not exported and not spec.is_function:
+        _warn_if_pooling_is_left_out(name)
     stage(f"Compiling {name}")
     return tg.compile(*example, **options)
+
+
+def _warn_if_pooling_is_left_out(name: str) -> None:
+    """Tell the user that the bare encoder of a sentence-transformers model does not give its embeddings."""
+    from tensorglass.tasks.embedding.saved_modules import saved_modules
+
+    with contextlib.suppress(FileError):  # The encoder does not need those files.
+        if (saved := saved_modules(name)) and saved.kind == "SentenceTransformer":
+            message = (
+                f"'{name}' is a sentence-transformers model, and this is only its encoder. Its tokenizer and its "
+                "pooling are left out, and pooler_output is not the embedding. To get embeddings, add --task embed, "
+                "or use tg.Embedder."
+            )
+            warnings.warn(message, TensorglassWarning, stacklevel=2)

@@ -1,10 +1,10 @@
 """What the commands for language models share: compiling one quietly, and reading a user's text file."""
 
 import argparse
-import contextlib
 from pathlib import Path
 from typing import Any
 
+from tensorglass.cli.tasks import open_task
 from tensorglass.errors import FileError
 from tensorglass.tasks.generation.model import LanguageModel
 
@@ -22,9 +22,5 @@ def read_text(path: str) -> str:
 
 def open_language_model(name: str, precision: str = "float32", **options: Any) -> LanguageModel:
     """Compile a model by its name or folder, without Transformers' progress bars and advice."""
-    with contextlib.suppress(ModuleNotFoundError):  # The model says what is missing.
-        import transformers
-
-        transformers.logging.disable_progress_bar()
-        transformers.logging.set_verbosity_error()
-    return LanguageModel(name, precision, **options)
+    model: LanguageModel = open_task("generate", name, precision, **options)
+    return model

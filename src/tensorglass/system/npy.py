@@ -1,6 +1,7 @@
 """Writes and reads NumPy's `.npy` format, so that a full disk or a damaged header is always reported as such."""
 
 import math
+from collections.abc import Iterable
 from typing import IO, Any
 
 import numpy as np
@@ -21,6 +22,26 @@ def write_npy(file: IO[bytes], array: NDArray[Any]) -> None:
     array = np.asarray(array, order="C")
     np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
     file.write(array.reshape(-1).view(np.uint8).data)
+
+
+def write_npy_rows(file: IO[bytes], chunks: Iterable[NDArray[np.float32]], width: int) -> None:
+    """Write chunks of rows to a seekable file as one float32 matrix, without holding them all.
+
+    The matrix is as wide as the chunks, or `width` if there are none.
+    """
+
+    def write_header(rows: int, width: int) -> None:
+        # NumPy pads a header so that its length does not change as the first axis grows.
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (rows, width)})
+
+    write_header(0, width)
+    rows = 0
+    for chunk in chunks:
+        file.write(chunk.astype("<f4", copy=False).tobytes())
+        rows += len(chunk)
+        width = chunk.shape[1]
+    file.seek(0)
+    write_header(rows, width)
 
 
 def read_npy(file: IO[bytes], size: int) -> NDArray[Any]:

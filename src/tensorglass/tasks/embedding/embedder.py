@@ -1,6 +1,6 @@
 """Defines `tg.Embedder`, the public class that turns texts into vectors."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from typing import Any
 
 from tensorglass.errors import OptionError
@@ -112,7 +112,7 @@ def stream_vectors(
     prompt: str | None,
     normalize: bool,
     truncate_dim: int | None,
-) -> Iterator[Vectors]:
+) -> Generator[Vectors, None, None]:
     """Yield the vectors of any number of texts, some at a time. This is a function to stay out of the interface."""
     dimensions = embedder._dimensions(truncate_dim)
     with progress_bar(total=None, is_shown=None) as advance:

@@ -10,8 +10,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from tensorglass.errors import CaptureError, FileError, OptionError
-from tensorglass.tables import first_line
 from tensorglass.tasks.embedding.saved_modules import saved_modules
+from tensorglass.tasks.pretrained_errors import explaining_failures
 
 _KNOWN_MODULES = (
     modules.Transformer,
@@ -57,10 +57,8 @@ def _load(kind: Any, name: str, revision: str | None) -> Any:
     # The library would drop the saved modules, and make up others.
     if saved and saved.kind != kind.__name__:
         raise CaptureError(f"'{name}' is a {saved.kind}, and not a {kind.__name__}.")
-    try:
+    with explaining_failures(name, f"a {kind.__name__}"):
         model = kind(name, device="cpu", revision=revision, model_kwargs={"dtype": torch.float32})
-    except Exception as error:  # The hub's client raises many kinds, for a wrong name as for a lost connection.
-        raise FileError(f"Can't load '{name}' as a {kind.__name__}: {first_line(error)}") from None
     trained_as = model[0].model.config.architectures or ()
     has_random_head = not any(x.endswith(("ForSequenceClassification", "ForCausalLM")) for x in trained_as)
     if kind is CrossEncoder and not saved and has_random_head:

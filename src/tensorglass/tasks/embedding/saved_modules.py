@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from transformers.utils import cached_file
 
-from tensorglass.errors import FileError
-from tensorglass.tables import first_line
+from tensorglass.tasks.pretrained_errors import explaining_failures
 
 
 class SavedModules(NamedTuple):
@@ -21,14 +20,14 @@ def saved_modules(name: str, revision: str | None = None) -> SavedModules | None
     """Read the list of modules in a hub repository or a folder. Return None for a plain Transformers checkpoint."""
 
     def read(file: str) -> Any:
-        path = cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+        # Offline, a file that is not cached counts as missing, and loading the model then says what it lacks.
+        lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+        path = cached_file(name, file, revision=revision, **lenient)
         return path and json.loads(Path(path).read_text("utf-8"))
 
-    try:
+    with explaining_failures(name, "a sentence-transformers model"):
         modules = read("modules.json")
         if modules is None:
             return None
         settings = read("config_sentence_transformers.json") or {}
         return SavedModules(settings.get("model_type", "SentenceTransformer"), [str(x["type"]) for x in modules])
-    except Exception as error:  # The hub's client raises many kinds, for a wrong name as for a lost connection.
-        raise FileError(f"Can't read the modules of '{name}': {first_line(error)}") from None
