@@ -42,6 +42,7 @@ class SpeechSettings:
     no_speech_threshold: float | None = 0.6
     max_new_tokens: int | None = None
     batch_size: int = 8
+    request_id: int | str | None = None
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "SpeechSettings":
@@ -85,6 +86,7 @@ class SpeechSettings:
         check_count("seed", self.seed, least=0)
         if self.max_new_tokens is not None:
             check_count("max_new_tokens", self.max_new_tokens)
+        self._require("request_id", isinstance(self.request_id, int | str | None), "a whole number or a string")
         self._require("task", self.task in TASKS, "'transcribe' or 'translate'")
         self._require("length_penalty", _is_finite(self.length_penalty), "a number")
         are_valid = bool(self.temperature) and all(_is_finite(x) and x >= 0 for x in self.temperature)

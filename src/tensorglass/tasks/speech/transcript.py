@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tensorglass.tasks.speech import subtitles
+
 
 @dataclass(frozen=True)
 class Word:
@@ -57,3 +59,11 @@ class Transcript:
     language: str | None
     duration: float
     segments: list[Segment]
+
+    def as_srt(self) -> str:
+        """Format the segments as SubRip subtitles."""
+        return "".join(subtitles.as_srt(self.segments))
+
+    def as_vtt(self) -> str:
+        """Format the segments as WebVTT subtitles."""
+        return "".join(subtitles.as_vtt(self.segments))
