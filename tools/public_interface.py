@@ -19,7 +19,7 @@ from tensorglass.events.events import Event, Kind
 from tensorglass.options import Options
 from tensorglass.profiler.profile import Profile
 from tensorglass.profiler.rows import Row
-from tensorglass.tasks.generation.model import Usage
+from tensorglass.tasks.generation.usage import Usage
 from tensorglass.tasks.generation.request import Request
 from tensorglass.tasks.generation.settings import Settings
 

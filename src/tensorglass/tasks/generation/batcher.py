@@ -1,11 +1,16 @@
 """Generation's side of the request loop: plans each batch, runs it, and finds the request to blame if that fails."""
 
+import math
+
 from tensorglass.tasks.generation.agreement import RankAgreement
 from tensorglass.tasks.generation.model_runner import ModelRunner
 from tensorglass.tasks.generation.ranks import Ranks
 from tensorglass.tasks.generation.scheduler import Chunk, Scheduler
 from tensorglass.tasks.generation.sequence import Sequence
+from tensorglass.tasks.generation.usage import Usage
 
+# The default for the most tokens in one iteration.
+MAX_BATCH_TOKENS = 288
 # After the system has refused memory, full batches are tried again this many iterations later. A try that fails
 # costs a few iterations at most.
 ITERATIONS_UNTIL_FULL_BATCH = 100
@@ -26,6 +31,21 @@ class GenerationBatcher:
         self._full_batch_tokens = ranks.minimum(runner.tokens_within_memory_limit(max_batch_tokens))
         self._iterations_until_full_batch = 0
         self.scheduler = Scheduler(runner.layout, self._full_batch_tokens, runner.long_rope)
+
+    @property
+    def usage(self) -> Usage:
+        runner = self._runner
+        scheduler = self.scheduler
+        page_bytes = runner.layout.page_bytes
+        pages = runner.layout.budget // page_bytes
+        return Usage(
+            pages=pages,
+            pages_held=min(math.ceil(scheduler.memory.held_bytes / page_bytes), pages),
+            page_bytes=page_bytes,
+            iterations=runner.iterations,
+            shared_tokens=scheduler.prefix_hit_tokens,
+            preemptions=scheduler.preemptions,
+        )
 
     def add(self, sequence: Sequence) -> None:
         sequence.restart()

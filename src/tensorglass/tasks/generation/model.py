@@ -4,7 +4,7 @@ import math
 import numbers
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,16 +13,16 @@ from tensorglass.api.engine import Engine, core_of
 from tensorglass.api.loading import load_engine
 from tensorglass.engine.files import open_file, path_of_rank
 from tensorglass.errors import FileError, OptionError, UnsupportedSystem
-from tensorglass.ir.paging import CACHE_DTYPES
 from tensorglass.options import Options
 from tensorglass.program.container import Section
 from tensorglass.program.engine_file import LANGUAGE
 from tensorglass.system.cores import available_cores
 from tensorglass.system.files import Path
-from tensorglass.tasks.generation.batcher import GenerationBatcher
+from tensorglass.tasks.generation.batcher import MAX_BATCH_TOKENS, GenerationBatcher
 from tensorglass.tasks.generation.cache_arrays import is_cache_array
 from tensorglass.tasks.generation.description import Description
 from tensorglass.tasks.generation.engine_pair import EnginePair
+from tensorglass.tasks.generation.model_options import check_revision, choose_cache_dtype
 from tensorglass.tasks.generation.model_runner import ModelRunner
 from tensorglass.tasks.generation.prompts import is_batch, is_text
 from tensorglass.tasks.generation.ranks import Ranks
@@ -30,33 +30,12 @@ from tensorglass.tasks.generation.request import Request
 from tensorglass.tasks.generation.sequence import Sequence
 from tensorglass.tasks.generation.settings import NEW_TOKENS, check_count, to_python
 from tensorglass.tasks.generation.submission import SequenceMaker
+from tensorglass.tasks.generation.usage import Usage
 from tensorglass.tasks.loop import RequestLoop
 from tensorglass.tasks.task import Task
 
 CACHE_BYTES = 1 << 30
-MAX_BATCH_TOKENS = 288
 TIMEOUT_SECONDS = 60
-
-
-class Usage(NamedTuple):
-    """The state of a language model's KV cache, and counts of the scheduler's work so far.
-
-    Attributes:
-        pages: The KV cache's capacity, in pages.
-        pages_held: The memory that requests hold now, recurrent states included, in pages and rounded up.
-        page_bytes: The size of one page of all layers, on the rank where it is largest. In a model without attention,
-            a page is one request's state.
-        iterations: The batches that the model has run.
-        shared_tokens: The tokens that were found in the prefix cache, and so were not computed.
-        preemptions: The times that a request had to give its pages up to an older one.
-    """
-
-    pages: int
-    pages_held: int
-    page_bytes: int
-    iterations: int
-    shared_tokens: int
-    preemptions: int
 
 
 class LanguageModel(Task):
@@ -98,8 +77,8 @@ class LanguageModel(Task):
         parsed = Options.parse(_with_threads_per_rank(options, shards * stages) | {"precision": precision})
         if calibration is not None and precision != "int4":
             raise OptionError("Only int4 is calibrated. Otherwise, name the layers to leave out in keep_float32.")
-        _check_revision(revision, model)
-        cache_dtype = _choose_cache_dtype(cache_dtype, parsed.precision)
+        check_revision(revision, model)
+        cache_dtype = choose_cache_dtype(cache_dtype, parsed.precision)
         if isinstance(model, str | os.PathLike) and os.path.isfile(model):
             raise FileError(f"'{os.fspath(model)}' is a file. If it is a saved model, open it with tg.load.")
         try:
@@ -251,18 +230,7 @@ class LanguageModel(Task):
     @property
     def usage(self) -> Usage:
         """How full the KV cache is, and how many iterations, prefix cache hits and preemptions there have been."""
-        runner = self._runner
-        scheduler = self._batcher.scheduler
-        page_bytes = runner.layout.page_bytes
-        pages = runner.layout.budget // page_bytes
-        return Usage(
-            pages=pages,
-            pages_held=min(math.ceil(scheduler.memory.held_bytes / page_bytes), pages),
-            page_bytes=page_bytes,
-            iterations=runner.iterations,
-            shared_tokens=scheduler.prefix_hit_tokens,
-            preemptions=scheduler.preemptions,
-        )
+        return self._batcher.usage
 
     def __repr__(self) -> str:
         model = core_of(self._engine).specializations.model
@@ -306,24 +274,6 @@ def _check_serving(cache_bytes: Any, max_batch_tokens: Any, timeout: Any) -> Non
     check_count("max_batch_tokens", max_batch_tokens)
     if not (isinstance(timeout, numbers.Real) and 0 < float(timeout) < math.inf):
         raise OptionError(f"timeout should be a positive number of seconds, not {timeout!r}.")
-
-
-def _check_revision(revision: Any, model: Any) -> None:
-    if revision is None:
-        return
-    if not isinstance(revision, str) or not revision:
-        raise OptionError(f"revision should be the name of a branch, a tag or a commit, not {revision!r}.")
-    if not isinstance(model, str) or os.path.isdir(model):
-        raise OptionError("revision is for a model that is given by its name on the hub, not as a folder or an object.")
-
-
-def _choose_cache_dtype(given: Any, precision: str) -> str:
-    """Check the option `cache_dtype`, or give its default: beside quantized weights, float16's error is negligible."""
-    if given is None:
-        return "float16" if precision in ("int8", "int4") else "float32"
-    if not isinstance(given, str) or given not in CACHE_DTYPES:
-        raise OptionError(f"cache_dtype should be one of {', '.join(map(repr, CACHE_DTYPES))}, not {given!r}.")
-    return given
 
 
 def _with_threads_per_rank(options: dict[str, Any], ranks: int) -> dict[str, Any]:

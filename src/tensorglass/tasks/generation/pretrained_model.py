@@ -22,7 +22,7 @@ def open_model(given: Any, revision: str | None = None) -> Any:
 
     Its matrices stay in the checkpoint, or in the given model.
     """
-    model = _load_pretrained(os.fspath(given), revision) if isinstance(given, str | os.PathLike) else _unwrap(given)
+    model = _load_pretrained(os.fspath(given), revision) if isinstance(given, str | os.PathLike) else unwrap(given)
     if not isinstance(model, transformers.PreTrainedModel):
         raise CaptureError(
             f"A LanguageModel is made from a name, a folder or a Transformers model, not a {type(given).__name__}."
@@ -39,7 +39,7 @@ def open_model(given: Any, revision: str | None = None) -> Any:
 def _load_pretrained(name: str, revision: str | None) -> Any:
     """Open a causal language model or an encoder-decoder from the Hugging Face hub or a folder."""
     purpose = "a causal language model"
-    config = _stored_config(name, revision, purpose)
+    config = stored_config(name, revision, purpose)
     if config is None or not config.is_encoder_decoder:
         return load_pretrained(transformers.AutoModelForCausalLM, name, purpose, revision=revision)
     if type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
@@ -47,7 +47,7 @@ def _load_pretrained(name: str, revision: str | None) -> Any:
     return load_pretrained(transformers.AutoModelForSeq2SeqLM, name, "an encoder-decoder", revision=revision)
 
 
-def _stored_config(name: str, revision: str | None, purpose: str) -> Any:
+def stored_config(name: str, revision: str | None, purpose: str) -> Any:
     """Read a checkpoint's configuration. An adapter has none."""
     # Left unset, `trust_remote_code` makes Transformers ask on standard input.
     settings = {"revision": revision, "trust_remote_code": False}
@@ -56,7 +56,7 @@ def _stored_config(name: str, revision: str | None, purpose: str) -> Any:
         return transformers.AutoConfig.from_pretrained(name, **settings) if "model_type" in stored else None
 
 
-def _unwrap(given: Any) -> Any:
+def unwrap(given: Any) -> Any:
     """Return the model inside the wrappers of `torch.compile` and PEFT. An adapter's layers are part of that model."""
     model = getattr(given, "_orig_mod", given)
     if not is_imported("peft"):
@@ -73,7 +73,7 @@ def _unwrap(given: Any) -> Any:
             raise unsupported(model, "its adapter is switched on by tokens in the prompt")
     if isinstance(model.base_model, peft.XLoraModel):
         raise unsupported(model, "its adapter runs the model twice")
-    return _unwrap(model.base_model.model)
+    return unwrap(model.base_model.model)
 
 
 def end_tokens(given: Any, model: Any) -> list[int]:
