@@ -19,9 +19,10 @@ from tensorglass.events.events import Event, Kind
 from tensorglass.options import Options
 from tensorglass.profiler.profile import Profile
 from tensorglass.profiler.rows import Row
-from tensorglass.tasks.generation.usage import Usage
 from tensorglass.tasks.generation.request import Request
 from tensorglass.tasks.generation.settings import Settings
+from tensorglass.tasks.generation.usage import Usage
+from tensorglass.tasks.speech.settings import SpeechSettings
 
 SNAPSHOT = Path(__file__).parents[1] / "tests/fixtures/public-interface.txt"
 MODULES = {"tg": tg, "tg.memory": tg.memory, "tg.onnx": tg.onnx, "tg.onnx.backend": tg.onnx.backend}
@@ -42,7 +43,7 @@ def describe():
             lines += describe_name(f"{prefix}.{name}", getattr(module, name))
     for cls in RESULTS:
         lines += describe_members(cls.__name__, cls)
-    for label, options in ("option", Options), ("generation setting", Settings):
+    for label, options in ("option", Options), ("generation setting", Settings), ("speech setting", SpeechSettings):
         lines += [f"{label} {field.name}{default_of(field)}" for field in dataclasses.fields(options)]
     for command in COMMANDS:
         lines += describe_command(command)

@@ -41,6 +41,8 @@ if TYPE_CHECKING:
     from tensorglass.tasks.embedding.embedder import Embedder
     from tensorglass.tasks.embedding.reranker import Reranker
     from tensorglass.tasks.generation.model import LanguageModel
+    from tensorglass.tasks.speech.transcriber import Transcriber
+    from tensorglass.tasks.speech.transcript import Segment, Transcript, Word
 
 __version__ = RELEASE
 __all__ = [
@@ -59,14 +61,18 @@ __all__ = [
     "PlanError",
     "RankFailure",
     "Reranker",
+    "Segment",
     "StrayAccess",
     "TensorglassError",
     "TensorglassWarning",
+    "Transcriber",
+    "Transcript",
     "UnknownKey",
     "UnsupportedOperator",
     "UnsupportedSystem",
     "View",
     "ViewError",
+    "Word",
     "WrongResult",
     "annotate",
     "compare",
@@ -103,6 +109,7 @@ def load(path: str | os.PathLike[str], trust_code: bool = True, **options: Any) 
 
 # The public class that opens a file which has this section. The first match wins.
 _TASKS = {
+    "speech": "Transcriber",  # Its file has a language model's section too.
     "language": "LanguageModel",
     "embedder": "Embedder",
     "reranker": "Reranker",
@@ -114,6 +121,10 @@ _MODULES = {
     "LanguageModel": "tasks.generation.model",
     "Embedder": "tasks.embedding.embedder",
     "Reranker": "tasks.embedding.reranker",
+    "Transcriber": "tasks.speech.transcriber",
+    "Transcript": "tasks.speech.transcript",
+    "Segment": "tasks.speech.transcript",
+    "Word": "tasks.speech.transcript",
     "merge_profiles": "profiler.profile",
     "compile": "api.compiling",
     "compare": "api.comparing",

@@ -143,6 +143,11 @@ class RequestLoop(Generic[State]):
         self._forget_finished(unfinished)
         self._release_cancelled()
 
+    def release(self) -> None:
+        """Have the batcher free what it was keeping for later requests, and no longer has to."""
+        self._has_cancellations = True
+        self._release_cancelled()
+
     def fail(self, error: Exception, *requests: State) -> None:
         """End those of `requests` that are unfinished with `error`, and free what they hold."""
         for request in requests:

@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass
 
-from tensorglass.errors import FileError
 from tensorglass.program.encoding import read_checked, record
 from tensorglass.program.engine_file import SPEECH, EngineFile
 
@@ -44,8 +43,6 @@ class SpeechDescription:
     @staticmethod
     def read(file: EngineFile, vocabulary: int) -> "SpeechDescription":
         """Read and validate the description in a saved transcriber, whose decoder has `vocabulary` tokens."""
-        if SPEECH not in file.container.sections:
-            raise FileError(f"'{file.container.name}' is an engine, but not a transcriber. Open it with tg.load.")
         with file.reading(SPEECH):
             found: SpeechDescription = read_checked(_RECORD, json.loads(bytes(file.container.section(SPEECH))))
             if found.positions < 1 or found.median_filter_width < 1:
