@@ -19,6 +19,7 @@ from tensorglass.events.events import Event, Kind
 from tensorglass.options import Options
 from tensorglass.profiler.profile import Profile
 from tensorglass.profiler.rows import Row
+from tensorglass.tasks.embedding.request import EncoderRequest
 from tensorglass.tasks.generation.request import Request
 from tensorglass.tasks.generation.settings import Settings
 from tensorglass.tasks.generation.usage import Usage
@@ -31,7 +32,7 @@ RESULTS = (
     *(Bytes, TensorInfo, Report, Kernel, Fallback),
     *(Comparison, Layer, Difference, Recording, Iteration, Statistics),
     *(Profile, Row, Event, Kind),
-    *(Request, Usage),
+    *(Request, EncoderRequest, Usage),
 )
 
 

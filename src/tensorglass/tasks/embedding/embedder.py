@@ -8,6 +8,7 @@ from tensorglass.tasks.embedding.arguments import as_list, check_placement, chec
 from tensorglass.tasks.embedding.batcher import BATCH_TOKENS
 from tensorglass.tasks.embedding.description import EMBEDDER
 from tensorglass.tasks.embedding.progress import progress_bar
+from tensorglass.tasks.embedding.request import EncoderRequest
 from tensorglass.tasks.embedding.text_model import TextModel
 from tensorglass.tasks.embedding.vectors import PRECISIONS, Vectors, normalized, quantized, similarities
 from tensorglass.tasks.generation.settings import check_count
@@ -83,6 +84,22 @@ class Embedder(TextModel):
         """Encode as `encode` does, with the model's prompt for documents if it has one."""
         default = self._first_prompt_name("document", "passage", "corpus")
         return self.encode(sentences, prompt_name or default, **settings)
+
+    def submit(
+        self,
+        sentences: Any,
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        normalize_embeddings: bool = False,
+        truncate_dim: int | None = None,
+        request_id: int | str | None = None,
+    ) -> EncoderRequest:
+        """Queue a list of texts, which share batches with all others. The request's result is that of `encode`."""
+        dimensions = self._dimensions(truncate_dim)
+        inputs = checked_inputs(as_list(sentences, "a list of strings"), takes_texts=True)
+        prompt = self._choose_prompt(prompt_name, prompt)
+        return self._submit(inputs, prompt, request_id, lambda rows: _finished(rows, dimensions, normalize_embeddings))
 
     def similarity(self, embeddings1: Any, embeddings2: Any) -> Vectors:
         """Compare each of the first vectors with each of the second, by the model's own measure."""

@@ -11,6 +11,7 @@ from tensorglass.system.imports import is_imported
 from tensorglass.tasks.embedding.arguments import as_list, check_placement, checked_inputs, converted
 from tensorglass.tasks.embedding.batcher import BATCH_TOKENS
 from tensorglass.tasks.embedding.description import RERANKER
+from tensorglass.tasks.embedding.request import EncoderRequest
 from tensorglass.tasks.embedding.text_model import TextModel
 from tensorglass.tasks.generation.settings import check_count
 
@@ -85,6 +86,20 @@ class Reranker(TextModel):
             weights = np.exp(scores - scores.max(axis=1, keepdims=True))
             scores = weights / weights.sum(axis=1, keepdims=True)
         return converted(scores, is_single, convert_to_numpy, convert_to_tensor)
+
+    def submit(
+        self,
+        sentences: Any,
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        request_id: int | str | None = None,
+    ) -> EncoderRequest:
+        """Queue a list of pairs, which share batches with all others. The request's result is that of `predict`."""
+        pairs = checked_inputs(as_list(sentences, "a list of pairs"), takes_texts=False)
+        scores = 0 if self.num_labels == 1 else slice(self.num_labels)
+        prompt = self._choose_prompt(prompt_name, prompt)
+        return self._submit(pairs, prompt, request_id, lambda rows: rows[:, scores].copy())
 
     def rank(
         self, query: str, documents: Any, top_k: int | None = None, return_documents: bool = False, **settings: Any

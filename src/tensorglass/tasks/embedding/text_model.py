@@ -13,9 +13,11 @@ from tensorglass.engine.files import open_file
 from tensorglass.errors import OptionError, UnsupportedSystem
 from tensorglass.options import Options
 from tensorglass.system.files import Path
+from tensorglass.tasks.driver import Driver
 from tensorglass.tasks.embedding.batcher import BATCH_TOKENS, TextBatcher, TextsRequest
 from tensorglass.tasks.embedding.description import RERANKER, TOKENIZER, Description
 from tensorglass.tasks.embedding.progress import progress_bar
+from tensorglass.tasks.embedding.request import EncoderRequest, Finish
 from tensorglass.tasks.generation.settings import check_count
 from tensorglass.tasks.loop import RequestLoop
 from tensorglass.tasks.task import Task
@@ -69,6 +71,7 @@ class TextModel(Task):
         self._definition = tokenizer
         self._tokenizer = BatchTokenizer(bytes(tokenizer), description.split_special_tokens)
         self._loop = RequestLoop(TextBatcher(engine, description, int(batch_tokens)))
+        self._driver = Driver(self._loop)
 
     @property
     def max_seq_length(self) -> int:
@@ -110,6 +113,19 @@ class TextModel(Task):
                 results[start : start + len(rows)] = rows
                 start += len(rows)
         return results
+
+    def _submit(
+        self, inputs: Sequence[TextOrPair], prompt: str, request_id: int | str | None, finish: Finish
+    ) -> EncoderRequest:
+        """Tokenize all of `inputs`, and queue them as one request."""
+        if not isinstance(request_id, int | str | None):
+            raise OptionError(f"request_id should be a whole number or a string, not {request_id!r}.")
+        texts = [text for chunk in _chunks(inputs, prompt) for text in self._tokenizer.encode(chunk)]
+        results = np.empty((len(texts), self._description.width), np.float32)
+        request_id = self._loop.new_id() if request_id is None else request_id
+        state = TextsRequest(request_id, texts, self._prompt_length(prompt), results)
+        self._loop.submit(state)
+        return EncoderRequest(self._loop, self._driver, state, finish)
 
     def _stream(
         self, inputs: Iterable[TextOrPair], prompt: str, advance: Callable[[int], None]
