@@ -175,14 +175,18 @@ class CacheFolder:
                         found.append(CacheEntry(Path(file.path), status.st_size, max(status.st_mtime, last_read)))
         return sorted(found, key=lambda entry: -entry.used)
 
-    def trim(self, limit: int, with_engines: bool = True) -> int:
-        """Remove the entries that were used longest ago, down to `limit` bytes. Returns the bytes that are left."""
+    def trim(self, limit: int, with_engines: bool = True, slack: int = 0) -> int:
+        """Remove the entries that were used longest ago, down to `limit` bytes. Returns the bytes that are left.
+
+        If any have to go, a further `slack` bytes do.
+        """
         for partial in self.entries(".", (PARTIAL,)):
             if partial.used < time.time() - PARTIAL_SECONDS:
                 partial.path.unlink(missing_ok=True)
         entries = self.entries() if with_engines else self.entries(suffixes=(_SUFFIX,))
         total = sum(entry.size for entry in entries)
-        while entries and (total > limit or not limit):
+        target = limit - slack if total > limit else limit
+        while entries and (total > target or not limit):
             total -= entries[-1].size
             entries.pop().path.unlink(missing_ok=True)
         return total
