@@ -102,9 +102,7 @@ class Cache:
                 self._room -= self._folder.write(name, key, contents)
                 if self._room < 0:
                     # Other processes write too, so each takes only a part of the room before it looks again.
-                    # A full cache gives up an eighth, or else every later write would have to list the folder.
-                    code_bytes = self._folder.trim(self._code_limit, with_engines=False, slack=self._code_limit // 8)
-                    room_for_code = self._code_limit - code_bytes
+                    room_for_code = self._code_limit - self._folder.trim(self._code_limit, with_engines=False)
                     self._room = min(room_for_code, self._limit - self._folder.trim(self._limit)) // 8
             except OSError as error:
                 self._warn(error)

@@ -175,18 +175,16 @@ class CacheFolder:
                         found.append(CacheEntry(Path(file.path), status.st_size, max(status.st_mtime, last_read)))
         return sorted(found, key=lambda entry: -entry.used)
 
-    def trim(self, limit: int, with_engines: bool = True, slack: int = 0) -> int:
-        """Remove the entries that were used longest ago, down to `limit` bytes. Returns the bytes that are left.
-
-        If any have to go, a further `slack` bytes do.
-        """
+    def trim(self, limit: int, with_engines: bool = True) -> int:
+        """Remove the entries that were used longest ago, down to `limit` bytes. Returns the bytes that are left."""
         for partial in self.entries(".", (PARTIAL,)):
             if partial.used < time.time() - PARTIAL_SECONDS:
                 partial.path.unlink(missing_ok=True)
         entries = self.entries() if with_engines else self.entries(suffixes=(_SUFFIX,))
         total = sum(entry.size for entry in entries)
-        target = limit - slack if total > limit else limit
-        while entries and (total > target or not limit):
+        # A full cache gives up an eighth of its small entries, or else every later write would have to list them all.
+        most = len(entries) - (len(entries) // 8 if total > limit and not with_engines else 0)
+        while entries and (total > limit or len(entries) > most or not limit):
             total -= entries[-1].size
             entries.pop().path.unlink(missing_ok=True)
         return total
