@@ -56,6 +56,10 @@ def pack_weights(
             table = shared_row_blocks(g, sizes, a.shape[0])
             grouped = PackedGroupedMatMul(typical(w.shape[-1]))
             return packer.multiply(g, grouped, node.op.precision, a, w, [], scale_axes=range(1, 2), tables=[table])
+        if isinstance(node.op, MatMul) and _is_empty_linear_layer(node, constants):
+            # Its weight is still laid out as usual, so that another program's copy of that is the same and is shared.
+            packer.pack(g, g.reshape(inputs[1], (1, *inputs[1].shape)), node.op.precision)
+            return g.full(node.shape, 0, node.dtype)
         if isinstance(node.op, MatMul) and (has_constant_weight(node, constants) or _is_encoded_stack(node, constants)):
             a, b, *bias = inputs
             op = PackedMatMul(typical(b.shape[-1]), batched=b.rank > 2)
@@ -69,6 +73,12 @@ def pack_weights(
     locations = {name: location for name, (location, _) in lossy.items()} | packer.exact_copies
     scales = {name: scale for name, (_, scale) in lossy.items()}
     return replace(packed, weights=packed.weights | locations, quantized=scales)
+
+
+def _is_empty_linear_layer(node: Node, constants: set[Node]) -> bool:
+    """Tell whether the matmul `node` multiplies no rows at all by a weight."""
+    x, w, *_ = node.inputs
+    return 0 in x.shape[:-1] and 0 not in w.shape and w.rank == 2 and w in constants
 
 
 def _is_encoded_stack(node: Node, constants: set[Node]) -> bool:

@@ -108,15 +108,12 @@ class _Step(nn.Module):
 class EncoderStep(_Step):
     """The encoder on one input, followed by each decoder layer's projections for cross-attention.
 
-    Args:
-        front_end: Turns the input into the batch of one that the encoder takes. Without it, the input is token ids.
-        packs_head: Whether to lay the embedding table out as the decoder does, which has it tied to its output layer.
+    A `front_end` turns the input into the batch of one that the encoder takes. Without it, the input is token ids.
     """
 
-    def __init__(self, model: Any, survey: DecoderSurvey, front_end: nn.Module | None, packs_head: bool) -> None:
+    def __init__(self, model: Any, survey: DecoderSurvey, front_end: nn.Module | None) -> None:
         super().__init__(model, survey)
         self.front_end = front_end
-        self.packs_head = packs_head
         # PyTorch's fused attention becomes one kernel, but Transformers leaves soft caps out of it.
         has_cap = any(getattr(x, "attn_logit_softcapping", None) for x in model.get_encoder().modules())
         self.attention = "sdpa" if model._supports_sdpa and not has_cap else "eager"
@@ -136,10 +133,7 @@ class EncoderStep(_Step):
             return unused_attention(q, v)
 
         run_decoder(self.original, encoded, torch.zeros(1, dtype=torch.int64), keep)
-        if not self.packs_head:
-            return hidden, cache.keys, cache.values
-        # A matmul of no rows costs nothing. But the table is packed for it, and so the two programs can share one copy.
-        return hidden, self.original.get_output_embeddings()(hidden[:0]), cache.keys, cache.values
+        return hidden, cache.keys, cache.values
 
 
 class DecoderStep(_Step):

@@ -14,7 +14,8 @@ from tensorglass.errors import CaptureError
 from tensorglass.frontends.pytorch.export import TRACING, capture
 from tensorglass.frontends.pytorch.importer import ImportedTorchModel, import_graph
 from tensorglass.frontends.pytorch.policy import Policy
-from tensorglass.ir.operators import Iota, Weight
+from tensorglass.ir.builder import GraphBuilder
+from tensorglass.ir.operators import Gather, Iota, MatMul, Weight
 from tensorglass.ir.sizes import axes_in
 from tensorglass.options import Options
 from tensorglass.passes.cleanup import drop_dead_nodes
@@ -78,7 +79,7 @@ def compile_encoder_decoder(
         with refusing_on_failure(model):
             module = front_end.module if front_end else None
             survey = survey_decoder(model, run_encoder(model, module, sources[0]), limit)
-            encoder = EncoderStep(model, survey, module, packs_head=is_tied and options.precision == "float32")
+            encoder = EncoderStep(model, survey, module)
             decoder = DecoderStep(model, survey, aligned_heads)
             check_against_original(encoder, decoder, sources, vocabulary)
         cache = survey.empty_kv_cache(_EXAMPLE_PAGES, getattr(torch, cache_dtype))
@@ -87,6 +88,11 @@ def compile_encoder_decoder(
         axes = ["tokens", "tokens", "tokens", "entries", "wanted", "tokens", "tokens"]
         traced_decoder = _trace(decoder, "decoder", axes, cache, policy)
     _check_positions_are_given(model, traced_decoder.imported)
+    # In a lower precision, the decoder has a plain copy of the table, as the encoder has.
+    if is_tied and options.precision in ("float32", "bfloat16"):
+        traced_encoder = traced_encoder._replace(
+            imported=_with_table_packed(traced_encoder.imported, head.weight.shape)
+        )
 
     def compile_part(traced: _Traced, keep_float32: Sequence[str], **changes: Any) -> EngineCore:
         own_options = replace(options, keep_float32=tuple(keep_float32))
@@ -169,6 +175,24 @@ def _check_positions_are_given(model: Any, decoder: ImportedTorchModel) -> None:
     iota_axes = axes_in(*(node.op.value for node in graph.nodes if isinstance(node.op, Iota)))
     if any(axis.extent == graph.inputs[0].shape[0] for axis in iota_axes):
         raise unsupported(model, "its decoder counts its tokens itself, and can't be told their positions")
+
+
+def _with_table_packed(encoder: ImportedTorchModel, shape: tuple[int, ...]) -> ImportedTorchModel:
+    """Have the encoder lay its embedding table out as the decoder's output layer does, so that they can share it.
+
+    To that end it gets a further output: the table's matmul with no rows, which costs nothing.
+    """
+    graph = encoder.graph
+    gathered = (node.inputs[0] for node in graph.nodes if isinstance(node.op, Gather))
+    table = next((x for x in gathered if isinstance(x.op, Weight) and x.shape == tuple(shape)), None)
+    if table is None:
+        return encoder
+    g = GraphBuilder()
+    g.sources = table.sources
+    empty = g.add(MatMul(), g.full((0, shape[1]), 0, table.dtype), g.permute(table, (1, 0)))
+    graph = replace(graph, nodes=graph.nodes + g.nodes, outputs=[*graph.outputs, empty])
+    signature = replace(encoder.signature, output_orders=(*encoder.signature.output_orders, (0, 1)))
+    return replace(encoder, graph=graph, signature=signature)
 
 
 def _names_in(imported: ImportedTorchModel, patterns: Sequence[str]) -> list[str]:
