@@ -22,6 +22,7 @@ from tensorglass.tasks.generation.settings import Settings
 # A model's text must not send the terminal commands.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "speculate")
+_SETTINGS += ("num_beams", "length_penalty", "no_repeat_ngram_size", "min_length", "forced_bos_token_id")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +41,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int)
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     parser.add_argument("--speculate", action="store_true", help="the same answer, sooner where it repeats the prompt")
+    parser.add_argument("--num-beams", type=positive, help="(default: 1, or an encoder-decoder's own)")
+    parser.add_argument("--length-penalty", type=float, help="with beams, a larger one favours longer answers")
+    parser.add_argument("--no-repeat-ngram-size", type=int, metavar="N", help="never repeat N tokens in a row")
+    parser.add_argument("--min-length", type=int, help="the fewest tokens before the end, as in Transformers")
+    parser.add_argument("--forced-bos-token-id", type=int, metavar="ID", help="a translation's language token")
     parser.add_argument(
         "--cache-bytes", type=positive, default=CACHE_BYTES, help="for keys and values (default: 1 GiB)"
     )
@@ -70,13 +76,14 @@ def run(arguments: argparse.Namespace) -> int:
     while not request.tokens and model.step():
         pass
     first = time.perf_counter()
+    is_all_at_once = len(request.tokens) > 1  # As beam search gives them.
     for piece in request:
         if is_shown:
             print(_CONTROL.sub(lambda found: printable(found[0]), piece), end="", flush=True)
     read = len(request.prompt_tokens)
     made = len(request.tokens)
     prefill_rate = read / (first - start)
-    decode_rate = max(made - 1, 0) / (time.perf_counter() - first)
+    decode_rate = made / (first - start) if is_all_at_once else max(made - 1, 0) / (time.perf_counter() - first)
     if is_shown:
         print(flush=True)
         if request.finish_reason == "length":
