@@ -81,6 +81,11 @@ class Tokenizer:
         token: int | None = self._backend.token_to_id(spelling)
         return token
 
+    def spelling_of(self, token: int) -> str | None:
+        """Return a token as the vocabulary spells it, or None if the tokenizer has no such token."""
+        spelling: str | None = self._backend.id_to_token(token)
+        return spelling
+
     def has_text(self, token: int, skip_special_tokens: bool) -> bool:
         """Tell whether decoding takes notice of a token. A model may have more ids than its tokenizer knows."""
         spelling = self._backend.id_to_token(token)
