@@ -20,6 +20,7 @@ class Detokenizer:
     """The text of a growing list of tokens, of which only the last few are decoded at each step.
 
     Attributes:
+        kept_tokens: The special tokens that are decoded even so.
         context: The latest settled tokens. A token's text can depend on them, as a word's leading space does.
         pending: The tokens after those, whose text may still change.
         settled: The text that no later token can change.
@@ -28,6 +29,7 @@ class Detokenizer:
 
     tokenizer: Tokenizer
     skip_special_tokens: bool
+    kept_tokens: Collection[int] = ()
     context: tuple[int, ...] = ()
     pending: tuple[int, ...] = ()
     settled: str = ""
@@ -44,7 +46,7 @@ class Detokenizer:
 
     def add(self, token: int) -> "Detokenizer":
         tokenizer = self.tokenizer
-        if not tokenizer.has_text(token, self.skip_special_tokens):
+        if not tokenizer.has_text(token, self.skip_special_tokens and token not in self.kept_tokens):
             return self
         pending = (*self.pending, token)
         new_text = tokenizer.decode(self.context + pending)[len(tokenizer.decode(self.context)) :]
@@ -70,6 +72,7 @@ class TextStream:
     verbatim: Detokenizer
     stops: Collection[str]
     hidden_tokens: Collection[int]
+    cleans_up_spaces: bool
     lengths: tuple[tuple[int, int], ...] = ((0, 0),)
     pieces: tuple[str, ...] = ()
     shown: int = 0
@@ -77,15 +80,21 @@ class TextStream:
     has_ended: bool = False
 
     @staticmethod
-    def start(tokenizer: Tokenizer, prompt: Sequence[int], settings: Settings) -> "TextStream":
-        """Begin the answer to `prompt`, which is decoded as a text of its own."""
+    def start(
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        settings: Settings,
+        kept_tokens: Collection[int] = (),
+        is_exact: bool = False,
+    ) -> "TextStream":
+        """Begin the answer to `prompt`, which is decoded as a text of its own. An exact one keeps all its spaces."""
         # After any whole token, SentencePiece keeps the space that it drops from the start of a text.
         context = Detokenizer(tokenizer, skip_special_tokens=False).add(prompt[-1]).context
         verbatim = Detokenizer(tokenizer, skip_special_tokens=False, context=context)
-        answer = Detokenizer(tokenizer, settings.skip_special_tokens)
+        answer = Detokenizer(tokenizer, settings.skip_special_tokens, kept_tokens)
         # The text ends before a stop token that the caller names, as it does before a stop string.
         hidden_tokens = frozenset(settings.stop_tokens or ()) if settings.skip_special_tokens else frozenset()
-        return TextStream(answer, verbatim, settings.stop, hidden_tokens)
+        return TextStream(answer, verbatim, settings.stop, hidden_tokens, tokenizer.cleans_up_spaces and not is_exact)
 
     @property
     def token_count(self) -> int:
@@ -129,9 +138,9 @@ class TextStream:
         text = self.answer.settled
         end = len(text)
         if self.stops:
-            in_verbatim = _start_of_partial_stop(self.verbatim.settled, self.stops)
-            end = min(_start_of_partial_stop(text, self.stops), self._answer_position(in_verbatim))
-        if self.answer.tokenizer.cleans_up_spaces:
+            in_verbatim = start_of_partial_match(self.verbatim.settled, self.stops)
+            end = min(start_of_partial_match(text, self.stops), self._answer_position(in_verbatim))
+        if self.cleans_up_spaces:
             # All that is cleaned up begins with a space, so a cut that is far enough from one splits nothing.
             while (space := text.rfind(" ", max(end - _LONGEST_SPACED + 1, 0), end)) >= 0:
                 end = space
@@ -148,15 +157,24 @@ class TextStream:
         return max(answer_start, answer_end - (verbatim_end - position))
 
     def _cleaned_up(self, text: str) -> str:
-        if self.answer.tokenizer.cleans_up_spaces:
-            for spaced in _SPACED:
-                text = text.replace(spaced, spaced.strip())
-        return text
+        return _clean_up(text) if self.cleans_up_spaces else text
 
 
-def _start_of_partial_stop(text: str, stops: Collection[str]) -> int:
-    """Find where the longest suffix of `text` that could grow into a stop string begins, or return `len(text)`."""
-    for start in range(max(len(text) - max(map(len, stops)), 0), len(text)):
-        if any(stop.startswith(text[start:]) for stop in stops):
+def whole_text(tokenizer: Tokenizer, tokens: Sequence[int], skip_special_tokens: bool) -> str:
+    """Decode all of `tokens` at once."""
+    text = tokenizer.decode([token for token in tokens if tokenizer.has_text(token, skip_special_tokens)])
+    return _clean_up(text) if tokenizer.cleans_up_spaces else text
+
+
+def _clean_up(text: str) -> str:
+    for spaced in _SPACED:
+        text = text.replace(spaced, spaced.strip())
+    return text
+
+
+def start_of_partial_match(text: str, wanted: Collection[str]) -> int:
+    """Find where the longest suffix of `text` that could grow into one of `wanted` begins, or return `len(text)`."""
+    for start in range(max(len(text) - max(map(len, wanted)), 0), len(text)):
+        if any(whole.startswith(text[start:]) for whole in wanted):
             return start
     return len(text)
