@@ -20,9 +20,10 @@ from tensorglass.options import Options
 from tensorglass.profiler.profile import Profile
 from tensorglass.profiler.rows import Row
 from tensorglass.tasks.embedding.request import EncoderRequest
+from tensorglass.tasks.generation.answer import Answer, Logprob, ToolCall
 from tensorglass.tasks.generation.request import Request
 from tensorglass.tasks.generation.settings import Settings
-from tensorglass.tasks.generation.usage import Usage
+from tensorglass.tasks.generation.usage import Queue, Usage
 from tensorglass.tasks.speech.settings import SpeechSettings
 
 SNAPSHOT = Path(__file__).parents[1] / "tests/fixtures/public-interface.txt"
@@ -32,7 +33,7 @@ RESULTS = (
     *(Bytes, TensorInfo, Report, Kernel, Fallback),
     *(Comparison, Layer, Difference, Recording, Iteration, Statistics),
     *(Profile, Row, Event, Kind),
-    *(Request, EncoderRequest, Usage),
+    *(Request, EncoderRequest, Usage, Queue, Answer, Logprob, ToolCall),
 )
 
 

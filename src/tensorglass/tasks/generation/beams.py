@@ -9,10 +9,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensorglass.tasks.generation.detokenizer import TextStream
-from tensorglass.tasks.generation.processors import Processor, Scores, normalize
+from tensorglass.tasks.generation.processors import Processor, Scores, highest_in_order, normalize
 from tensorglass.tasks.generation.settings import Settings
 
 
@@ -88,7 +87,7 @@ class BeamSearch:
         # Even if every beam's best tokens are the stop tokens, enough others remain.
         count = max(2, 1 + len(self._stop_tokens)) * self.width
         candidates = []
-        for index in _highest(scores.ravel(), count).tolist():
+        for index in highest_in_order(scores.ravel(), count).tolist():
             parent, token = divmod(index, scores.shape[1])
             beam = self.beams[parent]
             has_ended = token in self._stop_tokens or len(beam.tokens) + 1 >= self._max_length
@@ -113,14 +112,3 @@ class BeamSearch:
         is_exact = settings.early_stopping == "never" and settings.length_penalty > 0
         hoped_for = self._final_score(leader, self._max_length if is_exact else None)
         return hoped_for > self._final_score(self._hypotheses[-1])
-
-
-def _highest(scores: Scores, count: int) -> NDArray[np.intp]:
-    """Return the indices of the `count` highest scores in order, without any that is banned. Ties go to the first."""
-    # At least `count` scores reach the lowest of that many parts' maxima, and few others do. This spares a long sort.
-    parts = scores[: len(scores) // count * count].reshape(count, -1)
-    lowest = np.finfo(np.float32).min
-    indices = np.flatnonzero(scores >= parts.max(1, initial=lowest).min())
-    if len(indices) > count:
-        indices = indices[scores[indices] >= np.partition(scores[indices], -count)[-count]]
-    return indices[np.argsort(-scores[indices], kind="stable")[:count]]

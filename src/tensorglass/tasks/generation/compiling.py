@@ -26,9 +26,10 @@ from tensorglass.tasks.generation.calibration import calibrated_weights
 from tensorglass.tasks.generation.causal_lm import unsupported, vocabulary_size
 from tensorglass.tasks.generation.description import Description
 from tensorglass.tasks.generation.encoder_decoder_compiling import compile_encoder_decoder
+from tensorglass.tasks.generation.generation_config import read_generation_config
 from tensorglass.tasks.generation.paged_step import PagedStep
 from tensorglass.tasks.generation.paging_check import check_paging
-from tensorglass.tasks.generation.pretrained_model import context_length, end_tokens, open_model
+from tensorglass.tasks.generation.pretrained_model import context_length, end_tokens, generation_config_of, open_model
 from tensorglass.tasks.generation.prompts import PromptEncoder
 from tensorglass.tasks.generation.ranks import Ranks
 from tensorglass.tasks.generation.rounded_weights import RoundedWeights
@@ -62,7 +63,9 @@ def compile_language_model(
     if model.config.is_encoder_decoder:
         if ranks.count > 1 or calibration is not None:
             raise OptionError("An encoder-decoder takes no tensor_parallel, pipeline_parallel or calibration.")
-        return compile_encoder_decoder(model, options, cache_dtype, description)
+        pair, description = compile_encoder_decoder(model, options, cache_dtype, description)
+        return pair, _with_generation_config(description, given, model)
+    description = _with_generation_config(description, given, model)
     windows = None if calibration is None else _calibration_windows(calibration, description)
     with TRACING.held, evaluating(model):
         # The first rank checks the model with its true weights, so the others need not read what is not theirs.
@@ -97,6 +100,13 @@ def _stage_step(model: Any, ranks: Ranks) -> PagedStep:
     first_layer = layers * ranks.stage // ranks.stages
     end_layer = layers * (ranks.stage + 1) // ranks.stages
     return PagedStep(model, survey, range(first_layer, end_layer))
+
+
+def _with_generation_config(description: Description, given: Any, model: Any) -> Description:
+    config = read_generation_config(
+        generation_config_of(given, model), description.stop_tokens, description.vocabulary, bool(description.encoder)
+    )
+    return replace(description, generation=config.as_dict())
 
 
 def _calibration_windows(texts: Any, description: Description) -> list[list[int]]:

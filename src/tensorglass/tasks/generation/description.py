@@ -9,6 +9,7 @@ from tensorglass.errors import FileError
 from tensorglass.program.encoding import read_checked, record
 from tensorglass.program.engine_file import LANGUAGE, EngineFile
 from tensorglass.tasks.generation.encoder_config import EncoderConfig
+from tensorglass.tasks.generation.generation_config import GenerationConfig
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,15 @@ class Description:
     long_rope_threshold: int = 0  # If not 0, longer sequences have other RoPE frequencies.
     long_rope_recomputes: bool = False
     encoder: dict[str, Any] = field(default_factory=dict)  # An encoder-decoder's `EncoderConfig`, as it is stored.
+    generation: dict[str, Any] = field(default_factory=dict)  # Its `GenerationConfig`, likewise.
 
     @property
     def encoder_config(self) -> EncoderConfig | None:
-        return EncoderConfig.from_dict(self.encoder, self.vocabulary) if self.encoder else None
+        return EncoderConfig.from_dict(self.encoder) if self.encoder else None
+
+    @property
+    def generation_config(self) -> GenerationConfig:
+        return GenerationConfig.from_dict(self.generation, self.vocabulary)
 
     @property
     def cache_groups(self) -> list[list[int]]:
@@ -69,7 +75,9 @@ class Description:
             counts = [*itertools.chain(*found.caches), *found.states, found.long_rope_threshold]
             if not all(type(count) is int and count >= 0 for count in counts):
                 raise ValueError("one of its caches' sizes is not a count")
-            EncoderConfig.from_dict(found.encoder, found.vocabulary)  # Which checks it.
+            # These check what they read.
+            EncoderConfig.from_dict(found.encoder)
+            GenerationConfig.from_dict(found.generation, found.vocabulary)
             return found
 
 
@@ -100,5 +108,6 @@ _RECORD = record(
         "long_rope_threshold",
         "long_rope_recomputes",
         "encoder",
+        "generation",
     ],
 )

@@ -32,7 +32,6 @@ from tensorglass.tasks.generation.description import Description
 from tensorglass.tasks.generation.encoder_config import EncoderConfig
 from tensorglass.tasks.generation.encoder_decoder import DecoderStep, EncoderStep, run_encoder
 from tensorglass.tasks.generation.engine_pair import EnginePair
-from tensorglass.tasks.generation.generation_config import read_generation_config
 from tensorglass.tasks.generation.pretrained_model import NOT_FROM_TEXT, context_length
 
 # The example's sizes decide the tiles and the arena. No two are equal, so that tracing keeps them apart.
@@ -70,7 +69,7 @@ def compile_encoder_decoder(
     if head is None:
         raise unsupported(model, "it has no output layer")
     vocabulary = vocabulary_size(model.get_decoder())
-    config = _encoder_config(model, description, vocabulary) if front_end is None else EncoderConfig()
+    config = _encoder_config(model) if front_end is None else EncoderConfig()
     config = replace(config, aligned_heads=[list(pair) for pair in aligned_heads])
     limit = _position_limit(model.get_decoder().config, "decoder")
     sources = [front_end.example] if front_end else _sample_sources(model, config)
@@ -110,19 +109,12 @@ def compile_encoder_decoder(
     return engines, replace(description, **sizes, encoder=config.as_dict())
 
 
-def _encoder_config(model: Any, description: Description, vocabulary: int) -> EncoderConfig:
-    """Read the limits and the generation configuration of a model whose encoder reads text."""
+def _encoder_config(model: Any) -> EncoderConfig:
+    """Read the limits of a model whose encoder reads text."""
     if model.main_input_name != "input_ids":
         raise unsupported(model, NOT_FROM_TEXT)
-    config = replace(
-        read_generation_config(model.generation_config, description.stop_tokens),
-        source_length=_position_limit(model.get_encoder().config, "encoder"),
-        source_vocabulary=vocabulary_size(model.get_encoder()),
-    )
-    try:
-        return EncoderConfig.from_dict(config.as_dict(), vocabulary)
-    except ValueError as error:
-        raise unsupported(model, f"its generation configuration is wrong: {str(error).rstrip('.')}") from None
+    encoder = model.get_encoder()
+    return EncoderConfig(_position_limit(encoder.config, "encoder"), vocabulary_size(encoder))
 
 
 def _position_limit(config: Any, part: str) -> int:

@@ -49,8 +49,10 @@ def _sample(sequence: Sequence, logits: Array, tokens: Array) -> None:
     """Fill `tokens` from the rows of `logits`, up to the first that was not guessed."""
     for row in range(0 if _takes_logits(sequence) else len(tokens)):
         so_far = sequence.tokens + sequence.guesses[:row] if row else sequence.tokens
-        tokens[row] = sequence.sampler.pick(logits[row], sequence.generated_count + row, so_far)
-        if sequence.guesses[row : row + 1] != [tokens[row]]:
+        scores = logits[row].copy() if sequence.scorer else logits[row]  # A scorer reads them as they were.
+        token = sequence.sampler.pick(scores, sequence.generated_count + row, so_far)
+        tokens[row] = token
+        if sequence.guesses[row : row + 1] != [token] or token in sequence.stop_tokens:
             break
 
 
@@ -227,7 +229,7 @@ class ModelRunner:
         """Give each sequence the tokens of its rows of logits, or the rows themselves if it takes those."""
         ranks = self._ranks
         logits = result
-        if any(map(_takes_logits, rows_of)):
+        if any(_takes_logits(sequence) or sequence.scorer for sequence in rows_of):
             if ranks.stage < ranks.stages - 1:  # Only the last stage's result is the logits.
                 logits = np.empty((len(tokens), self._vocabulary), np.float32)
             ranks.broadcast(logits)
@@ -238,4 +240,4 @@ class ModelRunner:
             elif _takes_logits(sequence):
                 sequence.offer_to_search(logits[rows.start])
             else:
-                sequence.extend(tokens[rows])
+                sequence.extend(tokens[rows], logits[rows] if sequence.scorer else None)

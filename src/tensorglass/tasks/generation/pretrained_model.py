@@ -76,10 +76,14 @@ def unwrap(given: Any) -> Any:
     return unwrap(model.base_model.model)
 
 
+def generation_config_of(given: Any, model: Any) -> Any:
+    """Return Transformers' generation configuration, or None. A wrapper's comes before its model's."""
+    return getattr(given, "generation_config", model.generation_config)
+
+
 def end_tokens(given: Any, model: Any) -> list[int]:
-    """List the tokens that end an answer. A wrapper's generation configuration comes before its model's."""
-    generation_config = getattr(given, "generation_config", model.generation_config)
-    tokens = getattr(generation_config, "eos_token_id", None)
+    """List the tokens that end an answer."""
+    tokens = getattr(generation_config_of(given, model), "eos_token_id", None)
     return [tokens] if isinstance(tokens, int) else list(tokens or ())
 
 

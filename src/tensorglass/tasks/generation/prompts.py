@@ -71,9 +71,15 @@ class PromptEncoder:
             raise InputError(f"The prompt has {len(given)} tokens, past {self._limit_text}.")
         if not given:
             raise InputError("The prompt has no tokens.")
-        tokens = [to_python(token) for token in given]
-        highest = self._model.vocabulary - 1
-        for position, token in enumerate(tokens):
-            if type(token) is not int or not 0 <= token <= highest:
-                raise InputError(f"Token {position} of the prompt is {token!r}, and ids run from 0 to {highest}.")
-        return tokens
+        return check_tokens(given, self._model.vocabulary, "the prompt")
+
+
+def check_tokens(given: Any, vocabulary: int, name: str = "the text") -> list[int]:
+    """Copy a list of token ids, or raise an `InputError` that calls it `name`."""
+    if not isinstance(given, list | tuple):
+        raise InputError(f"The tokens of {name} should be a list of ids, not a {type(given).__name__}.")
+    tokens = [to_python(token) for token in given]
+    for position, token in enumerate(tokens):
+        if type(token) is not int or not 0 <= token < vocabulary:
+            raise InputError(f"Token {position} of {name} is {token!r}, and ids run from 0 to {vocabulary - 1}.")
+    return tokens

@@ -1,24 +1,33 @@
 """The user's handle on one generation request, which `LanguageModel.submit` returns."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+from tensorglass.errors import OptionError
+from tensorglass.tasks.driver import Driver
+from tensorglass.tasks.generation.answer import Answer
+from tensorglass.tasks.generation.reading import AnswerForm, Reader
 from tensorglass.tasks.generation.sequence import Sequence
 from tensorglass.tasks.loop import RequestLoop
 
 
 class Request:
-    """A submitted prompt, whose answer can be waited for, streamed or cancelled.
+    """A submitted prompt, whose answer can be waited for, awaited, streamed or cancelled.
 
-    Iterating over it yields pieces of text as they are generated, or token ids if the prompt was ids.
+    Iterating over it, with `for` or `async for`, yields pieces of text as they are generated, or token ids if the
+    prompt was ids. With the setting `logprobs` or `tools`, its result and its pieces are each an `Answer`.
     """
 
-    def __init__(self, loop: RequestLoop[Sequence], sequence: Sequence, is_text: bool) -> None:
+    def __init__(
+        self, loop: RequestLoop[Sequence], driver: Driver | None, sequence: Sequence, form: AnswerForm
+    ) -> None:
         """Wrap a sequence for the user, who gets requests from `LanguageModel.submit` and never makes one."""
         self._loop = loop
+        self._driver = driver
         self._sequence = sequence
-        self._is_text = is_text
+        self._form = form
+        self._gives_answers = form.offer is not None or sequence.scorer is not None
 
     @property
     def id(self) -> int | str:
@@ -28,8 +37,7 @@ class Request:
     @property
     def prompt_tokens(self) -> list[int]:
         """The prompt's token ids. For an encoder-decoder, those are what the encoder reads."""
-        sequence = self._sequence
-        return sequence.tokens[: sequence.prompt_length] if sequence.source is None else sequence.source.input.tolist()
+        return self._sequence.given_tokens
 
     @property
     def tokens(self) -> list[int]:
@@ -38,16 +46,27 @@ class Request:
 
     @property
     def finish_reason(self) -> str | None:
-        """Why the request ended: "stop", "length", "cancelled" or "error". It is None until then."""
-        return self._sequence.finish_reason
+        """Why the request ended: "stop", "length", "tool_calls", "cancelled" or "error". It is None until then."""
+        reason = self._sequence.finish_reason
+        return self.answer.finish_reason if reason == "stop" and self._form.offer else reason
+
+    @property
+    def answer(self) -> Answer:
+        """All that has been generated so far. This does not wait."""
+        return self._new_reader().answer()
 
     def result(self) -> Any:
         """Wait for the request to finish, and return the generated text, or token ids if the prompt was ids."""
-        sequence = self._sequence
-        self._loop.wait(sequence)
-        if sequence.error:
-            raise sequence.error
-        return "".join(self._outputs_from(0)) if self._is_text else self.tokens
+        self._loop.wait(self._sequence)
+        self._raise_any_error()
+        answer = self.answer
+        if self._gives_answers:
+            return answer
+        return answer.text if self._form.is_text else answer.tokens
+
+    def updates(self) -> "Updates":
+        """Stream the answer, with `for` or `async for`, as `Answer`s that each hold only what is new."""
+        return Updates(self, lambda reader: [reader.answer()])
 
     def cancel(self) -> None:
         """Stop generating for this request, which keeps its output so far. Any thread may call this."""
@@ -55,27 +74,64 @@ class Request:
 
     def __iter__(self) -> Iterator[Any]:
         """Yield each new piece of text or token id, running iterations as needed. Then raise any error."""
-        count = 0
-        has_ended = False
-        while not has_ended:
-            self._loop.wait(self._sequence, functools.partial(self._outputs_from, count))
-            # This is read first, so that no output that comes with the end is missed.
-            has_ended = self.finish_reason is not None
-            outputs = self._outputs_from(count)
-            count += len(outputs)
-            yield from outputs
-        self.result()
+        return iter(self._pieces())
 
-    def _outputs_from(self, start: int) -> list[Any]:
-        """List the pieces of text or the token ids so far, without the first `start`."""
-        sequence = self._sequence
-        if not self._is_text:
-            return sequence.tokens[sequence.prompt_length + start :]
-        is_cancelled = sequence.finish_reason == "cancelled"
-        stream = sequence.text_stream
-        assert stream is not None
-        pieces = (*stream.pieces, stream.held_back) if is_cancelled and stream.held_back else stream.pieces
-        return list(pieces[start:])
+    def __aiter__(self) -> AsyncIterator[Any]:
+        """Yield what `for` does, while another thread runs the iterations. Leaving early cancels the request."""
+        return aiter(self._pieces())
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        """Give what `result` does, while another thread runs the iterations. Cancelling the task cancels this too."""
+        yield from self._checked_driver().wait(self._sequence).__await__()
+        return self.result()
 
     def __repr__(self) -> str:
         return f"<Request {self.id!r}: {len(self.tokens)} new tokens, {self.finish_reason or 'not finished'}>"
+
+    def _pieces(self) -> "Updates":
+        return self.updates() if self._gives_answers else Updates(self, Reader.outputs)
+
+    def _new_reader(self) -> Reader:
+        return Reader(self._sequence, self._form)
+
+    def _raise_any_error(self) -> None:
+        if self._sequence.error is not None:
+            raise self._sequence.error
+
+    def _checked_driver(self) -> Driver:
+        if self._driver is None:
+            raise OptionError(
+                "A model with several ranks can't be awaited, since each rank must make the same calls in the same "
+                "order. Use result() or a plain for."
+            )
+        return self._driver
+
+
+@dataclass(frozen=True)
+class Updates:
+    """A request's output from its start, in the form that `read` gives it. Each iteration ends with any error."""
+
+    request: Request
+    read: Callable[[Reader], list[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        request = self.request
+        reader = request._new_reader()
+        while not reader.has_ended:
+            request._loop.wait(request._sequence, reader.has_news)
+            yield from self.read(reader)
+        request._raise_any_error()
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        request = self.request
+        driver = request._checked_driver()
+        reader = request._new_reader()
+        try:
+            while not reader.has_ended:
+                await driver.wait(request._sequence, reader.has_news)
+                for item in self.read(reader):
+                    yield item
+        finally:
+            # A task that is cancelled in the loop's body only closes this generator.
+            request.cancel()
+        request._raise_any_error()

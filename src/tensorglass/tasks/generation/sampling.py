@@ -1,15 +1,24 @@
-"""Picks a token from logits: the processors, then temperature, top-k and top-p, as in Transformers."""
+"""Picks a token from logits: the processors, then temperature, top-k, top-p and min-p, as in Transformers."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorglass.tasks.generation.processors import Processor, normalize
+from tensorglass.errors import OptionError
+from tensorglass.tasks.generation.processors import Processor, Scores, among_highest, normalize
 from tensorglass.tasks.generation.settings import Settings
+from tensorglass.tasks.interrupts import is_interrupt
 
 # The sampler returns this in place of a token for logits that hold a NaN or have no finite maximum.
 NO_TOKEN = -1
+# It returns this if the request's own processors failed. Like a token, that reaches every rank.
+FAILED = -2
+# A running sum takes ten times as long as a plain one, so it is taken only over blocks and within one of them.
+BLOCK = 256
+# Most nuclei hold only tokens whose weight is above the first of these, and then few need to be sorted.
+NUCLEUS_FLOORS = (1e-3, 1e-5)
+_FLOAT32 = np.finfo(np.float32)
 
 
 class Sampler:
@@ -18,6 +27,7 @@ class Sampler:
     Attributes:
         log_probabilities: With `keeps_scores`, that of each token by its number in the answer: after the processors,
             and at a temperature of 1.
+        error: Why `pick` last returned `FAILED`.
     """
 
     def __init__(self, settings: Settings, processors: Sequence[Processor] = (), keeps_scores: bool = False) -> None:
@@ -25,57 +35,95 @@ class Sampler:
         self._processors = processors
         self._keeps_scores = keeps_scores
         self.log_probabilities: dict[int, float] = {}
+        self.error: Exception | None = None
         self._seed = np.random.SeedSequence(settings.seed) if settings.temperature else None
+        self._temperature = np.float32(min(max(settings.temperature, float(_FLOAT32.tiny)), float(_FLOAT32.max)))
 
-    def pick(self, logits: NDArray[np.float32], number: int, tokens: list[int] | None = None) -> int:
+    def pick(self, logits: Scores, number: int, tokens: list[int] | None = None) -> int:
         """Choose the answer's token `number`, which follows `tokens`. This may overwrite `logits`."""
-        for processor in self._processors:
-            processor(tokens or [], logits)
-        token = self._choose(logits, number)
-        if self._keeps_scores and token != NO_TOKEN:
+        try:
+            for processor in self._processors:
+                processor(tokens or [], logits)
+        except Exception as error:
+            if is_interrupt(error):
+                raise
+            self.error = error
+            return FAILED
+        token = int(logits.argmax())
+        if self._processors and logits[token] == -np.inf:
+            self.error = OptionError(f"The request's settings ban every token after the answer's first {number}.")
+            return FAILED
+        if not np.isfinite(logits[token]):
+            return NO_TOKEN
+        if self._seed is not None:
+            token = self._draw(logits, logits[token], _uniform(self._seed, number))
+        if self._keeps_scores:
             normalize(logits)
             self.log_probabilities[number] = float(logits[token])
         return token
 
-    def _choose(self, logits: NDArray[np.float32], number: int) -> int:
-        """Choose the likeliest token at temperature 0, or else a random one.
-
-        The draw depends only on the seed and `number`, so an iteration that is run again picks the same token.
-        """
+    def _draw(self, logits: Scores, highest: np.float32, fraction: float) -> int:
+        """Return the token that lies at `fraction` of the probability of those that may be sampled."""
         settings = self._settings
-        best = int(logits.argmax())
-        if not np.isfinite(logits[best]):
-            return NO_TOKEN
-        if self._seed is None:
-            return best
-        tokens = _top_k(logits, settings.top_k)
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits[tokens].astype(np.float64) - logits[best]) / settings.temperature)
+        has_top_k = settings.top_k and settings.top_k < len(logits)
+        tokens = among_highest(logits, settings.top_k or 0) if has_top_k else None
+        with np.errstate(over="ignore", under="ignore"):
+            weights = (logits if tokens is None else logits[tokens]) - highest
+            weights /= self._temperature
+            np.exp(weights, out=weights)
+        # The likeliest token's weight is 1, so min-p is a bound on the weights themselves.
+        least = settings.min_p or 0
         if settings.top_p is not None and settings.top_p < 1:
-            nucleus = _nucleus(weights, settings.top_p)
-            tokens = tokens[nucleus]
-            weights = weights[nucleus]
-        cumulative = np.cumsum(weights)
-        bits = np.random.PCG64(self._seed)
-        bits.advance(number)
-        draw = np.random.Generator(bits).random() * cumulative[-1]
-        return int(tokens[np.searchsorted(cumulative, draw, side="right")])
+            index = _draw_from_nucleus(weights, settings.top_p, least, fraction)
+        elif least:
+            kept = np.flatnonzero(weights >= least)
+            index = int(kept[_draw_index(weights[kept], fraction)])
+        else:
+            index = _draw_index(weights, fraction)
+        return index if tokens is None else int(tokens[index])
 
 
-def _top_k(logits: NDArray[np.float32], k: int | None) -> NDArray[np.intp]:
-    """Return the tokens with the `k` highest logits, and any that tie with them. If `k` is None or 0, return all."""
-    if not k or k >= len(logits):
-        return np.arange(len(logits))
-    kth_highest = np.partition(logits, -int(k))[-int(k)]
-    return np.flatnonzero(logits >= kth_highest)
+def _uniform(seed: np.random.SeedSequence, number: int) -> float:
+    """Return the random number for token `number`. It depends on nothing else, so an iteration can be run again."""
+    bits = np.random.PCG64(seed)
+    bits.advance(number)
+    return np.random.Generator(bits).random()
 
 
-def _nucleus(weights: NDArray[np.float64], top_p: float) -> NDArray[np.intp]:
-    """Return the indices of the fewest weights that make up the fraction `top_p` of their total, the largest first."""
-    total = weights.sum()
-    # The weights below this lie outside the nucleus even all together, and need not be sorted.
-    cutoff = (1 - top_p) * total / len(weights) / 2
-    candidates = np.flatnonzero(weights >= cutoff)
-    order = candidates[np.argsort(-weights[candidates], kind="stable")]
-    last = np.searchsorted(np.cumsum(weights[order]), top_p * total)
-    return order[: last + 1]
+def _draw_index(weights: Scores, fraction: float) -> int:
+    """Return the index at which the running sum of `weights` passes `fraction` of their total."""
+    start = 0
+    if len(weights) > BLOCK:
+        block, fraction = _locate(np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)), fraction)
+        start = block * BLOCK
+    return start + _locate(weights[start : start + BLOCK], fraction)[0]
+
+
+def _locate(weights: Scores, fraction: float) -> tuple[int, float]:
+    """Find the weight in which `fraction` of the total falls, and how far into it. That is never a weight of 0."""
+    ends = weights.cumsum(dtype=np.float64)
+    target = min(fraction * ends[-1], np.nextafter(ends[-1], 0))
+    index = int(ends.searchsorted(target, side="right"))
+    start = ends[index - 1] if index else 0
+    return index, float((target - start) / (ends[index] - start))
+
+
+def _draw_from_nucleus(weights: Scores, top_p: float, least: float, fraction: float) -> int:
+    """Draw among the fewest weights that make up `top_p` of the total, without those below `least`.
+
+    They are taken from the largest down, and equal ones by their index.
+    """
+    total = float(weights.sum())
+    wanted = top_p * total
+    # The weights below the last floor lie outside the nucleus even all together.
+    for floor in (*NUCLEUS_FLOORS, (total - wanted) / len(weights) / 2):
+        indices: NDArray[np.intp] = np.flatnonzero(weights >= max(floor, least))
+        candidates = weights[indices]
+        if floor <= least or candidates.sum(dtype=np.float64) >= wanted:
+            break
+    # To sort the values alone is several times as fast as to sort their indices.
+    descending = np.sort(candidates)[::-1]
+    count = int(descending.cumsum(dtype=np.float64).searchsorted(wanted)) + 1
+    rank = _draw_index(descending[:count], fraction)
+    larger = np.count_nonzero(candidates > descending[rank])
+    return int(indices[candidates == descending[rank]][rank - larger])

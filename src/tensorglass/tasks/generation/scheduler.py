@@ -272,7 +272,7 @@ class Scheduler:
 
     def _cached_prefix_pages(self, sequence: Sequence) -> int:
         """Count the leading pages that a sequence can skip, since all that its next token attends to is cached."""
-        if self._has_state or sequence.source:
+        if self._has_state or sequence.source or not sequence.request.reads_prefix_cache:
             return 0
         pools = self.memory.pools
         last_misses = dict.fromkeys(pools, -1)

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorglass.errors import NotFinite
+from tensorglass.errors import NotFinite, RankFailure
+from tensorglass.tasks.generation.answer import Logprob
 from tensorglass.tasks.generation.beams import BeamSearch
 from tensorglass.tasks.generation.detokenizer import TextStream
-from tensorglass.tasks.generation.sampling import NO_TOKEN, Sampler
+from tensorglass.tasks.generation.logprobs import TokenScorer
+from tensorglass.tasks.generation.sampling import FAILED, NO_TOKEN, Sampler
 from tensorglass.tasks.generation.source import Alignment, Source
 from tensorglass.tasks.interrupts import is_interrupt
 from tensorglass.tasks.loop import RequestState
@@ -57,6 +59,15 @@ class Sequence(RequestState):
     owner: "Sequence | None" = None  # If it is a beam, the sequence whose search that is in.
     # The next token's logits, which the search holds here from when they are computed until the beams are replaced.
     search_logits: NDArray[np.float32] | None = None
+    scorer: TokenScorer | None = None
+    # With a scorer, one for each generated token. Each is added before its token, so the last may be left over.
+    logprobs: list[Logprob] = field(default_factory=list)
+    reads_prefix_cache: bool = True
+
+    @property
+    def given_tokens(self) -> list[int]:
+        """The tokens of the user's prompt. For an encoder-decoder, those are what the encoder reads."""
+        return self.tokens[: self.prompt_length] if self.source is None else self.source.input.tolist()
 
     @property
     def request(self) -> "Sequence":
@@ -128,20 +139,29 @@ class Sequence(RequestState):
         self._follow_append()
         self._append_best_beam()
 
-    def append(self, token: int) -> None:
-        """Add a sampled token and its text, and finish the request at a stop token, a stop string or `max_length`."""
+    def append(self, token: int, logits: NDArray[np.float32] | None = None) -> None:
+        """Add a sampled token and its text, and finish the request at a stop token, a stop string or `max_length`.
+
+        With a scorer, it needs the unprocessed `logits` that the token was picked from.
+        """
         if self.finish_reason:  # It was cancelled during the iteration.
             return
         if token == NO_TOKEN:
             self.fail(NotFinite(f"The logits of request {self.id!r} are not finite. check_finite=True finds why."))
             return
+        if token == FAILED:
+            self.fail(self.sampler.error or RankFailure("The request failed on the last rank, which samples for all."))
+            return
+        if self.scorer is not None:
+            assert logits is not None
+            self.logprobs[self.generated_count :] = [self.scorer(token, logits)]
         self.tokens.append(token)
         self._follow_append()
 
-    def extend(self, sampled: list[int]) -> None:
+    def extend(self, sampled: list[int], logits: NDArray[np.float32] | None = None) -> None:
         """Append the token that was sampled at the last known position, and the one after each right guess."""
-        for token, guessed in zip(sampled, [*self.guesses, None], strict=True):
-            self.append(token)
+        for row, (token, guessed) in enumerate(zip(sampled, [*self.guesses, None], strict=True)):
+            self.append(token, None if logits is None else logits[row])
             if token != guessed:
                 break
         # A wrong guess's keys and values stay in their page, where the right token's overwrite them.

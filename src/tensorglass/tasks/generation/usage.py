@@ -22,3 +22,10 @@ class Usage(NamedTuple):
     iterations: int
     shared_tokens: int
     preemptions: int
+
+
+class Queue(NamedTuple):
+    """A language model's unfinished requests: those that hold pages of the KV cache, and those that wait for some."""
+
+    running: int
+    waiting: int

@@ -39,7 +39,7 @@ def render_chat(
 ) -> RenderedChat:
     """Render `chat` up to where the assistant goes on: in a new turn, or with `continue_final_message` in the last."""
     keywords = {name: value for name, value in keywords.items() if name not in _RESULT_KEYWORDS}
-    source = _choose_template(model, keywords.pop("chat_template", None), has_tools=keywords.get("tools") is not None)
+    source = choose_template(model, keywords.pop("chat_template", None), has_tools=keywords.get("tools") is not None)
     template = _compile(source, model)
     split_special_tokens = _take_tokenizer_keywords(keywords)
     sanitizes = keywords.pop("sanitize_control_tokens", None)
@@ -66,7 +66,7 @@ def render_chat(
     return RenderedChat(text, bool(sanitizes), split_special_tokens)
 
 
-def _choose_template(model: Description, requested: Any, has_tools: bool) -> str:
+def choose_template(model: Description, requested: Any, has_tools: bool) -> str:
     """Return a template's source. `requested` is the name of one of the model's, a source, or None."""
     templates = dict(model.named_chat_templates)
     if model.chat_template:
