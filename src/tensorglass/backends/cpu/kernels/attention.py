@@ -102,7 +102,7 @@ class _KeyValueBlock(NamedTuple):
     feature_stride: Integer
 
 
-class _PrefetchRows(NamedTuple):
+class PrefetchRows(NamedTuple):
     """Rows of an operand to prefetch in software, since they lie too far apart for the hardware prefetcher."""
 
     start: Pointer
@@ -195,7 +195,7 @@ class AttentionEmitter:
         block_keys = b.minimum(BLOCK_KEYS, end_key - first_key)
         k = self._key_value_block("keys", kernel.k, kernel.feature, first_key, block_keys)
         v = self._key_value_block("values", kernel.v, kernel.value_feature, first_key, block_keys)
-        prefetches = self._rows_to_prefetch(first_key, is_last_block=first_key + BLOCK_KEYS >= end_key)
+        prefetches = self.rows_to_prefetch(first_key, is_last_block=first_key + BLOCK_KEYS >= end_key)
         for tile in self._each_query_tile():
             keys = block_keys
             if kernel.causal:
@@ -246,7 +246,7 @@ class AttentionEmitter:
                 copy.store(n * features + at, source.load(at, mask), mask)
         return _KeyValueBlock(lambda n, at: copy + (n * features + at), key_stride=features, feature_stride=1)
 
-    def _rows_to_prefetch(self, first_key: Value, is_last_block: Value) -> list[_PrefetchRows]:
+    def rows_to_prefetch(self, first_key: Value, is_last_block: Value) -> list[PrefetchRows]:
         """List the rows to prefetch during the block of keys at `first_key`.
 
         They are the next block of K and V, which after the last block is the next task's first. A task of several tiles
@@ -276,7 +276,7 @@ class AttentionEmitter:
         prefetches = []
         for access, start, row_axis, feature, last_row in operands:
             if stride_along(access.offset, feature) == 1:
-                rows = _PrefetchRows(
+                rows = PrefetchRows(
                     start=frame.at(access, start),
                     stride=frame.stride(access, row_axis),
                     last_row=last_row,
@@ -327,7 +327,7 @@ class AttentionEmitter:
                         row.value += height
             break_if(row.value >= rows)
 
-    def _online_softmax(self, tile: _QueryTile, first_key: Value, keys: Value, prefetches: list[_PrefetchRows]) -> None:
+    def _online_softmax(self, tile: _QueryTile, first_key: Value, keys: Value, prefetches: list[PrefetchRows]) -> None:
         """Turn a block's scores into `exp(score - row max)`, and bring the row max, the row sum and O up to date."""
         b = self.b
         width = self.tile.width
@@ -353,7 +353,7 @@ class AttentionEmitter:
                 tile.output.store(feature * width + at, tile.output.load(feature * width + at) * correction)
 
     def _exponentiate(
-        self, tile: _QueryTile, keys: Value, shifts: list[Value], prefetches: list[_PrefetchRows]
+        self, tile: _QueryTile, keys: Value, shifts: list[Value], prefetches: list[PrefetchRows]
     ) -> list[StackSlot]:
         """Replace each of a block's scores by `exp(score - shift)`, and return their sums for each vector of queries.
 
