@@ -29,9 +29,11 @@ from tensorglass.frontends.pytorch.translator import Translator
 from tensorglass.frontends.pytorch.workarounds import is_masked_select_bound, unfolded_base
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.shape_guards import bounds_guards, check_late_bounds, non_negative_guard
+from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Alias, Graph, Node, Source
-from tensorglass.ir.operators import HostCall, Input, Scatter, State, Weight
-from tensorglass.ir.sizes import typical
+from tensorglass.ir.operators import Full, HostCall, Input, Iota, Operator, Scatter, State, Weight
+from tensorglass.ir.sizes import Size, typical
+from tensorglass.ir.types import DType, TensorType
 from tensorglass.program.formulas import Computed
 from tensorglass.program.signature import Argument, Signature
 from tensorglass.runtime.pytorch.collectives import WAITS, library_call
@@ -46,6 +48,12 @@ _REDUNDANT_ASSERTIONS = (
     "aten.sym_constrain_range",
     "aten.sym_constrain_range_for_size",
 )
+_ITEM_READERS = (aten.item.default, aten._local_scalar_dense.default)
+_SIZE_ARITHMETIC: dict[Operator, Callable[[Size, Size], Size]] = {
+    pw.ADD: operator.add,
+    pw.SUBTRACT: operator.sub,
+    pw.MULTIPLY: operator.mul,
+}
 _CONTROL_FLOW: dict[Any, Callable[..., list[Any]]] = {
     torch.ops.higher_order.cond: import_cond,
     torch.ops.higher_order.while_loop: import_while_loop,
@@ -71,6 +79,28 @@ def import_graph(
     Loops and sizes that the data decides fall back to PyTorch, unless the target `has_control`.
     """
     return _AtenImporter(module, roles, policy, has_control).run(name)
+
+
+def _size_in(x: Node) -> Size | None:
+    """Give the value of an int64 scalar that the model computes from sizes alone, as by `torch.tensor(length) * 2`."""
+    if x.type != TensorType((), DType.I64):
+        return None
+    if isinstance(x.op, Iota | Full):
+        return x.op.value if isinstance(x.op, Iota) else int(x.op.literal)
+    if x.op not in _SIZE_ARITHMETIC:
+        return None
+    left, right = map(_size_in, x.inputs)
+    return None if left is None or right is None else _SIZE_ARITHMETIC[x.op](left, right)
+
+
+def _bounds_storage_offset(assertion: fx.Node) -> bool:
+    """Tell whether an assertion is export's own that a view's storage offset is not negative, which always holds."""
+    return any(
+        condition.target is operator.ge
+        and condition.args[1] == 0
+        and getattr(condition.args[0], "target", None) is aten.sym_storage_offset.default
+        for condition in assertion.all_input_nodes
+    )
 
 
 def _same(value: Any) -> Any:
@@ -268,10 +298,14 @@ class _AtenImporter:
         late_sizes = dict(self.symbols.late)
         reason = ""
         try:
+            if target in _ITEM_READERS and is_tensor(args[0]):
+                self.symbols.bind(fake, _size_in(args[0]))
             if isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool):
                 return self.symbols.number(fake)
             if type(fake) is int:
                 return fake
+            if target is aten._assert_scalar.default and _bounds_storage_offset(node):
+                return None
             if target is aten._assert_scalar.default and isinstance(args[0], Computed):
                 asserted = node.all_input_nodes[0].meta["val"].node.expr
                 self.guards[asserted] = ""

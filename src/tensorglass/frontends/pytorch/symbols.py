@@ -106,6 +106,11 @@ class Symbols:
             if expr.is_Symbol and fake.node.shape_env.is_unbacked_symint(expr) and expr not in self._known:
                 self.late.setdefault(expr, value)
 
+    def has_unbound_size(self, x: Tensor) -> bool:
+        """Tell whether a fake tensor's shape has a symbol that only the lowering which makes it can give a value."""
+        used = {symbol for size in x.shape if isinstance(size, torch.SymInt) for symbol in size.node.expr.free_symbols}
+        return any(symbol not in self._known and symbol not in self.late for symbol in used)
+
     def is_late(self, expr: Any) -> bool:
         return not expr.free_symbols.isdisjoint(self.late)
 

@@ -52,6 +52,7 @@ class Translator:
         if not all(isinstance(fake, Tensor) for n, fake in enumerate(fake_results) if n not in unused):
             raise Unsupported("there is no kernel for it" if result is None else "its result is read by Python")
 
+        self.g.has_unbacked_result = isinstance(result, Tensor) and self.symbols.has_unbound_size(result)
         nodes: Sequence[Node | None] | None = None
         if str(op) in STORAGE_READERS:
             x, *arguments = _by_position(op, *values)

@@ -67,7 +67,10 @@ def slice_late(g: Lowering, x: Node, dim: int, start: Any, end: Any, step: Any) 
     """Slice where the axis or a bound is late. Tracing can't tell how the bounds are clamped, so this works it out."""
     axis = axis_of(x, dim)
     extent = x.shape[axis]
-    if not any(isinstance(size, Size) and is_late(size) for size in (extent, start, end)):
+    if not g.has_unbacked_result and not any(isinstance(x, Size) and is_late(x) for x in (extent, start, end)):
+        return None
+
+    if not all(isinstance(x, Size | None) for x in (start, end, step)):
         return None
 
     def clamped(position: Size) -> Size:

@@ -52,6 +52,8 @@ class Lowering(SizedBuilder):
     results: list[TensorType]
     # Its positional arguments as PyTorch traced them, for the operators whose eager result depends on strides.
     fakes: Sequence[Any]
+    # Whether tracing could not work out a size of the result, which the lowering must then do.
+    has_unbacked_result = False
 
     @property
     def result(self) -> TensorType:
