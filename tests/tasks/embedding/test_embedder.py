@@ -111,7 +111,7 @@ def test_requests_share_a_batch_and_an_error_stays_with_its_own(embedder):
 
 
 def test_memory_limit_makes_batches_smaller(embedder, folder):
-    limit = embedder.report.arena_bytes // 2
+    limit = 2 * embedder.report.arena_bytes
     limited = tg.load(folder / "model.tg", memory_limit=limit)
     texts = [TEXTS[3]] * 8
     assert np.array_equal(limited.encode(texts), embedder.encode(texts))

@@ -19,6 +19,8 @@ def check_placement(batch_size: Any, device: Any) -> None:
 
 
 def as_list(inputs: Any, expected: str) -> list[Any]:
+    if isinstance(inputs, list):
+        return inputs
     if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
         raise InputError(f"The input should be {expected}, not a {type(inputs).__name__}.")
     return list(inputs)
@@ -28,6 +30,9 @@ def checked_inputs(items: list[Any], takes_texts: bool) -> list[TextOrPair]:
     """Check that each item is a pair of texts, or a text if the model `takes_texts`, before any of them runs."""
     checked: list[TextOrPair] = []
     for number, item in enumerate(items):
+        if takes_texts and isinstance(item, str) and item.isascii():
+            checked.append(item)
+            continue
         is_pair = isinstance(item, list | tuple | np.ndarray) and len(item) == 2
         texts = tuple(item) if is_pair else (item,)
         if not (is_pair or takes_texts) or not all(isinstance(text, str) for text in texts):

@@ -1,10 +1,10 @@
 """The request loop's side of embedding and reranking: packs the waiting texts of all requests into ragged batches."""
 
-import itertools
+import functools
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -122,48 +122,72 @@ class TextBatcher:
             return
         start = 0
         for request, count, rows in parts:
-            if len(rows) < count:
+            own = results[start : start + len(rows)]
+            if len(rows) == count:
+                request.results[request.done : request.done + count] = own
+            else:
                 request.results[request.done : request.done + count] = self._description.empty_result
-            request.results[rows] = results[start : start + len(rows)]
+                request.results[rows] = own
             start += len(rows)
             request.done += count
             if request.done == len(request.texts):
                 request.finish("stop")
 
     def _call_engine(self, parts: list[_Part]) -> NDArray[np.float32]:
-        """Call the engine, with the labels by which dumps and profiles know each request's rows."""
-        inputs = self._inputs(parts)
-        arguments = [inputs[name] for name in self._input_names]
-        counts = {}
+        """Pack a batch's texts end to end, and call the engine on the inputs that `OneText.forward` describes."""
+        ids: list[int] = []
+        type_ids: list[int] = []
+        lengths = []
+        token_counts = []
+        for request, _, rows in parts:
+            start = len(ids)
+            for row in rows:
+                text = request.texts[row]
+                ids += text.ids
+                type_ids += text.type_ids
+                lengths.append(len(text.ids))
+            token_counts.append(len(ids) - start)
+        spans = _spans(tuple(lengths))
+        arguments = [np.array(ids, np.int64)]
+        if "token_type_ids" in self._input_names:
+            arguments.append(np.array(type_ids, np.int64))
+        if "pooling_mask" in self._input_names:
+            prompt_lengths = np.repeat([part.request.prompt_length for part in parts], token_counts)
+            arguments.append((spans.positions >= prompt_lengths).astype(np.int64))
+
+        counts = {}  # By these, a recording knows each request's rows.
         if self._description.is_packed:
-            counts["input_ids"] = tuple(sum(len(x.request.texts[row].ids) for row in x.rows) for x in parts)
-            counts["firsts"] = tuple(len(part.rows) for part in parts)
+            arguments += spans
+            counts = {"input_ids": tuple(token_counts), "firsts": tuple([len(part.rows) for part in parts])}
         else:
             arguments = [x[np.newaxis] for x in arguments]
         batch = Batch(self._iterations, counts)
         self._iterations += 1
-        with serving(tuple(part.request.id for part in parts), batch):
+        with serving(tuple([part.request.id for part in parts]), batch):
             results: NDArray[np.float32] = self._engine(*arguments)
         return results
 
-    def _inputs(self, parts: list[_Part]) -> dict[str, NDArray[Any]]:
-        """Pack a batch's texts into the inputs that `OneText.forward` and `batch_ragged` describe."""
-        texts = [part.request.texts[row] for part in parts for row in part.rows]
-        lengths = [len(text.ids) for text in texts]
-        ends = np.fromiter(itertools.accumulate(lengths), np.int64)
-        firsts = ends - lengths
-        owners = np.arange(len(texts)).repeat(lengths)
-        positions = np.arange(len(owners)) - firsts[owners]
-        inputs = {
-            "input_ids": np.fromiter(itertools.chain(*[text.ids for text in texts]), np.int64),
-            "token_type_ids": np.fromiter(itertools.chain(*[text.type_ids for text in texts]), np.int64),
-            "positions": positions,
-            "owners": owners,
-            "firsts": firsts,
-            "lasts": ends - 1,
-            "longest": np.zeros(max(lengths), np.int64),
-        }
-        if "pooling_mask" in self._input_names:
-            prompt_lengths = np.array([part.request.prompt_length for part in parts for _ in part.rows])
-            inputs["pooling_mask"] = (positions >= prompt_lengths[owners]).astype(np.int64)
-        return inputs
+
+class _Spans(NamedTuple):
+    """The inputs that `batch_ragged` adds to a model's own, in order."""
+
+    positions: NDArray[np.int64]
+    owners: NDArray[np.int64]
+    firsts: NDArray[np.int64]
+    lasts: NDArray[np.int64]
+    longest: NDArray[np.int64]
+
+
+# Single queries come in few lengths, and making these would be a twentieth of such a call.
+@functools.lru_cache(maxsize=128)
+def _spans(lengths: tuple[int, ...]) -> _Spans:
+    ends = np.cumsum(lengths, dtype=np.int64)
+    firsts = ends - lengths
+    owners = np.arange(len(lengths), dtype=np.int64).repeat(lengths)
+    return _Spans(
+        positions=np.arange(len(owners)) - firsts[owners],
+        owners=owners,
+        firsts=firsts,
+        lasts=ends - 1,
+        longest=np.zeros(max(lengths), np.int64),
+    )

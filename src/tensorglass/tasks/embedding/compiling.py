@@ -28,7 +28,6 @@ from tensorglass.passes.ragged import NotRagged, batch_ragged
 from tensorglass.program.pytrees import Parameters, PyTree, TreeForm
 from tensorglass.program.signature import Argument, Signature
 from tensorglass.system.garbage import without_full_collections
-from tensorglass.tasks.embedding.batcher import BATCH_TOKENS
 from tensorglass.tasks.embedding.description import Description
 from tensorglass.tasks.embedding.one_text import OneText
 from tensorglass.tasks.embedding.pretrained import open_model
@@ -38,6 +37,8 @@ logger = logging.getLogger("tensorglass")
 
 # The length of the traced text, which guides the choice of tiles and the plan of the arena.
 EXAMPLE_LENGTH = 61
+# The texts in a typical batch. With more, matmuls would get coarser tasks, too few to share out a single query.
+EXAMPLE_TEXTS = 2
 # The limit of a model that states none.
 MAX_LENGTH = 1 << 20
 # Shape guards are checked at each length up to this, and at the model's limit.
@@ -127,8 +128,8 @@ def _ragged(model: ImportedModel, limit: int) -> ImportedModel:
         if _why_unfit(signature, n):
             raise NotRagged(f"its trace does not hold for {n} tokens")
 
-    tokens = Symbol("tokens", low=1, hint=BATCH_TOKENS)
-    texts = Symbol("texts", low=1, hint=BATCH_TOKENS // EXAMPLE_LENGTH)
+    tokens = Symbol("tokens", low=1, hint=EXAMPLE_TEXTS * EXAMPLE_LENGTH)
+    texts = Symbol("texts", low=1, hint=EXAMPLE_TEXTS)
     graph = batch_ragged(_with_fused_attention(model.graph), length, tokens, texts)
     arguments = tuple(Argument(x.op.name, x.shape, x.dtype) for x in graph.inputs if isinstance(x.op, Input))
     return replace(model, graph=graph, signature=replace(signature, arguments=arguments, output_orders=((0, 1),)))

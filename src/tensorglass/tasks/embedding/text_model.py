@@ -106,6 +106,9 @@ class TextModel(Task):
 
     def _compute(self, inputs: Sequence[TextOrPair], prompt: str, shows_progress: bool | None) -> NDArray[np.float32]:
         """Give the engine's row for each input."""
+        if len(inputs) == 1 and not shows_progress:  # A query takes under a millisecond, so it skips the pipeline.
+            request = self._new_request(self._tokenizer.encode([_prompted(inputs[0], prompt)]), prompt)
+            return self._run_to_completion(request)
         results = np.empty((len(inputs), self._description.width), np.float32)
         start = 0
         with progress_bar(len(inputs), shows_progress) as advance:
@@ -121,9 +124,7 @@ class TextModel(Task):
         if not isinstance(request_id, int | str | None):
             raise OptionError(f"request_id should be a whole number or a string, not {request_id!r}.")
         texts = [text for chunk in _chunks(inputs, prompt) for text in self._tokenizer.encode(chunk)]
-        results = np.empty((len(texts), self._description.width), np.float32)
-        request_id = self._loop.new_id() if request_id is None else request_id
-        state = TextsRequest(request_id, texts, self._prompt_length(prompt), results)
+        state = self._new_request(texts, prompt, request_id)
         self._loop.submit(state)
         return EncoderRequest(self._loop, self._driver, state, finish)
 
@@ -131,27 +132,33 @@ class TextModel(Task):
         self, inputs: Iterable[TextOrPair], prompt: str, advance: Callable[[int], None]
     ) -> Iterator[NDArray[np.float32]]:
         """Yield the rows of `inputs` a chunk at a time, in bounded memory. `advance` hears how many each batch had."""
-        prompt_length = self._prompt_length(prompt)
         for texts in self._tokenize_ahead(_chunks(inputs, prompt)):
-            results = np.empty((len(texts), self._description.width), np.float32)
-            request = TextsRequest(self._loop.new_id(), texts, prompt_length, results)
-            self._run_to_completion(request, advance)
-            yield results
+            yield self._run_to_completion(self._new_request(texts, prompt), advance)
 
-    def _run_to_completion(self, request: TextsRequest, advance: Callable[[int], None]) -> None:
+    def _new_request(self, texts: list[Tokens], prompt: str, request_id: int | str | None = None) -> TextsRequest:
+        results = np.empty((len(texts), self._description.width), np.float32)
+        request_id = self._loop.new_id() if request_id is None else request_id
+        return TextsRequest(request_id, texts, self._prompt_length(prompt), results)
+
+    def _run_to_completion(
+        self, request: TextsRequest, advance: Callable[[int], None] | None = None
+    ) -> NDArray[np.float32]:
+        """Queue a request and give its rows. If the wait is interrupted, the request is cancelled."""
         reported = 0
         try:
             self._loop.submit(request)
-            while not request.finish_reason or reported < request.done:
+            while advance and (not request.finish_reason or reported < request.done):
                 self._loop.wait(request, lambda: request.done > reported)  # noqa: B023
                 done = request.done
                 advance(done - reported)
                 reported = done
+            self._loop.wait(request)
         except BaseException:
             self._loop.cancel(request)
             raise
         if request.error:
             raise request.error
+        return request.results
 
     def _tokenize_ahead(self, chunks: Iterator[list[TextOrPair]]) -> Iterator[list[Tokens]]:
         """Yield each chunk's tokens, while a thread tokenizes the next. A single chunk starts no thread."""
@@ -173,18 +180,18 @@ class TextModel(Task):
         return len(ids) - 1 if ids and ids[-1] in self._description.special_tokens else len(ids)
 
 
+def _prompted(item: TextOrPair, prompt: str) -> TextOrPair:
+    return prompt + item if isinstance(item, str) else (prompt + item[0], item[1])
+
+
 def _chunks(inputs: Iterable[TextOrPair], prompt: str) -> Iterator[list[TextOrPair]]:
     """Put the prompt before each input, and group the inputs into chunks of growing size."""
     chunk: list[TextOrPair] = []
     characters = 0
     budget = FIRST_CHUNK_CHARACTERS
     for item in inputs:
-        if isinstance(item, str):
-            chunk.append(prompt + item)
-            characters += len(item)
-        else:
-            chunk.append((prompt + item[0], item[1]))
-            characters += len(item[0]) + len(item[1])
+        chunk.append(_prompted(item, prompt))
+        characters += len(item) if isinstance(item, str) else sum(map(len, item))
         if characters >= budget or len(chunk) == MAX_CHUNK_TEXTS:
             yield chunk
             chunk = []
