@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import sys
 import time
 from pathlib import Path
@@ -10,17 +9,14 @@ from typing import get_args
 
 from tensorglass.cli.cached_models import open_through_cache
 from tensorglass.cli.language_models import add_calibration_flag, read_text
-from tensorglass.cli.terminal import add_json_flag, positive, progress, show
+from tensorglass.cli.terminal import add_json_flag, positive, progress, show, without_controls
 from tensorglass.errors import OptionError
 from tensorglass.events.requests import rank
 from tensorglass.ir.operators import Precision
 from tensorglass.ir.paging import CACHE_DTYPES
-from tensorglass.tables import printable
 from tensorglass.tasks.generation.model import CACHE_BYTES, LanguageModel
 from tensorglass.tasks.generation.settings import Settings
 
-# A model's text must not send the terminal commands.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "speculate")
 _SETTINGS += ("num_beams", "length_penalty", "no_repeat_ngram_size", "min_length", "forced_bos_token_id")
 
@@ -79,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
     is_all_at_once = len(request.tokens) > 1  # As beam search gives them.
     for piece in request:
         if is_shown:
-            print(_CONTROL.sub(lambda found: printable(found[0]), piece), end="", flush=True)
+            print(without_controls(piece), end="", flush=True)
     read = len(request.prompt_tokens)
     made = len(request.tokens)
     prefill_rate = read / (first - start)

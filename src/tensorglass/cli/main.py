@@ -18,6 +18,7 @@ COMMANDS = {
     "run": "run an engine or an ONNX model on arrays from files",
     "generate": "stream a language model's answer to a prompt",
     "embed": "turn each line of a file into a vector",
+    "transcribe": "turn a recording into text or subtitles",
     "perplexity": "measure what a lower precision costs a language model on your text",
     "inspect": "describe and check an engine file or an ONNX model",
     "compare": "find the first tensor at which two dumps, or a model and its ONNX reference, differ",

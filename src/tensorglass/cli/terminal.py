@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import json
+import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,10 +16,12 @@ from rich.table import Table
 from rich.text import Text
 
 from tensorglass.compiler.progress import on_each_kernel, on_each_report
+from tensorglass.errors import FileError
 from tensorglass.tables import printable
 
 # Names the stage that a command has reached.
 Stage = Callable[[str], None]
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def positive(text: str) -> int:
@@ -27,6 +31,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def check_output(path: str) -> None:
+    """Refuse a place where no file can be written, before the long work whose result is to go there."""
+    if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
+        raise FileError(f"Can't write '{path}': it should be a file in a folder that exists.")
+
+
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
@@ -34,6 +44,11 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
 def show(arguments: argparse.Namespace, facts: Any, lines: Sequence[str]) -> None:
     """Print a result: `facts` under `--json`, and otherwise `lines`."""
     print(json.dumps(facts, indent=1) if arguments.json else printable("\n".join(lines)))
+
+
+def without_controls(text: str) -> str:
+    """Spell out the control characters in a model's text, which must not send the terminal commands."""
+    return _CONTROL.sub(lambda found: printable(found[0]), text)
 
 
 class _StatusLine:
