@@ -1,19 +1,21 @@
 """Lets asyncio's tasks wait for a request loop's requests, by running its iterations on another thread."""
 
-import asyncio
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorglass.system.locks import Lock
 from tensorglass.tasks.interrupts import is_interrupt
 from tensorglass.tasks.loop import RequestLoop, RequestState
 
+if TYPE_CHECKING:
+    import asyncio
+
 
 class _Waiter(NamedTuple):
     request: RequestState
     has_news: Callable[[], object]
-    future: asyncio.Future[None]
+    future: "asyncio.Future[None]"
 
     @property
     def is_due(self) -> bool:
@@ -35,6 +37,8 @@ class Driver:
 
     async def wait(self, request: RequestState, has_news: Callable[[], object] = lambda: False) -> None:
         """Wait until `request` has ended or `has_news()` is true, on any thread. Cancelling the task cancels it."""
+        import asyncio  # It is slow to import, and most processes never await.
+
         waiter = _Waiter(request, has_news, asyncio.get_running_loop().create_future())
         try:
             self._loop.keep_queued(request)

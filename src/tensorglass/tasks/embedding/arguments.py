@@ -13,7 +13,8 @@ from tensorglass.tasks.tokenizer import TextOrPair
 
 def check_placement(batch_size: Any, device: Any) -> None:
     """Check the two arguments that have no effect: batches are sized by their tokens, and run on the CPU."""
-    check_count("batch_size", batch_size)
+    if type(batch_size) is not int or batch_size < 1:  # The full check is slow beside a single query.
+        check_count("batch_size", batch_size)
     if device is not None and str(device) != "cpu":
         raise OptionError(f"device is {device!r}, but this model runs only on the CPU.")
 

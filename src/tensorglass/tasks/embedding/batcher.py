@@ -1,6 +1,7 @@
 """The request loop's side of embedding and reranking: packs the waiting texts of all requests into ragged batches."""
 
 import functools
+import itertools
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -54,7 +55,7 @@ class TextBatcher:
         self._input_names = core_of(engine).parameters.positional
         self._batch_tokens = batch_tokens if description.is_packed else 0
         self._waiting: deque[TextsRequest] = deque()
-        self._iterations = 0
+        self._iterations = itertools.count()
 
     def add(self, request: TextsRequest) -> None:
         self._waiting.append(request)
@@ -71,6 +72,10 @@ class TextBatcher:
         while self._waiting and self._waiting[0].finish_reason:
             self._waiting.popleft()
         return [part.request for part in parts]
+
+    def run_alone(self, request: TextsRequest) -> None:
+        """Serve a request of one text at once, outside the loop. Any thread may call this."""
+        self._serve([_Part(request, 1, [0] if request.texts[0].ids else [])])
 
     def _plan(self) -> list[_Part]:
         """Take texts from the front of the queue until the batch is full."""
@@ -161,8 +166,7 @@ class TextBatcher:
             counts = {"input_ids": tuple(token_counts), "firsts": tuple([len(part.rows) for part in parts])}
         else:
             arguments = [x[np.newaxis] for x in arguments]
-        batch = Batch(self._iterations, counts)
-        self._iterations += 1
+        batch = Batch(next(self._iterations), counts)
         with serving(tuple([part.request.id for part in parts]), batch):
             results: NDArray[np.float32] = self._engine(*arguments)
         return results

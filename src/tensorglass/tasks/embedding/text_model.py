@@ -70,8 +70,10 @@ class TextModel(Task):
         self._description = description
         self._definition = tokenizer
         self._tokenizer = BatchTokenizer(bytes(tokenizer), description.split_special_tokens)
-        self._loop = RequestLoop(TextBatcher(engine, description, int(batch_tokens)))
+        self._batcher = TextBatcher(engine, description, int(batch_tokens))
+        self._loop = RequestLoop(self._batcher)
         self._driver = Driver(self._loop)
+        self._is_running_query = False
 
     @property
     def max_seq_length(self) -> int:
@@ -106,9 +108,8 @@ class TextModel(Task):
 
     def _compute(self, inputs: Sequence[TextOrPair], prompt: str, shows_progress: bool | None) -> NDArray[np.float32]:
         """Give the engine's row for each input."""
-        if len(inputs) == 1 and not shows_progress:  # A query takes under a millisecond, so it skips the pipeline.
-            request = self._new_request(self._tokenizer.encode([_prompted(inputs[0], prompt)]), prompt)
-            return self._run_to_completion(request)
+        if len(inputs) == 1 and not shows_progress and not self._is_running_query:
+            return self._run_query(inputs[0], prompt)
         results = np.empty((len(inputs), self._description.width), np.float32)
         start = 0
         with progress_bar(len(inputs), shows_progress) as advance:
@@ -116,6 +117,21 @@ class TextModel(Task):
                 results[start : start + len(rows)] = rows
                 start += len(rows)
         return results
+
+    def _run_query(self, item: TextOrPair, prompt: str) -> NDArray[np.float32]:
+        """Run one input without the request loop, which would add a tenth to its time.
+
+        Those that other threads bring meanwhile go through the loop, and so share their batches.
+        """
+        request = self._new_request(self._tokenizer.encode([_prompted(item, prompt)]), prompt)
+        try:
+            self._is_running_query = True
+            self._batcher.run_alone(request)
+        finally:
+            self._is_running_query = False
+        if request.error:
+            raise request.error
+        return request.results
 
     def _submit(
         self, inputs: Sequence[TextOrPair], prompt: str, request_id: int | str | None, finish: Finish
@@ -140,19 +156,16 @@ class TextModel(Task):
         request_id = self._loop.new_id() if request_id is None else request_id
         return TextsRequest(request_id, texts, self._prompt_length(prompt), results)
 
-    def _run_to_completion(
-        self, request: TextsRequest, advance: Callable[[int], None] | None = None
-    ) -> NDArray[np.float32]:
+    def _run_to_completion(self, request: TextsRequest, advance: Callable[[int], None]) -> NDArray[np.float32]:
         """Queue a request and give its rows. If the wait is interrupted, the request is cancelled."""
         reported = 0
         try:
             self._loop.submit(request)
-            while advance and (not request.finish_reason or reported < request.done):
+            while not request.finish_reason or reported < request.done:
                 self._loop.wait(request, lambda: request.done > reported)  # noqa: B023
                 done = request.done
                 advance(done - reported)
                 reported = done
-            self._loop.wait(request)
         except BaseException:
             self._loop.cancel(request)
             raise
