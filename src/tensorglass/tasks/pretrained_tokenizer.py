@@ -19,6 +19,7 @@ from tensorglass.tasks.checkpoints import (
     has_weights_of,
     is_of_another_model,
 )
+from tensorglass.tasks.sentencepiece_conversion import converted
 
 
 def open_tokenizer(given: Any, given_model: Any, model: Any, revision: str | None = None) -> Any:
@@ -136,12 +137,13 @@ def _load(name: str, **where: Any) -> Any:
 
 
 def _require_fast(tokenizer: Any) -> Any:
-    if not hasattr(tokenizer, "backend_tokenizer"):
+    fast = tokenizer if hasattr(tokenizer, "backend_tokenizer") else converted(tokenizer)
+    if fast is None:
         raise OptionError(
             f"The tokenizer {type(tokenizer).__name__} has no fast backend, and only one of the `tokenizers` library "
             "can run without Transformers."
         )
-    return tokenizer
+    return fast
 
 
 def _warn(message: str) -> None:
