@@ -63,7 +63,9 @@ def in_float32(model: nn.Module) -> Any:
                 raise CaptureError(f"The weight '{name}' is on the meta device. Pass the model's name or folder.")
             if _can_be_lazy(parameter):
                 replacements[id(parameter)] = _lazy_parameter(parameter)
-        return copy.deepcopy(model, replacements).to("cpu", torch.float32)
+        converted = copy.deepcopy(model, replacements).to("cpu", torch.float32)
+    _make_only_matrices_lazy(converted)
+    return converted
 
 
 def _can_be_lazy(x: Tensor) -> bool:
@@ -76,12 +78,18 @@ def _lazy_parameter(parameter: Tensor) -> nn.Parameter:
 
 
 def _make_only_matrices_lazy(model: nn.Module) -> None:
-    """Wrap the matrices that needed no conversion, so that all are read alike, and give the buffers real values."""
+    """Wrap the matrices that needed no conversion, so that all are read alike, and give the buffers real values.
+
+    The model's own parameters get real values too. A step that wraps the model's children leaves those unregistered,
+    and `torch.export` takes only an ordinary tensor as a constant.
+    """
     parameters = list(model.parameters())  # While this holds them, their ids are not reused.
     with torch.inference_mode(False):
-        lazy = {id(x): _lazy_parameter(x) for x in parameters if _can_be_lazy(x)}
+        new = {id(x): _lazy_parameter(x) for x in parameters if _can_be_lazy(x)}
+        for x in model.parameters(recurse=False):
+            new[id(x)] = nn.Parameter(x.materialize(), x.requires_grad) if isinstance(x, LazyTensor) else x
         for module in model.modules():
-            module._parameters.update({name: lazy[id(x)] for name, x in module._parameters.items() if id(x) in lazy})
+            module._parameters.update({name: new[id(x)] for name, x in module._parameters.items() if id(x) in new})
             module._buffers.update(tree_map_only(LazyTensor, LazyTensor.writable, module._buffers))
 
 

@@ -49,9 +49,12 @@ def view_of_box(view: ViewOp, box: Box) -> ViewOp:
 
 
 def boxes_covering(shape: Sequence[int]) -> Iterator[Box]:
-    """Cut a tensor along its first axis into parts of at most `MAX_PART_ELEMENTS`, or else of one row."""
+    """Cut a tensor into parts of at most `MAX_PART_ELEMENTS`, along as few of its first axes as that takes."""
     rows, *rest = shape
-    step = max(1, MAX_PART_ELEMENTS // max(1, math.prod(rest)))
+    step = MAX_PART_ELEMENTS // max(1, math.prod(rest))
+    if not step:
+        yield from (((row, row + 1), *box) for row in range(rows) for box in boxes_covering(rest))
+        return
     for start in range(0, rows, step):
         yield (start, min(start + step, rows)), *((0, extent) for extent in rest)
 

@@ -7,18 +7,22 @@ import os
 import sys
 
 import numpy as np
+import peft
 import pytest
 import safetensors.torch
 import torch
 import transformers
 from support.helpers import long_except
-from support.language_models import build, prompts_of
+from support.language_models import VOCABULARY, build, prompts_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tensorglass as tg
+from tensorglass.options import Options
 from tensorglass.runtime.pytorch.weights import TorchWeights
 from tensorglass.system import free_memory
+from tensorglass.tasks.generation.compiling import compile_language_model
 from tensorglass.tasks.generation.pretrained_model import open_model
+from tensorglass.tasks.generation.ranks import Ranks
 from tensorglass.tasks.pretrained import load_pretrained
 from tensorglass.weights import lazy, sources
 from tensorglass.weights.lazy import LazyTensor
@@ -142,6 +146,53 @@ def test_a_bfloat16_model_is_not_copied():
     assert model.lm_head.weight.stored.data_ptr() == original.lm_head.weight.data_ptr()
     assert {x.dtype for x in model.parameters()} == {torch.float32}
     assert {x.dtype for x in original.parameters()} == {torch.bfloat16}
+
+
+@pytest.mark.long
+def test_a_bfloat16_model_compiles_with_an_adapter_and_a_matrix_of_its_own():
+    class Mixing(transformers.LlamaForCausalLM):
+        def forward(self, *args, **kwargs):
+            output = super().forward(*args, **kwargs)
+            output.logits = output.logits @ self.mixing.T
+            return output
+
+    base = Mixing(build("llama", num_hidden_layers=1).config)
+    base.mixing = torch.nn.Parameter(torch.randn(VOCABULARY, VOCABULARY) / 20)
+    adapter = peft.LoraConfig(use_dora=True, target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(base.bfloat16(), adapter).eval()
+    logits = tg.LanguageModel(model, strict=True).logits(PROMPT)
+    np.testing.assert_allclose(logits, model.float()(torch.tensor([PROMPT])).logits[0], atol=1e-4)
+
+
+class OneRank(Ranks):
+    """The second of two ranks, which compiles without meeting the first."""
+
+    rank = 1
+
+    def __init__(self, shards, stages):
+        self.shards = shards
+        self.stages = stages
+        self.shard = shards - 1
+        self.stage = stages - 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("ranks", [OneRank(2, 1), OneRank(1, 2)], ids=["tensor", "pipeline"])
+def test_a_rank_reads_only_its_shard(ranks, tmp_path, monkeypatch):
+    model = build("llama", num_hidden_layers=2, tie_word_embeddings=False)
+    model.bfloat16().save_pretrained(tmp_path)
+    monkeypatch.setattr(lazy, "SLAB_ELEMENTS", 128)
+    read = set()
+
+    def stored_part(self, box, original=LazyTensor.stored_part):
+        part = original(self, box)
+        places = np.tensordot(part.stride(), np.indices(part.shape), 1)
+        read.update((part.data_ptr() + places * part.itemsize).flat)
+        return part
+
+    monkeypatch.setattr(LazyTensor, "stored_part", stored_part)
+    compile_language_model(tmp_path, None, Options(threads=1), ranks, "float32", None, None)
+    assert 0.4 < len(read) / model.num_parameters() < 0.6
 
 
 @pytest.mark.parametrize("kind", long_except(["llama", "gpt2"]))
