@@ -67,7 +67,9 @@ def compare_replies(llm, replies):
     median = statistics.median(held / free for held, free in pairs)
     print(f"The first constrained request took {first_seconds:.2f} s, with indexing the vocabulary.")
     print(f"Of {replies} replies, {finished} finished and {valid} of those are valid. They have {tokens:,} tokens.")
-    print(f"A token takes {free_total / tokens * 1e3:.2f} ms free, {held_total / tokens * 1e3:.2f} ms under the schema.")
+    print(
+        f"A token takes {free_total / tokens * 1e3:.2f} ms free, {held_total / tokens * 1e3:.2f} ms under the schema."
+    )
     print(f"That is {held_total / free_total - 1:+.1%} in all, and {median - 1:+.1%} for the median reply.")
     return valid == finished
 

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import json
 import warnings
 
 import numpy as np
@@ -12,6 +13,7 @@ from support.encoder_decoders import answer
 from support.language_models import build, byte_tokenizer, prompts_of
 
 import tensorglass as tg
+from tensorglass.cli.main import main
 from tensorglass.tasks.generation import sampling
 from tensorglass.tasks.generation.sampling import Sampler
 from tensorglass.tasks.generation.settings import Settings
@@ -207,3 +209,26 @@ def test_a_model_that_samples_does_so_with_its_own_settings_and_wrong_ones_only_
         own = llm.generate(PROMPT, 12, seed=0, generation_config="model", top_k=None)
     assert own == llm.generate(PROMPT, 12, seed=0, temperature=1.5, top_k=50, min_p=0.1) != llm.generate(PROMPT, 12)
     assert llm.generate(PROMPT, 12, temperature=0, generation_config="model") == llm.generate(PROMPT, 12)
+
+
+def test_the_command_passes_its_flags_on(llama, llm, tmp_path, capsys):
+    def printed(*flags):
+        assert main(["generate", str(llama[2]), "asa", "--raw", "-n", "20", "--json", *flags]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    settings = {"min_p": 0.2, "seed": 1, "repetition_penalty": 2, "frequency_penalty": -1, "logprobs": 2}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    found = printed(*flags, "--logit-bias", "77=6")
+    expected = llm.generate("asa", 20, logit_bias={77: 6}, **settings)
+    assert found["text"] == expected.text and 77 in found["tokens"]
+    assert found["logprobs"][3]["top"][1]["logprob"] == expected.logprobs[3].top[1].logprob
+    (tmp_path / "schema.json").write_text('{"const": 7}')
+    (tmp_path / "words.lark").write_text('start: "7"')
+    for flag, value in (
+        ("--json-schema", '{"const": 7}'),
+        ("--json-schema", tmp_path / "schema.json"),
+        ("--grammar", tmp_path / "words.lark"),
+        ("--regex", "7"),
+    ):
+        assert printed(flag, str(value))["text"] == "7"
+    assert main(["generate", str(llama[2]), "asa", "--json-schema", "{7"]) and "not JSON" in capsys.readouterr().err
