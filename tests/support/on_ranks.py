@@ -18,7 +18,7 @@ from torch.distributed.tensor import parallel
 
 import tensorglass as tg
 from support.helpers import assert_same, relative_error
-from support.language_models import build, greedy, prompts_of
+from support.language_models import build, byte_tokenizer, greedy, prompts_of
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
@@ -170,6 +170,29 @@ def recover(folder, split):
         os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
     assert llm.generate(prompts, 4) == expected and llm.usage.pages_held == 0
+
+
+def sample(folder, split):
+    """Only the last rank samples, and yet all get the log-probabilities, the tool calls and the errors."""
+    model = build("gpt2", n_layer=2)
+    llm = tg.LanguageModel(model, tokenizer=byte_tokenizer(), timeout=20, **{split: RANKS})
+    tools = [{"name": "tide", "parameters": {"properties": {"low": {"type": "boolean"}}, "required": ["low"]}}]
+    settings = {"tools": tools, "tool_choice": "tide", "logprobs": 2, "repetition_penalty": 1.3, "speculate": True}
+    failing = llm.submit([1, 2], logits_callback=lambda *_: 1 / 0)
+    answers = llm.generate("Tide?", 120, temperature=1, n=2, **settings)
+    with pytest.raises(ZeroDivisionError if RANK == RANKS - 1 else tg.RankFailure):
+        failing.result()
+    on_each_rank = [None] * RANKS
+    dist.all_gather_object(on_each_rank, answers)
+    assert on_each_rank == [answers] * RANKS and answers[0].finish_reason == "tool_calls"
+    first = answers[0].logprobs[0]
+    expected = model(torch.tensor([byte_tokenizer().encode("Tide?")])).logits[0, -1].log_softmax(-1)
+    assert first.logprob == pytest.approx(expected[first.token].item(), abs=1e-4)
+    assert llm.generate("Tide?", regex="low|high", num_beams=2) in ("low", "high")
+    with pytest.raises(tg.RankFailure, match="different requests"):
+        llm.generate([1], logit_bias={RANK: 1})
+    with pytest.raises(tg.OptionError, match="can't be awaited"):
+        next(llm.submit([1], 0).__await__())
 
 
 if __name__ == "__main__":

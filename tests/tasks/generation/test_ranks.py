@@ -94,6 +94,11 @@ def test_ranks_go_on_after_one_has_met_an_error_an_interrupt_or_a_fork(tmp_path,
     run_ranks(2, "recover", tmp_path, split)
 
 
+@pytest.mark.long
+def test_ranks_agree_on_what_only_the_last_one_samples(tmp_path):
+    run_ranks(2, "sample", tmp_path, "pipeline_parallel")
+
+
 def test_too_few_ranks_is_a_clear_error():
     with pytest.raises(tg.OptionError, match=r"need 2 ranks.*torchrun"):
         tg.LanguageModel(build("gpt2"), tensor_parallel=2)
