@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -41,6 +41,20 @@ def cache_keyword(model: Any) -> str:
     """Give the name by which `model` takes its cache and returns it."""
     parameters = inspect.signature(model.forward).parameters
     return next((name for name in _CACHE_KEYWORDS if name in parameters), _CACHE_KEYWORDS[-1])
+
+
+@contextlib.contextmanager
+def overriding(module: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Replace one of a module's methods for the length of a `with` block."""
+    attributes = vars(module)
+    before = attributes.get(name)
+    attributes[name] = method
+    try:
+        yield
+    finally:
+        del attributes[name]
+        if before is not None:
+            attributes[name] = before
 
 
 @contextlib.contextmanager

@@ -4,16 +4,20 @@ It also defines the operator `torch.ops.tensorglass.grouped_matmul`: its eager r
 """
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers.integrations.moe import ExpertsInterface
 
 from tensorglass.frontends.pytorch.lowerings.registry import Lowering, lowers
 from tensorglass.ir.graph import Node
 from tensorglass.ir.grouped import GroupedMatMul
+from tensorglass.tasks.generation.causal_lm import overriding
 
 # The name under which our experts function is registered.
 _IMPLEMENTATION = "tensorglass_grouped"
@@ -64,9 +68,42 @@ def _run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     return (rows[row_of_choice] * top_k_weights[..., None]).sum(1)
 
 
+class _SizesStayTensors(TorchFunctionMode):
+    """A mode in which a router's count of each expert's rows becomes a list of tensors, which tracing can follow."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.tolist:
+            return list(args[0])
+        # This is what a traced tensor's `tolist` calls.
+        return args[0] if function is Tensor.item else function(*args, **(kwargs or {}))
+
+
+def _is_grouped_linear(module: Any) -> bool:
+    """Tell whether a module multiplies rows that are sorted by expert, given how many each expert has."""
+    weight = getattr(module, "weight", None)
+    return getattr(weight, "ndim", 0) == 3 and "expert_size" in inspect.signature(module.forward).parameters
+
+
+def _run_grouped_linear(module: Any, inputs: Tensor, expert_size: list[Tensor]) -> Tensor:
+    result: Tensor = grouped_matmul(inputs, module.weight.mT, torch.stack(expert_size))
+    return result
+
+
 @contextlib.contextmanager
 def grouping_experts(model: Any) -> Iterator[None]:
-    """Make the modules of `model` that use Transformers' experts interface run grouped, within a `with` block."""
+    """Make the experts of `model` run as grouped matmuls, within a `with` block."""
+    with contextlib.ExitStack() as changes:
+        changes.enter_context(_replacing_interface(model))
+        if grouped_linears := [module for module in model.modules() if _is_grouped_linear(module)]:
+            changes.enter_context(_SizesStayTensors())
+        for module in grouped_linears:
+            changes.enter_context(overriding(module, "forward", functools.partial(_run_grouped_linear, module)))
+        yield
+
+
+@contextlib.contextmanager
+def _replacing_interface(model: Any) -> Iterator[None]:
+    """Make the modules of `model` that use Transformers' experts interface call `_run_experts`."""
     ExpertsInterface.register(_IMPLEMENTATION, _run_experts)
     # A part of a model may have a configuration of its own. The interface gives `_apply_gate` to all that use it.
     configs = [

@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from tensorglass.tasks.generation.causal_lm import cache_keyword, unsupported
+from tensorglass.tasks.generation.causal_lm import cache_keyword, overriding, unsupported
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,9 @@ def _with_frequencies(module: Any, frequencies: Tensor) -> Iterator[None]:
         module._buffers["inv_freq"] = before
 
 
-@contextlib.contextmanager
-def _choosing_by_token(module: Any, long_ropes: LongRopes, is_long: Tensor) -> Iterator[None]:
+def _choosing_by_token(module: Any, long_ropes: LongRopes, is_long: Tensor) -> contextlib.AbstractContextManager[None]:
     """Make a rotary embedding run with both sets of frequencies, and pick each token's cosines and sines."""
     own_forward = module.forward
-    attributes = vars(module)
-    overrides_forward = "forward" in attributes
 
     def forward(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         with _LastPosition(0):
@@ -89,13 +86,7 @@ def _choosing_by_token(module: Any, long_ropes: LongRopes, is_long: Tensor) -> I
             long = own_forward(*args, **kwargs)
         return tuple(torch.where(is_long, x, y) for x, y in zip(long, short, strict=True))
 
-    attributes["forward"] = forward
-    try:
-        yield
-    finally:
-        attributes["forward"] = own_forward
-        if not overrides_forward:
-            del attributes["forward"]
+    return overriding(module, "forward", forward)
 
 
 @contextlib.contextmanager

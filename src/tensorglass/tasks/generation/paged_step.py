@@ -11,17 +11,29 @@ from torch import Tensor, nn
 from tensorglass.tasks.generation.attention_swap import replacing_attention
 from tensorglass.tasks.generation.cache_arrays import cache_input, is_cache_array
 from tensorglass.tasks.generation.causal_lm import cache_keyword, running_modules, unsupported
+from tensorglass.tasks.generation.complex_rope import ComplexAsReal
 from tensorglass.tasks.generation.experts import grouping_experts
 from tensorglass.tasks.generation.inline_attention import InlineAttention
+from tensorglass.tasks.generation.latent_attention import attend_to_latents, keeping_latents
 from tensorglass.tasks.generation.long_rope import rope_by_token
 from tensorglass.tasks.generation.paged_cache import PagedCache, empty_kv_cache
-from tensorglass.tasks.generation.recurrent_state import ShortConvolutions, StateCache, StatePlace
+from tensorglass.tasks.generation.recurrent_state import StateCache, StatePlace
+from tensorglass.tasks.generation.short_convolutions import ShortConvolutions
 from tensorglass.tasks.generation.survey import Survey
 
 
 def _open_mask(*, batch_size: int, **_: Any) -> Tensor:
     """Make a mask that hides nothing, for a model whose code needs one. Paged attention ignores it."""
     return torch.zeros(batch_size, 1, 1, 1)
+
+
+def _bias_as_feature(
+    q: Tensor, k: Tensor, v: Tensor, biases: Tensor, scale: float
+) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """Add a feature to the queries and the keys, whose product adds each key's `biases[token, head]` to its scores."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    q = torch.nn.functional.pad(q, (0, 1), value=1)
+    return q, (torch.cat([k, biases[..., None] / scale], -1), v)
 
 
 class PagedStep(nn.Module):
@@ -50,6 +62,7 @@ class PagedStep(nn.Module):
             if layer.layer not in stage_layers:
                 continue
             self.register_buffer(f"alibi_slopes_{number}", layer.slopes)
+            self.register_buffer(f"key_biases_{number}", layer.key_biases)
             if layer.kv_source is None:
                 self.cache_groups[layer.kv_shape, layer.window].append(number)
             elif survey.attention[layer.kv_source].layer not in stage_layers:
@@ -118,6 +131,7 @@ class PagedStep(nn.Module):
         with contextlib.ExitStack() as changes:
             changes.enter_context(self._paging_attention(inputs, arrays))
             changes.enter_context(grouping_experts(model))
+            changes.enter_context(ComplexAsReal())
             changes.enter_context(rope_by_token(model, self.survey.long_ropes, is_long))
             outgoing = changes.enter_context(self._cut_stage(inputs.get("hidden")))
             if self.survey.states:
@@ -172,15 +186,22 @@ class PagedStep(nn.Module):
         def attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, **modifiers: Any) -> Tensor:
             """Write the next layer's new keys and values to the KV cache, and then attend over the cache."""
             number, layer = next(remaining_layers)
-            if layer.layer not in self.stage_layers:  # Only the shape matters, since this becomes dead code.
-                return q[..., :1].expand(-1, -1, v.shape[-1]).contiguous()
-            cache, row = places[number if layer.kv_source is None else layer.kv_source]
-            if layer.kv_source is None:
-                cache.write(row, k, v)
-            if scale is None:
-                scale = layer.inline_scale or q.shape[-1] ** -0.5
-            slopes = getattr(self, f"alibi_slopes_{number}")
-            return cache.attend(row, q, scale, layer.window, slopes=slopes, **modifiers)
+            scale = scale or layer.inline_scale or q.shape[-1] ** -0.5
+
+            def over_cache(q: Tensor) -> Tensor:
+                if layer.layer not in self.stage_layers:  # Only the shape matters, since this becomes dead code.
+                    return q[..., :1].expand(-1, -1, v.shape[-1]).contiguous()
+                cache, row = places[number if layer.kv_source is None else layer.kv_source]
+                entries = (k, v)
+                if layer.key_biases is not None:
+                    biases = self.get_buffer(f"key_biases_{number}")[inputs["positions"]]
+                    q, entries = _bias_as_feature(q, k, v, biases, scale)
+                if layer.kv_source is None:
+                    cache.write(row, *entries)
+                slopes = getattr(self, f"alibi_slopes_{number}")
+                return cache.attend(row, q, scale, layer.window, slopes=slopes, **modifiers)
+
+            return attend_to_latents(layer.modules[-1], q, k.shape[2], over_cache) if layer.is_latent else over_cache(q)
 
         def attention_function(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **settings: Any) -> Any:
             q, k, v = (x.transpose(1, 2).squeeze(self._unit_axis) for x in (q, k, v))
@@ -190,6 +211,7 @@ class PagedStep(nn.Module):
         with contextlib.ExitStack() as changes:
             make_mask = _open_mask if survey.has_own_bias else None
             changes.enter_context(replacing_attention(self.original, attention_function, make_mask))
+            changes.enter_context(keeping_latents({x.modules[-1] for x in survey.attention if x.is_latent}))
             if inline := {layer.modules[-1] for layer in survey.attention if layer.inline_scale}:
                 running = changes.enter_context(running_modules(self.original))
                 tokens = inputs["tokens"].shape[0]

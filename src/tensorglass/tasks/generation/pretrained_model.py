@@ -89,7 +89,8 @@ def end_tokens(given: Any, model: Any) -> list[int]:
 
 def context_length(config: Any) -> int:
     """Return the most positions that the model is made for, with its RoPE scaling, or 0 if it states none."""
-    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None) or 0
+    names = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+    stated: int = next((getattr(config, name) for name in names if getattr(config, name, None)), 0)
     rope = getattr(config, "rope_parameters", None) or {}
     # Where each type of layer has its own, a sliding window's layers never see a long distance.
     rope = rope.get("full_attention") or rope

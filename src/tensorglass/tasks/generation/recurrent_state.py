@@ -5,14 +5,12 @@ stands in for that cache. A convolution's state is its last inputs, so all token
 depends on the token before, which `token_loops.py` turns into a loop.
 """
 
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from tensorglass.tasks.generation.token_loops import state_after_chunk, state_before_token
 
@@ -124,32 +122,3 @@ class StateCache(transformers.Cache):
 def _row_numbers(x: Tensor) -> Tensor:
     """Number a vector's elements from 0. An `arange` over the tokens would be taken for the model's own count."""
     return torch.ones_like(x).cumsum(0) - 1
-
-
-def _depthwise_convolution(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Tensor | None:
-    """Compute a depthwise `conv1d`, whose parameters these are, as a sum of products. Give None for any other."""
-    stride, padding, dilation = (x[0] if isinstance(x, tuple | list) else x for x in (stride, padding, dilation))
-    if stride != 1 or isinstance(padding, str) or not groups == input.shape[1] == weight.shape[0]:
-        return None
-    padded = torch.nn.functional.pad(input, (padding, padding))
-    length = padded.shape[2] - dilation * (weight.shape[2] - 1)
-    products = [padded.narrow(2, tap * dilation, length) * weight[:, :, tap] for tap in range(weight.shape[2])]
-    total = functools.reduce(torch.add, products)
-    return total if bias is None else total + bias[:, None]
-
-
-class ShortConvolutions(TorchFunctionMode):
-    """A mode that writes out a depthwise convolution over a few positions, so that only the one in use is computed."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = _depthwise_convolution(*args, **kwargs) if function is torch.conv1d else None
-        return function(*args, **kwargs) if result is None else result

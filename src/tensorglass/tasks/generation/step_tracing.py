@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tensorglass.errors import CaptureError
+from tensorglass.errors import CaptureError, OptionError
 from tensorglass.frontends.pytorch.export import TracedModel, capture
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.ir.builder import GraphBuilder, rewrite
@@ -17,6 +17,7 @@ from tensorglass.passes.cleanup import drop_dead_nodes
 from tensorglass.tasks.generation.cache_arrays import cache_input, is_cache_array
 from tensorglass.tasks.generation.causal_lm import unsupported
 from tensorglass.tasks.generation.paged_step import PagedStep
+from tensorglass.tasks.generation.short_convolutions import drop_unused_positions
 from tensorglass.tasks.generation.token_loops import loop_over_tokens
 
 # The example's sizes, which decide the tiles and the arena.
@@ -26,6 +27,8 @@ _EXAMPLE_PAGES = 5
 
 def trace_step(step: PagedStep, cache_dtype: torch.dtype) -> TracedModel:
     """Export `step` with the first axis of every input dynamic."""
+    if cache_dtype is torch.int8 and any(layer.key_biases is not None for layer in step.survey.attention):
+        raise OptionError("This model's attention bias is stored with its keys, which int8 is too coarse for.")
     inputs: dict[str, torch.Tensor] = {}
     dim_names: dict[str, str] = {}
 
@@ -100,6 +103,7 @@ def _with_token_loops(graph: Graph, step: PagedStep) -> Graph:
             return g.add(replace(node.op, allows_partial_update=True))
         return None
 
+    graph = drop_dead_nodes(drop_unused_positions(graph))
     try:
         return rewrite(drop_dead_nodes(loop_over_tokens(graph)), mark_cache)
     except Unsupported as reason:

@@ -11,6 +11,7 @@ from transformers.masking_utils import eager_mask
 from tensorglass.tasks.generation.attention_swap import replacing_attention
 from tensorglass.tasks.generation.causal_lm import cache_keyword, refusing_on_failure, running_modules, unsupported
 from tensorglass.tasks.generation.inline_attention import ScoreProbe
+from tensorglass.tasks.generation.latent_attention import latent_kv_shape
 from tensorglass.tasks.generation.long_rope import LongRopes, find_long_ropes
 from tensorglass.tasks.generation.pretrained_model import context_length
 from tensorglass.tasks.generation.recurrent_state import StateKey
@@ -51,6 +52,8 @@ class AttentionLayer(Mixer):
     kv_shape: tuple[int, int, int]  # The number of KV heads, and the head dimensions of the keys and of the values.
     window: int | None  # The length of its sliding window, if it has one.
     slopes: Tensor | None = None  # Each head's ALiBi slope.
+    key_biases: Tensor | None = None  # Any other bias, as `[key's position, head]`.
+    is_latent: bool = False  # Whether it caches latents, whose shape is then `kv_shape`.
     inline_scale: float | None = None  # The factor of its scores, if it does not use the attention interface.
     kv_source: int | None = None  # The earlier attention layer whose keys and values it reads, if it has none.
 
@@ -144,16 +147,23 @@ def _record_calls(model: Any) -> tuple[list[AttentionLayer], list[StateLayer], b
     The last result tells whether it changed a mask before it passed that on.
     """
     layers: list[AttentionLayer] = []
-    keys: list[Tensor] = []
+    entries: list[tuple[Tensor, Tensor]] = []  # Each layer's keys and values.
     masks = []
 
     def record(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any = None, **settings: Any) -> Any:
         _check_attention_call(model, module, settings)
-        masks.append(settings.get("attention_mask", mask))
-        window = getattr(masks[-1], "window", None)
-        source = next((n for n, earlier in enumerate(keys) if earlier is k and layers[n].window == window), None)
-        keys.append(k)
-        layers.append(AttentionLayer(modules=tuple(running), kv_shape=_kv_shape(k, v), window=window, kv_source=source))
+        mask = settings.get("attention_mask", mask)
+        if mask is not None and mask._base is not None and mask.shape == mask._base.shape:  # A slice of all of it.
+            mask = mask._base
+        masks.append(mask)
+        window = getattr(mask, "window", None)
+        same = (n for n, (keys, values) in enumerate(entries) if keys is k and values is v)
+        source = next((n for n in same if layers[n].window == window), None)
+        entries.append((k, v))
+        layer = AttentionLayer(modules=tuple(running), kv_shape=_kv_shape(k, v), window=window, kv_source=source)
+        if latent_shape := latent_kv_shape(module, layer.kv_shape):
+            layer = replace(layer, kv_shape=latent_shape, is_latent=True)
+        layers.append(layer)
         return _no_attention(q, v)
 
     with replacing_attention(model, record, _placeholder_mask), running_modules(model) as running:
@@ -198,16 +208,14 @@ def _measure_biases(model: Any) -> list[AttentionLayer]:
     """Run `model` on the last token of a long sequence, and read each attention layer's window and slopes."""
     layers = []
 
-    def record_inline(scale: float | None, bias: Tensor) -> None:
-        window, slopes = _window_and_slopes(model, bias)
-        modules = tuple(running)
-        layers.append(
-            AttentionLayer(modules=modules, kv_shape=cache.kv_shape, window=window, slopes=slopes, inline_scale=scale)
-        )
+    def record_inline(scale: float, bias: Tensor) -> None:
+        layer = AttentionLayer(modules=tuple(running), kv_shape=cache.kv_shape, window=None, inline_scale=scale)
+        layers.append(_with_bias(model, layer, bias))
 
     def record(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any = None, **settings: Any) -> Any:
         probe.expect_scores(False)
-        record_inline(None, settings.get("attention_mask", mask)[0, :, -1].expand(q.shape[1], -1))
+        layer = AttentionLayer(modules=tuple(running), kv_shape=_kv_shape(k, v), window=None)
+        layers.append(_with_bias(model, layer, settings.get("attention_mask", mask)[0, :, -1].expand(q.shape[1], -1)))
         return _no_attention(q, v)
 
     keys = min(context_length(model.config.get_text_config()) or _MIN_PROBED_KEYS, _MAX_PROBED_KEYS)
@@ -218,8 +226,11 @@ def _measure_biases(model: Any) -> list[AttentionLayer]:
     return layers
 
 
-def _window_and_slopes(model: Any, bias: Tensor) -> tuple[int | None, Tensor | None]:
-    """Describe what a model adds to one query's scores, `bias[head, key]`, as a sliding window and ALiBi's slopes."""
+def _with_bias(model: Any, layer: AttentionLayer, bias: Tensor) -> AttentionLayer:
+    """Describe in `layer` what a model adds to the scores of a sequence's last token, which is `bias[head, key]`.
+
+    A bias that is not ALiBi is taken to depend on the key's position alone, which `check_paging` then tests.
+    """
     is_visible = bias > _MASKED
     visible = int(is_visible[0].sum())
     if not visible or not is_visible[:, -visible:].all() or is_visible[:, :-visible].any():
@@ -227,10 +238,14 @@ def _window_and_slopes(model: Any, bias: Tensor) -> tuple[int | None, Tensor | N
     line = bias[:, -visible:].double()
     rise = line[:, -1:] - line[:, :1]
     straight = line[:, :1] + rise * torch.linspace(0, 1, visible, dtype=torch.float64)
-    if ((line - straight).abs() > _LINE_TOLERANCE * rise.abs()).any():
+    if ((line - straight).abs() <= _LINE_TOLERANCE * rise.abs()).all():
+        window = visible if visible < bias.shape[1] else None
+        return replace(layer, window=window, slopes=(rise[:, 0] / (visible - 1)).float() if rise.any() else None)
+    _, key_features, value_features = layer.kv_shape
+    if visible != context_length(model.config.get_text_config()):
         raise unsupported(model, "its attention adds a bias that is not proportional to the distance")
-    window = visible if visible < bias.shape[1] else None
-    return window, (rise[:, 0] / (visible - 1)).float() if rise.any() else None
+    kv_shape = (len(bias), key_features + 1, value_features)
+    return replace(layer, kv_shape=kv_shape, key_biases=bias.T.contiguous())
 
 
 def _number_layers(
