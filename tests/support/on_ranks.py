@@ -17,6 +17,7 @@ from torch.distributed import _functional_collectives as collectives
 from torch.distributed.tensor import parallel
 
 import tensorglass as tg
+from support.families import family
 from support.helpers import assert_same, relative_error
 from support.language_models import build, byte_tokenizer, greedy, prompts_of
 
@@ -62,6 +63,14 @@ def experts(folder):
 
 def pipeline(folder):
     check_split(build("qwen2", num_hidden_layers=4), folder, "qwen2", pipeline_parallel=2, tensor_parallel=RANKS // 2)
+
+
+def recurrent(folder):
+    """The pipeline's first stage has no attention, and its second no state."""
+    model, prompts = family("qwen3_5_text"), prompts_of(3, 40)
+    for split in "pipeline_parallel", "tensor_parallel":
+        llm = tg.LanguageModel(model, strict=True, max_batch_tokens=32, **{split: 2})
+        assert llm.generate(prompts, 9) == [greedy(model, prompt, 9) for prompt in prompts]
 
 
 def real_model(folder, name, split):

@@ -52,6 +52,11 @@ def test_tensor_parallel_ranks_each_keep_a_slice_of_every_expert(tmp_path):
     run_ranks(2, "experts", tmp_path)
 
 
+@pytest.mark.long
+def test_ranks_split_a_model_with_recurrent_layers(tmp_path):
+    run_ranks(2, "recurrent", tmp_path)
+
+
 @pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.long)])
 def test_a_pipeline_of_whole_or_split_layers(tmp_path, count):
     run_ranks(count, "pipeline", tmp_path)
