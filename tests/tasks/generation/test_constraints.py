@@ -129,6 +129,27 @@ def test_an_encoder_decoder_is_constrained_after_its_forced_token_and_is_not_for
     assert len(cut.result()) == 3 and cut.finish_reason == "length"
 
 
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {"exclusiveMinimum": 0, "maximum": 0.5},
+        {"minimum": 1, "exclusiveMinimum": True, "maximum": 1.25},
+        {"minimum": -1.5, "exclusiveMaximum": -1},
+    ],
+)
+def test_an_exclusive_bound_is_never_the_answer(llm, bounds):
+    # The bias ends each answer as soon as it may.
+    number = float(llm.generate("Say", json_schema={"type": "number", **bounds}, logit_bias={0: 1000}))
+    assert number % 1 and bounds.get("minimum", 0) <= number <= bounds.get("maximum", -1)
+
+
+def test_a_long_chain_of_rules_or_references_overflows_no_stack(llm):
+    rules = ["start: r0", *(f"r{n}: r{n + 1}" for n in range(6000)), 'r6000: "7"']
+    definitions = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(2500)} | {"d2500": {"const": 7}}
+    assert llm.generate("Say", grammar="\n".join(rules)) == "7"
+    assert llm.generate("Say", json_schema={"$ref": "#/$defs/d0", "$defs": definitions}) == "7"
+
+
 def nested(depth):
     schema = {}
     for _ in range(depth):
@@ -148,6 +169,10 @@ def nested(depth):
         ({"json_schema": {"type": "object", "minProperties": 2}}, "minProperties"),
         ({"json_schema": {"type": "integer", "minimum": 5, "maximum": 2}}, "Unsatisfiable"),
         ({"json_schema": {"enum": [[[0] * 1000] * 1000] * 1000}}, "too large"),
+        ({"json_schema": {"$ref": "#/parts/a", "parts": {"a": {"const": 2**63 + 1}}}}, "const"),
+        ({"json_schema": {"properties": {f"p{n}": {} for n in range(1001)}}}, "1,000 names"),
+        ({"json_schema": {"allOf": [{"multipleOf": 9973}, {"multipleOf": 99.67}]}}, "multipleOf"),
+        ({"grammar": 'start: %json {"multipleOf": 999983}'}, "multipleOf"),
         ({"json_schema": nested(5000)}, "nested"),
         ({"json_schema": {"const": float("nan")}}, "only JSON"),
         ({"json_schema": {"const": "\ud800"}}, "json_schema"),

@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorglass.errors import OptionError, TensorglassWarning, UnsupportedSystem
 from tensorglass.ir.paging import PAGE
+from tensorglass.system.locks import Lock
 from tensorglass.tasks.generation.beams import BeamSearch
 from tensorglass.tasks.generation.chat.rendering import choose_template
 from tensorglass.tasks.generation.description import Description
@@ -52,6 +53,7 @@ class SequenceMaker:
         self._uses_model_config = uses_model_config or self._has_encoder
         self._has_warned = False
         self._grammars: GrammarCompiler | None = None
+        self._grammars_lock = Lock()
         # An encoder's input and its answer each need a page at least.
         capacity = layout.max_length - (PAGE if self._has_encoder else 0)
         if capacity < 1:
@@ -190,8 +192,9 @@ class SequenceMaker:
             raise UnsupportedSystem(
                 f"Constrained output needs the package {error.name}. Install Tensorglass's extra 'constraints'."
             ) from None
-        if self._grammars is None:
-            self._grammars = GrammarCompiler(self.prompts.tokenizer, self._model.vocabulary)
+        with self._grammars_lock.held:  # Many requests may come at once, and to index the vocabulary is slow.
+            if self._grammars is None:
+                self._grammars = GrammarCompiler(self.prompts.tokenizer, self._model.vocabulary)
         form = format_of(self._tool_template(settings) if offer else "")
         return compile_request_grammar(self._grammars, settings, offer, form)
 

@@ -1,5 +1,6 @@
 """Collects the Lark rules of one request's constraint into the definition that llguidance reads."""
 
+import contextlib
 import json
 import re
 from typing import Any
@@ -8,7 +9,7 @@ import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
 from tensorglass.errors import OptionError
-from tensorglass.tasks.generation.constraints.schemas import MAX_CHARACTERS, json_rule
+from tensorglass.tasks.generation.constraints.schemas import MAX_CHARACTERS, check_schema, json_rule
 from tensorglass.tasks.tokenizer import Tokenizer
 
 
@@ -55,6 +56,10 @@ class Grammar:
             lark = any_to_lark(source)
         except Exception as error:  # The converter raises nothing more exact.
             raise OptionError(f"grammar has no Lark rule 'start', and is not GBNF either: {error}") from None
+        for inline in re.finditer(r"%json\s*", lark):
+            # llguidance reports a schema that is not JSON.
+            with contextlib.suppress(json.JSONDecodeError, RecursionError):
+                check_schema(json.JSONDecoder().raw_decode(lark, inline.end())[0], "A schema in grammar")
         name = f"given{len(self._subgrammars)}"
         self._subgrammars.append({"name": name, "lark_grammar": lark})
         return self.rule(f"@{name}")

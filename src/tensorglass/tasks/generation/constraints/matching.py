@@ -1,7 +1,10 @@
 """The logits processor that bans every token with which an answer could no longer match its grammar."""
 
 import functools
-from collections.abc import Collection
+import re
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +12,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from tensorglass.errors import OptionError
+from tensorglass.system.locks import Lock
 from tensorglass.tasks.generation.constraints.grammar import Grammar
 from tensorglass.tasks.generation.processors import Scores
 from tensorglass.tasks.generation.token_bytes import TokenBytes
@@ -17,6 +21,10 @@ from tensorglass.tasks.tokenizer import Tokenizer
 # Clients send the same few schemas again and again.
 MAX_COMPILED_GRAMMARS = 16
 MAX_REASON_CHARACTERS = 400
+# llguidance recurses once for each rule or $ref in a chain, and a few thousand overflow a thread's usual stack. This
+# holds the longest chain that fits in `schemas.MAX_CHARACTERS`. Only the part that is used takes memory.
+COMPILING_STACK_BYTES = 256 << 20
+_STACK_SIZE = Lock()  # The size is a setting of the whole process.
 # A mask has a bit for each token, the lowest first.
 Mask = NDArray[np.uint8]
 # For each byte of a mask, the highest scores that its eight tokens may have.
@@ -83,8 +91,9 @@ class GrammarCompiler:
         return CompiledGrammar(starts, name)
 
     def _compile(self, definition: str, is_stripped: bool, name: str) -> _Start:
+        limits = LLParserLimits(verbose_errors=False)
         try:
-            matcher = LLMatcher(self._tokens, definition, log_level=0, limits=LLParserLimits(verbose_errors=False))
+            matcher = _on_a_deep_stack(lambda: LLMatcher(self._tokens, definition, log_level=0, limits=limits))
         except ValueError as error:
             raise OptionError(f"{name} can't be read: {_shortened(str(error))}") from None
         # A warning names something that llguidance would skip.
@@ -140,6 +149,17 @@ class Constraint:
         return mask
 
 
+def _on_a_deep_stack(make: Callable[[], LLMatcher]) -> LLMatcher:
+    with ThreadPoolExecutor(1, "tensorglass-grammar") as pool:
+        with _STACK_SIZE.held:
+            usual = threading.stack_size(COMPILING_STACK_BYTES)
+            try:
+                made = pool.submit(make)
+            finally:
+                threading.stack_size(usual)
+        return made.result()
+
+
 def _packed(is_allowed: list[bool], may_end: bool) -> Mask:
     return np.packbits([*is_allowed, may_end], bitorder="little")
 
@@ -155,5 +175,7 @@ def _common_length(first: list[int], second: list[int]) -> int:
 
 
 def _shortened(reason: str) -> str:
-    reason = reason.removesuffix("<non-verbose/>").strip()
+    """Keep the start of one of llguidance's messages, without the lines that it quotes from the grammar."""
+    reason = re.split(r"\n +\d+ \| |<non-verbose/>", reason)[0].strip()
+    reason = re.sub(r"^at \d+\(\d+\): failed to compile JSON schema: ", "", reason)
     return reason if len(reason) <= MAX_REASON_CHARACTERS else f"{reason[:MAX_REASON_CHARACTERS]}..."

@@ -6,6 +6,7 @@ llguidance itself refuses the keywords that it lacks, by name. It has no code th
 import json
 import math
 from collections.abc import Iterator, Mapping
+from decimal import Decimal
 from typing import Any
 
 from tensorglass.errors import OptionError
@@ -16,14 +17,20 @@ MAX_CHARACTERS = 100_000
 MAX_DEPTH = 100
 # llguidance holds numbers as doubles, which beyond this skip whole numbers.
 MAX_EXACT_INTEGER = 2**53
+# The time to compile grows with the square of an object's names, and with the divisor of its numbers.
+MAX_NAMES = {"properties": 1000, "required": 1000, "patternProperties": 64}
+MAX_DIVISOR = 10_000
+# How far a whole exclusive bound is moved inward: this, or for a large one this part of it.
+BOUND_MARGIN = 1e-9
 # These replace any options in the schema, by which llguidance could be told to skip keywords.
 _OPTIONS = {
     # With no bound on whitespace, a model may write nothing else until its tokens run out.
     "whitespace_pattern": r" |\n[ \t]{0,32}",
 }
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMAS_OR_LISTS = ("additionalProperties", "items", "additionalItems", "prefixItems", "allOf", "anyOf", "oneOf")
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_DATA = ("const", "enum", "default", "examples", "example")
+_LOWER = ("minimum", "exclusiveMinimum")
+_UPPER = ("maximum", "exclusiveMaximum")
 
 
 def plain_json(value: Any, name: str) -> Any:
@@ -55,16 +62,30 @@ def json_rule(schema: Any, name: str) -> str:
         schema = {}
     if not isinstance(schema, dict):
         raise OptionError(f"{name} should be a JSON schema in a dict, not {schema!r:.60}.")
+    check_schema(schema, name)
     for part in subschemas(schema):
-        _check(part, name)
         _narrow_bounds(part)
         if part.get("uniqueItems") is False:  # It asks for nothing, but llguidance would refuse it.
             del part["uniqueItems"]
     return "%json " + json.dumps(schema | {"x-guidance": _OPTIONS})
 
 
+def check_schema(schema: Any, name: str) -> None:
+    """Refuse a schema that llguidance would accept, and then break or take too long over."""
+    divisor = 1
+    for part in subschemas(schema):
+        _check_keywords(part, name)
+        multiple = part.get("multipleOf")
+        if isinstance(multiple, int | float) and 0 < multiple < math.inf:
+            digits = Decimal(repr(multiple)).normalize()
+            # llguidance divides by the number without its decimal point, and by several at once under allOf.
+            divisor = math.lcm(divisor, int(digits.scaleb(max(-int(digits.as_tuple().exponent), 0))))
+        if divisor > MAX_DIVISOR:
+            raise OptionError(f"{name} is too large: its multipleOf may need a divisor of at most {MAX_DIVISOR:,}.")
+
+
 def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
-    """Yield `schema` and each schema inside it, or those of a list."""
+    """Yield `schema` and each schema inside it, or those of a list. A `$ref` may point under any keyword."""
     if isinstance(schema, list):
         for member in schema:
             yield from subschemas(member)
@@ -73,12 +94,18 @@ def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
         for keyword, value in schema.items():
             if keyword in _SCHEMA_MAPS and isinstance(value, dict):
                 yield from subschemas(list(value.values()))
-            elif keyword in _SCHEMAS_OR_LISTS:
+            elif keyword not in _DATA:
                 yield from subschemas(value)
 
 
-def _check(schema: dict[str, Any], name: str) -> None:
-    """Refuse the keywords of one schema that llguidance accepts, and might then break."""
+def _check_keywords(schema: dict[str, Any], name: str) -> None:
+    for keyword, most in MAX_NAMES.items():
+        if isinstance(schema.get(keyword), dict | list) and len(schema[keyword]) > most:
+            raise OptionError(f"{name} is too large: an object may have {most:,} names under {keyword}.")
+    for keywords, sign in (_LOWER, 1), (_UPPER, -1):
+        for keyword in keywords:
+            if isinstance(schema.get(keyword), int | float) and schema[keyword] * sign > MAX_EXACT_INTEGER:
+                raise OptionError(f"{name} can't be enforced: its {keyword} asks for numbers beyond 2**53.")
     reference = schema.get("$ref", "#")
     if not (isinstance(reference, str) and reference.startswith("#")):
         raise OptionError(f"{name} has the $ref {reference!r:.100}, and nothing is ever fetched. Put it under $defs.")
@@ -102,11 +129,15 @@ def _has_inexact_integer(value: Any) -> bool:
 
 
 def _narrow_bounds(schema: dict[str, Any]) -> None:
-    """Move wide bounds, such as those of int64, inward to where they are exact. What is then allowed is still valid."""
-    for keyword in _BOUNDS:
-        bound = schema.get(keyword)
-        if not isinstance(bound, int | float) or abs(bound) <= MAX_EXACT_INTEGER:
-            continue
-        if (bound > 0) != keyword.endswith("aximum"):
-            raise OptionError(f"The schema can't be enforced: its {keyword} asks for numbers beyond 2**53.")
-        schema[keyword] = MAX_EXACT_INTEGER if bound > 0 else -MAX_EXACT_INTEGER
+    """Move a number's bounds inward to where llguidance keeps to them. All that is then allowed is still valid."""
+    for (inclusive, exclusive), inward in (_LOWER, 1), (_UPPER, -1):
+        if schema.get(exclusive) is True and inclusive in schema:  # As draft 4 spells it.
+            schema[exclusive] = schema.pop(inclusive)
+        for keyword in inclusive, exclusive:
+            if type(schema.get(keyword)) not in (int, float):
+                continue
+            if abs(schema[keyword]) > MAX_EXACT_INTEGER:  # Such as those of int64.
+                schema[keyword] = -inward * MAX_EXACT_INTEGER
+            elif keyword == exclusive and schema.get("type") != "integer" and schema[keyword] % 1 == 0:
+                # It allows a whole exclusive bound itself, if the other bound is less than 1 away.
+                schema[keyword] += inward * BOUND_MARGIN * max(abs(schema[keyword]), 1)
