@@ -57,6 +57,7 @@ def parsed(pieces, is_parallel=True):
         (f"So[TOOL_CALLS]tide[ARGS]{ARGUMENTS}[TOOL_CALLS]now[CALL_ID]a1[ARGS]{{}}", "So", [BREST, NOW]),
         (xml(port="Brest", days="[true]") + "\n", "", [BREST]),
         (xml(port="7\n", note=12), "", [("tide", {"port": "7\n", "note": "12"})]),
+        ("<function=now>\n</function>\n</tool_call>", "", [NOW]),
         (xml(note='"</parameter>"'), "", [("tide", {"note": "</parameter>"})]),
         ("[tide(port='Brest', days=[True]), now()]", "", [BREST, NOW]),
         ('<|tool_call_start|>[look-up(from="a,)")]<|tool_call_end|>', "", [("look-up", {"from": "a,)"})]),
@@ -112,7 +113,7 @@ def in_format(sign):
 @pytest.mark.parametrize(
     ("sign", "start"),
     [
-        ("", '<tool_call>\n{"name": "tide", "arguments": {'),
+        ("<tool_call>", '<tool_call>\n{"name": "tide", "arguments": {'),
         ("<function=", "<tool_call>\n<function=tide>\n<parameter="),
         ("[TOOL_CALLS]", "[TOOL_CALLS]"),
         ("[ARGS]", "[TOOL_CALLS]tide[ARGS]{"),
@@ -150,6 +151,16 @@ def reciting(tokenizer, text):
     return recite
 
 
+@pytest.mark.parametrize(
+    ("sign", "is_parallel", "count"), [("<tool_call>", True, 2), ("<tool_call>", False, 1), ("", True, 1)]
+)
+def test_several_calls_are_forced_only_from_a_model_that_knows_tools(llm, tokenizer, sign, is_parallel, count):
+    said = reciting(tokenizer, "\n".join(['<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'] * 2))
+    settings = {"parallel_tool_calls": is_parallel, "chat_variables": in_format(sign), "logits_callback": said}
+    answer = llm.generate(CHAT, 200, tools=TOOLS, tool_choice="required", **settings)
+    assert len(answer.tool_calls) == count and answer.finish_reason == "tool_calls"
+
+
 def test_a_chosen_call_goes_back_into_a_chat_whose_template_ignores_tools(llm, tokenizer):
     def now():
         """Tell the time."""
@@ -162,7 +173,7 @@ def test_a_chosen_call_goes_back_into_a_chat_whose_template_ignores_tools(llm, t
     assert '"description": "Tell the time."' in prompt.partition("High water?")[0]
     assert prompt.endswith(
         'High water?|assistant:Wait.\n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>|'
-        "user:<tool_response>\n14:05\n</tool_response>\n<tool_response>\nUTC\n</tool_response>|"
+        "user:The tool returned: 14:05\nThe tool returned: UTC|"
     )
 
 

@@ -45,8 +45,7 @@ class CallGrammar:
             more = f'(", " {call})*' if self._offer.is_parallel else ""
             return f'("[" | " [") {call} {more} "]" {text(form.closing)}'
         enclosed = f"{text(form.padding)} {call} {text(form.padding)} {text(form.closing)}"
-        # Without a marker there is one call, which is all that Llama 3's template takes back.
-        if not (self._offer.is_parallel and form.opening):
+        if form.is_single or not self._offer.is_parallel:
             return enclosed
         return f"{enclosed} ({text(form.padding)} {text(form.opening)} {enclosed})*"
 

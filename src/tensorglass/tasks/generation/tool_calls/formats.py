@@ -21,6 +21,7 @@ class Format(NamedTuple):
         is_list: Whether the calls are in one pair of brackets. Otherwise each has its own markers.
         padding: What stands inside the markers, and between calls that have their own.
         arguments_key: What a JSON call names its arguments.
+        is_single: Whether a forced answer has just one call.
     """
 
     body: Body
@@ -29,6 +30,7 @@ class Format(NamedTuple):
     is_list: bool = False
     padding: str = ""
     arguments_key: str = "arguments"
+    is_single: bool = False
 
 
 HERMES = Format(Body.JSON, "<tool_call>", "</tool_call>", padding="\n")
@@ -43,8 +45,11 @@ _BY_TEMPLATE = {
     "<|tool_call_start|>": Format(Body.PYTHON, "<|tool_call_start|>", "<|tool_call_end|>", is_list=True),
     "<|python_start|>": Format(Body.PYTHON, "<|python_start|>", "<|python_end|>", is_list=True),
     "func_name1(": Format(Body.PYTHON, is_list=True),
-    '"parameters": ': Format(Body.JSON, arguments_key="parameters"),
+    # Llama 3's template takes back only one call in a message.
+    '"parameters": ': Format(Body.JSON, arguments_key="parameters", is_single=True),
 }
+# A model that was not taught to call tools has not learned to stop either, and would repeat its call.
+_UNTAUGHT = HERMES._replace(is_single=True)
 # Llama 3 may put the last of these before its JSON.
 OPENINGS = (*dict.fromkeys(x.opening for x in _BY_TEMPLATE.values() if x.opening), "<|python_tag|>")
 CLOSINGS = tuple(dict.fromkeys(x.closing for x in _BY_TEMPLATE.values() if x.closing))
@@ -54,4 +59,4 @@ MARKERS = (*OPENINGS, *CLOSINGS, ARGS, CALL_ID)
 
 def format_of(template: str) -> Format:
     """Tell from a chat template's source how its model writes calls. Without a sign of that, it is Hermes's way."""
-    return next((found for sign, found in _BY_TEMPLATE.items() if sign in template), HERMES)
+    return next((found for sign, found in _BY_TEMPLATE.items() if sign in template), _UNTAUGHT)

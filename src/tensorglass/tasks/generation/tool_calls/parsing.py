@@ -32,7 +32,7 @@ class CallParser:
         self._is_after_call = False
         self._count = 0
         names = offer.parameters
-        self._unmarked_starts = ['{"name"', '{"type"', '[{"name"', *(f"[{name}(" for name in names)]
+        self._unmarked_starts = ['{"name"', '{"type"', '[{"name"', "<function=", *(f"[{name}(" for name in names)]
 
     def feed(self, piece: str, is_last: bool) -> tuple[str, list[ToolCall]]:
         """Read the next piece. Return the text and the calls that are now certain."""

@@ -63,7 +63,7 @@ def _with_calls_as_text(messages: list[Message]) -> list[Message]:
     for message, previous in zip(messages, [{}, *messages], strict=False):
         if message["role"] == "tool":
             parts = [written.pop()["content"]] if previous.get("role") == "tool" else []
-            parts.append(f"<tool_response>\n{_text_of(message)}\n</tool_response>")
+            parts.append(f"The tool returned: {_text_of(message)}")
             message = {"role": "user", "content": "\n".join(parts)}
         elif message.get("tool_calls"):
             parts = [_text_of(message), *map(_call_text, _calls_of(message))]
