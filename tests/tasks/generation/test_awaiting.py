@@ -83,8 +83,8 @@ def test_an_error_reaches_only_the_task_that_awaits_its_request(llama):
         exiting = llm.submit([5], logits_callback=lambda *_: sys.exit())
         results = await asyncio.gather(exiting, llm.submit([6], 4), return_exceptions=True)
         with pytest.raises(ZeroDivisionError):
-            async for _ in llm.submit([5], logits_callback=lambda *_: 1 / 0):
-                pass
+            async for part in llm.submit([5], logits_callback=lambda *_: 1 / 0).updates():
+                assert part.finish_reason is None
         return results
 
     error, tokens = run(main())

@@ -1,7 +1,7 @@
 """The user's handle on one generation request, which `LanguageModel.submit` returns."""
 
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tensorglass.errors import OptionError
@@ -66,7 +66,7 @@ class Request:
 
     def updates(self) -> "Updates":
         """Stream the answer, with `for` or `async for`, as `Answer`s that each hold only what is new."""
-        return Updates(self, lambda reader: [reader.answer()])
+        return Updates(self, _new_answer)
 
     def cancel(self) -> None:
         """Stop generating for this request, which keeps its output so far. Any thread may call this."""
@@ -105,6 +105,12 @@ class Request:
                 "order. Use result() or a plain for."
             )
         return self._driver
+
+
+def _new_answer(reader: Reader) -> list[Answer]:
+    """Read what is new. A failed request's last part must not look like its end, since the error follows."""
+    answer = reader.answer()
+    return [replace(answer, finish_reason=None) if answer.finish_reason == "error" else answer]
 
 
 @dataclass(frozen=True)
