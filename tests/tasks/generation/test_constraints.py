@@ -60,7 +60,9 @@ def test_answers_match_a_pattern_whatever_else_is_set(llm, settings, pattern):
         assert re.fullmatch(pattern, request.result(), re.ASCII) and request.finish_reason == "stop"
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "t5", "bert"])
+@pytest.mark.parametrize(
+    "family", ["llama", *(pytest.param(x, marks=pytest.mark.long) for x in ("gpt2", "t5", "bert"))]
+)
 def test_the_decoded_text_matches_although_tokenizers_drop_and_clean_up_spaces(family):
     llm = with_tokenizer(make_tokenizer(family))
     for pattern in r"[an]{2} n", "[an]" if family == "bert" else r" [an] \.":

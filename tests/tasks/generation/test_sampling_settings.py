@@ -201,6 +201,7 @@ def test_the_models_defaults_are_saved_and_apply_only_on_request(tmp_path):
     assert len(caught) == 1
 
 
+@pytest.mark.long
 def test_a_model_that_samples_does_so_with_its_own_settings_and_wrong_ones_only_warn(llama):
     model = copy.deepcopy(llama[0])
     vars(model.generation_config).update(do_sample=True, temperature=1.5, min_p=0.1, top_p=7, suppress_tokens=[999])

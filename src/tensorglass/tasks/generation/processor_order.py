@@ -12,7 +12,7 @@ from tensorglass.tasks.generation.processors import (
     NoRepeatedNgram,
     Processor,
     RepetitionPenalty,
-    Suppress,
+    SuppressTokens,
 )
 from tensorglass.tasks.generation.sequence import Sequence
 from tensorglass.tasks.generation.settings import Settings
@@ -40,17 +40,17 @@ def processors_of(
     min_length = settings.min_length if settings.min_new_tokens is None else prompt_length + settings.min_new_tokens
     if min_length > prompt_length:
         known = [token for token in sequence.stop_tokens if token < vocabulary]
-        processors.append(Suppress(known, range(min_length)))
+        processors.append(SuppressTokens(known, range(min_length)))
     if settings.forced_bos_token_id is not None:
         processors.append(Force([settings.forced_bos_token_id], length=1))
     # An answer that is cut short must not pass for one that met its constraint.
     if config.forced_eos_tokens and constraint is None:
         processors.append(Force(config.forced_eos_tokens, length=sequence.max_length - 1))
     if config.suppress_tokens:
-        processors.append(Suppress(config.suppress_tokens, range(sys.maxsize)))
+        processors.append(SuppressTokens(config.suppress_tokens, range(sys.maxsize)))
     if config.begin_suppress_tokens:
         first = first_free_position(prompt_length, settings)
-        processors.append(Suppress(config.begin_suppress_tokens, range(first, first + 1)))
+        processors.append(SuppressTokens(config.begin_suppress_tokens, range(first, first + 1)))
     if settings.logits_callback is not None:
         processors.append(Callback(settings.logits_callback))
     if constraint is not None:

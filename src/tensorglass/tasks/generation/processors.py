@@ -115,7 +115,7 @@ class BadWords:
 
 
 @dataclass(frozen=True)
-class Suppress:
+class SuppressTokens:
     """Bans some tokens, where the number of tokens so far is in `lengths`."""
 
     banned: Collection[int]

@@ -25,6 +25,7 @@ MAX_REASON_CHARACTERS = 400
 # holds the longest chain that fits in `schemas.MAX_CHARACTERS`. Only the part that is used takes memory.
 COMPILING_STACK_BYTES = 256 << 20
 _STACK_SIZE = Lock()  # The size is a setting of the whole process.
+_DEAD_END = "NoExtensionBias"  # llguidance's code for an empty mask, which it gives only in the error's text.
 # A mask has a bit for each token, the lowest first.
 Mask = NDArray[np.uint8]
 # For each byte of a mask, the highest scores that its eight tokens may have.
@@ -142,7 +143,7 @@ class Constraint:
         matcher.consume_tokens(answer[common:])
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         if matcher.is_error():
-            is_dead_end = matcher.stop_reason() == "NoExtensionBias"
+            is_dead_end = matcher.get_error().startswith(_DEAD_END)
             reason = "none of the model's tokens can follow." if is_dead_end else _shortened(matcher.get_error())
             raise OptionError(f"{self._name} can't be enforced after the answer's first {len(answer)} tokens: {reason}")
         self._position = matcher, answer

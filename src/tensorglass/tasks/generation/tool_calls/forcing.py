@@ -7,7 +7,7 @@ from typing import Any
 from tensorglass.tasks.generation.constraints.grammar import Grammar
 from tensorglass.tasks.generation.constraints.schemas import subschemas
 from tensorglass.tasks.generation.tool_calls.bodies import is_raw_text
-from tensorglass.tasks.generation.tool_calls.formats import ARGS, Body, Format
+from tensorglass.tasks.generation.tool_calls.formats import ARGS, CallSyntax, Format
 from tensorglass.tasks.generation.tool_calls.offer import NAME, Offer
 
 Schema = dict[str, Any]
@@ -54,15 +54,15 @@ class CallGrammar:
         text = self._grammar.text
         schema = _closed(parameters)
         label = f"The schema of the tool {name!r}"
-        body = self._form.body
-        if body is Body.XML and _is_separable(schema) and all(map(_suits_xml, schema["properties"].values())):
+        syntax = self._form.syntax
+        if syntax is CallSyntax.XML and _is_separable(schema) and all(map(_suits_xml, schema["properties"].values())):
             arguments = self._arguments(schema, label, self._xml_argument, separator="")
             opening = text(f"<function={name}>\n")
             return f'{opening} {arguments} "</function>"'
-        if body is Body.PYTHON and _is_separable(schema):
+        if syntax is CallSyntax.PYTHON and _is_separable(schema):
             return f'{text(f"{name}(")} {self._arguments(schema, label, self._python_argument, ", ")} ")"'
         arguments = self._grammar.json(schema, label)
-        if body is Body.NAMED_JSON:
+        if syntax is CallSyntax.NAMED_JSON:
             return f"{text(name)} {text(ARGS)} {arguments}"
         opening = text(f'{{"name": "{name}", "{self._form.arguments_key}": ')
         return f'{opening} {arguments} "}}"'

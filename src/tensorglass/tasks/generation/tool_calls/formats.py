@@ -4,7 +4,7 @@ import enum
 from typing import NamedTuple
 
 
-class Body(enum.Enum):
+class CallSyntax(enum.Enum):
     """How one call is written."""
 
     JSON = enum.auto()  # {"name": "tide", "arguments": {"port": "Brest"}}
@@ -24,7 +24,7 @@ class Format(NamedTuple):
         is_single: Whether a forced answer has just one call.
     """
 
-    body: Body
+    syntax: CallSyntax
     opening: str = ""
     closing: str = ""
     is_list: bool = False
@@ -33,20 +33,20 @@ class Format(NamedTuple):
     is_single: bool = False
 
 
-HERMES = Format(Body.JSON, "<tool_call>", "</tool_call>", padding="\n")
+HERMES = Format(CallSyntax.JSON, "<tool_call>", "</tool_call>", padding="\n")
 ARGS = "[ARGS]"
 CALL_ID = "[CALL_ID]"
 # Each with the text by which a template shows it. The first match wins.
 _BY_TEMPLATE = {
-    "<function=": HERMES._replace(body=Body.XML),
+    "<function=": HERMES._replace(syntax=CallSyntax.XML),
     "<tool_call>": HERMES,
-    ARGS: Format(Body.NAMED_JSON, "[TOOL_CALLS]"),
-    "[TOOL_CALLS]": Format(Body.JSON, "[TOOL_CALLS]", is_list=True),
-    "<|tool_call_start|>": Format(Body.PYTHON, "<|tool_call_start|>", "<|tool_call_end|>", is_list=True),
-    "<|python_start|>": Format(Body.PYTHON, "<|python_start|>", "<|python_end|>", is_list=True),
-    "func_name1(": Format(Body.PYTHON, is_list=True),
+    ARGS: Format(CallSyntax.NAMED_JSON, "[TOOL_CALLS]"),
+    "[TOOL_CALLS]": Format(CallSyntax.JSON, "[TOOL_CALLS]", is_list=True),
+    "<|tool_call_start|>": Format(CallSyntax.PYTHON, "<|tool_call_start|>", "<|tool_call_end|>", is_list=True),
+    "<|python_start|>": Format(CallSyntax.PYTHON, "<|python_start|>", "<|python_end|>", is_list=True),
+    "func_name1(": Format(CallSyntax.PYTHON, is_list=True),
     # Llama 3's template takes back only one call in a message.
-    '"parameters": ': Format(Body.JSON, arguments_key="parameters", is_single=True),
+    '"parameters": ': Format(CallSyntax.JSON, arguments_key="parameters", is_single=True),
 }
 # A model that was not taught to call tools has not learned to stop either, and would repeat its call.
 _UNTAUGHT = HERMES._replace(is_single=True)
