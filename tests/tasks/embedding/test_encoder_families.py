@@ -41,8 +41,9 @@ def test_a_family_is_packed_and_agrees(tmp_path, family, pooling):
 
 
 @pytest.mark.long
-def test_a_model_that_convolves_its_tokens_runs_one_text_at_a_time(tmp_path):
-    model = sentence_model(tmp_path, "convolving")
+@pytest.mark.parametrize("family", ["convolving", "deberta"])
+def test_a_model_with_no_ragged_form_runs_one_text_at_a_time(tmp_path, family):
+    model = sentence_model(tmp_path, family)
     embedder = tg.Embedder(model, strict=True)
     assert "one text at a time" in repr(embedder)
     check(embedder.encode, model.encode, TEXTS)
