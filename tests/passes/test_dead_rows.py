@@ -38,7 +38,8 @@ def flops(engine):
 
 
 @pytest.mark.parametrize(
-    ("row", "is_causal"), [(0, False), pytest.param(-1, False, marks=pytest.mark.long), (-1, True)]
+    ("row", "is_causal"),
+    [(0, False), pytest.param(-1, False, marks=pytest.mark.long), pytest.param(-1, True, marks=pytest.mark.long)],
 )
 def test_only_the_row_that_is_read_is_computed_with_the_same_bits(row, is_causal, monkeypatch):
     model = Classifier(lambda x: x[:, row], is_causal).eval()
@@ -51,7 +52,11 @@ def test_only_the_row_that_is_read_is_computed_with_the_same_bits(row, is_causal
     torch.testing.assert_close(torch.as_tensor(recording[-1]["mlp"]), model(*inputs))
 
 
-@pytest.mark.parametrize("pick", [lambda x: x[:, 0] + x[:, 1], lambda x: x[:, 0] + x.mean(1)], ids=["two", "all"])
+@pytest.mark.parametrize(
+    "pick",
+    [lambda x: x[:, 0] + x[:, 1], pytest.param(lambda x: x[:, 0] + x.mean(1), marks=pytest.mark.long)],
+    ids=["two", "all"],
+)
 def test_rows_that_something_else_reads_are_kept(pick, monkeypatch):
     engine, full, _ = with_and_without_the_pass(Classifier(pick).eval(), monkeypatch)
     assert flops(engine) == flops(full)

@@ -16,7 +16,7 @@ from tensorglass.cli.engines import call_flat, is_onnx
 from tensorglass.cli.inspect import summarize
 from tensorglass.cli.models import ModelError, ModelSpec, load_exported
 from tensorglass.cli.tasks import TASKS, detect_task, open_task
-from tensorglass.cli.terminal import Stage, add_json_flag, positive, progress, show
+from tensorglass.cli.terminal import Stage, add_json_flag, check_output, positive, progress, show
 from tensorglass.errors import FileError, TensorglassWarning
 from tensorglass.ir.operators import Precision
 from tensorglass.program.engine_file import EngineFile
@@ -45,8 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     start = time.perf_counter()
     output = arguments.output or _default_output(arguments.model)
-    if os.path.isdir(output) or not os.path.isdir(os.path.dirname(output) or "."):
-        raise FileError(f"Can't write '{output}': it should be a file in a folder that exists.")
+    check_output(output)
     if os.path.realpath(output) == os.path.realpath(re.sub(r"(?<=\.py):\w+$", "", arguments.model)):
         raise FileError(f"'{output}' is the model itself. Choose another name for the engine.")
     with progress() as stage:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import BinaryIO, get_args
 
 from tensorglass.cli.tasks import open_task
-from tensorglass.cli.terminal import positive, progress
+from tensorglass.cli.terminal import check_output, positive, progress
 from tensorglass.cli.text_files import open_text, read_texts
 from tensorglass.errors import FileError, OptionError
 from tensorglass.ir.operators import Precision
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     output = arguments.output
     if output is not None:
-        _check_output(output, arguments.texts)
+        _check_vectors_file(output, arguments.texts)
     is_json = arguments.texts.lower().endswith((*_JSON_LINES, ".json"))
     field = arguments.field or ("text" if is_json else None)
     with open_text(arguments.texts) as source:
@@ -65,11 +65,10 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _check_output(output: str, texts: str) -> None:
+def _check_vectors_file(output: str, texts: str) -> None:
     if not output.lower().endswith((".npy", *_JSON_LINES)):
         raise OptionError(f"The output should be a .npy or a .jsonl file, not '{output}'.")
-    if os.path.isdir(output) or not os.path.isdir(os.path.dirname(output) or "."):
-        raise FileError(f"Can't write '{output}': it should be a file in a folder that exists.")
+    check_output(output)
     if os.path.realpath(output) == os.path.realpath(texts):
         raise FileError(f"'{output}' holds the texts. Choose another name for the vectors.")
 

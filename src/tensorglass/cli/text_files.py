@@ -23,7 +23,7 @@ def read_texts(file: TextIO, name: str, field: str | None) -> Iterator[str]:
     for number, line in enumerate(file, 1):
         place = f"Line {number:,} of '{name}'"
         if _NOT_TEXT.search(line):
-            raise FileError(f"{place} is not UTF-8 text. Save the file as UTF-8.")
+            raise FileError(f"{place} is not UTF-8 text, or has a NUL character. Save the file as UTF-8.")
         if field is None:
             yield line.removesuffix("\n")
         elif line.strip():

@@ -74,7 +74,9 @@ def _live_rows(graph: Graph) -> dict[Node, _Rows]:
         if node not in demands:
             continue
         rows, *others = demands[node]
-        passed_on = None if rows is None or others or node in constants else _operand_rows(node, rows)
+        # A weight on the left of a matmul stays whole, since it may be encoded or packed.
+        is_whole = node in constants or (isinstance(node.op, MatMul) and node.inputs[0] in constants)
+        passed_on = None if rows is None or others or is_whole else _operand_rows(node, rows)
         if rows is not None and passed_on is not None:
             live[node] = rows
         else:

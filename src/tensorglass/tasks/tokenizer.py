@@ -54,7 +54,7 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True, split_special_tokens: bool | None = None) -> list[int]:
         """Tokenize `text`. With `split_special_tokens`, by default the model's setting, those count as plain text."""
-        _check_unicode(text)
+        check_unicode(text)
         if split_special_tokens is None:
             split_special_tokens = self._description.split_special_tokens
         if split_special_tokens and self._splitting_backend is None:
@@ -115,7 +115,8 @@ class BatchTokenizer:
         return [Tokens(encoding.ids, encoding.type_ids) for encoding in self._backend.encode_batch_fast(texts)]
 
 
-def _check_unicode(text: str) -> None:
+def check_unicode(text: str) -> None:
+    """Raise `InputError` if a prompt has a lone surrogate, which no tokenizer takes."""
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -117,6 +117,12 @@ def test_memory_limit_makes_batches_smaller(embedder, folder):
     assert np.array_equal(limited.encode(texts), embedder.encode(texts))
 
 
+@pytest.mark.long
+def test_a_saved_graph_compiles_for_each_isa(embedder, folder, reference, each_isa):
+    rebuilt = tg.load(folder / "model.tg", trust_code=False)
+    np.testing.assert_allclose(rebuilt.encode(TEXTS), reference.encode(TEXTS), atol=1e-5, rtol=0)
+
+
 def test_progress_shows_on_request_only(embedder, capsys):
     embedder.encode(TEXTS)
     assert capsys.readouterr() == ("", "")

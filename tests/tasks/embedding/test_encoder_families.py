@@ -33,11 +33,11 @@ def test_a_family_is_packed_and_agrees(tmp_path, family, pooling):
     model = sentence_model(tmp_path, family, pooling)
     embedder = tg.Embedder(model, strict=True)
     check(embedder.encode, model.encode, TEXTS)
-    with embedder.record("0.model") as recording:
+    with embedder.record("token_embeddings") as recording:
         embedder.encode([TEXTS[0], TEXTS[3]])
     (iteration,) = recording
     expected = torch.cat(model.encode([TEXTS[0], TEXTS[3]], output_value="token_embeddings"))
-    np.testing.assert_allclose(iteration["0.model"][0], expected, atol=1e-5)
+    np.testing.assert_allclose(iteration["token_embeddings"][0], expected, atol=1e-5)
 
 
 @pytest.mark.long

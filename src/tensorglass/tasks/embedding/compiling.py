@@ -75,6 +75,9 @@ def compile_text_model(
         width = typical(imported.graph.outputs[0].shape[1])
         empty_result = module.empty_result(width)
 
+    # Each of these modules returns all the features so far, so its name would stand for the token ids.
+    named = {name: x for name, x in imported.graph.names.items() if name.partition(":")[0] not in module.module_names}
+    imported = replace(imported, graph=replace(imported.graph, names=named))
     if max_length and (reason := _why_unfit(imported.signature, max_length)):
         raise OptionError(f"The model can't take {max_length} tokens. {reason}")
     try:

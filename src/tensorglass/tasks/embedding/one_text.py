@@ -18,10 +18,13 @@ class OneText(torch.nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self._order = [name for name, _ in model.named_children() if name != "activation_fn"]
-        for name in self._order:
+        self.module_names = [name for name, _ in model.named_children() if name != "activation_fn"]
+        for name in self.module_names:
             self.add_module(name, model.get_submodule(name))
         self.activation = model.activation_fn if isinstance(model, CrossEncoder) else None
+        # These name the two values that people most want to record.
+        self.token_embeddings = torch.nn.Identity()
+        self.pooled = torch.nn.Identity()
         self.input_names = ["input_ids"]
         if "token_type_ids" in model.preprocess(["a"]):
             self.input_names.append("token_type_ids")
@@ -35,10 +38,11 @@ class OneText(torch.nn.Module):
         features = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
         if token_type_ids is not None:
             features["token_type_ids"] = token_type_ids
-        for name in self._order:
+        for name in self.module_names:
             module = self.get_submodule(name)
             if isinstance(module, Pooling):
-                features["sentence_embedding"] = _pool(module, features, pooling_mask)
+                features["token_embeddings"] = self.token_embeddings(features["token_embeddings"])
+                features["sentence_embedding"] = self.pooled(_pool(module, features, pooling_mask))
             else:
                 features = module(features)
         return self._result(features)
@@ -46,7 +50,7 @@ class OneText(torch.nn.Module):
     def empty_result(self, width: int) -> list[float]:
         """Compute the row of a text with no token: what the modules after pooling make of a vector of zeros."""
         features = None
-        for module in map(self.get_submodule, self._order):
+        for module in map(self.get_submodule, self.module_names):
             if isinstance(module, Pooling):
                 features = {"sentence_embedding": torch.zeros(1, module.pooling_output_dimension)}
             elif features is not None:

@@ -21,7 +21,7 @@ from tensorglass.tasks.embedding.request import EncoderRequest, Finish
 from tensorglass.tasks.generation.settings import check_count
 from tensorglass.tasks.loop import RequestLoop
 from tensorglass.tasks.task import Task
-from tensorglass.tasks.tokenizer import BatchTokenizer, TextOrPair, Tokens
+from tensorglass.tasks.tokenizer import BatchTokenizer, TextOrPair, Tokens, check_unicode
 
 # Texts are tokenized a chunk at a time. The first chunk is small, since the engine waits for it. Each later one is
 # tokenized while the one before runs, and is larger, since its last batch is not full.
@@ -99,6 +99,7 @@ class TextModel(Task):
         if not isinstance(prompt, str | None):
             raise OptionError(f"prompt should be a string, not {prompt!r}.")
         if prompt is not None:
+            check_unicode(prompt)
             return prompt
         if prompt_name is None:
             return prompts.get(self._description.default_prompt_name, "")
