@@ -164,8 +164,10 @@ def test_a_full_disk_only_costs_the_cached_engine(compiles, tmp_path, empty_cach
 
 
 @pytest.mark.long
-def test_the_second_run_gives_the_same_answer_without_pytorch(tmp_path, capsys):
-    words = ["generate", str(save(tmp_path)), "a", "-n", "8", "--precision", "int4", "--json"]
+def test_the_second_run_gives_the_same_answer_without_pytorch(branches, monkeypatch, capsys):
+    monkeypatch.setenv("HF_HUB_CACHE", str(branches.parents[1]))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    words = ["generate", "someone/tiny", "a", "-n", "8", "--precision", "int4", "--json"]
     assert main(words) == 0
     first = json.loads(capsys.readouterr().out)
     printed = run_python(f"""

@@ -26,6 +26,7 @@ from tensorglass.tasks.generation.model import LanguageModel
 _SERVING_OPTIONS = ("cache_bytes", "threads")
 # The packages whose code decides what is traced, and how text is tokenized.
 _PACKAGES = ("torch", "transformers", "tokenizers", "peft")
+_NOT_CACHED = "The engine is not cached, so the next run compiles it again."
 
 
 def open_through_cache(name: str, options: Mapping[str, Any], trust_code: bool) -> tuple[LanguageModel, Path | None]:
@@ -57,8 +58,9 @@ def open_through_cache(name: str, options: Mapping[str, Any], trust_code: bool) 
 
     model = open_language_model(name, **options)
     after = checkpoint_state(name, revision)
-    # A tokenizer may be lacking only because its download failed.
-    if before and after and after.is_unchanged_since(before) and model._description.tokenizer:
+    if not (before and after and after.is_unchanged_since(before)):
+        _say(f"{_NOT_CACHED} The checkpoint's files have changed meanwhile, or could not be looked up.")
+    elif model._description.tokenizer:  # It may be lacking only because its download failed.
         return model, _store(model, key_for(after.files), is_split)
     return model, None
 
@@ -73,7 +75,7 @@ def _store(model: LanguageModel, key: Key, is_split: bool) -> Path | None:
     try:
         path = store_engine(key, model.report.weight_bytes, save)
     except (OSError, UnsupportedOperator) as error:
-        _say(f"The engine is not cached, so the next run compiles it again. {first_line(error)}")
+        _say(f"{_NOT_CACHED} {first_line(error)}")
         return None
     _say(f"The next run will start from the cached engine {path}")
     return path

@@ -19,7 +19,7 @@ from tensorglass.tasks.generation.answer import Logprob
 from tensorglass.tasks.generation.model import CACHE_BYTES, LanguageModel
 from tensorglass.tasks.generation.settings import Settings
 
-_SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "speculate")
+_SETTINGS: tuple[str, ...] = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "speculate")
 _SETTINGS += ("num_beams", "length_penalty", "no_repeat_ngram_size", "min_length", "forced_bos_token_id")
 _SETTINGS += ("min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "min_new_tokens")
 _SETTINGS += ("generation_config", "regex", "logprobs")

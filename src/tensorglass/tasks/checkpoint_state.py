@@ -6,7 +6,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-import huggingface_hub
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 
 _ADAPTER_CONFIG = "adapter_config.json"
 # The one subfolder from which Transformers reads anything for a model or its tokenizer.
@@ -56,9 +57,9 @@ def checkpoint_state(name: str, revision: str | None) -> CheckpointState | None:
 
 
 def _snapshot(name: str, revision: str | None) -> Path:
-    with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
-        return Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision)).parent
-    return Path(huggingface_hub.hf_hub_download(name, _ADAPTER_CONFIG, revision=revision)).parent
+    with contextlib.suppress(EntryNotFoundError):
+        return Path(hf_hub_download(name, "config.json", revision=revision)).parent
+    return Path(hf_hub_download(name, _ADAPTER_CONFIG, revision=revision)).parent
 
 
 def _stamps(folder: Path) -> dict[str, tuple[int, ...]]:

@@ -38,7 +38,8 @@ def load_pretrained(
         optional: The prefixes of weights that the checkpoint may lack, since they will not be used.
         settings: Keywords for `from_pretrained`, such as `revision`.
     """
-    with explaining_failures(name, purpose), _loading_in_this_thread(), torch.inference_mode(False), _Deferring():
+    deferring = _Deferring()  # type: ignore[no-untyped-call]
+    with explaining_failures(name, purpose), _loading_in_this_thread(), torch.inference_mode(False), deferring:
         model, loading_info = auto_class.from_pretrained(
             name,
             dtype=torch.float32,

@@ -1,6 +1,5 @@
 """A concatenation of tensors that is not carried out, such as a checkpoint's experts. This needs PyTorch."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -44,7 +43,7 @@ class Concatenation:
         pieces = tuple(piece.unsqueeze(axis) for piece in self.pieces)
         return Concatenation(pieces, self.axis + 1 if axis <= self.axis else self.axis)
 
-    def permute(self, order: Sequence[int]) -> "Stored":
+    def permute(self, order: tuple[int, ...]) -> "Stored":
         return Concatenation(tuple(piece.permute(order) for piece in self.pieces), order.index(self.axis))
 
 

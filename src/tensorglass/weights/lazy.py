@@ -41,7 +41,7 @@ class LazyTensor(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, stored: Stored, strides: Sequence[int] | None = None) -> "LazyTensor":
-        tensor: LazyTensor = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        tensor: LazyTensor = Tensor._make_wrapper_subclass(
             cls, tuple(stored.shape), strides, dtype=torch.float32, device=torch.device("cpu")
         )
         tensor.stored = stored
@@ -74,7 +74,7 @@ class LazyTensor(Tensor):
             self.is_written = True
         return joined(self.stored)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -169,7 +169,7 @@ def _stored_view(op: Any, stored: Stored, like: Tensor, *args: Any, **kwargs: An
             axis, position = args
             return stored.select(axis % rank, position % stored.shape[axis])
         if op is aten.slice.Tensor:
-            axis, start, end, step = (*args, *(0, None, None, 1)[len(args) :])
+            axis, start, end, step = [*args, *[0, None, None, 1][len(args) :]]
             if step == 1:
                 first = range(stored.shape[axis])[start:end].start
                 return stored.narrow(axis % rank, first, like.shape[axis])
