@@ -1,10 +1,11 @@
 """Decodes an answer token by token, into pieces that add up to Transformers' decoding of all its tokens.
 
-The classes are immutable, so an interrupt can't leave one half updated, and any thread may read one.
+The classes are immutable, so an interrupt can't leave one half updated, and any thread may read one. They are named
+tuples, since each token makes three, and a frozen dataclass takes several times as long to make.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tensorglass.tasks.generation.settings import Settings
 from tensorglass.tasks.tokenizer import Tokenizer
@@ -15,8 +16,7 @@ _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _LONGEST_SPACED = max(map(len, _SPACED))
 
 
-@dataclass(frozen=True)
-class Detokenizer:
+class Detokenizer(NamedTuple):
     """The text of a growing list of tokens, of which only the last few are decoded at each step.
 
     Attributes:
@@ -52,12 +52,11 @@ class Detokenizer:
         new_text = tokenizer.decode(self.context + pending)[len(tokenizer.decode(self.context)) :]
         # SentencePiece decodes a run of byte tokens as a whole, and one bad byte spoils all its characters.
         if new_text.endswith(_INCOMPLETE) or tokenizer.is_byte(token):
-            return replace(self, pending=pending, tentative=new_text)
-        return replace(self, context=pending, pending=(), settled=self.settled + new_text, tentative="")
+            return self._replace(pending=pending, tentative=new_text)
+        return self._replace(context=pending, pending=(), settled=self.settled + new_text, tentative="")
 
 
-@dataclass(frozen=True)
-class TextStream:
+class TextStream(NamedTuple):
     """An answer's text so far, in the pieces in which it could be shown. It ends before the first stop string.
 
     Attributes:
@@ -110,16 +109,15 @@ class TextStream:
         answer = self.answer if token in self.hidden_tokens else self.answer.add(token)
         verbatim = self.verbatim.add(token) if self.stops else self.verbatim
         lengths = (*self.lengths, (len(verbatim.text), len(answer.text)))
-        return replace(self, answer=answer, verbatim=verbatim, lengths=lengths)._with_new_piece(is_last)
+        return self._replace(answer=answer, verbatim=verbatim, lengths=lengths)._with_new_piece(is_last)
 
     def _with_new_piece(self, is_last: bool) -> "TextStream":
-        stop = self._find_stop(is_last)
+        stop = self._find_stop(is_last) if self.stops else None
         has_stopped = stop is not None
         has_ended = has_stopped or is_last
         text = self._cleaned_up(self.answer.text[:stop] if has_ended else self._certain_text())
         piece = text[self.shown :]
-        return replace(
-            self,
+        return self._replace(
             pieces=(*self.pieces, piece) if piece else self.pieces,
             shown=self.shown + len(piece),
             has_stopped=has_stopped,
