@@ -103,6 +103,8 @@ def test_int8_layers_and_an_int4_head_get_int8_blocks(g):
     x = g.input("x", 3, 32)
     graph = g.finish(g.linear("a", x, 4, "int8"), g.linear("head", x, 4, "int4"))
     assert precisions(run(quantize_in_blocks, graph, head="head")) == {"a": "int8 blocks", "head": "int8 blocks"}
+    only_head = run(quantize_in_blocks, graph, head="head", only_head=True)
+    assert precisions(only_head) == {"a": "int8", "head": "int8 blocks"}
 
 
 def test_only_int4_layers_get_8_bit_activations(g):

@@ -23,5 +23,5 @@ class Job:
     # For tensor parallelism: which shard of each layer this rank computes, and how many there are.
     shard: int = 0
     shards: int = 1
-    # A language model's encoder is bound by arithmetic, so its int8 is the faster kind, with a scale for each channel.
-    is_encoder: bool = False
+    # Whether a language model's int8 is the faster kind, with a scale for each channel, in all but its output layer.
+    has_channel_scales: bool = False

@@ -57,7 +57,6 @@ def passes(model: ImportedModel, job: Job, weights: ShardedWeights) -> list[Pass
     """List every pass in order. The one that cuts the model's weights records the parts in `weights`."""
     options = job.options
     is_float32 = options.precision == "float32"
-    has_block_scales = job.is_language_model and not is_float32 and not job.is_encoder
     # A shard's edge must not fall inside a block of weights that share a scale.
     granule = BLOCK if options.precision in ("int8", "int4") else 1
     return [
@@ -70,7 +69,10 @@ def passes(model: ImportedModel, job: Job, weights: ShardedWeights) -> list[Pass
         Pass(partial(narrow_weights, weights=weights, tables_only=not is_float32), when=job.is_language_model),
         Pass(forbid_winograd, when=not options.winograd),
         Pass(partial(apply_precision, options=options, is_whole_model=job.is_whole_model), when=not is_float32),
-        Pass(partial(quantize_in_blocks, head=job.head), when=has_block_scales),
+        Pass(
+            partial(quantize_in_blocks, head=job.head, only_head=job.has_channel_scales),
+            when=job.is_language_model and not is_float32,
+        ),
         Pass(keep_routers_in_float32, when=job.is_language_model and not is_float32),
         Pass(narrow_activations, when=job.is_language_model and options.precision == "int4"),
         CHECKPOINT,

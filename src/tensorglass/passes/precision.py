@@ -73,17 +73,18 @@ def lower_precision(graph: Graph, precision: MatMulPrecision, kept_layers: Colle
     return rewrite(graph, rule)
 
 
-def quantize_in_blocks(graph: Graph, head: str | None) -> Graph:
+def quantize_in_blocks(graph: Graph, head: str | None, only_head: bool = False) -> Graph:
     """Switch a language model's int8 matmuls to block-quantized weights and 16-bit activations ("int8 blocks").
 
     Such a model's activations have outliers that 8 bits with a scale for each row can't hold. The output layer, `head`,
-    is too sensitive for int4, so it is switched too.
+    is too sensitive for int4, so it is switched too, and with `only_head` it alone is.
     """
+    in_other_layers = () if only_head else ("int8",)
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
         op = node.op
-        is_head = node.sources[0].module == head
-        if isinstance(op, MatMul) and (op.precision == "int8" or (op.precision == "int4" and is_head)):
+        switched = ("int8", "int4") if node.sources[0].module == head else in_other_layers
+        if isinstance(op, MatMul) and op.precision in switched:
             return g.add(replace(op, precision="int8 blocks"), *inputs)
         return None
 

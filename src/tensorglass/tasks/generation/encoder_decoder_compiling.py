@@ -103,8 +103,9 @@ def compile_encoder_decoder(
     decoder_names = _names_in(traced_decoder.imported, options.keep_float32)
     decoder_names += [name for name in options.keep_float32 if name not in encoder_names + decoder_names]
     head_path = next(path for path, x in model.named_modules() if x is head)
-    decoder_core = compile_part(traced_decoder, decoder_names, head=head_path)
-    engines = EnginePair(decoder_core, compile_part(traced_encoder, encoder_names, is_encoder=True))
+    # Batches of texts are bound by arithmetic. In T5, nine tenths of the error of channel scales is the output layer's.
+    decoder_core = compile_part(traced_decoder, decoder_names, head=head_path, has_channel_scales=front_end is None)
+    engines = EnginePair(decoder_core, compile_part(traced_encoder, encoder_names, has_channel_scales=True))
     sizes = {"vocabulary": vocabulary, "context_length": limit, "layers": survey.layers}
     return engines, replace(description, **sizes, encoder=config.as_dict())
 
