@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--temperature", type=float, action="append", help="repeat it for each fallback (default: 0 to 1, by 0.2)"
     )
     parser.add_argument("--seed", type=int, help="(default: 0)")
-    parser.add_argument("--batch-size", type=positive, help="the windows that are decoded together (default: 8)")
+    parser.add_argument("--batch-size", type=positive, help="the windows that are decoded together (default: 4)")
     parser.add_argument("--precision", choices=get_args(Precision), help="(default: float32)")
     parser.add_argument("--threads", type=positive, help="(default: the cores available)")
     parser.add_argument("--save", metavar="FILE", help="also save the compiled model, which then needs no PyTorch")

@@ -41,7 +41,8 @@ class SpeechSettings:
     logprob_threshold: float | None = -1
     no_speech_threshold: float | None = 0.6
     max_new_tokens: int | None = None
-    batch_size: int = 8
+    # With four windows, reading their own keys and values already takes longer than reading the decoder's weights.
+    batch_size: int = 4
     request_id: int | str | None = None
 
     @staticmethod
