@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from support.paths import ROOT
 from support.speech import (
     FIRST_TIMESTAMP,
     IDS,
@@ -245,6 +246,13 @@ def test_a_saved_transcriber_goes_from_a_file_to_text_without_pytorch(transcribe
     )
     output = subprocess.check_output([sys.executable, "-c", script, saved_transcriber, path], text=True)
     assert output.strip() == ascii(transcriber.transcribe(path, word_timestamps=True, **GREEDY))
+
+
+def test_a_transcriber_and_a_language_model_are_not_taken_for_each_other(saved_transcriber):
+    with pytest.raises(tg.FileError, match="is a transcriber"):
+        tg.LanguageModel.load(saved_transcriber)
+    with pytest.raises(tg.FileError, match="not a transcriber"):
+        tg.Transcriber.load(ROOT / "tests/fixtures/language-1.tg")
 
 
 def test_a_small_cache_changes_no_result(transcriber, saved_transcriber):

@@ -15,7 +15,7 @@ from tensorglass.engine.files import open_file, path_of_rank
 from tensorglass.errors import FileError, OptionError, UnsupportedSystem
 from tensorglass.options import Options
 from tensorglass.program.container import Section
-from tensorglass.program.engine_file import LANGUAGE
+from tensorglass.program.engine_file import LANGUAGE, SPEECH
 from tensorglass.system.cores import available_cores
 from tensorglass.system.files import Path
 from tensorglass.tasks.driver import Driver
@@ -137,6 +137,8 @@ class LanguageModel(Task):
         """Load a language model that `save` wrote. Unless it is split over ranks, this needs no PyTorch."""
         serving = _Serving.parse(cache_bytes, max_batch_tokens, timeout, generation_config, max_requests)
         file = open_file(path)
+        if SPEECH in file.container.sections:
+            raise FileError(f"'{file.container.name}' is a transcriber, which reads sound. Open it with tg.load.")
         description = Description.read(file)
         ranks = _join_ranks(description.tensor_parallel, description.pipeline_parallel, timeout)
         if ranks.rank != description.rank:
