@@ -41,42 +41,43 @@ CHAT = [{"role": "user", "content": "Invent a person on a ferry. Give name, age,
 MAX_NEW_TOKENS = 160
 
 
-def timed_reply(llm, count, **settings):
-    """Give a finished request and its CPU seconds, from before it is submitted. Its prompt's pages are cached."""
+def timed_replies(llm, counts, first_seed, **settings):
+    """Sample replies together, of at most `counts` tokens each. Give the requests, and the CPU seconds for all.
+
+    That includes submitting them. The prompt's pages are cached.
+    """
     start = time.process_time()
-    request = llm.submit(CHAT, count, temperature=1, **settings)
-    request.result()
-    return request, time.process_time() - start
+    requests = [
+        llm.submit(CHAT, count, temperature=1, seed=first_seed + n, **settings) for n, count in enumerate(counts)
+    ]
+    for request in requests:
+        request.result()
+    return requests, time.process_time() - start
 
 
-def compare_replies(llm, replies):
-    """Sample each reply under the schema, and then a free one of the same length, so that both see the same machine."""
-    timed_reply(llm, 1)
-    _, first_seconds = timed_reply(llm, 1, json_schema=SCHEMA)
+def compare_replies(llm, replies, batch):
+    """Sample each batch under the schema, and at once a free one of the same lengths, so both meet the same load."""
     pairs = []
-    finished = valid = tokens = 0
-    for seed in range(replies):
-        held, held_seconds = timed_reply(llm, MAX_NEW_TOKENS, seed=seed, json_schema=SCHEMA)
-        _, free_seconds = timed_reply(llm, len(held.tokens), seed=seed, stop_tokens=[])
+    requests = []
+    for seed in range(0, replies, batch):
+        held, held_seconds = timed_replies(llm, [MAX_NEW_TOKENS] * batch, seed, json_schema=SCHEMA)
+        _, free_seconds = timed_replies(llm, [len(request.tokens) for request in held], seed, stop_tokens=[])
         pairs.append((held_seconds, free_seconds))
-        tokens += len(held.tokens)
-        if held.finish_reason == "stop":
-            finished += 1
-            valid += jsonschema.Draft202012Validator(SCHEMA).is_valid(json.loads(held.result()))
-    held_total, free_total = map(sum, zip(*pairs, strict=True))
+        requests += held
+    finished = [request.result() for request in requests if request.finish_reason == "stop"]
+    valid = sum(jsonschema.Draft202012Validator(SCHEMA).is_valid(json.loads(text)) for text in finished)
+    tokens = sum(len(request.tokens) for request in requests)
+    held_ms, free_ms = (sum(seconds) / tokens * 1e3 for seconds in zip(*pairs, strict=True))
     median = statistics.median(held / free for held, free in pairs)
-    print(f"The first constrained request took {first_seconds:.2f} s, with indexing the vocabulary.")
-    print(f"Of {replies} replies, {finished} finished and {valid} of those are valid. They have {tokens:,} tokens.")
-    print(
-        f"A token takes {free_total / tokens * 1e3:.2f} ms free, {held_total / tokens * 1e3:.2f} ms under the schema."
-    )
-    print(f"That is {held_total / free_total - 1:+.1%} in all, and {median - 1:+.1%} for the median reply.")
-    return valid == finished
+    print(f"{len(requests)} replies, {batch} at a time: {len(finished)} finished, and {valid} of those are valid.")
+    print(f"  A token takes {free_ms:.2f} ms free, and {held_ms:.2f} ms under the schema.")
+    print(f"  That is {held_ms / free_ms - 1:+.1%} in all, and {median - 1:+.1%} at the median.", flush=True)
+    return valid == len(finished)
 
 
 def time_samplers(llm):
     """Time each way of picking a token, over the logits of a real answer."""
-    request, _ = timed_reply(llm, 64, seed=0, stop_tokens=[])
+    (request,), _ = timed_replies(llm, [64], 0, stop_tokens=[])
     tokens = request.prompt_tokens + request.tokens
     rows = llm.logits(tokens)[-64:]
     penalties = [RepetitionPenalty(1.1), CountPenalty(0.5, 0.5, len(request.prompt_tokens))]
@@ -99,11 +100,17 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", metavar="MODEL", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--precision", default="int4")
-    parser.add_argument("--replies", type=int, default=200)
+    parser.add_argument("--replies", type=int, default=200, help="sampled eight at a time, and a tenth of them alone")
     arguments = parser.parse_args()
     if os.path.isfile(arguments.model):
         model = tg.load(arguments.model, threads=1)
     else:
         model = tg.LanguageModel(arguments.model, arguments.precision, threads=1)
     time_samplers(model)
-    raise SystemExit(not compare_replies(model, arguments.replies))
+    _, first_seconds = timed_replies(model, [1], 0, json_schema=SCHEMA)
+    print(f"The first constrained request took {first_seconds:.2f} s, with indexing the vocabulary.", flush=True)
+    are_valid = [
+        compare_replies(model, max(arguments.replies // 10, 1), 1),
+        compare_replies(model, arguments.replies, 8),
+    ]
+    raise SystemExit(not all(are_valid))

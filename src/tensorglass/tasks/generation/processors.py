@@ -32,11 +32,12 @@ def among_highest(scores: Scores, count: int) -> NDArray[np.intp]:
     # At least `count` scores reach the lowest of that many parts' maxima, and few others do. This spares a long sort.
     parts = scores[: len(scores) // count * count].reshape(count, -1)
     lowest = np.finfo(np.float32).min
-    indices = np.flatnonzero(scores >= parts.max(1, initial=lowest).min())
+    indices: NDArray[np.intp] = np.flatnonzero(scores >= parts.max(1, initial=lowest).min())
     if len(indices) <= count:
         return indices
     found = scores[indices]
-    return indices[found >= np.partition(found, -count)[-count]]
+    is_kept: NDArray[np.bool_] = found >= np.partition(found, -count)[-count]
+    return indices[is_kept]
 
 
 def highest_in_order(scores: Scores, count: int) -> NDArray[np.intp]:

@@ -103,7 +103,7 @@ class CallGrammar:
 
 def _closed(parameters: Schema) -> Schema:
     """Allow only the arguments that a tool lists, unless it says otherwise. A function would refuse any other."""
-    schema = {"type": "object"} | (parameters or {"properties": {}})
+    schema: Schema = {"type": "object"} | (parameters or {"properties": {}})
     return {"additionalProperties": False} | schema if _lists_its_properties(schema) else schema
 
 
