@@ -257,7 +257,7 @@ def test_a_full_disk_is_named_and_leaves_no_file(llama, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("is_terminal", [True, False])
+@pytest.mark.parametrize("is_terminal", long_except([True, False], True))
 def test_a_bar_shows_only_on_a_terminal(is_terminal, llama, monkeypatch):
     screen = io.StringIO()
     screen.isatty = lambda: is_terminal
