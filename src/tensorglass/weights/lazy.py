@@ -169,7 +169,8 @@ def _stored_view(op: Any, stored: Stored, like: Tensor, *args: Any, **kwargs: An
             axis, position = args
             return stored.select(axis % rank, position % stored.shape[axis])
         if op is aten.slice.Tensor:
-            axis, start, end, step = [*args, *[0, None, None, 1][len(args) :]]
+            defaults: tuple[Any, ...] = (0, None, None, 1)
+            axis, start, end, step = args + defaults[len(args) :]
             if step == 1:
                 first = range(stored.shape[axis])[start:end].start
                 return stored.narrow(axis % rank, first, like.shape[axis])
