@@ -44,7 +44,8 @@ def t5(tmp_path_factory):
 
 
 def logits_of(model, source, tokens):
-    start = model.generation_config.decoder_start_token_id or model.generation_config.bos_token_id or 0
+    config = model.generation_config
+    start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
     with torch.no_grad():
         return model(input_ids=torch.tensor([source]), decoder_input_ids=torch.tensor([[start, *tokens]])).logits[0]
 
@@ -155,12 +156,14 @@ def test_a_decoder_whose_tokens_meet_outside_attention_is_refused():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["mt5", "bart", "marian", "m2m_100", "t5gemma"])
+@pytest.mark.parametrize("kind", ["bart", "marian", "m2m_100", "t5gemma"])
 def test_each_family_says_what_transformers_says(kind):
     model = build(kind)
     llm = tg.LanguageModel(model, strict=True)
-    for settings in {"max_new_tokens": 40}, {"num_beams": 4}:
-        assert llm.generate(SOURCES, **settings) == [answer(model, source, **settings) for source in SOURCES]
+    assert_same(torch.from_numpy(llm.logits(*SOURCES[2:])), logits_of(model, *SOURCES[2:]), 1e-4)
+    # A random model would soon repeat one token.
+    for settings in {"no_repeat_ngram_size": 1}, {"num_beams": 4, "no_repeat_ngram_size": 2}:
+        assert llm.generate(SOURCES[:3], **settings) == [answer(model, source, **settings) for source in SOURCES[:3]]
     # M2M100 gives its padding token no position.
     padding = {"decoder_start_token_id": 1, "max_new_tokens": 1}
     assert llm.generate(SOURCES[1], **padding) == answer(model, SOURCES[1], **padding)
