@@ -15,7 +15,7 @@ from tensorglass.tasks.generation.sampling import Sampler
 from tensorglass.tasks.generation.scheduler import Scheduler
 from tensorglass.tasks.generation.sequence import Sequence
 from tensorglass.tasks.generation.settings import Settings
-from tensorglass.tasks.generation.source import Source
+from tensorglass.tasks.generation.source import EncoderInput
 
 PROMPTS = prompts_of(1, 16, 37)
 # So many tokens end an answer that hypotheses of many lengths compete.
@@ -92,7 +92,7 @@ def test_each_beam_reads_its_own_history_in_the_least_memory(requests, model, bu
     """A slot holds the whole history that its key would depend on. The iterations in `failures` write garbage."""
     windows, state_bytes, has_encoder = model
     kinds = tuple(PageKind(2 + n, window) for n, window in enumerate(windows))
-    sources = [Source(np.zeros(20), 20) if has_encoder else None for _ in requests]
+    sources = [EncoderInput(np.zeros(20), 20) if has_encoder else None for _ in requests]
     sequences = [searching(n, *request, sources[n]) for n, request in enumerate(requests)]
     sizes = CacheLayout(0, kinds, state_bytes)
     least = max(sizes.bytes_for(length + more, width, length) for length, more, width in requests)

@@ -12,13 +12,13 @@ from tensorglass.tasks.generation.description import Description
 from tensorglass.tasks.generation.ranks import Array
 from tensorglass.tasks.generation.scheduler import Chunk
 from tensorglass.tasks.generation.sequence import Sequence
-from tensorglass.tasks.generation.source import Source
+from tensorglass.tasks.generation.source import EncoderInput
 
 
 def source_tables(chunks: list[Chunk], first_entry: int) -> tuple[list[int], dict[str, Any]]:
     """Lay the sources' page tables end to end. Also give the decoder's inputs that find them from `first_entry` on."""
     table: list[int] = []
-    entries: dict[Source, int] = {}
+    entries: dict[EncoderInput, int] = {}
     starts: list[int] = []
     ends: list[int] = []
     for sequence, start, end in chunks:
@@ -62,7 +62,7 @@ class EncoderRunner:
                     alignment.keys = self._aligned_keys(sequence.source, keys)
             first_row += end - start
 
-    def _aligned_keys(self, source: Source, keys: Array) -> Array:
+    def _aligned_keys(self, source: EncoderInput, keys: Array) -> Array:
         """Copy the aligned heads' keys out of a source's pages, as float32 `[head, position, feature]`."""
         rows = np.array(source.pages) * self._layers
         stored = np.stack([keys[rows + layer, head] for layer, head in self._aligned_heads]).swapaxes(2, 3)

@@ -12,7 +12,7 @@ from tensorglass.tasks.generation.beams import BeamSearch
 from tensorglass.tasks.generation.detokenizer import TextStream
 from tensorglass.tasks.generation.logprobs import TokenScorer
 from tensorglass.tasks.generation.sampling import FAILED, NO_TOKEN, Sampler
-from tensorglass.tasks.generation.source import Alignment, Source
+from tensorglass.tasks.generation.source import Alignment, EncoderInput
 from tensorglass.tasks.interrupts import is_interrupt
 from tensorglass.tasks.loop import RequestState
 
@@ -50,7 +50,7 @@ class Sequence(RequestState):
     next_state: int | None = None  # The slot to which the planned iteration writes that.
     starts_long: bool = False  # Whether all its tokens have the RoPE frequencies for long sequences.
     page_hashes: list[bytes] = field(default_factory=list)  # The prefix cache's keys for its first full pages.
-    source: Source | None = None  # What an encoder-decoder's decoder attends to.
+    source: EncoderInput | None = None  # What an encoder-decoder's decoder attends to.
     # It gets the unprocessed logits at those of the prompt's positions that are its keys.
     watched_logits: dict[int, NDArray[np.float32] | None] = field(default_factory=dict)
     alignment: Alignment | None = None

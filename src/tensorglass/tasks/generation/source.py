@@ -11,7 +11,7 @@ from tensorglass.tasks.generation.kv_cache import CacheMemory, pages_for
 
 
 @dataclass(eq=False)
-class Source:
+class EncoderInput:
     """What an encoder reads. It is encoded when a sequence first needs it, and again only if it loses its pages.
 
     Only the sequences that name this object share its pages, and none is entered in the prefix cache.
@@ -41,26 +41,26 @@ class SourcePages:
 
     def __init__(self, memory: CacheMemory) -> None:
         self._memory = memory
-        self._holders: list[Source] = []  # The oldest first.
+        self._holders: list[EncoderInput] = []  # The oldest first.
 
-    def missing_bytes(self, source: Source | None) -> int:
+    def missing_bytes(self, source: EncoderInput | None) -> int:
         if source is None or source.pages:
             return 0
         return pages_for(source.length) * self._memory.layout.page_bytes
 
-    def allocate(self, source: Source | None) -> None:
+    def allocate(self, source: EncoderInput | None) -> None:
         """Give a source its pages, unless it has them. They must be available."""
         if source is not None and not source.pages:
             self._holders.append(source)
             source.pages = [self._memory.allocate(self._memory.pools[0]) for _ in range(pages_for(source.length))]
 
-    def release_unused(self, used: Iterable[Source | None]) -> None:
+    def release_unused(self, used: Iterable[EncoderInput | None]) -> None:
         """Release the pages of each source that is neither `used` nor kept."""
         for source in self._idle(used):
             if not source.is_kept:
                 self._release(source)
 
-    def evict_idle(self, used: Iterable[Source | None]) -> bool:
+    def evict_idle(self, used: Iterable[EncoderInput | None]) -> bool:
         """Release the pages of the oldest source that is not `used`, and tell whether there was one."""
         idle = self._idle(used)
         if idle:
@@ -72,11 +72,11 @@ class SourcePages:
         for source in self._holders:
             source.forget_pages()
 
-    def _idle(self, used: Iterable[Source | None]) -> list[Source]:
+    def _idle(self, used: Iterable[EncoderInput | None]) -> list[EncoderInput]:
         busy = set(used) if self._holders else set()
         return [source for source in self._holders if source not in busy]
 
-    def _release(self, source: Source) -> None:
+    def _release(self, source: EncoderInput) -> None:
         self._memory.pools[0].release(source.pages)
         source.forget_pages()
         self._holders.remove(source)

@@ -24,7 +24,7 @@ from tensorglass.tasks.generation.reading import AnswerForm
 from tensorglass.tasks.generation.sampling import Sampler
 from tensorglass.tasks.generation.sequence import Sequence
 from tensorglass.tasks.generation.settings import NEW_TOKENS, Settings, check_generation_config
-from tensorglass.tasks.generation.source import Source
+from tensorglass.tasks.generation.source import EncoderInput
 from tensorglass.tasks.generation.token_bytes import TokenBytes
 from tensorglass.tasks.generation.tool_calls.formats import MARKERS, format_of
 from tensorglass.tasks.generation.tool_calls.offer import Offer
@@ -151,7 +151,7 @@ class SequenceMaker:
         """Make a greedy sequence for a prompt's `tokens`, with its limits and nothing else."""
         source = None
         if self._has_encoder:
-            source = Source(np.array(tokens, np.int64), len(tokens))
+            source = EncoderInput(np.array(tokens, np.int64), len(tokens))
             tokens = [self._start_token(settings)]
         if settings.max_new_tokens is NEW_TOKENS and config.max_length > len(tokens):
             settings = replace(settings, max_new_tokens=config.max_length - len(tokens))
@@ -237,7 +237,7 @@ class SequenceMaker:
             )
         return settings.decoder_start_token_id
 
-    def _max_length(self, prompt_length: int, source: Source | None, settings: Settings) -> int:
+    def _max_length(self, prompt_length: int, source: EncoderInput | None, settings: Settings) -> int:
         """Find the length at which generation ends. Alone, a request must fit the KV cache with all its beams."""
         layout = self._layout
         wanted = min(prompt_length + settings.max_new_tokens, self.context_length)

@@ -18,7 +18,7 @@ from tensorglass.tasks.generation.kv_cache import CacheLayout, pages_for
 from tensorglass.tasks.generation.sampling import Sampler
 from tensorglass.tasks.generation.sequence import Sequence
 from tensorglass.tasks.generation.settings import Settings
-from tensorglass.tasks.generation.source import Alignment, Source
+from tensorglass.tasks.generation.source import Alignment, EncoderInput
 from tensorglass.tasks.loop import RequestLoop
 from tensorglass.tasks.speech.alignment import attention_map, warp
 from tensorglass.tasks.speech.description import POSITION_SAMPLES, SpeechDescription
@@ -78,7 +78,7 @@ class WindowDecoder:
         self._window = window
         padded = np.zeros(self._model.window_samples, np.float32)
         padded[: len(window.samples)] = window.samples
-        self._source = Source(input=padded, length=self._model.positions, is_kept=True)
+        self._source = EncoderInput(input=padded, length=self._model.positions, is_kept=True)
 
     def close(self) -> None:
         self._source.is_kept = False
