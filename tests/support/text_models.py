@@ -74,9 +74,9 @@ def save_checkpoint(folder, family, head=transformers.AutoModel, **settings):
 def sentence_model(folder, family="bert", pooling="mean", after=(), include_prompt=True, **settings):
     transformer = modules.Transformer(save_checkpoint(folder, family))
     pool = modules.Pooling(_SIZES["hidden_size"], pooling, include_prompt=include_prompt)
-    return SentenceTransformer(modules=[transformer, pool, *after], device="cpu", **settings)
+    return SentenceTransformer(modules=[transformer, pool, *after], device="cpu", local_files_only=True, **settings)
 
 
 def cross_encoder(folder, family="bert", labels=1):
     head = transformers.AutoModelForSequenceClassification
-    return CrossEncoder(save_checkpoint(folder, family, head, num_labels=labels), device="cpu")
+    return CrossEncoder(save_checkpoint(folder, family, head, num_labels=labels), device="cpu", local_files_only=True)

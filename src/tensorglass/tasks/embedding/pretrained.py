@@ -58,7 +58,9 @@ def _load(kind: Any, name: str, revision: str | None) -> Any:
     if saved and saved.kind != kind.__name__:
         raise CaptureError(f"'{name}' is a {saved.kind}, and not a {kind.__name__}.")
     with explaining_failures(name, f"a {kind.__name__}"):
-        model = kind(name, device="cpu", revision=revision, model_kwargs={"dtype": torch.float32})
+        # For its model card, the library would ask the hub for names that it makes up from a folder's path.
+        source = {"revision": revision, "local_files_only": os.path.isdir(name)}
+        model = kind(name, device="cpu", model_kwargs={"dtype": torch.float32}, **source)
     trained_as = model[0].model.config.architectures or ()
     has_random_head = not any(x.endswith(("ForSequenceClassification", "ForCausalLM")) for x in trained_as)
     if kind is CrossEncoder and not saved and has_random_head:
