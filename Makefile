@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+RAY_VENV := .venv-ray
 # Pinned here and not in the package: an unpinned torch, or uv, may pull several GB of CUDA.
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-slow test-long long-pytest long-catalogue test-cuda test-cuda-long gpu-check lint replay race
+.PHONY: demo test test-slow test-long long-pytest long-catalogue test-cuda test-cuda-long test-ray gpu-check lint replay race
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/embed_sentences.py
@@ -36,6 +37,11 @@ test-cuda: $(VENV)/cuda
 test-cuda-long:
 	TENSORGLASS_LONG_TESTS=1 $(MAKE) test-cuda
 
+# Ray listens on every interface, so it gets a network namespace that has only loopback. That needs Linux and iproute2.
+test-ray: $(RAY_VENV)/installed
+	RAY_USAGE_STATS_ENABLED=0 unshare --map-root-user --net sh -c \
+		'ip link set lo up && timeout 600 $(RAY_VENV)/bin/python -m pytest -q -s tests/ray'
+
 gpu-check:
 	$(PYTHON) tools/gpu_check.py
 
@@ -57,7 +63,14 @@ race: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q $(TORCH)
-	$(BIN)/pip install -q $(TORCH) -e ".[transformers,onnx,dev]"
+	$(BIN)/pip install -q $(TORCH) -e ".[transformers,onnx,serve,dev]"
+	touch $@
+
+# Ray has an environment of its own, since uvicorn would use the event loop and the parser that come with it.
+$(RAY_VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(RAY_VENV)
+	$(RAY_VENV)/bin/pip install -q $(TORCH)
+	$(RAY_VENV)/bin/pip install -q $(TORCH) -e ".[transformers,ray]" pytest hypothesis openai
 	touch $@
 
 # Without their dependencies, which are gigabytes of CUDA that nothing here runs.

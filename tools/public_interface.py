@@ -8,6 +8,7 @@ import inspect
 from pathlib import Path
 
 import tensorglass as tg
+from tensorglass import server
 from tensorglass.api.engine import Bytes
 from tensorglass.cli.main import COMMANDS
 from tensorglass.debug.comparison import Comparison, Difference, Layer
@@ -27,7 +28,13 @@ from tensorglass.tasks.generation.usage import Queue, Usage
 from tensorglass.tasks.speech.settings import SpeechSettings
 
 SNAPSHOT = Path(__file__).parents[1] / "tests/fixtures/public-interface.txt"
-MODULES = {"tg": tg, "tg.memory": tg.memory, "tg.onnx": tg.onnx, "tg.onnx.backend": tg.onnx.backend}
+MODULES = {
+    "tg": tg,
+    "tg.memory": tg.memory,
+    "tg.onnx": tg.onnx,
+    "tg.onnx.backend": tg.onnx.backend,
+    "tg.server": server,
+}
 # Users get these from the package, and never construct them.
 RESULTS = (
     *(Bytes, TensorInfo, Report, Kernel, Fallback),

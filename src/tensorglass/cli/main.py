@@ -19,6 +19,7 @@ COMMANDS = {
     "generate": "stream a language model's answer to a prompt",
     "embed": "turn each line of a file into a vector",
     "transcribe": "turn a recording into text or subtitles",
+    "serve": "serve models over HTTP, to OpenAI's clients and to Triton's",
     "perplexity": "measure what a lower precision costs a language model on your text",
     "inspect": "describe and check an engine file or an ONNX model",
     "compare": "find the first tensor at which two dumps, or a model and its ONNX reference, differ",
