@@ -78,7 +78,7 @@ def _path_in(fields: Any, location: tuple[int | str, ...], is_missing: bool) -> 
             path += f".{key}"
         else:
             continue
-        fields = fields[key]  # type: ignore[index]
+        fields = fields[key]
     if is_missing and not path.endswith(f".{location[-1]}"):
         path += f".{location[-1]}"
     return path.removeprefix(".")

@@ -61,7 +61,7 @@ async def _respond(request: Request, task: str) -> Response:
     exchange = Exchange.of(request)
     form, audio = await _read_form(request)
     transcriber = exchange.use_model(form.model, tg.Transcriber)
-    settings = form.settings() | {"task": task, "request_id": exchange.id}
+    settings: dict[str, Any] = form.settings() | {"task": task, "request_id": exchange.id}
     duration = await asyncio.to_thread(_measure, audio, exchange.service.limits.max_audio_seconds)
     segments = _awaiting_each(exchange, await exchange.run_blocking(lambda: transcriber.stream(audio, **settings)))
     if form.stream:
