@@ -28,7 +28,7 @@ from tensorglass.tasks.speech.pretrained_whisper import describe_whisper
 from tensorglass.tasks.speech.subtitles import as_srt, as_text, as_vtt
 from tensorglass.tasks.speech.token_rules import TokenRules
 from tensorglass.tasks.speech.transcript import Segment
-from tensorglass.tasks.speech.windows import Window, WindowReader
+from tensorglass.tasks.speech.windows import AudioWindow, WindowReader
 from tensorglass.tasks.speech.words import Spelling, split_into_words, time_words
 
 
@@ -124,7 +124,7 @@ def test_words_keep_their_punctuation_and_whole_characters(words, has_spaces):
 
 
 def test_a_word_leaves_out_the_pauses_beside_it():
-    window = Window(10 * RATE, np.concatenate([silence(1), tone(0.4), silence(1), tone(1)]))
+    window = AudioWindow(10 * RATE, np.concatenate([silence(1), tone(0.4), silence(1), tone(1)]))
     spellings = [Spelling(" One,", range(2)), Spelling(" two", range(3, 4))]
     phrase = Phrase([], 0, 3 * RATE)
     words = time_words(spellings, [0, 60, 90, 100, 170], [0.5, 1, 0, 0.25], phrase, window)

@@ -23,7 +23,8 @@ def attention_map(queries: Floats, keys: Floats, filter_width: int) -> Floats:
         # Standardized over the tokens, a position that draws all of them counts for none.
         spread = np.maximum(weights.std(axis=0), np.finfo(np.float32).tiny ** 0.5)
         total += _median_filter((weights - weights.mean(axis=0)) / spread, filter_width)
-    return total / len(keys)
+    total /= len(keys)
+    return total
 
 
 def _median_filter(rows: Floats, width: int) -> Floats:

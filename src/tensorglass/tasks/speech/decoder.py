@@ -24,7 +24,7 @@ from tensorglass.tasks.speech.alignment import attention_map, warp
 from tensorglass.tasks.speech.description import POSITION_SAMPLES, SpeechDescription
 from tensorglass.tasks.speech.settings import SpeechSettings
 from tensorglass.tasks.speech.token_rules import Scores, TokenRules, log_sum_exp
-from tensorglass.tasks.speech.windows import Window
+from tensorglass.tasks.speech.windows import AudioWindow
 from tensorglass.tasks.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ class Attempt:
 class WindowDecoder:
     """Decodes one window, which is encoded only once however often it is asked about. `close` frees that."""
 
-    def __init__(self, whisper: Whisper, settings: SpeechSettings, window: Window) -> None:
+    def __init__(self, whisper: Whisper, settings: SpeechSettings, window: AudioWindow) -> None:
         self._whisper = whisper
         self._model = whisper.description
         self._settings = settings

@@ -14,7 +14,7 @@ from tensorglass.tasks.speech.phrases import Phrase, split_at_timestamps
 from tensorglass.tasks.speech.samples import SAMPLE_RATE
 from tensorglass.tasks.speech.settings import SpeechSettings
 from tensorglass.tasks.speech.transcript import Segment
-from tensorglass.tasks.speech.windows import Window, WindowReader
+from tensorglass.tasks.speech.windows import AudioWindow, WindowReader
 from tensorglass.tasks.speech.words import UNSPACED_LANGUAGES, split_into_words, time_words
 
 # Text that was sampled above this temperature is too doubtful to be the next window's prompt.
@@ -127,7 +127,7 @@ class Transcription:
                 previous = history[-self._whisper.context_length :] if is_trusted else []
 
     def _transcribe_window(
-        self, decoder: WindowDecoder, window: Window, previous: list[int]
+        self, decoder: WindowDecoder, window: AudioWindow, previous: list[int]
     ) -> Coroutine[tuple[list[Segment], int]]:
         """Give a window's segments, and the number of its samples that they account for."""
         whisper = self._whisper
@@ -151,7 +151,7 @@ class Transcription:
             segments = yield from self._with_words(decoder, heard, phrases, segments)
         return segments, covered
 
-    def _segment(self, phrase: Phrase, attempt: Attempt, window: Window, language: str) -> Segment:
+    def _segment(self, phrase: Phrase, attempt: Attempt, window: AudioWindow, language: str) -> Segment:
         return Segment(
             text=self._whisper.text_of(phrase.tokens),
             start=window.seconds(phrase.start),
@@ -166,7 +166,7 @@ class Transcription:
         )
 
     def _with_words(
-        self, decoder: WindowDecoder, window: Window, phrases: list[Phrase], segments: list[Segment]
+        self, decoder: WindowDecoder, window: AudioWindow, phrases: list[Phrase], segments: list[Segment]
     ) -> Coroutine[list[Segment]]:
         """Give each segment its words, and the bounds of those, which are finer than the model's timestamps."""
         whisper = self._whisper

@@ -19,7 +19,7 @@ SILENCE_PEAK = 3e-4
 
 
 @dataclass(frozen=True)
-class Window:
+class AudioWindow:
     """Samples that the encoder takes at once. `offset` counts the samples of the recording that come before them."""
 
     offset: int
@@ -47,7 +47,7 @@ class WindowReader:
         self._window_samples = window_samples
         self._ahead: Samples = np.empty(0, np.float32)
 
-    def peek(self) -> Window | None:
+    def peek(self) -> AudioWindow | None:
         """Give the window that starts at the position: all that is left if it fits, and otherwise up to a pause."""
         blocks = [self._ahead]
         count = len(self._ahead)
@@ -57,7 +57,7 @@ class WindowReader:
         self._ahead = np.concatenate(blocks)
         if count > self._window_samples:
             count = find_pause(self._ahead[: self._window_samples])
-        return Window(self.offset, self._ahead[:count]) if count else None
+        return AudioWindow(self.offset, self._ahead[:count]) if count else None
 
     def advance(self, count: int) -> None:
         """Move past the first `count` samples of the window that `peek` gave."""

@@ -10,7 +10,7 @@ from tensorglass.tasks.speech.description import POSITION_SAMPLES
 from tensorglass.tasks.speech.phrases import Phrase
 from tensorglass.tasks.speech.samples import Samples
 from tensorglass.tasks.speech.transcript import Word
-from tensorglass.tasks.speech.windows import Window
+from tensorglass.tasks.speech.windows import AudioWindow
 
 # These languages put no spaces between words, so each token that completes a character counts as a word.
 UNSPACED_LANGUAGES = frozenset({"bo", "ja", "km", "lo", "my", "th", "yue", "zh"})
@@ -59,7 +59,11 @@ def _whole_characters(tokens: list[int], decode: Callable[[Sequence[int]], str])
 
 
 def time_words(
-    spellings: list[Spelling], bounds: Sequence[int], probabilities: Sequence[float], phrase: Phrase, window: Window
+    spellings: list[Spelling],
+    bounds: Sequence[int],
+    probabilities: Sequence[float],
+    phrase: Phrase,
+    window: AudioWindow,
 ) -> list[Word]:
     """Make a phrase's words. Token `n` lasts from position `bounds[n]` to the next bound.
 
