@@ -30,12 +30,13 @@ def test_the_table_of_families_is_current():
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "kind", ["deepseek_v2", "falcon", "gemma4_text", "gpt_neo", "jetmoe", "mamba", "mamba2", "mpt"]
+    "kind", ["deepseek_v2", "falcon", "falcon_h1", "gemma4_text", "gpt_neo", "jetmoe", "lfm2", "mamba", "mpt"]
 )
 def test_a_family_is_native_and_gives_the_tokens_of_transformers_in_any_chunks(kind, tmp_path):
     model, prompts = family(kind), prompts_of(5, 37)
     load = compiled(model, tmp_path)
-    whole, chunked = load(), load(max_batch_tokens=7)
+    # A call that copied a cache, and did not update it in place, would not fit this limit.
+    whole, chunked = load(), load(max_batch_tokens=7, memory_limit=120_000)
     assert whole.generate(prompts, 12) == chunked.generate(prompts, 12) == [greedy(model, x, 12) for x in prompts]
     assert np.array_equal(whole.logits(prompts[1]), chunked.logits(prompts[1]))
 
