@@ -16,7 +16,7 @@ from dataclasses import replace
 from tensorglass.errors import CaptureError
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import GraphBuilder
-from tensorglass.ir.control import ReadSize
+from tensorglass.ir.control import Marker, ReadSize
 from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.grouped import GroupedMatMul
 from tensorglass.ir.indexing import Index, Shape, identity
@@ -165,12 +165,16 @@ class _Sharder:
         return self._finished_graph()
 
     def _find_needs(self) -> None:
-        """Fill in `needs`. Inputs and results are needed whole, except those of in-place updates."""
+        """Fill in `needs`. Inputs and results are needed whole, except in-place updates that a node reads."""
         graph = self.graph
         size_reads = [node for node in graph.nodes if isinstance(node.op, ReadSize)]
         for node in (*graph.results(), *graph.inputs, *size_reads):
             if node not in graph.updates and node not in graph.updates.values():
                 self._need(node, _whole(node))
+        users = graph.users()
+        for value in graph.updates.values():
+            if not users[value]:
+                self._need(value, _whole(value))
         for node in reversed(graph.nodes):
             for box in self.needs[node]:
                 for operand, operand_box in zip(node.inputs, self._operand_boxes(node, box), strict=True):
@@ -331,7 +335,7 @@ class _Sharder:
     def _read(self, node: Node, box: Box, index: Index, shape: Shape) -> Node:
         """Build the view `node[index]`, which lies within `box`, from the part of `node` that this rank has."""
         parts = self.built[node]
-        if isinstance(node.op, HostCall):
+        if isinstance(node.op, HostCall | Marker):
             return parts[box]
         held = next(part for part in parts if _overlap(part, box))
         local_index = tuple(position - _start(span) for position, span in zip(index, held, strict=True))
