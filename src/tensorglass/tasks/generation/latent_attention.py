@@ -49,4 +49,5 @@ def attend_to_latents(module: Any, q: Tensor, key_features: int, attend: Callabl
     by_head = module.kv_b_proj.weight.view(q.shape[1], -1, rank)
     absorbed = q[..., :unrotated_features].transpose(0, 1) @ by_head[:, :unrotated_features]
     latents = attend(torch.cat([absorbed.transpose(0, 1), q[..., unrotated_features:]], -1))
-    return (latents.transpose(0, 1) @ by_head[:, unrotated_features:].mT).transpose(0, 1)
+    values: Tensor = latents.transpose(0, 1) @ by_head[:, unrotated_features:].mT
+    return values.transpose(0, 1)

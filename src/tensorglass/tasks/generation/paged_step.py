@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -90,7 +90,7 @@ class PagedStep(nn.Module):
 
     def empty_arrays(self, pages: int, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
         """Allocate zeroed keys and values for `pages` pages of this stage's layers, and as many slots of state."""
-        arrays = {}
+        arrays: dict[str, Tensor] = {}
         for group, ((kv_shape, _), layers) in enumerate(self.cache_groups.items()):
             if layers:
                 keys, values = empty_kv_cache(pages * len(layers), kv_shape, dtype)
@@ -151,7 +151,6 @@ class PagedStep(nn.Module):
         """Call the model, and if it can be helped, compute the logits of only the `wanted` tokens."""
         forward = self.original.forward
         head = self.original.get_output_embeddings()
-        logits: Tensor
         if self._unit_axis == 0 and "logits_to_keep" in inspect.signature(forward).parameters:
             logits = forward(**arguments, logits_to_keep=wanted).logits[0]
         elif self._unit_axis == 1 and head is not None:
@@ -159,7 +158,7 @@ class PagedStep(nn.Module):
                 logits = forward(**arguments).logits[:, 0]
         else:
             logits = forward(**arguments).logits.squeeze(self._unit_axis)[wanted]
-        return logits
+        return cast(Tensor, logits)
 
     def _state_cache(self, inputs: dict[str, Tensor], arrays: dict[str, Tensor]) -> StateCache:
         places = {
@@ -175,7 +174,8 @@ class PagedStep(nn.Module):
         """Make the model's attention layers write to the KV cache and read it. Afterwards, `arrays` has the new one."""
         survey = self.survey
         caches = {}
-        places = {}  # For each layer that stores keys: its cache, and its row in each page.
+        # For each layer that stores keys: its cache, and its row in each page.
+        places: dict[int, tuple[PagedCache, Tensor]] = {}
         for group, layers in enumerate(self.cache_groups.values()):
             if layers:
                 keys, values, table = (inputs[cache_input(role, group)] for role in ("keys", "values", "table"))

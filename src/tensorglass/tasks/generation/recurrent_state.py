@@ -31,7 +31,7 @@ class StatePlace(NamedTuple):
     rows_per_slot: int
 
 
-class StateCache(transformers.Cache):
+class StateCache(transformers.Cache):  # type: ignore[misc]
     """A stand-in for Transformers' cache, which reads each chunk's states from one slot and writes them to another.
 
     Keys and values pass through it, since paged attention stores them.
@@ -74,7 +74,7 @@ class StateCache(transformers.Cache):
     def update_conv_state(self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, **_: Any) -> Tensor:
         """Take the inputs `[token, channel, 1]`, and put before each, on the last axis, those that precede it."""
         key = StateKey(layer_idx, state_idx, is_convolution=True)
-        length, _ = self._shapes[key]
+        length = self._shapes[key][0]
         if key not in self._places:
             return conv_states.expand(-1, -1, length + 1)
         # The rows of this table are all chunks' earlier inputs, and then the new ones.

@@ -118,7 +118,7 @@ def _no_attention(q: Tensor, v: Tensor) -> tuple[Tensor, None]:
     return q.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3]), None
 
 
-class _RecordingCache(transformers.DynamicCache):
+class _RecordingCache(transformers.DynamicCache):  # type: ignore[misc]
     """Transformers' cache, which also lists the states that are stored in it."""
 
     def __init__(self, config: Any, running: list[nn.Module]) -> None:
@@ -183,7 +183,7 @@ def _check_attention_call(model: Any, module: nn.Module, settings: dict[str, Any
         raise unsupported(model, "its attention is not causal")
 
 
-class _LongPast(transformers.Cache):
+class _LongPast(transformers.Cache):  # type: ignore[misc]
     """A cache that pretends to have a long sequence, so that one token shows the bias at every distance."""
 
     def __init__(self, keys: int, probe: ScoreProbe) -> None:
@@ -206,7 +206,7 @@ class _LongPast(transformers.Cache):
 
 def _measure_biases(model: Any) -> list[AttentionLayer]:
     """Run `model` on the last token of a long sequence, and read each attention layer's window and slopes."""
-    layers = []
+    layers: list[AttentionLayer] = []
 
     def record_inline(scale: float, bias: Tensor) -> None:
         layer = AttentionLayer(modules=tuple(running), kv_shape=cache.kv_shape, window=None, inline_scale=scale)
