@@ -17,6 +17,7 @@ from torch.distributed import _functional_collectives as collectives
 from torch.distributed.tensor import parallel
 
 import tensorglass as tg
+from support.encoder_decoders import answer
 from support.families import family
 from support.helpers import assert_same, relative_error
 from support.language_models import build, byte_tokenizer, greedy, prompts_of
@@ -35,6 +36,7 @@ def check_split(model, folder, name, **split):
     assert llm.report.weight_bytes < 0.7 * sum(x.nbytes for x in model.parameters())
     llm.save(folder / f"{name}.tg")
     assert tg.load(folder / f"{name}.tg", trust_code=name == "gpt2").generate(prompts, 20) == expected
+    assert llm.generate(prompts[1], 9, num_beams=3) == answer(model, prompts[1], max_new_tokens=9, num_beams=3)
     drawn = [None] * RANKS
     dist.all_gather_object(drawn, llm.generate(prompts, 9, temperature=1))
     assert drawn[0] == drawn[-1]

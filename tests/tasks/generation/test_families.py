@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from support.encoder_decoders import answer
 from support.families import LONG_ROPE, PAGE, family, page
 from support.helpers import assert_same
 from support.language_models import greedy, prompts_of
@@ -51,6 +52,14 @@ def test_a_state_gives_the_same_bits_in_any_chunks_and_any_batch(hybrid):
         requests = [llm.submit(x, 8) for x in others]
         assert np.array_equal(llm.logits(prompt), alone)
         assert [x.result() for x in requests] == [greedy(model, x, 8) for x in others]
+
+
+def test_each_beam_goes_on_from_its_parent_s_state(hybrid):
+    model, load = hybrid
+    (prompt,) = prompts_of(12)
+    llm = load(max_batch_tokens=2)
+    assert llm.generate(prompt, 10, num_beams=3) == answer(model, prompt, max_new_tokens=10, num_beams=3)
+    assert llm.usage.pages_held == 0
 
 
 def test_a_state_is_computed_again_after_a_preemption_and_is_never_shared_or_guessed(hybrid):
