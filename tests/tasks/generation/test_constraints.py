@@ -145,6 +145,12 @@ def test_an_exclusive_bound_is_never_the_answer(llm, bounds):
     assert number % 1 and bounds.get("minimum", 0) <= number <= bounds.get("maximum", -1)
 
 
+def test_a_pydantic_model_stands_for_its_schema(llm):
+    pydantic = pytest.importorskip("pydantic")
+    tide = pydantic.create_model("Tide", is_low=(bool, ...), hour=(int, pydantic.Field(gt=0, le=24)))
+    assert tide.model_validate_json(llm.generate("Say", 200, json_schema=tide, logit_bias={0: 1000}), strict=True)
+
+
 def test_a_long_chain_of_rules_or_references_overflows_no_stack(llm):
     rules = ["start: r0", *(f"r{n}: r{n + 1}" for n in range(6000)), 'r6000: "7"']
     definitions = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(2500)} | {"d2500": {"const": 7}}

@@ -78,7 +78,7 @@ def test_an_error_in_sampling_fails_only_its_own_request(llama, monkeypatch):
 
     llm = llama[1]()
     bad, good = llm.submit([1], 3, top_p=0.5), llm.submit([1], 3)
-    monkeypatch.setattr(np, "cumsum", broken)
+    monkeypatch.setattr("tensorglass.tasks.generation.sampling._draw_from_nucleus", broken)
     assert good.result() == greedy(llama[0], [1], 3)
     with pytest.raises(ArithmeticError, match="no such luck"):
         bad.result()
