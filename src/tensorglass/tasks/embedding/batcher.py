@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tensorglass.api.engine import Engine, core_of
 from tensorglass.events.requests import Batch, serving
-from tensorglass.tasks.embedding.description import Description
+from tensorglass.tasks.embedding.description import TextModelDescription
 from tensorglass.tasks.interrupts import is_interrupt
 from tensorglass.tasks.loop import RequestState
 from tensorglass.tasks.tokenizer import Tokens
@@ -49,7 +49,7 @@ class _Part(NamedTuple):
 class TextBatcher:
     """Serves requests in the order of their arrival. A batch may hold the texts of several, and a part of one."""
 
-    def __init__(self, engine: Engine, description: Description, batch_tokens: int) -> None:
+    def __init__(self, engine: Engine, description: TextModelDescription, batch_tokens: int) -> None:
         self._engine = engine
         self._description = description
         self._input_names = core_of(engine).parameters.positional

@@ -28,7 +28,7 @@ from tensorglass.passes.ragged import NotRagged, batch_ragged
 from tensorglass.program.pytrees import Parameters, PyTree, TreeForm
 from tensorglass.program.signature import Argument, Signature
 from tensorglass.system.garbage import without_full_collections
-from tensorglass.tasks.embedding.description import Description
+from tensorglass.tasks.embedding.description import TextModelDescription
 from tensorglass.tasks.embedding.one_text import OneText
 from tensorglass.tasks.embedding.pretrained import open_model
 from tensorglass.tasks.evaluating import evaluating
@@ -48,7 +48,7 @@ CHECKED_LENGTHS = 4096
 @without_full_collections()
 def compile_text_model(
     given: Any, is_reranker: bool, max_length: int | None, revision: str | None, options: Options
-) -> tuple[Engine, Description, bytes]:
+) -> tuple[Engine, TextModelDescription, bytes]:
     """Trace a model on one text, derive the graph of a ragged batch, and compile that. Also gives its tokenizer.
 
     A model whose graph has no such form is compiled as it was traced, and then runs one text at a time.
@@ -90,7 +90,7 @@ def compile_text_model(
     parameters = Parameters(dict.fromkeys(names, PyTree(TreeForm.TENSOR)), names)
     engine = Engine(EngineCore(compile_model(imported, job), parameters, PyTree(TreeForm.TENSOR), options))
 
-    description = Description(
+    description = TextModelDescription(
         width=width,
         max_length=limit,
         is_packed=is_packed,

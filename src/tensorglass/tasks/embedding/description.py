@@ -15,7 +15,7 @@ TOKENIZER = "tokenizer"
 
 
 @dataclass(frozen=True)
-class Description:
+class TextModelDescription:
     """The settings of a sentence-transformers model that are not part of its graph."""
 
     width: int  # Of the engine's result for one text.
@@ -34,12 +34,12 @@ class Description:
         return json.dumps(_RECORD.write(self)).encode()
 
     @staticmethod
-    def read(file: EngineFile, section: str) -> "Description":
+    def read(file: EngineFile, section: str) -> "TextModelDescription":
         """Read and validate the description in a saved task."""
         if section not in file.container.sections:
             raise FileError(f"'{file.container.name}' is an engine, but no {section}. Open it with tg.load.")
         with file.reading(section):
-            found: Description = read_checked(_RECORD, json.loads(bytes(file.container.section(section))))
+            found: TextModelDescription = read_checked(_RECORD, json.loads(bytes(file.container.section(section))))
             if min(found.width, found.max_length) < 1 or len(found.empty_result) != found.width:
                 raise ValueError("its sizes disagree")
             if not all(isinstance(prompt, str) for prompt in found.prompts.values()):
@@ -50,7 +50,7 @@ class Description:
 # These keys are the file format.
 _RECORD = record(
     "text_model",
-    Description,
+    TextModelDescription,
     [
         "width",
         "max_length",

@@ -15,7 +15,7 @@ from tensorglass.options import Options
 from tensorglass.system.files import Path
 from tensorglass.tasks.driver import Driver
 from tensorglass.tasks.embedding.batcher import BATCH_TOKENS, TextBatcher, TextsRequest
-from tensorglass.tasks.embedding.description import RERANKER, TOKENIZER, Description
+from tensorglass.tasks.embedding.description import RERANKER, TOKENIZER, TextModelDescription
 from tensorglass.tasks.embedding.progress import progress_bar
 from tensorglass.tasks.embedding.request import EncoderRequest, Finish
 from tensorglass.tasks.generation.settings import check_count
@@ -56,7 +56,7 @@ class TextModel(Task):
         """Load what `save` wrote. This needs no PyTorch."""
         check_count("max_batch_tokens", max_batch_tokens)
         file = open_file(path)
-        description = Description.read(file, cls._section)
+        description = TextModelDescription.read(file, cls._section)
         with file.reading(TOKENIZER):
             definition = file.container.section(TOKENIZER)
         loaded = cls.__new__(cls)
@@ -64,7 +64,7 @@ class TextModel(Task):
         return loaded
 
     def _start(
-        self, engine: Engine, description: Description, tokenizer: bytes | memoryview, batch_tokens: int
+        self, engine: Engine, description: TextModelDescription, tokenizer: bytes | memoryview, batch_tokens: int
     ) -> None:
         self._engine = engine
         self._description = description
