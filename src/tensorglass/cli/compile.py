@@ -17,6 +17,7 @@ from tensorglass.cli.inspect import summarize
 from tensorglass.cli.models import ModelError, ModelSpec, load_exported
 from tensorglass.cli.tasks import TASKS, detect_task, open_task
 from tensorglass.cli.terminal import Stage, add_json_flag, check_output, positive, progress, show
+from tensorglass.cli.text_files import read_text
 from tensorglass.errors import FileError, TensorglassWarning
 from tensorglass.ir.operators import Precision
 from tensorglass.program.engine_file import EngineFile
@@ -75,8 +76,6 @@ def _compile_task(arguments: argparse.Namespace, stage: Stage) -> Any:
     task = detect_task(name) if arguments.task == "auto" else arguments.task or "generate"
     options = {"strict": True, "target": arguments.target, "tune": arguments.tune}
     if arguments.calibration is not None:
-        from tensorglass.cli.language_models import read_text
-
         if task != "generate":
             raise ModelError(f"--calibration is for the task generate, and not for {task}.")
         options["calibration"] = read_text(arguments.calibration)

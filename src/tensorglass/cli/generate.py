@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from tensorglass.cli.cached_models import open_through_cache
-from tensorglass.cli.language_models import add_calibration_flag, read_text
-from tensorglass.cli.terminal import add_json_flag, positive, progress, show, without_controls
+from tensorglass.cli.language_models import add_calibration_flag
+from tensorglass.cli.terminal import add_json_flag, check_output, positive, progress, show, without_controls
+from tensorglass.cli.text_files import read_text
 from tensorglass.errors import OptionError
 from tensorglass.events.requests import rank
 from tensorglass.ir.operators import Precision
@@ -112,7 +113,9 @@ def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def run(arguments: argparse.Namespace) -> int:
     settings = _settings(arguments)
-    text = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
+    text = read_text("-") if arguments.prompt == "-" else arguments.prompt
+    if arguments.save:
+        check_output(arguments.save)
     with progress() as stage:
         stage(f"Preparing {arguments.model}")
         model, cached_engine = _open(arguments)

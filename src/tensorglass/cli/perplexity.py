@@ -8,8 +8,9 @@ from typing import get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorglass.cli.language_models import add_calibration_flag, open_language_model, read_text
+from tensorglass.cli.language_models import add_calibration_flag, open_language_model
 from tensorglass.cli.terminal import add_json_flag, positive, progress, show
+from tensorglass.cli.text_files import read_text
 from tensorglass.errors import OptionError
 from tensorglass.ir.operators import Precision
 from tensorglass.tasks.generation.model import LanguageModel

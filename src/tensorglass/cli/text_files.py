@@ -1,4 +1,4 @@
-"""Reads texts from a file of lines or of JSON Lines, one at a time."""
+"""Reads a user's text file: whole, or a text at a time from its lines or its JSON Lines."""
 
 import json
 import re
@@ -18,16 +18,28 @@ def open_text(path: str) -> TextIO:
     return open(source, encoding="utf-8-sig", errors="surrogateescape", closefd=path != "-")
 
 
+def read_text(path: str) -> str:
+    """Read a whole file that `open_text` takes."""
+    with open_text(path) as file:
+        return "".join(line for _, line in _checked_lines(file, "standard input" if path == "-" else path))
+
+
 def read_texts(file: TextIO, name: str, field: str | None) -> Iterator[str]:
     """Yield each line, the empty ones too. With a `field`, each line that is not blank is JSON that holds a text."""
-    for number, line in enumerate(file, 1):
-        place = f"Line {number:,} of '{name}'"
-        if _NOT_TEXT.search(line):
-            raise FileError(f"{place} is not UTF-8 text, or has a NUL character. Save the file as UTF-8.")
+    for place, line in _checked_lines(file, name):
         if field is None:
             yield line.removesuffix("\n")
         elif line.strip():
             yield _text_in(line, field, place)
+
+
+def _checked_lines(file: TextIO, name: str) -> Iterator[tuple[str, str]]:
+    """Yield each line's place, as an error names it, and the line. Refuse one that is not text."""
+    for number, line in enumerate(file, 1):
+        place = f"Line {number:,} of '{name}'"
+        if _NOT_TEXT.search(line):
+            raise FileError(f"{place} is not UTF-8 text, or has a NUL character. Save the file as UTF-8.")
+        yield place, line
 
 
 def _text_in(line: str, field: str, place: str) -> str:

@@ -77,6 +77,25 @@ def test_mistakes_are_named(precision, calibration, error, reason):
         tg.LanguageModel(build("llama"), precision, calibration=calibration)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_text_in_another_encoding_is_refused_before_any_model_is_opened(encoding, tmp_path, monkeypatch, capsys):
+    (path := tmp_path / "a.txt").write_text("café" if encoding == "cp1252" else "tea", encoding)
+    for command, *words in (
+        ["perplexity", str(path)],
+        ["compile", "--calibration", str(path)],
+        ["generate", "a", "--calibration", str(path)],
+        ["generate", "-"],
+    ):
+        with path.open() as file:
+            monkeypatch.setattr("sys.stdin", file)
+            assert main([command, str(tmp_path / "none"), *words]) == 1 and "not UTF-8" in capsys.readouterr().err
+
+
+def test_a_place_where_the_model_cannot_be_saved_is_refused_before_it_is_calibrated(tmp_path, capsys):
+    assert main(["generate", str(tmp_path), "a", "--save", str(tmp_path / "none/a.tg")]) == 1
+    assert "in a folder that exists" in capsys.readouterr().err
+
+
 @pytest.mark.long
 def test_the_commands_calibrate_and_measure(tmp_path, capsys):
     model, tokenizer = build("llama"), byte_tokenizer()
@@ -98,5 +117,3 @@ def test_the_commands_calibrate_and_measure(tmp_path, capsys):
     assert plain["float32_perplexity"] == pytest.approx(float(model(ids, labels=ids).loss.exp()), 1e-4)
     assert plain["float32_perplexity"] == calibrated["float32_perplexity"]
     assert 0 < calibrated["kl_divergence"] < plain["kl_divergence"] / 2
-    from_windows.write_text("é", "utf-16")
-    assert main(["perplexity", folder, str(from_windows)]) == 1 and "not UTF-8" in capsys.readouterr().err
