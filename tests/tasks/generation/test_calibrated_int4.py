@@ -57,8 +57,13 @@ def test_only_the_chosen_layers_are_rounded():
 
 
 def test_windows_are_spread_over_long_texts():
-    assert windows_of([[*range(9)], "ab"], lambda text: [7, 8], 4, 100) == [[0, 1, 2, 3], [4, 5, 6, 7], [7, 8]]
+    assert windows_of([[*range(9)], "ab"], lambda x: [*x.encode()], 4, 99) == [[0, 1, 2, 3], [4, 5, 6, 7], [97, 98]]
     assert [x[0] for x in windows_of([[*range(100)]], None, 10, 30)] == [0, 30, 60]
+
+
+def test_each_window_of_a_string_has_the_start_token_and_only_the_last_has_the_end_token():
+    assert windows_of("abcd", lambda x: [1, *x.encode(), 2], 3, 99) == [[1, 97, 98], [1, 99, 100], [1, 2]]
+    assert windows_of("abc", lambda x: [*x.encode(), 2], 2, 99) == [[97, 98], [99, 2]]
 
 
 @pytest.mark.parametrize(
