@@ -37,11 +37,13 @@ def run(arguments: argparse.Namespace) -> int:
     with progress() as stage:
         stage(f"Preparing {arguments.model} in float32")
         reference = open_language_model(arguments.model)
-        length = min(WINDOW_TOKENS, reference.context_length)
+        _check_is_causal(reference, arguments.model)
+        length = min(WINDOW_TOKENS, reference.context_length, arguments.tokens + 1)
         windows = windows_of(text, reference._maker.prompts.tokenizer.encode, length, arguments.tokens)
         stage("Preparing the model to measure")
         if arguments.saved:
             subject = LanguageModel.load(arguments.saved)
+            _check_is_causal(subject, arguments.saved)
         else:
             subject = open_language_model(arguments.model, arguments.precision or "int4", calibration=calibration)
         stage("Reading the text")
@@ -63,6 +65,11 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     show(arguments, facts, lines)
     return 0
+
+
+def _check_is_causal(model: LanguageModel, name: str) -> None:
+    if model._description.encoder:
+        raise OptionError(f"'{name}' is an encoder-decoder, which does not predict the next token of its input.")
 
 
 def _measure(reference: LanguageModel, subject: LanguageModel, window: list[int]) -> NDArray[np.float64]:

@@ -1,6 +1,7 @@
 """Calibration brings int4 nearer to the float model, and `tensorglass perplexity` measures that."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -122,3 +123,11 @@ def test_the_commands_calibrate_and_measure(tmp_path, capsys):
     assert plain["float32_perplexity"] == pytest.approx(float(model(ids, labels=ids).loss.exp()), 1e-4)
     assert plain["float32_perplexity"] == calibrated["float32_perplexity"]
     assert 0 < calibrated["kl_divergence"] < plain["kl_divergence"] / 2
+    assert measure(clean, "--saved", saved, "--tokens", "20")["tokens"] == 20
+
+
+def test_an_encoder_decoder_has_no_perplexity(tmp_path, monkeypatch, capsys):
+    pair = SimpleNamespace(_description=SimpleNamespace(encoder={"source_length": 512}))
+    monkeypatch.setattr("tensorglass.cli.perplexity.open_language_model", lambda name: pair)
+    (path := tmp_path / "a.txt").write_text("one two")
+    assert main(["perplexity", "t5", str(path)]) == 1 and "is an encoder-decoder" in capsys.readouterr().err
