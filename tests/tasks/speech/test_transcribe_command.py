@@ -69,7 +69,8 @@ def test_compile_saves_a_transcriber_in_each_precision(precision, whisper, trans
     path = tmp_path / "whisper.tg"
     assert main(["compile", str(folder), "--task", "auto", "--precision", precision, "-o", str(path)]) == 0
     lowered = tg.load(path, threads=1)
-    assert lowered.report.float32_layers == ("front_end",)
+    convolutions = ("model.encoder.conv1", "model.encoder.conv2") if precision == "int4" else ()  # It has only matmuls.
+    assert lowered.report.float32_layers == ("front_end", *convolutions)
 
     features = []
     for model in transcriber, lowered:
