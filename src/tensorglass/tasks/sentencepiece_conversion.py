@@ -30,7 +30,8 @@ def converted(tokenizer: Any) -> Any:
     except ModuleNotFoundError:  # The tokenizer has needed SentencePiece already, but not this module of it.
         raise OptionError(f"Converting a {type(tokenizer).__name__} needs the package protobuf.") from None
 
-    proto = sentencepiece_model_pb2.ModelProto.FromString(source.serialized_model_proto())
+    messages: Any = sentencepiece_model_pb2  # Its classes are made as it is imported.
+    proto = messages.ModelProto.FromString(source.serialized_model_proto())
     backend = tokenizers.Tokenizer(_model(tokenizer, proto))
     steps = [normalizers.Replace(tokenizers.Regex(" +"), " "), normalizers.Strip()]
     if character_map := proto.normalizer_spec.precompiled_charsmap:

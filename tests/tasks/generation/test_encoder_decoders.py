@@ -148,6 +148,13 @@ def test_what_can_not_run_is_refused_with_its_reason(kind, options, error, reaso
         tg.LanguageModel(build(kind), **options)
 
 
+@pytest.mark.long
+def test_an_encoder_that_is_traced_for_only_some_lengths_is_refused():
+    model = build("pegasus_x", block_size=8, num_global_tokens=2, encoder_layers=1, decoder_layers=1)
+    with pytest.raises(tg.CaptureError, match="input's length"):
+        tg.LanguageModel(model)
+
+
 def test_a_decoder_whose_tokens_meet_outside_attention_is_refused():
     model = build("t5")
     model.decoder.final_layer_norm.register_forward_hook(lambda module, args, x: x.cumsum(1))

@@ -16,7 +16,7 @@ from tensorglass.frontends.pytorch.importer import ImportedTorchModel, import_gr
 from tensorglass.frontends.pytorch.policy import Policy
 from tensorglass.ir.builder import GraphBuilder
 from tensorglass.ir.operators import Gather, Iota, MatMul, Weight
-from tensorglass.ir.sizes import axes_in
+from tensorglass.ir.sizes import axes_in, typical
 from tensorglass.options import Options
 from tensorglass.passes.cleanup import drop_dead_nodes
 from tensorglass.passes.precision import matmul_layers
@@ -37,6 +37,8 @@ from tensorglass.tasks.generation.pretrained_model import NOT_FROM_TEXT, context
 # The example's sizes decide the tiles and the arena. No two are equal, so that tracing keeps them apart.
 _EXAMPLE_SIZES = {"source": 48, "tokens": 64, "entries": 70, "wanted": 3}
 _EXAMPLE_PAGES = 5
+# The encoder's shape guards are tried at this many of the shortest lengths, and at the longest.
+_TRIED_LENGTHS = 70
 
 
 class FrontEnd(NamedTuple):
@@ -87,6 +89,8 @@ def compile_encoder_decoder(
         axes = ["tokens", "tokens", "tokens", "entries", "wanted", "tokens", "tokens"]
         traced_decoder = _trace(decoder, "decoder", axes, cache, policy)
     _check_positions_are_given(model, traced_decoder.imported)
+    if front_end is None:
+        _check_any_length_is_served(model, traced_encoder.imported, config.source_length)
     # In a lower precision, the decoder has a plain copy of the table, as the encoder has.
     if is_tied and options.precision in ("float32", "bfloat16"):
         traced_encoder = traced_encoder._replace(
@@ -168,6 +172,15 @@ def _check_positions_are_given(model: Any, decoder: ImportedTorchModel) -> None:
     iota_axes = axes_in(*(node.op.value for node in graph.nodes if isinstance(node.op, Iota)))
     if any(axis.extent == graph.inputs[0].shape[0] for axis in iota_axes):
         raise unsupported(model, "its decoder counts its tokens itself, and can't be told their positions")
+
+
+def _check_any_length_is_served(model: Any, encoder: ImportedTorchModel, limit: int) -> None:
+    """Refuse an encoder whose trace holds only for some lengths, as when it pads its input to whole blocks."""
+    signature = encoder.signature
+    _, *other_shapes = ([typical(size) for size in x.shape or ()] for x in signature.arguments)
+    for length in (*range(1, _TRIED_LENGTHS), limit or _TRIED_LENGTHS):
+        if reason := signature.why_unfit([[min(length, limit or length)], *other_shapes]):
+            raise unsupported(model, f"its encoder's code depends on the input's length: {reason.rstrip('.')}")
 
 
 def _with_table_packed(encoder: ImportedTorchModel, shape: tuple[int, ...]) -> ImportedTorchModel:
