@@ -139,6 +139,19 @@ def test_any_auto_class_opens_and_may_lack_unused_weights(tmp_path):
     torch.testing.assert_close(model(tokens)[0], original.bert(tokens)[0])
 
 
+@pytest.mark.long
+def test_a_checkpoint_that_also_reads_images_generates_text_without_its_vision_weights(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = sizes | {"vocab_size": VOCABULARY, "num_key_value_heads": 2, "head_dim": 16}
+    config = transformers.Mistral3Config(text_config=text, vision_config=sizes | {"intermediate_size": 4096})
+    model = transformers.Mistral3ForConditionalGeneration(config).eval()
+    model.save_pretrained(tmp_path)
+    llm = tg.LanguageModel(tmp_path, strict=True)
+    with torch.no_grad():
+        assert np.allclose(llm.logits(PROMPT), model(torch.tensor([PROMPT])).logits[0], atol=1e-5)
+    assert llm.report.weight_bytes < sum(x.nbytes for x in model.model.vision_tower.parameters())
+
+
 def test_a_bfloat16_model_is_not_copied():
     original = build("llama", num_hidden_layers=1).bfloat16()
     model = open_model(original)

@@ -41,10 +41,18 @@ def _load_pretrained(name: str, revision: str | None) -> Any:
     purpose = "a causal language model"
     config = stored_config(name, revision, purpose)
     if config is None or not config.is_encoder_decoder:
-        return load_pretrained(transformers.AutoModelForCausalLM, name, purpose, revision=revision)
+        return load_pretrained(_decoder_class(config), name, purpose, revision=revision)
     if type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
         raise CaptureError(f"'{name}' can't be a LanguageModel, since {NOT_FROM_TEXT}.")
     return load_pretrained(transformers.AutoModelForSeq2SeqLM, name, "an encoder-decoder", revision=revision)
+
+
+def _decoder_class(config: Any) -> Any:
+    """Choose the class that opens a decoder. Some that also read images have none for text alone."""
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def stored_config(name: str, revision: str | None, purpose: str) -> Any:
