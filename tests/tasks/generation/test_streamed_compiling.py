@@ -12,6 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from support.families import family
 from support.helpers import long_except
 from support.language_models import VOCABULARY, build, prompts_of
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -150,6 +151,21 @@ def test_a_checkpoint_that_also_reads_images_generates_text_without_its_vision_w
     with torch.no_grad():
         assert np.allclose(llm.logits(PROMPT), model(torch.tensor([PROMPT])).logits[0], atol=1e-5)
     assert llm.report.weight_bytes < sum(x.nbytes for x in model.model.vision_tower.parameters())
+
+
+def test_an_mxfp4_checkpoint_opens_with_float_weights(tmp_path):
+    model = family("gpt_oss").bfloat16()
+    model.config.quantization_config = {"quant_method": "mxfp4"}
+    model.config.save_pretrained(tmp_path)
+    tensors = model.state_dict()
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        # The halves of each byte stand for 1 and -2, and the scale is 2**-3.
+        tensors[f"{name}_blocks"] = torch.full((experts, outputs, inputs // 32, 16), 0xC2, dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 124, dtype=torch.uint8)
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    weight = open_model(tmp_path).model.layers[1].mlp.experts.down_proj
+    assert weight.dtype is torch.float32 and weight[3, :, 5].tolist() == [0.125, -0.25] * 48
 
 
 def test_a_bfloat16_model_is_not_copied():

@@ -14,6 +14,7 @@ from tensorglass.tasks.pretrained_errors import explaining_failures
 
 # These kinds of RoPE scaling stretch the positions that the model was trained on by their `factor`.
 _STRETCHING_ROPES = ("yarn", "linear")
+_DEQUANTIZED_METHODS = ("fp8", "mxfp4")
 NOT_FROM_TEXT = "it is an encoder-decoder whose encoder does not read text. Whisper is a tg.Transcriber"
 
 
@@ -41,7 +42,7 @@ def _load_pretrained(name: str, revision: str | None) -> Any:
     purpose = "a causal language model"
     config = stored_config(name, revision, purpose)
     if config is None or not config.is_encoder_decoder:
-        return load_pretrained(_decoder_class(config), name, purpose, revision=revision)
+        return load_pretrained(_decoder_class(config), name, purpose, revision=revision, **_dequantizing(config))
     if type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
         raise CaptureError(f"'{name}' can't be a LanguageModel, since {NOT_FROM_TEXT}.")
     return load_pretrained(transformers.AutoModelForSeq2SeqLM, name, "an encoder-decoder", revision=revision)
@@ -53,6 +54,18 @@ def _decoder_class(config: Any) -> Any:
     if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
+
+
+def _dequantizing(config: Any) -> dict[str, Any]:
+    """Give the keywords that make Transformers turn a quantized checkpoint's weights into floats.
+
+    Depending on the machine and its packages, it would otherwise swap in kernels from the hub, which can't be traced.
+    """
+    stored = getattr(config, "quantization_config", None) or {}
+    if stored.get("quant_method") not in _DEQUANTIZED_METHODS:
+        return {}
+    config.quantization_config = stored | {"dequantize": True}
+    return {"config": config}
 
 
 def stored_config(name: str, revision: str | None, purpose: str) -> Any:
