@@ -63,8 +63,9 @@ def counted(number: int, noun: str) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Give the start of another library's error, to quote in one of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
+    """Give the start of another library's error, to quote in one of ours. A line that ends in a colon gets the next."""
+    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
+    return (f"{first} {rest[0].strip()}" if rest and first.rstrip().endswith(":") else first)[:300]
 
 
 def first_lines(lines: Sequence[str], limit: int = 20) -> str:

@@ -25,8 +25,9 @@ def explaining_failures(name: str, purpose: str) -> Iterator[None]:
     except OutOfMemory:
         raise
     except Exception as error:  # The hub's client raises many kinds, for a wrong name as for a lost connection.
-        reason = _failed_conversion(error) or _damaged_shard(Path(name), error) or first_line(error)
-        raise FileError(f"Can't load '{name}' as {purpose}: {reason}") from None
+        folder = Path(name)
+        reason = _failed_conversion(error) or _damaged_index(folder, error) or _damaged_shard(folder, error)
+        raise FileError(f"Can't load '{name}' as {purpose}: {reason or first_line(error)}") from None
 
 
 @contextlib.contextmanager
@@ -64,6 +65,15 @@ def _failed_conversion(error: Exception) -> str | None:
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if failures := getattr(frame.f_locals.get("loading_info"), "conversion_errors", None):
             return f"the tensors that make up {min(failures)} are not all there, or have shapes that don't fit."
+    return None
+
+
+def _damaged_index(folder: Path, error: Exception) -> str | None:
+    """Name the list of a folder's shards, if that is the text which `error` says is not JSON."""
+    if isinstance(error, json.JSONDecodeError):
+        for index in (folder / name for name in _INDEXES):
+            if index.is_file() and index.read_text("utf-8", "replace") == error.doc:
+                return f"{index.name} is truncated or damaged ({error}). Download or copy it again."
     return None
 
 

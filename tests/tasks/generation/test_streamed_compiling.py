@@ -243,6 +243,10 @@ def rewrite(folder, key, change):
     safetensors.torch.save_file(tensors, shard, {"format": "pt"})
 
 
+def reconfigure(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
 KEY = "model.layers.0.self_attn.q_proj.weight"
 EXPERT = "model.layers.0.block_sparse_moe.experts.1.w1.weight"
 
@@ -257,12 +261,20 @@ EXPERT = "model.layers.0.block_sparse_moe.experts.1.w1.weight"
         (lambda x: rewrite(x, KEY, lambda w: None), f"lacks weights .* {KEY}"),
         (lambda x: rewrite(x, EXPERT, lambda w: w[:90]), r"make up model\.layers\.0\.mlp\.experts\.gate_up_proj"),
         (lambda x: rewrite(x, EXPERT, lambda w: None), r"make up model\.layers\.0\.mlp\.experts\.gate_up_proj"),
+        (lambda x: os.truncate(x / "model.safetensors.index.json", 100), r"index\.json is truncated"),
+        (lambda x: reconfigure(x, hidden_size="wide"), "'hidden_size'.*expected int"),
     ],
-    ids=["no shard", "truncated", "pointer", "shape", "no tensor", "expert's shape", "no expert"],
+    ids=["no shard", "truncated", "pointer", "shape", "no tensor", "expert's shape", "no expert", "index", "config"],
 )
 def test_a_broken_checkpoint_is_refused_with_the_cause(damage, cause, tmp_path):
     damage(checkpoint(tmp_path, "mixtral"))
     with pytest.raises(tg.FileError, match=cause):
+        tg.LanguageModel(tmp_path)
+
+
+def test_a_weight_that_is_not_finite_is_not_blamed_on_paging(tmp_path):
+    rewrite(checkpoint(tmp_path), KEY, lambda w: w * torch.nan)
+    with pytest.raises(tg.CaptureError, match="not finite"):
         tg.LanguageModel(tmp_path)
 
 

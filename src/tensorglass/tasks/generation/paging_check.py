@@ -41,6 +41,8 @@ def check_paging(model: Any, survey: Survey) -> None:
         expected = _own_logits(model, tokens)
         got = _paged_logits(PagedStep(model, survey, range(survey.layer_count)), tokens)
     for ours, theirs in zip(got, expected, strict=True):
+        if not theirs.isfinite().all():
+            raise unsupported(model, "its logits are not finite in Transformers either. Its weights may be damaged")
         if not (ours - theirs).norm() <= MAX_ERROR * theirs.norm():
             raise unsupported(model, "its logits change when attention is paged: its tokens meet in some other way too")
 
