@@ -17,6 +17,9 @@ from tensorglass.server.sampling import SamplingBody
 
 # OpenAI's stand-in for the log-probability of a token that can't occur, since JSON has no infinity.
 LEAST_LOGPROB = -9999.0
+# The seconds between a stream's events. An event takes about 0.1 ms from the cores that run the model, and no reader
+# can follow more than 40 in a second.
+STREAM_INTERVAL = 0.025
 
 
 class Generation:
@@ -97,7 +100,7 @@ class Generation:
             return emit(b"%b%b]}\n\n" % (start, to_json(choice)))
 
         async def stream_choice(index: int, request: Any) -> None:
-            async for part in request.updates():
+            async for part in request.updates(STREAM_INTERVAL):
                 self._note_tokens(part)
                 if part.text or part.logprobs or part.tool_calls or part.finish_reason:
                     await emit_choice(self.chunk_choice(index, part))

@@ -89,3 +89,18 @@ def test_an_error_reaches_only_the_task_that_awaits_its_request(llama):
 
     error, tokens = run(main())
     assert "SystemExit" in str(error) and tokens == llm.generate([6], 4)
+
+
+def test_an_interval_joins_all_tokens_but_the_first(llama):
+    llm = llama[1]()
+    prompt = PROMPTS[2]
+    whole = llm.generate(prompt, 12)
+    assert [part.tokens for part in llm.submit(prompt, 12).updates(interval=1e12)] == [whole[:1], whole[1:]]
+
+    async def parts():
+        return [part.tokens async for part in llm.submit(prompt, 12).updates(interval=1e12)]
+
+    awaited = run(parts())
+    assert len(awaited) <= 2 and [token for part in awaited for token in part] == whole
+    with pytest.raises(tg.OptionError, match="interval"):
+        llm.submit(prompt, 0).updates(-1)

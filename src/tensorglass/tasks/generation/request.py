@@ -1,5 +1,8 @@
 """The user's handle on one generation request, which `LanguageModel.submit` returns."""
 
+import math
+import numbers
+import time
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -64,9 +67,16 @@ class Request:
             return answer
         return answer.text if self._form.is_text else answer.tokens
 
-    def updates(self) -> "Updates":
-        """Stream the answer, with `for` or `async for`, as `Answer`s that each hold only what is new."""
-        return Updates(self, _new_answer)
+    def updates(self, interval: float = 0) -> "Updates":
+        """Stream the answer, with `for` or `async for`, as `Answer`s that each hold only what is new.
+
+        Args:
+            interval: Tokens that come faster than one in this many seconds are handed out together. The first and
+                the last are never held back.
+        """
+        if not (isinstance(interval, numbers.Real) and 0 <= float(interval) < math.inf):
+            raise OptionError(f"interval should be 0 or a positive number of seconds, not {interval!r}.")
+        return Updates(self, _new_answer, interval)
 
     def cancel(self) -> None:
         """Stop generating for this request, which keeps its output so far. Any thread may call this."""
@@ -119,12 +129,15 @@ class Updates:
 
     request: Request
     read: Callable[[Reader], list[Any]]
+    interval: float = 0
 
     def __iter__(self) -> Iterator[Any]:
         request = self.request
         reader = request._new_reader()
+        is_due: Callable[[], bool] = reader.has_news
         while not reader.has_ended:
-            request._loop.wait(request._sequence, reader.has_news)
+            request._loop.wait(request._sequence, is_due)
+            is_due = self._paced(reader)
             yield from self.read(reader)
         request._raise_any_error()
 
@@ -132,12 +145,21 @@ class Updates:
         request = self.request
         driver = request._checked_driver()
         reader = request._new_reader()
+        is_due: Callable[[], bool] = reader.has_news
         try:
             while not reader.has_ended:
-                await driver.wait(request._sequence, reader.has_news)
+                await driver.wait(request._sequence, is_due)
+                is_due = self._paced(reader)
                 for item in self.read(reader):
                     yield item
         finally:
             # A task that is cancelled in the loop's body only closes this generator.
             request.cancel()
         request._raise_any_error()
+
+    def _paced(self, reader: Reader) -> Callable[[], bool]:
+        """Make the test for the next read. All streams go by one clock's ticks, so one wake-up serves them all."""
+        if not self.interval:
+            return reader.has_news
+        next_tick = (time.monotonic() // self.interval + 1) * self.interval
+        return lambda: time.monotonic() >= next_tick and reader.has_news()
