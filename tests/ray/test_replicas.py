@@ -4,19 +4,21 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import signal
 import socket
 import tempfile
+import time
 
 import pytest
-from support import language_models
 from support.paths import ROOT
-from support.serving import HOST, Endpoint, wait_until
+from support.serving import HOST, Endpoint, finish, wait_until
+
+import tensorglass as tg
 
 PORT = 8000  # Nothing else is in the namespace.
-STREAMS = 8
-# So long that no stream ends before the kill.
-TOKENS = 1000
+MODEL = ROOT / "tests/fixtures/language-1.tg"
+COMPLETIONS = "/v1/completions"
 
 
 @pytest.fixture
@@ -25,6 +27,7 @@ def cluster(monkeypatch, tmp_path):
         pytest.fail("Ray listens on every interface, so this runs only where there is none but loopback.")
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("HOME", str(tmp_path))  # Ray keeps a file there.
+    monkeypatch.setenv("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")  # On a busy machine the proxy starts slowly.
     monkeypatch.syspath_prepend(ROOT / "examples")
     import ray
     from ray import serve
@@ -54,52 +57,68 @@ def replica_pids(serve):
     return {x["pid"] for x in deployment["replicas"] if x["state"] == "RUNNING"}
 
 
-def text_of(response):
-    """Read the rest of a stream. Returns None if it is cut off."""
-    with contextlib.suppress(http.client.IncompleteRead, ConnectionError):
-        *events, last = response.read().strip().split(b"\n\n")
-        if last == b"data: [DONE]":
-            return "".join(json.loads(x.removeprefix(b"data: "))["choices"][0]["text"] for x in events)
-    return None
+def state_of_some_replica(server):
+    """Give the process id of the replica that answers, and how many requests it holds."""
+    text = server.ask("/metrics").body.decode()
+    return int(re.search(r'pid="(\d+)"', text)[1]), int(re.search(r"^tensorglass_queue_length (\d+)", text, re.M)[1])
 
 
-def test_killing_a_replica_loses_only_its_requests_and_the_service_recovers(cluster, tmp_path):
+def body_for(seed):
+    return json.dumps({"prompt": "Once", "max_tokens": 8, "temperature": 1, "seed": seed}).encode()
+
+
+def text_of(answer):
+    return answer.json["choices"][0]["text"] if answer.status == 200 else None
+
+
+def test_killing_a_replica_loses_only_its_requests_and_the_service_recovers(cluster):
     import ray_serve
 
-    llm = language_models.with_tokenizer(language_models.make_tokenizer("gpt2"))
-    llm.save(tmp_path / "tiny.tg")
-    cluster.run(ray_serve.build({"model": tmp_path / "tiny.tg", "replicas": "2"}))
+    llm = tg.load(MODEL, threads=1)
+    cluster.run(ray_serve.build({"model": MODEL, "replicas": "2"}))
     server = Endpoint(PORT)
     victim, survivor = replica_pids(cluster)
+    connections = []
 
-    settings = {"temperature": 1, "max_tokens": TOKENS, "ignore_eos": True, "stream": True}
-    connections = [server.begin("/v1/completions", {"prompt": "Once", "seed": n} | settings) for n in range(STREAMS)]
-    responses = [x.getresponse() for x in connections]  # So a replica holds each of them now.
-    assert {x.status for x in responses} == {200}
-    assert server.metric("queue_length") > 0
+    def held_by_each():
+        """Give how many requests the victim and the survivor hold, once that accounts for them all."""
+        held = {}
+
+        def is_whole():
+            held.update([state_of_some_replica(server)])
+            return len(held) == 2 and sum(held.values()) == len(connections)
+
+        wait_until(is_whole)
+        return held[victim], held[survivor]
+
+    # The last byte of each is held back, so they stay in flight for as long as the test likes.
+    while min(held := held_by_each()) < 2:
+        body = body_for(len(connections))
+        connections.append(server.begin(COMPLETIONS, body[:-1], {"Content-Length": len(body)}))
     os.kill(victim, signal.SIGKILL)
 
-    whole = {seed: text for seed, response in enumerate(responses) if (text := text_of(response)) is not None}
-    assert 0 < len(whole) < STREAMS
-    alone = llm.generate(["Once"] * len(whole), TOKENS, temperature=1, seed=list(whole), stop_tokens=())
-    assert list(whole.values()) == alone
-    # Only the survivor has counted any request. It had just these, so the rest were the victim's.
-    assert wait_until(lambda: server.metric("requests_total", route="completions")) == len(whole)
+    answered = 0
+    for seed, connection in enumerate(connections):
+        text = None
+        with contextlib.suppress(http.client.HTTPException, ConnectionError):
+            connection.send(b"}")
+            text = text_of(finish(connection))
+        assert text in (None, llm.generate("Once", 8, temperature=1, seed=seed))
+        answered += text is not None
+    print(f"The victim held {held[0]} requests and the survivor {held[1]}. After the kill {answered} were answered.")
+    assert answered == held[1]
 
-    def ask():
-        answer = server.ask("/v1/completions", {"prompt": "Once"})
-        assert (answer.status, answer.json["choices"][0]["text"]) == (200, expected)
+    def check_an_answer():
+        assert text_of(server.ask(COMPLETIONS, body_for(0))) == llm.generate("Once", 8, temperature=1, seed=0)
 
     def has_recovered():
-        ask()
+        check_an_answer()
+        time.sleep(0.5)
         pids = replica_pids(cluster)
         return len(pids) == 2 and victim not in pids
 
-    expected = llm.generate("Once", 16)
     wait_until(has_recovered, seconds=180)
-    assert survivor in replica_pids(cluster)
     # The new replica serves by itself too.
     os.kill(survivor, signal.SIGKILL)
     wait_until(lambda: survivor not in replica_pids(cluster))
-    ask()
-    print(f"The kill lost {STREAMS - len(whole)} of {STREAMS} streams.")
+    check_an_answer()

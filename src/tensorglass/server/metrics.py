@@ -1,13 +1,15 @@
 """The server's Prometheus metrics."""
 
+import os
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from tensorglass.server.catalog import ModelCatalog
 from tensorglass.server.limits import ServerLimits
+from tensorglass.version import RELEASE
 
 # From a small encoder's call to a long answer's.
 _SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
@@ -31,6 +33,8 @@ class Metrics:
     def __init__(self, models: ModelCatalog, limits: ServerLimits) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        process = Info("tensorglass_process", "Tells replicas apart.", registry=registry)
+        process.info({"version": RELEASE, "pid": str(os.getpid())})
         registry.register(_ModelCollector(models))
         self.queue_length = Gauge("tensorglass_queue_length", "Requests running or waiting.", registry=registry)
         Gauge("tensorglass_queue_limit", "The most requests running or waiting.", registry=registry).set(
