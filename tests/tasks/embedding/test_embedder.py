@@ -137,6 +137,8 @@ def test_progress_shows_on_request_only(embedder, capsys):
         (b"a", {}, tg.InputError, "not a bytes"),
         (["\ud800"], {}, tg.InputError, "not valid Unicode"),
         ("a", {"prompt_name": "other"}, tg.OptionError, "no prompt named"),
+        ("a", {"precision": "int8"}, tg.InputError, "one vector has no range"),
+        (["a"], {"precision": "uint8"}, tg.InputError, "one vector has no range"),
         ("a", {"device": "cuda"}, tg.OptionError, "only on the CPU"),
         ("a", {"output_value": "token_embeddings"}, tg.OptionError, "use record"),
     ],

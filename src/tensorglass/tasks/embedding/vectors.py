@@ -23,6 +23,11 @@ def quantized(vectors: Vectors, precision: str) -> NDArray[Any]:
         return vectors
     if precision in ("binary", "ubinary"):
         codes = np.packbits(vectors > 0, axis=-1)
+    elif len(vectors) == 1:
+        raise InputError(
+            f"The precision {precision!r} takes each dimension's range from the call's own vectors, and one vector has "
+            "no range. Encode several texts at once, or use 'binary' or 'float32'."
+        )
     else:
         low = vectors.min(axis=0)
         step = (vectors.max(axis=0) - low) / 255
