@@ -2,10 +2,14 @@
 
 import pytest
 import torch
+from support.graphs import HandBuilder, live, run
 
 import tensorglass as tg
 from tensorglass.api.engine import core_of
 from tensorglass.compiler import pipeline
+from tensorglass.ir.grouped import GroupedMatMul
+from tensorglass.ir.types import DType
+from tensorglass.passes.dead_rows import drop_dead_rows
 
 
 class Classifier(torch.nn.Module):
@@ -60,3 +64,10 @@ def test_only_the_row_that_is_read_is_computed_with_the_same_bits(row, is_causal
 def test_rows_that_something_else_reads_are_kept(pick, monkeypatch):
     engine, full, _ = with_and_without_the_pass(Classifier(pick).eval(), monkeypatch)
     assert flops(engine) == flops(full)
+
+
+def test_a_grouped_matmul_keeps_the_rows_that_its_group_sizes_count():
+    g = HandBuilder()
+    grouped = g.add(GroupedMatMul(), g.input("rows", 6, 8), g.weight("w", 2, 8, 4), g.input("n", 2, dtype=DType.I64))
+    (kept,) = live(run(drop_dead_rows, g.finish(g.slice(grouped, 0, 5, 1))), GroupedMatMul)
+    assert kept.shape == (6, 4)

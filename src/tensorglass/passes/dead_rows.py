@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from tensorglass.ir.builder import GraphBuilder, replaced, rewrite
 from tensorglass.ir.control import Control
 from tensorglass.ir.graph import Alias, Graph, Node
+from tensorglass.ir.grouped import GroupedMatMul
 from tensorglass.ir.indexing import Index, Shape, axes_of, identity
 from tensorglass.ir.operators import Attention, Concat, Full, Gather, MatMul, Normalization, Reduce, ViewOp
 from tensorglass.ir.pointwise import Elementwise
@@ -116,6 +117,8 @@ def _operand_rows(node: Node, rows: _Rows) -> _Demands | None:
         return [rows] * len(node.inputs)
     if isinstance(op, Reduce) or (isinstance(op, Normalization) and not is_last_axis):
         return [rows]
+    if isinstance(op, GroupedMatMul):  # A row's place decides its matrix.
+        return None
     if isinstance(op, MatMul) and not is_last_axis and (node.inputs[1].rank == 2 or rows.axis == node.rank - 2):
         return [rows, *others]
     if isinstance(op, ViewOp):
