@@ -104,6 +104,7 @@ def _compile(arguments: argparse.Namespace, stage: Stage) -> Engine:
     example = (load_exported(name),) if exported else spec.example()
     if not exported and not spec.is_function:
         _warn_if_pooling_is_left_out(name)
+        _warn_if_decoder_is_left_out(name)
     stage(f"Compiling {name}")
     return tg.compile(*example, **options)
 
@@ -118,5 +119,20 @@ def _warn_if_pooling_is_left_out(name: str) -> None:
                 f"'{name}' is a sentence-transformers model, and this is only its encoder. Its tokenizer and its "
                 "pooling are left out, and pooler_output is not the embedding. To get embeddings, add --task embed, "
                 "or use tg.Embedder."
+            )
+            warnings.warn(message, TensorglassWarning, stacklevel=2)
+
+
+def _warn_if_decoder_is_left_out(name: str) -> None:
+    """Tell the user that the bare model of an encoder-decoder is its encoder, if a task would give the whole."""
+    import transformers
+
+    if not transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).is_encoder_decoder:
+        return
+    with contextlib.suppress(FileError, ModelError):  # It is made for no task.
+        if (task := detect_task(name)) in ("generate", "transcribe"):
+            message = (
+                f"'{name}' is an encoder-decoder, and this is only its encoder. To get text, add --task {task}, "
+                f"or use tg.{TASKS[task]}."
             )
             warnings.warn(message, TensorglassWarning, stacklevel=2)
