@@ -15,7 +15,7 @@ from tensorglass.errors import FileError, OptionError
 from tensorglass.ir.operators import Precision
 from tensorglass.system.files import atomic_write
 from tensorglass.system.npy import write_npy_rows
-from tensorglass.tasks.embedding.embedder import Embedder, stream_vectors
+from tensorglass.tasks.embedding.embedder import Embedder, stream_vectors, vector_width
 from tensorglass.tasks.embedding.vectors import Vectors
 
 _JSON_LINES = (".jsonl", ".ndjson")
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
                 if output.lower().endswith(_JSON_LINES):
                     _write_json_lines(file, vectors)
                 else:
-                    write_npy_rows(file, vectors, arguments.truncate_dim or embedder.get_embedding_dimension())
+                    write_npy_rows(file, vectors, vector_width(embedder, arguments.truncate_dim))
     return 0
 
 

@@ -45,7 +45,7 @@ def _checked_lines(file: TextIO, name: str) -> Iterator[tuple[str, str]]:
 def _text_in(line: str, field: str, place: str) -> str:
     """Parse a line of JSON that is a string, or an object with one in `field`."""
     try:
-        value = json.loads(line)
+        value = json.loads(line.removeprefix("\ufeff"))  # Files that were joined each bring their own mark.
     except (ValueError, RecursionError) as error:
         reason = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
         raise FileError(f"{place} is not one JSON value: {reason}.") from None

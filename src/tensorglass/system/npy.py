@@ -25,23 +25,19 @@ def write_npy(file: IO[bytes], array: NDArray[Any]) -> None:
 
 
 def write_npy_rows(file: IO[bytes], chunks: Iterable[NDArray[np.float32]], width: int) -> None:
-    """Write chunks of rows to a seekable file as one float32 matrix, without holding them all.
+    """Write chunks of rows of that `width` to a seekable file as one float32 matrix, without holding them all."""
 
-    The matrix is as wide as the chunks, or `width` if there are none.
-    """
-
-    def write_header(rows: int, width: int) -> None:
+    def write_header(rows: int) -> None:
         # NumPy pads a header so that its length does not change as the first axis grows.
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (rows, width)})
 
-    write_header(0, width)
+    write_header(0)
     rows = 0
     for chunk in chunks:
         file.write(chunk.astype("<f4", copy=False).tobytes())
         rows += len(chunk)
-        width = chunk.shape[1]
     file.seek(0)
-    write_header(rows, width)
+    write_header(rows)
 
 
 def read_npy(file: IO[bytes], size: int) -> NDArray[Any]:

@@ -175,7 +175,7 @@ def test_a_saved_embedder_needs_no_pytorch(embedder, folder):
     [
         ("texts.txt", "one\n\n two é\n".encode()),
         ("texts.txt", "\ufeffone\r\n\r\n two é".encode()),
-        ("texts.jsonl", '\ufeff{"text": "one", "id": 1}\r\n""\r\n\r\n{"text": " two é"}\r\n'.encode()),
+        ("texts.jsonl", '\ufeff{"text": "one", "id": 1}\r\n""\r\n\r\n\ufeff{"text": " two é"}\r\n'.encode()),
     ],
 )
 def test_the_command_embeds_lines(embedder, folder, tmp_path, capsys, name, content):
@@ -207,8 +207,10 @@ def test_the_command_names_a_bad_line_and_leaves_no_file(embedder, folder, tmp_p
 
 def test_an_empty_file_gives_no_rows(embedder, folder, tmp_path):
     (tmp_path / "texts.txt").touch()
-    assert main(["embed", str(folder / "model.tg"), str(tmp_path / "texts.txt"), "-o", str(tmp_path / "out.npy")]) == 0
-    assert np.load(tmp_path / "out.npy").shape == (0, 16)
+    command = ["embed", str(folder / "model.tg"), str(tmp_path / "texts.txt"), "-o", str(tmp_path / "out.npy")]
+    for flags, width in ([], 16), (["--truncate-dim", "5"], 5), (["--truncate-dim", "99"], 16):
+        assert main([*command, *flags]) == 0
+        assert np.load(tmp_path / "out.npy").shape == (0, width)
 
 
 def test_a_task_is_detected_only_from_evidence(folder):

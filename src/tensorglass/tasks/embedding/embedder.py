@@ -121,6 +121,11 @@ class Embedder(TextModel):
         return min(truncate_dim or self._description.truncate_dim or width, width)
 
 
+def vector_width(embedder: Embedder, truncate_dim: int | None) -> int:
+    """Give the length of the vectors that `stream_vectors` yields."""
+    return embedder._dimensions(truncate_dim)
+
+
 def stream_vectors(
     embedder: Embedder,
     texts: Iterable[str],
@@ -131,7 +136,7 @@ def stream_vectors(
     truncate_dim: int | None,
 ) -> Generator[Vectors, None, None]:
     """Yield the vectors of any number of texts, some at a time. This is a function to stay out of the interface."""
-    dimensions = embedder._dimensions(truncate_dim)
+    dimensions = vector_width(embedder, truncate_dim)
     with progress_bar(total=None, is_shown=None) as advance:
         for rows in embedder._stream(texts, embedder._choose_prompt(prompt_name, prompt), advance):
             yield _finished(rows, dimensions, normalize)
