@@ -84,6 +84,8 @@ def _check_files(arguments: argparse.Namespace) -> None:
         if os.path.realpath(output) in inputs:
             raise OptionError(f"'{output}' is an input, and would be overwritten.")
         check_output(output)
+    if arguments.output and arguments.save and os.path.realpath(arguments.output) == os.path.realpath(arguments.save):
+        raise OptionError(f"'{arguments.save}' can't hold both the transcript and the model.")
 
 
 def _format_by_extension(path: str | None) -> str:

@@ -204,10 +204,11 @@ def test_text_chat_and_stop_strings(llama):
         ([1], {"temperature": -1}, "temperature"),
         ([1], {"top_p": 0}, "top_p"),
         ([1], {"topk": 3}, "Did you mean 'top_k'"),
+        ([1], {"max_length": 3}, "Did you mean 'max_new_tokens'"),
         ([1], {"stop": [""]}, "stop"),
         ([1], {"seed": [1, 2]}, "2 seeds"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_request_is_refused_and_nothing_is_queued(llama, prompt, settings, message):
     llm = llama[1]()

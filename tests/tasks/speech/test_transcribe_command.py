@@ -46,6 +46,8 @@ def test_a_mistake_is_reported_before_the_model_is_opened(talk, tmp_path, capsys
         "No such file": [tmp_path / "missing.mp3"],
         "would be overwritten": [talk, "-o", talk],
         "Can't write": [talk, "-o", tmp_path / "missing" / "talk.srt"],
+        "both the transcript and the model": [talk, "-o", tmp_path / "out", "--save", tmp_path / "out"],
+        "not valid Unicode": [talk, "--initial-prompt", "caf\udce9"],
         "seed should be": [talk, "--seed=-1"],
     }
     for message, words in mistakes.items():

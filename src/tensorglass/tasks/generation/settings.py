@@ -21,6 +21,8 @@ MAX_ANSWERS = 1024
 # Far beyond any use, and small enough that no bias or penalty makes a logit infinite.
 MAX_BIAS = 1e30
 MAX_PENALTY = 1e6
+# The nearest settings to some of Transformers'. By its spelling, `max_length` would be taken for `min_length`.
+_OTHER_NAMES = {"max_length": "max_new_tokens", "do_sample": "temperature", "num_return_sequences": "n"}
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _CONSTRAINTS = ("json_schema", "regex", "grammar")
 # These show in the prompt's tokens, or change nothing that ranks exchange.
@@ -37,6 +39,15 @@ NEW_TOKENS = _Default(64)
 def to_python(value: Any) -> Any:
     """Convert an array or a tensor to Python's lists and numbers, and return anything else unchanged."""
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def check_setting_names(given: Mapping[str, Any], settings: type, other_names: Mapping[str, str]) -> None:
+    """Raise `OptionError` for a name that is no field of the dataclass `settings`, and suggest the one meant."""
+    known = [field.name for field in dataclasses.fields(settings)]
+    for name in given.keys() - known:
+        matches = [other_names[name]] if name in other_names else difflib.get_close_matches(name, known, 1)
+        close = "".join(f" Did you mean '{match}'?" for match in matches)
+        raise OptionError(f"There is no setting {name!r}.{close} The settings are {', '.join(known)}.")
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
@@ -100,10 +111,7 @@ class Settings:
 
         The temperature defaults to 0, or to 1 with `top_k`, `top_p` or `min_p`.
         """
-        known = [field.name for field in dataclasses.fields(Settings)]
-        for name in given.keys() - known:
-            close = "".join(f" Did you mean '{match}'?" for match in difflib.get_close_matches(name, known, 1))
-            raise OptionError(f"There is no setting {name!r}.{close} The settings are {', '.join(known)}.")
+        check_setting_names(given, Settings, _OTHER_NAMES)
         # NumPy's narrow integers would overflow in sums, and its arrays have no truth value.
         values = {name: to_python(value) for name, value in given.items()}
         values = _with_defaults(values, defaults or {})

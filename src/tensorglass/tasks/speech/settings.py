@@ -1,7 +1,5 @@
 """Parses and validates the settings of one transcription."""
 
-import dataclasses
-import difflib
 import math
 import numbers
 from collections.abc import Mapping
@@ -9,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorglass.errors import OptionError
-from tensorglass.tasks.generation.settings import check_count, to_python
+from tensorglass.tasks.generation.settings import check_count, check_setting_names, to_python
 from tensorglass.tasks.speech.description import SpeechDescription
+from tensorglass.tasks.tokenizer import check_unicode
 
 TASKS = ("transcribe", "translate")
 # What other tools for Whisper call some of the settings.
@@ -48,11 +47,7 @@ class SpeechSettings:
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "SpeechSettings":
         """Make settings from a user's keywords. One temperature stands for a list of one."""
-        known = [field.name for field in dataclasses.fields(SpeechSettings)]
-        for name in given.keys() - known:
-            matches = [_OTHER_NAMES[name]] if name in _OTHER_NAMES else difflib.get_close_matches(name, known, 1)
-            close = "".join(f" Did you mean '{match}'?" for match in matches)
-            raise OptionError(f"There is no setting {name!r}.{close} The settings are {', '.join(known)}.")
+        check_setting_names(given, SpeechSettings, _OTHER_NAMES)
         values = {name: to_python(value) for name, value in given.items()}
         if "temperature" in values:
             temperature = values["temperature"]
@@ -80,6 +75,7 @@ class SpeechSettings:
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         for name in "language", "initial_prompt":
             self._require(name, isinstance(getattr(self, name), str | None), "a string or None")
+        check_unicode(self.initial_prompt or "")
         for name in "compression_ratio_threshold", "logprob_threshold", "no_speech_threshold":
             self._require(name, getattr(self, name) is None or _is_finite(getattr(self, name)), "a number or None")
         for name in "num_beams", "best_of", "batch_size":

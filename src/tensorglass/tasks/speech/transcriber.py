@@ -74,7 +74,9 @@ class Transcriber(Task):
         try:
             from tensorglass.tasks.speech.compiling import compile_whisper
         except ModuleNotFoundError as error:
-            raise UnsupportedSystem(f"Compiling a transcriber needs the package {error.name}.") from None
+            raise UnsupportedSystem(
+                f"Compiling a transcriber needs the package {error.name}. Install Tensorglass's extra 'transformers'."
+            ) from None
         self._start(*compile_whisper(model, tokenizer, parsed, cache_dtype, revision), cache_bytes)
 
     @classmethod
