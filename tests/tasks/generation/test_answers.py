@@ -130,3 +130,14 @@ def test_text_is_streamed_before_the_answer_ends(family, recite):
     assert "words".startswith(next(iter(request))) and len(request.tokens) < 6
     request.cancel()
     assert "".join(request) == request.result() == tokenizer.decode(request.tokens)
+
+
+@pytest.mark.parametrize("prompt", ["b", "b\n"])
+def test_an_answer_that_continues_the_text_keeps_its_first_space(recite, prompt):
+    llm, tokenizer = model_of("llama")
+    tokens = tokenizer.convert_tokens_to_ids(["▁a", "▁n", "b"])
+    assert recite(llm, prompt, tokens).result() == "a nb"
+    whole = tokenizer.decode(tokenizer.encode(prompt) + tokens)
+    assert prompt + "".join(recite(llm, prompt, tokens, continue_text=True)) == whole
+    assert recite(llm, prompt, tokens, continue_text=True, stop=" n").result() == " a"
+    assert recite(llm, prompt, tokens, continue_text=True, regex="a nb").result() == "a nb"

@@ -86,11 +86,15 @@ class TextStream(NamedTuple):
         kept_tokens: Collection[int] = (),
         is_exact: bool = False,
     ) -> "TextStream":
-        """Begin the answer to `prompt`, which is decoded as a text of its own. An exact one keeps all its spaces."""
+        """Begin the answer to `prompt`, by default as a text of its own. An exact one keeps all its spaces."""
         # After any whole token, SentencePiece keeps the space that it drops from the start of a text.
         context = Detokenizer(tokenizer, skip_special_tokens=False).add(prompt[-1]).context
-        verbatim = Detokenizer(tokenizer, skip_special_tokens=False, context=context)
         answer = Detokenizer(tokenizer, settings.skip_special_tokens, kept_tokens)
+        if settings.continue_text:
+            # A word stands in for the prompt, whose last token may be a byte, as a newline is.
+            context = tuple(tokenizer.encode_plain("a"))
+            answer = answer._replace(context=context)
+        verbatim = Detokenizer(tokenizer, skip_special_tokens=False, context=context)
         # The text ends before a stop token that the caller names, as it does before a stop string.
         hidden_tokens = frozenset(settings.stop_tokens or ()) if settings.skip_special_tokens else frozenset()
         return TextStream(answer, verbatim, settings.stop, hidden_tokens, tokenizer.cleans_up_spaces and not is_exact)

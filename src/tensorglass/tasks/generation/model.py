@@ -191,7 +191,7 @@ class LanguageModel(Task):
                 Before sampling: `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `logit_bias`,
                 `min_new_tokens`, `logits_callback` and `min_p`. One constraint: `json_schema`, `regex` or `grammar`.
                 With `logprobs` or `tools` (and `tool_choice`, `parallel_tool_calls`) the result is an `Answer`, and
-                with `n` a list of results. Also `generation_config`, `detokenize` and `prefix_cache`.
+                with `n` a list of results. Also `generation_config`, `detokenize`, `continue_text` and `prefix_cache`.
         """
         prompts = to_python(prompts)
         seed = to_python(settings.pop("seed", None))

@@ -27,6 +27,7 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _CONSTRAINTS = ("json_schema", "regex", "grammar")
 # These show in the prompt's tokens, or change nothing that ranks exchange.
 _NOT_COMPARED = ("chat_variables", "tools", "skip_special_tokens", "detokenize")
+_SWITCHES = ("skip_special_tokens", "speculate", "parallel_tool_calls", "detokenize", "prefix_cache", "continue_text")
 
 
 class _Default(int):
@@ -104,6 +105,7 @@ class Settings:
     generation_config: str | None = None
     detokenize: bool = False
     prefix_cache: bool = True
+    continue_text: bool = False  # Whether the answer is decoded as more of the prompt's text.
 
     @staticmethod
     def parse(given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> "Settings":
@@ -161,7 +163,7 @@ class Settings:
             raise OptionError(f"stop_tokens should be a list of token ids, not {self.stop_tokens!r}.")
         if not isinstance(self.chat_variables, Mapping):
             raise OptionError(f"chat_variables should be a dict, not {self.chat_variables!r}.")
-        for name in "skip_special_tokens", "speculate", "parallel_tool_calls", "detokenize", "prefix_cache":
+        for name in _SWITCHES:
             if not isinstance(getattr(self, name), bool):
                 raise OptionError(f"{name} should be True or False, not {getattr(self, name)!r}.")
         check_generation_config(self.generation_config)

@@ -79,6 +79,8 @@ class SequenceMaker:
         grammar = self._grammar(settings, offer)
         if grammar is not None:
             settings = replace(settings, stop_tokens=self._ends_of_constrained(settings))
+        if grammar is not None or self._has_encoder:  # Such an answer is a text of its own.
+            settings = replace(settings, continue_text=False)
         count = settings.n or 1
         sequences = [self._bare_sequence(request_id(k, count), tokens, settings, config) for k in range(count)]
         text_stream = None
