@@ -145,6 +145,11 @@ def test_an_exclusive_bound_is_never_the_answer(llm, bounds):
     assert number % 1 and bounds.get("minimum", 0) <= number <= bounds.get("maximum", -1)
 
 
+def test_a_keyword_that_asks_for_nothing_is_accepted(llm):
+    schema = {"type": "object", "propertyNames": {"type": "string"}, "uniqueItems": False, "maxProperties": 0}
+    assert json.loads(llm.generate("Say", json_schema=schema)) == {}
+
+
 def test_a_pydantic_model_stands_for_its_schema(llm):
     pydantic = pytest.importorskip("pydantic")
     tide = pydantic.create_model("Tide", is_low=(bool, ...), hour=(int, pydantic.Field(gt=0, le=24)))
@@ -180,6 +185,7 @@ def nested(depth):
         ({"json_schema": {"$ref": "#/parts/a", "parts": {"a": {"const": 2**63 + 1}}}}, "const"),
         ({"json_schema": {"properties": {f"p{n}": {} for n in range(1001)}}}, "1,000 names"),
         ({"json_schema": {"allOf": [{"multipleOf": 9973}, {"multipleOf": 99.67}]}}, "multipleOf"),
+        ({"json_schema": {"multipleOf": True}}, "multipleOf"),
         ({"grammar": 'start: %json {"multipleOf": 999983}'}, "multipleOf"),
         ({"json_schema": nested(5000)}, "nested"),
         ({"json_schema": {"const": float("nan")}}, "only JSON"),

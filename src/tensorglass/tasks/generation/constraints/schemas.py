@@ -27,6 +27,8 @@ _OPTIONS = {
     # With no bound on whitespace, a model may write nothing else until its tokens run out.
     "whitespace_pattern": r" |\n[ \t]{0,32}",
 }
+# With these values the keywords ask for nothing, but llguidance would refuse them. Zod writes the second for a record.
+_NEUTRAL = {"uniqueItems": False, "propertyNames": {"type": "string"}}
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _DATA = ("const", "enum", "default", "examples", "example")
 _LOWER = ("minimum", "exclusiveMinimum")
@@ -65,8 +67,9 @@ def json_rule(schema: Any, name: str) -> str:
     check_schema(schema, name)
     for part in subschemas(schema):
         _narrow_bounds(part)
-        if part.get("uniqueItems") is False:  # It asks for nothing, but llguidance would refuse it.
-            del part["uniqueItems"]
+        for keyword, neutral in _NEUTRAL.items():
+            if part.get(keyword) == neutral:
+                del part[keyword]
     return "%json " + json.dumps(schema | {"x-guidance": _OPTIONS})
 
 
@@ -76,7 +79,7 @@ def check_schema(schema: Any, name: str) -> None:
     for part in subschemas(schema):
         _check_keywords(part, name)
         multiple = part.get("multipleOf")
-        if isinstance(multiple, int | float) and 0 < multiple < math.inf:
+        if type(multiple) in (int, float) and 0 < multiple < math.inf:
             digits = Decimal(repr(multiple)).normalize()
             # llguidance divides by the number without its decimal point, and by several at once under allOf.
             divisor = math.lcm(divisor, int(digits.scaleb(max(-int(digits.as_tuple().exponent), 0))))
