@@ -10,6 +10,9 @@ from tensorglass.errors import FileError, InputError, UnsupportedSystem
 
 # How a SentencePiece vocabulary spells the tokens that stand for one byte.
 _BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
+# The library lets other threads run only while it encodes a batch, for which it starts threads of its own. A text of
+# this length would hold up a whole server for about 10 ms, and so is encoded as a batch.
+LONG_TEXT_CHARACTERS = 1 << 14
 
 TextOrPair = str | tuple[str, str]
 
@@ -60,7 +63,11 @@ class Tokenizer:
         if split_special_tokens and self._splitting_backend is None:
             self._splitting_backend, _ = _load(self._description.tokenizer, split_special_tokens=True)
         backend = self._splitting_backend if split_special_tokens else self._backend
-        tokens: list[int] = backend.encode(text, add_special_tokens=add_special_tokens).ids
+        if len(text) < LONG_TEXT_CHARACTERS:
+            encoding = backend.encode(text, add_special_tokens=add_special_tokens)
+        else:
+            (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        tokens: list[int] = encoding.ids
         return tokens
 
     def encode_plain(self, text: str) -> list[int]:

@@ -2,11 +2,13 @@
 
 import functools
 import random
+import types
 
 import pytest
 from support.language_models import make_tokenizer, with_tokenizer
 
 from tensorglass.tasks.generation.sampling import Sampler
+from tensorglass.tasks.tokenizer import LONG_TEXT_CHARACTERS
 
 FAMILIES = ["gpt2", "llama", "t5", "bert"]
 FRAGMENTS = [
@@ -141,3 +143,12 @@ def test_an_answer_that_continues_the_text_keeps_its_first_space(recite, prompt)
     assert prompt + "".join(recite(llm, prompt, tokens, continue_text=True)) == whole
     assert recite(llm, prompt, tokens, continue_text=True, stop=" n").result() == " a"
     assert recite(llm, prompt, tokens, continue_text=True, regex="a nb").result() == "a nb"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_long_prompt_is_encoded_as_a_batch_so_that_other_threads_run(monkeypatch, family):
+    llm, tokenizer = model_of(family)
+    own = llm._maker.prompts.tokenizer
+    monkeypatch.setattr(own, "_backend", types.SimpleNamespace(encode_batch_fast=own._backend.encode_batch_fast))
+    text = "a n't<turn>é " * (LONG_TEXT_CHARACTERS // 10)
+    assert own.encode(text) == tokenizer.encode(text)
