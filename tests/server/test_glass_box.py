@@ -83,6 +83,13 @@ def test_what_is_shared_unknown_or_too_large_is_refused(glass, llm, fields, stat
     wait_until(lambda: llm._engine._watch is None)
 
 
+def test_the_rows_of_a_beam_search_are_refused(glass, llm, monkeypatch):
+    monkeypatch.setitem(llm._maker._model_config.settings, "num_beams", 2)
+    body = {"prompt": "x", "max_tokens": 4, "tensors": [LAYER]}
+    assert "beams" in glass.ask(COMPLETIONS, body).json["error"]["message"]
+    assert glass.ask(COMPLETIONS, body | {"temperature": 0}).status == 200
+
+
 @pytest.mark.long
 def test_an_embedding_request_gets_the_rows_of_its_own_texts(embedder, valve):
     name = next(x for x in embedder.tensor_names if x.endswith("embeddings"))

@@ -102,6 +102,9 @@ def collect(exchange: Exchange, recording: Any, is_generation: bool = False) -> 
     axes = {}
     next_positions: dict[str, int] = defaultdict(int)
     for iteration in iterations:
+        if is_generation and POSITIONS in iteration and (np.diff(iteration[POSITIONS]) <= 0).any():
+            message = "This model searches with beams, whose rows are not all the answer's. Send a temperature."
+            raise HttpRefusal(400, message, param="tensors")
         for name, array in iteration.items():
             axes[name] = iteration.rows[name][0] if name in iteration.rows else 0
             if is_generation and POSITIONS in iteration and (count := array.shape[axes[name]]):
