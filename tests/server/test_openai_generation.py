@@ -9,8 +9,8 @@ import pytest
 import torch
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from support.language_models import greedy
-from support.serving import finish, wait_until
+from support.language_models import greedy, make_tokenizer, with_tokenizer
+from support.serving import finish, serving, wait_until
 
 MODEL = "org/chat"
 CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -126,6 +126,17 @@ def test_completions_take_several_prompts_and_echo_them(client, llm):
     assert streamed == expected
 
 
+def test_a_continued_text_keeps_the_space_that_sentencepiece_drops():
+    tokenizer = make_tokenizer("llama", chat_template="{% for m in messages %}{{ m.content }}{% endfor %}")
+    fields = {"model": "m", "max_tokens": 2, "logit_bias": {str(tokenizer.convert_tokens_to_ids("▁a")): 100}}
+    continued = {"chat_template_kwargs": {"continue_final_message": True}}
+    with serving({"m": with_tokenizer(tokenizer)}) as server, server.openai() as client:
+        assert client.completions.create(prompt="b", echo=True, **fields).choices[0].text == "b a a"
+        for extra, expected in ({}, "a a"), (continued, " a a"):
+            reply = client.chat.completions.create(messages=CHAT, extra_body=extra, **fields)
+            assert reply.choices[0].message.content == expected
+
+
 def test_a_response_format_is_kept_to(client):
     class Verdict(pydantic.BaseModel):
         colour: Literal["blue", "grey"]
@@ -217,6 +228,8 @@ def test_a_failure_of_the_model_is_reported_and_logged(client, llm, monkeypatch,
     ("fields", "param", "message"),
     [
         ({"messages": []}, "messages", "at least 1"),
+        ({"messages": CHAT * 8193}, "messages", "at most 8192"),
+        ({"stop": "x" * 257}, "stop", "at most 256"),
         ({"messages": [{"content": "x"}]}, "messages[0].role", "required"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "no file or URL"),
         ({"messages": [{"role": "user", "content": "x" * 3000}], "stream": True}, None, "context"),

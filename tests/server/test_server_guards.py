@@ -6,11 +6,14 @@ import logging
 import socket
 
 import openai
+import pydantic
 import pytest
 from support.serving import finish, serving, wait_until
 
 import tensorglass as tg
-from tensorglass.server import ServerLimits, create_app
+from tensorglass.server import ServerLimits, bodies, create_app
+from tensorglass.server.chat import _ChatBody
+from tensorglass.server.inference import _InferenceBody
 
 COMPLETIONS = "/v1/completions"
 INFER = "/v2/models/scorer/infer"
@@ -77,6 +80,33 @@ def test_a_large_body_is_refused_however_it_comes(strict):
 def test_a_malformed_body_is_refused(strict, body, headers, status):
     answer = strict.ask(COMPLETIONS, body, headers)
     assert answer.status == status and answer.json["error"]["message"]
+
+
+def test_a_body_is_checked_only_up_to_the_first_fault_of_each_list():
+    many = [1] * 1000
+    named = {str(n): [] for n in range(1000)}
+    message = {"role": "user", "content": many, "tool_calls": many}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": many}}
+    chat = {"messages": [message] * 100, "tool_choice": choice, "chat_template_kwargs": named, "logit_bias": named}
+    chat |= dict.fromkeys(["tools", "modalities", "stop", "tensors"], many)
+    for record, fields in (_ChatBody, chat), (_InferenceBody, {"inputs": many, "outputs": many}):
+        with pytest.raises(pydantic.ValidationError) as raised:
+            record.model_validate(fields)
+        assert raised.value.error_count() < 30
+
+
+def test_health_answers_while_a_large_body_is_checked(server, valve):
+    checks = valve(bodies, "parse_json")
+    large = server.begin(COMPLETIONS, json.dumps(BODY).ljust(100_000).encode())
+    wait_until(lambda: checks.calls)
+    assert server.ask("/health").status == 200
+    checks.open()
+    assert finish(large).status == 200
+
+
+def test_a_base_url_without_its_version_is_told_the_routes(server):
+    answer = server.ask("/completions", BODY)
+    assert answer.status == 404 and COMPLETIONS in answer.json["error"]["message"]
 
 
 def test_a_full_queue_refuses_at_once_and_health_still_answers(strict, engine, valve):

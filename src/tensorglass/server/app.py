@@ -10,6 +10,7 @@ from tensorglass.errors import OptionError
 from tensorglass.server import chat, completions, embeddings, glass_box, inference, status, transcriptions
 from tensorglass.server.gate import Gate
 from tensorglass.server.limits import ServerLimits
+from tensorglass.server.refusals import HttpRefusal
 from tensorglass.server.service import Service
 
 _ROUTERS = [x.router for x in (chat, completions, embeddings, transcriptions, inference, status, glass_box)]
@@ -52,4 +53,8 @@ def check_api_key(key: str | None) -> None:
 
 async def _leave_to_gate(request: Request, error: Exception) -> Response:
     """Pass on Starlette's own refusals, such as of an unknown path, so that they get the protocol's form."""
+    if isinstance(error, HTTPException) and error.status_code == 404:
+        # The usual causes are a base URL without /v1, and one of OpenAI's routes that this server lacks.
+        paths = ", ".join(route.path_format for route in request.app.routes if route.path.startswith("/v1/"))
+        raise HttpRefusal(404, f"There is no such route. Those for OpenAI's clients are {paths}.")
     raise error

@@ -1,12 +1,20 @@
 """Parses a JSON body into a checked record, within the limits on nesting."""
 
-from typing import Any, ClassVar, Self
+import asyncio
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import pydantic
 import pydantic_core
 
 from tensorglass.server.limits import ServerLimits
 from tensorglass.server.refusals import HttpRefusal, over_limit
+
+# A larger body takes over 10 ms to check, for which it should not hold up the event loop.
+SMALL_BODY_BYTES = 1 << 16
+
+_Collection = TypeVar("_Collection")
+# A list or a dict that is checked only up to its first fault. To describe millions of those would take seconds.
+FailFast = Annotated[_Collection, pydantic.Field(fail_fast=True)]
 
 
 class RequestFields(pydantic.BaseModel):
@@ -27,7 +35,14 @@ class RequestFields(pydantic.BaseModel):
         return {name: value for name, value in given.items() if value is not None and name not in cls.ignored}
 
     @classmethod
-    def read(cls, body: bytes, limits: ServerLimits) -> Self:
+    async def read(cls, body: bytes, limits: ServerLimits) -> Self:
+        """Do what `parse` does, on another thread if the body is large."""
+        if len(body) <= SMALL_BODY_BYTES:
+            return cls.parse(body, limits)
+        return await asyncio.to_thread(cls.parse, body, limits)
+
+    @classmethod
+    def parse(cls, body: bytes, limits: ServerLimits) -> Self:
         """Parse a JSON body, or refuse it."""
         return cls.check(parse_json(body, limits, "The body"))
 
@@ -39,8 +54,9 @@ class RequestFields(pydantic.BaseModel):
         try:
             return cls.model_validate(fields)
         except pydantic.ValidationError as error:
-            # Of the complaints about a union's members, the deepest is about the one that was meant.
-            fault = max(error.errors(include_input=False), key=lambda x: len(x["loc"]))
+            # Of a union's members, the one that was meant has the deepest fault, or else one that is not of its type.
+            faults = error.errors(include_input=False)
+            fault = max(faults, key=lambda x: (len(x["loc"]), not x["type"].endswith("_type")))
         param = _path_in(fields, fault["loc"], is_missing=fault["type"] == "missing")
         problem = "This server does not support this field" if fault["type"] == "extra_forbidden" else fault["msg"]
         raise HttpRefusal(400, f"{param}: {problem}.", param=param)

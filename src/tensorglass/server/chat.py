@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from tensorglass.server.bodies import RequestFields, parse_json
+from tensorglass.server.bodies import FailFast, RequestFields, parse_json
 from tensorglass.server.exchange import Exchange
 from tensorglass.server.generation import LEAST_LOGPROB, Generation
 from tensorglass.server.limits import ServerLimits
@@ -16,6 +16,8 @@ from tensorglass.server.sampling import NonNegative, SamplingBody, check_schema_
 
 router = APIRouter()
 
+# A chat is rendered before its tokens can be counted, and a body has room for enough messages to take seconds.
+MAX_MESSAGES = 8192
 # These keywords of a chat are no plain variables. With the first, a client could run a template of its own.
 _RESERVED_VARIABLES = ("chat_template", "messages", "tools", "tokenizer_kwargs", "sanitize_control_tokens")
 
@@ -41,10 +43,10 @@ class _PastToolCall(RequestFields):
 class _ChatMessage(RequestFields):
     ignored = ("annotations", "refusal", "parsed")
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] = ""
+    content: str | FailFast[list[dict[str, Any]]] = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[_PastToolCall] = Field(default_factory=list)
+    tool_calls: FailFast[list[_PastToolCall]] = Field(default_factory=list)
     tool_call_id: str | None = None
 
     def for_template(self, limits: ServerLimits) -> dict[str, Any]:
@@ -79,7 +81,7 @@ class _OfferedTool(RequestFields):
 
 class _AllowedTools(RequestFields):
     mode: Literal["auto", "required"]
-    tools: list[_OfferedTool]
+    tools: FailFast[list[_OfferedTool]]
 
 
 class _AllowedToolsChoice(RequestFields):
@@ -92,19 +94,20 @@ class _ChatBody(SamplingBody):
         *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "verbosity"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     )
-    messages: Annotated[list[_ChatMessage], Field(min_length=1)]
+    messages: Annotated[FailFast[list[_ChatMessage]], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: NonNegative | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
-    tools: list[_OfferedTool] = Field(default_factory=list)
+    tools: FailFast[list[_OfferedTool]] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | _OfferedTool | _AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
-    modalities: list[Literal["text"]] | None = None
+    modalities: FailFast[list[Literal["text"]]] | None = None
     reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, str | bool | int | float] = Field(default_factory=dict)
+    chat_template_kwargs: FailFast[dict[str, str | bool | int | float]] = Field(default_factory=dict)
 
     def settings(self, limits: ServerLimits) -> dict[str, Any]:
         settings = super().settings(limits) | self._tool_settings(limits) | {"chat_variables": self._variables()}
+        settings["continue_text"] = bool(self.chat_template_kwargs.get("continue_final_message"))
         if self.logprobs:
             settings["logprobs"] = self.top_logprobs
         elif self.top_logprobs:
@@ -183,7 +186,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
 async def chat_completions(request: Request) -> Response:
     exchange = Exchange.of(request)
     limits = exchange.service.limits
-    body = _ChatBody.read(exchange.body, limits)
+    body = await _ChatBody.read(exchange.body, limits)
     generation = _ChatGeneration(exchange, body)
     messages = [message.for_template(limits) for message in body.messages]
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens

@@ -83,10 +83,10 @@ def _alternatives(token: Any) -> dict[str, float]:
 async def completions(request: Request) -> Response:
     exchange = Exchange.of(request)
     limits = exchange.service.limits
-    body = _CompletionBody.read(exchange.body, limits)
+    body = await _CompletionBody.read(exchange.body, limits)
     if body.best_of not in (1, body.n):
         raise HttpRefusal(400, "best_of is not supported. Ask for n answers with their logprobs.", param="best_of")
     prompts = body.prompts()
     max_tokens = DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
-    settings = body.settings(limits) | {"logprobs": body.logprobs, "detokenize": True}
+    settings = body.settings(limits) | {"logprobs": body.logprobs, "detokenize": True, "continue_text": True}
     return await _TextGeneration(exchange, body, prompts).respond(prompts, max_tokens, settings)

@@ -40,7 +40,7 @@ class _RerankBody(_EncoderBody):
 @router.post("/v1/embeddings")
 async def embeddings(request: Request) -> Response:
     exchange = Exchange.of(request)
-    body = _EmbeddingBody.read(exchange.body, exchange.service.limits)
+    body = await _EmbeddingBody.read(exchange.body, exchange.service.limits)
     embedder = exchange.use_model(body.model, tg.Embedder)
     texts = [body.input] if isinstance(body.input, str) else body.input
     _check_batch(exchange, texts, "input")
@@ -65,7 +65,7 @@ async def embeddings(request: Request) -> Response:
 async def rerank(request: Request) -> Response:
     exchange = Exchange.of(request)
     limits = exchange.service.limits
-    body = _RerankBody.read(exchange.body, limits)
+    body = await _RerankBody.read(exchange.body, limits)
     reranker = exchange.use_model(body.model, tg.Reranker)
     if reranker.num_labels != 1:
         raise HttpRefusal(400, f"This model gives {reranker.num_labels} scores for a pair, so it can't rank.")

@@ -53,7 +53,7 @@ async def profile(request: Request) -> Response:
     """Profile all that the server does for some seconds."""
     exchange = Exchange.of(request)
     _require_flag(exchange)
-    body = _ProfileBody.read(exchange.body or b"{}", exchange.service.limits)
+    body = await _ProfileBody.read(exchange.body or b"{}", exchange.service.limits)
     taken = tg.profile(max_callback_api_events=MAX_PROFILE_EVENTS, max_activity_api_events=MAX_PROFILE_EVENTS)
     try:
         exchange.enter(taken)

@@ -10,7 +10,7 @@ from pydantic import Field
 
 import tensorglass as tg
 from tensorglass.server import glass_box, tensors
-from tensorglass.server.bodies import RequestFields
+from tensorglass.server.bodies import FailFast, RequestFields
 from tensorglass.server.exchange import Exchange
 from tensorglass.server.refusals import HttpRefusal, over_limit
 from tensorglass.server.responses import json_response
@@ -52,8 +52,8 @@ class _InferenceParameters(RequestFields):
 
 class _InferenceBody(RequestFields):
     id: str | None = None
-    inputs: list[_RequestInput]
-    outputs: list[_RequestOutput] = Field(default_factory=list)
+    inputs: FailFast[list[_RequestInput]]
+    outputs: FailFast[list[_RequestOutput]] = Field(default_factory=list)
     parameters: _InferenceParameters = _InferenceParameters()
 
 
@@ -118,7 +118,7 @@ def _json_length(request: Request, exchange: Exchange) -> int:
 
 
 def _infer(exchange: Exchange, engine: tg.Engine, json_length: int) -> Response:
-    body = _InferenceBody.read(exchange.body[:json_length], exchange.service.limits)
+    body = _InferenceBody.parse(exchange.body[:json_length], exchange.service.limits)
     inputs = _read_inputs(body.inputs, memoryview(exchange.body)[json_length:])
     own_names = [x.name for x in engine.outputs]
     wanted = body.outputs or [_RequestOutput(name=name) for name in own_names]

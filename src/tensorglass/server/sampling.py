@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from tensorglass.server.bodies import RequestFields
+from tensorglass.server.bodies import FailFast, RequestFields
 from tensorglass.server.glass_box import TensorNames
 from tensorglass.server.limits import ServerLimits
 from tensorglass.server.refusals import HttpRefusal, over_limit
@@ -61,7 +61,7 @@ class SamplingBody(RequestFields):
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
-    logit_bias: Annotated[_Biases, Field(max_length=MAX_BIASED_TOKENS)] = Field(default_factory=dict)
+    logit_bias: Annotated[FailFast[_Biases], Field(max_length=MAX_BIASED_TOKENS)] = Field(default_factory=dict)
     seed: int | None = None
     stop: Annotated[list[_StopString], Field(max_length=MAX_STOP_STRINGS)] | _StopString = Field(default_factory=list)
     response_format: _ResponseFormat = _ResponseFormat(type="text")
