@@ -1,6 +1,7 @@
 """Serve models over HTTP, to OpenAI's clients and to Triton's."""
 
 import argparse
+import atexit
 import dataclasses
 import gc
 import ipaddress
@@ -73,6 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
         # A full collection would walk all that compiling left behind, and hold up every request meanwhile.
         gc.collect()
         gc.freeze()
+        atexit.register(gc.unfreeze)  # Or else extension modules, such as Triton's, report their objects as leaked.
 
         _start_log()
         if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
