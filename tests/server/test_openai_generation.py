@@ -229,6 +229,7 @@ def test_a_failure_of_the_model_is_reported_and_logged(client, llm, monkeypatch,
     [
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": CHAT * 8193}, "messages", "at most 8192"),
+        ({"messages": ["Hello"]}, "messages[0]", "a JSON object"),
         ({"stop": "x" * 257}, "stop", "at most 256"),
         ({"messages": [{"content": "x"}]}, "messages[0].role", "required"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "no file or URL"),

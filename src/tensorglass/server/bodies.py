@@ -59,6 +59,8 @@ class RequestFields(pydantic.BaseModel):
             fault = max(faults, key=lambda x: (len(x["loc"]), not x["type"].endswith("_type")))
         param = _path_in(fields, fault["loc"], is_missing=fault["type"] == "missing")
         problem = "This server does not support this field" if fault["type"] == "extra_forbidden" else fault["msg"]
+        if fault["type"] == "model_type":  # Pydantic would name the class.
+            problem = "Input should be a JSON object"
         raise HttpRefusal(400, f"{param}: {problem}.", param=param)
 
 
