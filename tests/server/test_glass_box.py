@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import tritonclient.http as triton
+from support import encoder_decoders, language_models
 from support.serving import HOST, finish, serving, wait_until
 
 import tensorglass as tg
@@ -88,6 +89,21 @@ def test_the_rows_of_a_beam_search_are_refused(glass, llm, monkeypatch):
     body = {"prompt": "x", "max_tokens": 4, "tensors": [LAYER]}
     assert "beams" in glass.ask(COMPLETIONS, body).json["error"]["message"]
     assert glass.ask(COMPLETIONS, body | {"temperature": 0}).status == 200
+
+
+@pytest.mark.long
+def test_an_encoder_decoder_gives_the_encoders_rows_and_the_decoders_logits():
+    model = encoder_decoders.build("t5")
+    translator = tg.LanguageModel(model, tokenizer=language_models.make_tokenizer("gpt2"), threads=1)
+    (prompt,) = encoder_decoders.sources_of(7)
+    body = {"prompt": prompt, "max_tokens": 4, "ignore_eos": True, "tensors": ["encoder.final_layer_norm", "output"]}
+    with serving({"t5": translator}, glass_box=True) as server:
+        hidden, logits = arrays(server.ask(COMPLETIONS, body).json["tensors"]).values()
+    answer = [0, *translator.generate(prompt, 3, stop_tokens=())]
+    with torch.no_grad():
+        expected = model(torch.tensor([prompt]), decoder_input_ids=torch.tensor([answer]))
+    np.testing.assert_allclose(hidden.reshape(7, -1), expected.encoder_last_hidden_state[0], atol=1e-4)
+    np.testing.assert_allclose(logits.reshape(4, -1), expected.logits[0], atol=1e-3)
 
 
 @pytest.mark.long

@@ -90,24 +90,31 @@ def start_recording(exchange: Exchange, model: Any, names: list[str]) -> Any:
 
 
 def collect(exchange: Exchange, recording: Any, is_generation: bool = False) -> dict[str, NDArray[Any]]:
-    """Join each recorded tensor's rows from all of a request's iterations.
-
-    A request that was preempted computes its positions again, so for generation only a position's first row is kept.
-    """
+    """Join each recorded tensor's rows from all of a request's iterations."""
     iterations = [x for x in recording.drain() if not x.error]  # One that failed was run again.
     if recording.dropped or any(x.omitted for x in iterations):
         limit = exchange.service.limits.max_tensor_bytes
         raise over_limit(413, "The tensors are too large", "max_tensor_bytes", limit, "tensors")
+    if not is_generation:
+        return _joined(iterations)
+    steps = [x for x in iterations if POSITIONS in x]
+    if any((np.diff(x[POSITIONS]) <= 0).any() for x in steps):
+        message = "This model searches with beams, whose rows are not all the answer's. Send a temperature."
+        raise HttpRefusal(400, message, param="tensors")
+    # An encoder reads the whole prompt at once, and again after a preemption. A name that both have is the decoder's.
+    encodings = [x for x in iterations if POSITIONS not in x]
+    return _joined(encodings[:1]) | _joined(steps, by_position=True)
+
+
+def _joined(iterations: list[Any], by_position: bool = False) -> dict[str, NDArray[Any]]:
+    """Join each tensor's rows. A preempted request computes its positions again, so `by_position` keeps the first."""
     parts = defaultdict(list)
     axes = {}
     next_positions: dict[str, int] = defaultdict(int)
     for iteration in iterations:
-        if is_generation and POSITIONS in iteration and (np.diff(iteration[POSITIONS]) <= 0).any():
-            message = "This model searches with beams, whose rows are not all the answer's. Send a temperature."
-            raise HttpRefusal(400, message, param="tensors")
         for name, array in iteration.items():
             axes[name] = iteration.rows[name][0] if name in iteration.rows else 0
-            if is_generation and POSITIONS in iteration and (count := array.shape[axes[name]]):
+            if by_position and (count := array.shape[axes[name]]):
                 # A tensor with fewer rows than the iteration has tokens, as the logits are, has those of the last.
                 positions = iteration[POSITIONS][-count:]
                 array = array.compress(positions >= next_positions[name], axes[name])
