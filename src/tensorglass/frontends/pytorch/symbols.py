@@ -102,8 +102,9 @@ class Symbols:
             for size, extent in zip(fake.shape, value.shape, strict=True):
                 self.bind(size, extent)
         elif isinstance(fake, torch.SymInt) and isinstance(value, Size):
-            expr = fake.node.expr
-            if expr.is_Symbol and fake.node.shape_env.is_unbacked_symint(expr) and expr not in self._known:
+            symbolic: torch.SymInt = fake
+            expr = symbolic.node.expr
+            if expr.is_Symbol and symbolic.node.shape_env.is_unbacked_symint(expr) and expr not in self._known:
                 self.late.setdefault(expr, value)
 
     def has_unbound_size(self, x: Tensor) -> bool:

@@ -39,10 +39,10 @@ class TextsRequest(RequestState):
 
 
 class _Part(NamedTuple):
-    """The next `count` texts of a request. `rows` are the numbers of those that have any token."""
+    """The next `length` texts of a request. `rows` are the numbers of those that have any token."""
 
     request: TextsRequest
-    count: int
+    length: int
     rows: list[int]
 
 
@@ -79,7 +79,7 @@ class TextBatcher:
 
     def _plan(self) -> list[_Part]:
         """Take texts from the front of the queue until the batch is full."""
-        parts = []
+        parts: list[_Part] = []
         tokens = 0
         texts = 0
         longest = 0

@@ -80,5 +80,5 @@ def _pool(pooling: Any, features: dict[str, Tensor], pooling_mask: Tensor | None
     modes = [pooling.pooling_mode] if isinstance(pooling.pooling_mode, str) else pooling.pooling_mode
     if "weightedmean" in modes:
         raise CaptureError("A weighted mean that leaves the prompt out is not supported.")
-    pooled = pooling(features | {"attention_mask": pooling_mask})["sentence_embedding"]
-    return pooled
+    without_prompt: Tensor = pooling(features | {"attention_mask": pooling_mask})["sentence_embedding"]
+    return without_prompt

@@ -1,6 +1,6 @@
 """Compiles a Transformers encoder-decoder into its two engines. This needs PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -110,8 +110,9 @@ def compile_encoder_decoder(
     # Batches of texts are bound by arithmetic. In T5, nine tenths of the error of channel scales is the output layer's.
     decoder_core = compile_part(traced_decoder, decoder_names, head=head_path, has_channel_scales=front_end is None)
     engines = EnginePair(decoder_core, compile_part(traced_encoder, encoder_names, has_channel_scales=True))
-    sizes = {"vocabulary": vocabulary, "context_length": limit, "layers": survey.layers}
-    return engines, replace(description, **sizes, encoder=config.as_dict())
+    return engines, replace(
+        description, vocabulary=vocabulary, context_length=limit, layers=survey.layers, encoder=config.as_dict()
+    )
 
 
 def _encoder_config(model: Any) -> EncoderConfig:
@@ -135,7 +136,7 @@ def _sample_sources(model: Any, config: EncoderConfig) -> list[Tensor]:
 
 
 def _trace(
-    step: EncoderStep | DecoderStep, part: str, inputs: list[str | Tensor], cache: list[Tensor], policy: Policy
+    step: EncoderStep | DecoderStep, part: str, inputs: Sequence[str | Tensor], cache: list[Tensor], policy: Policy
 ) -> _Traced:
     """Export and import a step, and turn its last two results into updates of the KV cache in place.
 
@@ -201,7 +202,7 @@ def _with_table_packed(encoder: ImportedTorchModel, shape: tuple[int, ...]) -> I
     return replace(encoder, graph=graph, signature=signature)
 
 
-def _names_in(imported: ImportedTorchModel, patterns: Sequence[str]) -> list[str]:
+def _names_in(imported: ImportedTorchModel, patterns: Iterable[str]) -> list[str]:
     """List those of `keep_float32`'s paths and globs that name a layer of this part of the model."""
     layers = set(matmul_layers(imported.graph).values())
     return [pattern for pattern in patterns if layers_named(pattern, layers)]

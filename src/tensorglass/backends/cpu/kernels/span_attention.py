@@ -5,12 +5,12 @@ that lies past the end of its own does nothing. Tiles and blocks of keys count f
 result has the same bits wherever it lies in the batch.
 """
 
-from tensorglass.backends.cpu.builder import Value
+from tensorglass.backends.cpu.builder import Integer, Value
 from tensorglass.backends.cpu.isa import Tile
 from tensorglass.backends.cpu.kernels.attention import BLOCK_KEYS, AttentionEmitter, AttentionTask, PrefetchRows
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
-from tensorglass.ir.sizes import ceil_divide, product, stride_along, typical
-from tensorglass.schedule.kernels import SpanAttentionKernel
+from tensorglass.ir.sizes import Axis, ceil_divide, product, stride_along, typical
+from tensorglass.schedule.kernels import Access, SpanAttentionKernel
 
 
 def emit_span_attention(frame: KernelFrame, kernel: SpanAttentionKernel) -> CpuWorkload:
@@ -60,7 +60,7 @@ class _SpanEmitter(AttentionEmitter):
         kernel = self.kernel
         next_head = {kernel.head: self.origin[kernel.head] + 1, kernel.query: self.first_query, kernel.key: first_key}
         last_query = self.end_query - self.first_query - 1
-        operands = [
+        operands: list[tuple[Access, Axis, Axis, Integer]] = [
             (kernel.q, kernel.query, kernel.feature, last_query),
             (kernel.k, kernel.key, kernel.feature, BLOCK_KEYS),
             (kernel.v, kernel.key, kernel.value_feature, BLOCK_KEYS),

@@ -78,7 +78,7 @@ def check_schema(schema: Any, name: str) -> None:
     divisor = 1
     for part in subschemas(schema):
         _check_keywords(part, name)
-        multiple = part.get("multipleOf")
+        multiple = part.get("multipleOf", 0)
         if type(multiple) in (int, float) and 0 < multiple < math.inf:
             digits = Decimal(repr(multiple)).normalize()
             # llguidance divides by the number without its decimal point, and by several at once under allOf.
