@@ -19,7 +19,7 @@ T = TypeVar("T")
 LruCache: Any = type(functools.cache(int))
 
 # Nothing of a model's own is kept in the variables or the objects of these packages...
-_LIBRARIES = frozenset([*sys.stdlib_module_names, "torch", "numpy", "sympy"])
+_LIBRARIES = frozenset([*sys.stdlib_module_names, "torch", "numpy", "sympy", "sentence_transformers"])
 # ...except in the objects of these modules.
 _HOLDER_MODULES = ("types", "collections", "argparse", "weakref", "_thread", "torch.utils.hooks", "torch.distributions")
 # A longer container is data, such as a vocabulary, and would take longer to walk than the model takes to trace.
@@ -65,7 +65,7 @@ class Namespace:
 
 
 def is_library(module_name: Any) -> bool:
-    """Whether the Python module of this name is part of Python, PyTorch or what PyTorch is built on."""
+    """Whether the Python module of this name is part of Python, or of a package that keeps no model's state."""
     return str(module_name).partition(".")[0] in _LIBRARIES
 
 
