@@ -102,10 +102,12 @@ class Symbols:
             for size, extent in zip(fake.shape, value.shape, strict=True):
                 self.bind(size, extent)
         elif isinstance(fake, torch.SymInt) and isinstance(value, Size):
-            symbolic: torch.SymInt = fake
-            expr = symbolic.node.expr
-            if expr.is_Symbol and symbolic.node.shape_env.is_unbacked_symint(expr) and expr not in self._known:
-                self.late.setdefault(expr, value)
+            self._bind_symbol(fake, value)
+
+    def _bind_symbol(self, fake: torch.SymInt, value: Size) -> None:
+        expr = fake.node.expr
+        if expr.is_Symbol and fake.node.shape_env.is_unbacked_symint(expr) and expr not in self._known:
+            self.late.setdefault(expr, value)
 
     def has_unbound_size(self, x: Tensor) -> bool:
         """Tell whether a fake tensor's shape has a symbol that only the lowering which makes it can give a value."""
