@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from support.encoder_decoders import answer
 from support.families import LONG_ROPE, PAGE, family, page
 from support.helpers import assert_same
@@ -129,6 +130,17 @@ def test_a_model_that_differs_only_in_cached_decoding_is_refused():
     )
     with pytest.raises(tg.CaptureError, match="logits change"):
         tg.LanguageModel(model)
+
+
+def test_a_model_whose_own_cache_fails_is_checked_without_it(monkeypatch):
+    model, (prompt,) = family("llama"), prompts_of(9)
+    expected = greedy(model, prompt, 4)
+
+    def fail(*_, **__):
+        raise RuntimeError("The sizes must match.")
+
+    monkeypatch.setattr(transformers.DynamicCache, "update", fail)
+    assert tg.LanguageModel(model).generate(prompt, 4) == expected
 
 
 def test_the_check_reaches_past_a_window_that_the_models_own_attention_ignores(monkeypatch):

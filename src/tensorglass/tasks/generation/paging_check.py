@@ -1,5 +1,6 @@
 """Checks that a model's step gives the logits that Transformers gives, for a prompt and for a cached token after it."""
 
+import contextlib
 import inspect
 import itertools
 from typing import Any
@@ -60,15 +61,21 @@ def _prompt_length(model: Any, survey: Survey) -> int:
 
 
 def _own_logits(model: Any, tokens: Tensor) -> list[Tensor]:
-    """Give the logits at the last two positions. The last token goes through Transformers' cache, if there is one."""
+    """Give Transformers' logits at the last two positions: through its cache, if the model has one that works."""
+    with eager_attention(model):
+        with contextlib.suppress(RuntimeError):  # Some models' code sizes its masks wrongly, but only with a cache.
+            return _cached_logits(model, tokens)
+        return list(model(input_ids=tokens, use_cache=False).logits[:, -2:].unbind(1))
+
+
+def _cached_logits(model: Any, tokens: Tensor) -> list[Tensor]:
     keyword = cache_keyword(model)
     arguments: dict[str, Any] = {"input_ids": tokens[:, -1:], "use_cache": True}
     if "position_ids" in inspect.signature(model.forward).parameters:  # As `generate` does. Some models need that.
         arguments["position_ids"] = torch.full((SEQUENCES, 1), tokens.shape[1] - 1)
-    with eager_attention(model):
-        prefill = model(input_ids=tokens[:, :-1], use_cache=True)
-        cache = getattr(prefill, keyword, None)
-        decode = model(input_ids=tokens) if cache is None else model(**arguments, **{keyword: cache})
+    prefill = model(input_ids=tokens[:, :-1], use_cache=True)
+    cache = getattr(prefill, keyword, None)
+    decode = model(input_ids=tokens) if cache is None else model(**arguments, **{keyword: cache})
     return [prefill.logits[:, -1], decode.logits[:, -1]]
 
 
