@@ -104,7 +104,7 @@ class Symbols:
         elif isinstance(fake, torch.SymInt) and isinstance(value, Size):
             self._bind_symbol(fake, value)
 
-    def _bind_symbol(self, fake: torch.SymInt, value: Size) -> None:
+    def _bind_symbol(self, fake: Any, value: Size) -> None:
         expr = fake.node.expr
         if expr.is_Symbol and fake.node.shape_env.is_unbacked_symint(expr) and expr not in self._known:
             self.late.setdefault(expr, value)
