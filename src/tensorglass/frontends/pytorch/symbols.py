@@ -104,14 +104,15 @@ class Symbols:
         elif isinstance(fake, torch.SymInt) and isinstance(value, Size):
             self._bind_symbol(fake, value)
 
-    def _bind_symbol(self, fake: Any, value: Size) -> None:
+    def _bind_symbol(self, fake: torch.SymInt, value: Size) -> None:
         expr = fake.node.expr
         if expr.is_Symbol and fake.node.shape_env.is_unbacked_symint(expr) and expr not in self._known:
             self.late.setdefault(expr, value)
 
     def has_unbound_size(self, x: Tensor) -> bool:
         """Tell whether a fake tensor's shape has a symbol that only the lowering which makes it can give a value."""
-        used = {symbol for size in x.shape if isinstance(size, torch.SymInt) for symbol in size.node.expr.free_symbols}
+        symbolic: list[Any] = [size for size in x.shape if isinstance(size, torch.SymInt)]
+        used = {symbol for size in symbolic for symbol in size.node.expr.free_symbols}
         return any(symbol not in self._known and symbol not in self.late for symbol in used)
 
     def is_late(self, expr: Any) -> bool:
