@@ -36,11 +36,17 @@ def _draws_random_numbers(case):
 
 
 def _expected(case, inputs, outputs):
-    """Give a case's results. A DFT's are computed again in float64.
+    """Give a case's results, which ONNX computes with the installed NumPy. Two kinds are computed again.
 
-    NumPy's float32 transform leaves 1.9e-7 in two cases where the answer is zero, which is past their own tolerance.
+    A cast of whole floats to a sub-byte integer goes by way of int32, which wraps as ONNX Runtime does. Some versions
+    of ml_dtypes wrap a float that is out of range, and others make it zero.
+
+    A DFT is done in float64. In float32, NumPy leaves 1.9e-7 in two cases where the answer is zero, which is past their
+    own tolerance.
     """
     given = [*map(np.asarray, _arrays(outputs))]
+    if re.match(r"test_cast(like)?_FLOAT(16)?_to_U?INT[24]", case.name):
+        return [_arrays(inputs)[0].astype(np.int32).astype(given[0].dtype)]
     if [node.op_type for node in case.model.graph.node] != ["DFT"]:
         return given
     signal, *others = _arrays(inputs)

@@ -177,6 +177,17 @@ def test_four_bit_activations():
     np.testing.assert_array_equal(tg.compile(model)(x), np.clip(np.rint(x * 4), -8, 7) / 4)
 
 
+@pytest.mark.parametrize("to", [onnx.TensorProto.INT4, onnx.TensorProto.UINT4])
+def test_a_cast_to_four_bits_rounds_and_wraps_as_onnx_runtime_does(to):
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["" : 21]>
+        net (float[n] x) => (int32[n] y) {{
+            narrow = Cast <to = {to}> (x)
+            y = Cast <to = 6> (narrow)
+        }}""")
+    x = np.append(np.arange(-20, 20, 0.25, F32), np.nextafter(F32(0.5), F32(0)))
+    np.testing.assert_array_equal(tg.compile(model)(x), onnx_runtime(model, {"x": x})[0])
+
+
 def test_four_bit_weights_in_a_file_of_their_own(tmp_path):
     model, _ = one_node("DequantizeLinear", Fixed(weight := integers(ml_dtypes.int4, 33, 65)), np.array(2, F32))
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)

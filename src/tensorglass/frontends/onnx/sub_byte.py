@@ -68,14 +68,16 @@ def as_bytes(g: GraphBuilder, x: Node) -> Node:
 
 
 def as_sub_byte(g: GraphBuilder, x: Node, dtype: DType) -> Node:
-    """Convert `x` to the sub-byte type `dtype`, by keeping the low bits of its integer part.
-
-    ONNX leaves a float that is out of range undefined. It gives 0 here, as it does in NumPy.
-    """
-    whole = g.cast(x, DType.I32)
+    """Convert `x` to the sub-byte type `dtype`, by keeping the nearest integer's low bits, as ONNX Runtime does."""
     if x.dtype.is_float:
-        lowest, highest = dtype.limits
-        fits = g.apply(pw.AND, g.apply(pw.GREATER_EQUAL, whole, lowest), g.apply(pw.LESS_EQUAL, whole, highest))
-        whole = g.apply(pw.Where(), fits, whole, 0)
-    low_bits = g.apply(pw.AND, whole, (1 << dtype.bits) - 1)
+        x = _round_half_away(g, g.cast(x, x.dtype.arithmetic))
+    low_bits = g.apply(pw.AND, g.cast(x, DType.I32), (1 << dtype.bits) - 1)
     return g.add(pw.Bitcast(dtype), g.cast(low_bits, DType.U8))
+
+
+def _round_half_away(g: GraphBuilder, x: Node) -> Node:
+    """Round to the nearest integer, with ties away from zero. Adding a half first would round twice."""
+    truncate = pw.ROUNDINGS["trunc"]
+    whole = g.apply(truncate, x)
+    twice_the_fraction = g.apply(pw.MULTIPLY, g.apply(pw.SUBTRACT, x, whole), 2)
+    return g.apply(pw.ADD, whole, g.apply(truncate, twice_the_fraction))
