@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorglass.errors import InputError, OptionError, UnsupportedSystem
-from tensorglass.tasks.generation.settings import check_count
+from tensorglass.tasks.arguments import check_count
 from tensorglass.tasks.tokenizer import TextOrPair
 
 

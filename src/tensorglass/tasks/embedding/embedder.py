@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterable
 from typing import Any
 
 from tensorglass.errors import OptionError
+from tensorglass.tasks.arguments import check_count
 from tensorglass.tasks.embedding.arguments import as_list, check_placement, checked_inputs, converted
 from tensorglass.tasks.embedding.batcher import BATCH_TOKENS
 from tensorglass.tasks.embedding.description import EMBEDDER
@@ -11,7 +12,6 @@ from tensorglass.tasks.embedding.progress import progress_bar
 from tensorglass.tasks.embedding.request import EncoderRequest
 from tensorglass.tasks.embedding.text_model import TextModel
 from tensorglass.tasks.embedding.vectors import PRECISIONS, Vectors, normalized, quantized, similarities
-from tensorglass.tasks.generation.settings import check_count
 
 
 class Embedder(TextModel):

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from tensorglass.errors import OptionError
 from tensorglass.system.imports import is_imported
+from tensorglass.tasks.arguments import check_count
 from tensorglass.tasks.embedding.arguments import as_list, check_placement, checked_inputs, converted
 from tensorglass.tasks.embedding.batcher import BATCH_TOKENS
 from tensorglass.tasks.embedding.description import RERANKER
 from tensorglass.tasks.embedding.request import EncoderRequest
 from tensorglass.tasks.embedding.text_model import TextModel
-from tensorglass.tasks.generation.settings import check_count
 
 
 class Reranker(TextModel):

@@ -13,12 +13,12 @@ from tensorglass.engine.files import open_file
 from tensorglass.errors import OptionError, UnsupportedSystem
 from tensorglass.options import Options
 from tensorglass.system.files import Path
+from tensorglass.tasks.arguments import check_count
 from tensorglass.tasks.driver import Driver
 from tensorglass.tasks.embedding.batcher import BATCH_TOKENS, TextBatcher, TextsRequest
 from tensorglass.tasks.embedding.description import RERANKER, TOKENIZER, TextModelDescription
 from tensorglass.tasks.embedding.progress import progress_bar
 from tensorglass.tasks.embedding.request import EncoderRequest, Finish
-from tensorglass.tasks.generation.settings import check_count
 from tensorglass.tasks.loop import RequestLoop
 from tensorglass.tasks.task import Task
 from tensorglass.tasks.tokenizer import BatchTokenizer, TextOrPair, Tokens, check_unicode

@@ -18,6 +18,7 @@ from tensorglass.program.container import Section
 from tensorglass.program.engine_file import LANGUAGE, SPEECH
 from tensorglass.system.cores import available_cores
 from tensorglass.system.files import Path
+from tensorglass.tasks.arguments import check_count, to_python
 from tensorglass.tasks.driver import Driver
 from tensorglass.tasks.generation.batcher import MAX_BATCH_TOKENS, GenerationBatcher
 from tensorglass.tasks.generation.cache_arrays import is_cache_array
@@ -31,7 +32,7 @@ from tensorglass.tasks.generation.ranks import Ranks
 from tensorglass.tasks.generation.reading import AnswerForm
 from tensorglass.tasks.generation.request import Request
 from tensorglass.tasks.generation.sequence import Sequence
-from tensorglass.tasks.generation.settings import NEW_TOKENS, check_count, check_generation_config, to_python
+from tensorglass.tasks.generation.settings import NEW_TOKENS, check_generation_config
 from tensorglass.tasks.generation.submission import SequenceMaker
 from tensorglass.tasks.generation.usage import Queue, Usage
 from tensorglass.tasks.loop import RequestLoop

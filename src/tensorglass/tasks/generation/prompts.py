@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorglass.errors import InputError
+from tensorglass.tasks.arguments import to_python
 from tensorglass.tasks.generation.chat.messages import fields_of
 from tensorglass.tasks.generation.chat.rendering import render_chat
 from tensorglass.tasks.generation.description import Description
-from tensorglass.tasks.generation.settings import to_python
 from tensorglass.tasks.tokenizer import Tokenizer
 
 # No tokenizer packs more characters into a token on average, so a longer text is refused without being tokenized.

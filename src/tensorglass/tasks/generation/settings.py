@@ -1,7 +1,6 @@
 """Parses and validates a request's generation settings."""
 
 import dataclasses
-import difflib
 import math
 import numbers
 import re
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorglass.errors import OptionError
+from tensorglass.tasks.arguments import check_count, check_setting_names, to_python
 
 # With a larger one, the power of a long answer's length would overflow.
 MAX_LENGTH_PENALTY = 32
@@ -35,27 +35,6 @@ class _Default(int):
 
 
 NEW_TOKENS = _Default(64)
-
-
-def to_python(value: Any) -> Any:
-    """Convert an array or a tensor to Python's lists and numbers, and return anything else unchanged."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def check_setting_names(given: Mapping[str, Any], settings: type, other_names: Mapping[str, str]) -> None:
-    """Raise `OptionError` for a name that is no field of the dataclass `settings`, and suggest the one meant."""
-    known = [field.name for field in dataclasses.fields(settings)]
-    for name in given.keys() - known:
-        matches = [other_names[name]] if name in other_names else difflib.get_close_matches(name, known, 1)
-        close = "".join(f" Did you mean '{match}'?" for match in matches)
-        raise OptionError(f"There is no setting {name!r}.{close} The settings are {', '.join(known)}.")
-
-
-def check_count(name: str, value: Any, least: int = 1) -> int:
-    """Return an option's value as an int, or raise `OptionError` unless it is an integer of at least `least`."""
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
-        raise OptionError(f"{name} should be a whole number of at least {least}, not {value!r}.")
-    return int(value)
 
 
 def check_generation_config(value: Any) -> bool:

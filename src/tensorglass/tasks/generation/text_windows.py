@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorglass.errors import InputError
-from tensorglass.tasks.generation.settings import to_python
+from tensorglass.tasks.arguments import to_python
 
 WINDOW_TOKENS = 512
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorglass.errors import OptionError
-from tensorglass.tasks.generation.settings import check_count, check_setting_names, to_python
+from tensorglass.tasks.arguments import check_count, check_setting_names, to_python
 from tensorglass.tasks.speech.description import SpeechDescription
 from tensorglass.tasks.tokenizer import check_unicode
 

@@ -15,13 +15,13 @@ from tensorglass.options import Options
 from tensorglass.program.container import Section
 from tensorglass.program.engine_file import LANGUAGE, SPEECH
 from tensorglass.system.files import Path
+from tensorglass.tasks.arguments import check_count
 from tensorglass.tasks.generation.batcher import MAX_BATCH_TOKENS, GenerationBatcher
 from tensorglass.tasks.generation.description import Description
 from tensorglass.tasks.generation.engine_pair import EnginePair
 from tensorglass.tasks.generation.model_options import check_revision, choose_cache_dtype
 from tensorglass.tasks.generation.model_runner import ModelRunner
 from tensorglass.tasks.generation.ranks import Ranks
-from tensorglass.tasks.generation.settings import check_count
 from tensorglass.tasks.generation.usage import Usage
 from tensorglass.tasks.loop import RequestLoop
 from tensorglass.tasks.speech.audio import read_blocks
