@@ -6,6 +6,8 @@ from typing import Any
 
 import transformers
 
+from tensorglass.tasks.generation.causal_lm import configuring
+
 # The names under which our attention functions are registered. Only under the second does Transformers ask for masks.
 _WITHOUT_MASKS = "tensorglass_paged"
 _WITH_MASKS = "tensorglass_masked"
@@ -32,17 +34,9 @@ def eager_attention(model: Any) -> contextlib.AbstractContextManager[None]:
     return named_attention(model, "eager")
 
 
-@contextlib.contextmanager
-def named_attention(model: Any, name: str) -> Iterator[None]:
+def named_attention(model: Any, name: str) -> contextlib.AbstractContextManager[None]:
     """Make `model` use the attention that Transformers knows by this name."""
     # An encoder and a decoder may each have a copy of the configuration.
     found = (getattr(module, "config", None) for module in model.modules())
     configs = {id(x): x for x in found if isinstance(x, transformers.PreTrainedConfig)}.values()
-    before = [config._attn_implementation for config in configs]
-    try:
-        for config in configs:
-            config._attn_implementation = name
-        yield
-    finally:
-        for config, old_name in zip(configs, before, strict=True):
-            config._attn_implementation = old_name
+    return configuring(list(configs), "_attn_implementation", name)

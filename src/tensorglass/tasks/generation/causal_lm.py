@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -55,6 +55,19 @@ def overriding(module: nn.Module, name: str, method: Callable[..., Any]) -> Iter
         del attributes[name]
         if before is not None:
             attributes[name] = before
+
+
+@contextlib.contextmanager
+def configuring(configs: Sequence[Any], name: str, value: Any) -> Iterator[None]:
+    """Set one attribute of several configurations for the length of a `with` block."""
+    before = [getattr(config, name) for config in configs]
+    try:
+        for config in configs:
+            setattr(config, name, value)
+        yield
+    finally:
+        for config, old_value in zip(configs, before, strict=True):
+            setattr(config, name, old_value)
 
 
 @contextlib.contextmanager

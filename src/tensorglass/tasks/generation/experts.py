@@ -17,7 +17,7 @@ from transformers.integrations.moe import ExpertsInterface
 from tensorglass.frontends.pytorch.lowerings.registry import Lowering, lowers
 from tensorglass.ir.graph import Node
 from tensorglass.ir.grouped import GroupedMatMul
-from tensorglass.tasks.generation.causal_lm import overriding
+from tensorglass.tasks.generation.causal_lm import configuring, overriding
 
 # The name under which our experts function is registered.
 _IMPLEMENTATION = "tensorglass_grouped"
@@ -101,19 +101,11 @@ def grouping_experts(model: Any) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _replacing_interface(model: Any) -> Iterator[None]:
+def _replacing_interface(model: Any) -> contextlib.AbstractContextManager[None]:
     """Make the modules of `model` that use Transformers' experts interface call `_run_experts`."""
     ExpertsInterface.register(_IMPLEMENTATION, _run_experts)
     # A part of a model may have a configuration of its own. The interface gives `_apply_gate` to all that use it.
     configs = [
         module.config for module in model.modules() if hasattr(module, "_apply_gate") and "config" in vars(module)
     ]
-    before = [config._experts_implementation for config in configs]
-    try:
-        for config in configs:
-            config._experts_implementation = _IMPLEMENTATION
-        yield
-    finally:
-        for config, implementation in zip(configs, before, strict=True):
-            config._experts_implementation = implementation
+    return configuring(configs, "_experts_implementation", _IMPLEMENTATION)
