@@ -12,7 +12,7 @@ code holds no address, and one table serves every call that has the same sizes.
 from enum import IntEnum
 
 # Stored code is used only if it has this number. Raise it with any change here, in the launcher or in `program.py`.
-VERSION = 2
+VERSION = 3
 
 WORD = 8
 SCRATCH_WORDS = 3

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from tensorglass.ir.graph import Graph
+from tensorglass.program.abi import MAX_THREADS
 from tensorglass.program.program import BranchStep, ControlStep, GuardStep, KernelStep, Program, SizeStep, Step
 
 
@@ -22,8 +23,14 @@ def _step(step: Step) -> str:
     result, *operands = (f"b{n}" for n in step.buffers)
     origin = f"{step.sources[-1].module} {format_operators(tuple(source.operator for source in step.sources))}".strip()
     if isinstance(step, KernelStep):
-        return f"{result} = {step.symbol}({', '.join(operands)}) in {step.tasks} tasks  # {origin}"
+        return f"{result} = {step.symbol}({', '.join(operands)}) in {_task_count(step)} tasks  # {origin}"
     return f"{result} = {'adopt' if step.function is None else 'host'}({', '.join(operands)})  # {origin}"
+
+
+def _task_count(step: KernelStep) -> str:
+    """Give a step's task count on one thread, and say if more threads get more."""
+    fewest = step.tasks_on(1)
+    return str(fewest) if fewest == step.tasks_on(MAX_THREADS) else f"{fewest} or more"
 
 
 def format_control(step: ControlStep) -> str:

@@ -8,15 +8,17 @@ from typing import ClassVar
 
 from tensorglass.ir.graph import Source
 from tensorglass.ir.operators import Collective, ViewOp
-from tensorglass.ir.sizes import Size, Symbol, variables
+from tensorglass.ir.sizes import Size, Symbol, substitute, variables
 from tensorglass.ir.types import TensorType
 from tensorglass.memory.planner import Lifetime, aligned
-from tensorglass.program.abi import TASK_BITS
+from tensorglass.program.abi import MAX_THREADS, TASK_BITS
 from tensorglass.program.late import planned_bytes
 from tensorglass.weights.sources import WeightPart
 
 # Less work than this takes a few microseconds, which is about what handing it to the thread pool and waiting costs.
 MIN_PARALLEL_WORK = 1 << 18
+# The thread count of a launch. A step's task count and size arguments may depend on it, and nothing else may.
+THREADS = Symbol("$threads", low=1, high=MAX_THREADS, hint=2)
 
 
 class Storage(enum.Enum):
@@ -78,15 +80,24 @@ class KernelStep:
     def is_library(self) -> bool:
         return bool(self.library)
 
+    def tasks_on(self, threads: int) -> Size:
+        """Give the task count of a launch on that many threads."""
+        return _on_threads(self.tasks, threads)
+
     def workers(self, evaluate: Callable[[Size], int], threads: int) -> int:
         """Count the threads that will share the step, which is one if it has too little work."""
-        tasks = evaluate(self.tasks)
+        tasks = evaluate(self.tasks_on(threads))
         shared = 1 < tasks < 1 << TASK_BITS and evaluate(self.work) >= MIN_PARALLEL_WORK
         return min(threads, tasks) if shared else 1
 
     def has_late_work(self, late: Collection[Symbol]) -> bool:
         """Tell whether the count of its workers depends on a late size."""
         return bool(late) and not variables(self.tasks, self.work).isdisjoint(late)
+
+
+@functools.lru_cache(maxsize=1024)
+def _on_threads(size: Size, threads: int) -> Size:
+    return substitute(size, {THREADS: threads})
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from tensorglass.program.abi import TASK_BITS, CallField, StepField, StepKind, T
 from tensorglass.program.late import planned_bytes
 from tensorglass.program.program import (
     MIN_PARALLEL_WORK,
+    THREADS,
     BranchStep,
     GuardStep,
     HostStep,
@@ -46,7 +47,7 @@ class TableTemplate:
         self.threads = threads
         self.slots = _call_slots(program, separate_buffers)
         self._address_of = address_of
-        self._tape = tape = Tape(list(program.late_sizes))
+        self._tape = tape = Tape(list(program.late_sizes), known={THREADS: threads})
         self._offsets: list[Word] = [0 if separate_buffers else buffer.offset for buffer in program.buffers]
         # The arena's size once each section of the tape has run.
         self._tops: list[Word] = [0] * len(tape.sections)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tensorglass.ir.sizes import Size, Symbol, interpret
 from tensorglass.program.abi import MAX_TAPE_VALUE, TapeOp
@@ -57,10 +57,11 @@ def section_of(word: Word) -> int:
 class Tape:
     """The instructions so far, by section. Constants are folded, and equal instructions are shared.
 
-    `late` are the late sizes, in the order in which a call reads them.
+    `late` are the late sizes, in the order in which a call reads them. `known` symbols are constants.
     """
 
-    def __init__(self, late: Sequence[Symbol]) -> None:
+    def __init__(self, late: Sequence[Symbol], known: Mapping[Symbol, int]) -> None:
+        self._known = known
         self.initial: list[int] = []  # Each register's value before the tape runs.
         # Each instruction is an operation, and the registers of its result and its two operands.
         self.sections: list[list[tuple[TapeOp, int, int, int]]] = [[] for _ in range(len(late) + 1)]
@@ -79,7 +80,9 @@ class Tape:
             self._sizes[size] = interpret(size, self.symbol, self._functions)  # type: ignore[arg-type]
         return self._sizes[size]
 
-    def symbol(self, symbol: Symbol) -> Register:
+    def symbol(self, symbol: Symbol) -> Word:
+        if symbol in self._known:
+            return self._known[symbol]
         if symbol not in self.symbols:
             self.symbols[symbol] = self._allocate(0, 0)
         return self.symbols[symbol]

@@ -7,11 +7,23 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorglass.backends.cpu.builder import Builder, Integer, Pointer, Value
-from tensorglass.ir.sizes import Atom, Axis, BinaryAtom, Size, axes_in, interval, product, stride_along, terms_of
+from tensorglass.ir.sizes import (
+    Atom,
+    Axis,
+    BinaryAtom,
+    Size,
+    axes_in,
+    interval,
+    product,
+    stride_along,
+    terms_of,
+    variables,
+)
 from tensorglass.ir.types import DType
 from tensorglass.memory.booking import Registry
 from tensorglass.memory.planner import ALIGNMENT
 from tensorglass.program.abi import SCRATCH_WORDS, CallField
+from tensorglass.program.program import THREADS
 from tensorglass.schedule.kernels import Access
 
 # The current index along each loop axis, and the value of any quotient of one that the caller has already computed.
@@ -23,11 +35,15 @@ class CpuWorkload:
     """What an emitter tells the runtime about its kernel.
 
     `tasks` is how many times to call the kernel. `work` estimates the operations on single elements in all of them,
-    from which the runtime decides whether to use the thread pool.
+    from which the runtime decides whether to use the thread pool. Only `tasks` may depend on the thread count, as
+    `grain.py` makes it.
     """
 
     tasks: Size
     work: Size
+
+    def __post_init__(self) -> None:
+        assert THREADS not in variables(self.work), "a kernel's work is the same at any thread count"
 
 
 class KernelFrame:
@@ -53,6 +69,7 @@ class KernelFrame:
 
     def book(self, name: str, count: Size, dtype: DType = DType.F32) -> Pointer:
         """Reserve `count` elements of per-thread scratch space in the arena, and return the current thread's copy."""
+        assert THREADS not in variables(count), "scratch space is booked for the largest task at any thread count"
         self._registrar.book(name, count, dtype.numpy, preferred=ALIGNMENT)
         first_word = -SCRATCH_WORDS * len(self.registry)
         slot, offset, thread_stride = (self._arguments[first_word + n] for n in range(SCRATCH_WORDS))
