@@ -38,7 +38,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Convolution(Operator):
-    """A grouped float32 convolution over any number of spatial axes, with the channels last and no bias.
+    """A grouped float32 or float64 convolution over any number of spatial axes, with the channels last and no bias.
 
     The operands are `x[batch, *space, group * in]` and `w[group, *taps, in, out]`, where `taps` is the kernel's shape.
     The result is `[batch, *counts, group * out]`. `windows` has the geometry of each spatial axis. Padding is zero.
@@ -54,7 +54,7 @@ class Convolution(Operator):
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, w = operands
-        self.require(x.dtype is w.dtype is DType.F32, "float32", operands)
+        self.require(x.dtype is w.dtype and x.dtype in (DType.F32, DType.F64), "float32 or float64", operands)
         self.require(x.rank == len(self.windows) + 2, "a slide for each axis of space", operands)
         self.require(w.shape[1:-2] == tuple(window.taps for window in self.windows), "a weight for each tap", operands)
         self.require(x.shape[-1] == w.shape[0] * w.shape[-2], "a weight for each channel", operands)

@@ -337,7 +337,7 @@ class RmsNorm(Normalization):
 
 @dataclass(frozen=True)
 class MatMul(Operator):
-    """A float32 matrix multiplication, with an optional bias.
+    """A matrix multiplication in float32 or float64, with an optional bias.
 
     It is `a[..., K] @ b[K, N]` plus an optional `bias[N]`, or `a[..., M, K] @ b[..., K, N]` with equal batch axes.
     A `precision` below float32 allows the backend to quantize both operands, and is set only when one is a weight.
@@ -347,7 +347,7 @@ class MatMul(Operator):
 
     def infer(self, *operands: TensorType) -> TensorType:
         a, b, *bias = operands
-        self.require(all(x.dtype is DType.F32 for x in operands), "float32", operands)
+        self.require({x.dtype for x in operands} in ({DType.F32}, {DType.F64}), "float32 or float64", operands)
         self.require(a.rank and b.rank >= 2 and a.shape[-1] == b.shape[-2], "equal inner sizes", operands)
         self.require(b.rank == 2 or a.shape[:-2] == b.shape[:-2], "equal batches", operands)
         self.require([x.shape for x in bias] in ([], [b.shape[-1:]]), "a bias for each column", operands)
@@ -359,9 +359,9 @@ class PackedMatMul(Operator):
     """A `MatMul` whose weight `b[K, N]` has been packed into the column panels that the CPU's microkernel reads.
 
     `b` is stored as `[panel, K, width]` with the last panel padded, and `columns` is N. The operands may be narrower
-    than float32, and a float32 `a` may go with 8-bit panels. The result is int32 or float32. If a 32-bit word holds
-    `pack_factor` elements of `a`, then `b` is `[panel, K / pack_factor, width, pack_factor]`. If `batched`, each batch
-    of `a` has its own panels in turn.
+    than float32, and a float32 `a` may go with 8-bit panels. The result is int32, float32 or float64. If a 32-bit word
+    holds `pack_factor` elements of `a`, then `b` is `[panel, K / pack_factor, width, pack_factor]`. If `batched`, each
+    batch of `a` has its own panels in turn.
     """
 
     columns: int
@@ -370,9 +370,10 @@ class PackedMatMul(Operator):
     def infer(self, *operands: TensorType) -> TensorType:
         a, panels, *bias = operands
         self.require(panels.rank >= 3 and at_least(panels.shape[0] * panels.shape[2], self.columns), "panels", operands)
-        b = TensorType((panels.shape[1] * product(panels.shape[3:]), self.columns), DType.F32)
-        dtype = DType.F32 if a.dtype.is_float else panels.accumulator_type
-        return TensorType(MatMul().infer(TensorType(a.shape, DType.F32), b, *bias).shape, dtype)
+        floats = DType.F64 if a.dtype is DType.F64 else DType.F32
+        b = TensorType((panels.shape[1] * product(panels.shape[3:]), self.columns), floats)
+        dtype = floats if a.dtype.is_float else panels.accumulator_type
+        return TensorType(MatMul().infer(TensorType(a.shape, floats), b, *bias).shape, dtype)
 
 
 @dataclass(frozen=True)

@@ -109,6 +109,8 @@ class TensorType:
     @property
     def accumulator_type(self) -> DType:
         """The dtype in which a matmul with weights of this type accumulates."""
+        if self.dtype is DType.F64:
+            return DType.F64
         return DType.F32 if self.dtype.is_float or self.scales else DType.I32
 
     @property

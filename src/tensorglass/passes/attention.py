@@ -9,6 +9,7 @@ from tensorglass.ir.control import Control
 from tensorglass.ir.graph import Graph, Node, merged_sources
 from tensorglass.ir.operators import Attention, Input, MatMul, NanPolicy, Softmax, State, ViewOp
 from tensorglass.ir.sizes import product, typical
+from tensorglass.ir.types import DType
 from tensorglass.passes.matching import ConstantValue, Matcher, either_way, literal_value
 
 # The kernel has one query in each lane. Over 512 keys, two plain matmuls take less than half its time for one query,
@@ -89,7 +90,7 @@ class AttentionMatcher(Matcher):
 
     def _is_batched_matmul(self, x: Node) -> bool:
         """Tell whether `x` is a float32 matmul with no bias, and with a right operand for each entry of its batch."""
-        if x.op != MatMul("float32") or len(x.inputs) > 2 or x.rank < 2:
+        if x.op != MatMul("float32") or x.dtype is not DType.F32 or len(x.inputs) > 2 or x.rank < 2:
             return False
         right = x.inputs[1]
         # A batch of one is lowered with a right operand of rank 2. So is a linear layer, whose weight is best packed.

@@ -11,6 +11,7 @@ from tensorglass.ir.grouped import GroupedMatMul
 from tensorglass.ir.indexing import identity
 from tensorglass.ir.operators import Gather, MatMul, Weight
 from tensorglass.ir.quantization import Unpack
+from tensorglass.ir.types import DType
 from tensorglass.passes.constants import constant_nodes
 
 
@@ -38,8 +39,8 @@ def is_weight_stack(x: Node, constants: set[Node]) -> bool:
 
 
 def weight_side(node: Node, constants: set[Node]) -> int | None:
-    """Give the number of the operand that is a matmul's or a convolution's weight, or None if it has none."""
-    if node in constants or not isinstance(node.op, MatMul | Convolution):
+    """Give the number of the operand that is a float32 matmul's or convolution's weight, or None if it has none."""
+    if node in constants or not isinstance(node.op, MatMul | Convolution) or node.dtype is not DType.F32:
         return None
     a, b = node.inputs[:2]
     if isinstance(node.op, Convolution) or (b.rank == 2 and b in constants):

@@ -34,13 +34,13 @@ MIN_CHANNELS_PER_TAP = 16
 
 
 def pack_weights(
-    graph: Graph, panel_width: Callable[[int], int], operand_type: Callable[[MatMulPrecision], DType]
+    graph: Graph, panel_width: Callable[[int, DType], int], operand_type: Callable[[MatMulPrecision], DType]
 ) -> Graph:
     """Make linear layers, convolutions and recurrences read their weights packed into panels.
 
     `MatMul(x, w)` becomes `PackedMatMul(x, pack(w))`, where `pack` is views and a copy that constant folding runs once.
-    The target supplies `panel_width`, which chooses a width for a number of columns, and `operand_type`, which gives
-    the dtype of the activations in a matmul of some precision.
+    The target supplies `panel_width`, which chooses a width for a number of columns of some dtype, and `operand_type`,
+    which gives the dtype of the activations in a matmul of some precision.
     """
     constants = constant_nodes(graph)
     packer = _Packer(panel_width, operand_type)
@@ -103,7 +103,9 @@ class _PackedWeight:
 class _Packer:
     """Packs each weight once for each precision, and records where the model's weights are in the packed copies."""
 
-    def __init__(self, panel_width: Callable[[int], int], operand_type: Callable[[MatMulPrecision], DType]) -> None:
+    def __init__(
+        self, panel_width: Callable[[int, DType], int], operand_type: Callable[[MatMulPrecision], DType]
+    ) -> None:
         self.panel_width = panel_width
         self.operand_type = operand_type
         self.cache: dict[tuple[Alias, MatMulPrecision], _PackedWeight] = {}
@@ -127,7 +129,7 @@ class _Packer:
         When `x` is quantized, elements that differ only along `scale_axes` share a scale. `bias` has one node or none.
         `tables` are the further operands of a grouped matmul, which is in floats or block-quantized.
         """
-        dtype = self.operand_type(precision)
+        dtype = DType.F64 if x.dtype is DType.F64 else self.operand_type(precision)
         packed = self.pack(g, w, precision)
         is_block_quantized = precision in BLOCK_BITS
         k_multiple = BLOCK if is_block_quantized else _pack_factor(dtype)
@@ -177,7 +179,7 @@ class _Packer:
         pack_factor = 1 if precision in BLOCK_BITS else _pack_factor(self.operand_type(precision))
         k_multiple = BLOCK if precision in BLOCK_BITS else pack_factor
         padded = g.pad(matrix, 1, 0, -matrix.shape[1] % k_multiple)
-        return in_panels(g, padded, self.panel_width(typical(matrix.shape[2])), pack_factor)
+        return in_panels(g, padded, self.panel_width(typical(matrix.shape[2]), matrix.dtype), pack_factor)
 
     def _exact_panels(self, g: GraphBuilder, w: Node, precision: MatMulPrecision = "float32") -> Node:
         panels = self._panels(g, as_matrices(g, w), precision)
@@ -232,7 +234,7 @@ def _times_integers(g: GraphBuilder, op: PackedMatMul, x: Node, packed: _PackedW
 
 def _pack_factor(dtype: DType) -> int:
     """Count the elements in a 32-bit word, which is how far along K one step of the microkernel goes."""
-    return 4 // dtype.size
+    return max(4 // dtype.size, 1)
 
 
 def _exact_halves(g: GraphBuilder, w: Node, precision: MatMulPrecision) -> Node | None:
@@ -273,7 +275,7 @@ def _packed_convolution(g: GraphBuilder, packer: _Packer, op: Convolution, x: No
     windows = op.windows
     if in_channels == 1 and groups != 1:
         x, matrix = as_depthwise(g, x, w)
-        panels = g.cast(packer.decoded_panels(g, packer.pack(g, matrix)), DType.F32)
+        panels = g.cast(packer.decoded_panels(g, packer.pack(g, matrix)), x.dtype)
         return g.add(PackedConvolution(windows, groups=1, columns=groups * columns, depthwise=True), x, panels)
     if groups == 1 and windows[-1].dilation == 1 and typical(in_channels) < MIN_CHANNELS_PER_TAP:
         x = _with_rows_as_taps(g, x, windows[-1])

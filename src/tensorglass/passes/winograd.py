@@ -77,6 +77,7 @@ def allows_winograd(op: Convolution, w: Node) -> bool:
     groups, *_, in_channels, out_channels = w.shape
     return (
         (groups, op.precision, op.direct) == (1, "float32", False)
+        and w.dtype is DType.F32
         and encoding_of(w) is None  # The transformed weights would be four times as large, or more.
         and isinstance(in_channels, int)
         and isinstance(out_channels, int)

@@ -82,6 +82,7 @@ class CpuBackend(Backend):
         return self
 
     def passes(self) -> Sequence[GraphPass]:
+        from tensorglass.backends.cpu.kernels.microkernels import isa_for
         from tensorglass.passes.block_matmuls import pack_block_weights
         from tensorglass.passes.integer_convolutions import pack_integer_weights
         from tensorglass.passes.packing import pack_weights
@@ -89,8 +90,8 @@ class CpuBackend(Backend):
         from tensorglass.passes.winograd import use_winograd
         from tensorglass.passes.winograd_lines import use_winograd_on_lines
 
-        def panel_width(columns: int) -> int:
-            return self.target.isa.tile_for(columns).width
+        def panel_width(columns: int, dtype: DType = DType.F32) -> int:
+            return isa_for(self.target.isa, dtype).tile_for(columns).width
 
         pack = functools.partial(pack_weights, panel_width=panel_width, operand_type=self.target.operand_type)
         pack_integers = functools.partial(

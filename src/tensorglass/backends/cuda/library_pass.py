@@ -47,18 +47,18 @@ def use_libraries(graph: Graph) -> Graph:
 
         operands = inputs[:3]  # Attention's fourth input is its mask, which stays float32.
         original_types = set().union(*map(_original_types, operands))
-        dtype = original_types.pop() if len(original_types) == 1 and not is_scaled(node) else DType.F32
+        dtype = original_types.pop() if len(original_types) == 1 and not is_scaled(node) else node.dtype
         if dtype.is_half:
             operands = [_before_widening(g, x, dtype) for x in operands]
         if isinstance(op, Convolution):
             result = _library_convolution(g, op.windows, *operands)
-        elif isinstance(op, MatMul) and (dtype.is_half or not at_least(MAX_FUSED_K, inputs[0].shape[-1])):
+        elif isinstance(op, MatMul) and (dtype is not DType.F32 or not at_least(MAX_FUSED_K, inputs[0].shape[-1])):
             result = g.add(LibraryMatMul(), *operands)
         elif isinstance(op, Attention) and dtype.is_half:
             result = g.add(NarrowAttention(op.scale, op.causal, op.undefined), *operands, *inputs[3:])
         else:
             return None
-        return g.cast(result, DType.F32)
+        return g.cast(result, node.dtype)
 
     return rewrite(graph, rule)
 
@@ -71,7 +71,7 @@ def _original_types(x: Node) -> set[DType]:
         return set()
     if isinstance(x.op, Cast) and x.inputs[0].dtype.is_half:
         return {x.inputs[0].dtype}
-    return {DType.F32}
+    return {x.dtype}
 
 
 def _before_widening(g: GraphBuilder, x: Node, dtype: DType) -> Node:

@@ -13,9 +13,9 @@ from tensorglass.ir.types import DType
 def convolve(g: SizedBuilder, x: Node, w: Node, windows: tuple[Window, ...]) -> Node:
     """Convolve channels-last `x` with `w[groups, *taps, in, out]`.
 
-    Float32 becomes a `Convolution` node. Other types, and empty tensors, go through im2col and a matmul.
+    Floats become a `Convolution` node. Other types, and empty tensors, go through im2col and a matmul.
     """
-    if x.dtype is DType.F32 and 0 not in (*x.shape, *w.shape):
+    if x.dtype in (DType.F32, DType.F64) and 0 not in (*x.shape, *w.shape):
         return g.add(Convolution(windows), x, w)
     groups, *taps, in_channels, out_channels = w.shape
     pixels = (x.shape[0], *(window.count for window in windows))

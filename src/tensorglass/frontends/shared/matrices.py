@@ -10,10 +10,12 @@ from tensorglass.ir.types import DType
 def multiply_matrices(g: SizedBuilder, a: Node, b: Node, *bias: Node) -> Node:
     """Compute `a @ b`, plus the bias if one is given.
 
-    Float32 becomes a `MatMul` node. Other types, and a K of zero, become a broadcast multiply and a sum.
+    Floats become a `MatMul` node. Other types, and a K of zero, become a broadcast multiply and a sum. So does a single
+    column of float64, which would leave all but one lane of the microkernel idle.
     """
     a = g.conform(a, b.shape[-2:-1])
-    if a.dtype is DType.F32 and a.shape[-1] != 0:
+    has_kernel = a.dtype is DType.F32 or (a.dtype is DType.F64 and b.shape[-1] != 1)
+    if has_kernel and a.shape[-1] != 0:
         return g.add(MatMul(), a, b, *bias)
     rows = g.reshape(a, (*a.shape, 1))
     columns = b if b.rank == 2 else g.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))

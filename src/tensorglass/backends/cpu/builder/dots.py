@@ -42,12 +42,14 @@ _BYTE_PAIR_INSTRUCTIONS = {"avx512": "x86.avx512.pmaddubs.w.512", "avx2": "x86.a
 
 
 def pack_factor(operand: DType) -> int:
-    """Return how many elements of type `operand` one 32-bit word holds."""
-    return 4 // operand.size
+    """Return how many elements of type `operand` one 32-bit word holds. A float64 is a word by itself."""
+    return max(4 // operand.size, 1)
 
 
 def load_words(b: Arithmetic, weights: Pointer, operand: DType) -> Value:
     """Load one word of weights into each lane, widening the weights to the size of the activation type `operand`."""
+    if operand is DType.F64:
+        return weights.load(0)
     elements = b.lanes * pack_factor(operand)
     stored = weights.dtype
     raw = b.ir.load(weights.raw, align=1, typ=llvm_type(stored, elements))
@@ -84,7 +86,7 @@ def add_dot(b: Arithmetic, accumulator: Value, activations: Value, weights: Valu
 
     `operand` is the activations' type. If the machine has no instruction for it, the dot product is emulated.
     """
-    if operand is DType.F32:
+    if operand in (DType.F32, DType.F64):
         return b.fma(b.reinterpret(activations, operand), b.reinterpret(weights, operand), accumulator)
     if operand is I16:
         return pinned(b, accumulator + multiply_pairs(b, activations, weights))

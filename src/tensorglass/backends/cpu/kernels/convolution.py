@@ -14,7 +14,7 @@ from tensorglass.backends.cpu.builder import Integer, Pointer, Value
 from tensorglass.backends.cpu.isa import MAX_TILE_ROWS
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.matmul import BlockedGemm, MicrokernelArguments, even_blocks
-from tensorglass.backends.cpu.kernels.microkernels import GemmMicrokernel
+from tensorglass.backends.cpu.kernels.microkernels import GemmMicrokernel, one_register_vectors
 from tensorglass.ir.sizes import Axis, Size, ceil_divide, product, typical
 from tensorglass.ir.types import DType
 from tensorglass.passes.precision import UINT8_ZERO_POINT
@@ -22,7 +22,8 @@ from tensorglass.schedule.kernels import ConvolutionKernel
 
 
 def emit_convolution(frame: KernelFrame, kernel: ConvolutionKernel) -> CpuWorkload:
-    return _IndirectGemm(frame, kernel).emit()
+    with one_register_vectors(frame.b, frame.buffers[kernel.a.buffer].dtype):
+        return _IndirectGemm(frame, kernel).emit()
 
 
 def padding_pixel(frame: KernelFrame, kernel: ConvolutionKernel) -> Pointer:

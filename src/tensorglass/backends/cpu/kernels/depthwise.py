@@ -17,11 +17,11 @@ from tensorglass.backends.cpu.kernels.convolution import input_addresses, paddin
 from tensorglass.backends.cpu.kernels.epilogue import emit_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.matmul import even_blocks
+from tensorglass.backends.cpu.kernels.microkernels import one_register_vectors
 from tensorglass.ir.sizes import Axis, ceil_divide, product, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import DepthwiseKernel
 
-F32 = DType.F32
 # Outputs in a task: some microseconds of work, and few enough that a 7 by 7 image still makes several tasks.
 TASK_ELEMENTS = 8192
 # Eight accumulators hide the latency of an FMA, and leave AVX2 the registers for an input and seven taps.
@@ -46,10 +46,13 @@ class DepthwiseMicrokernel(Helper):
     dilation: int
     panel_width: int
     masked: bool
+    dtype: DType
 
     @property
     def symbol(self) -> str:
         symbol = f"tile_{self.pixels}x{self.panel_width}_depthwise{self.taps}_by{self.stride}_apart{self.dilation}"
+        if self.dtype is not DType.F32:
+            symbol += f"_{self.dtype}"
         return f"{symbol}_ragged" if self.masked else symbol
 
     def inputs(self) -> list[list[tuple[int, int]]]:
@@ -64,32 +67,37 @@ class DepthwiseMicrokernel(Helper):
         return typical(ceil_divide(len(self.inputs()), lanes)) * lanes
 
     def define(self, module: Module) -> None:
-        with module.function(self.symbol, 5) as b:
+        with module.function(self.symbol, 5) as b, one_register_vectors(b, self.dtype):
             tables, filter_rows, channels, b_address, c_address = b.parameters
             width = self.panel_width
             c_stride = (channels + (b.lanes - 1)) & -b.lanes
             for channel, mask in b.vectors(channels, has_tail=self.masked):
-                panel = b.pointer(b_address, F32) + (channel // width * filter_rows * (self.taps * width))
-                accumulators = [b.variable(b.constant(0, F32, b.lanes)) for _ in range(self.pixels)]
+                panel = b.pointer(b_address, self.dtype) + (channel // width * filter_rows * (self.taps * width))
+                accumulators = [b.variable(b.constant(0, self.dtype, b.lanes)) for _ in range(self.pixels)]
                 with b.loop(filter_rows) as row:
                     table = b.pointer(tables) + row * self.table_stride(b.lanes)
                     row_weights = panel + row * (self.taps * width) + channel % width
                     weights = [row_weights.load(tap * width) for tap in range(self.taps)]
                     for n, readers in enumerate(self.inputs()):
-                        x = b.pointer(table[n], F32).load(channel, mask)
+                        x = b.pointer(table[n], self.dtype).load(channel, mask)
                         for pixel, tap in readers:
                             accumulators[pixel].value = b.fma(x, weights[tap], accumulators[pixel].value)
                         b.compiler_barrier()  # Loading later inputs early would spill the accumulators.
                 for pixel, accumulator in enumerate(accumulators):
-                    b.pointer(c_address, F32).store(pixel * c_stride + channel, accumulator.value)
+                    b.pointer(c_address, self.dtype).store(pixel * c_stride + channel, accumulator.value)
 
 
 def emit_depthwise(frame: KernelFrame, kernel: DepthwiseKernel) -> CpuWorkload:
     """Emit a depthwise convolution. A task takes all the channels of a few tiles, and so reads memory in order."""
+    dtype = frame.buffers[kernel.a.buffer].dtype
+    with one_register_vectors(frame.b, dtype):
+        return _emit_tiles(frame, kernel, _choose_microkernel(frame.b, kernel, dtype))
+
+
+def _emit_tiles(frame: KernelFrame, kernel: DepthwiseKernel, microkernel: DepthwiseMicrokernel) -> CpuWorkload:
     b = frame.b
     channels = kernel.column.extent
     *outer_axes, x_axis = kernel.pixels
-    microkernel = _choose_microkernel(b, kernel)
     row_taps = kernel.taps[:-1] if microkernel.taps > 1 else kernel.taps
     filter_rows = product(tap.extent for tap in row_taps)
     grid = (*(axis.extent for axis in outer_axes), ceil_divide(x_axis.extent, microkernel.pixels))
@@ -99,7 +107,7 @@ def emit_depthwise(frame: KernelFrame, kernel: DepthwiseKernel) -> CpuWorkload:
     padding = padding_pixel(frame, kernel)
     with frame.scratch_namespace("taps"):
         table = frame.book("addresses", filter_rows * microkernel.table_stride(b.lanes), DType.I64)
-    accumulators = frame.book("sums", microkernel.pixels * padded_channels)
+    accumulators = frame.book("sums", microkernel.pixels * padded_channels, microkernel.dtype)
     first_tile, end_tile = frame.block_range(frame.task, tiles_per_task, product(grid))
     with b.loop(end_tile, start=first_tile) as tile:
         *outer, tile_in_row = frame.unravel(tile, *grid)
@@ -123,15 +131,15 @@ def emit_depthwise(frame: KernelFrame, kernel: DepthwiseKernel) -> CpuWorkload:
     return CpuWorkload(tasks=ceil_divide(product(grid), tiles_per_task), work=work)
 
 
-def _choose_microkernel(b: Builder, kernel: DepthwiseKernel) -> DepthwiseMicrokernel:
+def _choose_microkernel(b: Builder, kernel: DepthwiseKernel, dtype: DType) -> DepthwiseMicrokernel:
     """Choose the microkernel. Where a row of the filter doesn't fit in registers, each tap counts as a row."""
     assert kernel.panel_width
     _, pixels = even_blocks(kernel.pixels[-1].extent, TILE_PIXELS, 1)
     masked = kernel.column.extent % b.lanes != 0
     match kernel.taps[-1].extent, *kernel.steps:
         case int(taps), int(stride), int(dilation) if taps <= MAX_ROW_TAPS:
-            return DepthwiseMicrokernel(typical(pixels), taps, stride, dilation, kernel.panel_width, masked)
-    return DepthwiseMicrokernel(typical(pixels), 1, 1, 1, kernel.panel_width, masked)
+            return DepthwiseMicrokernel(typical(pixels), taps, stride, dilation, kernel.panel_width, masked, dtype)
+    return DepthwiseMicrokernel(typical(pixels), 1, 1, 1, kernel.panel_width, masked, dtype)
 
 
 def _fill_table_row(

@@ -25,7 +25,14 @@ from tensorglass.backends.cpu.builder.dots import pack_factor
 from tensorglass.backends.cpu.isa import CACHE_LINE, Tile
 from tensorglass.backends.cpu.kernels.epilogue import accumulator_term, emit_tile_epilogue, prefetch_for_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
-from tensorglass.backends.cpu.kernels.microkernels import UNROLL, GemmMicrokernel, Transpose, row_table
+from tensorglass.backends.cpu.kernels.microkernels import (
+    UNROLL,
+    GemmMicrokernel,
+    Transpose,
+    isa_for,
+    one_register_vectors,
+    row_table,
+)
 from tensorglass.ir.grouped import MAX_BLOCK_ROWS, ROW_BLOCK_FIELDS
 from tensorglass.ir.sizes import Size, ceil_divide, maximum, minimum, product, stride_along, typical
 from tensorglass.schedule.kernels import ConvolutionKernel, MatMulKernel, RowBlocks
@@ -39,10 +46,13 @@ BLOCKINGS = ((144, 256), (48, 256), (288, 256), (96, 512), (48, 1024), (240, 128
 MIN_TASKS = 24
 # To reach that, row blocks are made smaller too, but not below this many rows, which still hide the loading of B.
 MIN_BLOCK_ROWS = 24
+# Each task packs its own panel of a variable B. Beyond these bytes that misses L2, so more rows share the cost.
+MAX_CACHED_B = 1 << 20
 
 
 def emit_matmul(frame: KernelFrame, kernel: MatMulKernel) -> CpuWorkload:
-    return BlockedGemm(frame, kernel).emit()
+    with one_register_vectors(frame.b, frame.buffers[kernel.a.buffer].dtype):
+        return BlockedGemm(frame, kernel).emit()
 
 
 def even_blocks(total: Size, max_size: int, multiple: int) -> tuple[Size, Size]:
@@ -90,6 +100,8 @@ class BlockedGemm:
         max_rows, max_words = BLOCKINGS[kernel.blocking]
         if quantization_block:
             max_words *= 2  # Such weights are small, so a longer block of them fits the cache.
+        if not kernel.panel_width and typical(kernel.k.extent * kernel.column.extent) * self.b_type.size > MAX_CACHED_B:
+            max_rows *= 4
         self.max_block_k = max_words * self.pack_factor
         self.tile = self._choose_tile(max_rows)
         self.total_k = kernel.k.extent
@@ -119,7 +131,7 @@ class BlockedGemm:
 
     def full_tile(self) -> Tile:
         """Give the register tile for a matmul of many rows, which is as wide as B's panels."""
-        isa = self.b.target.isa
+        isa = isa_for(self.b.target.isa, self.types[0])
         if self.kernel.panel_width:
             return isa.tile_of_width(self.kernel.panel_width)
         return isa.tile_for(typical(self.kernel.column.extent))
@@ -265,7 +277,7 @@ class BlockedGemm:
         frame = self.frame
         kernel = self.kernel
         width = self.tile.width
-        packed = frame.book("panel", minimum(self.block_k, kernel.k.extent) * width)
+        packed = frame.book("panel", minimum(self.block_k, kernel.k.extent) * width, self.b_type)
         source = frame.at(kernel.b, {kernel.batch: self.batch, kernel.k: k_start, kernel.column: panel * width})
         columns = b.minimum(width, frame.size(kernel.column.extent) - panel * width)
         if kernel.column.extent == 1 or stride_along(kernel.b.offset, kernel.column) == 1:
@@ -274,7 +286,8 @@ class BlockedGemm:
                 for at, mask in masks.items():
                     packed.store(k * width + at, source.load(k * frame.stride(kernel.b, kernel.k) + at, mask))
         else:
-            b.call(Transpose(), packed, width, source, frame.stride(kernel.b, kernel.column), columns, k_count, width)
+            column_stride = frame.stride(kernel.b, kernel.column)
+            b.call(Transpose(self.b_type), packed, width, source, column_stride, columns, k_count, width)
         return packed
 
     def tile_heights(self) -> list[int]:

@@ -6,11 +6,12 @@ it is read through a table of row addresses, like XNNPACK's indirection buffer.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 
 from tensorglass.backends.cpu.builder import Builder, Helper, Integer, Module, Pointer, StackSlot, Value
 from tensorglass.backends.cpu.builder.dots import add_dot, load_words, pack_factor, pinned
-from tensorglass.backends.cpu.isa import Tile
+from tensorglass.backends.cpu.isa import Isa, Tile
 from tensorglass.ir.types import DType
 
 F32 = DType.F32
@@ -19,6 +20,16 @@ UNROLL = 4
 
 # A register tile's accumulators, by row and then by vector.
 Accumulators = list[list[StackSlot]]
+
+
+def isa_for(isa: Isa, dtype: DType) -> Isa:
+    """Describe `isa` as a microkernel with operands of `dtype` sees it: float64 has half as many lanes."""
+    return replace(isa, lanes=isa.lanes // 2) if dtype is DType.F64 else isa
+
+
+def one_register_vectors(b: Builder, dtype: DType) -> AbstractContextManager[None]:
+    """Emit the `with` body with vectors that each fill one register with the accumulators for operands of `dtype`."""
+    return b.vectors_of(isa_for(b.target.isa, dtype).lanes)
 
 
 @dataclass(frozen=True)
@@ -34,7 +45,8 @@ class GemmMicrokernel(Helper):
     If `windowed`, it sums over one row table for each tap of a convolution, while B runs on. It then takes three more
     arguments: the number of taps, the distance between their tables, and where in each row to start.
 
-    `types` are those of A and B. Each step of K takes one 32-bit word of A. C is float32 or, for integers, int32.
+    `types` are those of A and B. Each step of K takes one 32-bit word of A, or one float64. C is float32, unless the
+    operands are float64 or integers, for which it is float64 or int32.
     """
 
     tile: Tile
@@ -56,7 +68,7 @@ class GemmMicrokernel(Helper):
         return f"{symbol}_prefetch{self.prefetches}"
 
     def define(self, module: Module) -> None:
-        with module.function(self.symbol, 11 if self.windowed else 8) as b:
+        with module.function(self.symbol, 11 if self.windowed else 8) as b, one_register_vectors(b, self.types[0]):
             self._emit(b)
 
     def _emit(self, b: Builder) -> None:
@@ -66,9 +78,9 @@ class GemmMicrokernel(Helper):
         taps, table_stride, row_start = window
         a_type, b_type = self.types
         pack = pack_factor(a_type)
-        word_type = DType.I32 if pack > 1 else F32
+        word_type = DType.I32 if pack > 1 else a_type
 
-        c = b.pointer(c_address, F32 if a_type.is_float else DType.I32)
+        c = b.pointer(c_address, a_type.arithmetic if a_type.is_float else DType.I32)
         prefetch_address = b.variable(prefetch_start)
         accumulators = zeroed_accumulators(b, self.tile, c.dtype)
         steps = k // pack
@@ -146,21 +158,23 @@ def row_table(b: Builder, rows: int, first: Value, end: Integer, address_of: Cal
 
 @dataclass(frozen=True)
 class Transpose(Helper):
-    """A helper that transposes a float32 matrix, one square of registers at a time.
+    """A helper that transposes a matrix of `dtype`, one square of registers at a time.
 
     Its arguments are `(to, to_stride, source, source_stride, rows, columns, width)`, and it sets
     `to[c, r] = source[r, c]` for r < `width`. Where `width` is more than `rows`, the source's last row repeats.
     """
 
+    dtype: DType = F32
+
     @property
     def symbol(self) -> str:
-        return "transpose"
+        return "transpose" if self.dtype is F32 else f"transpose_{self.dtype}"
 
     def define(self, module: Module) -> None:
-        with module.function(self.symbol, 7) as b:
+        with module.function(self.symbol, 7) as b, one_register_vectors(b, self.dtype):
             to_address, to_stride, source_address, source_stride, rows, columns, width = b.parameters
-            to = b.pointer(to_address, F32)
-            source = b.pointer(source_address, F32)
+            to = b.pointer(to_address, self.dtype)
+            source = b.pointer(source_address, self.dtype)
             with b.loop(width, step=b.lanes) as r, b.loop(columns, step=b.lanes) as c:
                 load_mask = b.first_lanes(columns - c)
                 store_mask = b.first_lanes(width - r)
