@@ -193,7 +193,7 @@ def test_large_teams_get_even_shares_and_the_same_bits(precision):
         assert torch.equal(engine(x), want)
     steps = [x for x in engine._core.specializations.runner.program.steps if x.flops > 10**8]
     for threads in 8, 16, 64:
-        rounds = np.array([(x.tasks / threads, -(-x.tasks // threads), x.flops) for x in steps])
+        rounds = np.array([(x.tasks_on(threads) / threads, -(-x.tasks_on(threads) // threads), x.flops) for x in steps])
         # The share of the team's time that has a task, if tasks take equally long.
         assert rounds[:, 2].sum() / (rounds[:, 2] * rounds[:, 1] / rounds[:, 0]).sum() > (0.85 if threads < 64 else 0.6)
 
@@ -204,7 +204,7 @@ def test_a_narrow_product_is_shared_out_by_rows(rows):
     model, x = nn.Linear(300, 8), torch.randn(rows, 300)
     engine = tg.compile(lambda x: model(x) + x[:, :8], (x,), strict=True, guard="overflow")
     torch.testing.assert_close(engine(x), model(x) + x[:, :8], atol=1e-5, rtol=1e-5)
-    assert max(step.tasks for step in engine._core.specializations.runner.program.steps) > rows // 48
+    assert max(step.tasks_on(2) for step in engine._core.specializations.runner.program.steps) > rows // 48
 
 
 def test_the_report_and_the_options_hide_nothing(dynamo, tmp_path):

@@ -23,7 +23,7 @@ from typing import NamedTuple
 from tensorglass.backends.cpu.builder import Integer, Pointer, StackSlot, Value
 from tensorglass.backends.cpu.isa import CACHE_LINE, Tile
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame, Positions
-from tensorglass.backends.cpu.kernels.matmul import MIN_TASKS, even_blocks
+from tensorglass.backends.cpu.kernels.grain import MIN_TASKS, Split, split
 from tensorglass.backends.cpu.kernels.microkernels import GemmMicrokernel, Transpose, row_table
 from tensorglass.backends.cpu.kernels.vector_math import softmax_exp
 from tensorglass.ir.sizes import Axis, Size, ceil_divide, minimum, product, stride_along, typical
@@ -49,35 +49,35 @@ class AttentionTask:
     end_query: Value
     keys: Integer
     tiles: Size  # The most tiles of queries in any task.
-    # The tasks' batches, heads and blocks of queries, if the next task's operands are to be prefetched.
-    grid: tuple[Size, Size, Size] | None = None
+    # How each head's queries are cut into tasks, if the next task's operands are to be prefetched.
+    query_blocks: Split | None = None
 
 
 def emit_attention(frame: KernelFrame, kernel: AttentionKernel) -> CpuWorkload:
     """Choose the tiling, and emit one task."""
     tile = frame.b.target.isa.tile_for(typical(kernel.query.extent))
     tiles_per_head = ceil_divide(kernel.query.extent, tile.width)
-    all_tiles = kernel.batch.extent * kernel.head.extent * tiles_per_head
+    heads = kernel.batch.extent * kernel.head.extent
+    all_tiles = heads * tiles_per_head
+    # A kernel whose tasks have one tile on any machine needs no code to copy keys and values.
     max_tiles = max(1, min(MAX_QUERY_TILES, typical(tiles_per_head), typical(all_tiles) // MIN_TASKS))
-    query_blocks, tiles_per_task = even_blocks(tiles_per_head, max_tiles, 1)
-    block_queries = tiles_per_task * tile.width
-    grid = (kernel.batch.extent, kernel.head.extent, query_blocks)
+    query_blocks = split(kernel.query.extent, largest=max_tiles * tile.width, multiple=tile.width, other_tasks=heads)
+    grid = (kernel.batch.extent, kernel.head.extent, query_blocks.parts)
 
     batch, head, query_block = frame.unravel_task(*grid)
-    first_query, end_query = frame.block_range(query_block, block_queries, kernel.query.extent)
+    first_query, end_query = query_blocks.range(frame, query_block)
     task = AttentionTask(
         origin={kernel.batch: batch, kernel.head: head},
         first_query=first_query,
         end_query=end_query,
         keys=frame.size(kernel.key.extent),
-        tiles=tiles_per_task,
-        grid=grid,
+        tiles=query_blocks.largest // tile.width,
+        query_blocks=query_blocks,
     )
     AttentionEmitter(frame, kernel, tile, task).emit()
 
-    tasks = product(grid)
     work_per_score = kernel.feature.extent + kernel.value_feature.extent
-    return CpuWorkload(tasks, work=tasks * block_queries * kernel.key.extent * work_per_score)
+    return CpuWorkload(product(grid), work=all_tiles * tile.width * kernel.key.extent * work_per_score)
 
 
 @dataclass(frozen=True)
@@ -255,15 +255,18 @@ class AttentionEmitter:
         b = self.b
         frame = self.frame
         kernel = self.kernel
-        if self.task.grid is None:
+        query_blocks = self.task.query_blocks
+        if query_blocks is None:
             return []
-        next_batch, next_head, next_query_block = frame.unravel(frame.task + 1, *self.task.grid)
+        grid = (kernel.batch.extent, kernel.head.extent, query_blocks.parts)
+        next_batch, next_head, next_query_block = frame.unravel(frame.task + 1, *grid)
+        next_first_query, _ = query_blocks.range(frame, next_query_block)
         last_query = self.end_query - self.first_query - 1
         query = b.minimum(first_key, last_query)  # Each block of keys prefetches a different range of the queries.
         next_key = first_key + BLOCK_KEYS
         this_task = self.origin | {kernel.query: self.first_query + query, kernel.key: next_key}
         next_task: dict[Axis, Integer] = {**this_task, kernel.batch: next_batch, kernel.head: next_head, kernel.key: 0}
-        next_task[kernel.query] = next_query_block * frame.size(self.block_queries) + query
+        next_task[kernel.query] = next_first_query + query
         next_block = {axis: b.where(is_last_block, next_task[axis], this_task[axis]) for axis in this_task}
 
         operands: list[tuple[Access, Positions, Axis, Axis, Integer]] = [

@@ -5,8 +5,8 @@ import numpy as np
 from tensorglass.backends.cpu.builder import Builder, Pointer, Value
 from tensorglass.backends.cpu.kernels.block_multipliers import BlockMultiplier, multiplier_for
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
+from tensorglass.backends.cpu.kernels.grain import split
 from tensorglass.ir.blocks import BLOCK, activation_block_bytes
-from tensorglass.ir.sizes import ceil_divide
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import QuantizeActivationsKernel
 
@@ -27,7 +27,8 @@ def emit_quantize_activations(frame: KernelFrame, kernel: QuantizeActivationsKer
     multiplier = multiplier_for(b.target, out.dtype, kernel.weight_bits)
     blocks_per_row = frame.size(kernel.column.extent // BLOCK)
     block_elements = activation_block_bytes(out.dtype) // out.dtype.size
-    first_row, end_row = frame.block_range(frame.task, ROWS_PER_TASK, kernel.row.extent)
+    row_blocks = split(kernel.row.extent, largest=ROWS_PER_TASK, smallest=ROWS_PER_TASK)
+    first_row, end_row = row_blocks.range(frame, frame.task)
     with b.loop(end_row, start=first_row) as row, b.vectors_of(BLOCK):
         x = frame.at(kernel.x, {kernel.row: row, kernel.column: 0})
         out_row = out + row * blocks_per_row * block_elements
@@ -36,8 +37,7 @@ def emit_quantize_activations(frame: KernelFrame, kernel: QuantizeActivationsKer
             _store_scale(b, x.load(block * BLOCK), out_row + block * block_elements)
         with b.loop(blocks_per_row) as block:
             _store_integers(b, x.load(block * BLOCK), out_row + block * block_elements, multiplier)
-    tasks = ceil_divide(kernel.row.extent, ROWS_PER_TASK)
-    return CpuWorkload(tasks, work=4 * kernel.row.extent * kernel.column.extent)
+    return CpuWorkload(row_blocks.parts, work=4 * kernel.row.extent * kernel.column.extent)
 
 
 def _store_scale(b: Builder, x: Value, out: Pointer) -> None:

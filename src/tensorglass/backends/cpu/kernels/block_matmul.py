@@ -77,7 +77,7 @@ class _BlockQuantizedGemm(BlockedGemm):
     def prepare_panels(self, panels: Pointer, k_count: Value) -> None:
         if self.scratch is None:
             return
-        self.first_panel = panels
+        self.packed_panels = panels
         unpack = UnpackBlocks(self.packed.multiplier, self.tile.width)
         with self.b.when(self._has_many_rows()):
             self.b.call(unpack, self.scratch, panels, self.iterations(k_count))
@@ -97,7 +97,7 @@ class _BlockQuantizedGemm(BlockedGemm):
         is_full_tile = row + self.tile.rows <= self.end_row
         with self.b.if_else(self._has_many_rows() & is_full_tile) as (on_unpacked, on_packed):
             with on_unpacked:
-                first_block = (panel.address - self.first_panel.address) // self.packed.block_bytes
+                first_block = (panel.address - self.packed_panels.address) // self.packed.block_bytes
                 self._call_on_unpacked(
                     a_rows, self.scratch + first_block * self.unpacked.block_bytes, blocks, arguments
                 )

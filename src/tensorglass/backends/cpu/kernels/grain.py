@@ -1,8 +1,8 @@
 """Cuts a kernel's loops into tasks, at a grain that is chosen at launch.
 
-The number of parts is a symbolic size in `THREADS`, which the tape evaluates for each call's shapes and thread count. So
-one compiled kernel suits every machine. Only a loop whose iterations are independent may be cut in this way: a sum is
-split at fixed places or not at all, or its bits would depend on the thread count.
+The number of parts is a symbolic size in `THREADS`, which the tape evaluates for each call's shapes and thread count.
+So one compiled kernel suits every machine. Only a loop whose iterations are independent may be cut in this way: a sum
+is split at fixed places or not at all, or its bits would depend on the thread count.
 """
 
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from tensorglass.program.program import THREADS
 
 # With this many tasks for each thread, stealing evens out unequal tasks and unequal cores.
 TASKS_PER_THREAD = 4
+# Where further tasks repeat work, two for each thread still let a quick one relieve a slow one.
+COSTLY_TASKS_PER_THREAD = 2
 # A few threads get at least this many tasks between them, since each waits for half of the last task on average.
 MIN_TASKS = 24
 
@@ -23,13 +25,12 @@ class Split:
     """A loop over `0..extent`, cut into `parts` nearly equal parts that start at multiples of `multiple`.
 
     No part is empty, and none is longer than `largest`, which doesn't depend on the thread count and so can be the size
-    of scratch space. `fewest` is the number of parts that this bound alone calls for.
+    of scratch space.
     """
 
     extent: Size
     multiple: int
     parts: Size
-    fewest: Size
     largest: Size
 
     def range(self, frame: KernelFrame, part: Value) -> tuple[Value, Value]:
@@ -44,29 +45,49 @@ class Split:
         return start, frame.b.minimum(end, frame.size(self.extent))
 
 
-def split(extent: Size, *, largest: Size, smallest: Size = 1, multiple: int = 1, other_tasks: Size = 1) -> Split:
+def split(
+    extent: Size,
+    *,
+    largest: Size | None = None,
+    smallest: Size = 1,
+    multiple: int = 1,
+    other_tasks: Size = 1,
+    repeats_work: bool = False,
+) -> Split:
     """Cut a loop into as few parts as keep the launch's threads busy.
 
     Args:
         largest: The most iterations in a part, such as fit a cache. It is rounded up to a `multiple`.
-        smallest: The fewest iterations that are worth a task of their own. `largest` wins over it.
+        smallest: The fewest iterations that are worth a task of their own. A part is shorter only to obey `largest`, or
+            if threads would otherwise have no task at all.
         other_tasks: The number of tasks that each part makes, since the kernel's other loops are cut too.
+        repeats_work: Whether each part repeats much of the others' work, so that it pays to make few.
     """
     units = ceil_divide(extent, multiple)
-    max_units = maximum(ceil_divide(largest, multiple), 1)
-    fewest = ceil_divide(units, max_units)
+    other_tasks = maximum(other_tasks, 1)
+    fewest = fewest_parts(extent, largest, multiple)
     most = units // maximum(ceil_divide(smallest, multiple), 1)
-    if isinstance(units, int) and isinstance(max_units, int) and units:
-        max_units = ceil_divide(units, fewest)
-    parts = maximum(fewest, minimum(most, _wanted_parts(most, maximum(other_tasks, 1))))
-    return Split(extent=extent, multiple=multiple, parts=parts, fewest=fewest, largest=max_units * multiple)
+    at_least = fewest if repeats_work else maximum(fewest, minimum(most, ceil_divide(MIN_TASKS, other_tasks)))
 
-
-def _wanted_parts(most: Size, other_tasks: Size) -> Size:
-    """Count the parts that give each thread a whole number of tasks, out of at most `most` parts.
-
-    The count is rounded down, since a few tasks more would leave most threads idle for a whole further round.
-    """
+    # The threads take the tasks in rounds. Parts are rounded down, since a few tasks more would cost a whole round.
     threads = THREADS.expr
-    rounds = minimum(maximum(most * other_tasks // threads, 1), TASKS_PER_THREAD)
-    return maximum(ceil_divide(MIN_TASKS, other_tasks), rounds * threads // other_tasks)
+    max_rounds = COSTLY_TASKS_PER_THREAD if repeats_work else TASKS_PER_THREAD
+    wanted_rounds = minimum(most * other_tasks // threads, max_rounds)
+    rounds = maximum(ceil_divide(fewest * other_tasks, threads), wanted_rounds)
+    parts = units if fewest == units else maximum(at_least, minimum(units, rounds * threads // other_tasks))
+
+    if largest is None:
+        max_units = units
+    elif isinstance(units, int) and isinstance(fewest, int) and units:
+        max_units = ceil_divide(units, fewest)
+    else:
+        max_units = maximum(ceil_divide(largest, multiple), 1)
+    return Split(extent=extent, multiple=multiple, parts=parts, largest=max_units * multiple)
+
+
+def fewest_parts(extent: Size, largest: Size | None, multiple: int = 1) -> Size:
+    """Count the parts that `split` makes at the least. A kernel that cuts two loops needs this of the second."""
+    units = ceil_divide(extent, multiple)
+    if largest is None:
+        return minimum(units, 1)
+    return ceil_divide(units, maximum(ceil_divide(largest, multiple), 1))

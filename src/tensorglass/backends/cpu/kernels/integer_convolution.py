@@ -18,6 +18,11 @@ from tensorglass.backends.cpu.builder import Pointer, StackSlot, Value
 from tensorglass.backends.cpu.builder.bytes import fill_bytes
 from tensorglass.backends.cpu.kernels.epilogue import prefetch_for_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
+from tensorglass.backends.cpu.kernels.grain import fewest_parts, split
+from tensorglass.backends.cpu.kernels.integer_epilogue import (
+    EPILOGUE_VECTORS,
+    emit_wide_epilogue,
+)
 from tensorglass.backends.cpu.kernels.integer_microkernels import (
     IntegerMicrokernel,
     Multiplier,
@@ -25,19 +30,12 @@ from tensorglass.backends.cpu.kernels.integer_microkernels import (
     multipliers_of,
     tile_for,
 )
-from tensorglass.backends.cpu.kernels.integer_tasks import (
-    EPILOGUE_VECTORS,
-    emit_wide_epilogue,
-    even_block_count,
-    even_share,
-)
 from tensorglass.backends.cpu.kernels.integer_windows import (
     copy_window,
     each_pixel,
     pixel_positions,
 )
 from tensorglass.backends.cpu.kernels.integer_winograd import IntegerWinograd, suits_winograd
-from tensorglass.backends.cpu.kernels.matmul import MIN_TASKS
 from tensorglass.backends.cpu.kernels.outliers import (
     ELEMENTS_PER_OUTLIER,
     OUTLIER_WORDS,
@@ -100,19 +98,28 @@ class _IntegerGemm:
         rows = kernel.row.extent
         tile_rows = tile_for(self.b.target.isa, self.width, self.multipliers[0]).rows
         fitting_rows = min(MAX_BLOCK_ROWS, MAX_BLOCK_BYTES // max(typical(self.k), 1))
-        self.max_rows = max(fitting_rows // tile_rows, 2) * tile_rows
-        self.scratch_rows = minimum(self.max_rows, rows)
-        self.row_blocks = even_block_count(rows, self.max_rows)
+        max_rows = max(fitting_rows // tile_rows, 2) * tile_rows
+        self.scratch_rows = minimum(max_rows, rows)
         self.panels = ceil_divide(kernel.column.extent, self.width)
-        wanted_groups = ceil_divide(MIN_TASKS, maximum(kernel.batch.extent * self.row_blocks, 1))
-        self.panel_groups = maximum(minimum(wanted_groups, kernel.column.extent // MIN_GROUP_COLUMNS), 1)
-
-        self.batch, row_block, group = frame.unravel_task(kernel.batch.extent, self.row_blocks, self.panel_groups)
-        first_tile, end_tile = even_share(frame, row_block, self.row_blocks, ceil_divide(rows, tile_rows))
-        self.first_row = first_tile * tile_rows
-        self.end_row = self.b.minimum(end_tile * tile_rows, frame.size(rows))
-        spans = even_share(frame, group, self.panel_groups, ceil_divide(kernel.column.extent, self.span))
-        self.first_panel, self.end_panel = (span * (self.span // self.width) for span in spans)
+        batch = kernel.batch.extent
+        panel_groups = split(
+            self.panels,
+            smallest=ceil_divide(MIN_GROUP_COLUMNS, self.width),
+            multiple=self.span // self.width,
+            other_tasks=batch * fewest_parts(rows, max_rows),
+        )
+        row_blocks = split(
+            rows,
+            largest=max_rows,
+            smallest=max_rows // 2,
+            multiple=tile_rows,
+            other_tasks=batch * panel_groups.parts,
+            repeats_work=True,
+        )
+        self.grid = (batch, row_blocks.parts, panel_groups.parts)
+        self.batch, row_block, group = frame.unravel_task(*self.grid)
+        self.first_row, self.end_row = row_blocks.range(frame, row_block)
+        self.first_panel, self.end_panel = panel_groups.range(frame, group)
 
     def emit(self) -> CpuWorkload:
         b = self.b
@@ -127,9 +134,8 @@ class _IntegerGemm:
                 self._multiply(operand, panel + n, accumulators + n * self.width)
             emit_wide_epilogue(self.frame, kernel, self.batch, block, panel * self.width, accumulators, self.span)
 
-        tasks = kernel.batch.extent * self.row_blocks * self.panel_groups
         work = kernel.batch.extent * maximum(kernel.row.extent, 4) * kernel.column.extent * self.k // 2
-        return CpuWorkload(tasks, work)
+        return CpuWorkload(product(self.grid), work)
 
     def _panel_sums(self, panel: Value) -> Pointer:
         number = self.batch * self.frame.size(self.panels) + panel

@@ -10,8 +10,9 @@ from dataclasses import replace
 from tensorglass.backends.cpu.builder import Pointer
 from tensorglass.backends.cpu.kernels.epilogue import IndexRange
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
+from tensorglass.backends.cpu.kernels.grain import split
+from tensorglass.backends.cpu.kernels.integer_epilogue import emit_wide_epilogue
 from tensorglass.backends.cpu.kernels.integer_microkernels import IntegerDepthwiseMicrokernel
-from tensorglass.backends.cpu.kernels.integer_tasks import emit_wide_epilogue, even_block_count, even_share
 from tensorglass.backends.cpu.kernels.integer_windows import (
     each_pixel,
     each_tap,
@@ -44,8 +45,8 @@ def emit_integer_depthwise(frame: KernelFrame, kernel: IntegerDepthwiseKernel) -
     block_tiles = min(max(TASK_ELEMENTS // typical(channels), MIN_TASK_PIXELS), MAX_TASK_PIXELS) // tile.rows
     block_rows = block_tiles * tile.rows
     tiles = ceil_divide(kernel.row.extent, tile.rows)
-    blocks = even_block_count(tiles, block_tiles)
-    first_row, padded_end = (n * tile.rows for n in even_share(frame, frame.task, blocks, tiles))
+    blocks = split(tiles, largest=block_tiles, smallest=MIN_TASK_PIXELS // tile.rows, repeats_work=True)
+    first_row, padded_end = (n * tile.rows for n in blocks.range(frame, frame.task))
     end_row = b.minimum(padded_end, frame.size(kernel.row.extent))
 
     padding = padding_pixel(frame, kernel, channels)
@@ -64,7 +65,7 @@ def emit_integer_depthwise(frame: KernelFrame, kernel: IntegerDepthwiseKernel) -
         panel = (frame.at(kernel.b, {}) + column * frame.size(taps), frame.at(kernel.per_column, {}) + column)
         b.call(microkernel, *window, *panel, b.convert(zero, I64), weights, accumulators)
         emit_wide_epilogue(frame, kernel, 0, (first_row, end_row), column, accumulators, tile.width)
-    return CpuWorkload(tasks=blocks, work=kernel.row.extent * channels * taps * 4)
+    return CpuWorkload(tasks=blocks.parts, work=kernel.row.extent * channels * taps * 4)
 
 
 def _fill_table(

@@ -15,7 +15,8 @@ of patches, of 4 by 4 output pixels each, and a group of panels:
 from tensorglass.backends.cpu.builder import Builder, Pointer, Value
 from tensorglass.backends.cpu.isa import CACHE_LINE
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
-from tensorglass.backends.cpu.kernels.integer_tasks import emit_wide_epilogue, even_block_count, even_share
+from tensorglass.backends.cpu.kernels.grain import fewest_parts, split
+from tensorglass.backends.cpu.kernels.integer_epilogue import emit_wide_epilogue
 from tensorglass.backends.cpu.kernels.integer_windows import Positions, each_run, is_inside, padding_pixel
 from tensorglass.backends.cpu.kernels.integer_winograd_microkernels import (
     CHUNK,
@@ -30,7 +31,7 @@ from tensorglass.backends.cpu.kernels.integer_winograd_microkernels import (
     weight_stride,
 )
 from tensorglass.ir.quantization import PANEL_BOUNDS
-from tensorglass.ir.sizes import Axis, ceil_divide, maximum, minimum, product, stride_along, typical
+from tensorglass.ir.sizes import Axis, ceil_divide, minimum, product, stride_along, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import IntegerConvolutionKernel
 
@@ -39,8 +40,6 @@ I32 = DType.I32
 I64 = DType.I64
 # The most patches in a task. More would share the weights' transform, but their operands would leave the L2 cache.
 MAX_PATCHES = 56
-# Each task of a block transforms that block's input again, so panels are cut into no more groups than give this many.
-MIN_TASKS = 4
 # Transforming a panel takes as long as multiplying it by this many patches.
 WEIGHT_COST = 4
 # With fewer input or output channels, the transforms of the input and the output take what the multiplications save.
@@ -90,13 +89,21 @@ class IntegerWinograd:
         self.input_stride = self.scratch_patches * self.chunk + CACHE_LINE // I16.size
         self.product_stride = self.scratch_patches * self.width + CACHE_LINE // I32.size
 
-        blocks = even_block_count(patches, MAX_PATCHES)
+        # Each group of panels transforms the input again, and each block of patches the weights.
+        batch = kernel.batch.extent
         self.panels = ceil_divide(kernel.column.extent, self.width)
-        panel_groups = minimum(ceil_divide(MIN_TASKS, maximum(kernel.batch.extent * blocks, 1)), self.panels)
-        self.tasks = kernel.batch.extent * blocks * panel_groups
-        self.batch, block, group = frame.unravel_task(kernel.batch.extent, blocks, panel_groups)
-        self.patches = even_share(frame, block, blocks, patches)
-        self.first_panel, self.end_panel = even_share(frame, group, panel_groups, self.panels)
+        panel_groups = split(self.panels, other_tasks=batch * fewest_parts(patches, MAX_PATCHES), repeats_work=True)
+        blocks = split(
+            patches,
+            largest=MAX_PATCHES,
+            smallest=MAX_PATCHES // 2,
+            other_tasks=batch * panel_groups.parts,
+            repeats_work=True,
+        )
+        self.tasks = batch * blocks.parts * panel_groups.parts
+        self.batch, block, group = frame.unravel_task(batch, blocks.parts, panel_groups.parts)
+        self.patches = blocks.range(frame, block)
+        self.first_panel, self.end_panel = panel_groups.range(frame, group)
 
     def emit(self) -> CpuWorkload:
         frame = self.frame

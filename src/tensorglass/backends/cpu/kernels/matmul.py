@@ -25,6 +25,7 @@ from tensorglass.backends.cpu.builder.dots import pack_factor
 from tensorglass.backends.cpu.isa import CACHE_LINE, Tile
 from tensorglass.backends.cpu.kernels.epilogue import accumulator_term, emit_tile_epilogue, prefetch_for_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
+from tensorglass.backends.cpu.kernels.grain import MIN_TASKS, fewest_parts, split
 from tensorglass.backends.cpu.kernels.microkernels import (
     UNROLL,
     GemmMicrokernel,
@@ -42,9 +43,7 @@ from tensorglass.schedule.kernels import ConvolutionKernel, MatMulKernel, RowBlo
 # The rows are a multiple of every tile's, and enough that loading B from memory hides behind the arithmetic.
 # A default of 512 words gains 1% at most.
 BLOCKINGS = ((144, 256), (48, 256), (288, 256), (96, 512), (48, 1024), (240, 128))
-# Panels are not grouped into fewer tasks than this, so that a large thread pool has work for every thread.
-MIN_TASKS = 24
-# To reach that, row blocks are made smaller too, but not below this many rows, which still hide the loading of B.
+# To make more tasks, row blocks shrink to this many rows, which still hide the loading of B.
 MIN_BLOCK_ROWS = 24
 # Each task packs its own panel of a variable B. Beyond these bytes that misses L2, so more rows share the cost.
 MAX_CACHED_B = 1 << 20
@@ -106,20 +105,42 @@ class BlockedGemm:
         self.tile = self._choose_tile(max_rows)
         self.total_k = kernel.k.extent
         self.panels = ceil_divide(kernel.column.extent, self.tile.width)
-        self.row_blocks, self.block_rows = even_blocks(kernel.row.extent, self._rows_per_task(max_rows), self.tile.rows)
-        if kernel.groups:
-            self.row_blocks = kernel.groups.count
-            self.block_rows = MAX_BLOCK_ROWS
         self.k_blocks, self.block_k = even_blocks(kernel.k.extent, self.max_block_k, quantization_block or self.b.lanes)
-        self.panel_groups, self.group_size = even_blocks(self.panels, self._panels_per_task(), 1)
+        self._find_task(max_rows)
 
-        grid = (kernel.batch.extent, self.row_blocks, self.panel_groups)
-        self.batch, row_block, self.panel_group = frame.unravel_task(*grid)
+    def _find_task(self, max_rows: int) -> None:
+        """Cut the result into tasks, panels first and then rows, and emit the code that finds this task's share.
+
+        `group_size` and `block_rows` are the most panels and rows that a task has at any thread count.
+        """
+        frame = self.frame
+        kernel = self.kernel
+        batch = kernel.batch.extent
+        fewest_blocks = (
+            kernel.groups.count if kernel.groups else fewest_parts(kernel.row.extent, max_rows, self.tile.rows)
+        )
+        max_panels = self._max_panels_per_task(batch * fewest_blocks)
+        panel_groups = split(self.panels, largest=max_panels, other_tasks=batch * fewest_blocks)
+        self.group_size = panel_groups.largest
         if kernel.groups:
+            self.grid = (batch, kernel.groups.count, panel_groups.parts)
+            _, row_block, panel_group = frame.unravel_task(*self.grid)
+            self.block_rows: Size = MAX_BLOCK_ROWS
             # The group selects a matrix of B as a batch would. No other operand depends on the batch.
             self.batch, self.first_row, self.end_row = self._look_up_row_block(kernel.groups, row_block)
         else:
-            self.first_row, self.end_row = frame.block_range(row_block, self.block_rows, kernel.row.extent)
+            row_blocks = split(
+                kernel.row.extent,
+                largest=max_rows,
+                smallest=MIN_BLOCK_ROWS,
+                multiple=self.tile.rows,
+                other_tasks=batch * panel_groups.parts,
+            )
+            self.grid = (batch, row_blocks.parts, panel_groups.parts)
+            self.batch, row_block, panel_group = frame.unravel_task(*self.grid)
+            self.block_rows = row_blocks.largest
+            self.first_row, self.end_row = row_blocks.range(frame, row_block)
+        self.first_panel, self.end_panel = panel_groups.range(frame, panel_group)
 
     def _look_up_row_block(self, groups: RowBlocks, row_block: Value) -> tuple[Value, Value, Value]:
         """Load a row block's group, its first row and the end of its rows. End the task if the block is empty."""
@@ -146,22 +167,8 @@ class BlockedGemm:
             return replace(tile, rows=typical(even_rows))
         return tile
 
-    def _rows_per_task(self, max_rows: int) -> int:
-        """Choose how many rows one task covers, halving the blocks until there are `MIN_TASKS` tasks.
-
-        With few tasks, the other threads wait long for the one that has the last.
-        """
-        rows = self.kernel.row.extent
-        tasks_per_block = self.kernel.batch.extent * self.panels
-        if not isinstance(rows, int) or not isinstance(tasks_per_block, int) or rows == 0:
-            return max_rows
-        blocks = math.ceil(rows / max_rows)
-        while blocks * tasks_per_block < MIN_TASKS and rows // (2 * blocks) >= MIN_BLOCK_ROWS:
-            blocks *= 2
-        return math.ceil(rows / blocks)
-
-    def _panels_per_task(self) -> int:
-        """Choose how many weight panels one task covers.
+    def _max_panels_per_task(self, row_blocks: Size) -> int:
+        """Choose the most weight panels that one task covers, given the fewest blocks of rows in the whole batch.
 
         With a small K the matmul is bound by its stores, so a task takes several panels and writes whole rows.
         Together those panels are no larger than two full blocks of K of a single panel.
@@ -174,7 +181,7 @@ class BlockedGemm:
         if k > self.max_block_k:
             return 1
         cache_limit = 2 * self.max_block_k // max(k, 1)
-        parallelism_limit = self.panels * typical(kernel.batch.extent * self.row_blocks) // MIN_TASKS
+        parallelism_limit = self.panels * typical(row_blocks) // MIN_TASKS
         return max(1, min(cache_limit, parallelism_limit))
 
     def emit(self) -> CpuWorkload:
@@ -191,10 +198,9 @@ class BlockedGemm:
         with self.b.loop(k_blocks) as k_block:
             self._emit_k_block(k_block, k_blocks, row_tiles, accumulators)
 
-        tasks = kernel.batch.extent * self.row_blocks * self.panel_groups
         # One row costs about as much as four, since the time goes into loading B.
         work = kernel.batch.extent * maximum(kernel.row.extent, 4) * kernel.column.extent * self.total_k
-        return CpuWorkload(tasks, work)
+        return CpuWorkload(product(self.grid), work)
 
     def _emit_k_block(self, k_block: Value, k_blocks: Value | int, row_tiles: Value, accumulators: Pointer) -> None:
         """Emit the macrokernel: the loops over the task's row tiles and panels, for one block of K."""
@@ -202,13 +208,12 @@ class BlockedGemm:
         frame = self.frame
         tile = self.tile
         k_start, k_count = self.k_range(k_block)
-        first_panel, end_panel = frame.block_range(self.panel_group, self.group_size, self.panels)
-        panels = self._packed_panel(first_panel, k_start, k_count)
+        panels = self._packed_panel(self.first_panel, k_start, k_count)
         panel_size = self.panel_elements(k_count)
         # Packed weights are read once, front to back, so each row tile prefetches a slice of the block that follows.
         slice_bytes = panel_size * self.b_type.size // row_tiles
         prefetch_stride = slice_bytes // b.maximum(self.iterations(k_count) * self.prefetches(), 1)
-        panel_count = 1 if self.group_size == 1 else end_panel - first_panel
+        panel_count = 1 if self.group_size == 1 else self.end_panel - self.first_panel
         self.prepare_panels(panels, k_count * panel_count)
 
         with b.loop(row_tiles) as row_tile:
@@ -217,8 +222,8 @@ class BlockedGemm:
             a_rows = self.row_table(row, k_block)
             with b.loop(panel_count) as n:
                 panel = panels + n * panel_size
-                column = (first_panel + n) * tile.width
-                next_block = panel + panel_size * frame.size(self.group_size)
+                column = (self.first_panel + n) * tile.width
+                next_block = panel + panel_size * panel_count
                 arguments = MicrokernelArguments(
                     c=c,
                     accumulate=k_block,
@@ -258,8 +263,12 @@ class BlockedGemm:
         """
         if not self.kernel.panel_width:
             return 0
-        rows = self.block_rows if isinstance(self.kernel.row.extent, int) else self.tile.rows
-        row_tiles = rows // self.tile.rows
+        rows = self.kernel.row.extent
+        row_tiles = 1
+        if isinstance(rows, int):
+            _, row_blocks, _ = self.grid
+            usual_rows = MAX_BLOCK_ROWS if self.kernel.groups else rows / max(typical(row_blocks), 1)
+            row_tiles = max(math.ceil(usual_rows / self.tile.rows), 1)
         bytes_per_iteration = UNROLL * self.tile.width * self.pack_factor * self.b_type.size
         return typical(ceil_divide(bytes_per_iteration, CACHE_LINE * row_tiles))
 

@@ -15,7 +15,7 @@ from tensorglass.backends.cpu.builder.dots import add_dot, split_words
 from tensorglass.backends.cpu.isa import Tile
 from tensorglass.backends.cpu.kernels.epilogue import emit_tile_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
-from tensorglass.backends.cpu.kernels.matmul import MIN_TASKS
+from tensorglass.backends.cpu.kernels.grain import fewest_parts, split
 from tensorglass.backends.cpu.kernels.microkernels import UNROLL, zeroed_accumulators
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath
 from tensorglass.ir.quantization import PackedBlockMatMul
@@ -30,6 +30,8 @@ I32 = DType.I32
 CHUNK = 256
 # The rows in a task: a multiple of every tile's, over which unpacking costs about 2%.
 BLOCK_ROWS = 96
+# A wide matrix has this many tasks even on two threads, since decoding is bound by memory and so evens out badly.
+MIN_PANEL_GROUPS = 48
 # How far ahead of the unpacking the weights are prefetched, in bytes: about the latency of memory.
 PREFETCH_DISTANCE = 2048
 
@@ -41,17 +43,25 @@ def emit_scaled_block_matmul(frame: KernelFrame, kernel: ScaledBlockMatMulKernel
     assert width
     k = typical(kernel.k.extent)
     panels = typical(ceil_divide(kernel.column.extent, width))
-    group_size = max(panels // (2 * MIN_TASKS), 1)
-    groups = ceil_divide(panels, group_size)
-    row_blocks = ceil_divide(kernel.row.extent, BLOCK_ROWS)
-    row_block, group = frame.unravel_task(row_blocks, groups)
-    rows = frame.block_range(row_block, BLOCK_ROWS, kernel.row.extent)
-    first_panel, end_panel = frame.block_range(group, group_size, panels)
+    tile = b.target.isa.tile_of_width(width)
+    max_panels = max(panels // MIN_PANEL_GROUPS, 1)
+    groups = split(panels, largest=max_panels, other_tasks=fewest_parts(kernel.row.extent, BLOCK_ROWS))
+    row_blocks = split(
+        kernel.row.extent,
+        largest=BLOCK_ROWS,
+        smallest=BLOCK_ROWS // 2,
+        multiple=tile.rows,
+        other_tasks=groups.parts,
+        repeats_work=True,
+    )
+    row_block, group = frame.unravel_task(row_blocks.parts, groups.parts)
+    rows = row_blocks.range(frame, row_block)
+    first_panel, end_panel = groups.range(frame, group)
 
     pairs = frame.book("weights", CHUNK // 2 * width, I32)
     scales = frame.book("scales", CHUNK // op.block * width)
     accumulators = frame.book("sums", minimum(BLOCK_ROWS, kernel.row.extent) * width)
-    microkernel = ScaledBlockMicrokernel(b.target.isa.tile_of_width(width), op.block)
+    microkernel = ScaledBlockMicrokernel(tile, op.block)
     a = frame.at(kernel.a, {kernel.batch: 0, kernel.row: rows[0], kernel.k: 0})
     row_count = rows[1] - rows[0]
     with b.loop(end_panel, start=first_panel) as panel:
@@ -65,7 +75,7 @@ def emit_scaled_block_matmul(frame: KernelFrame, kernel: ScaledBlockMatMulKernel
             b.call(microkernel, a + start, k // 2, row_count, pairs, scales, blocks, accumulators)
         emit_tile_epilogue(frame, kernel, 0, rows, panel * width, accumulators, width)
     work = maximum(kernel.row.extent, 4) * kernel.column.extent * k
-    return CpuWorkload(tasks=row_blocks * groups, work=work)
+    return CpuWorkload(tasks=row_blocks.parts * groups.parts, work=work)
 
 
 def _unpack_block(

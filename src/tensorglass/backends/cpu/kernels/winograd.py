@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from tensorglass.backends.cpu.builder import Builder, Pointer, Value
 from tensorglass.backends.cpu.kernels.epilogue import emit_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
+from tensorglass.backends.cpu.kernels.grain import split
 from tensorglass.ir.sizes import Size, ceil_divide, product, typical
 from tensorglass.ir.types import DType
 from tensorglass.ir.winograd import INPUT_PATCH, OUTPUT_PATCH, Matrix, patches_of, transforms
 from tensorglass.schedule.kernels import WinogradInputKernel, WinogradOutputKernel
 
-# Channels in a task, over all its patches: some microseconds of work.
+# The most channels in a task, over all its patches: some microseconds of work.
 TASK_CHANNELS = 256
 
 
@@ -56,9 +57,9 @@ def zero_pixel(frame: KernelFrame, channels: int) -> Pointer:
 def _task_patches(frame: KernelFrame, grid: Sequence[Size], channels: int) -> tuple[Value, Value, CpuWorkload]:
     """Cut a grid of patches into tasks. Return this task's first patch, one past its last, and the whole workload."""
     patches = product(grid)
-    patches_per_task = max(TASK_CHANNELS // channels, 1)
-    first, end = frame.block_range(frame.task, patches_per_task, patches)
-    workload = CpuWorkload(tasks=ceil_divide(patches, patches_per_task), work=patches * channels * INPUT_PATCH**3 * 2)
+    blocks = split(patches, largest=max(TASK_CHANNELS // channels, 1))
+    first, end = blocks.range(frame, frame.task)
+    workload = CpuWorkload(tasks=blocks.parts, work=patches * channels * INPUT_PATCH**3 * 2)
     return first, end, workload
 
 

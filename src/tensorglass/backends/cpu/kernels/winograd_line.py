@@ -17,10 +17,11 @@ from tensorglass.backends.cpu.builder import Pointer, Value
 from tensorglass.backends.cpu.isa import CACHE_LINE
 from tensorglass.backends.cpu.kernels.epilogue import emit_tile_epilogue, prefetch_for_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
-from tensorglass.backends.cpu.kernels.matmul import MIN_TASKS, MicrokernelArguments
+from tensorglass.backends.cpu.kernels.grain import fewest_parts, split
+from tensorglass.backends.cpu.kernels.matmul import MicrokernelArguments
 from tensorglass.backends.cpu.kernels.microkernels import UNROLL, GemmMicrokernel
 from tensorglass.backends.cpu.kernels.winograd import emit_transform, zero_pixel
-from tensorglass.ir.sizes import Size, ceil_divide, maximum, minimum, product, typical
+from tensorglass.ir.sizes import ceil_divide, maximum, product, typical
 from tensorglass.ir.types import DType
 from tensorglass.ir.winograd import OUTPUT_PATCH, filter_chunks, transforms
 from tensorglass.schedule.kernels import WinogradLineKernel
@@ -71,27 +72,30 @@ class _WinogradLineEmitter:
         frame = self.frame
         columns = self.kernel.column.extent
         rows = maximum(self.rows, 0)
-        row_blocks = ceil_divide(rows, BLOCK_ROWS)
-        wanted_groups = ceil_divide(MIN_TASKS, maximum(row_blocks, 1))
-        panel_groups = minimum(wanted_groups, maximum(columns // MIN_TASK_COLUMNS, 1))
-        row_block, panel_group = frame.unravel_task(row_blocks, panel_groups)
-        first_tile, end_tile = self._even_share(row_block, row_blocks, ceil_divide(rows, self.tile.rows))
-        first_row = first_tile * self.tile.rows
-        row_count = b.minimum(end_tile * self.tile.rows, frame.size(rows)) - first_row
-        first_panel, end_panel = self._even_share(panel_group, panel_groups, ceil_divide(columns, self.tile.width))
+        panel_groups = split(
+            ceil_divide(columns, self.tile.width),
+            smallest=ceil_divide(MIN_TASK_COLUMNS, self.tile.width),
+            other_tasks=fewest_parts(rows, BLOCK_ROWS),
+        )
+        row_blocks = split(
+            rows,
+            largest=BLOCK_ROWS,
+            smallest=BLOCK_ROWS,
+            multiple=self.tile.rows,
+            other_tasks=panel_groups.parts,
+            repeats_work=True,
+        )
+        row_block, panel_group = frame.unravel_task(row_blocks.parts, panel_groups.parts)
+        first_row, end_row = row_blocks.range(frame, row_block)
+        row_count = end_row - first_row
+        first_panel, end_panel = panel_groups.range(frame, panel_group)
 
         self._transform_inputs(first_row, row_count + self.halo)
         with b.loop(end_panel, start=first_panel) as panel:
             self._multiply(row_count, panel)
             self._transform_outputs(row_count, panel * self.tile.width)
         work = rows * self.points * self.chunks * self.channels * columns
-        return CpuWorkload(tasks=row_blocks * panel_groups, work=work)
-
-    def _even_share(self, part: Value, parts: Size, total: Size) -> tuple[Value, Value]:
-        """Compute the start and the end of one of `parts` nearly equal parts of `0..total`."""
-        count = self.frame.size(total)
-        divisor = self.frame.size(parts)
-        return part * count // divisor, (part + 1) * count // divisor
+        return CpuWorkload(tasks=row_blocks.parts * panel_groups.parts, work=work)
 
     def _transform_inputs(self, first_row: Value, row_count: Value) -> None:
         """Transform the inputs of the task's rows, and note where each row's outputs go."""

@@ -1,4 +1,4 @@
-"""What the integer convolutions share: how they cut their work into tasks, and their epilogue on wide vectors."""
+"""The epilogue of the integer convolutions, which works on wide vectors."""
 
 import math
 
@@ -6,25 +6,11 @@ from tensorglass.backends.cpu.builder import Integer, Pointer, Value
 from tensorglass.backends.cpu.isa import AVX512
 from tensorglass.backends.cpu.kernels.epilogue import IndexRange, emit_tile_epilogue
 from tensorglass.backends.cpu.kernels.frame import KernelFrame
-from tensorglass.ir.sizes import Size, ceil_divide, maximum, minimum
 from tensorglass.schedule.kernels import ConvolutionKernel
 
 # Requantizing is a long chain of dependent steps, so the epilogue takes this many registers through each step
 # together. Their bytes then also fill one register.
 EPILOGUE_VECTORS = 4
-
-
-def even_block_count(total: Size, max_block: int) -> Size:
-    """Count the blocks to cut `total` into: one, or else an even number, since thread counts mostly are."""
-    needed = ceil_divide(total, max_block)
-    return minimum(2 * ceil_divide(needed, 2), maximum(2 * needed - 1, 0))
-
-
-def even_share(frame: KernelFrame, part: Value, parts: Size, total: Size) -> IndexRange:
-    """Compute the start and the end of one of `parts` nearly equal parts of `0..total`."""
-    count = frame.size(total)
-    divisor = frame.size(parts)
-    return part * count // divisor, (part + 1) * count // divisor
 
 
 def emit_wide_epilogue(
