@@ -3,7 +3,6 @@
 import logging
 import os
 import warnings
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,8 +14,9 @@ from torch import Tensor, fx
 from tensorglass.compiler.driver import compile_without_weights, start_job
 from tensorglass.compiler.job import Job
 from tensorglass.engine.compiled import CompiledModel
-from tensorglass.engine.instance import Instance, Watch
+from tensorglass.engine.instance import Watch
 from tensorglass.engine.report import report_on
+from tensorglass.engine.sharing import SharingInstance, instance_beside
 from tensorglass.errors import OptionError, TensorglassWarning, UnsupportedOperator
 from tensorglass.frontends.pytorch.dynamo import functionalize
 from tensorglass.frontends.pytorch.importer import import_graph
@@ -30,7 +30,7 @@ from tensorglass.runtime.pytorch.tensors import TORCH, gpu_of
 from tensorglass.runtime.pytorch.weights import TorchWeights
 from tensorglass.runtime.runner import NeedsHost
 from tensorglass.system.garbage import without_full_collections
-from tensorglass.system.pages import Pages
+from tensorglass.system.pages import return_free_heap
 from tensorglass.weights.live import LiveWeights
 
 logger = logging.getLogger("tensorglass")
@@ -56,6 +56,7 @@ def backend(
         return module.forward
 
     compiled = functionalize(module, examples, policy, partial(_compile, job, policy), on_gradients=_warn_of_gradients)
+    return_free_heap()
 
     def run(*args: Any) -> Any:
         try:
@@ -108,7 +109,7 @@ class CompiledGraph:
     def __init__(
         self, module: fx.GraphModule, roles: Roles, compiled: CompiledModel, tensors: Mapping[str, Tensor]
     ) -> None:
-        self._compiled = compiled
+        self._threads = compiled.options.threads
         self._max_threads = compiled.options.thread_count()
         placeholders = module.graph.find_nodes(op="placeholder")
         live = {roles.names[n]: placeholders.index(n) for n in roles.weights if roles.names[n] in tensors}
@@ -116,12 +117,12 @@ class CompiledGraph:
         self._argument_positions = [placeholders.index(node) for node in roles.arguments]
         self._weight_positions = list(live.values())
 
-        def prepare(weights: Sequence[Tensor]) -> Pages:
-            return compiled.prepare(TorchWeights(constants | dict(zip(live, weights, strict=True))))
+        def prepare(weights: Sequence[Tensor], relatives: Sequence[SharingInstance]) -> SharingInstance:
+            named = TorchWeights(constants | dict(zip(live, weights, strict=True)))
+            return instance_beside(compiled, named, relatives)
 
         self._weights = LiveWeights(prepare, shared_pool(compiled.programs.prepare.launcher).fingerprint)
         self._watch: Watch | None = None
-        self._instances: weakref.WeakKeyDictionary[Pages, Instance] = weakref.WeakKeyDictionary()
         if compiled.options.wants_watching():
             from tensorglass.debug.watching import Watcher
 
@@ -129,12 +130,6 @@ class CompiledGraph:
             self._watch = Watcher(compiled.runner.model, outputs, compiled.options.check_finite)
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
-        compiled = self._compiled
-        block = self._weights.block_for([inputs[n] for n in self._weight_positions])
-        threads = compiled.options.threads or min(torch.get_num_threads(), self._max_threads)
-        arguments = [inputs[n] for n in self._argument_positions]
-        if self._watch is None:
-            return compiled.runner(TORCH, arguments, block.address, 0, threads)
-        if block not in self._instances:
-            self._instances[block] = compiled.instance_over(block)
-        return self._instances[block].run(TORCH, arguments, threads, None, self._watch)
+        instance = self._weights.prepared_from([inputs[n] for n in self._weight_positions])
+        threads = self._threads or min(torch.get_num_threads(), self._max_threads)
+        return instance.run(TORCH, [inputs[n] for n in self._argument_positions], threads, None, self._watch)

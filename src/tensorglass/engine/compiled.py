@@ -8,17 +8,17 @@ from numpy.typing import NDArray
 from tensorglass.backends.interface import Backend
 from tensorglass.engine.instance import Instance
 from tensorglass.ir.graph import Graph
-from tensorglass.ir.types import DType
 from tensorglass.options import Options
 from tensorglass.program.program import CompiledPrograms
 from tensorglass.program.randomness import GENERATOR_STATE
-from tensorglass.runtime.native.weights import OnProgress, prepare_weights
+from tensorglass.runtime.native.weights import AfterSteps, OnProgress, prepare_weights
 from tensorglass.runtime.runner import Runner
 from tensorglass.runtime.tensors import NUMPY
 from tensorglass.system.pages import Pages
 from tensorglass.weights.sources import Weights, read_part
 
-_CONVERTED = (DType.F32.numpy, DType.F16.numpy, DType.BF16.numpy)
+# By name, since NumPy knows bfloat16 only after an import that most models never need.
+_CONVERTED = ("float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,9 @@ class CompiledModel:
     backend: Backend
     options: Options
 
-    def prepare(self, weights: Weights, on_progress: OnProgress | None = None) -> Pages:
+    def prepare(
+        self, weights: Weights, on_progress: OnProgress | None = None, after_steps: AfterSteps | None = None
+    ) -> Pages:
         """Fold, merge and pack a model's weights into a new block, which the main program reads."""
         programs = self.programs
 
@@ -40,13 +42,15 @@ class CompiledModel:
             dtype = programs.prepare.buffers[programs.prepare.inputs[position]].type.dtype
             weight = read_part(weights, name, box)
             # A pass may have narrowed the weight, and its source may hold it in fewer bits, or dequantize it.
-            if dtype.numpy in _CONVERTED and weight.dtype in _CONVERTED:
+            if weight.dtype != dtype.numpy and dtype.label in _CONVERTED and weight.dtype.name in _CONVERTED:
                 weight = weight.astype(dtype.numpy, copy=False)
             NUMPY.validate(weight, name, dtype, written=False)
             conformed: NDArray[Any] = NUMPY.conform(weight, dtype)
             return conformed
 
-        return prepare_weights(programs, read, self.options.thread_count(), self.options.guard, on_progress)
+        return prepare_weights(
+            programs, read, self.options.thread_count(), self.options.guard, on_progress, after_steps
+        )
 
     def instantiate(self, weights: Weights, on_progress: OnProgress | None = None) -> Instance:
         """Make an instance with a snapshot of `weights`, which hold the initial state too."""

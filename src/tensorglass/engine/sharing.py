@@ -1,14 +1,19 @@
 """Links an instance against a `WeightStore`, so that it shares its weights with other instances."""
 
+import bisect
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from tensorglass.engine.compiled import CompiledModel
 from tensorglass.engine.instance import Instance, make_runner
 from tensorglass.ir.sizes import typical
 from tensorglass.program.locations import weight_locations
-from tensorglass.program.program import Buffer, Program, Storage
+from tensorglass.program.program import Buffer, CompiledPrograms, Program, Storage
+from tensorglass.system.pages import Pages
 from tensorglass.weights.shared import Buffers, Spans, WeightStore, gathered
+from tensorglass.weights.sources import Weights
 from tensorglass.weights.store import Block, StoredTensors
 
 
@@ -57,6 +62,43 @@ class SharingInstance(Instance):
 
     def weight_block(self) -> Block:
         return gathered(self.buffers, self.weight_bytes) if self._has_moved else super().weight_block()
+
+
+def instance_beside(compiled: CompiledModel, weights: Weights, others: Sequence[SharingInstance]) -> SharingInstance:
+    """Prepare a model's weights, and make an instance that keeps only the buffers which none of `others` has.
+
+    A buffer that one of them has is freed as soon as it is packed, so the weights are never held twice.
+    """
+    store = WeightStore()
+    for other in others:
+        store.include(other.buffers.values())
+    spans = weight_spans(compiled.programs.main)
+    last_steps = _last_steps(compiled.programs, spans)
+    known: Buffers = {}
+
+    def free_duplicates(block: Pages, steps_run: int) -> None:
+        for offset in [offset for offset, last in last_steps.items() if last < steps_run]:
+            del last_steps[offset]
+            if (found := store.find(block.bytes[offset : offset + spans[offset]])) is not None:
+                known[offset] = found
+                block.discard(offset, spans[offset])
+
+    block = compiled.prepare(weights, after_steps=free_duplicates if others else None)
+    return SharingInstance(compiled.instance_over(block), store.add(block.bytes, spans, known))
+
+
+def _last_steps(programs: CompiledPrograms, spans: Spans) -> dict[int, int]:
+    """Find the last step of the preparing program that writes or reads each buffer of `spans`, by its offset."""
+    prepare = programs.prepare
+    last_uses = {buffer: number for number, step in enumerate(prepare.steps) for buffer in step.buffers}
+    starts = sorted(spans)
+    last_steps = dict.fromkeys(starts, 0)
+    # A large buffer is packed in several parts, each of which is an output.
+    for output, offset in zip(prepare.outputs, programs.offsets, strict=True):
+        if following := bisect.bisect_right(starts, offset):
+            start = starts[following - 1]
+            last_steps[start] = max(last_steps[start], last_uses.get(output, 0))
+    return last_steps
 
 
 def weight_spans(program: Program) -> Spans:

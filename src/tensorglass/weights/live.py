@@ -4,7 +4,7 @@ import itertools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -12,34 +12,39 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tensorglass.system.locks import Lock
-from tensorglass.system.pages import Pages
 from tensorglass.weights import refresh
 
 # A write through `.data` moves no version counter, so this many words of each weight are compared on each call.
 SAMPLES = 8
 
+Prepared = TypeVar("Prepared")
+
 _version = operator.attrgetter("_version")
+# One for all caches, since each looks into the others while it prepares.
+_preparing = Lock()
 
 
-class _Snapshot:
-    """A prepared `block`, with what shows whether the tensors that it was made from have changed.
+class _Snapshot(Generic[Prepared]):
+    """What was `prepared` from some tensors, with what shows whether they have changed since.
 
     That is their addresses, their version counters and a digest of a few of their words. `forget` is called when one
     of them is freed.
     """
 
+    prepared: Prepared
+
     def __init__(
         self, tensors: Sequence[Tensor], fingerprint: Callable[[int, int], int], forget: Callable[[Any], Any]
     ) -> None:
+        self.tensors = [weakref.ref(x, forget) for x in tensors]
         # The storages too, since a new one may get the address of one that was just freed.
-        self.watches = [weakref.ref(owner, forget) for x in tensors for owner in (x, x.untyped_storage())]
+        self.storages = [weakref.ref(x.untyped_storage(), forget) for x in tensors]
         self.versioned = [not x.is_inference() for x in tensors]
         self.marks = self._marks(tensors)
         self.samples = np.array([address for x in tensors for address in _sample_addresses(x)], np.int64)
         self._fingerprint = fingerprint
         self._list = (self.samples.ctypes.data, len(self.samples))
         self.digest = fingerprint(*self._list)
-        self.block = Pages(0)
 
     def _marks(self, tensors: Sequence[Tensor]) -> list[int]:
         """List each tensor's address, and the version of those that have one."""
@@ -48,6 +53,11 @@ class _Snapshot:
     def is_current(self, tensors: Sequence[Tensor]) -> bool:
         # The addresses are compared first: only if they hold is it safe to read the samples.
         return self._marks(tensors) == self.marks and self._fingerprint(*self._list) == self.digest
+
+    def is_stale(self) -> bool:
+        """Whether any of the tensors that this was made from has changed or gone."""
+        tensors = [x for reference in self.tensors if (x := reference()) is not None]
+        return len(tensors) < len(self.tensors) or not self.is_current(tensors)
 
 
 def _sample_addresses(x: Tensor) -> list[int]:
@@ -64,34 +74,58 @@ def _sample_addresses(x: Tensor) -> list[int]:
     return addresses
 
 
-class LiveWeights:
-    """A cache with a prepared block for each set of weights, since all modules of a class share Dynamo's graph."""
+class LiveWeights(Generic[Prepared]):
+    """A cache of what one graph has prepared from each set of weights, since all modules of a class share the graph.
 
-    def __init__(self, prepare: Callable[[Sequence[Tensor]], Pages], fingerprint: Callable[[int, int], int]) -> None:
+    `prepare` takes the tensors, and what any graph has prepared from some of the same tensors, to share memory with.
+    """
+
+    def __init__(
+        self,
+        prepare: Callable[[Sequence[Tensor], Sequence[Prepared]], Prepared],
+        fingerprint: Callable[[int, int], int],
+    ) -> None:
         self._prepare = prepare
         self._fingerprint = fingerprint
-        self._snapshots: dict[tuple[int, ...], _Snapshot] = {}
-        self._preparing = Lock()
-        refresh.caches.add(self)
+        self._snapshots: dict[tuple[int, ...], _Snapshot[Prepared]] = {}
+        with _preparing.held:
+            refresh.caches.add(self)
 
     def forget(self) -> None:
-        with self._preparing.held:
+        with _preparing.held:
             self._snapshots.clear()
 
-    def block_for(self, tensors: Sequence[Tensor]) -> Pages:
-        """Give the block for these tensors, prepared again if they have changed."""
+    def prepared_from(self, tensors: Sequence[Tensor]) -> Prepared:
+        """Give what was prepared from these tensors, and prepare it again if they have changed."""
         key = tuple(map(id, tensors))
         snapshots = self._snapshots
         snapshot = snapshots.get(key)
         if snapshot is None or not snapshot.is_current(tensors):
-            with self._preparing.held:
+            with _preparing.held:
                 snapshot = snapshots.get(key)
                 if snapshot is None or not snapshot.is_current(tensors):
                     snapshots.pop(key, None)
                     snapshot = _Snapshot(tensors, self._fingerprint, lambda _: snapshots.pop(key, None))
-                    snapshot.block = self._prepare(tensors)
+                    snapshot.prepared = self._prepare(tensors, self._relatives(set(key)))
                     snapshots[key] = snapshot
-        return snapshot.block
+        return snapshot.prepared
+
+    def _relatives(self, tensor_ids: set[int]) -> list[Prepared]:
+        """List what every graph has prepared from any of these tensors, and drop what is stale among that.
+
+        Otherwise a graph that is no longer called would keep a copy of the old weights.
+        """
+        caches = [cache._snapshots for cache in list(refresh.caches) if isinstance(cache, LiveWeights)]
+        relatives = []
+        for snapshots in caches:
+            for key, snapshot in snapshots.copy().items():
+                if tensor_ids.isdisjoint(key):
+                    continue
+                if snapshot.is_stale():
+                    snapshots.pop(key, None)
+                else:
+                    relatives.append(snapshot.prepared)
+        return relatives
 
 
 def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -6,7 +6,7 @@ goes by contents, so the programs need not agree on names, and two that pack a w
 
 import weakref
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -31,22 +31,29 @@ class WeightStore:
     def __init__(self) -> None:
         self._buffers: dict[tuple[int, int], list[weakref.ref[Block]]] = {}
 
-    def add(self, block: Block, spans: Spans) -> Buffers:
+    def add(self, block: Block, spans: Spans, known: Buffers | None = None) -> Buffers:
         """Give the store's copy of each of a block's buffers. The caller keeps these, and lets go of the block.
 
         If the store has none of them yet, they stay where they are. Otherwise the new ones move to a smaller block.
+        `known` has the copies that the caller has already found, and those parts of the block are not read.
         """
         self._forget_freed()
-        own = {offset: block[offset : offset + size] for offset, size in spans.items()}
-        known = {offset: found for offset, buffer in own.items() if (found := self._find(buffer)) is not None}
+        known = dict(known or {})
+        own = {offset: block[offset : offset + size] for offset, size in spans.items() if offset not in known}
+        known |= {offset: found for offset, buffer in own.items() if (found := self.find(buffer)) is not None}
         new = {offset: buffer for offset, buffer in own.items() if offset not in known}
         if known:
             new = _compacted(new)
-        for buffer in new.values():
-            self._buffers.setdefault(_fingerprint(buffer), []).append(weakref.ref(buffer))
+        self.include(new.values())
         return known | new
 
-    def _find(self, buffer: Block) -> Block | None:
+    def include(self, buffers: Iterable[Block]) -> None:
+        """Take buffers into the store where they lie."""
+        for buffer in buffers:
+            self._buffers.setdefault(_fingerprint(buffer), []).append(weakref.ref(buffer))
+
+    def find(self, buffer: Block) -> Block | None:
+        """Give the store's buffer with the same bytes, if it has one."""
         candidates = (reference() for reference in self._buffers.get(_fingerprint(buffer), ()))
         return next((other for other in candidates if other is not None and _are_equal(buffer, other)), None)
 

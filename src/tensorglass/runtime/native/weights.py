@@ -19,6 +19,8 @@ from tensorglass.weights.sources import MAX_PART_ELEMENTS
 
 # Is told how much of the work is done, and how much there is in all.
 OnProgress = Callable[[int, int], None]
+# Is given the block that is being filled, and the number of steps that have run.
+AfterSteps = Callable[[Pages, int], None]
 
 
 @tracing.span(Kind.COMPILE, "prepare the weights")
@@ -28,6 +30,7 @@ def prepare_weights(
     threads: int,
     guard: str | None,
     on_progress: OnProgress | None = None,
+    after_steps: AfterSteps | None = None,
 ) -> Pages:
     """Fold, merge and pack a model's weights into a new block. `read` gives the program's input at a position."""
     program = compiled.prepare
@@ -59,6 +62,8 @@ def prepare_weights(
         unread -= inputs
         if on_progress:
             on_progress(done, total)
+        if after_steps:
+            after_steps(block, step)
     return block
 
 
