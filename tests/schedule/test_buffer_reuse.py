@@ -74,10 +74,11 @@ def test_convolutions_write_straight_into_a_concatenation():
         return torch.cat([branch(x).relu() for branch in branches], 1)
 
     engine = check(model, torch.randn(1, 16, 40, 40).contiguous(), threads=1)
-    joined = check(
-        lambda x: model(x).permute(0, 2, 3, 1).contiguous().cumsum(-1), torch.randn(1, 16, 9, 9), tolerance=1e-4
-    )
-    assert sorted(kernel_kinds(joined)) == ["convolution", "convolution", "loop", "matmul", "scan"]
+    pixels = torch.randn(1, 9, 9, 16)
+    joined = check(lambda x: model(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).cumsum(-1), pixels, tolerance=1e-4)
+    assert sorted(kernel_kinds(joined)) == ["convolution", "convolution", "matmul", "scan"]
+    planes = check(lambda x: model(x).cumsum(-1), torch.randn(1, 16, 9, 9), tolerance=1e-4)
+    assert kernel_kinds(planes) == [*["planarconvolution"] * 3, "scan"]
     check_engine(engine)
 
 

@@ -85,7 +85,7 @@ def passes(model: ImportedModel, job: Job, weights: ShardedWeights) -> list[Pass
         Pass(drop_dead_rows),  # Precedes merging, which would tie the queries to the keys and values.
         Pass(drop_dead_nodes),
         Pass(look_up_one_hot_rows),
-        Pass(choose_layouts),
+        Pass(partial(choose_layouts, allows_planar=job.backend.has_image_kernels)),
         Pass(simplify_convolutions),  # Follows the layouts, which bring padding next to its convolution.
         Pass(merge_common_subexpressions),  # Lets the projections of one tensor be recognised as siblings.
         Pass(drop_dead_nodes),

@@ -31,6 +31,11 @@ class Window:
         """One past the last input position that is read."""
         return self.position(self.count - 1, self.taps - 1) + 1
 
+    @property
+    def halo(self) -> Size:
+        """How many whole strides the last tap lies beyond the first."""
+        return (self.taps - 1) * self.dilation // self.stride
+
     def stays_within(self, extent: Size) -> bool:
         """Tell whether every read provably falls inside an input of size `extent`, so that no padding is needed."""
         return at_least(0, self.before) and at_least(extent, self.end)
@@ -80,3 +85,20 @@ class PackedConvolution(Convolution):
         rows = product(window.taps for window in self.windows) * channels_per_tap
         self.require(panels.rank >= 3 and panels.shape[1] * product(panels.shape[3:]) == rows, "panels", operands)
         return TensorType(self.result_shape(x, self.groups * self.columns), panels.accumulator_type)
+
+
+@dataclass(frozen=True)
+class PlanarConvolution(Operator):
+    """A `Convolution` with the channels first, so that each channel is a plane and a vector holds neighbouring pixels.
+
+    The operands are `x[batch, group * in, *space]` and `w[group, *taps, in, out]`, and the result is
+    `[batch, group * out, *counts]`. The shape of `w`, and each window's stride and dilation, are constants.
+    """
+
+    windows: tuple[Window, ...]
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x, w = operands
+        batch, channels, *space = x.shape
+        channels_last = Convolution(self.windows).infer(TensorType((batch, *space, channels), x.dtype), w)
+        return TensorType((batch, channels_last.shape[-1], *channels_last.shape[1:-1]), x.dtype)

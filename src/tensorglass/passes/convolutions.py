@@ -19,7 +19,7 @@ def simplify_convolutions(graph: Graph) -> Graph:
         if not isinstance(node.op, Convolution):
             return None
         padded, w = inputs
-        x, windows = _without_padding(padded, list(node.op.windows))
+        x, windows = without_padding(padded, list(node.op.windows), first_axis=1)
         spatial_axes = zip(windows, x.shape[1:], strict=False)
         is_matmul = w.shape[0] == 1 and all(
             window.taps == 1 and window.stays_within(extent) for window, extent in spatial_axes
@@ -33,16 +33,19 @@ def simplify_convolutions(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
-def _without_padding(x: Node, windows: list[Window]) -> tuple[Node, list[Window]]:
-    """Strip the zeros that were concatenated to `x` along its spatial axes, and add them to the windows' padding."""
-    while isinstance(x.op, Concat) and 0 < x.op.axis <= len(windows):
+def without_padding(x: Node, windows: list[Window], first_axis: int) -> tuple[Node, list[Window]]:
+    """Strip the zeros that were concatenated to `x` along its spatial axes, and add them to the windows' padding.
+
+    Those axes start at `first_axis`.
+    """
+    while isinstance(x.op, Concat) and 0 <= x.op.axis - first_axis < len(windows):
         axis = x.op.axis
         nonzero = [n for n, piece in enumerate(x.inputs) if not _is_zero(piece)]
         if len(nonzero) != 1:
             break
         leading_zeros = sum(piece.shape[axis] for piece in x.inputs[: nonzero[0]])
-        window = windows[axis - 1]
-        windows[axis - 1] = replace(window, before=window.before + leading_zeros)
+        window = windows[axis - first_axis]
+        windows[axis - first_axis] = replace(window, before=window.before + leading_zeros)
         x = x.inputs[nonzero[0]]
     return x, windows
 

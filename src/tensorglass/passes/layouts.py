@@ -8,30 +8,39 @@ convolution's epilogue.
 from dataclasses import replace
 
 from tensorglass.ir.builder import GraphBuilder, rewrite
+from tensorglass.ir.convolution import Convolution
 from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.indexing import Index, Shape, flatten, identity
 from tensorglass.ir.operators import Concat, Full, Gather, Iota, Reduce, ViewOp
 from tensorglass.ir.pointwise import Copy, Elementwise
 from tensorglass.ir.sizes import Axis, axes_in, product, stride_along, typical
 from tensorglass.passes.constants import constant_nodes
+from tensorglass.passes.planar import convolve_planes, feeding_convolutions, prefers_planar
 
 
-def choose_layouts(graph: Graph) -> Graph:
+def choose_layouts(graph: Graph, allows_planar: bool = False) -> Graph:
     """Compute each value with the same axis innermost as its main operand has in memory, and transpose afterwards.
 
     For example, `relu(transpose(x))` becomes `transpose(relu(x))`. This applies to pointwise operators,
-    concatenations, gathers and reductions.
+    concatenations, gathers and reductions. With `allows_planar`, a convolution may have its channels first too.
     """
     constants = constant_nodes(graph)
     order = {node: n for n, node in enumerate(graph.nodes)}
+    feeding = feeding_convolutions(graph)
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
         op = node.op
+        if allows_planar and isinstance(op, Convolution) and node not in constants:
+            x, w = inputs
+            is_planar = _contiguous_axis(x, identity(x.shape), x.shape) == x.rank - 2
+            is_faster = prefers_planar(op, x, w, is_planar=is_planar, is_last=node not in feeding)
+            return convolve_planes(g, op, x, w) if is_faster else None
         if node in constants or not isinstance(op, Elementwise | Concat | Gather | Reduce) or isinstance(op, Copy):
             return None
         if not any(isinstance(x.op, ViewOp) and x.base.rank > 1 for x in inputs):
             return None
         if isinstance(op, Gather):
+            leader = None
             axis = _gather_axis(op, node.shape, inputs)
         else:
             # The largest operand decides, and among equals the latest, since this node may fuse into its kernel.
@@ -42,7 +51,8 @@ def choose_layouts(graph: Graph) -> Graph:
             axis = _contiguous_axis(leader, identity(leader.shape), leader.shape[: node.rank])
         if axis is None:
             return None
-        return g.move_axis(_with_axis_last(g, node, inputs, axis), -1, axis)
+        axes = _planar_order(leader, node.rank) or [*range(axis), *range(axis + 1, node.rank), axis]
+        return g.permute(_in_order(g, node, inputs, axes), [axes.index(n) for n in range(node.rank)])
 
     return rewrite(graph, rule)
 
@@ -87,10 +97,19 @@ def _contiguous_axis(x: Node, index: Index, shape: Shape) -> int | None:
     return None if found == len(shape) - 1 else found
 
 
-def _with_axis_last(g: GraphBuilder, node: Node, inputs: list[Node], axis: int) -> Node:
-    """Rebuild `node` on transposed operands, so that the result has `axis` moved to the end."""
+def _planar_order(x: Node | None, rank: int) -> list[int] | None:
+    """List the axes of `x` in their order in memory, if it is a channels-last view of a channels-first tensor."""
+    if x is None or not isinstance(x.op, ViewOp) or x.rank != rank or rank < 3:
+        return None
+    order = [0, rank - 1, *range(1, rank - 1)]
+    index = identity(x.shape)
+    is_planar = x.op.index == tuple(index[n] for n in order)
+    return order if is_planar else None
+
+
+def _in_order(g: GraphBuilder, node: Node, inputs: list[Node], order: list[int]) -> Node:
+    """Rebuild `node` on transposed operands, so that axis `n` of the result is its axis `order[n]`."""
     op = node.op
-    order = [*range(axis), *range(axis + 1, node.rank), axis]
     if isinstance(op, Gather):
         new_index = identity(tuple(node.shape[n] for n in order))
         old_index = tuple(new_index[order.index(n)] for n in range(node.rank))

@@ -141,6 +141,20 @@ class DepthwiseKernel(ConvolutionKernel):
 
 
 @dataclass(frozen=True)
+class PlanarConvolutionKernel(MatMulKernel):
+    """A channels-first convolution. Its rows and columns are the result's last two spatial axes.
+
+    `batch` runs over the result's other axes, and `k` over a group's input channels and their taps. The offset of `a`
+    is written in `x_axes`. That of `b`, which is not packed, is written in `w_axes`.
+    """
+
+    kind: ClassVar[str] = "planarconvolution"
+    x_axes: tuple[Axis, ...]  # The input's image, channel and spatial axes.
+    w_axes: tuple[Axis, ...]  # The group, the taps, and a group's input and output channels.
+    windows: tuple[Window, ...]
+
+
+@dataclass(frozen=True)
 class ScaledBlockMatMulKernel(MatMulKernel):
     """A matmul by weights that came with their own scales for each block, as `op` defines it."""
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from tensorglass.ir.blocks import QuantizeBlockActivations, QuantizeBlocks
 from tensorglass.ir.branches import BranchPath
 from tensorglass.ir.control import LoopVariable, Next
-from tensorglass.ir.convolution import PackedConvolution, Window
+from tensorglass.ir.convolution import PackedConvolution, PlanarConvolution, Window
 from tensorglass.ir.graph import Alias, Node, Source, merged_sources
 from tensorglass.ir.grouped import PackedGroupedMatMul
 from tensorglass.ir.indexing import Index, Shape, axes_of, flatten, identity, may_self_overlap, unflatten
@@ -34,6 +34,7 @@ from tensorglass.schedule.kernels import (
     MatMulKernel,
     PagedAttentionKernel,
     PanelSumsKernel,
+    PlanarConvolutionKernel,
     QuantizeActivationsKernel,
     QuantizeKernel,
     RecurrenceKernel,
@@ -60,6 +61,7 @@ from tensorglass.schedule.operands import (
     matmul_axes,
     operands_of,
     paged_attention_axes,
+    planar_axes,
     position,
     recurrence_axes,
     scan_axes,
@@ -198,7 +200,8 @@ class KernelWriter:
         op = matmul.op
         batch, row, column, k = matmul_axes(matmul)
         a, b, *parameters = self._accesses(matmul)
-        panel_width = None if isinstance(op, MatMul | WinogradOutput) else typical(matmul.inputs[1].shape[2])
+        is_packed = not isinstance(op, MatMul | PlanarConvolution | WinogradOutput)
+        panel_width = typical(matmul.inputs[1].shape[2]) if is_packed else None
         if isinstance(op, PackedConvolution):  # Its batches are groups of channels.
             flat_row = position(row)
             channel = position(batch) * column.extent + position(column)
@@ -217,6 +220,8 @@ class KernelWriter:
                 steps = (op.windows[-1].stride, op.windows[-1].dilation)
                 return self._launch(DepthwiseKernel(*matmul_fields, pixels, taps, guards, steps=steps))
             return self._launch(ConvolutionKernel(*matmul_fields, pixels, taps, guards))
+        if isinstance(op, PlanarConvolution):
+            return self._launch(PlanarConvolutionKernel(*matmul_fields, *planar_axes(matmul), op.windows))
         if isinstance(op, WinogradLine):
             pixel = tuple(line_axes(matmul.inputs[0])[:-1])
             return self._launch(WinogradLineKernel(*matmul_fields, pixel=pixel, window=op.window))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorglass.ir.blocks import QuantizeBlockActivations, QuantizeBlocks
-from tensorglass.ir.convolution import PackedConvolution
+from tensorglass.ir.convolution import PackedConvolution, PlanarConvolution
 from tensorglass.ir.graph import Node
 from tensorglass.ir.grouped import PackedGroupedMatMul
 from tensorglass.ir.indexing import Index, along, axes_of, flatten, unflatten
@@ -19,7 +19,7 @@ from tensorglass.ir.suppression import Suppress
 from tensorglass.ir.winograd import WinogradInput, WinogradLine, WinogradOutput
 
 # The operators that take a fused epilogue.
-MATMUL_OPERATORS = (MatMul, PackedMatMul, PackedConvolution, WinogradOutput, WinogradLine)
+MATMUL_OPERATORS = (MatMul, PackedMatMul, PackedConvolution, PlanarConvolution, WinogradOutput, WinogradLine)
 LIBRARY_OPERATORS = (LibraryMatMul, LibraryConvolution)
 # The operators that have a dedicated kernel, which reads its operands from memory. None is fused into a loop kernel.
 DEDICATED_OPERATORS = (
@@ -78,6 +78,11 @@ def matmul_axes(node: Node) -> tuple[Axis, Axis, Axis, Axis]:
     op = node.op
     if isinstance(op, WinogradOutput):
         return _gemm_axes(batches=1, rows=product(node.shape[:-1]), columns=node.shape[-1], k=1)
+    if isinstance(op, PlanarConvolution):
+        batch_rank = max(2, node.rank - 2)
+        rows = product(node.shape[batch_rank:-1])
+        k = product(node.inputs[1].shape[1:-1])
+        return _gemm_axes(product(node.shape[:batch_rank]), rows, columns=node.shape[-1], k=k)
     a = node.inputs[0]
     if isinstance(op, PackedConvolution):
         return _gemm_axes(op.groups, rows=product(node.shape[:-1]), columns=op.columns, k=a.shape[-1] // op.groups)
@@ -156,6 +161,13 @@ def image_axes(x: Node) -> list[Axis]:
     return _named_axes(("image", "y", "x", "channel"), x.shape)
 
 
+def planar_axes(node: Node) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
+    """Return the axes of a planar convolution's input, and those of its weights."""
+    x, w = node.inputs
+    x_axes = tuple(Axis(f"input{n}", extent) for n, extent in enumerate(x.shape))
+    return x_axes, tuple(Axis(f"weight{n}", extent) for n, extent in enumerate(w.shape))
+
+
 def line_axes(x: Node) -> list[Axis]:
     """Return the axes of a channels-last batch of sequences, of which the last is a matmul's reduction axis."""
     return _named_axes(("sequence", "x", "depth"), x.shape)
@@ -202,6 +214,8 @@ def operands_of(node: Node) -> list[Operand]:
         x, panels = node.inputs
         axes = line_axes(x)
         return [Operand(x, _index_along(axes), strided=axes[-1:], dense=axes[-1:]), _dense_tensor(panels)]
+    if isinstance(op, PlanarConvolution):
+        return _planar_operands(node)
     if isinstance(op, WinogradInput):
         axes = image_axes(node.inputs[0])
         return [Operand(node.inputs[0], _index_along(axes), strided=axes[-1:], dense=axes[-1:])]
@@ -251,6 +265,16 @@ def _matmul_operands(node: Node) -> list[Operand]:
         return [left, packed_weights]
     right = Operand(b, (*batch_index, position(k), position(column)), strided=[k, column], dense=[k, column])
     return [left, right]
+
+
+def _planar_operands(node: Node) -> list[Operand]:
+    """List the input of a planar convolution, whose rows are contiguous, and its weights."""
+    x, w = node.inputs
+    x_axes, w_axes = planar_axes(node)
+    return [
+        Operand(x, _index_along(x_axes), strided=x_axes[-1:], dense=x_axes[-1:]),
+        Operand(w, _index_along(w_axes), strided=w_axes[1:-1]),
+    ]
 
 
 def _library_operands(node: Node) -> list[Operand]:

@@ -25,7 +25,9 @@ import tensorglass as tg
 )
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_each_kernel_under_each_tiling(each_isa, layer, shape):
-    check(layer(), torch.randn(shape))
+    layer = layer()
+    check(layer, torch.randn(shape))
+    check(lambda x: layer(x.movedim(-1, 1)), torch.randn(shape).movedim(1, -1).contiguous())
 
 
 @settings(max_examples=600 if LONG else 40)

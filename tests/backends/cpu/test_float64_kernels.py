@@ -39,7 +39,9 @@ LAYERS = {
 @pytest.mark.parametrize("name", long_except(LAYERS, "plain"))
 def test_convolutions_use_the_microkernels(each_isa, name):
     layer, shape, kind = LAYERS[name]
-    assert kind in kernel_kinds(check(layer().double(), doubles(*shape), tolerance=TOLERANCE))
+    layer = layer().double()
+    channels_last = doubles(*shape).movedim(1, -1).contiguous()
+    assert kind in kernel_kinds(check(lambda x: layer(x.movedim(-1, 1)), channels_last, tolerance=TOLERANCE))
 
 
 def test_attention_with_a_dynamic_length():

@@ -37,6 +37,7 @@ class CpuBackend(Backend):
     reads_weights_in_place = False
     keeps_encodings = True
     has_control = True
+    has_image_kernels = True
 
     @classmethod
     def select(cls, options: Options, gpu: int | None, is_language_model: bool) -> Self:

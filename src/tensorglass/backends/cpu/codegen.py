@@ -18,6 +18,7 @@ from tensorglass.backends.cpu.kernels.integer_depthwise import emit_integer_dept
 from tensorglass.backends.cpu.kernels.loops import emit_loops, emit_scan
 from tensorglass.backends.cpu.kernels.matmul import emit_matmul
 from tensorglass.backends.cpu.kernels.paged_attention import emit_paged_attention
+from tensorglass.backends.cpu.kernels.planar_convolution import emit_planar_convolution
 from tensorglass.backends.cpu.kernels.quantization import emit_quantize
 from tensorglass.backends.cpu.kernels.recurrence import emit_recurrence
 from tensorglass.backends.cpu.kernels.scaled_block_matmul import emit_scaled_block_matmul
@@ -40,6 +41,7 @@ _EMITTERS: dict[type, Callable[[KernelFrame, Any], CpuWorkload]] = {
     kernels.MatMulKernel: emit_matmul,
     kernels.ConvolutionKernel: emit_convolution,
     kernels.DepthwiseKernel: emit_depthwise,
+    kernels.PlanarConvolutionKernel: emit_planar_convolution,
     kernels.WinogradInputKernel: emit_winograd_input,
     kernels.WinogradOutputKernel: emit_winograd_output,
     kernels.WinogradLineKernel: emit_winograd_line,
