@@ -69,6 +69,7 @@ def test_openmp_binding_the_caller_takes_no_core_from_the_workers(binding, monke
         import numpy as np, torch, tensorglass as tg
         from tensorglass.system import cores
         cores._quotas = lambda root: []
+        cores._core_of = lambda cpu, root: cpu
         torch.ones(1 << 20).exp()
         assert len(os.sched_getaffinity(0)) == 1
         x = np.ones((256, 256), np.float32)

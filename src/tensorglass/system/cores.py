@@ -1,5 +1,6 @@
 """Finds how many CPU cores this process may use."""
 
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -17,10 +18,19 @@ def usable_cpus() -> set[int]:
 
 
 def available_cores(root: Path = Path("/")) -> int:
-    """Count the usable CPUs, capped by the tightest cgroup quota that applies."""
-    cores = len(usable_cpus())
+    """Count the physical cores of the usable CPUs, capped by the tightest cgroup quota that applies.
+
+    The hardware threads of a core share its vector units and caches, so a second one gains a kernel nothing.
+    """
+    cores = len({_core_of(cpu, root) for cpu in usable_cpus()})
     # Round down, since a thread pool that spins past its quota is throttled as a whole.
     return max(1, min([cores, *(math.floor(quota) for quota in _quotas(root))]))
+
+
+@functools.cache
+def _core_of(cpu: int, root: Path) -> str:
+    """Name a CPU's physical core by the CPUs that share it. Where the system does not say, it is a core of its own."""
+    return read_text(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu)
 
 
 def _quotas(root: Path) -> Iterator[float]:
