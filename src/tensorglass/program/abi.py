@@ -100,33 +100,40 @@ class Timestamp(IntEnum):
     JOINED = 2  # When all the threads had ended. Only the caller writes this.
 
 
-class PoolField(IntEnum):
-    """The words of the thread pool's record.
+class JobField(IntEnum):
+    """The words of a job, through which one caller hands its steps to the workers.
 
-    Words that different threads write lie 128 bytes apart, since processors fetch cache lines in pairs.
+    The thread pool's record is `MAX_JOBS` of these, and then a record for each worker. Words that different threads
+    write lie 128 bytes apart, since processors fetch cache lines in pairs.
     """
 
-    BUSY = 0
-    FUNCTION = 16
-    CALL = 17
-    ARGUMENTS = 18
-    THREADS = 19
-    TRACE = 20  # Zero, or the address of the caller's stamp for the current step.
-    REMAINING = 32
-    WORKERS = 48
+    STEP = 0  # The current step's epoch, which counts the job's steps, and its number of threads.
+    FUNCTION = 1
+    CALL = 2
+    ARGUMENTS = 3
+    TRACE = 4  # Zero, or the address of the caller's timestamps for the step.
+    TASKS = 5
+    CHUNK_TASKS = 6  # How many tasks a thread claims at once.
+    CHUNKS = 7
+    BUSY = 16  # Whether a caller holds the job.
 
 
 class WorkerField(IntEnum):
-    """The words of one worker's part of the pool's record. Worker 0 is the calling thread."""
+    """The words of one worker's part of the pool's record. Worker 0 stands for the callers, and has only queues."""
 
-    TASKS = 0  # The unclaimed ones, packed as threads << 48 | end << 24 | next.
-    EPOCH = 1
-    ASLEEP = 2
-    POOL = 3
-    NUMBER = 4
+    ASLEEP = 0
+    POOL = 1
+    NUMBER = 2
     MUTEX = 16
     CONDITION = 32
-    WORDS = 48
+    QUEUES = 48  # One for each job.
+
+
+class QueueField(IntEnum):
+    """The words of one thread's queue in one job. Each word has the epoch of its last step in its high bits."""
+
+    UNCLAIMED = 0  # The end and the start of the chunks that are left.
+    FINISHED = 1  # How many chunks this thread has finished, stolen ones included.
 
 
 class TrapField(IntEnum):
@@ -141,7 +148,16 @@ class TrapField(IntEnum):
     WORDS = 1024
 
 
-TASK_BITS = 24
 MAX_THREADS = 512
+# This many concurrent callers share the workers. Between them they keep most cores busy, so any others run alone.
+MAX_JOBS = 8
+JOB_WORDS = 32
+QUEUE_WORDS = 16
+WORKER_WORDS = WorkerField.QUEUES + MAX_JOBS * QUEUE_WORDS
 # The tape's arithmetic saturates here, where the sum of two values still fits in a word.
 MAX_TAPE_VALUE = 1 << 61
+
+
+def worker_offset(number: int) -> int:
+    """Give the word of the pool's record at which a worker's part starts."""
+    return MAX_JOBS * JOB_WORDS + number * WORKER_WORDS

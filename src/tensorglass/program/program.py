@@ -11,7 +11,7 @@ from tensorglass.ir.operators import Collective, ViewOp
 from tensorglass.ir.sizes import Size, Symbol, substitute, variables
 from tensorglass.ir.types import TensorType
 from tensorglass.memory.planner import Lifetime, aligned
-from tensorglass.program.abi import MAX_THREADS, TASK_BITS
+from tensorglass.program.abi import MAX_THREADS
 from tensorglass.program.late import planned_bytes
 from tensorglass.weights.sources import WeightPart
 
@@ -87,7 +87,7 @@ class KernelStep:
     def workers(self, evaluate: Callable[[Size], int], threads: int) -> int:
         """Count the threads that will share the step, which is one if it has too little work."""
         tasks = evaluate(self.tasks_on(threads))
-        shared = 1 < tasks < 1 << TASK_BITS and evaluate(self.work) >= MIN_PARALLEL_WORK
+        shared = tasks > 1 and evaluate(self.work) >= MIN_PARALLEL_WORK
         return min(threads, tasks) if shared else 1
 
     def has_late_work(self, late: Collection[Symbol]) -> bool:

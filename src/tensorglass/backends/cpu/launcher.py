@@ -1,46 +1,33 @@
-"""Generates the native half of the runtime: the loop over a program's steps, and a work-stealing thread pool.
+"""Generates the native half of the runtime: the loop over a program's steps, and the entry points around it.
 
-A parallel step's tasks are split into one contiguous range per thread. A thread takes from the front of its own range,
-so it tends to meet the same data in each step, and then steals from the back of the others. The caller is worker 0.
-It waits for the tasks and never for the threads, so a thread that is asleep or descheduled delays the step only if it
-is inside a task. `program/abi.py` lays out the records that this code reads.
+`work_stealing.py` has the thread pool that runs the parallel steps, and `program/abi.py` lays out the records.
 """
 
-import time
 from dataclasses import dataclass
 
-from tensorglass.backends.cpu.builder import Builder, Helper, Integer, Module, Pointer, StackSlot, Value
+from tensorglass.backends.cpu.builder import Builder, Helper, Module, Pointer, StackSlot, Value
 from tensorglass.backends.cpu.sizing import emit_run_tape, emit_size_step
+from tensorglass.backends.cpu.timestamps import now, record_time
+from tensorglass.backends.cpu.work_stealing import JobClaim, define_pool
 from tensorglass.ir.types import DType
 from tensorglass.program.abi import (
     FINGERPRINT,
     ON_FAULT,
     RUN,
     RUN_TAPE,
-    TASK_BITS,
     TRAPPED_RUN,
     WORD,
-    WORKER,
     CallField,
-    PoolField,
     StepField,
     StepKind,
     Timestamp,
     TrapField,
-    WorkerField,
 )
 
-# A pause takes 10 to 50 ns, so an idle worker is asleep within a millisecond, yet is awake for a back-to-back call.
-SPINS_BEFORE_SLEEP = 1 << 14
-# Now and then a spinning thread yields its core, in case the thread that it waits for needs it.
-SPINS_PER_YIELD = 1 << 9
 # Ctrl-C seems immediate after this long, and a return to Python costs a ten-thousandth of it.
 NANOSECONDS_BETWEEN_PAUSES = 50_000_000
 
-_RUN_TASKS = "tensorglass_drain"
-_RUN_PARALLEL_STEP = "tensorglass_share"
 _ACTIVE_TRAP = "tensorglass_trap"
-_TASK_MASK = (1 << TASK_BITS) - 1
 
 
 @dataclass(frozen=True)
@@ -52,10 +39,8 @@ class Launcher(Helper):
         return RUN
 
     def define(self, module: Module) -> None:
+        define_pool(module)
         for symbol, parameters, emit in (
-            (_RUN_TASKS, 2, _emit_run_tasks),
-            (_RUN_PARALLEL_STEP, 6, _emit_run_parallel_step),
-            (WORKER, 1, _emit_worker),
             (RUN_TAPE, 4, emit_run_tape),
             (RUN, 1, _emit_run),
             (TRAPPED_RUN, 2, _emit_trapped_run),
@@ -66,113 +51,6 @@ class Launcher(Helper):
                 emit(b)
 
 
-def _worker_record(pool: Pointer, index: Integer) -> Pointer:
-    return pool + (index * int(WorkerField.WORDS) + int(PoolField.WORKERS))
-
-
-def _spin(b: Builder, spins: Value) -> Value:
-    """Emit one iteration of a spin-wait, and return the new count of iterations."""
-    b.pause()
-    with b.when(b.equal((spins + 1) % SPINS_PER_YIELD, 0)):
-        b.call("sched_yield")
-    return spins + 1
-
-
-def _emit_run_tasks(b: Builder) -> None:
-    """Emit `run_tasks(pool, thread)`, which runs the thread's own tasks of the current step, then steals the rest."""
-    pool = b.pointer(b.parameters[0])
-    thread = b.parameters[1]
-    threads = pool.atomic_load(PoolField.THREADS)
-    with b.loop(threads) as distance:
-        owner = _worker_record(pool, (thread + distance) % threads)
-        completed = b.variable(0)
-        is_own_queue = b.equal(distance, 0)
-        with b.forever() as break_if:
-            queue = owner.atomic_load(WorkerField.TASKS)
-            first = queue & _TASK_MASK
-            end = (queue >> TASK_BITS) & _TASK_MASK
-            is_empty = first >= end
-            # A late worker may be looking at the step of a call that has no scratch space for it.
-            is_excluded = thread >= (queue >> 2 * TASK_BITS)
-            break_if(is_empty | is_excluded)
-            queue_after_claim = b.where(is_own_queue, queue + 1, queue - (1 << TASK_BITS))
-            with b.when(owner.compare_exchange(WorkerField.TASKS, queue, queue_after_claim)):
-                # The step can't end while this task is open, so what is read from here on belongs to it.
-                _record_time(b, _thread_timestamps(b, pool, thread), Timestamp.START, overwrite=False)
-                function = pool[PoolField.FUNCTION]
-                call = pool[PoolField.CALL]
-                arguments = pool[PoolField.ARGUMENTS]
-                task = b.where(is_own_queue, first, end - 1)
-                b.call(function, call, arguments, task, thread)
-                completed.value += 1
-        with b.when(completed.value > 0):
-            _record_time(b, _thread_timestamps(b, pool, thread), Timestamp.END)
-            pool.atomic_add(PoolField.REMAINING, -completed.value)
-
-
-def _emit_run_parallel_step(b: Builder) -> None:
-    """Emit the function that runs one step on the thread pool.
-
-    It publishes the step, fills each worker's queue, wakes the workers, runs tasks itself and waits for the last task.
-    """
-    call, function, arguments, tasks, threads, timestamps = b.parameters
-    pool = b.pointer(b.pointer(call)[CallField.POOL])
-    pool[PoolField.FUNCTION] = function
-    pool[PoolField.CALL] = call
-    pool[PoolField.ARGUMENTS] = arguments
-    pool[PoolField.TRACE] = timestamps
-    pool.atomic_store(PoolField.THREADS, threads, "release")
-    pool.atomic_store(PoolField.REMAINING, tasks, "release")
-    with b.loop(threads) as index:
-        first = (tasks * index + threads - 1) // threads
-        end = (tasks * (index + 1) + threads - 1) // threads
-        worker = _worker_record(pool, index)
-        queue = threads << 2 * TASK_BITS | end << TASK_BITS | first
-        worker.atomic_store(WorkerField.TASKS, queue, "release")
-    with b.loop(threads, start=1) as index:
-        _wake(b, _worker_record(pool, index))
-    b.call(_RUN_TASKS, pool, 0)
-    spins = b.variable(0)
-    with b.forever() as break_if:
-        break_if(b.equal(pool.atomic_load(PoolField.REMAINING), 0))
-        spins.value = _spin(b, spins.value)
-
-
-def _wake(b: Builder, worker: Pointer) -> None:
-    """Tell a worker that there is a new step, by advancing its epoch, and signal it if it is asleep."""
-    worker.atomic_add(WorkerField.EPOCH, 1)
-    with b.when(worker.atomic_load(WorkerField.ASLEEP) > 0):
-        # Taking the mutex proves that the worker is either waiting or yet to look at the epoch.
-        b.call("pthread_mutex_lock", worker + WorkerField.MUTEX)
-        b.call("pthread_mutex_unlock", worker + WorkerField.MUTEX)
-        b.call("pthread_cond_signal", worker + WorkerField.CONDITION)
-
-
-def _emit_worker(b: Builder) -> None:
-    """Emit a worker thread's main loop: wait for a step, first spinning and then asleep, and run its tasks."""
-    worker = b.pointer(b.parameters[0])
-    last_epoch = b.variable(0)
-
-    def has_new_step() -> Value:
-        return ~b.equal(worker.atomic_load(WorkerField.EPOCH), last_epoch.value)
-
-    with b.forever():
-        spins = b.variable(0)
-        with b.forever() as break_if:
-            break_if(has_new_step() | (spins.value >= SPINS_BEFORE_SLEEP))
-            spins.value = _spin(b, spins.value)
-        with b.when(~has_new_step()):
-            b.call("pthread_mutex_lock", worker + WorkerField.MUTEX)
-            worker.atomic_store(WorkerField.ASLEEP, 1)
-            with b.forever() as break_if:
-                break_if(has_new_step())
-                b.call("pthread_cond_wait", worker + WorkerField.CONDITION, worker + WorkerField.MUTEX)
-            worker.atomic_store(WorkerField.ASLEEP, 0)
-            b.call("pthread_mutex_unlock", worker + WorkerField.MUTEX)
-        last_epoch.value = worker.atomic_load(WorkerField.EPOCH)
-        b.call(_RUN_TASKS, worker[WorkerField.POOL], worker[WorkerField.NUMBER])
-
-
 def _emit_run(b: Builder) -> None:
     """Emit `run(call)`, which executes the call's range of steps and returns the number of the step where it stopped.
 
@@ -181,10 +59,8 @@ def _emit_run(b: Builder) -> None:
     """
     call = b.pointer(b.parameters[0])
     table = b.pointer(call[CallField.TABLE])
-    pool = b.pointer(call[CallField.POOL])
-    threads = call[CallField.THREADS]
+    job = JobClaim(b, call)
     step = b.variable(call[CallField.FIRST])
-    owns_pool = b.variable(b.constant(False, DType.BOOL))
     started = b.variable(0)
     with b.forever() as break_if:
         is_outside = (step.value < call[CallField.FIRST]) | (step.value >= call[CallField.END])
@@ -199,27 +75,26 @@ def _emit_run(b: Builder) -> None:
 
         is_untraced = b.equal(call[CallField.TRACE], 0)
         timestamps = b.where(is_untraced, 0, call[CallField.TRACE] + step.value * (len(Timestamp) * WORD))
-        _record_time(b, timestamps, Timestamp.START)
+        record_time(b, timestamps, Timestamp.START)
         is_parallel = b.equal(kind, StepKind.PARALLEL)
         is_kernel = kind <= StepKind.PARALLEL
-        with b.when(is_parallel & ~owns_pool.value):
-            owns_pool.value = pool.compare_exchange(PoolField.BUSY, 0, 1)  # A caller that finds it busy runs alone.
-        with b.if_else(is_parallel & owns_pool.value) as (on_pool, on_caller):
+        with b.when(is_parallel):
+            job.try_to_take()  # A caller that finds every job taken runs this step alone.
+        with b.if_else(is_parallel & job.is_held) as (on_pool, on_caller):
             with on_pool:
-                b.call(_RUN_PARALLEL_STEP, call, function, arguments, tasks, b.minimum(threads, tasks), timestamps)
+                job.run_step(function, arguments, tasks, timestamps)
             with on_caller, b.loop(b.where(is_kernel, tasks, 0)) as task:
                 b.call(function, call, arguments, task, 0)
         following = b.variable(step.value + 1)
         with b.when(~is_kernel):
             _emit_control_step(b, call, table, row, following)
-        _record_time(b, timestamps, Timestamp.JOINED)
+        record_time(b, timestamps, Timestamp.JOINED)
         break_if(call[CallField.FAULT] > 0)
 
         ends_traced_iteration = (following.value <= step.value) & ~is_untraced
         step.value = following.value
         break_if(ends_traced_iteration)
-    with b.when(owns_pool.value):
-        pool.atomic_store(PoolField.BUSY, 0, "release")
+    job.give_back()
     b.result = step.value
 
 
@@ -244,33 +119,10 @@ def _is_time_to_pause(b: Builder, call: Pointer, step: Value, started: StackSlot
     """Tell whether a call that may pause has run for long enough. The first look at the clock sets `started`."""
     is_due = b.variable(b.constant(False, DType.BOOL))
     with b.when(step < call[CallField.PAUSABLE]):
-        now = _now(b)
-        started.value = b.where(b.equal(started.value, 0), now, started.value)
-        is_due.value = now - started.value > NANOSECONDS_BETWEEN_PAUSES
+        time = now(b)
+        started.value = b.where(b.equal(started.value, 0), time, started.value)
+        is_due.value = time - started.value > NANOSECONDS_BETWEEN_PAUSES
     return is_due.value
-
-
-def _now(b: Builder) -> Value:
-    """Read the monotonic clock, in nanoseconds."""
-    timespec = b.stack_array(DType.I64, 2)
-    b.call("clock_gettime", time.CLOCK_MONOTONIC, timespec)
-    return timespec[0] * 10**9 + timespec[1]
-
-
-def _thread_timestamps(b: Builder, pool: Pointer, thread: Value) -> Value:
-    """Compute the address of a thread's timestamps for the current step, or zero if the call is not traced."""
-    callers = pool[PoolField.TRACE]
-    is_untraced = b.equal(callers, 0)
-    stride = b.pointer(pool[PoolField.CALL])[CallField.TRACE_STRIDE]
-    return b.where(is_untraced, 0, callers + thread * stride)
-
-
-def _record_time(b: Builder, timestamps: Value, which: Timestamp, overwrite: bool = True) -> None:
-    """Write the monotonic time in nanoseconds to `timestamps[which]`, unless the address `timestamps` is zero."""
-    with b.when(~b.equal(timestamps, 0), likely=False):
-        is_unset = b.equal(b.pointer(timestamps)[which], 0)
-        with b.when(is_unset | overwrite):
-            b.pointer(timestamps)[which] = _now(b)
 
 
 def _emit_trapped_run(b: Builder) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tensorglass.ir.sizes import Symbol
 from tensorglass.memory.planner import ALIGNMENT
-from tensorglass.program.abi import TASK_BITS, CallField, StepField, StepKind, TapeField, TapeOp
+from tensorglass.program.abi import CallField, StepField, StepKind, TapeField, TapeOp
 from tensorglass.program.late import planned_bytes
 from tensorglass.program.program import (
     MIN_PARALLEL_WORK,
@@ -120,8 +120,7 @@ class TableTemplate:
         tape = self._tape
         tasks = tape.size(step.tasks)
         has_work = tape.at_least(tape.size(step.work), MIN_PARALLEL_WORK)
-        fits_queue = tape.at_least((1 << TASK_BITS) - 1, tasks)
-        return tape.maximum(tape.minimum(tasks, self.threads) * has_work * fits_queue, 1)
+        return tape.maximum(tape.minimum(tasks, self.threads) * has_work, 1)
 
     def _row(self, step: Step) -> tuple[Word, int, Word, list[Word]]:
         """Give a step's first three words in the table, and its arguments."""

@@ -14,7 +14,7 @@ _WORD = ctypes.c_int64
 
 
 class ThreadPool:
-    """The workers and the launcher's entry points. `backends/cpu/launcher.py` is their code.
+    """The workers and the launcher's entry points. `launcher.py` and `work_stealing.py` generate their code.
 
     A result must not depend on which thread computed it. A worker keeps the floating-point mode in which it was
     started, so there is a group of them for each mode that a caller has had, which is almost always just one.
@@ -43,11 +43,11 @@ class ThreadPool:
 
 
 class WorkerGroup:
-    """Threads that run the native function at `main_loop`, and the record through which they share a step's tasks."""
+    """Threads that run the native function at `main_loop`, and the record through which callers hand them steps."""
 
     def __init__(self, main_loop: int) -> None:
         self._main_loop = main_loop
-        self._record = Pages((abi.PoolField.WORKERS + abi.MAX_THREADS * abi.WorkerField.WORDS) * abi.WORD)
+        self._record = Pages(abi.worker_offset(abi.MAX_THREADS) * abi.WORD)
         self.address = self._record.address
         self.size = 1
         self._growing = Lock()
@@ -57,7 +57,7 @@ class WorkerGroup:
         """Start workers until there are `size`, counting the calling thread."""
         with self._growing.held:
             while self.size < size:
-                first = abi.PoolField.WORKERS + self.size * abi.WorkerField.WORDS
+                first = abi.worker_offset(self.size)
                 words = self._record.bytes.view("int64")[first:]
                 record = self.address + first * abi.WORD
                 words[abi.WorkerField.POOL] = self.address
@@ -71,7 +71,7 @@ class WorkerGroup:
 
     def _start_over(self) -> None:
         """Forget the workers in a forked child, which has none and may have been copied in the middle of a step."""
-        self._record.bytes[: (abi.PoolField.WORKERS + self.size * abi.WorkerField.WORDS) * abi.WORD] = 0
+        self._record.bytes[: abi.worker_offset(self.size) * abi.WORD] = 0
         self.size = 1
 
 
