@@ -38,15 +38,33 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 }
 # `OrderedDict` comes before `dict`, whose methods would not keep its order.
 _COLLECTIONS = (collections.OrderedDict, dict, list, collections.deque, set, tuple)
+_IMMUTABLE_BASES = (tuple, weakref.ref, *weakref.ProxyTypes)
+# Nearly all the objects in a module are of these exact types: its tables of hooks, and its settings and tensors.
+_COMMON_COLLECTIONS = frozenset([collections.OrderedDict, dict, list, set, tuple])
+_COMMON_LEAVES = frozenset([type(None), bool, int, float, str, Tensor, nn.Parameter])
 
 
-@dataclass(frozen=True)
 class Field:
-    """The key of an attribute, as opposed to that of an item."""
+    """The key of an attribute, as opposed to that of an item.
 
+    There is one for each name, so that the long paths which hold them are hashed and compared by identity.
+    """
+
+    __slots__ = ("name",)
     name: str
 
+    def __new__(cls, name: str) -> "Field":
+        if name not in _FIELDS:
+            field = super().__new__(cls)
+            field.name = name
+            _FIELDS.setdefault(name, field)
+        return _FIELDS[name]
 
+    def __repr__(self) -> str:
+        return f"Field({self.name!r})"
+
+
+_FIELDS: dict[str, Field] = {}
 INSTANCE_DICT = Field("__dict__")
 _REFERENT = Field("")
 _ABSENT = object()
@@ -76,6 +94,10 @@ def is_ours(module_name: Any) -> bool:
 def is_container(x: Any) -> bool:
     """Whether `x` has contents that may be part of a model. Anything else is a leaf, which is known by its identity."""
     cls = type(x)
+    if cls in _COMMON_COLLECTIONS:
+        return len(x) <= _MAX_ITEMS
+    if cls in _COMMON_LEAVES:
+        return False
     if cls is types.FunctionType:
         return not is_ours(x.__globals__.get("__name__"))  # Such as the hooks that tracing adds.
     base = _collection_base(cls)
@@ -86,7 +108,7 @@ def is_container(x: Any) -> bool:
 
 def is_mutable(x: Any) -> bool:
     """Whether a container is changed with `write`. Otherwise a changed one is made with `rebuilt`."""
-    return type(x) not in _WRAPPERS and not issubclass(type(x), (tuple, weakref.ref, *weakref.ProxyTypes))
+    return type(x) not in _WRAPPERS and not issubclass(type(x), _IMMUTABLE_BASES)
 
 
 def contents(x: Any) -> dict[Any, Any]:
@@ -94,6 +116,10 @@ def contents(x: Any) -> dict[Any, Any]:
     cls = type(x)
     if cls is dict:
         return dict(x)
+    if cls is collections.OrderedDict:
+        return dict([*x.items(), (INSTANCE_DICT, vars(x))])
+    if cls in _COMMON_COLLECTIONS:
+        return dict(enumerate(list(x)))
     if cls is Namespace:
         return {Field(name): value for name, value in dict(x.variables).items() if name in x.names}
     if cls in _WRAPPERS:
@@ -118,6 +144,8 @@ def contents(x: Any) -> dict[Any, Any]:
 def write(x: Any, new: Mapping[Any, Any]) -> None:
     """Give a mutable container these contents. What stays the same is not touched, since other threads may read it."""
     old = contents(x)
+    if not any(key is not INSTANCE_DICT for key in (*old, *new)):
+        return
     for key in old | dict(new):
         if type(key) is Field and key != INSTANCE_DICT and old.get(key, _ABSENT) is not new.get(key, _ABSENT):
             _write_field(x, key.name, new.get(key, _ABSENT))
@@ -139,7 +167,12 @@ def write(x: Any, new: Mapping[Any, Any]) -> None:
 
 def are_same(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> bool:
     """Whether two readings of a container have the very same objects under the same keys."""
-    return len(old) == len(new) and all(new.get(key, _ABSENT) is item for key, item in old.items())
+    if len(old) != len(new):
+        return False
+    for key, item in old.items():  # noqa: SIM110  A generator would take longer to start than most take to compare.
+        if new.get(key, _ABSENT) is not item:
+            return False
+    return True
 
 
 def rebuilt(x: Any, new: Mapping[Any, Any]) -> Any:
@@ -174,7 +207,7 @@ def rebuilt(x: Any, new: Mapping[Any, Any]) -> Any:
 def empty_like(x: Any) -> Any | None:
     """Make a mutable container of the same class with no contents, or return None if it can't safely be copied."""
     cls: Any = type(x)
-    if cls in (types.CellType, types.SimpleNamespace):
+    if cls in (collections.OrderedDict, dict, list, set, types.CellType, types.SimpleNamespace):
         return cls()
     # A copy would release the original's resources, or have callbacks that still act on the original.
     if cls is Namespace or hasattr(cls, "__del__") or cls.__module__ == "weakref":
