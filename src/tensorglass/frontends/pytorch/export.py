@@ -36,6 +36,7 @@ from tensorglass.frontends.pytorch.export_patches import (
     ignoring_buffer_assignments,
     sparing_other_threads,
     sparing_real_tensors,
+    tracking_tensors_quickly,
 )
 from tensorglass.frontends.pytorch.functionalization import functionalize_program
 from tensorglass.frontends.pytorch.graph_signature import read_outputs, read_parameters, read_roles, user_inputs
@@ -87,6 +88,7 @@ def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
         TRACING.held,
         sparing_other_threads(),
         sparing_real_tensors(),
+        tracking_tensors_quickly(),
         recurrent_layers_as_shapes(),
         inactive_dropout_as_alias(),
         _discarding_generated_source(),

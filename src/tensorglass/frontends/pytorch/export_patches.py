@@ -1,16 +1,17 @@
-"""Keeps `torch.export` from disturbing other threads, and from writing to tensors that it should only trace."""
+"""Keeps `torch.export` from disturbing other threads, from writing to traced tensors, and from needless work."""
 
 import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.export._trace
 from torch import nn
 from torch._subclasses import fake_tensor
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import _ModuleStackTracer
 
 
@@ -73,6 +74,31 @@ def sparing_real_tensors() -> Iterator[None]:
 
     with ExitStack() as undo:
         _patch(undo, fake_tensor, "should_allow_numbers_as_tensors", folds_without_writing)
+        yield
+
+
+@contextmanager
+def tracking_tensors_quickly() -> Iterator[None]:
+    """Spare this thread's tracer two costs of each plain tensor, which come to a tenth of tracing a small network.
+
+    One is that each of its many questions about a placeholder goes through every torch function mode. The other is a
+    test for each memory format, for a note on the node that nothing here reads.
+    """
+    tracing_thread = threading.get_ident()
+    track = proxy_tensor.track_tensor_tree
+    describe = vars(proxy_tensor)["_extract_tensor_metadata"]
+
+    def track_without_modes(values: Any, *args: Any, **kwargs: Any) -> Any:
+        is_plain = type(values) in (list, tuple) and all(type(x) is fake_tensor.FakeTensor for x in values)
+        with torch._C.DisableTorchFunction() if is_plain else nullcontext():
+            return track(values, *args, **kwargs)
+
+    def describe_briefly(x: Any, include_contiguity: bool = True) -> Any:
+        return describe(x, include_contiguity and threading.get_ident() != tracing_thread)
+
+    with ExitStack() as undo:
+        _patch(undo, proxy_tensor, "track_tensor_tree", track_without_modes)
+        _patch(undo, proxy_tensor, "_extract_tensor_metadata", describe_briefly)
         yield
 
 

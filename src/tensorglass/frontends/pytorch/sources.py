@@ -1,7 +1,6 @@
 """Records where each traced operator came from: its module, the user's line, and which module's output it is."""
 
 import functools
-import itertools
 import re
 import sys
 import traceback
@@ -9,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -64,13 +64,39 @@ def users_stack_level() -> int:
     return 1
 
 
-def _innermost_user_frame(stack: traceback.StackSummary) -> traceback.StackSummary:
-    """Reduce a stack to the user's innermost frame within the model, or failing that, to the innermost `forward`."""
-    in_model = list(itertools.dropwhile(lambda frame: frame.name != "forward", stack))
-    frames = [frame for frame in in_model if is_user_file(frame.filename)]
-    if not frames:
-        frames = [frame for frame in in_model if frame.name == "forward"]
-    return traceback.StackSummary.from_list(frames[-1:])
+def _innermost_user_frame() -> FrameType | None:
+    """Find the user's innermost frame within the model's call, or failing that, the innermost `forward`."""
+    users = None
+    forward = None
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if users is None and is_user_file(frame.f_code.co_filename):
+            users = frame
+        if frame.f_code.co_name == "forward":
+            if users:
+                return users
+            forward = forward or frame
+        frame = frame.f_back
+    return forward
+
+
+def _record_users_lines(tracer: Any) -> None:
+    """Have `tracer` give each new node the user's line as its stack trace.
+
+    Export would format the whole stack, which is slow, and then keep only the frames named `forward`, which loses the
+    line in a function or a helper.
+    """
+    create_node = tracer.create_node
+
+    def create_node_with_line(*args: Any, **kwargs: Any) -> Any:
+        node = create_node(*args, **kwargs)
+        if not node.stack_trace and (frame := _innermost_user_frame()):
+            node.stack_trace = f'File "{frame.f_code.co_filename}", line {frame.f_lineno}, in {frame.f_code.co_name}'
+        return node
+
+    if tracer.record_stack_traces:
+        tracer.record_stack_traces = False
+        tracer.create_node = create_node_with_line
 
 
 def _module_calls(node: fx.Node) -> dict[str, str]:
@@ -110,10 +136,9 @@ def annotating(model: torch.nn.Module) -> Iterator[None]:
     """While `model` is traced, record the user's line of each node, and mark the nodes that modules return."""
     calls: Counter[str] = Counter()
 
-    def install_frame_filter(module: torch.nn.Module, args: Any) -> None:
+    def record_lines(module: torch.nn.Module, args: Any) -> None:
         if (mode := get_proxy_mode()) is not None:
-            # Export would keep only the frames named `forward`, and lose the line in a function or a helper.
-            vars(mode.tracer)["_filter_traceback_frames"] = _innermost_user_frame
+            _record_users_lines(mode.tracer)
 
     def tag_outputs(path: str, module: torch.nn.Module, args: Any, output: Any) -> None:
         # Dynamo traces the branches of `torch.cond`, and the hooks of any module in them.
@@ -127,7 +152,7 @@ def annotating(model: torch.nn.Module) -> Iterator[None]:
         calls[path] += 1
 
     hooks = [m.register_forward_hook(functools.partial(tag_outputs, path)) for path, m in named_modules(model)]
-    hooks.append(model.register_forward_pre_hook(install_frame_filter))
+    hooks.append(model.register_forward_pre_hook(record_lines))
     try:
         yield
     finally:
