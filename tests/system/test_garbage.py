@@ -1,10 +1,12 @@
 """The garbage collector's thresholds while compiling."""
 
 import gc
+import sys
+import types
 
 import pytest
 
-from tensorglass.system.garbage import without_full_collections
+from tensorglass.system.garbage import importing_for_good, without_full_collections
 
 
 @pytest.mark.parametrize("thresholds", [(700, 10, 10), (0, 10, 10)])
@@ -21,3 +23,21 @@ def test_nested_blocks_put_the_thresholds_back_and_leave_a_disabled_collector_so
         assert gc.get_threshold() == thresholds
     finally:
         gc.set_threshold(*original)
+
+
+def test_new_modules_join_the_oldest_generation_and_nothing_stays_frozen(monkeypatch):
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: 0)
+    module = types.ModuleType("just_imported")
+    with importing_for_good():
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    assert any(x is module for x in gc.get_objects(generation=2))
+
+
+def test_what_the_user_has_frozen_stays_frozen(monkeypatch):
+    gc.freeze()
+    try:
+        with importing_for_good():
+            monkeypatch.setitem(sys.modules, "just_imported", types.ModuleType("just_imported"))
+        assert gc.get_freeze_count()
+    finally:
+        gc.unfreeze()

@@ -9,7 +9,7 @@ from tensorglass.compiler.calibration import calibrate
 from tensorglass.engine.core import EngineCore
 from tensorglass.errors import UnsupportedSystem
 from tensorglass.options import Options
-from tensorglass.system.garbage import without_full_collections
+from tensorglass.system.garbage import importing_for_good, without_full_collections
 from tensorglass.system.imports import is_imported
 
 
@@ -50,6 +50,7 @@ def compile(
         return Engine(calibrate(build, parsed, ComparingMeter))
 
 
+@importing_for_good()
 def _frontend_for(model: Any) -> Callable[..., Callable[[Options], EngineCore]]:
     """Import the function that reads this kind of model. Its result compiles the model under any options."""
     is_onnx = isinstance(model, str | os.PathLike) or _is_model_proto(model)

@@ -1,6 +1,7 @@
 """Limits the work of Python's cyclic garbage collector."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,3 +27,18 @@ def without_full_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(young, middle, full)
+
+
+@contextmanager
+def importing_for_good() -> Iterator[None]:
+    """If the block imports modules, move all objects to the oldest generation without a collection.
+
+    Modules are never garbage, but so many new objects would soon bring on a full collection, which takes several tenths
+    of a second in a process that has loaded PyTorch.
+    """
+    modules = len(sys.modules)
+    with without_full_collections():
+        yield
+        if len(sys.modules) > modules and not gc.get_freeze_count():  # What the user has frozen stays so.
+            gc.freeze()
+            gc.unfreeze()
