@@ -32,7 +32,7 @@ def many_kernels():
     return model, torch.randn(2, 3)
 
 
-def test_two_threads_generate_each_kernel_once_and_give_the_same_program(empty_cache, caplog):
+def test_several_threads_generate_each_kernel_once_and_give_the_same_program(empty_cache, caplog):
     model, x = many_kernels()
     with caplog.at_level(logging.DEBUG, "tensorglass"):
         engine = check(model, x, threads=2)
@@ -42,7 +42,7 @@ def test_two_threads_generate_each_kernel_once_and_give_the_same_program(empty_c
     assert "tensorglass compiler" not in [thread.name for thread in threading.enumerate()]
 
 
-def test_an_error_on_the_second_thread_reaches_the_caller(empty_cache, monkeypatch):
+def test_an_error_on_another_thread_reaches_the_caller(empty_cache, monkeypatch):
     generate = CpuBackend.generate_kernel
 
     def fail_for_the_last_layer(backend, kernel, *rest):

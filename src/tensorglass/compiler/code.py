@@ -3,7 +3,8 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from tensorglass.backends.interface import Backend, CompiledKernel, HelperCache
 from tensorglass.compiler import progress
@@ -16,8 +17,14 @@ from tensorglass.schedule.kernels import Kernel
 
 logger = logging.getLogger("tensorglass")
 
-# With fewer distinct kernels, a second thread saves no more than some hundredths of a second.
-MIN_KERNELS_AHEAD = 8
+# With fewer distinct kernels, other threads save no more than some hundredths of a second.
+MIN_KERNELS_TOGETHER = 8
+# A thread spends about half of its time waiting for its turn to write IR, or for a helper that another is generating.
+THREADS_PER_CORE = 2
+# Writing IR needs the GIL and is a third of the work, so more threads than this would only wait.
+MAX_THREADS = 12
+
+KernelRequest = tuple[Kernel, tuple[DType, ...], Backend]  # The arguments of `compile_kernel`.
 
 _CACHED_TYPES = (reflected(Code), reflected(CompiledKernel))
 
@@ -40,31 +47,35 @@ def compile_kernel(kernel: Kernel, dtypes: tuple[DType, ...], backend: Backend) 
     return shared_cache().get(key, _CACHED_TYPES, generate)
 
 
-@contextlib.contextmanager
-def compiling_ahead(kernels: Sequence[tuple[Kernel, tuple[DType, ...]]], backend: Backend) -> Iterator[None]:
-    """Compile `kernels` into the cache on a second thread, from the last to the first, during a `with` block.
+def compile_together(kernels: Sequence[KernelRequest], cores: int) -> None:
+    """Compile `kernels` and their launchers into the cache on several cores, unless there are too few of either.
 
-    LLVM generates code without the GIL, so each thread can go on while the other's kernel is being compiled.
+    LLVM runs without the GIL, so one thread writes IR while the others' kernels are being compiled.
     """
-    is_over = threading.Event()
+    if cores == 1 or len(kernels) < MIN_KERNELS_TOGETHER:
+        return
+    backends = dict.fromkeys(backend for _, _, backend in kernels)
+    pending: list[Callable[[], object]] = [partial(compile_kernel, *kernel) for kernel in kernels]
+    pending += [partial(backend.generate_launcher, helper_cache(backend)) for backend in backends]
 
-    def compile_backwards() -> None:
-        with contextlib.suppress(Exception):  # The caller gets to that kernel too, and raises the error.
-            for kernel, dtypes in reversed(kernels):
-                if is_over.is_set():
-                    return
-                compile_kernel(kernel, dtypes, backend)
+    def work() -> None:
+        # This ends when nothing is pending. Any other error is raised again when a program asks for that kernel.
+        with contextlib.suppress(Exception):
+            while True:
+                pending.pop()()
 
-    thread = threading.Thread(target=compile_backwards, name="tensorglass compiler", daemon=True)
+    others = min(THREADS_PER_CORE * cores, MAX_THREADS) - 1
+    threads = [threading.Thread(target=work, name="tensorglass compiler", daemon=True) for _ in range(others)]
     try:
-        if len(kernels) >= MIN_KERNELS_AHEAD:
-            with contextlib.suppress(RuntimeError):  # The process may be allowed no more threads.
+        with contextlib.suppress(RuntimeError):  # The process may be allowed no more threads.
+            for thread in threads:
                 thread.start()
-        yield
+        work()
     finally:
-        is_over.set()
-        if thread.is_alive():
-            thread.join()
+        pending.clear()
+        for thread in threads:
+            if thread.is_alive():
+                thread.join()
 
 
 def helper_cache(backend: Backend) -> HelperCache:

@@ -13,10 +13,11 @@ from tensorglass.backends.interface import Backend
 from tensorglass.backends.selection import select_backend
 from tensorglass.compiler import debug, pipeline, progress
 from tensorglass.compiler.cache import format_key, shared_cache
+from tensorglass.compiler.code import compile_together
 from tensorglass.compiler.job import Job
 from tensorglass.compiler.keys import explain_miss, program_key
 from tensorglass.compiler.pipeline import Pass, run_passes
-from tensorglass.compiler.program_builder import build_program, place_in_block
+from tensorglass.compiler.program_builder import build_program, kernels_needed, place_in_block
 from tensorglass.compiler.tuning import tuned
 from tensorglass.engine.compiled import CompiledModel
 from tensorglass.engine.instance import Instance, make_runner
@@ -35,8 +36,9 @@ from tensorglass.program.encoding import reflected
 from tensorglass.program.program import CompiledPrograms, Program
 from tensorglass.program.schema import CODE
 from tensorglass.program.signature import Signature
+from tensorglass.runtime.native.weights import Allocator
 from tensorglass.schedule.scheduler import Schedule, schedule
-from tensorglass.system.pages import return_free_heap
+from tensorglass.system.pages import Pages, return_free_heap
 from tensorglass.tables import first_lines
 from tensorglass.weights.sources import ShardedWeights, Weights
 
@@ -52,10 +54,10 @@ def start_job(
     return Job(options, select_backend(options, gpu, is_language_model), is_whole_model, is_language_model)
 
 
-def compile_model(model: ImportedModel, job: Job) -> Instance:
-    """Compile a model, and give it a snapshot of its weights."""
+def compile_model(model: ImportedModel, job: Job, allocate: Allocator = Pages) -> Instance:
+    """Compile a model, and give it a snapshot of its weights in a block from `allocate`."""
     compiled, weights = compile_without_weights(model, job)
-    instance = compiled.instantiate(weights, partial(progress.report, "Packing the weights"))
+    instance = compiled.instantiate(weights, partial(progress.report, "Packing the weights"), allocate)
     return_free_heap()
     return instance
 
@@ -91,12 +93,17 @@ def generate_programs(graph: Graph, passes: Sequence[Pass], job: Job) -> Compile
     state, state_bytes = place_in_block([node for node in folded.main.nodes if isinstance(node.op, State)])
     split = split_into_parts(folded.prepare, list(weights.values()))
     pipeline.check(split.graph, blame="split_into_parts")
-    prepare = build_program(schedule(split.graph), job.backend.host, {}, threads, runs_once=True)
+    preparing_steps = schedule(split.graph)
+    steps = schedule(folded.main)
+    kernels = kernels_needed(preparing_steps, job.backend.host, runs_once=True)
+    if job.backend.emits_object_files:
+        kernels += kernels_needed(steps, job.backend)
+    compile_together(kernels, threads)
+    prepare = build_program(preparing_steps, job.backend.host, {}, threads, runs_once=True)
 
     def build_main(steps: Schedule) -> Program:
         return build_program(steps, job.backend, weights | state, threads)
 
-    steps = schedule(folded.main)
     if job.options.tune:
         steps = tuned(steps, job, build_main)
     main = build_main(steps)

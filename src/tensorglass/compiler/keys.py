@@ -26,8 +26,13 @@ def _version() -> str:
         os.path.join(folder, name) for folder, _, names in os.walk(Path(__file__).parents[1]) for name in names
     )
     sources = [name for name in files if name.endswith(".py")] or files
-    source = digest(b"".join(Path(name).read_bytes() for name in sources))[:12]
+    source = digest(b"".join(map(_read, sources)))[:12]
     return f"{RELEASE}+{source} with llvmlite {llvmlite.__version__}"
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:  # A `Path` and a buffer for each would double the time.
+        return file.read()
 
 
 def machine_parts(backend: Backend) -> Key:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tensorglass.backends.interface import Backend, CompiledKernel
 from tensorglass.compiler import debug
-from tensorglass.compiler.code import compile_kernel, compiling_ahead, helper_cache
+from tensorglass.compiler.code import KernelRequest, compile_kernel, helper_cache
 from tensorglass.compiler.generalization import generalized, with_constants
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
@@ -67,13 +67,17 @@ def build_program(
 
     A program that `runs_once` shares general code among its small kernels, since compiling them is what takes time.
     """
-    kernels: dict[tuple[Kernel, tuple[DType, ...]], None] = {}  # An ordered set.
+    return _ProgramBuilder(schedule, backend, offsets, runs_once).program(threads)
+
+
+def kernels_needed(schedule: Schedule, backend: Backend, runs_once: bool = False) -> list[KernelRequest]:
+    """List the distinct kernels that `build_program` will ask for, with the same arguments."""
+    kernels: dict[KernelRequest, None] = {}  # An ordered set.
     for launch in schedule.launches:
-        if launch.kernel is not None and backend.emits_object_files and threads > 1:
+        if launch.kernel is not None:
             kernel = generalized(launch.kernel)[0] if runs_once else launch.kernel
-            kernels[kernel, tuple(node.dtype for node in launch.buffers)] = None
-    with compiling_ahead(list(kernels), backend):
-        return _ProgramBuilder(schedule, backend, offsets, runs_once).program(threads)
+            kernels[kernel, tuple(node.dtype for node in launch.buffers), backend] = None
+    return list(kernels)
 
 
 class _ProgramBuilder:

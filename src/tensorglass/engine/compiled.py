@@ -11,7 +11,7 @@ from tensorglass.ir.graph import Graph
 from tensorglass.options import Options
 from tensorglass.program.program import CompiledPrograms
 from tensorglass.program.randomness import GENERATOR_STATE
-from tensorglass.runtime.native.weights import AfterSteps, OnProgress, prepare_weights
+from tensorglass.runtime.native.weights import AfterSteps, Allocator, OnProgress, prepare_weights
 from tensorglass.runtime.runner import Runner
 from tensorglass.runtime.tensors import NUMPY
 from tensorglass.system.pages import Pages
@@ -32,7 +32,11 @@ class CompiledModel:
     options: Options
 
     def prepare(
-        self, weights: Weights, on_progress: OnProgress | None = None, after_steps: AfterSteps | None = None
+        self,
+        weights: Weights,
+        on_progress: OnProgress | None = None,
+        after_steps: AfterSteps | None = None,
+        allocate: Allocator = Pages,
     ) -> Pages:
         """Fold, merge and pack a model's weights into a new block, which the main program reads."""
         programs = self.programs
@@ -49,12 +53,14 @@ class CompiledModel:
             return conformed
 
         return prepare_weights(
-            programs, read, self.options.thread_count(), self.options.guard, on_progress, after_steps
+            programs, read, self.options.thread_count(), self.options.guard, on_progress, after_steps, allocate
         )
 
-    def instantiate(self, weights: Weights, on_progress: OnProgress | None = None) -> Instance:
+    def instantiate(
+        self, weights: Weights, on_progress: OnProgress | None = None, allocate: Allocator = Pages
+    ) -> Instance:
         """Make an instance with a snapshot of `weights`, which hold the initial state too."""
-        instance = self.instance_over(self.prepare(weights, on_progress))
+        instance = self.instance_over(self.prepare(weights, on_progress, allocate=allocate))
         for name, array in instance.state.items():
             # A stored generator goes on where it was, unless a seed has just restarted it.
             if name != GENERATOR_STATE or (name in weights and self.options.seed is None):

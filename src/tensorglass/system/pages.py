@@ -52,6 +52,15 @@ class Pages:
         if first < end:
             self._mapping.madvise(mmap.MADV_DONTNEED, self._start + first, end - first)
 
+    def truncate(self, size: int) -> None:
+        """Keep only the first `size` bytes, and give the pages after them back to the system."""
+        if hasattr(mmap, "MADV_NOHUGEPAGE"):
+            with contextlib.suppress(OSError):  # Or else the system could fill the last huge page up again.
+                self._mapping.madvise(mmap.MADV_NOHUGEPAGE, self._start + size - size % HUGE_PAGE)
+        self.discard(size, self.size - size)
+        self.bytes = self.bytes[:size]
+        self.size = size
+
     def protect(self, start: int, size: int) -> None:
         """Make whole pages fault when they are touched."""
         if libc().mprotect(ctypes.c_void_p(self.address + start), ctypes.c_size_t(size), 0):

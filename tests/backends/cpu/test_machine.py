@@ -14,7 +14,7 @@ def test_threads_that_generate_code_at_once_give_the_same_object_files():
     tile = target.isa.tile_for(1)
     modules = [helper_module(GemmMicrokernel(tile, strided=False, prefetches=n), target) for n in range(8)]
     one_by_one = [machine.object_file(module) for module in modules]
-    machine._object_file.cache_clear()
+    machine._compilation.cache_clear()
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(machine.object_file, modules)) == one_by_one
 

@@ -112,4 +112,6 @@ def cached_helper(helper: Helper, target: CpuTarget, cache: HelperCache) -> Code
 
 @tracing.span(Kind.COMPILE, "generate a helper")
 def generate_helper(helper: Helper, target: CpuTarget) -> Code:
-    return Code(helper.symbol, object_file(helper_module(helper, target)))
+    with ir_lock.held:
+        module = helper_module(helper, target)
+    return Code(helper.symbol, object_file(module))

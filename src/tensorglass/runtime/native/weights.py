@@ -21,6 +21,8 @@ from tensorglass.weights.sources import MAX_PART_ELEMENTS
 OnProgress = Callable[[int, int], None]
 # Is given the block that is being filled, and the number of steps that have run.
 AfterSteps = Callable[[Pages, int], None]
+# Gives a zeroed block of that many bytes.
+Allocator = Callable[[int], Pages]
 
 
 @tracing.span(Kind.COMPILE, "prepare the weights")
@@ -31,13 +33,14 @@ def prepare_weights(
     guard: str | None,
     on_progress: OnProgress | None = None,
     after_steps: AfterSteps | None = None,
+    allocate: Allocator = Pages,
 ) -> Pages:
     """Fold, merge and pack a model's weights into a new block. `read` gives the program's input at a position."""
     program = compiled.prepare
     executable = NativeExecutable(program)
     layout = executable.layout({}, threads)
     require_memory(compiled.weight_bytes + layout.arena_bytes, "hold the compiled weights")
-    block = Pages(compiled.weight_bytes)
+    block = allocate(compiled.weight_bytes)
     outputs = [block.address + offset for offset in compiled.offsets]
     if guard:
         arrays = [read(position) for position in range(len(program.inputs))]

@@ -14,8 +14,8 @@ from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.system.locks import Lock
 from tensorglass.system.platform import architecture
 
-# Held while writing or optimizing IR. Optimizing is many short calls of LLVM, after each of which the thread would wait
-# milliseconds for the GIL if another were writing IR. So threads overlap only in code generation, one long call.
+# Held while writing IR, and over each run of short calls of LLVM. After such a call the thread would wait milliseconds
+# for the GIL if another were writing IR. So threads overlap in two long calls: optimizing and generating code.
 ir_lock = Lock()
 _idle_machines: dict[CpuTarget, list[Any]] = {}
 
@@ -49,63 +49,86 @@ def _initialize_llvm() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _optimized(text: str, machine: Any) -> Any:
-    """Parse a module into an LLVM context of its own, verify it and optimize it.
+@contextmanager
+def _optimized(text: str, machine: Any) -> Iterator[Any]:
+    """Parse a module into an LLVM context of its own, verify it, optimize it, and free it after the `with` block.
 
     The emitters have already vectorized and unrolled the code, so only clean-up passes run.
     """
-    parsed = llvm.parse_assembly(text, llvm.create_context())
-    parsed.triple = machine.triple
-    parsed.data_layout = str(machine.target_data)
-    parsed.verify()
-    pass_builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1))
-    with pass_builder, llvm.create_new_module_pass_manager() as passes:
+    with ir_lock.held:
+        context = llvm.create_context()
+        parsed = llvm.parse_assembly(text, context)
+        parsed.triple = machine.triple
+        parsed.data_layout = str(machine.target_data)
+        parsed.verify()
+        tuning = llvm.create_pipeline_tuning_options(1)
+        pass_builder = llvm.create_pass_builder(machine, tuning)
+        passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.add_instruction_combine_pass()
         passes.add_simplify_cfg_pass()
-        passes.run(parsed, pass_builder)
-    return parsed
+    try:
+        _unlocked(ffi.lib.LLVMPY_RunNewModulePassManager)(passes, parsed, pass_builder)
+        yield parsed
+    finally:
+        with ir_lock.held:
+            for resource in passes, pass_builder, tuning, parsed, context:
+                resource.close()
+
+
+def _unlocked(function: Any) -> Any:
+    """Give the C function under llvmlite's wrapper, which holds one lock for the whole process.
+
+    LLVM needs no lock between compilations that share neither a context nor a target machine.
+    """
+    return getattr(function, "_cfn", function)
 
 
 def object_file(module: Module) -> bytes:
-    return _object_file(module.text(), module.target)
+    with ir_lock.held:
+        compilation = _compilation(module.text(), module.target)
+    return compilation.object_file()
 
 
-# Layers that differ only in their symbolic sizes have the same IR, and are near each other in a model.
-@functools.lru_cache(maxsize=64)
-def _object_file(text: str, target: CpuTarget) -> bytes:
-    with _machine(target) as machine:
-        with ir_lock.held:
-            parsed = _optimized(text, machine)
-        buffer = _generate_code(machine, parsed)
+class _Compilation:
+    """One module's way to machine code, which is made once however many threads ask for it."""
+
+    def __init__(self, text: str, target: CpuTarget) -> None:
+        self._text = text
+        self._target = target
+        self._image = b""
+        self._lock = Lock()
+
+    def object_file(self) -> bytes:
+        with self._lock.held:
+            if not self._image:
+                with _machine(self._target) as machine, _optimized(self._text, machine) as parsed:
+                    self._image = _generate_code(machine, parsed)
+            return self._image
+
+
+# Layers that differ only in the sizes that they take as arguments have the same IR, and are near each other in a model.
+_compilation = functools.lru_cache(maxsize=64)(_Compilation)
+
+
+def _generate_code(machine: Any, parsed: Any) -> bytes:
+    """Run LLVM's code generator, alongside any other thread's, and return the object file."""
+    as_object_file = 1
+    error = ctypes.c_char_p()
+    buffer = _unlocked(ffi.lib.LLVMPY_TargetMachineEmitToMemory)(machine, parsed, as_object_file, ctypes.byref(error))
+    if not buffer:
+        raise RuntimeError(f"LLVM could not generate code: {error.value!r}")
     with ir_lock.held:
         image = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
         ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
-        del parsed  # Freeing it calls LLVM too.
     return image
 
 
-def _generate_code(machine: Any, parsed: Any) -> Any:
-    """Run LLVM's code generator, alongside any other thread's, and return a memory buffer with the object file.
-
-    llvmlite's `emit_object` holds one lock for the whole process. LLVM needs none between compilations that share
-    neither a context nor a target machine, so this calls the C function under that lock's wrapper.
-    """
-    locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory
-    emit = getattr(locked, "_cfn", locked)
-    as_object_file = 1
-    error = ctypes.c_char_p()
-    buffer = emit(machine, parsed, as_object_file, ctypes.byref(error))
-    if not buffer:
-        raise RuntimeError(f"LLVM could not generate code: {error.value!r}")
-    return buffer
-
-
 def llvm_ir(module: Module) -> str:
-    with _machine(module.target) as machine:
-        return str(_optimized(module.text(), machine))
+    with _machine(module.target) as machine, _optimized(module.text(), machine) as parsed:
+        return str(parsed)
 
 
 def assembly(module: Module) -> str:
-    with _machine(module.target) as machine:
-        return str(machine.emit_assembly(_optimized(module.text(), machine)))
+    with _machine(module.target) as machine, _optimized(module.text(), machine) as parsed:
+        return str(machine.emit_assembly(parsed))
