@@ -31,7 +31,7 @@ def generalized(kernel: Kernel) -> tuple[Kernel, Constants]:
     column = generalizer.axis(kernel.column)
     store = kernel.store
     general = Store(store.body.with_sizes(generalizer.size), store.value, generalizer.size(store.offset))
-    return replace(kernel, row=row, column=column, store=general), generalizer.constants
+    return replace(kernel, row=row, column=column, store=general, transposed=None), generalizer.constants
 
 
 def with_constants(compiled: CompiledKernel, constants: Constants) -> CompiledKernel:

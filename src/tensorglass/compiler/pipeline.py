@@ -20,6 +20,8 @@ from tensorglass.passes.encoded_weights import decode_after_gathering, put_weigh
 from tensorglass.passes.experts import keep_routers_in_float32
 from tensorglass.passes.key_splitting import split_keys
 from tensorglass.passes.layouts import choose_layouts
+from tensorglass.passes.long_reductions import split_long_reductions
+from tensorglass.passes.memory_order import follow_memory_order
 from tensorglass.passes.narrowing import narrow_weights
 from tensorglass.passes.normalizations import expand_normalizations
 from tensorglass.passes.one_hot import look_up_one_hot_rows
@@ -92,7 +94,9 @@ def passes(model: ImportedModel, job: Job, weights: ShardedWeights) -> list[Pass
         Pass(merge_projections),
         Pass(split_keys),
         *map(Pass, job.backend.passes()),  # These follow merging, so that Q, K and V are one matmul.
+        Pass(follow_memory_order, when=job.backend.uses_thread_pool),
         Pass(expand_normalizations),
+        Pass(split_long_reductions, when=job.backend.uses_thread_pool),  # Follows expanding, so that norms are split.
         Pass(cluster_native_nodes),  # Comes last, since other passes don't keep an order.
     ]
 

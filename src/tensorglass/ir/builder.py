@@ -142,6 +142,13 @@ class GraphBuilder:
         count = self.scalar(product(x.shape[axis] for axis in axes), x.dtype)
         return self.apply(pointwise.DIVIDE, self.reduce("sum", x, axes), count)
 
+    def multiply_and_sum(self, a: Node, b: Node) -> Node:
+        """Compute `a @ b`, for operands that a `MatMul` would take, as a broadcast multiply and a sum."""
+        rows = self.reshape(a, (*a.shape, 1))
+        columns = b if b.rank == 2 else self.reshape(b, (*b.shape[:-2], 1, *b.shape[-2:]))
+        terms = self.apply(pointwise.MULTIPLY, rows, columns)
+        return self.reshape(self.reduce("sum", terms, [terms.rank - 2]), (*a.shape[:-1], b.shape[-1]))
+
     def scalar(self, size: Size, dtype: DType) -> Node:
         """Make a tensor of rank 0 whose value is `size`, which may be symbolic."""
         return self.full((), size, dtype) if isinstance(size, int) else self.cast(self.add(Iota(size, ())), dtype)

@@ -17,6 +17,8 @@ from tensorglass.ir.types import OPAQUE, DType, TensorType
 
 # The binary function of a reduction, a scan or an accumulating scatter.
 ReductionKind = Literal["sum", "prod", "max", "min"]
+# A scan may also take the logarithm of a running sum of exponentials.
+ScanKind = ReductionKind | Literal["logsumexp"]
 Precision = Literal["float32", "bfloat16", "int8", "int4"]
 # The precision of one matmul. Of those with block-quantized weights, "int8 blocks" and "int4" have 16-bit activations
 # with a scale for each row, and "w4a8" has 4-bit weights and 8-bit activations with a scale for each block.
@@ -269,9 +271,9 @@ class Scatter(Indexed):
 
 @dataclass(frozen=True)
 class Scan(Operator):
-    """An inclusive cumulative sum, product, maximum or minimum along the last axis."""
+    """An inclusive cumulative sum, product, maximum, minimum or log-sum-exp along the last axis."""
 
-    combine: ReductionKind
+    combine: ScanKind
 
     def infer(self, *operands: TensorType) -> TensorType:
         self.require(len(operands) == 1 and operands[0].rank and not operands[0].dtype.is_half, "rows", operands)
@@ -298,6 +300,18 @@ class Reduce(Operator):
     def infer(self, *operands: TensorType) -> TensorType:
         self.require(len(operands) == 1 and operands[0].rank and not operands[0].dtype.is_half, "rows", operands)
         return TensorType(operands[0].shape[:-1], operands[0].dtype)
+
+    def extent(self, operand: Shape) -> Size:
+        """Give the most elements that one element of the result combines."""
+        return operand[-1]
+
+    def operand_index(self, index: Index, position: Size) -> Index:
+        """Locate the element at `position` among those that the result's element at `index` combines."""
+        return (*index, position)
+
+    def bounds(self, operand: Shape, index: Index) -> tuple[Size, ...]:
+        """Give the number of elements that the result combines at `index`, or nothing if that is always `extent`."""
+        return ()
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tensorglass.ir.graph import Node, Source
 from tensorglass.ir.indexing import Shape
-from tensorglass.ir.operators import Gather, Reduce
+from tensorglass.ir.operators import Gather, Reduce, Scan
 from tensorglass.ir.pointwise import Cast, Copy
 from tensorglass.ir.sizes import Axis, Size, product
 from tensorglass.ir.winograd import INPUT_PATCH, OUTPUT_PATCH, Matrix, filter_chunks, patches_of, transforms
@@ -55,6 +55,8 @@ def flops_of(kernel: kernels.Kernel) -> Size:
         return product(axis.extent for axis in kernel.axes)
     if isinstance(kernel, kernels.LoopKernel):
         return _body_flops(kernel.store.body)
+    if isinstance(kernel, kernels.ScanKernel) and kernel.across:
+        return kernel.row.extent * kernel.column.extent * kernel.across.extent
     return kernel.row.extent * kernel.column.extent
 
 
@@ -105,7 +107,7 @@ def title_of(nodes: list[Node]) -> Source:
     """
 
     def cost_rank(node: Node) -> list[bool]:
-        return [isinstance(node.op, kind) for kind in (DEDICATED_OPERATORS, Reduce, Gather)]
+        return [isinstance(node.op, kind) for kind in (DEDICATED_OPERATORS, Scan, Reduce, Gather)]
 
     main = max(reversed(nodes), key=cost_rank)
     module_paths = [source.module.split(".") for source in main.sources]

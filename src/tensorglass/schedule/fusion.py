@@ -18,17 +18,25 @@ from tensorglass.ir.operators import (
     Iota,
     Leaf,
     Reduce,
+    Scan,
     Scatter,
     ViewOp,
 )
 from tensorglass.ir.pointwise import Cast, Copy, Elementwise
 from tensorglass.ir.quantization import BYTES, Dequantize
+from tensorglass.ir.reductions import PartialReduce
 from tensorglass.ir.sizes import Axis, Size, axes_in, product, typical
 from tensorglass.schedule.operands import DEDICATED_OPERATORS, MATMUL_OPERATORS, bias_of, operands_of
 from tensorglass.schedule.terms import Guards
 
 # Bounds a kernel's compile time and the depth of the recursion that lowers it.
 MAX_FUSED_NODES = 96
+# A reduction of this many elements is stored rather than nested in another, where its lanes would have to gather.
+MIN_UNNESTED_REDUCTION = 16
+# A value with fewer elements stays in the cache, so that storing it costs no more than computing it again.
+MIN_RECOMPUTED_ELEMENTS = 1 << 15
+
+_NEVER_FUSED = (Leaf, HostCall, Adopt, Scatter, Copy, Choice, Scan, PartialReduce, *DEDICATED_OPERATORS)
 
 
 class GatherAxis(Axis):
@@ -49,6 +57,10 @@ class LoopNest:
     allows_reductions: bool
     # How many nodes have been fused into the kernel so far.
     node_count: int = 0
+    # Whether a reduction along the kernel's own last axis has been fused into it.
+    reduces_rows: bool = False
+    # Whether the kernel's loops nominally run past the end of its operand, as those of a `PartialReduce` do.
+    overhangs: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,7 +94,8 @@ def reduction_axis(loops: Index, index: Index, node: Node) -> Axis:
     It is the kernel's own last axis where it can be. Then a row that is both reduced and rescaled, as in a norm,
     is read at one index throughout, and whatever computes the row is fused once.
     """
-    extent = node.inputs[0].shape[-1]
+    assert isinstance(node.op, Reduce)
+    extent = node.op.extent(node.inputs[0].shape)
     taken = axes_in(*index)
     for axis in axes_in(*loops[-1:]):
         if axis.extent == extent and axis not in taken:
@@ -119,7 +132,7 @@ def fuse(graph: Graph) -> Fusion:
         reads = list(reads_of.pop(node, ()))
         if not reads and node not in stored:
             continue
-        if node in stored or (node not in in_epilogue and not _can_fuse(node, reads)):
+        if node in stored or not (node in in_epilogue or _can_fuse(node, reads) or _can_recompute(node, reads, users)):
             stored.add(node)
             reads = [_read_in_new_kernel(identity(node.shape), allows_reductions=node not in matmuls)]
         if isinstance(node.op, Concat) and node in stored:
@@ -181,6 +194,8 @@ def _operand_reads(node: Node, read: Read) -> list[tuple[Node, Read]]:
     if isinstance(op, Scatter):
         update_read = _read_in_new_kernel(identity(node.inputs[1].shape), allows_reductions=False)
         return [(node.inputs[0], read), *((x, update_read) for x in node.inputs[1:])]
+    if isinstance(op, Scan):
+        return [(node.inputs[0], _read_in_new_kernel(index, allows_reductions=False))]
     if isinstance(op, LoopVariable | Next):
         return [(copied_by(node), read)]
     if isinstance(op, Choice):
@@ -188,7 +203,9 @@ def _operand_reads(node: Node, read: Read) -> list[tuple[Node, Read]]:
     if isinstance(op, Reduce):
         axis = reduction_axis(nest.index, index, node)
         varies_with_column = bool(axes_in(*nest.index[-1:]) & axes_in(*index))
-        row_index = (*index, along(axis.text, axis.extent))
+        row_index = op.operand_index(index, along(axis.text, axis.extent))
+        nest.reduces_rows |= axis in axes_in(*nest.index[-1:])
+        nest.overhangs |= isinstance(op, PartialReduce)
         return [(node.inputs[0], Read(nest, row_index, per_column=read.per_column or varies_with_column))]
     if isinstance(op, MATMUL_OPERATORS):
         return [(bias, Read(nest, index[-1:])) for bias in bias_of(node)]
@@ -204,7 +221,7 @@ def _can_fuse(node: Node, reads: list[Read]) -> bool:
         return not any(nests_too_deeply(op.value, op.shape, read.index) for read in reads)
     if isinstance(op, Full) or (isinstance(op, Cast) and isinstance(node.inputs[0].op, Full)):
         return True
-    if isinstance(op, (Leaf, HostCall, Adopt, Scatter, Copy, Choice, *DEDICATED_OPERATORS)) or len(reads) > 1:
+    if isinstance(op, _NEVER_FUSED) or len(reads) > 1:
         return False
     if isinstance(op, Concat) and len(node.inputs) > MAX_FUSED_PIECES:
         return False
@@ -214,7 +231,33 @@ def _can_fuse(node: Node, reads: list[Read]) -> bool:
         return False
     if isinstance(op, Reduce) and not read.nest.allows_reductions:
         return False
+    if isinstance(op, Reduce) and typical(node.inputs[0].shape[-1]) >= MIN_UNNESTED_REDUCTION and _is_reduced(read):
+        return False
     return read.nest.node_count < MAX_FUSED_NODES and not _repeats_work(node, read)
+
+
+def _is_reduced(read: Read) -> bool:
+    """Whether the index of `read` moves along an axis that its kernel reduces."""
+    axes = axes_in(*read.index)
+    is_along_row = read.nest.reduces_rows and not axes.isdisjoint(axes_in(*read.nest.index[-1:]))
+    return is_along_row or not axes <= axes_in(*read.nest.index)
+
+
+def _can_recompute(node: Node, reads: list[Read], users: dict[Node, list[Node]]) -> bool:
+    """Whether a cheap value that a reduction and other loops read should be computed in each, as `x - mean` should.
+
+    It must come from one large operand that has other users, and so is in memory anyway. Reading that costs the same
+    as reading the value would, and nothing is written.
+    """
+    count = typical(node.type.count)
+    if not isinstance(node.op, Elementwise) or node.op.cost > 1 or count < MIN_RECOMPUTED_ELEMENTS:
+        return False
+    large = {x.base for x in node.inputs if not isinstance(x.op, Full) and typical(x.base.type.count) >= count}
+    if len(large) != 1 or not all(isinstance(x.op, Leaf) or len(users[x]) > 1 for x in large):
+        return False
+    if len(reads) > MAX_FUSED_PIECES or not any(map(_is_reduced, reads)):
+        return False
+    return all(not read.guards and _can_fuse(node, [read]) for read in reads)
 
 
 def _repeats_work(node: Node, read: Read) -> bool:
@@ -229,6 +272,8 @@ def _repeats_work(node: Node, read: Read) -> bool:
     is_cheap_piece = read.guards and isinstance(op, Elementwise) and op.cost == 1
     allowed_repeats = MAX_FUSED_PIECES if is_cheap_piece else 1
     evaluations = typical(product(axis.extent for axis in axes))
+    if read.nest.overhangs:
+        return evaluations >= 2 * allowed_repeats * typical(node.type.count)
     return evaluations > allowed_repeats * typical(node.type.count)
 
 

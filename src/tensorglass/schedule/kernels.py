@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from tensorglass.ir.convolution import Window
 from tensorglass.ir.indexing import Shape
-from tensorglass.ir.operators import NanPolicy, ReductionKind
+from tensorglass.ir.operators import NanPolicy, ReductionKind, ScanKind
 from tensorglass.ir.quantization import PackedBlockMatMul
 from tensorglass.ir.recurrence import AnyCell
 from tensorglass.ir.sizes import Axis, Size
@@ -42,6 +42,17 @@ class Store:
 
 
 @dataclass(frozen=True)
+class TransposedLoads:
+    """The loads of a loop kernel that are contiguous down its rows, and not along its columns.
+
+    That holds within each matrix of `height` rows. `loads` are their numbers in the kernel's body.
+    """
+
+    loads: tuple[int, ...]
+    height: Size
+
+
+@dataclass(frozen=True)
 class LoopKernel:
     """Fused pointwise operators, reductions, gathers or a scatter, which perform `store` at each row and column."""
 
@@ -53,6 +64,8 @@ class LoopKernel:
     ordered: bool = False
     # How a stored value is combined with the one that is already there. None overwrites it.
     combine: ReductionKind | None = None
+    # The loads that are best read in tiles. A backend is free to ignore this.
+    transposed: TransposedLoads | None = None
 
 
 @dataclass(frozen=True)
@@ -332,14 +345,15 @@ class LibraryKernel:
 
 @dataclass(frozen=True)
 class ScanKernel:
-    """An inclusive prefix scan, such as a cumulative sum, along each row of `x`."""
+    """An inclusive prefix scan, such as a cumulative sum, of the values of `store` along `column`, for each row."""
 
     kind: ClassVar[str] = "scan"
     row: Axis
     column: Axis
-    x: Access
-    dtype: DType
-    combine: ReductionKind
+    store: Store
+    combine: ScanKind
+    # For a `ColumnScan`, the contiguous axis that lies within the scanned one.
+    across: Axis | None = None
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from tensorglass.ir.operators import Attention, Choice, Concat, Full, Iota, MatM
 from tensorglass.ir.paging import MergedAttention, PagedAttention
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
-from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, stride_along, substitute, typical
+from tensorglass.ir.reductions import ColumnScan
+from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, product, stride_along, substitute, typical
 from tensorglass.ir.spans import SpanAttention
 from tensorglass.ir.suppression import Suppress
 from tensorglass.ir.winograd import WinogradInput, WinogradLine, WinogradOutput
@@ -161,9 +162,7 @@ class KernelWriter:
             self._accesses(self.root)  # Makes the operand buffer 1.
             return self._launch(PanelSumsKernel(self.root.inputs[0].shape[:3]))
         if isinstance(op, Scan):
-            row, column = scan_axes(self.root)
-            (x,) = self._accesses(self.root)
-            return self._launch(ScanKernel(row=row, column=column, x=x, dtype=self.root.dtype, combine=op.combine))
+            return self._scan(op)
         if isinstance(op, Sort):
             row, column = scan_axes(self.root)
             (keys,) = self._accesses(self.root)
@@ -190,9 +189,8 @@ class KernelWriter:
         positions = self.builder.look_up(self.root, op, indices, loops)
         target = op.table_index(updates.shape, loops, positions)
         store = replace(self._store(updates, loops), offset=flatten(target, self.root.shape))
-        kernel = loop_kernel(loops, store)
-        ordered = bool(indices) or _may_overlap(store.offset, loops)
-        return self._launch(replace(kernel, ordered=ordered, combine=op.combine))
+        kernel = loop_kernel(loops, store, ordered=bool(indices) or _may_overlap(store.offset, loops))
+        return self._launch(replace(kernel, combine=op.combine))
 
     def matmul(self) -> Launch:
         """Build the kernel for the matmul or convolution whose epilogue ends at the root."""
@@ -235,6 +233,15 @@ class KernelWriter:
             kernel = BlockMatMulKernel(*matmul_fields, bits=scales.bits, has_block_activations=in_blocks, groups=groups)
             return self._launch(kernel)
         return self._launch(MatMulKernel(*matmul_fields, groups=groups))
+
+    def _scan(self, op: Scan) -> Launch:
+        shape = self.root.shape
+        across = Axis("across", shape[-1]) if isinstance(op, ColumnScan) else None
+        *outer, length = shape[:-1] if across else shape
+        row = Axis("row", product(outer))
+        column = Axis("column", length)
+        index = (*unflatten(position(row), outer), position(column), *([position(across)] if across else []))
+        return self._launch(ScanKernel(row, column, self._store(self.root.inputs[0], index), op.combine, across))
 
     def _attention(self, op: Attention) -> Launch:
         batch, head, query, key, feature, value_feature = attention_axes(self.root)

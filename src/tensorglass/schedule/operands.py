@@ -9,7 +9,7 @@ from tensorglass.ir.graph import Node
 from tensorglass.ir.grouped import PackedGroupedMatMul
 from tensorglass.ir.indexing import Index, along, axes_of, flatten, unflatten
 from tensorglass.ir.library import LibraryConvolution, LibraryMatMul
-from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Scan, Sort, ViewOp
+from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Sort, ViewOp
 from tensorglass.ir.paging import MergedAttention, PagedAttention
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
@@ -25,7 +25,6 @@ LIBRARY_OPERATORS = (LibraryMatMul, LibraryConvolution)
 DEDICATED_OPERATORS = (
     *MATMUL_OPERATORS,
     Attention,
-    Scan,
     Sort,
     Suppress,
     Recurrence,
@@ -192,7 +191,7 @@ def operands_of(node: Node) -> list[Operand]:
         return _library_operands(node)
     if isinstance(op, Recurrence):
         return _recurrence_operands(node)
-    if isinstance(op, Scan | Sort):
+    if isinstance(op, Sort):
         row, column = scan_axes(node)
         return [Operand(node.inputs[0], (*unflatten(position(row), node.shape[:-1]), position(column)))]
     if isinstance(op, QuantizeBlockActivations):

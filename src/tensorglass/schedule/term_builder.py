@@ -93,8 +93,11 @@ class TermBuilder:
             return self.value(node.inputs[0], op.table_index(node.shape, index, positions))
         if isinstance(op, Reduce):
             axis = reduction_axis(self.loops, index, node)
-            element = self.value(node.inputs[0], (*index, position(axis)))
-            return self._add(Reduction(node.dtype, (element,), combine=op.combine, axis=axis))
+            (x,) = node.inputs
+            element = self.value(x, op.operand_index(index, position(axis)))
+            return self._add(
+                Reduction(node.dtype, (element,), op.bounds(x.shape, index), combine=op.combine, axis=axis)
+            )
         return self._matmul_result(node, index)
 
     def _concatenation(self, node: Node, op: Concat, index: Index, guards: Guards) -> int:

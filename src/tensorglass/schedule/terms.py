@@ -73,7 +73,8 @@ class Lookup(Term):
 class Reduction(Term):
     """The sum, product, maximum or minimum of the operand over all positions of `axis`.
 
-    Within the operand, `axis` shadows any outer axis of the same name.
+    Within the operand, `axis` shadows any outer axis of the same name. If there is a `sizes[0]`, only that many of its
+    positions count. That number may not differ between the lanes of a vector.
     """
 
     combine: ReductionKind

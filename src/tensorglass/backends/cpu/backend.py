@@ -86,6 +86,7 @@ class CpuBackend(Backend):
         from tensorglass.backends.cpu.kernels.microkernels import isa_for
         from tensorglass.passes.block_matmuls import pack_block_weights
         from tensorglass.passes.integer_convolutions import pack_integer_weights
+        from tensorglass.passes.matrix_vector import stream_matrix_vector_products
         from tensorglass.passes.packing import pack_weights
         from tensorglass.passes.scaled_weights import scale_after_multiplying
         from tensorglass.passes.winograd import use_winograd
@@ -102,7 +103,15 @@ class CpuBackend(Backend):
         )
         pack_blocks = functools.partial(pack_block_weights, panel_width=panel_width)
         winograd_on_lines = functools.partial(use_winograd_on_lines, panel_width=panel_width)
-        return scale_after_multiplying, use_winograd, winograd_on_lines, pack_integers, pack_blocks, pack
+        return (
+            stream_matrix_vector_products,
+            scale_after_multiplying,
+            use_winograd,
+            winograd_on_lines,
+            pack_integers,
+            pack_blocks,
+            pack,
+        )
 
     def generate_kernel(self, kernel: Kernel, dtypes: tuple[DType, ...], helpers: HelperCache) -> CompiledKernel:
         from tensorglass.backends.cpu import codegen

@@ -15,13 +15,14 @@ from tensorglass.backends.cpu.kernels.depthwise import emit_depthwise
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.integer_convolution import emit_integer_convolution, emit_panel_sums
 from tensorglass.backends.cpu.kernels.integer_depthwise import emit_integer_depthwise
-from tensorglass.backends.cpu.kernels.loops import emit_loops, emit_scan
+from tensorglass.backends.cpu.kernels.loops import emit_loops
 from tensorglass.backends.cpu.kernels.matmul import emit_matmul
 from tensorglass.backends.cpu.kernels.paged_attention import emit_paged_attention
 from tensorglass.backends.cpu.kernels.planar_convolution import emit_planar_convolution
 from tensorglass.backends.cpu.kernels.quantization import emit_quantize
 from tensorglass.backends.cpu.kernels.recurrence import emit_recurrence
 from tensorglass.backends.cpu.kernels.scaled_block_matmul import emit_scaled_block_matmul
+from tensorglass.backends.cpu.kernels.scans import emit_scan
 from tensorglass.backends.cpu.kernels.sorting import emit_sort
 from tensorglass.backends.cpu.kernels.span_attention import emit_span_attention
 from tensorglass.backends.cpu.kernels.suppression import emit_suppression

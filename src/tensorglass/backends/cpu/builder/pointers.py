@@ -60,6 +60,25 @@ class Pointer:
                 result.value = at._load_unmasked(b.lanes)
         return self._loaded(result.value)
 
+    def load_strided(self, offset: Integer, stride: int) -> Value:
+        """Load elements that are a small `stride` apart, by shuffling the contiguous vectors that span them."""
+        b = self.b
+        if stride == -1:
+            forwards = (self + (offset - (b.lanes - 1)))._load_unmasked(b.lanes)
+            return self._loaded(b.shuffle(forwards, None, range(b.lanes)[::-1]))
+        wanted = [lane * stride for lane in range(b.lanes)]
+        result = (self + offset)._load_unmasked(b.lanes)
+        held = [min(element, b.lanes - 1) for element in wanted]  # The lane of `result` that has each so far.
+        for part in range(1, stride):
+            first = min(part * b.lanes, wanted[-1] + 1 - b.lanes)  # The last one ends at the last element.
+            vector = (self + (offset + first))._load_unmasked(b.lanes)
+            order = [
+                b.lanes + x - first if 0 <= x - first < b.lanes else old for x, old in zip(wanted, held, strict=True)
+            ]
+            result = b.shuffle(result, vector, order)
+            held = list(range(b.lanes))
+        return self._loaded(result)
+
     def store(self, offset: Integer, value: Operand, mask: Mask = None) -> None:
         """Store a vector to consecutive elements. A scalar `value` is broadcast."""
         b = self.b

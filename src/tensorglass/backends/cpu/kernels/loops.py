@@ -1,4 +1,4 @@
-"""Loop kernels, which fuse pointwise operators, gathers, scatters and reductions, and the scan kernel.
+"""Loop kernels, which fuse pointwise operators, gathers, scatters and reductions.
 
 A loop kernel sees its output as rows and columns. A task takes a block of rows, or a segment of one long row:
 
@@ -7,6 +7,7 @@ A loop kernel sees its output as rows and columns. A task takes a block of rows,
         for each vector of columns, with a masked tail:
             compute the remaining terms and store the result
 
+If an operand is transposed, a task is a tile instead (`transposes.py`).
 The next row is not prefetched, since that gains a norm 1% at most.
 """
 
@@ -14,33 +15,34 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tensorglass.backends.cpu.builder import Integer, Value
+from tensorglass.backends.cpu.kernels.column_reductions import sweep, swept_reductions
 from tensorglass.backends.cpu.kernels.elements import VectorScope, VectorTermEmitter
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
+from tensorglass.backends.cpu.kernels.grain import Split
+from tensorglass.backends.cpu.kernels.loop_tasks import (
+    MIN_TASK_ELEMENTS,
+    split_columns,
+    split_rows,
+    split_tile_columns,
+    split_tile_rows,
+)
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath
-from tensorglass.ir.pointwise import COMBINERS, TRANSCENDENTAL, reduction_identity
+from tensorglass.backends.cpu.kernels.transposes import stage_transposed_loads
+from tensorglass.ir.pointwise import COMBINERS, TRANSCENDENTAL
 from tensorglass.ir.sizes import (
     Atom,
     BinaryAtom,
     Size,
     axes_in,
     binary_atoms_in,
-    ceil_divide,
     interval,
     maximum,
-    product,
     stride_along,
     typical,
 )
-from tensorglass.ir.types import DType
-from tensorglass.schedule.kernels import LoopKernel, ScanKernel
+from tensorglass.schedule.kernels import LoopKernel
 from tensorglass.schedule.terms import Apply, Load, Reduction
 
-# Elements in a task: a few microseconds, against the tenth of one that claiming it takes. A multiple of any width.
-TASK_ELEMENTS = 8192
-# Columns in a task when each column has a reduction of its own, and so costs many elements.
-REDUCED_COLUMNS_PER_TASK = 256
-# The same when those reductions are longer than that, as over a whole image. These columns are two cache lines.
-LONG_REDUCED_COLUMNS_PER_TASK = 32
 # Up to this many columns, such as an image's three colours, scalar loads beat a gather, which costs as much as if full.
 MAX_SCALAR_COLUMNS = 4
 # Up to this many columns, a division for each row is a tenth of the time or more.
@@ -50,49 +52,73 @@ MIN_RUN = 4
 
 
 def rows_per_task(elements_per_row: Size) -> Size:
-    return maximum(1, TASK_ELEMENTS // maximum(elements_per_row, 1))
+    return maximum(1, 4 * MIN_TASK_ELEMENTS // maximum(elements_per_row, 1))
 
 
 def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> CpuWorkload:
     """Cut a loop kernel's rows and columns into tasks, and emit one task's loop nest."""
     b = frame.b
-    row = kernel.row
-    column = kernel.column
     terms = VectorTermEmitter(frame, kernel.store)
-    elements_per_row = _elements_per_row(terms, kernel)
-    block_rows = maximum(row.extent, 1) if kernel.ordered else rows_per_task(elements_per_row)
-    row_blocks = ceil_divide(row.extent, block_rows)
-    segments, segment_size = _row_segments(terms, kernel)
+    swept = swept_reductions(terms, kernel)
+    per_row, per_column = _elements_visited(terms, kernel)
+    segments = _row_segments(terms, kernel, per_column, is_swept=bool(swept))
+    width = segments.largest if segments else kernel.column.extent
+    segment_count = segments.parts if segments else 1
 
-    row_block, segment = frame.unravel_task(row_blocks, segments)
-    start: Integer = 0
-    stop = frame.size(column.extent)
-    if segments != 1:
-        start = segment * segment_size
-        stop = b.minimum(segment * segment_size + segment_size, stop)
+    height = kernel.transposed.height if kernel.transposed else kernel.row.extent
+    matrices = kernel.row.extent // height if kernel.transposed else 1
+    if kernel.transposed:
+        blocks = split_tile_rows(height, width, other_tasks=matrices * segment_count)
+    else:
+        blocks = split_rows(height, per_row + width * per_column, other_tasks=segment_count)
+    block_count = 1 if kernel.ordered else blocks.parts
+
+    matrix, block, segment = frame.unravel_task(matrices, block_count, segment_count)
+    first_row, end_row = (b.constant(0), b.value(frame.size(height))) if kernel.ordered else blocks.range(frame, block)
+    if matrices != 1:
+        first_row, end_row = (matrix * frame.size(height) + row for row in (first_row, end_row))
+    start, stop = segments.range(frame, segment) if segments else (0, frame.size(kernel.column.extent))
+    if not segments and not isinstance(stop, int):
+        with b.when(b.equal(stop, 0)):  # Nothing may be hoisted out of an empty row.
+            b.return_early()
+    if kernel.transposed:
+        corner = {kernel.row: first_row, kernel.column: start}
+        stage_transposed_loads(terms, kernel, corner, (end_row - first_row, stop - start), (blocks.largest, width))
 
     cached_term = _cache_in_output(terms, kernel)
-    first_row, end_row = frame.block_range(row_block, block_rows, row.extent)
     with _row_loop(frame, kernel, first_row, end_row) as scope:
-        if not isinstance(column.extent, int):
-            with b.when(b.equal(stop, 0)):  # Nothing may be hoisted out of an empty row.
-                b.return_early()
-        terms.hoist(terms.roots, scope, column)
-        if _should_vectorize(terms, kernel):
-            for at, mask in b.vectors(stop, start, has_tail=column.extent % b.lanes != 0):
-                inner = terms.enter(scope, column, at, vectorized=True, mask=mask)
-                if cached_term is not None:
-                    inner.values[cached_term] = _read_output(terms, inner)
-                _write(terms, kernel, inner)
-        elif isinstance(stop, int) and stop <= MAX_SCALAR_COLUMNS:
-            for n in range(stop):
-                _write(terms, kernel, terms.enter(scope, column, n))
-        else:
-            with b.loop(stop, start) as at:
-                _write(terms, kernel, terms.enter(scope, column, at))
+        terms.hoist(terms.roots, scope, kernel.column)
+        for n in swept:
+            sweep(terms, kernel, n, scope, (start, stop), width)
+        _column_loop(terms, kernel, scope, start, stop, cached_term)
 
-    cost_per_element = sum(term.op.cost if isinstance(term, Apply) else 1 for term in terms.body)
-    return CpuWorkload(tasks=row_blocks * segments, work=row.extent * elements_per_row * cost_per_element)
+    elements = kernel.row.extent * (per_row + kernel.column.extent * per_column)
+    return CpuWorkload(tasks=matrices * block_count * segment_count, work=elements * terms.cost())
+
+
+def _column_loop(
+    terms: VectorTermEmitter,
+    kernel: LoopKernel,
+    scope: VectorScope,
+    start: Integer,
+    stop: Integer,
+    cached_term: int | None,
+) -> None:
+    """Emit the loop that computes and stores a range of the columns of the row `scope`."""
+    b = terms.b
+    column = kernel.column
+    if _should_vectorize(terms, kernel):
+        for at, mask in b.vectors(stop, start, has_tail=column.extent % b.lanes != 0):
+            inner = terms.enter(scope, column, at, vectorized=True, mask=mask)
+            if cached_term is not None:
+                inner.values[cached_term] = _read_output(terms, inner)
+            _write(terms, kernel, inner)
+    elif isinstance(stop, int) and stop <= MAX_SCALAR_COLUMNS:
+        for n in range(stop):
+            _write(terms, kernel, terms.enter(scope, column, n))
+    else:
+        with b.loop(stop, start) as at:
+            _write(terms, kernel, terms.enter(scope, column, at))
 
 
 @contextmanager
@@ -133,31 +159,30 @@ def _slow_quotients(kernel: LoopKernel) -> list[BinaryAtom]:
     return sorted(atom for atom in quotients if not axes_in(atom.right) and typical(atom.right) >= MIN_RUN)
 
 
-def _reductions(terms: VectorTermEmitter) -> dict[int, Reduction]:
-    return {n: term for n, term in enumerate(terms.body) if isinstance(term, Reduction)}
+def _elements_visited(terms: VectorTermEmitter, kernel: LoopKernel) -> tuple[Size, Size]:
+    """Count the elements that a row visits in the reductions that its columns share, and that each column visits."""
+    per_row: Size = 0
+    per_column: Size = 1
+    for n, reduction in terms.reductions().items():
+        if kernel.column in terms.free_axes[n]:
+            per_column += reduction.axis.extent
+        else:
+            per_row += reduction.axis.extent
+    return per_row, per_column
 
 
-def _elements_per_row(terms: VectorTermEmitter, kernel: LoopKernel) -> Size:
-    """Count the elements that one row of the output visits: its own columns, and those of its reductions."""
-    count = kernel.column.extent
-    for n, reduction in _reductions(terms).items():
-        repeats = kernel.column.extent if kernel.column in terms.free_axes[n] else 1
-        count += reduction.axis.extent * repeats
-    return count
-
-
-def _row_segments(terms: VectorTermEmitter, kernel: LoopKernel) -> tuple[Size, int]:
-    """Choose into how many tasks each row is cut, and how many columns such a segment has."""
-    reductions = _reductions(terms)
-    size = REDUCED_COLUMNS_PER_TASK if reductions else TASK_ELEMENTS
-    if any(typical(reduction.axis.extent) > size for reduction in reductions.values()):
-        size = LONG_REDUCED_COLUMNS_PER_TASK
+def _row_segments(terms: VectorTermEmitter, kernel: LoopKernel, per_column: Size, is_swept: bool) -> Split | None:
+    """Choose how each row is cut into tasks, or give None if it stays whole."""
     # A row that has a reduction of its own stays whole, or each segment would repeat the reduction.
-    has_row_reduction = any(kernel.column not in terms.free_axes[n] for n in reductions)
-    _, max_columns = interval(kernel.column.extent)
-    if kernel.ordered or has_row_reduction or max_columns <= size:
-        return 1, size
-    return ceil_divide(kernel.column.extent, size), size
+    if kernel.ordered or any(kernel.column not in terms.free_axes[n] for n in terms.reductions()):
+        return None
+    columns = kernel.column.extent
+    if kernel.transposed:
+        segments = split_tile_columns(columns, kernel.transposed.height)
+    else:
+        segments = split_columns(columns, per_column, other_tasks=kernel.row.extent, is_swept=is_swept)
+    _, most_segments = interval(segments.parts)
+    return segments if most_segments > 1 else None
 
 
 def _should_vectorize(terms: VectorTermEmitter, kernel: LoopKernel) -> bool:
@@ -168,7 +193,7 @@ def _should_vectorize(terms: VectorTermEmitter, kernel: LoopKernel) -> bool:
     if kernel.ordered and not _can_store_in_lanes(terms, kernel):
         return False
     is_narrow = isinstance(column.extent, int) and column.extent <= MAX_SCALAR_COLUMNS
-    if not is_narrow or _reductions(terms):
+    if not is_narrow or terms.reductions():
         return True
     strides = [terms.stride(term.sizes[0], column) for term in terms.body if isinstance(term, Load)]
     needs_gather = any(stride not in (0, 1) for stride in strides)
@@ -219,7 +244,7 @@ def _costly_shared_term(terms: VectorTermEmitter, kernel: LoopKernel) -> tuple[i
     """Find a reduction along the row, and a costly term of the output's type that it shares with the store."""
     body = terms.body
     used_by_store = body.cone(kernel.store.value)
-    for number, reduction in _reductions(terms).items():
+    for number, reduction in terms.reductions().items():
         is_along_row = reduction.axis == kernel.column and terms.free_axes[number] <= {kernel.row}
         if not is_along_row:
             continue
@@ -250,21 +275,3 @@ def _may_read_output_afterwards(terms: VectorTermEmitter, reduction: int, cached
             return True
         pending += [(dependency, in_reduction or isinstance(term, Reduction)) for dependency in terms.dependencies[n]]
     return False
-
-
-def emit_scan(frame: KernelFrame, kernel: ScanKernel) -> CpuWorkload:
-    """Emit an inclusive scan along each row, such as `cumsum`, as a scalar loop. A task takes a block of rows."""
-    b = frame.b
-    row = kernel.row
-    column = kernel.column
-    accumulator_type = DType.F64 if kernel.dtype.is_float else kernel.dtype  # As PyTorch does on the CPU.
-    block_rows = rows_per_task(column.extent)
-    length = frame.size(column.extent)
-    first_row, end_row = frame.block_range(frame.task, block_rows, row.extent)
-    with b.loop(end_row, start=first_row) as position:
-        accumulator = b.variable(b.constant(reduction_identity(kernel.combine, accumulator_type), accumulator_type))
-        with b.loop(length) as at:
-            element = b.convert(frame.at(kernel.x, {row: position, column: at})[0], accumulator_type)
-            accumulator.value = COMBINERS[kernel.combine].scalar(CpuMath(frame), accumulator.value, element)
-            frame.buffers[0][position * length + at] = b.convert(accumulator.value, kernel.dtype)
-    return CpuWorkload(tasks=ceil_divide(row.extent, block_rows), work=product([row.extent, column.extent, b.lanes]))

@@ -2,8 +2,9 @@
 
 from tensorglass.backends.cuda.kernels.arithmetic import TritonMath, reduce
 from tensorglass.backends.cuda.kernels.helpers import COMBINE_FUNCTIONS
+from tensorglass.backends.cuda.kernels.terms import AxisLanes, TritonScope, TritonTermEmitter
 from tensorglass.backends.cuda.kernels.writer import I64, TritonWriter, block_size
-from tensorglass.ir.pointwise import COMBINERS, reduction_identity
+from tensorglass.ir.reductions import scan_identity, scan_step
 from tensorglass.ir.sizes import Size
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import ScanKernel
@@ -14,27 +15,31 @@ def emit_scan(w: TritonWriter, kernel: ScanKernel) -> Size:
 
     A program scans its row a block at a time, in 64 bits, and carries each block's last result into the next block.
     """
+    assert kernel.across is None, "only the CPU's passes make scans down columns"
     m = TritonMath(w)
+    dtype = kernel.store.dtype
     length = kernel.column.extent
     width = block_size(length, 256)
-    wide_type = DType.F64 if kernel.dtype.is_float else I64
-    identity = reduction_identity(kernel.combine, wide_type)
+    wide_type = DType.F64 if dtype.is_float else I64
+    identity = scan_identity(kernel.combine, wide_type)
     combine = w.use_helper(COMBINE_FUNCTIONS[kernel.combine])
 
     carry = w.block(identity, wide_type)
     row = w.cast(w.program_id, I64)
+    terms = TritonTermEmitter(w, kernel.store, [1, width])
+    row_scope = TritonScope(w.lines, {kernel.row: AxisLanes(row)})
     with w.loop(w.size(length), width) as start:
         columns, mask = w.masked_range(start, width, 1, length)
-        input_offset = w.size(kernel.x.offset, {kernel.row: row, kernel.column: columns})
-        x = m.convert(w.load(kernel.x.buffer, input_offset, mask), wide_type)
+        scope = TritonScope(w.lines, {kernel.column: AxisLanes(columns, mask, dimension=1, count=width)}, row_scope)
+        x = m.convert(terms.value(kernel.store.value, scope), wide_type)
         if mask is not None:
             x = w.where(mask, x, identity)
         x = w.let(f"tl.broadcast_to({x}, (1, {width}))", wide_type)
         scanned = w.let(f"tl.associative_scan({x}, 1, {combine})", wide_type)
-        results = COMBINERS[kernel.combine].scalar(m, carry, scanned)
+        results = scan_step(m, kernel.combine, carry, scanned)
 
         output_offset = row * w.size(length) + columns
-        w.store(output_offset, m.convert(results, kernel.dtype), (1, width), mask)
+        w.store(output_offset, m.convert(results, dtype), (1, width), mask)
 
         is_last_lane = w.equal(w.arange(width, 1), width - 1)
         last_result = reduce(w, w.where(is_last_lane, results, 0), "sum", 1)

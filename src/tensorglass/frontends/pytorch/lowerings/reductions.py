@@ -9,7 +9,7 @@ from tensorglass.frontends.shared.builder import at_least_1d
 from tensorglass.frontends.shared.selection import first_extreme
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
-from tensorglass.ir.operators import ReductionKind, Scan
+from tensorglass.ir.operators import ReductionKind, Scan, ScanKind
 from tensorglass.ir.sizes import product
 from tensorglass.ir.types import DType
 
@@ -91,11 +91,11 @@ def position_of_extreme(combine: ReductionKind, g: Lowering, *arguments: Any) ->
     return extreme(combine, g, *arguments)[1]
 
 
-def scan(combine: ReductionKind, g: Lowering, x: Node, dim: int, *_: Any) -> Node:
+def scan(combine: ScanKind, g: Lowering, x: Node, dim: int, *_: Any) -> Node:
     return _scan_along(g, combine, g.operand(x), dim)
 
 
-def _scan_along(g: Lowering, combine: ReductionKind, x: Node, dim: int) -> Node:
+def _scan_along(g: Lowering, combine: ScanKind, x: Node, dim: int) -> Node:
     """Add a cumulative reduction along `dim`. `Scan` works on the last axis, so `dim` is moved there and back."""
     rows = g.move_axis(at_least_1d(g, x), dim, -1)
     return g.reshape(g.move_axis(g.add(Scan(combine), rows), -1, dim), x.shape)
@@ -114,13 +114,13 @@ def running_extreme(combine: ReductionKind, g: Lowering, x: Node, dim: int) -> l
 
 
 # For each lowering, the operators that it serves with each way of combining elements.
-_FAMILIES: dict[Any, dict[ReductionKind, str]] = {
+_FAMILIES: dict[Any, dict[ScanKind, str]] = {
     reduce: {"sum": "sum.dim_IntList", "prod": "prod.dim_int", "max": "amax", "min": "amin"},
     reduce_all: {"sum": "sum", "prod": "prod", "max": "max", "min": "min"},
     logical_reduce: {"max": "any any.dim any.dims", "min": "all all.dim all.dims"},
     extreme: {"max": "max.dim", "min": "min.dim"},
     position_of_extreme: {"max": "argmax", "min": "argmin"},
-    scan: {"sum": "cumsum", "prod": "cumprod"},
+    scan: {"sum": "cumsum", "prod": "cumprod", "logsumexp": "logcumsumexp _logcumsumexp"},
     running_extreme: {"max": "cummax", "min": "cummin"},
 }
 for _function, _members in _FAMILIES.items():
