@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -108,6 +108,15 @@ class Builder(StructuredControl):
             variable.linkage = "internal"
             variable.initializer = self.constant(0).raw
         return self.pointer(Value(self, self.ir.ptrtoint(self.module.ir.globals[symbol], _WORD), DType.I64))
+
+    def constant_array(self, symbol: str, values: Sequence[float], dtype: DType) -> Pointer:
+        """Return a pointer to a read-only array that is private to this module, defining it on first use."""
+        if symbol not in self.module.ir.globals:
+            variable = ir.GlobalVariable(self.module.ir, ir.ArrayType(llvm_type(dtype), len(values)), symbol)
+            variable.linkage = "internal"
+            variable.global_constant = True
+            variable.initializer = ir.Constant.literal_array([self.constant(x, dtype).raw for x in values])
+        return self.pointer(Value(self, self.ir.ptrtoint(self.module.ir.globals[symbol], _WORD), DType.I64), dtype)
 
     def set_jump(self, buffer: Pointer) -> Value:
         """Call C's `_setjmp`, and tell LLVM that it returns twice."""

@@ -1,6 +1,5 @@
-"""Lowers the primitives that pointwise formulas are written in to vector instructions, polynomials or libm calls."""
+"""Lowers the primitives that pointwise formulas are written in to vector instructions."""
 
-import math
 from typing import Any
 
 from tensorglass.backends.cpu.builder import Mask, Value
@@ -8,14 +7,6 @@ from tensorglass.backends.cpu.kernels import vector_math
 from tensorglass.backends.cpu.kernels.frame import KernelFrame
 from tensorglass.ir.types import DType
 
-_FLOAT32_APPROXIMATIONS = {
-    "exp": vector_math.exp,
-    "log": vector_math.log,
-    "tanh": vector_math.tanh,
-    "erf": vector_math.erf,
-    "sin": vector_math.sin,
-    "cos": vector_math.cos,
-}
 _LLVM_INTRINSICS = {"sqrt", "fabs", "copysign", "floor", "ceil", "trunc", "rint"}
 
 
@@ -60,20 +51,16 @@ class CpuMath:
         return b.where(is_minus_one, negated, b.binary("quotient", x, safe_divisor))
 
     def normal_cdf(self, x: Value) -> Value:
-        if x.dtype is DType.F32:
-            return vector_math.normal_cdf(self.b, x)
-        return self.function("erfc", x * -math.sqrt(0.5)) * 0.5
+        return vector_math.normal_cdf(self.b, x)
 
     def one_plus_exp(self, x: Value) -> Value:
-        return vector_math.one_plus_exp(self.b, x) if x.dtype is DType.F32 else 1 + self.function("exp", x)
+        return vector_math.one_plus_exp(self.b, x)
 
     def function(self, name: str, *operands: Value) -> Value:
-        """Emit the C math function `name`: as our own approximation, as an LLVM intrinsic, or else as libm calls."""
-        if name in _FLOAT32_APPROXIMATIONS and operands[0].dtype is DType.F32:
-            return _FLOAT32_APPROXIMATIONS[name](self.b, *operands)
+        """Emit the C math function `name`, as an LLVM intrinsic or as our own vector code."""
         if name in _LLVM_INTRINSICS:
             return self.b.intrinsic(name, *operands)
-        return self.b.library_call(name, *operands)
+        return vector_math.FUNCTIONS[name](self.b, *self.b.unify(*operands))
 
 
 def in_active_lanes(condition: Value, mask: Mask) -> Value:
