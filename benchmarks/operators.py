@@ -40,6 +40,8 @@ ATTEMPTS = 6
 TOLERANCE_FACTOR = 10
 # Equal elements may come in any order, so only the values are compared.
 VALUES_ONLY = (*catalogue.ANY_OF_EQUALS, "sort", "median", "nanmedian")
+# Eager trusts these operators' indices, and crashes on the enlarged ones.
+UNCHECKED = ("_segment_reduce", "_unsafe")
 # By operator, the number of the tensor that must be sorted.
 SORTED_OPERAND = {"searchsorted": 0, "bucketize": 1}
 
@@ -212,7 +214,7 @@ def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     dtype = getattr(torch, options.dtype)
-    names = [name for name in catalogue.names_for(dtype) if not name.startswith(catalogue.UNDEFINED)]
+    names = [name for name in catalogue.names_for(dtype) if not name.startswith(catalogue.UNDEFINED + UNCHECKED)]
     names = [name for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in options.patterns)]
     rows = []
     if options.results and options.results.exists():

@@ -282,13 +282,19 @@ class Scan(Operator):
 
 @dataclass(frozen=True)
 class Sort(Operator):
-    """A stable ascending argsort of int64 keys along the last axis, which returns only the first `count` positions."""
+    """A stable ascending argsort of int32 or int64 keys along the last axis, which returns only `count` positions.
+
+    These are the first ones, unless a second operand gives the rank to start from, as an int64 for each row. That rank
+    is clamped so that `count` positions follow it.
+    """
 
     count: Size
 
     def infer(self, *operands: TensorType) -> TensorType:
-        self.require(len(operands) == 1 and operands[0].rank and operands[0].dtype is DType.I64, "keys", operands)
-        return TensorType((*operands[0].shape[:-1], self.count), DType.I64)
+        self.require(operands and operands[0].rank and operands[0].dtype in (DType.I32, DType.I64), "keys", operands)
+        rows = operands[0].shape[:-1]
+        self.require(operands[1:] in ((), (TensorType(rows, DType.I64),)), "one rank for each row", operands)
+        return TensorType((*rows, self.count), DType.I64)
 
 
 @dataclass(frozen=True)

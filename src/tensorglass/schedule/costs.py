@@ -53,6 +53,10 @@ def flops_of(kernel: kernels.Kernel) -> Size:
         return 2 * kernel.time.extent * kernel.row.extent * kernel.cell.gates * kernel.features * kernel.features
     if isinstance(kernel, kernels.SuppressionKernel):
         return product(axis.extent for axis in kernel.axes)
+    if isinstance(kernel, kernels.SearchKernel):
+        return kernel.element.extent
+    if isinstance(kernel, kernels.BagKernel):
+        return kernel.entry.extent * kernel.column.extent
     if isinstance(kernel, kernels.LoopKernel):
         return _body_flops(kernel.store.body)
     if isinstance(kernel, kernels.ScanKernel) and kernel.across:
@@ -94,6 +98,8 @@ def reach_of(kernel: kernels.Kernel) -> Size:
         rows = kernel.row.extent
         columns = kernel.column.extent
         return kernel.batch.extent * (rows * columns + (rows + columns) * kernel.k.extent)
+    if isinstance(kernel, kernels.BagKernel):
+        return (kernel.entry.extent + kernel.bound.extent) * kernel.column.extent
     if not isinstance(kernel, kernels.LoopKernel):
         return UNBOUNDED
     reduction_axes = {term.axis for term in kernel.store.body if isinstance(term, Reduction)}

@@ -8,6 +8,7 @@ Its `kind` starts its symbol, which reports and profiles show.
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from tensorglass.ir.bags import EmbeddingBag
 from tensorglass.ir.convolution import Window
 from tensorglass.ir.indexing import Shape
 from tensorglass.ir.operators import NanPolicy, ReductionKind, ScanKind
@@ -358,13 +359,46 @@ class ScanKernel:
 
 @dataclass(frozen=True)
 class SortKernel:
-    """A stable argsort of each row of int64 `keys`, which writes the columns of the row's `count` smallest keys."""
+    """A stable argsort of each contiguous row of integer `keys`, which writes the columns of `count` keys.
+
+    These are the row's least keys, or else those from its `first_rank` on, which is clamped as `Sort` says.
+    """
 
     kind: ClassVar[str] = "sort"
     row: Axis
     column: Axis
     keys: Access
     count: Size
+    first_rank: Access | None = None
+
+
+@dataclass(frozen=True)
+class SearchKernel:
+    """A binary search for each element of the contiguous `x`, in the contiguous sorted row that goes with it."""
+
+    kind: ClassVar[str] = "search"
+    element: Axis
+    entry: Axis  # Over a sorted row.
+    rows: Access
+    x: Access
+    after_equals: bool
+
+
+@dataclass(frozen=True)
+class BagKernel:
+    """The lookups and reductions of an `EmbeddingBag`. The table's rows are contiguous."""
+
+    kind: ClassVar[str] = "embeddingbag"
+    op: EmbeddingBag
+    bag: Axis
+    row: Axis  # Over the table.
+    column: Axis
+    entry: Axis  # Over the indices and the weights.
+    bound: Axis
+    table: Access
+    indices: Access
+    bounds: Access
+    weights: Access | None = None
 
 
 @dataclass(frozen=True)
@@ -409,6 +443,8 @@ Kernel = (
     | AttentionKernel
     | ScanKernel
     | SortKernel
+    | SearchKernel
+    | BagKernel
     | SuppressionKernel
     | RecurrenceKernel
     | WinogradInputKernel

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from tensorglass.ir.bags import EmbeddingBag
 from tensorglass.ir.blocks import QuantizeBlockActivations, QuantizeBlocks
 from tensorglass.ir.branches import BranchPath
 from tensorglass.ir.control import LoopVariable, Next
@@ -16,6 +17,7 @@ from tensorglass.ir.paging import MergedAttention, PagedAttention
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.reductions import ColumnScan
+from tensorglass.ir.searching import Search
 from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, product, stride_along, substitute, typical
 from tensorglass.ir.spans import SpanAttention
 from tensorglass.ir.suppression import Suppress
@@ -25,6 +27,7 @@ from tensorglass.schedule.fusion import Fusion, copied_by
 from tensorglass.schedule.kernels import (
     Access,
     AttentionKernel,
+    BagKernel,
     BlockMatMulKernel,
     ConvolutionKernel,
     DepthwiseKernel,
@@ -42,6 +45,7 @@ from tensorglass.schedule.kernels import (
     RowBlocks,
     ScaledBlockMatMulKernel,
     ScanKernel,
+    SearchKernel,
     SortKernel,
     SpanAttentionKernel,
     Store,
@@ -56,6 +60,7 @@ from tensorglass.schedule.operands import (
     LIBRARY_OPERATORS,
     Operand,
     attention_axes,
+    bag_axes,
     bias_entry_axis,
     image_axes,
     line_axes,
@@ -66,6 +71,7 @@ from tensorglass.schedule.operands import (
     position,
     recurrence_axes,
     scan_axes,
+    search_axes,
     span_rows,
     suppression_axes,
     window_axes,
@@ -165,8 +171,16 @@ class KernelWriter:
             return self._scan(op)
         if isinstance(op, Sort):
             row, column = scan_axes(self.root)
-            (keys,) = self._accesses(self.root)
-            return self._launch(SortKernel(row=row, column=column, keys=keys, count=op.count))
+            keys, *first_rank = self._accesses(self.root)
+            return self._launch(SortKernel(row, column, keys, op.count, *first_rank))
+        if isinstance(op, Search):
+            element, entry = search_axes(self.root)
+            rows, x = self._accesses(self.root)
+            return self._launch(SearchKernel(element, entry, rows, x, op.after_equals))
+        if isinstance(op, EmbeddingBag):
+            bag, row, column, entry, bound = bag_axes(self.root)
+            self.builder.checks[0] = self.root.sources[0]
+            return self._launch(BagKernel(op, bag, row, column, entry, bound, *self._accesses(self.root)))
         if isinstance(op, Suppress):
             edges, scores, *limits = self._accesses(self.root)
             return self._launch(SuppressionKernel(tuple(suppression_axes(self.root)), edges, scores, tuple(limits)))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tensorglass.ir.bags import EmbeddingBag
 from tensorglass.ir.blocks import QuantizeBlockActivations, QuantizeBlocks
 from tensorglass.ir.convolution import PackedConvolution, PlanarConvolution
 from tensorglass.ir.graph import Node
@@ -13,6 +14,7 @@ from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Sort, View
 from tensorglass.ir.paging import MergedAttention, PagedAttention
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
+from tensorglass.ir.searching import Search
 from tensorglass.ir.sizes import Axis, Size, at_least, product, stride_along
 from tensorglass.ir.spans import SpanAttention
 from tensorglass.ir.suppression import Suppress
@@ -26,6 +28,8 @@ DEDICATED_OPERATORS = (
     *MATMUL_OPERATORS,
     Attention,
     Sort,
+    Search,
+    EmbeddingBag,
     Suppress,
     Recurrence,
     WinogradInput,
@@ -150,6 +154,18 @@ def scan_axes(node: Node) -> tuple[Axis, Axis]:
     return Axis("row", product(node.shape[:-1])), Axis("column", node.inputs[0].shape[-1])
 
 
+def search_axes(node: Node) -> list[Axis]:
+    """Return the axes of a search, in the order of `SearchKernel`'s fields."""
+    return _named_axes(("element", "entry"), (node.type.count, node.inputs[0].shape[-1]))
+
+
+def bag_axes(node: Node) -> list[Axis]:
+    """Return the axes of an embedding bag, in the order of `BagKernel`'s fields."""
+    table, indices, bounds = node.inputs[:3]
+    extents = (node.shape[0], *table.shape, *indices.shape, *bounds.shape)
+    return _named_axes(("bag", "row", "column", "entry", "bound"), extents)
+
+
 def suppression_axes(node: Node) -> list[Axis]:
     """Return the axes of a non-maximum suppression's scores, and the axis of a box's four edges."""
     return _named_axes(("image", "category", "box", "edge"), (*node.inputs[1].shape, 4))
@@ -192,8 +208,11 @@ def operands_of(node: Node) -> list[Operand]:
     if isinstance(op, Recurrence):
         return _recurrence_operands(node)
     if isinstance(op, Sort):
-        row, column = scan_axes(node)
-        return [Operand(node.inputs[0], (*unflatten(position(row), node.shape[:-1]), position(column)))]
+        return _sort_operands(node)
+    if isinstance(op, Search):
+        return _search_operands(node)
+    if isinstance(op, EmbeddingBag):
+        return _bag_operands(node)
     if isinstance(op, QuantizeBlockActivations):
         row, column = scan_axes(node)
         index = (*unflatten(position(row), node.shape[:-1]), position(column))
@@ -221,6 +240,35 @@ def operands_of(node: Node) -> list[Operand]:
     if isinstance(op, WinogradOutput):
         return [Operand(node.inputs[0], (0, 0))] * 2  # The one input fills both `a` and `b`.
     return [*_matmul_operands(node), *map(_dense_tensor, _kernel_parameters(node))]
+
+
+def _sort_operands(node: Node) -> list[Operand]:
+    keys, *first_ranks = node.inputs
+    row, column = scan_axes(node)
+    outer = unflatten(position(row), node.shape[:-1])
+    rows = Operand(keys, (*outer, position(column)), strided=[column], dense=[column])
+    return [rows, *(Operand(x, outer) for x in first_ranks)]
+
+
+def _search_operands(node: Node) -> list[Operand]:
+    rows, x = node.inputs
+    element, entry = search_axes(node)
+    index = unflatten(position(element), x.shape)
+    return [
+        Operand(rows, (*index[: rows.rank - 1], position(entry)), strided=[entry], dense=[entry]),
+        Operand(x, index, strided=[element], dense=[element]),
+    ]
+
+
+def _bag_operands(node: Node) -> list[Operand]:
+    table, indices, bounds, *weights = node.inputs
+    _, row, column, entry, bound = bag_axes(node)
+    return [
+        Operand(table, _index_along((row, column)), strided=[column], dense=[column]),
+        Operand(indices, (position(entry),)),
+        Operand(bounds, (position(bound),)),
+        *(Operand(x, (position(entry),)) for x in weights),
+    ]
 
 
 def _dense_tensor(x: Node) -> Operand:

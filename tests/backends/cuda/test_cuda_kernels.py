@@ -91,6 +91,21 @@ def test_rows_longer_than_a_block(function, deterministic):
     assert_same(on_gpu(function, x, deterministic=deterministic)(x), function(x), 1e-4)
 
 
+def test_selection_searches_and_bags():
+    def model(x, indices, offsets):
+        bags = [F.embedding_bag(indices, x, offsets, mode=mode, padding_idx=1) for mode in ("mean", "max")]
+        weighted = F.embedding_bag(indices, x, offsets, mode="sum", per_sample_weights=x[0, :5])
+        short = x[:, :70]
+        return *bags, weighted, *short.median(1), *short.kthvalue(9), torch.searchsorted(short.sort().values, x)
+
+    x = randn(3, 300)
+    indices, offsets = (torch.tensor(y, device=x.device) for y in ([2, 0, 1, 1, 2], [0, 0, 3, 4]))
+    engine = on_gpu(model, x, indices, offsets)
+    assert_same(engine(x, indices, offsets), model(x, indices, offsets))
+    with pytest.raises(tg.IndexOutOfRange):
+        engine(x, indices + 1, offsets)
+
+
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
 def test_recurrent_layers(layer):
     model, x = layer(5, 40), torch.randn(4, 2, 5)

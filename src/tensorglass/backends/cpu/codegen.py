@@ -8,6 +8,7 @@ from tensorglass.backends.cpu.builder import Helper, Module
 from tensorglass.backends.cpu.builder.machine import ir_lock, object_file
 from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.backends.cpu.kernels.attention import emit_attention
+from tensorglass.backends.cpu.kernels.bags import emit_bags
 from tensorglass.backends.cpu.kernels.block_activations import emit_quantize_activations
 from tensorglass.backends.cpu.kernels.block_matmul import emit_block_matmul
 from tensorglass.backends.cpu.kernels.convolution import emit_convolution
@@ -23,6 +24,7 @@ from tensorglass.backends.cpu.kernels.quantization import emit_quantize
 from tensorglass.backends.cpu.kernels.recurrence import emit_recurrence
 from tensorglass.backends.cpu.kernels.scaled_block_matmul import emit_scaled_block_matmul
 from tensorglass.backends.cpu.kernels.scans import emit_scan
+from tensorglass.backends.cpu.kernels.searching import emit_search
 from tensorglass.backends.cpu.kernels.sorting import emit_sort
 from tensorglass.backends.cpu.kernels.span_attention import emit_span_attention
 from tensorglass.backends.cpu.kernels.suppression import emit_suppression
@@ -58,6 +60,8 @@ _EMITTERS: dict[type, Callable[[KernelFrame, Any], CpuWorkload]] = {
     kernels.QuantizeActivationsKernel: emit_quantize_activations,
     kernels.ScanKernel: emit_scan,
     kernels.SortKernel: emit_sort,
+    kernels.SearchKernel: emit_search,
+    kernels.BagKernel: emit_bags,
     kernels.SuppressionKernel: emit_suppression,
     kernels.RecurrenceKernel: emit_recurrence,
 }

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorglass.backends.cuda.kernels.attention import emit_attention
+from tensorglass.backends.cuda.kernels.bags import emit_bags
 from tensorglass.backends.cuda.kernels.helpers import helper_sources
 from tensorglass.backends.cuda.kernels.loops import emit_loops
 from tensorglass.backends.cuda.kernels.matmul import emit_matmul
 from tensorglass.backends.cuda.kernels.recurrence import emit_recurrence
 from tensorglass.backends.cuda.kernels.scan import emit_scan
+from tensorglass.backends.cuda.kernels.searching import emit_search
 from tensorglass.backends.cuda.kernels.sort import emit_sort
 from tensorglass.backends.cuda.kernels.terms import block_rank
 from tensorglass.backends.cuda.kernels.writer import TritonWriter
@@ -28,6 +30,8 @@ _EMITTERS: dict[type, Callable[[TritonWriter, Any], Size]] = {
     kernels.AttentionKernel: emit_attention,
     kernels.ScanKernel: emit_scan,
     kernels.SortKernel: emit_sort,
+    kernels.SearchKernel: emit_search,
+    kernels.BagKernel: emit_bags,
     kernels.RecurrenceKernel: emit_recurrence,
 }
 _IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"

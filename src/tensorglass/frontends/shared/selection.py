@@ -62,29 +62,44 @@ def from_end(position: Size, extent: Size) -> Size:
 
 
 def _sort_keys(g: SizedBuilder, x: Node) -> Node:
-    """Map `x` to int64 keys that sort in the same order, with NaN last and the two zeros equal."""
-    if x.dtype is DType.U64:
-        return g.apply(pw.XOR, g.cast(x, DType.I64), DType.I64.limits[0])
+    """Map `x` to int32 or int64 keys that sort in the same order, with NaN last and the two zeros equal."""
+    key_type = DType.I64 if x.dtype.size == 8 else DType.I32
+    lowest, highest = key_type.limits
+    if x.dtype in (DType.U32, DType.U64):
+        return g.apply(pw.XOR, g.cast(x, key_type), lowest)
     if not x.dtype.is_float:
-        return g.cast(x, DType.I64)
-    wide = g.cast(x, DType.F64)
-    highest = DType.I64.limits[1]
-    magnitude = g.add(pw.Bitcast(DType.I64), g.apply(pw.ABSOLUTE, wide))
-    signed = g.apply(pw.Where(), g.apply(pw.LESS, wide, 0), g.apply(pw.NEGATE, magnitude), magnitude)
-    return g.apply(pw.Where(), g.apply(pw.EQUAL, wide, wide), signed, highest)
+        return g.cast(x, key_type)
+    x = g.cast(x, x.dtype.arithmetic)
+    magnitude = g.add(pw.Bitcast(key_type), g.apply(pw.ABSOLUTE, x))
+    signed = g.apply(pw.Where(), g.apply(pw.LESS, x, 0), g.apply(pw.NEGATE, magnitude), magnitude)
+    return g.apply(pw.Where(), g.apply(pw.EQUAL, x, x), signed, highest)
 
 
-def ranked(g: SizedBuilder, x: Node, axis: int, descending: bool, first: Size, end: Size | None = None) -> list[Node]:
-    """Sort `x` along `axis`, and return the elements from rank `first` to before `end` with their positions."""
+def ranked(g: SizedBuilder, x: Node, axis: int, descending: bool, count: Size | None = None) -> list[Node]:
+    """Sort `x` along `axis`, and return all the elements, or the first `count`, with their positions."""
     rows = g.move_axis(at_least_1d(g, x), axis, -1)
-    end = rows.shape[-1] if end is None else end
-    g.require(rows.shape[-1] - end, "a dimension has fewer elements than are asked for")
+    count = rows.shape[-1] if count is None else count
+    g.require(rows.shape[-1] - count, "a dimension has fewer elements than are asked for")
     keys = _sort_keys(g, rows)
     if descending:
         keys = g.apply(pw.NOT, keys)
-    positions = g.slice(g.add(Sort(end), keys), -1, first, end - first)
+    positions = g.add(Sort(count), keys)
+    if 0 in positions.shape:
+        positions = g.full(positions.shape, 0, DType.I64)
     values = take_along(g, rows, -1, positions)
     return [g.move_axis(values, -1, axis), g.move_axis(positions, -1, axis)]
+
+
+def ranked_from(g: SizedBuilder, rows: Node, first: Node, count: Size) -> list[Node]:
+    """Select the `count` elements of each row that have the ranks from `first` on, with their positions.
+
+    `first[..., 1]` is broadcast with the rows' leading axes, and clamped so that `count` elements follow it.
+    """
+    outer = g.common_shape(rows.shape[:-1], first.shape[:-1])
+    shape = (*outer, rows.shape[-1])
+    first = g.reshape(g.broadcast(first, (*outer, 1)), outer)
+    positions = g.add(Sort(count), g.broadcast(_sort_keys(g, rows), shape), first)
+    return [take_along(g, g.broadcast(rows, shape), -1, positions), positions]
 
 
 def first_extreme(g: SizedBuilder, combine: ReductionKind, x: Node, axis: int) -> tuple[Node, Node]:

@@ -86,3 +86,8 @@ def mask_bits(b: Arithmetic, mask: Value) -> Value:
 def lowest_bit(b: Arithmetic, bits: Value) -> Value:
     """Find the position of the lowest bit that is set in a 64-bit integer."""
     return Value(b, b.call_raw("llvm.cttz.i64", llvm_type(DType.I64), [bits.raw, _FALSE]), DType.I64)
+
+
+def bit_length(b: Arithmetic, bits: Value) -> Value:
+    """Count the bits of a 64-bit integer, taken as unsigned, up to the highest one that is set."""
+    return 64 - Value(b, b.call_raw("llvm.ctlz.i64", llvm_type(DType.I64), [bits.raw, _FALSE]), DType.I64)

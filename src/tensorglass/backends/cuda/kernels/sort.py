@@ -7,7 +7,7 @@ from tensorglass.schedule.kernels import SortKernel
 
 
 def emit_sort(w: TritonWriter, kernel: SortKernel) -> Size:
-    """Emit an argsort that stores the indices of each row's `count` lowest keys. Return the number of programs.
+    """Emit an argsort that stores the indices of `count` keys of each row. Return the number of programs.
 
     It is a rank sort: a key's place is the number of keys that go before it. That is quadratic, but it is stable
     and needs no scratch memory. Each program ranks one block of one row's keys.
@@ -36,6 +36,9 @@ def emit_sort(w: TritonWriter, kernel: SortKernel) -> Size:
 
     rank = reduce(w, predecessors, "sum", 1)
     count = w.size(kernel.count)
+    if kernel.first_rank:
+        given = w.load(kernel.first_rank.buffer, w.size(kernel.first_rank.offset, {kernel.row: row}))
+        rank -= w.maximum(w.minimum(given, w.size(length - kernel.count)), 0)
     output_offset = w.cast(row, I64) * count + rank
-    w.store(output_offset, w.cast(own.positions, I64), (side, 1), own.mask, rank < count)
+    w.store(output_offset, w.cast(own.positions, I64), (side, 1), own.mask, rank >= 0, rank < count)
     return kernel.row.extent * blocks_per_row

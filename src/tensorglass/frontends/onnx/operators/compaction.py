@@ -50,7 +50,7 @@ def unique(g: OnnxLowering, x: Node, *, axis: int | None = None, sorted: int = 1
     runs = g.apply(pw.SUBTRACT, g.add(Scan("sum"), g.cast(starts_run, DType.I64)), 1)
     inverse = take(g, runs, 0, _inverse_permutation(g, order))
     if not sorted:
-        firsts, by_occurrence = ranked(g, firsts, 0, False, 0)
+        firsts, by_occurrence = ranked(g, firsts, 0, descending=False)
         counts = take(g, counts, 0, by_occurrence)
         inverse = take(g, _inverse_permutation(g, by_occurrence), 0, inverse)
     return [take(g, x, axis, firsts), firsts, inverse, counts]
@@ -62,7 +62,7 @@ def _lexicographic_order(g: OnnxLowering, rows: Node) -> Node:
 
     def by_column(order: Node, column: Size) -> Node:
         keys = take(g, g.view(rows, (height,), (*identity((height,)), column)), 0, order)
-        return take(g, order, 0, ranked(g, keys, 0, False, 0)[1])
+        return take(g, order, 0, ranked(g, keys, 0, descending=False)[1])
 
     def iterate(number: Size, carried: list[Node]) -> BodyResults:
         return BodyResults(None, [by_column(carried[0], width - 1 - number)])

@@ -147,4 +147,4 @@ def one_hot(g: OnnxLowering, indices: Node, depth: Node, values: Node, *, axis: 
 def top_k(g: OnnxLowering, x: Node, k: Node, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Node]:
     (count,) = g.sizes(k)
     g.require_valid(count, "k is negative")
-    return ranked(g, x, axis_in(axis, x.rank), bool(largest), 0, count)
+    return ranked(g, x, axis_in(axis, x.rank), bool(largest), count)

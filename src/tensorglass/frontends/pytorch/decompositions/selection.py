@@ -1,6 +1,5 @@
 """Operators that search, rank or place elements."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,69 +7,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tensorglass.frontends.pytorch.decompositions.registry import decomposes, widened
+from tensorglass.frontends.pytorch.decompositions.registry import decomposes
 from tensorglass.frontends.shared.builder import Unsupported
 
-# A binary search of a row whose length is dynamic takes enough steps for any that fits in memory.
-MAX_SEARCH_STEPS = 36
-# The reductions of `embedding_bag`, by its `mode`.
-_BAG_REDUCTIONS = ("sum", "mean", "amax")
-
-
-@decomposes("searchsorted.Tensor searchsorted.Scalar")
-def search(rows: Tensor, x: Any, _: bool, right: bool, side: str | None = None, order: Tensor | None = None) -> Tensor:
-    """Find where each element of `x` would be inserted in the sorted `rows`, by an unrolled binary search."""
-    dtype = torch.result_type(rows, x)
-    length = rows.shape[-1]
-    x = x.to(dtype) if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=dtype)
-    if order is not None:
-        rows = rows.gather(-1, order)
-    rows = rows.to(dtype)
-    after_equals = right or side == "right"
-    low = torch.zeros_like(x, dtype=torch.int64)
-    high = torch.full_like(x, length, dtype=torch.int64)
-    steps = length.bit_length() if isinstance(length, int) else MAX_SEARCH_STEPS
-    for _step in range(steps):
-        middle = (low + high) >> 1
-        at = middle.clamp_max(length - 1)
-        pivot = rows.gather(-1, at) if rows.dim() > 1 else rows.index_select(0, at.reshape(-1)).reshape(at.shape)
-        goes_left = pivot > x if after_equals else pivot >= x
-        goes_right = ~goes_left & (low < high)
-        low = torch.where(goes_right, middle + 1, low)
-        high = torch.where(goes_right, high, middle)
-    return low
-
-
-decomposes("bucketize.Tensor bucketize.Scalar")(lambda x, edges, *settings: search(edges, x, *settings))
-
-
-def _values_and_indices(x: Tensor, dim: int, keepdim: bool, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """Gather the elements at `indices` along `dim`, and return both, less that axis unless `keepdim`."""
-    values = x.gather(dim, indices)
-    return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
-
-
-def median(skips_nan: bool, x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """Find the lower median along `dim`, and its position. A NaN is the result, unless `skips_nan`."""
-    is_nan = x.isnan()
-    number_count = (~is_nan).sum(dim, keepdim=True)
-    middle = (number_count - 1).clamp_min(0) // 2
-    # NaNs sort last and keep their order, so the first of them has the rank after the numbers.
-    rank = middle if skips_nan else torch.where(is_nan.any(dim, keepdim=True), number_count, middle)
-    return _values_and_indices(x, dim, keepdim, x.argsort(dim).gather(dim, rank))
-
-
-def median_of_all(skips_nan: bool, x: Tensor) -> Tensor:
-    """Find the lower median of all the elements, which is NaN if there are none."""
-    if isinstance(x.numel(), int) and not x.numel():
-        return torch.scalar_tensor(math.nan).to(x.dtype)
-    return median(skips_nan, x.reshape(-1), 0, False)[0]
-
-
-for _name, _skips_nan in (("median", False), ("nanmedian", True)):
-    decomposes(f"{_name}.dim")(functools.partial(median, _skips_nan))
-    decomposes(_name)(functools.partial(median_of_all, _skips_nan))
+# Up to this many elements on either side, `isin` compares each pair sooner than it sorts and searches.
+MAX_COMPARED_MEMBERS = 128
 
 
 @decomposes("mode")
@@ -83,7 +26,9 @@ def mode(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
         starts_a_run = values != values.roll(1, dim)
         run_starts = torch.where(starts_a_run, ranks, 1).cummax(dim).values
     end_of_longest_run = (ranks - run_starts).argmax(dim, keepdim=True)
-    return _values_and_indices(x, dim, keepdim, order.gather(dim, end_of_longest_run))
+    indices = order.gather(dim, end_of_longest_run)
+    values = x.gather(dim, indices)
+    return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
 
 
 @decomposes("masked_scatter")
@@ -108,54 +53,27 @@ def max_unpool(x: Tensor, indices: Tensor, output_size: Sequence[Any], *_: Any) 
     return flat.reshape(*outer, *output_size)
 
 
-@decomposes("embedding_bag _embedding_bag _embedding_bag_forward_only")
-def embedding_bag(
-    table: Tensor,
-    indices: Tensor,
-    offsets: Tensor,
-    _: bool,
-    mode: int,
-    __: bool,
-    weights: Tensor | None,
-    include_last_offset: bool,
-    padding: int | None = None,
-) -> tuple[Tensor | None, ...]:
-    """Look up rows of `table`, and reduce each bag of them to its sum, mean or maximum, for a `mode` of 0, 1 or 2.
-
-    Padding goes to a spare bag at the end, which is dropped. The other results, for gradients, are not computed.
-    """
-    bag_count = offsets.shape[0] - 1 if include_last_offset else offsets.shape[0]
-    bag_of_row = search(offsets, torch.arange(indices.shape[0]), False, right=True) - 1
-    if padding is not None:
-        bag_of_row = torch.where(indices == padding, bag_count, bag_of_row)
-    rows = widened(table.index_select(0, indices))
-    if weights is not None:
-        rows = rows * weights[:, None]
-    bags = rows.new_zeros(bag_count + 1, table.shape[1])
-    reduction = _BAG_REDUCTIONS[mode]
-    if reduction == "sum":
-        bags = bags.index_add(0, bag_of_row, rows)
-    else:
-        bags = bags.index_reduce(0, bag_of_row, rows, reduction, include_self=False)
-    return bags.narrow(0, 0, bag_count), None, None, None
-
-
-@decomposes("embedding_bag.padding_idx")
-def embedding_bag_with_padding(table: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
-    """Decompose the one overload of `embedding_bag` that counts a negative padding index from the end."""
-    *settings, padding = arguments
-    settings.append(None if padding is None else padding % table.shape[0])
-    return embedding_bag(table, *settings)
-
-
 @decomposes("isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor")
 def is_in(x: Any, members: Any, _: bool, inverted: bool) -> Tensor:
-    if isinstance(x, Tensor):
-        x = x.unsqueeze(-1)
+    """Tell for each element of `x` whether it equals one of `members`."""
     if isinstance(members, Tensor):
         members = members.reshape(-1)
-    found: Tensor = (x == members).any(-1)
+    counts = [y.numel() if isinstance(y, Tensor) else 1 for y in (x, members)]
+    if any(statically_known_true(count <= MAX_COMPARED_MEMBERS) for count in counts):
+        found: Tensor = ((x.unsqueeze(-1) if isinstance(x, Tensor) else x) == members).any(-1)
+    else:
+        found = _is_found_by_search(x, members)
     return ~found if inverted else found
+
+
+def _is_found_by_search(x: Tensor, members: Tensor) -> Tensor:
+    """Sort the vector `members`, and look for each element of `x` in it."""
+    in_order = members.to(torch.result_type(x, members)).sort().values
+    # NaNs sort last, but would mislead the search, since they compare as less than nothing.
+    searchable = in_order.masked_fill(in_order.isnan(), math.inf) if in_order.is_floating_point() else in_order
+    positions = torch.searchsorted(searchable, x)
+    nearest = F.pad(in_order, (0, 1))[positions]
+    return (nearest == x) & (positions < members.shape[0])
 
 
 @decomposes("repeat_interleave.Tensor")
@@ -165,7 +83,7 @@ def repeat_interleave(counts: Tensor, total: Any) -> Tensor:
         raise Unsupported("its result's size depends on the data; give output_size")
     ends = F.pad(counts.cumsum(0), (1, 0))
     # Counts that don't add up to `total` must raise, which an index out of range does.
-    invalid = ((ends[-1:] != total) | (counts < 0).any()).long()
-    repeated = search(ends, torch.arange(total), False, right=True) - 1
-    zero_unless_invalid = torch.zeros_like(invalid).index_select(0, invalid)
-    return repeated + zero_unless_invalid
+    is_invalid = (ends[-1:] != total) | (counts < 0).any()
+    # The index rises by one at each end, and so by several where counts are zero.
+    rises = ends.new_zeros(total + 1).index_add(0, ends.masked_fill(is_invalid, -1), torch.ones_like(ends))
+    return rises.cumsum(0).narrow(0, 0, total) - 1

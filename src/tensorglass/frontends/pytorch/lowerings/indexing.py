@@ -6,9 +6,10 @@ from typing import Any
 from tensorglass.frontends.pytorch.lowerings.compaction import expand_mask, is_mask
 from tensorglass.frontends.pytorch.lowerings.registry import Lowering, axis_of, lowers
 from tensorglass.frontends.pytorch.lowerings.shapes import diagonal_index, select_index, slice_index
-from tensorglass.frontends.shared.builder import at_least_1d
+from tensorglass.frontends.shared.builder import Unsupported, at_least_1d
 from tensorglass.frontends.shared.selection import Selection, advanced, along_axis
 from tensorglass.ir import pointwise as pw
+from tensorglass.ir.bags import BagMode, EmbeddingBag
 from tensorglass.ir.control import is_late
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, identity
@@ -26,6 +27,8 @@ _REDUCTIONS: dict[str, ReductionKind] = {
     "amax": "max",
     "amin": "min",
 }
+# By the number that PyTorch's `mode` has.
+_BAG_MODES: tuple[BagMode, ...] = ("sum", "mean", "max")
 
 
 def _gather(g: Lowering, table: Node, selection: Selection, wraps: bool) -> Node:
@@ -79,6 +82,40 @@ def _select_slices(g: Lowering, table: Node, dim: int, indices: Node) -> Selecti
 @lowers("embedding")
 def embedding(g: Lowering, table: Node, indices: Node, *_: Any) -> Node:
     return _gather(g, table, advanced(g, table, [indices]), wraps=False)
+
+
+@lowers("embedding_bag _embedding_bag _embedding_bag_forward_only")
+def embedding_bag(
+    g: Lowering,
+    table: Node,
+    indices: Node,
+    offsets: Node,
+    _: bool,
+    mode: int,
+    __: bool,
+    weights: Node | None,
+    include_last_offset: bool,
+    padding: int | None = None,
+) -> list[Node | None]:
+    """Look up rows of `table`, and reduce each bag of them. The other results, for gradients, are not computed."""
+    bounds = g.cast(offsets, DType.I64)
+    if not include_last_offset:
+        bounds = g.concat([bounds, g.reshape(g.scalar(indices.shape[0], DType.I64), (1,))], 0)
+    op = EmbeddingBag(_BAG_MODES[mode], None if padding is None or padding < 0 else padding)
+    factors = [] if weights is None else [g.conform(g.operand(weights), indices.shape)]
+    return [g.add(op, table, g.cast(indices, DType.I64), bounds, *factors), None, None, None]
+
+
+@lowers("embedding_bag.padding_idx")
+def embedding_bag_with_padding(g: Lowering, table: Node, *arguments: Any) -> list[Node | None]:
+    """Lower the one overload of `embedding_bag` that counts a negative padding index from the end."""
+    *settings, padding = arguments
+    if padding is not None and padding < 0:
+        padding += table.shape[0]
+    if not isinstance(padding, int | None):
+        raise Unsupported("its padding index depends on a dynamic size")
+    settings.append(padding)
+    return embedding_bag(g, table, *settings)
 
 
 @lowers("index.Tensor _unsafe_index.Tensor")

@@ -1,0 +1,324 @@
+"""A stable most-significant-digit radix sort, which also selects: it orders only the keys whose ranks are wanted.
+
+A run is an array of keys, with each key's index in its row. One step of the recursion does the first of these that
+applies:
+
+- A short run is ordered by counting, for each key, those that go before it.
+- If only the few least keys are wanted, those above a cheap bound are dropped.
+- If all keys are equal, they are in order already.
+- Otherwise the keys are counted by their leading digit, which is taken from the range that they actually span. If the
+  wanted ranks lie in a few buckets, the other keys are dropped. If not, all are dealt to their buckets.
+
+Each digit narrows the range, so the time is linear in the number of keys whatever their values.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorglass.backends.cpu.builder import Builder, Helper, Integer, Module, Pointer, Value
+from tensorglass.backends.cpu.builder.bytes import bit_length, lowest_bit, mask_bits
+from tensorglass.ir.sizes import Size, minimum
+from tensorglass.ir.types import DType
+
+# Counting is quadratic, but up to this many keys it costs less than one more digit.
+MAX_SHORT_RUN = 32
+# A run has about one bucket for each 2 ** this many keys. Neighbouring buckets are joined again into short runs.
+KEYS_PER_BUCKET_BITS = 2
+# With more bits, the cache lines that the buckets are being written to no longer fit in L2.
+MAX_DIGIT_BITS = 11
+# The bound for the k least keys comes from this many times k groups. It then lets about 1.4 k random keys through.
+GROUPS_PER_WANTED_KEY = 2
+# With fewer keys in a group, finding the bound costs as much as counting digits. Its scratch runs need three.
+MIN_GROUP_KEYS = 4
+
+
+def counter_count(length: Size) -> Size:
+    """Bound the counters that all levels of the recursion hold at once, for a row of `length` keys.
+
+    The levels' digits share a key's 64 bits. So there are at most 7 of the widest, and 16 of any width.
+    """
+    return minimum(8 << MAX_DIGIT_BITS, 16 * length)
+
+
+class _Run(NamedTuple):
+    """Keys, and the index of each in its row. The address of the indices is 0 if each is the key's own position."""
+
+    keys: Pointer
+    indices: Pointer
+
+    def after(self, count: Integer) -> "_Run":
+        return _Run(self.keys + count, self.indices + count)
+
+
+@dataclass(frozen=True)
+class _Sorter(Helper):
+    """The base class of the helpers, whose first parameters are `(keys, indices, length, first, end, by_rank)`.
+
+    For each rank `r` from `first` to before `end`, such a helper writes the index of the key of that rank to the int64
+    `by_rank[r]`. That range may reach beyond the run's own ranks.
+    """
+
+    key_type: DType
+    index_type: DType
+
+
+@dataclass(frozen=True)
+class RankSort(_Sorter):
+    """A helper that sorts a run of at most `MAX_SHORT_RUN` keys."""
+
+    @property
+    def symbol(self) -> str:
+        return f"rank_sort_{self.key_type}_{self.index_type}"
+
+    def define(self, module: Module) -> None:
+        with module.function(self.symbol, 6) as b:
+            _Step(b, self).count_ranks()
+
+
+@dataclass(frozen=True)
+class RadixSort(_Sorter):
+    """A helper that sorts a run of any length.
+
+    Its further parameters are the keys and the indices of two scratch runs of that length, of which the second may be
+    the run itself, and `counter_count` counters.
+    """
+
+    @property
+    def symbol(self) -> str:
+        return f"radix_sort_{self.key_type}_{self.index_type}"
+
+    def define(self, module: Module) -> None:
+        with module.function(self.symbol, 11) as b:
+            _RadixStep(b, self).emit()
+
+
+class _Step:
+    """The emitter of what both helpers do with their run."""
+
+    def __init__(self, b: Builder, sorter: _Sorter) -> None:
+        self.b = b
+        self.sorter = sorter
+        keys, indices, self.length, first, end, by_rank = b.parameters[:6]
+        self.run = self.run_at(keys, indices)
+        self.first = b.maximum(first, 0)
+        self.end = b.minimum(end, self.length)
+        self.by_rank = b.pointer(by_rank)
+
+    def run_at(self, keys: Value, indices: Value) -> _Run:
+        return _Run(self.b.pointer(keys, self.sorter.key_type), self.b.pointer(indices, self.sorter.index_type))
+
+    def either_indices(self) -> Iterator[Pointer | None]:
+        """Emit the caller's `for` body twice: for a run with indices, which it yields, and for one without."""
+        with self.b.if_else(self.b.equal(self.run.indices.address, 0)) as (implicit, explicit):
+            with implicit:
+                yield None
+            with explicit:
+                yield self.run.indices
+
+    def index_at(self, indices: Pointer | None, at: Value, dtype: DType = DType.I64) -> Value:
+        return self.b.convert(at if indices is None else indices[at], dtype)
+
+    def count_ranks(self) -> None:
+        """Sort a short run without a branch on its keys: a key's rank is the number of keys that go before it."""
+        b = self.b
+        keys = self.run.keys
+        ranks = b.stack_array(keys.dtype, MAX_SHORT_RUN)
+        with b.loop(self.length, step=b.lanes) as start:
+            own_keys = keys.load(start, b.first_lanes(self.length - start))
+            own_places = b.lane_indices(keys.dtype) + b.convert(start, keys.dtype)
+            predecessors = b.variable(b.constant(0, keys.dtype, b.lanes))
+            with b.loop(self.length) as other:
+                key = keys[other]
+                wins_tie = (key <= own_keys) & (b.convert(other, keys.dtype) < own_places)
+                predecessors.value += b.convert((key < own_keys) | wins_tie, keys.dtype)
+            ranks.store(start, predecessors.value)
+        unwanted = b.stack_array(DType.I64, 1)
+        for indices in self.either_indices():
+            with b.loop(self.length) as at:
+                rank = b.convert(ranks[at], DType.I64)
+                is_wanted = b.convert(rank - self.first, DType.U64) < b.convert(self.end - self.first, DType.U64)
+                address = b.where(is_wanted, (self.by_rank + rank).address, unwanted.address)
+                b.pointer(address)[0] = self.index_at(indices, at)
+
+
+class _Digits(NamedTuple):
+    """A step's digit, which is `(key >> shift) - base`, and is less than `buckets`."""
+
+    shift: Value
+    base: Value
+    buckets: Value
+
+    def of(self, key: Value) -> Value:
+        return (key.b.convert(key, DType.I64) >> self.shift) - self.base
+
+    def least_key(self, digit: Value) -> Value:
+        return (digit + self.base) << self.shift
+
+
+class _RadixStep(_Step):
+    """The emitter of one step of the radix sort's recursion."""
+
+    def __init__(self, b: Builder, sorter: RadixSort) -> None:
+        super().__init__(b, sorter)
+        self.to = self.run_at(*b.parameters[6:8])
+        self.spare = self.run_at(*b.parameters[8:10])
+        self.counters = b.pointer(b.parameters[10], sorter.index_type)
+
+    def emit(self) -> None:
+        b = self.b
+        with b.when(self.first >= self.end):
+            b.return_early()
+        with b.when(self.length <= MAX_SHORT_RUN):
+            self.count_ranks()
+            b.return_early()
+        self._try_bound()
+        low, high = self._extremes()
+        with b.when(b.equal(low, high)):
+            for indices in self.either_indices():
+                with b.loop(self.end, start=self.first) as rank:
+                    self.by_rank[rank] = self.index_at(indices, rank)
+            b.return_early()
+        digits = self._digits(low, high)
+        self._count(digits)
+        self._try_wanted_buckets(digits)
+        self._deal(digits)
+        self._sort_buckets(digits)
+
+    def _recurse(self, start: Integer, length: Value, first_rank: Integer, counters: Pointer) -> None:
+        """Sort the `length` keys from `start` on in `self.to`, the least of which has `first_rank` in this run."""
+        run = self.to.after(start)
+        wanted = (self.first - first_rank, self.end - first_rank, self.by_rank + first_rank)
+        self.b.call(self.sorter.symbol, *run, length, *wanted, *self.spare.after(start), *run, counters)
+
+    def _try_bound(self) -> None:
+        """Finish the step by dropping large keys, if only the k least are wanted and that drops most of the run.
+
+        The keys are dealt to groups in turn. The k-th least of the groups' minima is at least the k-th least key.
+        """
+        b = self.b
+        groups = (self.end * GROUPS_PER_WANTED_KEY + (b.lanes - 1)) // b.lanes * b.lanes
+        with b.when(groups * MIN_GROUP_KEYS <= self.length):
+            minima = self.to.keys + 2 * groups
+            with b.loop(groups, step=b.lanes) as group:
+                least = b.variable(self.run.keys.load(group))
+                with b.loop(self.length // groups, start=1) as turn:
+                    least.value = b.minimum(least.value, self.run.keys.load(turn * groups + group))
+                minima.store(group, least.value)
+            found = b.stack_array(DType.I64, 1)
+            wanted = (self.end - 1, self.end, found + (1 - self.end))
+            b.call(self.sorter.symbol, minima, 0, groups, *wanted, *self.to, *self.to.after(groups), self.counters)
+            bound = minima[found[0]]
+            kept = self._keep(lambda keys: keys <= bound)
+            with b.when(2 * kept <= self.length):
+                self._recurse(0, kept, 0, self.counters)
+                b.return_early()
+
+    def _keep(self, is_kept: Callable[[Value], Value]) -> Value:
+        """Copy the keys that pass a test to `self.to`, in their order, and count them."""
+        b = self.b
+        kept = b.variable(0)
+
+        for at, mask in b.vectors(self.length):
+            passes = is_kept(self.run.keys.load(at, mask))
+            # LLVM 22's `vector.compress` faults where it has to split a vector, so the lanes are moved one by one.
+            lanes = b.variable(mask_bits(b, passes if mask is None else passes & mask))
+            with b.when(~b.equal(lanes.value, 0)):
+                for indices in self.either_indices():
+                    with b.forever() as break_if:
+                        source = at + lowest_bit(b, lanes.value)
+                        self.to.keys[kept.value] = self.run.keys[source]
+                        self.to.indices[kept.value] = self.index_at(indices, source, self.sorter.index_type)
+                        kept.value += 1
+                        lanes.value &= lanes.value - 1
+                        break_if(b.equal(lanes.value, 0))
+        return kept.value
+
+    def _extremes(self) -> tuple[Value, Value]:
+        """Find the least and the greatest key, as int64."""
+        b = self.b
+        last_vector = self.run.keys.load(self.length - b.lanes)  # It overlaps the others in place of a masked tail.
+        low = b.variable(last_vector)
+        high = b.variable(last_vector)
+        with b.loop(self.length - b.lanes, step=b.lanes) as at:
+            keys = self.run.keys.load(at)
+            low.value = b.minimum(low.value, keys)
+            high.value = b.maximum(high.value, keys)
+        least = b.reduce_lanes(low.value, b.minimum)
+        greatest = b.reduce_lanes(high.value, b.maximum)
+        return b.convert(least, DType.I64), b.convert(greatest, DType.I64)
+
+    def _digits(self, low: Value, high: Value) -> _Digits:
+        """Choose the digit that cuts the range from `low` to `high` into as many buckets as suit the run's length."""
+        b = self.b
+        bits = b.minimum(bit_length(b, self.length) - KEYS_PER_BUCKET_BITS, MAX_DIGIT_BITS)
+        shift = b.maximum(bit_length(b, high - low) - bits, 0)
+        base = low >> shift
+        return _Digits(shift=shift, base=base, buckets=(high >> shift) - base + 1)
+
+    def _counter(self, digit: Integer) -> Value:
+        return self.b.convert(self.counters[digit], DType.I64)
+
+    def _count(self, digits: _Digits) -> None:
+        """Count the keys of each digit."""
+        b = self.b
+        with b.loop(digits.buckets + 1, step=b.lanes) as digit:
+            self.counters.store(digit, 0)
+        whole = self.length - self.length % b.lanes
+        with b.loop(whole, step=b.lanes) as start:
+            # Each addition to one counter waits for the last, so equal digits, as of ordered keys, are counted at once.
+            shifted = self.run.keys.load(start) >> b.convert(digits.shift, self.sorter.key_type)
+            with b.if_else(b.any(~b.equal(shifted, b.lane(shifted, 0)))) as (mixed, alike):
+                with mixed:
+                    for lane in range(b.lanes):
+                        self.counters[digits.of(self.run.keys[start + lane])] += 1
+                with alike:
+                    self.counters[digits.of(self.run.keys[start])] += b.lanes
+        with b.loop(self.length, start=whole) as at:
+            self.counters[digits.of(self.run.keys[at])] += 1
+
+    def _try_wanted_buckets(self, digits: _Digits) -> None:
+        """Turn each count into its bucket's first rank. Finish the step if most keys are in no wanted bucket."""
+        b = self.b
+        total = b.variable(0)
+        first_digit = b.variable(0)
+        last_digit = b.variable(0)
+        with b.loop(digits.buckets + 1) as digit:
+            following = total.value + self._counter(digit)
+            self.counters[digit] = b.convert(total.value, self.sorter.index_type)
+            total.value = following
+            first_digit.value += b.convert(following <= self.first, DType.I64)
+            last_digit.value += b.convert(following < self.end, DType.I64)
+        skipped = self._counter(first_digit.value)
+        kept = self._counter(last_digit.value + 1) - skipped
+        with b.when(4 * kept <= 3 * self.length):
+            low = b.convert(digits.least_key(first_digit.value), self.sorter.key_type)
+            high = b.convert(digits.least_key(last_digit.value + 1) - 1, self.sorter.key_type)
+            self._keep(lambda keys: (keys >= low) & (keys <= high))
+            self._recurse(0, kept, skipped, self.counters)
+            b.return_early()
+
+    def _deal(self, digits: _Digits) -> None:
+        """Move each key to its bucket in `self.to`. Each counter then has the end of its bucket."""
+        for indices in self.either_indices():
+            with self.b.loop(self.length) as at:
+                key = self.run.keys[at]
+                digit = digits.of(key)
+                place = self._counter(digit)
+                self.counters[digit] = self.b.convert(place + 1, self.sorter.index_type)
+                self.to.keys[place] = key
+                self.to.indices[place] = self.index_at(indices, at, self.sorter.index_type)
+
+    def _sort_buckets(self, digits: _Digits) -> None:
+        """Sort each bucket. Neighbours that fit in one vector together are sorted as one run."""
+        b = self.b
+        deeper_counters = self.counters + digits.buckets
+        start = b.variable(0)
+        end = b.variable(0)
+        with b.loop(digits.buckets) as digit:
+            bucket_end = self._counter(digit)
+            with b.when(bucket_end - start.value > max(b.lanes, 8)):
+                self._recurse(start.value, end.value - start.value, start.value, deeper_counters)
+                start.value = end.value
+            end.value = bucket_end
+        self._recurse(start.value, end.value - start.value, start.value, deeper_counters)
