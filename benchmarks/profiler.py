@@ -11,8 +11,8 @@ from tensorglass.profiler import roofline
 from tensorglass.system.cores import available_cores
 
 
-def cost_and_coverage():
-    model, inputs = build("minilm-1x128")
+def cost_and_coverage(workload):
+    model, inputs = build(workload)
     engine, plain, traced, covered = tg.compile(model, inputs), [], [], []
     for _ in range(60):
         plain.append(median_seconds(lambda: engine(*inputs), repeat=5))
@@ -21,7 +21,11 @@ def cost_and_coverage():
         for call in (x for x in profile.events if x.kind is Kind.CALL):
             own = (x for x in profile.events if (x.correlation, x.line) == (call.correlation, call.line))
             covered.append(sum(x.end - x.start for x in own if x is not call) / (call.end - call.start))
-    print(f"Profiling takes {ratio(traced, plain):.3f}x as long, and covers {statistics.median(covered):.1%} of a call")
+    added = statistics.median(slow - quick for slow, quick in zip(traced, plain, strict=True))
+    print(
+        f"{workload}: profiling takes {ratio(traced, plain):.3f}x as long, or {added * 1e6:.0f} us more, "
+        f"and covers {statistics.median(covered):.1%} of a call"
+    )
 
 
 def share_of_peak(workload):
@@ -46,6 +50,7 @@ def share_of_peak(workload):
 
 if __name__ == "__main__":
     with torch.no_grad():
-        cost_and_coverage()
+        for workload in "minilm-1x128", "minilm-1x16", "mobilenetv2-1", "mlp-1":
+            cost_and_coverage(workload)
         share_of_peak("bert-1x128")
         share_of_peak("minilm-32x128")

@@ -8,6 +8,7 @@ import math
 import os
 import threading
 import tracemalloc
+import weakref
 
 import pytest
 import torch
@@ -171,6 +172,36 @@ def test_drops_show_in_the_table_and_in_each_export(network, tmp_path):
     warning = "Dropped 5 events: past max_callback_api_events=0."
     assert warning in profile.table()
     assert all(warning.encode() in profile.save(tmp_path / name).read_bytes() for name in ("a.json", "a.xplane.pb"))
+
+
+@pytest.mark.parametrize("limit", [7, 40, 61])
+def test_calls_that_report_late_fill_the_limit_from_the_first_on(limit, monkeypatch):
+    """Room is held for two events of each step, and each call turns out to have one event."""
+    monkeypatch.setattr(counters, "FIRST_INTERVAL", 0)
+    monkeypatch.setattr(counters, "MAX_DELAY", 0)
+    engine = tg.compile(torch.relu, (x := torch.ones(3),))
+    with tg.profile(max_activity_api_events=limit) as profile:
+        for _ in range(50):
+            engine(x)
+    calls = [call.correlation for call in of_kind(profile, Kind.CALL)]
+    assert len(calls) == 50 and [kernel.correlation for kernel in of_kind(profile, Kind.KERNEL)] == calls[:limit]
+    assert sum(profile.dropped.values()) == max(50 - limit, 0)
+
+
+def test_a_call_that_is_yet_to_report_keeps_no_arena_alive():
+    engine = tg.compile(torch.relu, (x := torch.ones(3),))
+    with tg.profile() as profile:
+        engine(x)
+        frame = weakref.ref(engine._core.specializations.runner.executable.idle_frames.pop())
+        assert frame() is None
+    assert len(of_kind(profile, Kind.KERNEL)) == 1
+
+
+def test_counters_that_are_slow_to_read_are_read_seldom(monkeypatch):
+    sampler, times = counters.CounterSampler(), itertools.count(0, 50_000)
+    monkeypatch.setattr(clock, "now", lambda: next(times))
+    assert sampler.sample() >= 40_000_000
+    sampler.close()
 
 
 def test_the_collector_serves_devices_with_their_own_clock():

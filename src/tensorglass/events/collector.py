@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -13,6 +13,8 @@ from tensorglass.events.events import ACTIVITIES, Event, Samples, Scope, Trace
 from tensorglass.system.locks import Lock
 
 NO_LIMIT = -1
+_CALLBACKS = "max_callback_api_events"
+_ACTIVITIES = "max_activity_api_events"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,17 @@ class Limits:
         for name, limit in dataclasses.asdict(self).items():
             if type(limit) is not int or limit < NO_LIMIT:
                 raise OptionError(f"{name} should be a whole number, or -1 for no limit, not {limit!r}.")
+
+
+class LazyCall(Protocol):
+    """A call that only notes its facts while it runs. The collector asks for its events as late as it can."""
+
+    start: int
+    end: int  # Zero until it has ended.
+    max_activities: int
+
+    def report(self, to: "Collector", end: int) -> None:
+        """Add one callback event that ends at the time `end`, and up to `max_activities` activities."""
 
 
 class DeviceTracer(Protocol):
@@ -64,6 +77,12 @@ class Collector:
         self._events: list[Event] = []
         self._buffers: list[Callable[[], Iterable[Event]]] = []
         self._samples: list[Samples] = []
+        # A call appends itself to this when it starts, for which it needs no lock.
+        self.started_calls: deque[LazyCall] = deque()
+        self._running_calls: list[LazyCall] = []
+        # The ended calls that are yet to report, each with its end and the room for activities that is held for it.
+        self._postponed: deque[tuple[LazyCall, int, int]] = deque()
+        self._is_catching_up = False
         # The scope of each launch by its correlation id, and of each node of a GPU graph when it was made.
         self._annotations: dict[tuple[bool, int], Scope] = {}
         self._dropped = Counter[str]()
@@ -85,10 +104,51 @@ class Collector:
         while self._tracers:
             self._tracers.popitem()[1].finish()
 
+    def take_ended_calls(self, cut: int | None = None) -> None:
+        """Charge the calls that have ended to the limits. Given a time `cut`, every call ends by then."""
+        with self.lock.held:
+            calls = self._running_calls
+            self._running_calls = []
+            while self.started_calls:
+                calls.append(self.started_calls.popleft())
+            for call in calls:
+                end = call.end
+                if cut is None and not end:
+                    self._running_calls.append(call)
+                elif cut is None:
+                    self._take_call(call, end)
+                elif call.start <= cut:
+                    self._take_call(call, min(end or cut, cut))
+
+    def _take_call(self, call: LazyCall, end: int) -> None:
+        """Hold room for all the events that a call may have, or else have it report now.
+
+        Its report is then made only when the room or the trace is needed, and the same events are kept either way.
+        """
+        room = self._room
+        activities = call.max_activities
+        while not room[_CALLBACKS] or room[_ACTIVITIES] < activities:
+            if not self._postponed:
+                call.report(self, end)
+                return
+            self._make_oldest_report()
+        room[_CALLBACKS] -= 1
+        room[_ACTIVITIES] -= activities
+        self._postponed.append((call, end, activities))
+
+    def _make_oldest_report(self) -> None:
+        call, end, max_activities = self._postponed.popleft()
+        self._room[_CALLBACKS] += 1
+        self._room[_ACTIVITIES] += max_activities
+        self._is_catching_up = True
+        try:
+            call.report(self, end)
+        finally:
+            self._is_catching_up = False
+
     def add_event(self, event: Event) -> None:
         with self.lock.held:
-            limit = "max_activity_api_events" if event.kind in ACTIVITIES else "max_callback_api_events"
-            if self._admit(limit, 1):
+            if self._admit(_ACTIVITIES if event.kind in ACTIVITIES else _CALLBACKS, 1):
                 self._events.append(event)
 
     def add_activity_buffer(self, count: int, decode: Callable[[], Iterable[Event]]) -> bool:
@@ -97,7 +157,7 @@ class Collector:
         `decode` turns the records into events, and is called only once tracing has ended.
         """
         with self.lock.held:
-            kept = self._admit("max_activity_api_events", count)
+            kept = self._admit(_ACTIVITIES, count)
             if kept:
                 self._buffers.append(decode)
             return kept
@@ -126,8 +186,10 @@ class Collector:
 
     def _admit(self, limit: str, count: int) -> bool:
         """Charge `count` events to the named limit and return True, or drop them all if they don't fit."""
-        if self.end is not None or not count:
+        if not count or (self.end is not None and not self._is_catching_up):
             return False
+        while self._postponed and count > self._room[limit]:
+            self._make_oldest_report()
         self.offered += count
         if count > self._room[limit]:
             self._dropped[f"past {limit}={getattr(self.limits, limit)}"] += count
@@ -140,6 +202,8 @@ class Collector:
         """End the profile at the time `end`, and return its trace, with the events decoded, labelled and sorted."""
         with self.lock.held:
             self.end = end
+            while self._postponed:
+                self._make_oldest_report()
         trace = self.trace
         trace.duration = end - self.start
         decoded = [decode() for decode in self._buffers]

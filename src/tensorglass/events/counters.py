@@ -14,6 +14,11 @@ from tensorglass.system import clock
 from tensorglass.system.perf import HARDWARE, PerfCounters
 
 FIRST_INTERVAL = 2_000_000  # In nanoseconds.
+# The next sample waits at least this many times as long as the last one took. Reading hardware counters takes a system
+# call for each counter and thread, so its cost varies a hundredfold.
+INTERVAL_PER_COST = 500
+# A thread may be descheduled during a sample, which must not put off the next for longer than this.
+MAX_DELAY = 250_000_000
 # Past this many, neighbouring samples merge and the interval doubles, so a long profile stays covered.
 MAX_SAMPLES = 1 << 14
 
@@ -37,6 +42,7 @@ class CounterSampler:
         self._metrics = ("page faults", "context switches", *(events if self._hardware else ()))
         self._interval = FIRST_INTERVAL
         self._totals = [self._read()]
+        self.first_due = self._totals[0][0] + FIRST_INTERVAL
 
     def _read(self) -> tuple[int, list[float]]:
         """Return the current time, and each metric's total so far."""
@@ -44,13 +50,15 @@ class CounterSampler:
         software = [float(usage.ru_minflt + usage.ru_majflt), float(usage.ru_nvcsw + usage.ru_nivcsw)]
         return clock.now(), software + (self._hardware.read() if self._hardware else [])
 
-    def sample_if_due(self) -> None:
-        """Take a sample if the sampling interval has passed since the last one."""
-        if clock.now() - self._totals[-1][0] >= self._interval:
-            self._totals.append(self._read())
-            if len(self._totals) > MAX_SAMPLES:
-                self._interval *= 2
-                self._totals = self._totals[::2]
+    def sample(self) -> int:
+        """Take a sample, and return the time at which the next is due."""
+        start = clock.now()
+        self._totals.append(self._read())
+        end = clock.now()
+        if len(self._totals) > MAX_SAMPLES:
+            self._interval *= 2
+            self._totals = self._totals[::2]
+        return end + max(self._interval, min((end - start) * INTERVAL_PER_COST, MAX_DELAY))
 
     def finish(self, collector: Collector) -> None:
         """Take a last sample, close the counters and add the samples to `collector`.

@@ -54,10 +54,15 @@ def serving(ids: RequestIds, batch: Batch) -> Iterator[None]:
 
 def call_details() -> dict[str, Any]:
     """Return the current request ids and iteration, where they are set, as details for a call's profile event."""
+    return details_of(current_requests(), current_batch())
+
+
+def details_of(ids: RequestIds, batch: Batch | None) -> dict[str, Any]:
+    """Give the details of a call that was made for these requests, in this batch."""
     details: dict[str, Any] = {}
-    if ids := current_requests():
+    if ids:
         details["request_ids"] = list(ids)
-    if batch := current_batch():
+    if batch:
         details["iteration"] = batch.iteration
     return details
 

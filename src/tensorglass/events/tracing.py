@@ -24,9 +24,12 @@ if TYPE_CHECKING:
 
 collector: "Collector | None" = None
 sampler: "CounterSampler | None" = None
+# The time after which the next call or span to end should call `take_sample`.
+sample_due = 0
 correlation_ids = itertools.count(1)
 
 _scope: contextvars.ContextVar[Scope] = contextvars.ContextVar("scope", default=())
+current_scope = _scope.get
 _open: dict["Span", None] = {}
 
 
@@ -52,16 +55,29 @@ class Span:
         with running.lock.held:
             _open.pop(self, None)
             if running.end is None:
+                running.take_ended_calls()  # They ended first, and so come first under the limits.
                 kept_before = running.kept
                 self.report(running, clock.now())
                 if running.kept > kept_before:
                     running.trace.line_names[None, self.event.line] = threading.current_thread().name
-                if sampler is not None:
-                    sampler.sample_if_due()
+                if clock.now() >= sample_due:
+                    take_sample()
 
     def report(self, to: "Collector", end: int) -> None:
         """Add the span to the collector `to`, as an event that ends at the time `end`."""
         to.add_event(self.event._replace(end=end))
+
+
+def take_sample() -> None:
+    """Do the running profile's periodic work: sample the counters, and charge the ended calls to its limits."""
+    global sample_due
+    running = collector
+    if running is None:
+        return
+    with running.lock.held:
+        if running.end is None and sampler is not None:
+            running.take_ended_calls()
+            sample_due = sampler.sample()
 
 
 @contextlib.contextmanager
@@ -126,19 +142,21 @@ def annotate(name: str) -> Annotation:
     return Annotation(name)
 
 
-def start(new: "Collector", counters: "CounterSampler | None") -> None:
+def start(new: "Collector", counters: "CounterSampler") -> None:
     """Make `new` the running profile's collector, or raise `OptionError` if a profile is already running."""
-    global collector, sampler
+    global collector, sampler, sample_due
     if _running.setdefault(None, new) is not new:
         raise OptionError("A profile is already running in this process. End it before starting another.")
-    collector = new
     sampler = counters
+    sample_due = counters.first_due
+    collector = new
 
 
 def stop(running: "Collector") -> int:
     """End the profile that `running` collects, report the spans that are still open, and return the end time."""
     with running.lock.held:
         end = clock.now()
+        running.take_ended_calls(cut=end)
         for unfinished in [span for span in list(_open) if span.event.start <= end]:
             unfinished.report(running, end)
         running.end = end

@@ -60,7 +60,8 @@ class NativeRunner(Runner[NativeLayout]):
         executable = self.executable
         addresses = [*map(tensors.address, (*self.inputs_among(arguments), *outputs))]
         frame = executable.begin(layout, weights, state, addresses, arena)
-        traced = None if tracing.collector is None else TracedCall(self.model, frame, layout)
+        collector = tracing.collector
+        traced = None if collector is None else TracedCall(self.model, frame, layout, collector)
         if is_pytorch_profiling():
             observers = (*observers, ProfilerRanges())
         try:

@@ -1,6 +1,9 @@
 """Traces a native call. Generated code fills a buffer with timestamps, which become events after the profile ends."""
 
+import ctypes
 import functools
+import os
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,7 +13,7 @@ from numpy.typing import NDArray
 
 from tensorglass.events import tracing
 from tensorglass.events.events import Event, Kind
-from tensorglass.events.requests import call_details
+from tensorglass.events.requests import current_batch, current_requests, details_of
 from tensorglass.ir.sizes import Symbol, evaluate
 from tensorglass.program import abi
 from tensorglass.program.abi import CallField, Timestamp
@@ -18,12 +21,17 @@ from tensorglass.program.program import HostStep, KernelStep, Step, loops_in
 from tensorglass.runtime.native.frame import CallFrame
 from tensorglass.runtime.native.step_table import NativeLayout
 from tensorglass.runtime.step_details import describe_work, step_details
+from tensorglass.system import clock
 
 if TYPE_CHECKING:
     from tensorglass.events.collector import Collector
 
 # The pool's workers are known by their numbers, and get timeline rows past any of Linux's thread ids.
 FIRST_WORKER_LINE = 1 << 23
+# Each traced call uses these, and a plain int is quicker than an enum's member.
+_TRACE = int(CallField.TRACE)
+_TRACE_STRIDE = int(CallField.TRACE_STRIDE)
+_STAMP_WORDS = len(Timestamp)
 
 
 class _Recorded(NamedTuple):
@@ -38,33 +46,72 @@ class _Recorded(NamedTuple):
     late_sizes: dict[Symbol, int]
 
 
-class TracedCall(tracing.Span):
-    """The span of one call under a profile, which owns the buffer of timestamps for the call's frame."""
+class _ThisThread(threading.local):
+    """The current thread and its id, which would otherwise take a system call."""
 
-    def __init__(self, model: str, frame: CallFrame, layout: NativeLayout) -> None:
-        self._frame = frame
+    def __init__(self) -> None:
+        self.identity = (threading.current_thread(), threading.get_native_id())
+
+
+_this_thread = _ThisThread()
+os.register_at_fork(after_in_child=_this_thread.__init__)  # type: ignore[misc]
+
+
+class TracedCall:
+    """One call under a profile, which owns the buffer of timestamps for the call's frame.
+
+    A model's kernels evict the interpreter from the caches, so each line of Python around them takes microseconds.
+    Starting and closing this therefore only note facts. They take no lock, and all else waits for `report`.
+    """
+
+    def __init__(self, model: str, frame: CallFrame, layout: NativeLayout, collector: "Collector") -> None:
+        self._model = model
+        self._frame: CallFrame | None = frame
         self._layout = layout
-        self._collector = tracing.collector
-        self._stamps = np.zeros((layout.pool_size, len(layout.program.steps), len(Timestamp)), np.int64)
+        self._thread, self._line = _this_thread.identity
+        self._correlation = next(tracing.correlation_ids)
+        self._scope = tracing.current_scope()
+        self._requests = current_requests()
+        self._batch = current_batch()
         # What earlier iterations of the call's loops recorded.
         self._earlier: list[_Recorded] = []
         if layout.program.has_late_work:
             frame.on_return = self._set_aside
-        frame.words[CallField.TRACE] = self._stamps.ctypes.data
-        frame.words[CallField.TRACE_STRIDE] = self._stamps.strides[0]
-        super().__init__(Kind.CALL, model, next(tracing.correlation_ids), **call_details())
+        steps = len(layout.program.steps)
+        self.max_activities = 2 * layout.pool_size * steps
+        self._buffer = _buffer_type(layout.pool_size * steps)()
+        frame.words[_TRACE] = ctypes.addressof(self._buffer)
+        frame.words[_TRACE_STRIDE] = steps * _STAMP_WORDS * abi.WORD
+        self.end = 0
+        self.start = clock.now()
+        collector.started_calls.append(self)
+
+    @property
+    def _stamps(self) -> NDArray[np.int64]:
+        """The buffer as an array of timestamps, by thread and step."""
+        shape = (self._layout.pool_size, len(self._layout.program.steps), len(Timestamp))
+        return np.ndarray(shape, np.int64, memoryview(self._buffer))
 
     def close(self) -> None:
-        self._frame.words[CallField.TRACE] = 0
-        self._frame.on_return = None
-        self._layout = self._frame.current_layout()
-        super().close()
+        frame = self._frame
+        assert frame is not None
+        frame.words[_TRACE] = 0
+        if frame.on_return:
+            frame.on_return = None
+            self._layout = frame.current_layout()
+        self._frame = None  # The report may come much later, and must not keep the arena alive.
+        self.end = clock.now()
+        if self.end >= tracing.sample_due:
+            tracing.take_sample()
 
     def report(self, to: "Collector", end: int) -> None:
         """Hand the collector the call itself, and the timestamps so far with a function that decodes them."""
-        if to is not self._collector:  # It began under an earlier profile.
-            return
-        super().report(to, end)
+        details = details_of(self._requests, self._batch)
+        event = Event(
+            Kind.CALL, self._model, self.start, end, self._line, None, self._correlation, self._scope, details
+        )
+        kept_before = to.kept
+        to.add_event(event)
         counts = _events_per_stamp(self._layout)
         parts = []
         for threads, steps, stamps, late_sizes in [*self._earlier, self._recorded()]:
@@ -72,21 +119,30 @@ class TracedCall(tracing.Span):
             clipped = np.minimum(stamps[kept], end)  # Or a wait would begin after the profile.
             parts.append(_Recorded(threads[kept], steps[kept], clipped, late_sizes))
         count = sum(int(counts[part.steps].sum()) for part in parts)
-        if to.add_activity_buffer(count, functools.partial(_decode_all, self.event, self._layout, parts, end)):
-            for worker in range(1, len(self._stamps)):
+        if to.add_activity_buffer(count, functools.partial(_decode_all, event, self._layout, parts, end)):
+            for worker in range(1, self._layout.pool_size):
                 to.trace.line_names[None, FIRST_WORKER_LINE + worker] = f"Tensorglass worker {worker}"
-            if self.event.scope:
-                to.annotate(self.event.correlation, self.event.scope)
+            if self._scope:
+                to.annotate(self._correlation, self._scope)
+        if to.kept > kept_before:
+            to.trace.line_names[None, self._line] = self._thread.name
 
     def _recorded(self) -> _Recorded:
         stamps = self._stamps.copy()  # The call may still be running.
         threads, steps = np.nonzero(stamps[:, :, Timestamp.START])
-        return _Recorded(threads, steps, stamps[threads, steps], self._frame.late_sizes())
+        frame = self._frame  # Once that is gone, the layout has the late sizes.
+        return _Recorded(threads, steps, stamps[threads, steps], frame.late_sizes() if frame else {})
 
     def _set_aside(self) -> None:
         """Keep the timestamps so far and clear them, since a loop may run their steps again."""
         self._earlier.append(self._recorded())
+        self.max_activities += 2 * len(self._earlier[-1].steps)
         self._stamps[:] = 0
+
+
+@functools.lru_cache(maxsize=64)
+def _buffer_type(stamps: int) -> Any:
+    return ctypes.c_int64 * (stamps * _STAMP_WORDS)
 
 
 @functools.lru_cache(maxsize=16)
@@ -136,7 +192,7 @@ def _decode(
         described = details[number]
         if joined >= cut:
             described = described | {"clipped": True}
-        elif is_parallel and number not in ran_on_the_pool:  # The pool was busy, so the caller ran it alone.
+        elif is_parallel and number not in ran_on_the_pool:  # Every job was taken, so the caller ran it alone.
             described = described | {"threads": 1, "team": 1}
         yield Event(kind, name, start, end or joined, line, None, call.correlation, (), described)
         if is_parallel:
