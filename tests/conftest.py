@@ -67,7 +67,26 @@ def g():
 @pytest.fixture
 def dynamo():
     torch._dynamo.reset()
+    if "tensorglass" not in torch._dynamo.list_backends():  # A source tree has no entry point until it is installed.
+        from tensorglass.api.torch_compile import backend
+
+        torch._dynamo.register_backend(backend, name="tensorglass")
     return functools.partial(torch.compile, backend="tensorglass")
+
+
+@pytest.fixture
+def queued(monkeypatch):
+    """`queued(model, *examples)` compiles for a simulated GPU, and gives the engine and that GPU."""
+    from support.gpus import QueuedDriver
+
+    monkeypatch.setattr("tensorglass.backends.cuda.runtime.torch_driver.make_driver", QueuedDriver)
+    monkeypatch.setenv("TENSORGLASS_CUDA_CHECK", "0")
+
+    def build(model, *args, **options):
+        engine = tg.compile(model, args, target="cuda", **options)
+        return engine, engine._core.specializations.runner.executable.driver
+
+    return build
 
 
 @pytest.fixture(params=["engine", "backend"])

@@ -97,7 +97,7 @@ def load(path: str | os.PathLike[str], trust_code: bool = True, **options: Any) 
 
     Args:
         trust_code: Running the file's machine code is like loading a shared library. False compiles its graph instead.
-        options: As for `compile`: `threads`, `target`, `guard`, `memory_limit` and `check_finite`.
+        options: As for `compile`: `threads`, `target`, `guard`, `memory_limit`, `check_finite` and `cuda_graphs`.
     """
     from tensorglass.api.loading import load_engine
     from tensorglass.engine.files import open_file

@@ -38,6 +38,7 @@ class Options:
     keep_float32: Collection[str] = ()
     calibration: Collection[Any] | None = field(default=None, repr=False, compare=False)
     error_budget: float | None = None
+    cuda_graphs: bool = True
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "Options":
@@ -58,7 +59,7 @@ class Options:
         return self.threads or min(available_cores(), MAX_THREADS)
 
     def __post_init__(self) -> None:
-        for name in ("strict", "deterministic", "check_finite", "tune", "winograd"):
+        for name in ("strict", "deterministic", "check_finite", "tune", "winograd", "cuda_graphs"):
             if not isinstance(getattr(self, name), bool):
                 raise OptionError(f"{name} should be True or False, not {getattr(self, name)!r}.")
         self._check_precision()

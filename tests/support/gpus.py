@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections import defaultdict, deque
+from unittest import mock
 
 import pytest
 import torch
@@ -40,6 +41,34 @@ def small_model(kind, dtype=torch.float32):
     return model.to(DEVICE, dtype), (torch.randint(99, (2, 37)).to(DEVICE), mask.to(DEVICE))
 
 
+def mock_torch_cuda(monkeypatch, results):
+    """Make functions and classes of `torch.cuda` give these results. Each still refuses any wrong argument."""
+    for name, result in results.items():
+        real = getattr(torch.cuda, name)
+        if name in ("Event", "ExternalStream"):  # Their parameters are those of __new__.
+            fake = mock.create_autospec(real.__new__, return_value=result)
+            monkeypatch.setattr(torch.cuda, name, lambda *a, fake=fake, **k: fake(None, *a, **k))
+        else:
+            monkeypatch.setattr(torch.cuda, name, mock.create_autospec(real, return_value=result))
+
+
+CUBLAS_WORKSPACE = 32 << 20
+
+
+class SimulatedPool:
+    def __init__(self, gpu):
+        self.gpu, self.queue, self.size = gpu, gpu.queues[gpu.stream()], 0
+
+    def capture(self, work):
+        self.gpu.captures += 1
+        self.gpu.recording = nodes = []
+        try:
+            work()
+        finally:
+            self.gpu.recording = None
+        return lambda: self.queue.extend(nodes)
+
+
 class QueuedDriver(InterpretedDriver):
     """A GPU at its least helpful: nothing runs until it is waited for, and then the streams take turns."""
 
@@ -47,6 +76,7 @@ class QueuedDriver(InterpretedDriver):
         super().__init__(torch.device("cpu"), deterministic, load_kernel)
         self.device, self.queues, self.local = device, defaultdict(deque), threading.local()
         self.recording, self.launches, self.captures, self.shared = None, 0, 0, set()
+        self.pools = {}
 
     @contextlib.contextmanager
     def on(self, stream):
@@ -85,21 +115,14 @@ class QueuedDriver(InterpretedDriver):
 
         def later(*arguments):
             self.launches += 1
+            if is_library and self.recording is not None:
+                self.graph_pool().size = CUBLAS_WORKSPACE
             self.enqueue(lambda: launch(*arguments))
 
         return later
 
-    def can_capture(self):
-        return True
-
-    def capture(self, work):
-        work()
-        self.captures, self.recording = self.captures + 1, (nodes := [])
-        try:
-            work()
-        finally:
-            self.recording = None
-        return lambda: self.queues[self.stream()].extend(nodes)
+    def graph_pool(self):
+        return self.pools.setdefault(self.stream(), SimulatedPool(self))
 
     def wait_for(self, mark):
         while queue := self.queues[self.stream()]:

@@ -61,6 +61,7 @@ class EngineCore:
     def report(self) -> Report:
         instance = self.specializations.current
         report = report_on(self.layout(), instance.backend, instance.weight_bytes)
+        report = replace(report, graph_bytes=instance.runner.graph_bytes())
         if self.options.precision == "float32":
             return report
         from tensorglass.passes.precision import layers_by_precision  # A float32 engine's report needs no pass.

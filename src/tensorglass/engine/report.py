@@ -59,6 +59,8 @@ class Report:
     # The buffers that get their memory only once those sizes are known, and that `arena_bytes` leaves out.
     late_buffers: tuple[str, ...] = ()
     _uses_threads: bool = True
+    # What the CUDA graphs that were captured so far hold besides the arena, with their pool.
+    graph_bytes: int = 0
 
     @property
     def arena_is_complete(self) -> bool:
@@ -101,7 +103,10 @@ def format_kernels(kernels: list[Kernel]) -> list[str]:
 
 def _title_and_memory(report: Report) -> list[str]:
     title, *_ = summary_of(report)
-    return [title, f"  weights  {format_bytes(report.weight_bytes)}", f"  arena    {_arena(report)}"]
+    lines = [title, f"  weights  {format_bytes(report.weight_bytes)}", f"  arena    {_arena(report)}"]
+    if report.graph_bytes:
+        lines.append(f"  graphs   {format_bytes(report.graph_bytes)}, with their pool")
+    return lines
 
 
 def _arena(report: Report) -> str:

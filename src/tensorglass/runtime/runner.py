@@ -174,6 +174,10 @@ class Runner(abc.ABC, Generic[BackendLayout]):
                 + "Use smaller inputs, or raise the limit."
             )
 
+    def graph_bytes(self) -> int:
+        """Count the memory that captured graphs hold now, besides the arena."""
+        return 0
+
     def release(self) -> None:
         """Free the memory that is kept between calls."""
         self._plans = {}

@@ -1,7 +1,6 @@
 """The runtime against a simulated GPU, the driver against PyTorch's definitions, and both on a real GPU."""
 
 import json
-import pathlib
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support.gpus import QueuedDriver, needs_gpu, network, simulated
+from support.gpus import mock_torch_cuda, needs_gpu, network, simulated
 from support.helpers import assert_same
 from support.paths import ROOT
 from torch import nn
@@ -19,21 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tensorglass as tg
 from tensorglass.backends.cuda.runtime import torch_driver as driver
 from tensorglass.backends.cuda.runtime.libraries import convolve_with_cudnn
-from tensorglass.backends.cuda.runtime.workspace import MAX_GRAPHS
 
 pytestmark = pytest.mark.filterwarnings("ignore:The CUDA target is experimental")
-
-
-@pytest.fixture
-def queued(monkeypatch):
-    monkeypatch.setattr(driver, "make_driver", QueuedDriver)
-    monkeypatch.setenv("TENSORGLASS_CUDA_CHECK", "0")
-
-    def build(model, *args, **options):
-        engine = tg.compile(model, args, target="cuda", **options)
-        return engine, engine._core.specializations.runner.executable.driver
-
-    return build
 
 
 @simulated
@@ -65,21 +51,6 @@ def test_streams_that_run_at_once_share_no_arena(queued):
 
 
 @simulated
-def test_graphs_are_bounded_and_follow_the_arena_and_the_settings(queued):
-    model, results = network(), []
-    engine, gpu = queued(model, torch.randn(4, 80), dynamic_shapes=({0: torch.export.Dim("rows")},))
-    for rows in (2, 2, 40, 2, *(many := range(3, 4 + MAX_GRAPHS)), 2, *many):
-        results.append((engine(x := torch.randn(rows, 80)), model(x)))
-    (workspace,) = engine._core.specializations.runner._workspaces.values()
-    assert len(workspace.graphs) == MAX_GRAPHS and gpu.captures == 2 + len(many)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        engine(x), engine(x)
-    gpu.synchronize()
-    assert gpu.captures == 3 + len(many)
-    assert_same(*zip(*results, strict=True))
-
-
-@simulated
 def test_a_write_to_an_input_happens_once_even_while_capturing(queued):
     engine, gpu = queued(lambda x: x.add_(1) * 2, x := torch.zeros(4))
     outputs = [engine(x) for _ in range(3)]
@@ -92,9 +63,9 @@ def test_after_an_exception_the_stream_is_in_order_and_the_engine_is_free(queued
     model, x = network(), torch.randn(4, 80)
     engine, gpu = queued(model, x)
     engine(x)
-    for step in "capture", "copy":
+    for owner, step in (gpu.graph_pool(), "capture"), (gpu, "copy"):
         with monkeypatch.context() as patch, pytest.raises(MemoryError):
-            patch.setattr(gpu, step, mock.Mock(side_effect=MemoryError))
+            patch.setattr(owner, step, mock.Mock(side_effect=MemoryError))
             engine(x * 2)
     with ThreadPoolExecutor(1) as pool:
         got = pool.submit(engine, x).result(60)
@@ -115,39 +86,24 @@ def test_a_recording_waits_for_its_own_stream_alone(queued):
 
 def test_the_driver_calls_pytorch_as_it_is_defined(monkeypatch):
     """Each mock has the real signature, and refuses any other name or argument."""
-    calls = mock.Mock()
-    caller, side = (mock.create_autospec(torch.cuda.Stream, instance=True) for _ in range(2))
+    caller, event = (mock.create_autospec(kind, instance=True) for kind in (torch.cuda.Stream, torch.cuda.Event))
     assert hasattr(torch.Tensor, "record_stream") and "cuda_stream" in torch.cuda.Stream.__repr__.__code__.co_names
-    caller.cuda_stream = 7
-    graph, event = (mock.create_autospec(kind, instance=True) for kind in (torch.cuda.CUDAGraph, torch.cuda.Event))
-    results = {"current_stream": caller, "Stream": side, "CUDAGraph": graph, "Event": event}
-    results |= {name: mock.MagicMock() for name in ("stream", "device", "synchronize", "is_current_stream_capturing")}
-    for name, result in results.items():
-        real = getattr(torch.cuda, name)
-        if name in ("Stream", "Event", "CUDAGraph"):  # Their parameters are those of __new__.
-            fake = mock.create_autospec(real.__new__, return_value=result)
-            monkeypatch.setattr(torch.cuda, name, lambda *a, fake=fake, **k: fake(None, *a, **k))
-        else:
-            monkeypatch.setattr(torch.cuda, name, mock.create_autospec(real, return_value=result))
-    for name, part in ("caller", caller), ("side", side), ("graph", graph):
-        calls.attach_mock(part, name)
-    assert "def _cuda_clearCublasWorkspaces()" in (pathlib.Path(torch.__file__).parent / "_C/__init__.pyi").read_text()
-    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", calls.clear, raising=False)
-    driver._side_stream.cache_clear()
-    gpu, event.elapsed_time.return_value = driver.CudaDriver(torch.device("cuda", 1), False, None), 0.5
+    caller.cuda_stream, event.elapsed_time.return_value = 7, 0.5
+    results = {"current_stream": caller, "Event": event, "get_allocator_backend": "native"}
+    results |= {name: mock.MagicMock() for name in ("device", "synchronize", "is_current_stream_capturing")}
+    mock_torch_cuda(monkeypatch, results)
+    gpu, other = (driver.CudaDriver(torch.device("cuda", 1), False, None) for _ in range(2))
     with gpu.using():
-        assert gpu.stream() == 7 and gpu.is_capturing() and gpu.capture(calls.work) is graph.replay
+        assert gpu.stream() == 7 and gpu.is_capturing()
         gpu.wait_for(mark := gpu.mark())
         gpu.synchronize()
         assert gpu.nanoseconds_between(mark, mark) == 500_000
-    order = "side.wait_stream work side.synchronize clear graph.capture_begin work graph.capture_end clear "
-    order += "caller.wait_stream"
-    assert [call[0] for call in calls.mock_calls] == order.split()
-    calls.reset_mock()
-    with pytest.raises(KeyError):
-        gpu.capture(mock.Mock(side_effect=[None, KeyError]))
-    assert [call[0] for call in calls.mock_calls][-3:] == order.split()[-3:]
-    driver._side_stream.cache_clear()
+        pool = gpu.graph_pool()
+        assert other.graph_pool() is pool
+        caller.cuda_stream = 8
+        assert gpu.graph_pool() not in (pool, None)
+        torch.cuda.get_allocator_backend.return_value = "cudaMallocAsync"
+        assert gpu.graph_pool() is None
 
 
 @pytest.mark.parametrize(("deterministic", "precision"), [(True, "ieee"), (False, "tf32")])

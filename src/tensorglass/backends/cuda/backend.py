@@ -109,7 +109,7 @@ class CudaBackend(Backend):
 
         startup.check_compiles(program, self.capability)
         driver = startup.deferred_driver(self.gpu or 0, self.deterministic)
-        return DeviceRunner(model, program, signature, host, options.memory_limit, driver)
+        return DeviceRunner(model, program, signature, host, options, driver)
 
     def check_first_result(self, runner: Runner[Any], reference: Reference) -> None:
         from tensorglass.backends.cuda.runtime.first_result import check_first_result

@@ -19,6 +19,22 @@ Bytes = NDArray[np.uint8]
 KernelLauncher = Callable[[Sequence[Memory], Memory, dict[Symbol, int], int], None]
 
 
+class CaptureFailed(Exception):
+    """A graph could not be captured. Nothing that it had queued has run."""
+
+
+class GraphPool(Protocol):
+    """The memory in which the libraries keep their scratch space, for all the graphs that one stream replays."""
+
+    size: int
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Capture what `work` queues as a CUDA graph, and return a function that replays it on the pool's stream.
+
+        The libraries can't initialize during a capture, so this thread must have done the same work before.
+        """
+
+
 class DeviceDriver(Protocol):
     """Memory, kernel launches, graph capture and events on one GPU. Work is queued on the thread's current stream."""
 
@@ -66,14 +82,11 @@ class DeviceDriver(Protocol):
     def load(self, code: Code, dtypes: Sequence[DType], is_library: bool) -> KernelLauncher:
         """Turn a step's code, which is a Triton kernel or a library call, into a function that launches it."""
 
-    def can_capture(self) -> bool:
-        """Tell whether this driver supports CUDA graphs."""
+    def graph_pool(self) -> GraphPool | None:
+        """Give the pool of the current stream's CUDA graphs, or None if this driver has no graphs."""
 
     def is_capturing(self) -> bool:
         """Tell whether the engine's caller is capturing a CUDA graph of its own on the current stream."""
-
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Run `work` once to warm up, capture it as a CUDA graph, and return a function that replays the graph."""
 
     def mark(self) -> Any:
         """Record a CUDA event at the end of the current stream, and return it."""

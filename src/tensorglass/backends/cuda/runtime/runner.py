@@ -2,20 +2,27 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tensorglass.backends.cuda.driver import Bytes, DeviceDriver, Memory
+from tensorglass.backends.cuda.driver import Bytes, CaptureFailed, DeviceDriver, Memory
 from tensorglass.backends.cuda.profiling.tracer import GpuTracer, StepLabel, StepWatch
 from tensorglass.backends.cuda.runtime.executable import DeviceExecutable, DeviceFrame
-from tensorglass.backends.cuda.runtime.graphs import CapturedCall, DeviceBindings, copy_transient
+from tensorglass.backends.cuda.runtime.graphs import (
+    CapturedCall,
+    DeviceBindings,
+    library_scratch_bytes,
+    written_buffers,
+)
 from tensorglass.backends.cuda.runtime.stepping import DeviceCall
 from tensorglass.backends.cuda.runtime.workspace import Workspace
-from tensorglass.errors import InputError
+from tensorglass.errors import InputError, OutOfMemory, TensorglassWarning
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
 from tensorglass.events.requests import call_details
 from tensorglass.ir.sizes import Symbol
+from tensorglass.options import Options
 from tensorglass.program.program import KernelStep, Program, Storage
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.host import Host
@@ -61,17 +68,20 @@ class DeviceRunner(Runner[Layout]):
         program: Program,
         signature: Signature,
         host: Host | None,
-        limit: int | None,
+        options: Options,
         driver: Callable[[], DeviceDriver],
     ) -> None:
-        super().__init__(model, program, signature, host, limit)
+        super().__init__(model, program, signature, host, options.memory_limit)
         self.executable = DeviceExecutable(program, driver)
         self.first_call_check: CallCheck | None = None
         # These three are lists of buffer numbers.
         self._outputs = [n for n in program.outputs if program.buffers[n].storage is Storage.OUTPUT]
         self._state = [n for n, buffer in enumerate(program.buffers) if buffer.storage is Storage.STATE]
-        self._written = [*(program.inputs[n] for n in program.mutated), *self._outputs, *self._state]
-        self._has_only_kernels = all(isinstance(step, KernelStep) for step in program.steps)
+        self._written = written_buffers(program)
+        self._library_scratch = library_scratch_bytes(program)
+        has_only_kernels = all(isinstance(step, KernelStep) for step in program.steps)
+        can_keep_limit = options.memory_limit is None or self._library_scratch is not None
+        self._uses_graphs = options.cuda_graphs and has_only_kernels and can_keep_limit
         self._weights: dict[int, Memory] | None = None
         self._workspaces: dict[int, Workspace] = {}  # By stream.
         self._setup_lock = Lock()
@@ -114,6 +124,9 @@ class DeviceRunner(Runner[Layout]):
     def layout(self, sizes: dict[Symbol, int], threads: int) -> Layout:
         return Layout(self.program, sizes, threads=1)
 
+    def graph_bytes(self) -> int:
+        return sum(workspace.graph_bytes() for workspace in list(self._workspaces.values()))
+
     def release(self) -> None:
         super().release()
         self._workspaces = {}
@@ -141,16 +154,15 @@ class DeviceRunner(Runner[Layout]):
 
         with workspace.lock.held, self._traced(tracer, layout) as (watch, profile_allows_graphs):
             bindings = self._bind(tensors, on_device, staged)
-            key = self._graph_key(layout, bindings, tracer)
-            can_use_graph = profile_allows_graphs and not observers and self._can_capture()
-            if can_use_graph and key in workspace.seen:
-                self._graph_for(key, workspace, layout, bindings, watch).replay(bindings)
+            graph = None
+            if profile_allows_graphs and not observers:
+                graph = self._graph_for(workspace, layout, bindings, watch, tracer.number if tracer else 0)
+            if graph:
+                graph.replay(bindings)
                 objects = {}
             else:
                 frame = self._eager_frame(workspace, layout, bindings)
                 objects = DeviceCall(self.executable, self.host, frame, arguments, watch).run(observers)
-                if can_use_graph:
-                    workspace.remember(key, None)
 
         for n in on_host.keys() & self._written:
             on_host[n][:] = driver.download(staged[n])
@@ -191,27 +203,35 @@ class DeviceRunner(Runner[Layout]):
                 bindings.transient[n] = driver.bytes_of(tensor)
         return bindings
 
-    def _graph_key(self, layout: Layout, bindings: DeviceBindings, tracer: GpuTracer | None) -> Hashable:
-        """Collect all that a CUDA graph freezes, so that calls with equal keys can replay the same graph."""
-        # A graph's nodes get their labels as they are made, so a profile needs graphs of its own.
-        profile = tracer.number if tracer else 0
-        return layout, self.executable.driver.settings(), profile, *bindings.addresses
-
-    def _can_capture(self) -> bool:
-        driver = self.executable.driver
-        return self._has_only_kernels and driver.can_capture() and not driver.is_capturing()
-
     def _graph_for(
-        self, key: Hashable, workspace: Workspace, layout: Layout, bindings: DeviceBindings, watch: StepWatch | None
-    ) -> CapturedCall:
-        """Find the workspace's CUDA graph for `key`, or capture it now."""
-        captured = workspace.graphs.get(key)
-        if captured is None:
-            buffers = copy_transient(self.executable.driver, bindings) | self._memory_used_in_place(bindings)
-            frame = self.executable.frame(layout, workspace.arena(layout.arena_bytes), buffers)
-            captured = CapturedCall(self.executable, frame, self._outputs, self._written, watch)
-        workspace.remember(key, captured)
-        return captured
+        self, workspace: Workspace, layout: Layout, bindings: DeviceBindings, watch: StepWatch | None, profile: int
+    ) -> CapturedCall | None:
+        """Find the call's CUDA graph, or capture it now. None means that the steps are to be launched one by one."""
+        driver = self.executable.driver
+        if not self._uses_graphs or workspace.pool is None or driver.is_capturing():
+            return None
+        # The key has all that a graph freezes.
+        key = (*layout.sizes.values(), driver.settings(), *bindings.addresses)
+        graph = workspace.find(key)
+        # A graph's nodes get their labels as they are made, so each profile captures it again.
+        if graph and profile in (0, graph.profile):
+            return graph
+        arena = workspace.arena(layout.arena_bytes)
+        if not graph and not workspace.admits(key, bindings.transient_bytes + (self._library_scratch or 0)):
+            return None
+        try:
+            graph = graph or CapturedCall(
+                self.executable, layout, arena, bindings, self._memory_used_in_place(bindings)
+            )
+            graph.capture(workspace.pool, bindings, watch)
+        except (CaptureFailed, OutOfMemory) as error:
+            workspace.give_up(key)
+            message = f"This call's steps are launched one by one, since no CUDA graph could be captured: {error}"
+            warnings.warn(message, TensorglassWarning, stacklevel=2)
+            return None
+        graph.profile = profile
+        workspace.keep(key, graph)
+        return graph
 
     def _eager_frame(self, workspace: Workspace, layout: Layout, bindings: DeviceBindings) -> DeviceFrame:
         """Make the frame for a call that uses no graph of ours, and so works directly on the caller's tensors."""
@@ -241,7 +261,8 @@ class DeviceRunner(Runner[Layout]):
                 driver.share(memory)
             newest = list(self._workspaces.items())[-(MAX_STREAMS - 1) :]
             self._workspaces = dict(newest)
-            return self._workspaces.setdefault(stream, Workspace(driver))
+            workspace = Workspace(driver, self._memory_limit, uses_libraries=self._library_scratch != 0)
+            return self._workspaces.setdefault(stream, workspace)
 
     def _upload_weights(self, address: int, layout: Layout) -> dict[int, Memory]:
         """Copy the weights that any step reads from the host's block at `address` to the device."""

@@ -1,8 +1,7 @@
-"""Implements `DeviceDriver` with PyTorch, for a GPU and for Triton's interpreter. Only this calls `torch.cuda`."""
+"""Implements `DeviceDriver` with PyTorch, for a GPU and for Triton's interpreter."""
 
 import abc
 import contextlib
-import functools
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -11,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensorglass.backends.cuda.driver import Bytes, DeviceDriver, KernelLauncher
+from tensorglass.backends.cuda.driver import Bytes, DeviceDriver, GraphPool, KernelLauncher
+from tensorglass.backends.cuda.runtime.capture import pool_of
 from tensorglass.backends.cuda.runtime.libraries import LibraryLauncher, cudnn_may_use_tf32
 from tensorglass.backends.cuda.runtime.tensors import DeviceTensors
 from tensorglass.errors import OutOfMemory, UnsupportedSystem
@@ -25,7 +25,7 @@ from tensorglass.system.locks import Lock
 # Makes the launcher of a Triton kernel, given its code and its buffers' types.
 KernelLoader = Callable[[Code, Sequence[DType]], KernelLauncher]
 
-# The interpreter patches Triton's modules while a kernel runs, and PyTorch captures one graph at a time.
+# The interpreter patches Triton's modules while a kernel runs.
 _ONE_AT_A_TIME = Lock()
 
 
@@ -111,14 +111,11 @@ class InterpretedDriver(_TorchDriver):
     def _staging(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu")
 
-    def can_capture(self) -> bool:
-        return False
+    def graph_pool(self) -> GraphPool | None:
+        return None
 
     def is_capturing(self) -> bool:
         return False
-
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        return work
 
     def mark(self) -> Any:
         return clock.now()
@@ -134,7 +131,7 @@ class InterpretedDriver(_TorchDriver):
 
 
 class CudaDriver(_TorchDriver):
-    """The driver for a real GPU, which uses PyTorch's allocator, streams, events and CUDA graphs."""
+    """The driver for a real GPU, which uses PyTorch's allocator, streams and events."""
 
     @contextlib.contextmanager
     def using(self) -> Iterator[None]:
@@ -151,36 +148,12 @@ class CudaDriver(_TorchDriver):
         """Allocate pinned host memory. PyTorch does not reuse it until the copies that use it are done."""
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
-    def can_capture(self) -> bool:
-        return True
+    def graph_pool(self) -> GraphPool | None:
+        has_pools = torch.cuda.get_allocator_backend() == "native"
+        return pool_of(self.device, self.stream()) if has_pools else None
 
     def is_capturing(self) -> bool:
         return bool(torch.cuda.is_current_stream_capturing())
-
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Run `work` once on a side stream, capture it there as a CUDA graph, and return the graph's `replay`.
-
-        The default stream can't capture, and the libraries can't initialize during a capture.
-        """
-        caller = torch.cuda.current_stream(self.device)
-        side = _side_stream(self.device)
-        graph = torch.cuda.CUDAGraph()
-        with _ONE_AT_A_TIME.held, torch.cuda.stream(side):
-            side.wait_stream(caller)
-            try:
-                work()
-                side.synchronize()
-                # cuBLAS's scratch space must come from this graph's own pool. Any other may be freed, or shared.
-                torch._C._cuda_clearCublasWorkspaces()
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    work()
-                finally:
-                    graph.capture_end()
-            finally:
-                torch._C._cuda_clearCublasWorkspaces()
-                caller.wait_stream(side)
-        return graph.replay
 
     def mark(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)
@@ -195,11 +168,6 @@ class CudaDriver(_TorchDriver):
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
-
-
-@functools.cache
-def _side_stream(device: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
 
 
 def has_gpu() -> bool:
