@@ -185,6 +185,26 @@ def test_an_engine_warns_once_and_checks_its_first_result(empty_cache, monkeypat
             engine(x)
 
 
+@torch.library.custom_op("test_cuda_kernels::jitter", mutates_args=())
+def jitter(x: torch.Tensor) -> torch.Tensor:
+    return x + torch.rand_like(x)
+
+
+jitter.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize(("function", "deny"), [(lambda x: x + torch.rand_like(x), ["rand_like"]), (jitter, [])])
+def test_random_fallbacks_do_not_fail_the_first_result(function, deny):
+    def model(x):
+        return function(x) * 2
+
+    engine = tg.compile(model, (x := randn(64),), target="cuda", deny=deny)
+    torch.manual_seed(1)
+    got = engine(x), engine(x)
+    torch.manual_seed(1)
+    assert_same(got, (model(x), model(x)))
+
+
 @pytest.mark.parametrize(
     "options", [{"precision": "int8"}, {"guard": "overflow"}, {"target": "cuda:0"}, {"target": "cuda:sm_70"}]
 )

@@ -37,6 +37,11 @@ def _as_tensor(x: Any) -> Any:
     return from_numpy(np.array(x)) if isinstance(x, np.ndarray | np.generic) else x
 
 
+def _generator_states() -> list[Tensor]:
+    generators = (torch.default_generator, *torch.cuda.default_generators)
+    return [generator.get_state() for generator in generators]
+
+
 def _call_and_compare(
     reference: Reference,
     device: torch.device,
@@ -48,7 +53,11 @@ def _call_and_compare(
     with torch.no_grad(), torch._C._DisableAutocast():
         copies = [x.to(device, copy=True) if isinstance(x, Tensor) else x for x in map(_as_tensor, arguments)]
         run_reference = reference(copies)
+    generators = _generator_states()
     results = call()  # First, since it reports a bad index that would end PyTorch's use of the GPU.
+    # No tag shows the random numbers that a fallback draws inside a subgraph or a custom operator.
+    if not all(map(torch.equal, generators, _generator_states())):
+        return results
     with torch.no_grad(), torch._C._DisableAutocast():
         for number, (got, want) in enumerate(zip(map(_as_tensor, results), run_reference(), strict=True)):
             if isinstance(got, Tensor):
