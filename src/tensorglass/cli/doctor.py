@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import sys
@@ -17,6 +18,7 @@ from tensorglass.errors import TensorglassError
 from tensorglass.memory.pictures import format_bytes
 from tensorglass.system.cores import available_cores
 from tensorglass.system.platform import architecture
+from tensorglass.system.toolchain import find_c_compiler
 from tensorglass.version import RELEASE
 
 _REQUIRED = ("numpy", "llvmlite", "ml_dtypes")
@@ -38,6 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         _check("system", lambda: f"{sys.platform} on {architecture()}, {available_cores()} cores available"),
         _check("vectors", lambda: f"{select_target(None)}, of {', '.join(isa.name for isa in host_isas())}"),
         *(_package(name) for name in (*_REQUIRED, *_OPTIONAL)),
+        *([_check("C compiler", find_c_compiler, otherwise="warning")] if importlib.util.find_spec("triton") else []),
         _check("cache", _cache, otherwise="warning"),
         _check("compiler", _compile_and_run),
     ]
