@@ -42,8 +42,9 @@ test-ray: $(RAY_VENV)/installed
 	RAY_USAGE_STATS_ENABLED=0 unshare --map-root-user --net sh -c \
 		'ip link set lo up && timeout 600 $(RAY_VENV)/bin/python -m pytest -q -s tests/ray'
 
+# PARTS="tests soak" runs only those.
 gpu-check:
-	$(PYTHON) tools/gpu_check.py
+	$(PYTHON) tools/gpu_check.py $(PARTS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

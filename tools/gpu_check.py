@@ -1,165 +1,155 @@
 """Checks the CUDA target on this machine's GPU, races it, and writes one JSON file. It needs no network.
 
-python tools/gpu_check.py [--output FILE] [--rehearse]
+python tools/gpu_check.py [PART ...] [--output FILE] [-k TESTS] [--rehearse]
+
+Each part has a process and a time limit of its own, and writes what it finds as it goes. Naming parts runs only those,
+and keeps the others' results in the file.
 
 `--rehearse` runs the same steps on the CPU under Triton's interpreter, on tiny models. Its times mean nothing.
 """
 
 import argparse
+import contextlib
 import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
-import statistics
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-import warnings
+import tomllib
 from pathlib import Path
-from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "src"))
 
-# The races have the GPU to themselves, so the parts run one after another, and these limits add up to under 8 minutes.
-TEST_SECONDS, RACE_SECONDS = 210, 120
-MODELS, CONTENDERS = ("bert", "resnet"), ("eager", "reduce-overhead", "tensorglass")
-ROUNDS, MAX_ERROR = 9, 2e-2
-WANTED_SPEED, WANTED_READY = 1.1, 1 / 3
+# The races have the GPU to themselves, so the parts run one after another. These limits add up to nine minutes.
+SECONDS = {"tests": 240, "soak": 60, "bert": 120, "resnet": 120}
+# The interpreter is far slower than a GPU.
+REHEARSAL_FACTOR = 5
+EXTRAS = ("cuda", "transformers", "onnx")
+FOR_TESTS = ("pytest", "pytest-xdist", "hypothesis", "expecttest", "onnxruntime")
 
 
-def run_tests(folder, selection):
-    command = [sys.executable, "-m", "pytest", "-q", "-n", str(min(os.cpu_count(), 8)), "--dist", "worksteal"]
-    command += [
-        "tests/backends/cuda",
-        "--ignore",
-        "tests/backends/cuda/test_cuda_cubins.py",
-        "-k",
-        selection,
-        f"--junitxml={folder}/tests.xml",
-    ]
+def requirements(rehearse):
+    """List what the parts need, from pyproject.toml, since the package may not be installed."""
+    from packaging.requirements import Requirement
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = EXTRAS if rehearse else (*EXTRAS, "cupti")
+    listed = [*project["dependencies"], *(x for extra in extras for x in project["optional-dependencies"][extra])]
+    return [Requirement(x) for x in dict.fromkeys([*listed, *FOR_TESTS])]
+
+
+def check_packages(rehearse):
+    """Give the versions of the packages that the parts need, and a line for each that is missing or too old."""
+    if not importlib.util.find_spec("packaging"):
+        return {}, ["Install packaging, which is missing. It is needed to check the other packages."]
+    versions, problems = {}, []
+    for requirement in requirements(rehearse):
+        try:
+            versions[requirement.name] = version = importlib.metadata.version(requirement.name)
+        except importlib.metadata.PackageNotFoundError:
+            problems.append(f"Install {requirement}, which is missing.")
+            continue
+        if not requirement.specifier.contains(version, prereleases=True):
+            problems.append(f"Install {requirement}, in place of {version}.")
+    return versions, problems
+
+
+def check_environment(rehearse):
+    """Describe the packages, the compiler and the GPU, with all that stands in the way of a run under "problems"."""
+    versions, problems = check_packages(rehearse)
+    found = {"python": platform.python_version(), "packages": versions, "gpu": None, "problems": problems}
+    if rehearse or "torch" not in versions:
+        return found
+    import torch
+
+    from tensorglass.errors import UnsupportedSystem
+    from tensorglass.system.toolchain import find_c_compiler
+
     try:
-        finished = subprocess.run(command, cwd=ROOT, timeout=TEST_SECONDS)
-        cases = ElementTree.parse(f"{folder}/tests.xml").iter("testcase")
-    except (subprocess.TimeoutExpired, OSError) as error:
-        return {"passed": False, "problem": str(error)}
-    found = {"right": [], "failure": {}, "error": {}, "skipped": {}}
-    for case in cases:
-        if (outcome := next((x for x in case if x.tag in found), None)) is None:
-            found["right"].append(case.get("name"))
-        else:
-            found[outcome.tag][case.get("name")] = outcome.get("message", "")[:2000]
-    return {"passed": finished.returncode == 0, **found}
+        found["compiler"] = find_c_compiler()
+    except UnsupportedSystem as error:
+        problems.append(str(error))
+    if torch.cuda.is_available():
+        found["gpu"] = torch.cuda.get_device_name()
+    else:
+        problems.append("PyTorch finds no GPU. `make test-cuda` checks what can be checked without one.")
+    return found
 
 
-def build(name, device):
-    import torch
-    import transformers
-
-    torch.manual_seed(0)
-    if name == "bert":
-        tiny = {"hidden_size": 96, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2}
-        model = transformers.BertModel(transformers.BertConfig(**tiny if device == "cpu" else {}))
-        return model.eval().to(device, torch.float16), torch.randint(
-            1000, (1, 8 if device == "cpu" else 128), device=device
-        )
-    tiny = {"embedding_size": 8, "hidden_sizes": [16], "depths": [1]}
-    model, side = (
-        transformers.ResNetModel(transformers.ResNetConfig(**tiny if device == "cpu" else {})),
-        16 if device == "cpu" else 224,
-    )
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):  # With statistics that fit, float16 does not overflow.
-            layer.momentum = 1.0
-    model.to(device).train()(torch.randn(8, 3, side, side, device=device))
-    return model.eval().half(), torch.randn(1, 3, side, side, device=device, dtype=torch.float16)
-
-
-def race(name, device):
-    """In its own process, with empty caches. Tensorglass goes first, and pays for starting Triton and its check."""
-    import torch
-
-    import tensorglass as tg
-
-    warnings.filterwarnings("ignore", "The CUDA target is experimental")
-    wait, repeat = (torch.cuda.synchronize, 50) if device == "cuda" else (lambda: None, 1)
-    with torch.no_grad():
-        model, x = build(name, device)
-        expected, calls, facts = model(x)[0].float(), {}, {}
-        makers = {
-            "tensorglass": lambda: tg.compile(model, (x,), target="cuda", strict=True),
-            "reduce-overhead": lambda: torch.compile(model, mode="reduce-overhead", disable=device == "cpu"),
-            "eager": lambda: model,
-        }
-        for who, make in makers.items():
-            start, calls[who] = time.perf_counter(), make()
-            for _ in range(3):  # Both capture their graphs after the first call.
-                got = calls[who](x)[0].float()
-            error = float((got - expected).norm() / expected.norm())
-            facts[who] = {"ready_s": time.perf_counter() - start, "error": error, "turns_ms": []}
-        for who in CONTENDERS * ROUNDS:
-            start = time.perf_counter()
-            for _ in range(repeat):
-                calls[who](x)
-                wait()
-            facts[who]["turns_ms"].append(1e3 * (time.perf_counter() - start) / repeat)
-    ours, peer = facts["tensorglass"], facts["reduce-overhead"]
-    speed = statistics.median(a / b for a, b in zip(peer["turns_ms"], ours["turns_ms"], strict=True))
-    ready = ours["ready_s"] / peer["ready_s"]
-    met = speed >= WANTED_SPEED and ready <= WANTED_READY
-    return {
-        "passed": ours["error"] <= MAX_ERROR,
-        "speed_ratio": speed,
-        "ready_ratio": ready,
-        "targets_met": met,
-        **facts,
-    }
-
-
-def run_race(name, device, folder):
-    caches = {f"{tool}_CACHE_DIR": f"{folder}/{name}/{tool}" for tool in ("TENSORGLASS", "TRITON", "TORCHINDUCTOR")}
-    command = [sys.executable, __file__, "--race", name, device]
-    try:
-        finished = subprocess.run(
-            command, env=os.environ | caches, timeout=RACE_SECONDS, capture_output=True, text=True
-        )
-    except subprocess.TimeoutExpired as error:
-        return {"passed": False, "problem": str(error)}
-    if finished.returncode:
-        return {"passed": False, "problem": finished.stderr[-4000:]}
-    return json.loads(finished.stdout.splitlines()[-1])
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--output", default="gpu-check.json")
-    parser.add_argument("--rehearse", action="store_true")
-    parser.add_argument("--race", nargs=2, help=argparse.SUPPRESS)
-    options, start = parser.parse_args(), time.perf_counter()
-    if options.race:
-        return print(json.dumps(race(*options.race)))
-    import torch
-
-    if not options.rehearse and not torch.cuda.is_available():
-        return "PyTorch finds no GPU. `make test-cuda` checks what can be checked without one."
-    os.environ["TRITON_INTERPRET"], os.environ["HF_HUB_OFFLINE"] = str(int(options.rehearse)), "1"
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
-    device = "cpu" if options.rehearse else "cuda"
-    report = {"gpu": None if options.rehearse else torch.cuda.get_device_name(), "python": platform.python_version()}
-    report |= {package: importlib.metadata.version(package) for package in ("torch", "triton")}
+def run_part(name, options):
+    """Run one part in a process of its own, with empty caches, and yield what it has found so far, as that grows."""
+    limit = SECONDS[name] * (REHEARSAL_FACTOR if options.rehearse else 1)
     with tempfile.TemporaryDirectory() as folder:
-        report["tests"] = run_tests(folder, "warns_once or real_streams" if options.rehearse else "")
-        report["races"] = {name: run_race(name, device, folder) for name in MODELS}
-    report["traced_with_cupti"] = "test_a_real_cupti_trace" in report["tests"].get("right", ())
-    report["passed"] = all(part["passed"] for part in (report["tests"], *report["races"].values()))
-    report["passed"] &= options.rehearse or report["traced_with_cupti"]
-    Path(options.output).write_text(json.dumps(report | {"seconds": time.perf_counter() - start}, indent=1))
-    for name, result in report["races"].items():
-        print(name, {key: result[key] for key in ("speed_ratio", "ready_ratio", "problem") if key in result})
-    print(f"{'Passed' if report['passed'] else 'Failed'}. The details are in {options.output}.")
-    return not report["passed"]
+        findings = Path(folder, "findings.json")
+        findings.write_text("{}")
+        environment = os.environ | {
+            f"{x}_CACHE_DIR": f"{folder}/{x}" for x in ("TENSORGLASS", "TRITON", "TORCHINDUCTOR")
+        }
+        environment |= {"TRITON_INTERPRET": str(int(options.rehearse)), "HF_HUB_OFFLINE": "1"}
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+        command = [sys.executable, ROOT / "tools/gpu_parts.py", name, findings, options.k]
+        start = time.monotonic()
+        process = subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True)
+        try:
+            while process.poll() is None and time.monotonic() - start < limit:
+                yield json.loads(findings.read_text()) | {"passed": False, "problem": "It did not finish."}
+                time.sleep(0.5)
+        finally:
+            code = process.poll()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # With pytest's workers, which would go on using the GPU.
+            process.wait()
+        result = json.loads(findings.read_text()) | {"seconds": time.monotonic() - start}
+    if code != 0:
+        problem = f"It was stopped after {limit} seconds." if code is None else f"It exited with {code}."
+        result = {"problem": problem} | result | {"passed": False}
+    yield result
+
+
+def save(report, path):
+    """Write the report whole or not at all, since this process may be killed at any time."""
+    parts = [report["parts"].get(name, {}) for name in SECONDS]
+    report["passed"] = all(part.get("passed") and not part.get("selection") for part in parts)
+    unfinished = path.with_name(f"{path.name}.new")
+    unfinished.write_text(json.dumps(report, indent=1))
+    unfinished.replace(path)
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(SECONDS))
+    parser.add_argument("--output", type=Path, default="gpu-check.json")
+    parser.add_argument("-k", default="", metavar="TESTS", help="pytest's expression for the tests to run")
+    parser.add_argument("--rehearse", action="store_true")
+    options = parser.parse_args(arguments)
+    for name in set(options.parts) - set(SECONDS):
+        parser.error(f"there is no part {name!r}. The parts are {', '.join(SECONDS)}")
+
+    environment = check_environment(options.rehearse)
+    if environment["problems"]:
+        return "\n".join(environment["problems"])
+    report = {"environment": environment, "parts": {}}
+    if options.parts and options.output.exists():
+        earlier = json.loads(options.output.read_text())
+        report = earlier if earlier.get("environment") == environment else report
+    names = options.parts or list(SECONDS)
+    for name in names:
+        for result in run_part(name, options):
+            report["parts"][name] = result
+            save(report, options.output)
+        shown = ("passed", "speed_ratio", "ready_ratio", "growth_bytes", "problem")
+        print(name, {key: result[key] for key in shown if key in result}, flush=True)
+    passed = all(report["parts"][name]["passed"] for name in names)
+    print(f"{'Passed' if passed else 'Failed'}: {', '.join(names)}. The details are in {options.output}.")
+    return not passed
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the running part is ended too.
     sys.exit(main())

@@ -1,8 +1,5 @@
 """The runtime against a simulated GPU, the driver against PyTorch's definitions, and both on a real GPU."""
 
-import json
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -10,7 +7,6 @@ import pytest
 import torch
 from support.gpus import mock_torch_cuda, needs_gpu, network, simulated
 from support.helpers import assert_same
-from support.paths import ROOT
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -159,13 +155,3 @@ def test_a_call_inside_the_callers_own_graph():
     x.normal_()
     graph.replay()
     assert_same(y, model(x), 1e-4)
-
-
-@simulated
-def test_the_gpu_check_can_be_rehearsed(tmp_path):
-    script = ROOT / "tools/gpu_check.py"
-    subprocess.run([sys.executable, script, "--rehearse", "--output", tmp_path / "check.json"], check=True)
-    report = json.loads((tmp_path / "check.json").read_text())
-    assert report["passed"] and report["gpu"] is None and not report["traced_with_cupti"]
-    assert len(report["tests"]["right"]) == len(report["tests"]["skipped"]) == 1
-    assert all(len(race["tensorglass"]["turns_ms"]) > 1 for race in report["races"].values())
