@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tensorglass.backends.cpu.builder import Value
 from tensorglass.backends.cpu.kernels.frame import KernelFrame
-from tensorglass.ir.sizes import Size, ceil_divide, maximum, minimum
+from tensorglass.ir.sizes import BinaryAtom, Size, ceil_divide, evaluate, maximum, minimum
 from tensorglass.program.program import THREADS
 
 # With this many tasks for each thread, stealing evens out unequal tasks and unequal cores.
@@ -64,17 +64,11 @@ def split(
         repeats_work: Whether each part repeats much of the others' work, so that it pays to make few.
     """
     units = ceil_divide(extent, multiple)
-    other_tasks = maximum(other_tasks, 1)
     fewest = fewest_parts(extent, largest, multiple)
-    most = units // maximum(ceil_divide(smallest, multiple), 1)
-    at_least = fewest if repeats_work else maximum(fewest, minimum(most, ceil_divide(MIN_TASKS, other_tasks)))
-
-    # The threads take the tasks in rounds. Parts are rounded down, since a few tasks more would cost a whole round.
-    threads = THREADS.expr
-    max_rounds = COSTLY_TASKS_PER_THREAD if repeats_work else TASKS_PER_THREAD
-    wanted_rounds = minimum(most * other_tasks // threads, max_rounds)
-    rounds = maximum(ceil_divide(fewest * other_tasks, threads), wanted_rounds)
-    parts = units if fewest == units else maximum(at_least, minimum(units, rounds * threads // other_tasks))
+    parts = units
+    if fewest != units:
+        most = units // maximum(ceil_divide(smallest, multiple), 1)
+        parts = _count_parts(units, fewest, most, other_tasks, repeats_work)
 
     if largest is None:
         max_units = units
@@ -91,3 +85,25 @@ def fewest_parts(extent: Size, largest: Size | None, multiple: int = 1) -> Size:
     if largest is None:
         return minimum(units, 1)
     return ceil_divide(units, maximum(ceil_divide(largest, multiple), 1))
+
+
+def _count_parts(units: Size, fewest: Size, most: Size, other_tasks: Size, repeats_work: bool) -> Size:
+    """Choose into how many parts `units` are cut: `fewest` or more, and over `most` only to occupy idle threads."""
+    threads = THREADS.expr
+    at_least = fewest
+    if not repeats_work:
+        for_few_threads = _apply("div", other_tasks + (MIN_TASKS - 1), other_tasks)
+        at_least = _apply("max", fewest, _apply("min", most, for_few_threads))
+
+    # The threads take the tasks in rounds. Parts are rounded down, since a few tasks more would cost a whole round.
+    max_rounds = COSTLY_TASKS_PER_THREAD if repeats_work else TASKS_PER_THREAD
+    wanted_rounds = _apply("min", _apply("div", most * other_tasks, threads), max_rounds)
+    needed_rounds = _apply("div", fewest * other_tasks + threads - 1, threads)
+    tasks = _apply("max", needed_rounds, wanted_rounds) * threads
+    return _apply("max", at_least, _apply("min", units, _apply("div", tasks, other_tasks)))
+
+
+def _apply(function: str, left: Size, right: Size) -> Size:
+    """Make a floor division, a maximum or a minimum. Trying to simplify it would take a millisecond for each split."""
+    size = BinaryAtom(function, left, right).expr
+    return size if size.variables else evaluate(size, {})
