@@ -16,6 +16,7 @@ from tensorglass.backends.cpu.builder import Builder, Helper, Integer, Module, P
 from tensorglass.backends.cpu.kernels.convolution import input_addresses, padding_pixel, tap_loops
 from tensorglass.backends.cpu.kernels.epilogue import emit_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
+from tensorglass.backends.cpu.kernels.grain import split
 from tensorglass.backends.cpu.kernels.matmul import even_blocks
 from tensorglass.backends.cpu.kernels.microkernels import one_register_vectors
 from tensorglass.ir.sizes import Axis, ceil_divide, product, typical
@@ -102,13 +103,14 @@ def _emit_tiles(frame: KernelFrame, kernel: DepthwiseKernel, microkernel: Depthw
     filter_rows = product(tap.extent for tap in row_taps)
     grid = (*(axis.extent for axis in outer_axes), ceil_divide(x_axis.extent, microkernel.pixels))
     tiles_per_task = max(1, TASK_ELEMENTS // (typical(channels) * microkernel.pixels))
+    blocks = split(product(grid), largest=tiles_per_task, smallest=tiles_per_task)
     padded_channels = ceil_divide(channels, b.lanes) * b.lanes
 
     padding = padding_pixel(frame, kernel)
     with frame.scratch_namespace("taps"):
         table = frame.book("addresses", filter_rows * microkernel.table_stride(b.lanes), DType.I64)
     accumulators = frame.book("sums", microkernel.pixels * padded_channels, microkernel.dtype)
-    first_tile, end_tile = frame.block_range(frame.task, tiles_per_task, product(grid))
+    first_tile, end_tile = blocks.range(frame, frame.task)
     with b.loop(end_tile, start=first_tile) as tile:
         *outer, tile_in_row = frame.unravel(tile, *grid)
         x = tile_in_row * microkernel.pixels
@@ -128,7 +130,7 @@ def _emit_tiles(frame: KernelFrame, kernel: DepthwiseKernel, microkernel: Depthw
 
     # With its loads and its epilogue, a multiplication costs about as much as four of a matmul's.
     work = kernel.row.extent * channels * product(tap.extent for tap in kernel.taps) * 4
-    return CpuWorkload(tasks=ceil_divide(product(grid), tiles_per_task), work=work)
+    return CpuWorkload(tasks=blocks.parts, work=work)
 
 
 def _choose_microkernel(b: Builder, kernel: DepthwiseKernel, dtype: DType) -> DepthwiseMicrokernel:
