@@ -153,7 +153,7 @@ BITWISE = INTEGERS | {DType.BOOL}
 NUMBERS = FLOATS | INTEGERS
 ANY = FLOATS | BITWISE
 
-# What a polynomial or a library call costs, in the units of `Elementwise.cost`.
+# What an elementary function costs, in the units of `Elementwise.cost`.
 TRANSCENDENTAL = 20
 
 
@@ -183,11 +183,11 @@ def _remainder(m: Math, x: Number, y: Number) -> Number:
 
 
 def _floor_divide(m: Math, x: Number, y: Number) -> Number:
-    remainder = _fmod(m, x, y)
     if not x.dtype.is_float:
         quotient = m.quotient(x, y)
-        return m.where(_signs_differ(m, remainder, y), quotient - 1, quotient)
+        return m.where(_signs_differ(m, x - quotient * y, y), quotient - 1, quotient)
     # Python's method: flooring x / y would be off by one where the quotient rounds up to an integer.
+    remainder = _fmod(m, x, y)
     quotient = (x - remainder) / y
     quotient = m.function("rint", m.where(_signs_differ(m, remainder, y), quotient - 1, quotient))
     quotient = m.where(m.equal(quotient, 0), m.function("copysign", quotient, x / y), quotient)

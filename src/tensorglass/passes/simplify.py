@@ -22,6 +22,7 @@ def simplify(graph: Graph) -> Graph:
     - `x * 1` becomes `x`, and a `where` with a constant condition becomes one of its sides.
     - Views, sums and comparisons of `arange`s are done symbolically.
     - `f(broadcast(x))` becomes `broadcast(f(x))`.
+    - A 16-bit float's negation or absolute value changes its sign bit, with no conversion to float32.
     - Attention loses a mask that is all zeros.
     """
 
@@ -32,6 +33,8 @@ def simplify(graph: Graph) -> Graph:
                 return g.add(Iota(value, node.shape))
             case Attention(), [q, k, v, Node(op=Full(value=0))]:
                 return g.add(node.op, q, k, v)  # The mask hides nothing. Softmax can't tell -0 from +0.
+            case pw.Cast(dtype=dtype), [Node(op=pw.NEGATE | pw.ABSOLUTE) as wide] if _is_widened(wide.inputs[0], dtype):
+                return _change_sign_bit(g, wide)
             case pw.Elementwise(), _:
                 return (
                     _drop_identity(node, inputs)
@@ -41,6 +44,20 @@ def simplify(graph: Graph) -> Graph:
         return None
 
     return rewrite(graph, rule)
+
+
+def _is_widened(x: Node, dtype: DType) -> bool:
+    """Tell whether `x` is a cast of a tensor of the 16-bit float `dtype`."""
+    return dtype.is_half and isinstance(x.op, pw.Cast) and x.dtype.is_float and x.inputs[0].dtype is dtype
+
+
+def _change_sign_bit(g: GraphBuilder, wide: Node) -> Node:
+    """Compute `wide`, the negation or the absolute value of a widened 16-bit float, in the bits of that float."""
+    (x,) = wide.inputs[0].inputs
+    lowest, highest = DType.I16.limits
+    formula, operand = (pw.XOR, lowest) if wide.op == pw.NEGATE else (pw.AND, highest)
+    bits = g.add(formula, g.add(pw.Bitcast(DType.I16), x), g.full(x.shape, operand, DType.I16))
+    return g.add(pw.Bitcast(x.dtype), bits)
 
 
 def _drop_identity(node: Node, inputs: list[Node]) -> Node | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from tensorglass.backends.cpu.builder.halves import widen
 from tensorglass.backends.cpu.builder.pointers import Pointer
 from tensorglass.backends.cpu.builder.values import Arithmetic, Value, llvm_type
 from tensorglass.ir.types import DType
@@ -54,31 +55,16 @@ def load_words(b: Arithmetic, weights: Pointer, operand: DType) -> Value:
     stored = weights.dtype
     raw = b.ir.load(weights.raw, align=1, typ=llvm_type(stored, elements))
     if stored is DType.F16:
-        return b.reinterpret(widen_float16(b, Value(b, raw, stored, elements)), I32)
+        return b.reinterpret(widen(b, Value(b, raw, stored, elements)), I32)
     if stored.is_integer and operand is DType.F32:
         return b.reinterpret(b.convert(b.convert(Value(b, raw, stored, elements), I32), operand), I32)
     if stored.size < operand.size:
-        widen = b.ir.zext if stored.is_float else b.ir.sext
-        raw = widen(raw, ir.VectorType(ir.IntType(8 * operand.size), elements))
+        extend = b.ir.zext if stored.is_float else b.ir.sext
+        raw = extend(raw, ir.VectorType(ir.IntType(8 * operand.size), elements))
     words = Value(b, b.ir.bitcast(raw, llvm_type(I32, b.lanes)), I32, b.lanes)
     if stored is DType.BF16 and operand is DType.F32:
         return words << 16  # A bfloat16 is the upper half of a float32.
     return words
-
-
-def widen_float16(b: Arithmetic, x: Value) -> Value:
-    """Convert float16 to float32: in one instruction where the machine has one, and otherwise bit by bit."""
-    if "f16c" in b.target.features or b.target.architecture == "aarch64":
-        half = ir.HalfType() if x.lanes == 1 else ir.VectorType(ir.HalfType(), x.lanes)
-        return Value(b, b.ir.fpext(b.ir.bitcast(x.raw, half), llvm_type(DType.F32, x.lanes)), DType.F32, x.lanes)
-    bits = b.convert(b.reinterpret(x, I16), I32)
-    moved = (bits & 0x7FFF) << 13
-    is_inf_or_nan = moved >= 0x7C00 << 13
-    inf_or_nan = b.reinterpret(moved | 0x7F800000, DType.F32)
-    # Multiplying corrects the exponent's bias and normalizes subnormals at once.
-    finite = b.reinterpret(moved, DType.F32) * 2.0**112
-    magnitude = b.where(is_inf_or_nan, inf_or_nan, finite)
-    return b.intrinsic("copysign", magnitude, b.reinterpret(bits, DType.F32))
 
 
 def add_dot(b: Arithmetic, accumulator: Value, activations: Value, weights: Value, operand: DType) -> Value:

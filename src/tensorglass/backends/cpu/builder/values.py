@@ -73,6 +73,10 @@ class Value:
         self.region = b.nest[-1]
         self.known: int | None = None
 
+    @property
+    def is_constant(self) -> bool:
+        return isinstance(self.raw, ir.Constant)
+
     __add__ = _operator("+")
     __radd__ = _operator("+", reflected=True)
     __sub__ = _operator("-")

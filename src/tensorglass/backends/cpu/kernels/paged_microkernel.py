@@ -13,8 +13,9 @@ import math
 from dataclasses import dataclass
 
 from tensorglass.backends.cpu.builder import Builder, Helper, Integer, Mask, Module, Pointer, StackSlot, Value
+from tensorglass.backends.cpu.builder.halves import widen
 from tensorglass.backends.cpu.isa import CACHE_LINE, Isa
-from tensorglass.backends.cpu.kernels.vector_math import exp, softmax_exp, tanh, widen
+from tensorglass.backends.cpu.kernels.vector_math import exp, softmax_exp, tanh
 from tensorglass.ir.paging import PAGE, SCALE_STEPS
 from tensorglass.ir.types import DType
 

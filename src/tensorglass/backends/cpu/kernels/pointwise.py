@@ -3,6 +3,7 @@
 from typing import Any
 
 from tensorglass.backends.cpu.builder import Mask, Value
+from tensorglass.backends.cpu.builder.halves import narrow, widen
 from tensorglass.backends.cpu.kernels import vector_math
 from tensorglass.backends.cpu.kernels.frame import KernelFrame
 from tensorglass.ir.types import DType
@@ -34,21 +35,14 @@ class CpuMath:
     def convert(self, x: Value, dtype: DType) -> Value:
         """Convert `x` to `dtype`, going through float32 if either type is a 16-bit float."""
         if x.dtype.is_half:
-            x = vector_math.widen(self.b, x)
+            x = widen(self.b, x)
         converted = self.b.convert(x, dtype.arithmetic)
-        return vector_math.narrow(self.b, converted, dtype) if dtype.is_half else converted
+        return narrow(self.b, converted, dtype) if dtype.is_half else converted
 
     def quotient(self, x: Value, y: Value) -> Value:
         """Divide integers, rounding towards zero, after checking that the divisor is not zero."""
-        b = self.b
-        is_zero = b.equal(y, 0)
-        self.frame.fail_if(in_active_lanes(is_zero, self.mask), self.check, y, -1)
-        if not x.dtype.is_signed:
-            return x // b.where(is_zero, 1, y)
-        is_minus_one = b.equal(y, -1)  # Dividing the lowest integer by -1 would trap.
-        negated = -x
-        safe_divisor = b.where(is_zero | is_minus_one, 1, y)
-        return b.where(is_minus_one, negated, b.binary("quotient", x, safe_divisor))
+        self.frame.fail_if(in_active_lanes(self.b.equal(y, 0), self.mask), self.check, y, -1)
+        return vector_math.truncated_quotient(self.b, x, y)
 
     def normal_cdf(self, x: Value) -> Value:
         return vector_math.normal_cdf(self.b, x)
