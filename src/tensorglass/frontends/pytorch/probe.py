@@ -1,7 +1,7 @@
 """Runs the model in eager mode, to learn what its trace does not show. It leaves the model as it was."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +54,7 @@ class EagerProbe:
             try:
                 shrunk = [_shrink(x, fake, sizes) for x, fake in zip(leaves, self.fakes, strict=True)]
                 arguments = pytree.tree_unflatten([_perturb(x, extreme) for x in shrunk], structure)
-                with self.running() as graph:
+                with self.running() as graph, self._crash_guard():
                     expected = tensors_of_call(self.sandbox.model, arguments) + graph.buffers()
                     expected += tensors_in([self.sandbox.read(slot.path) for slot in self.slots])
                 with self.running() as graph:
@@ -65,6 +65,11 @@ class EagerProbe:
             if not all_close(expected, actual):
                 return False
         return True
+
+    def _crash_guard(self) -> AbstractContextManager[Any]:
+        """Give a context in which calls that would crash PyTorch raise. Most models have none, and so need no mode."""
+        has_bags = any("embedding_bag" in str(node.target) for node in self.eager_graph.module.graph.nodes)
+        return _BagWatcher() if has_bags else nullcontext()
 
     def inputs_whose_strides_matter(self) -> frozenset[str]:
         """Name the mutated inputs on which the model calls something that depends on strides, such as `reshape`.
@@ -122,6 +127,18 @@ def tensors_of_call(function: Callable[..., Any], arguments: tuple[Any, Any]) ->
 
 def all_close(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> bool:
     return len(expected) == len(actual) and all(map(_close, expected, actual))
+
+
+class _BagWatcher(TorchFunctionMode):
+    """A mode that raises for the maximum over no bags of some indices, for which PyTorch writes out of bounds."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.embedding_bag and kwargs["mode"] == "max":
+            offsets = kwargs["offsets"]
+            if offsets is not None and len(offsets) <= kwargs["include_last_offset"] and args[0].numel():
+                raise ValueError("The indices belong to no bag.")
+        return func(*args, **kwargs)
 
 
 class _StrideWatcher(TorchFunctionMode):
