@@ -1,25 +1,30 @@
-"""Turns the constants in a small loop kernel's indices into arguments, so that layers of any shape share its code.
+"""Turns the constants in a loop kernel's indices into arguments, so that several kernels share one's code.
 
 Packing a convolutional network's weights takes a different copy for nearly every layer. Each runs once and for
-microseconds, so compiling it would take a thousand times as long as it runs.
+microseconds, so compiling it would take a thousand times as long as it runs. And a Python loop over a tensor's rows
+gives a kernel for each row, which differ only in where they start.
 """
 
 import functools
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tensorglass.backends.interface import CompiledKernel
 from tensorglass.ir.sizes import Atom, Axis, BinaryAtom, Size, Symbol, product, substitute, terms_of, variables
 from tensorglass.schedule.kernels import Kernel, LoopKernel, Store
-from tensorglass.schedule.terms import Lookup, Reduction
+from tensorglass.schedule.terms import Body, Load, Lookup, Reduction
 
 # Up to this many elements, even a division for each of them takes less time than compiling one kernel.
 MAX_ELEMENTS = 1 << 19
+# Fewer kernels than this keep their offsets in their code, where they cost no register.
+MIN_SHIFTED_KERNELS = 4
 
 Constants = dict[Symbol, int]
 
 
 @functools.lru_cache(maxsize=1024)
-def generalized(kernel: Kernel) -> tuple[Kernel, Constants]:
+def _generalized(kernel: Kernel) -> tuple[Kernel, Constants]:
     """Give a kernel with symbols in place of its extents and coefficients, and the value of each symbol.
 
     Any kernel but a small, static and purely pointwise one is returned as it is.
@@ -32,6 +37,36 @@ def generalized(kernel: Kernel) -> tuple[Kernel, Constants]:
     store = kernel.store
     general = Store(store.body.with_sizes(generalizer.size), store.value, generalizer.size(store.offset))
     return replace(kernel, row=row, column=column, store=general, transposed=None), generalizer.constants
+
+
+def general_forms(kernels: Iterable[Kernel], runs_once: bool) -> dict[Kernel, tuple[Kernel, Constants]]:
+    """Choose for each of a program's kernels the form to compile, with the values of that form's symbols."""
+    if runs_once:
+        return {kernel: _generalized(kernel) for kernel in kernels}
+    shifted = {kernel: _with_symbolic_starts(kernel) for kernel in dict.fromkeys(kernels)}
+    counts = Counter(general for general, _ in shifted.values())
+    return {
+        kernel: (general, constants) if counts[general] >= MIN_SHIFTED_KERNELS else (kernel, {})
+        for kernel, (general, constants) in shifted.items()
+    }
+
+
+def _with_symbolic_starts(kernel: Kernel) -> tuple[Kernel, Constants]:
+    """Give a loop kernel with symbols for the constant terms of its offsets. Equal offsets stay equal."""
+    if not isinstance(kernel, LoopKernel):
+        return kernel, {}
+    symbols: dict[int, Symbol] = {}
+
+    def shifted(offset: Size) -> Size:
+        start = terms_of(offset).get((), 0)
+        if start < 0:  # A symbol can't be.
+            return offset
+        return offset - start + symbols.setdefault(start, Symbol(f"start{len(symbols)}")).expr
+
+    store = kernel.store
+    terms = [replace(x, sizes=(shifted(x.sizes[0]), *x.sizes[1:])) if isinstance(x, Load) else x for x in store.body]
+    general = replace(kernel, store=Store(Body(terms), store.value, shifted(store.offset)))
+    return general, {symbol: start for start, symbol in symbols.items()}
 
 
 def with_constants(compiled: CompiledKernel, constants: Constants) -> CompiledKernel:

@@ -29,6 +29,7 @@ from tensorglass.passes.patterns import recognise_patterns
 from tensorglass.passes.precision import narrow_activations, quantize_in_blocks
 from tensorglass.passes.projections import merge_projections
 from tensorglass.passes.quantization import fuse_quantization
+from tensorglass.passes.scatters import scatter_into_outputs
 from tensorglass.passes.sharding import shard_weights
 from tensorglass.passes.simplify import simplify
 from tensorglass.passes.winograd import forbid_winograd
@@ -84,6 +85,7 @@ def passes(model: ImportedModel, job: Job, weights: ShardedWeights) -> list[Pass
         Pass(fuse_attention),
         Pass(drop_dead_nodes),
         Pass(simplify),
+        Pass(scatter_into_outputs),
         Pass(drop_dead_rows),  # Precedes merging, which would tie the queries to the keys and values.
         Pass(drop_dead_nodes),
         Pass(look_up_one_hot_rows),

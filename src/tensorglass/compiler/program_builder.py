@@ -7,7 +7,7 @@ from dataclasses import replace
 from tensorglass.backends.interface import Backend, CompiledKernel
 from tensorglass.compiler import debug
 from tensorglass.compiler.code import KernelRequest, compile_kernel, helper_cache
-from tensorglass.compiler.generalization import generalized, with_constants
+from tensorglass.compiler.generalization import Constants, general_forms, with_constants
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
 from tensorglass.ir.control import CheckSize, LoopHead, LoopVariable, ReadSize, Repeat, VariableRead, late_symbols_in
@@ -73,18 +73,26 @@ def build_program(
 def kernels_needed(schedule: Schedule, backend: Backend, runs_once: bool = False) -> list[KernelRequest]:
     """List the distinct kernels that `build_program` will ask for, with the same arguments."""
     kernels: dict[KernelRequest, None] = {}  # An ordered set.
+    forms = _forms_to_compile(schedule, backend, runs_once)
     for launch in schedule.launches:
         if launch.kernel is not None:
-            kernel = generalized(launch.kernel)[0] if runs_once else launch.kernel
+            kernel, _ = forms[launch.kernel]
             kernels[kernel, tuple(node.dtype for node in launch.buffers), backend] = None
     return list(kernels)
+
+
+def _forms_to_compile(schedule: Schedule, backend: Backend, runs_once: bool) -> dict[Kernel, tuple[Kernel, Constants]]:
+    kernels = [launch.kernel for launch in schedule.launches if launch.kernel is not None]
+    if not backend.emits_object_files:  # A GPU's kernel picks 32-bit indices where it knows that its offsets are small.
+        return {kernel: (kernel, {}) for kernel in kernels}
+    return general_forms(kernels, runs_once)
 
 
 class _ProgramBuilder:
     """Collects one program's buffers, steps and code."""
 
     def __init__(self, schedule: Schedule, backend: Backend, offsets: dict[Leaf, int], runs_once: bool) -> None:
-        self.runs_once = runs_once
+        self.forms = _forms_to_compile(schedule, backend, runs_once)
         self.schedule = schedule
         self.graph = schedule.graph
         self.backend = backend
@@ -207,7 +215,7 @@ class _ProgramBuilder:
         if launch.kernel is None:
             function, reason = (op.function, op.reason) if isinstance(op, HostCall) else (None, "")
             return HostStep(function, buffers, reason, launch.sources)
-        general, constants = generalized(launch.kernel) if self.runs_once else (launch.kernel, {})
+        general, constants = self.forms[launch.kernel]
         kernel = with_constants(self.kernel(general, tuple(node.dtype for node in launch.buffers)), constants)
         scratch = tuple(range(len(self.buffers), len(self.buffers) + len(kernel.scratch)))
         for key, size in kernel.scratch.items():

@@ -118,6 +118,19 @@ def fuse(graph: Graph) -> Fusion:
     results = set(graph.results())
     has_loops = any(isinstance(node.op, LoopVariable) for node in graph.nodes)
     reads_of: dict[Node, dict[Read, None]] = defaultdict(dict)  # Each value is an ordered set.
+    overwritten_at = _overwritten_at(graph)
+    runs_at: dict[LoopNest, int] = {}  # The position in the graph of the node that each kernel computes.
+
+    def delays_a_read(node: Node, reads: list[Read]) -> bool:
+        """Whether fusing `node` would read a small part of a table only after a scatter could have overwritten it.
+
+        The scatter would then have to copy the whole table, which makes a loop of writes to rows quadratic.
+        """
+        if not isinstance(node.op, ViewOp | Gather) or (table := node.inputs[0]) not in overwritten_at:
+            return False
+        if 2 * typical(node.type.count) > typical(table.type.count):
+            return False
+        return any(runs_at[read.nest] >= overwritten_at[table] for read in reads)
 
     def can_write_into(concatenation: Node, piece: Node) -> bool:
         """Whether `piece` comes from a matmul, and its only use is as one operand of `concatenation`."""
@@ -128,10 +141,12 @@ def fuse(graph: Graph) -> Fusion:
             return False
         return users[piece] == [concatenation] and concatenation.inputs.count(piece) == 1
 
-    for node in reversed(graph.nodes):
+    for position, node in reversed(list(enumerate(graph.nodes))):
         reads = list(reads_of.pop(node, ()))
         if not reads and node not in stored:
             continue
+        if delays_a_read(node, reads):
+            stored.add(node)
         if node in stored or not (node in in_epilogue or _can_fuse(node, reads) or _can_recompute(node, reads, users)):
             stored.add(node)
             reads = [_read_in_new_kernel(identity(node.shape), allows_reductions=node not in matmuls)]
@@ -141,15 +156,24 @@ def fuse(graph: Graph) -> Fusion:
                 fusion.piecewise.add(node)
                 fusion.destinations.update(dict.fromkeys(written_directly, node))
                 for piece in node.inputs:
-                    reads_of[piece][_read_in_new_kernel(identity(piece.shape), allows_reductions=True)] = None
+                    piece_read = _read_in_new_kernel(identity(piece.shape), allows_reductions=True)
+                    runs_at[piece_read.nest] = position
+                    reads_of[piece][piece_read] = None
                 continue
         _store_required_operands(node, stored)
         for read in reads:
             if not isinstance(node.op, Full):
                 read.nest.node_count += 1
             for operand, operand_read in _operand_reads(node, read):
+                runs_at.setdefault(operand_read.nest, position)
                 reads_of[operand][operand_read] = None
     return fusion
+
+
+def _overwritten_at(graph: Graph) -> dict[Node, int]:
+    """Find the tables that a scatter may update in place, each with the position of the last such scatter."""
+    tables = ((n, node.inputs[0]) for n, node in enumerate(graph.nodes) if isinstance(node.op, Scatter))
+    return {table: n for n, table in tables if not isinstance(table.op, Leaf) or table in graph.updates}
 
 
 def copied_by(node: Node) -> Node:

@@ -1,6 +1,7 @@
 """Reads and writes at positions that tensors give, and writes to slices."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 from tensorglass.frontends.pytorch.lowerings.compaction import expand_mask, is_mask
@@ -12,8 +13,8 @@ from tensorglass.ir import pointwise as pw
 from tensorglass.ir.bags import BagMode, EmbeddingBag
 from tensorglass.ir.control import is_late
 from tensorglass.ir.graph import Node
-from tensorglass.ir.indexing import Index, identity
-from tensorglass.ir.operators import Gather, ReductionKind, Scatter
+from tensorglass.ir.indexing import Index, compose, identity
+from tensorglass.ir.operators import Full, Gather, ReductionKind, Scatter, ViewOp
 from tensorglass.ir.sizes import Size
 from tensorglass.ir.types import DType
 
@@ -231,8 +232,22 @@ def scatter(
 lowers("scatter_add")(functools.partial(scatter, reduction="sum"))
 
 
+def _is_view(g: Lowering, x: Node, table: Node, index: Index) -> bool:
+    """Tell whether `x` is the view of `table` at `index`."""
+    view = g.view(table, x.shape, index)
+    return x is view or (isinstance(x.op, ViewOp | Full) and (x.op, x.inputs) == (view.op, view.inputs))
+
+
 def _write_view(g: Lowering, table: Node, values: Node, index: Index) -> Node:
-    """Write `values` into a copy of `table`, at the positions that `index` maps their elements to."""
+    """Write `values` into a copy of `table`, at the positions that `index` maps their elements to.
+
+    A write such as `x[b, t] = y` is traced as a write to `x[b]`, and then of all that to `x`. The two become one.
+    """
+    if _is_view(g, values, table, index):  # `x[i] += y` ends by assigning `x[i]` to itself.
+        return table
+    if isinstance(inner := values.op, Scatter) and _is_view(g, values.inputs[0], table, index):
+        merged = replace(inner, index=compose(index, values.shape, inner.index))
+        return g.add(merged, table, *values.inputs[1:])
     return _scatter(g, table, values, (values.shape, index, (), []), wraps=False, combine=None)
 
 
