@@ -1,8 +1,9 @@
-"""The operator for binary search in sorted rows."""
+"""The operators that find positions: by binary search in sorted rows, and of the true elements of a mask."""
 
 from dataclasses import dataclass
 
 from tensorglass.ir.operators import Operator
+from tensorglass.ir.sizes import Size
 from tensorglass.ir.types import DType, TensorType
 
 
@@ -23,3 +24,14 @@ class Search(Operator):
         self.require(rows.rank == 1 or rows.shape[:-1] == x.shape[:-1], "equal leading axes", operands)
         self.require(rows.dtype is x.dtype and not x.dtype.is_half, "one type that has arithmetic", operands)
         return TensorType(x.shape, DType.I64)
+
+
+@dataclass(frozen=True)
+class TruePositions(Operator):
+    """Lists in order the positions of a boolean vector's true elements, of which it must have `count`."""
+
+    count: Size
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        self.require([(x.rank, x.dtype) for x in operands] == [(1, DType.BOOL)], "a boolean vector", operands)
+        return TensorType((self.count,), DType.I64)

@@ -53,7 +53,7 @@ def flops_of(kernel: kernels.Kernel) -> Size:
         return 2 * kernel.time.extent * kernel.row.extent * kernel.cell.gates * kernel.features * kernel.features
     if isinstance(kernel, kernels.SuppressionKernel):
         return product(axis.extent for axis in kernel.axes)
-    if isinstance(kernel, kernels.SearchKernel):
+    if isinstance(kernel, kernels.SearchKernel | kernels.CompactionKernel):
         return kernel.element.extent
     if isinstance(kernel, kernels.BagKernel):
         return kernel.entry.extent * kernel.column.extent

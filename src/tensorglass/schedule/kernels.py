@@ -67,6 +67,8 @@ class LoopKernel:
     combine: ReductionKind | None = None
     # The loads that are best read in tiles. A backend is free to ignore this.
     transposed: TransposedLoads | None = None
+    # If it is `ordered`, its rows come in runs of this many. Different runs never store to one offset.
+    ordered_rows: Size = 1
 
 
 @dataclass(frozen=True)
@@ -385,6 +387,16 @@ class SearchKernel:
 
 
 @dataclass(frozen=True)
+class CompactionKernel:
+    """A kernel that lists the positions of the first `count` true elements of the contiguous `mask`."""
+
+    kind: ClassVar[str] = "compaction"
+    element: Axis
+    mask: Access
+    count: Size
+
+
+@dataclass(frozen=True)
 class BagKernel:
     """The lookups and reductions of an `EmbeddingBag`. The table's rows are contiguous."""
 
@@ -444,6 +456,7 @@ Kernel = (
     | ScanKernel
     | SortKernel
     | SearchKernel
+    | CompactionKernel
     | BagKernel
     | SuppressionKernel
     | RecurrenceKernel

@@ -1,6 +1,7 @@
 """Lowers each stored node of a fused graph to the kernel launches that compute it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -17,8 +18,19 @@ from tensorglass.ir.paging import MergedAttention, PagedAttention
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.reductions import ColumnScan
-from tensorglass.ir.searching import Search
-from tensorglass.ir.sizes import Axis, Size, at_least, axes_in, product, stride_along, substitute, typical
+from tensorglass.ir.searching import Search, TruePositions
+from tensorglass.ir.sizes import (
+    Axis,
+    Size,
+    at_least,
+    axes_in,
+    ceil_divide,
+    maximum,
+    product,
+    stride_along,
+    substitute,
+    typical,
+)
 from tensorglass.ir.spans import SpanAttention
 from tensorglass.ir.suppression import Suppress
 from tensorglass.ir.winograd import WinogradInput, WinogradLine, WinogradOutput
@@ -29,6 +41,7 @@ from tensorglass.schedule.kernels import (
     AttentionKernel,
     BagKernel,
     BlockMatMulKernel,
+    CompactionKernel,
     ConvolutionKernel,
     DepthwiseKernel,
     IntegerConvolutionKernel,
@@ -177,6 +190,10 @@ class KernelWriter:
             element, entry = search_axes(self.root)
             rows, x = self._accesses(self.root)
             return self._launch(SearchKernel(element, entry, rows, x, op.after_equals))
+        if isinstance(op, TruePositions):
+            _, element = scan_axes(self.root)
+            (mask,) = self._accesses(self.root)
+            return self._launch(CompactionKernel(element, mask, op.count))
         if isinstance(op, EmbeddingBag):
             bag, row, column, entry, bound = bag_axes(self.root)
             self.builder.checks[0] = self.root.sources[0]
@@ -204,7 +221,10 @@ class KernelWriter:
         target = op.table_index(updates.shape, loops, positions)
         store = replace(self._store(updates, loops), offset=flatten(target, self.root.shape))
         kernel = loop_kernel(loops, store, ordered=bool(indices) or _may_overlap(store.offset, loops))
-        return self._launch(replace(kernel, combine=op.combine))
+        # Updates that differ along an axis which the table's index has as it is can't land on one element.
+        apart = len(list(itertools.takewhile(lambda position: position == 0 or position in target, loops)))
+        ordered_rows = maximum(ceil_divide(product(updates.shape[apart:]), maximum(kernel.column.extent, 1)), 1)
+        return self._launch(replace(kernel, combine=op.combine, ordered_rows=ordered_rows if kernel.ordered else 1))
 
     def matmul(self) -> Launch:
         """Build the kernel for the matmul or convolution whose epilogue ends at the root."""

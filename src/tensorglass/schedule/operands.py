@@ -14,7 +14,7 @@ from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Sort, View
 from tensorglass.ir.paging import MergedAttention, PagedAttention
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
-from tensorglass.ir.searching import Search
+from tensorglass.ir.searching import Search, TruePositions
 from tensorglass.ir.sizes import Axis, Size, at_least, product, stride_along
 from tensorglass.ir.spans import SpanAttention
 from tensorglass.ir.suppression import Suppress
@@ -29,6 +29,7 @@ DEDICATED_OPERATORS = (
     Attention,
     Sort,
     Search,
+    TruePositions,
     EmbeddingBag,
     Suppress,
     Recurrence,
@@ -211,6 +212,9 @@ def operands_of(node: Node) -> list[Operand]:
         return _sort_operands(node)
     if isinstance(op, Search):
         return _search_operands(node)
+    if isinstance(op, TruePositions):
+        _, element = scan_axes(node)
+        return [Operand(node.inputs[0], (position(element),), strided=[element], dense=[element])]
     if isinstance(op, EmbeddingBag):
         return _bag_operands(node)
     if isinstance(op, QuantizeBlockActivations):

@@ -118,6 +118,14 @@ def test_isin_searches_many_members(dtype):
         assert_same(engine(x, members), (x[..., None] == members).any(-1))
 
 
+def test_true_positions_in_whole_blocks_and_after_them(each_isa):
+    engine = tg.compile(torch.nonzero, (torch.rand(9) > 0.5,), dynamic_shapes=({0: Dim.AUTO},), guard="overflow")
+    assert "compaction" in kernel_kinds(engine)
+    for length, share in ((5, 0.5), (64, 1), (64, 0), (1000, 0.01), (1001, 0.9)):
+        mask = torch.rand(length) < share
+        assert_same(engine(mask), mask.nonzero())
+
+
 def bags_of_each_mode(table, indices, offsets, weights):
     bags = [F.embedding_bag(indices, table, offsets, mode=mode, padding_idx=-2) for mode in ("sum", "mean", "max")]
     weighted = F.embedding_bag(indices, table, offsets, mode="sum", per_sample_weights=weights)
@@ -149,6 +157,14 @@ def test_embedding_bags_of_a_dynamic_width(dtype):
     for width in (3, 128, 200):
         table, *operands, _ = bag_operands(width, dtype)
         torch.testing.assert_close(engine(table, *operands), model(table.double(), *operands).to(dtype), equal_nan=True)
+
+
+def test_a_dynamic_number_of_bags_compiles_though_eager_crashes_on_none():
+    model = torch.nn.EmbeddingBag(10, 4, mode="max").requires_grad_(False)
+    example = (torch.randint(10, (20,)), torch.tensor([0, 4, 9]))
+    engine = tg.compile(model, example, dynamic_shapes=({0: Dim.AUTO}, {0: Dim.AUTO}), strict=True)
+    operands = (torch.randint(10, (7,)), torch.tensor([0, 4]))
+    assert_same(engine(*operands), model(*operands))
 
 
 def test_a_bag_with_a_bad_index_or_offset_fails_the_call():

@@ -11,6 +11,7 @@ from tensorglass.backends.cpu.kernels.attention import emit_attention
 from tensorglass.backends.cpu.kernels.bags import emit_bags
 from tensorglass.backends.cpu.kernels.block_activations import emit_quantize_activations
 from tensorglass.backends.cpu.kernels.block_matmul import emit_block_matmul
+from tensorglass.backends.cpu.kernels.compaction import emit_compaction
 from tensorglass.backends.cpu.kernels.convolution import emit_convolution
 from tensorglass.backends.cpu.kernels.depthwise import emit_depthwise
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
@@ -61,6 +62,7 @@ _EMITTERS: dict[type, Callable[[KernelFrame, Any], CpuWorkload]] = {
     kernels.ScanKernel: emit_scan,
     kernels.SortKernel: emit_sort,
     kernels.SearchKernel: emit_search,
+    kernels.CompactionKernel: emit_compaction,
     kernels.BagKernel: emit_bags,
     kernels.SuppressionKernel: emit_suppression,
     kernels.RecurrenceKernel: emit_recurrence,

@@ -3,37 +3,23 @@
 from collections.abc import Sequence
 
 from tensorglass.frontends.shared.builder import SizedBuilder
-from tensorglass.frontends.shared.selection import advanced, along_axis
+from tensorglass.frontends.shared.selection import advanced
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
-from tensorglass.ir.operators import Gather, Scan, Scatter
+from tensorglass.ir.operators import Gather
+from tensorglass.ir.searching import TruePositions
 from tensorglass.ir.sizes import Size, maximum, product
 from tensorglass.ir.types import DType
-
-
-def compacted_positions(g: SizedBuilder, mask: Node, count: Size) -> Node:
-    """List the positions of the true elements in each row of `mask`, where no row has more than `count`.
-
-    A row that has fewer ends in zeros.
-    """
-    rows = mask.shape[:-1]
-    if count == 0 or 0 in mask.shape:
-        return g.full((*rows, count), 0, DType.I64)
-    ranks = g.apply(pw.SUBTRACT, g.add(Scan("sum"), g.cast(mask, DType.I64)), 1)
-    # The false elements all go to one spare column.
-    columns = g.apply(pw.Where(), mask, ranks, g.scalar(count, DType.I64))
-    table = g.full((*rows, count + 1), 0, DType.I64)
-    _, index, lookups, indices = along_axis(g, table, len(rows), columns)
-    filled = g.add(Scatter(index, lookups, wraps=False), table, g.positions(mask.shape, -1), *indices)
-    return g.slice(filled, -1, 0, count)
 
 
 def true_positions(g: SizedBuilder, mask: Node) -> Node:
     """List the positions of the true elements of `mask`, taken as flat."""
     total = mask.type.count
+    if total == 0:
+        return g.full((0,), 0, DType.I64)
     flat = g.reshape(mask, (total,))
-    count = 0 if total == 0 else g.read_size(g.reduce("sum", g.cast(flat, DType.I64), [0]), bound=total)
-    return compacted_positions(g, flat, count)
+    count = g.read_size(g.reduce("sum", g.cast(flat, DType.I64), [0]), bound=total)
+    return g.add(TruePositions(count), g.cast(flat, DType.BOOL))
 
 
 def nonzero_coordinates(g: SizedBuilder, x: Node) -> list[Node]:

@@ -1,9 +1,12 @@
 """Operations on runs of bytes and on the bits of a mask, and the narrowing of floats to bytes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from llvmlite import ir
 
+from tensorglass.backends.cpu.builder.control import StructuredControl
 from tensorglass.backends.cpu.builder.dots import split_words
 from tensorglass.backends.cpu.builder.pointers import Pointer
 from tensorglass.backends.cpu.builder.values import Arithmetic, Integer, Value, llvm_type
@@ -91,3 +94,13 @@ def lowest_bit(b: Arithmetic, bits: Value) -> Value:
 def bit_length(b: Arithmetic, bits: Value) -> Value:
     """Count the bits of a 64-bit integer, taken as unsigned, up to the highest one that is set."""
     return 64 - Value(b, b.call_raw("llvm.ctlz.i64", llvm_type(DType.I64), [bits.raw, _FALSE]), DType.I64)
+
+
+@contextmanager
+def set_bits(b: StructuredControl, bits: Value) -> Iterator[Value]:
+    """Emit the `with` body as a loop over the bits that are set in a 64-bit integer, and give it their positions."""
+    left = b.variable(bits)
+    with b.forever() as break_if:
+        break_if(b.equal(left.value, 0))
+        yield lowest_bit(b, left.value)
+        left.value &= left.value - 1

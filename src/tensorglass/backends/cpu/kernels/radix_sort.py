@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorglass.backends.cpu.builder import Builder, Helper, Integer, Module, Pointer, Value
-from tensorglass.backends.cpu.builder.bytes import bit_length, lowest_bit, mask_bits
+from tensorglass.backends.cpu.builder.bytes import bit_length, mask_bits, set_bits
 from tensorglass.ir.sizes import Size, minimum
 from tensorglass.ir.types import DType
 
@@ -222,16 +222,13 @@ class _RadixStep(_Step):
         for at, mask in b.vectors(self.length):
             passes = is_kept(self.run.keys.load(at, mask))
             # LLVM 22's `vector.compress` faults where it has to split a vector, so the lanes are moved one by one.
-            lanes = b.variable(mask_bits(b, passes if mask is None else passes & mask))
-            with b.when(~b.equal(lanes.value, 0)):
+            lanes = mask_bits(b, passes if mask is None else passes & mask)
+            with b.when(~b.equal(lanes, 0)):
                 for indices in self.either_indices():
-                    with b.forever() as break_if:
-                        source = at + lowest_bit(b, lanes.value)
-                        self.to.keys[kept.value] = self.run.keys[source]
-                        self.to.indices[kept.value] = self.index_at(indices, source, self.sorter.index_type)
+                    with set_bits(b, lanes) as lane:
+                        self.to.keys[kept.value] = self.run.keys[at + lane]
+                        self.to.indices[kept.value] = self.index_at(indices, at + lane, self.sorter.index_type)
                         kept.value += 1
-                        lanes.value &= lanes.value - 1
-                        break_if(b.equal(lanes.value, 0))
         return kept.value
 
     def _extremes(self) -> tuple[Value, Value]:
