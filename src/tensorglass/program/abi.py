@@ -82,7 +82,10 @@ class TapeField(IntEnum):
 
 
 class TapeOp(IntEnum):
-    """The tape's operations. Division rounds down, and takes a divisor below 1 for 1."""
+    """The tape's operations. Integer division rounds down, and takes a divisor below 1 for 1.
+
+    Those from `TO_FLOAT` on are for size formulas, and hold a float64 as its bits. A unary one reads `LEFT`.
+    """
 
     MOVE = 0
     ADD = 1
@@ -90,6 +93,27 @@ class TapeOp(IntEnum):
     DIVIDE = 3
     MAXIMUM = 4
     MINIMUM = 5
+    LESS = 6
+    TO_FLOAT = 7
+    TO_INTEGER = 8  # Rounds towards zero.
+    KEEP_IF = 9  # The left word if the right one is not zero, and otherwise zero.
+    BITWISE_OR = 10
+    FLOAT_ADD = 11
+    FLOAT_MULTIPLY = 12
+    FLOAT_DIVIDE = 13
+    FLOAT_LESS = 14
+    # Each of these is the C library's function of its name.
+    POW = 15
+    FMOD = 16
+    FLOOR = 17
+    CEIL = 18
+    RINT = 19
+    SQRT = 20
+    EXP = 21
+    LOG = 22
+    LOG2 = 23
+    SIN = 24
+    COS = 25
 
 
 class Timestamp(IntEnum):
@@ -124,6 +148,7 @@ class WorkerField(IntEnum):
     ASLEEP = 0
     POOL = 1
     NUMBER = 2
+    STOP = 3  # Whoever sets this, and then wakes the worker, can join its thread.
     MUTEX = 16
     CONDITION = 32
     QUEUES = 48  # One for each job.

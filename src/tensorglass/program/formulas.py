@@ -1,6 +1,7 @@
 """Arithmetic on a call's sizes that polynomials can't express: floats, rounding and comparisons.
 
-It runs in Python, once for each combination of shapes. Kernels get the results as further sizes.
+It runs once for each combination of shapes, and kernels get the results as further sizes. `FUNCTIONS` defines it, and
+`formula_tape.py` turns it into instructions of a tape.
 """
 
 import math
@@ -34,6 +35,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+def as_word(value: float) -> int:
+    """Give an integer or a bool as it is, and a float as its bits."""
+    return int(struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else value)
+
+
 @dataclass(frozen=True)
 class SizeFormula:
     """An expression tree over sizes. `function` is a key of `FUNCTIONS`."""
@@ -51,8 +57,7 @@ class SizeFormula:
 
     def word(self, sizes: Mapping[Symbol, int]) -> int:
         """Evaluate it as the 64-bit word that a kernel receives, which for a float is its bits."""
-        value = self.compute(sizes)
-        return int(struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else value)
+        return as_word(self.compute(sizes))
 
     def symbols(self) -> set[Symbol]:
         """Collect the symbolic sizes that it depends on."""

@@ -1,14 +1,16 @@
 """What a compiled model takes and gives, as flat lists, and how a call's shapes decide the symbolic sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from tensorglass.errors import InputError
 from tensorglass.ir.indexing import Shape
-from tensorglass.ir.sizes import Size, Symbol, evaluate, stride_along, variables
+from tensorglass.ir.sizes import Size, Symbol, stride_along, variables
 from tensorglass.ir.types import DType
+from tensorglass.program.formula_tape import FormulaCompiler
 from tensorglass.program.formulas import ShapeGuard, SizeFormula
+from tensorglass.program.tape import SHAPE_BLANK, Tape, TapeCheck, Word, blank, fill_blanks
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Signature:
     arguments: tuple[Argument, ...]
     # For each output, its axes from the outermost in memory to the innermost, which is the order of its buffer's.
     output_orders: tuple[tuple[int, ...], ...]
-    # Further sizes, which Python computes from the others.
+    # Further sizes, which formulas compute from the others.
     derived: tuple[tuple[Symbol, SizeFormula], ...] = ()
     guards: tuple[ShapeGuard, ...] = ()
 
@@ -57,21 +59,14 @@ class Signature:
         return {s: s.hint for s in (*given, *dict(self.derived)) if isinstance(s, Symbol)}
 
     def sizes_for(self, shapes: Sequence[Sequence[int]]) -> dict[Symbol, int]:
-        """Work out each symbolic size from the arguments' shapes. Raises `InputError` if they can't be served."""
-        sizes = self._bind(shapes)
-        given = dict(sizes)
-        try:
-            for symbol, formula in self.derived:
-                sizes[symbol] = formula.word(sizes)
-            reason = next((c.otherwise for c in self.guards if not c.holds.compute(sizes)), None)
-        except (ArithmeticError, ValueError, TypeError) as error:
-            reason = f"the model's arithmetic on them fails ({error})"
-        if reason is not None:
-            listed = zip(self.arguments, shapes, strict=True)
-            inputs = ", ".join(f"'{x.name}' {list(shape)}" for x, shape in listed if variables(*x.shape or ()))
-            values = ", ".join(f"{symbol} = {value}" for symbol, value in given.items())
-            raise InputError(f"The engine can't take the shapes {inputs}, where {values}: {reason}.")
-        return sizes
+        """Work out each symbolic size from the arguments' shapes. Raises `InputError` if they can't be served.
+
+        This needs no generated code: on known shapes, the tape's builder folds every check to a constant.
+        """
+        tape = Tape(late=(), known={})
+        for failed in self.checks(tape, [len(shape) for shape in shapes], shapes):
+            raise InputError(fill_blanks(failed.otherwise, (), shapes))
+        return cast(dict[Symbol, int], tape.known)
 
     def why_unfit(self, shapes: Sequence[Sequence[int]], values: Sequence[Any] | None = None) -> str | None:
         """Say why arguments with these shapes and values can't be served. None if they can."""
@@ -83,44 +78,81 @@ class Signature:
             return str(error)
         return None
 
-    def _bind(self, shapes: Sequence[Sequence[int]]) -> dict[Symbol, int]:
+    def checks(self, tape: Tape, ranks: Sequence[Word], shapes: Sequence[Sequence[Word]]) -> Iterator[TapeCheck]:
+        """Bind each symbolic size on `tape`, and yield the checks that a call must pass, the first to report first.
+
+        A check that is known to hold is left out. Every shape check of an engine, from Python or C, is written here.
+        """
+        for position, (argument, rank) in enumerate(zip(self.arguments, ranks, strict=True)):
+            expected = len(argument.shape or ())
+            if (holds := tape.equal(rank, expected)) != 1:
+                yield self._mismatch(holds, position, f"It has {rank} dimensions, not {expected}.")
+        yield from self._dimension_checks(tape, shapes)
+        yield from self._guard_checks(tape)
+
+    def _dimension_checks(self, tape: Tape, shapes: Sequence[Sequence[Word]]) -> Iterator[TapeCheck]:
         """Solve for the symbols in the declared shapes, and check that every dimension then matches."""
-        sizes: dict[Symbol, int] = {}
         origins: dict[Symbol, str] = {}
-        pending = []
-        for argument, shape in zip(self.arguments, shapes, strict=True):
-            expected = argument.shape or ()
-            if len(shape) != len(expected):
-                raise _mismatch(argument, shape, f"It has {len(shape)} dimensions, not {len(expected)}.")
-            pending += [(argument, shape, axis, size) for axis, size in enumerate(expected)]
+        dimensions = [
+            (position, axis, size, shapes[position][axis])
+            for position, argument in enumerate(self.arguments)
+            for axis, size in enumerate(argument.shape or ())
+        ]
         # Dimensions with the fewest symbols come first, so each later one has only one unknown.
-        for argument, shape, axis, size in sorted(pending, key=lambda item: len(variables(item[3]))):
+        for position, axis, size, extent in sorted(dimensions, key=lambda item: len(variables(item[2]))):
             for symbol in variables(size):
                 assert isinstance(symbol, Symbol)
-                if symbol not in sizes and isinstance(step := stride_along(size, symbol), int):
-                    sizes[symbol] = (shape[axis] - evaluate(size, sizes | {symbol: 0})) // step
-                    origins[symbol] = f"dimension {axis} of '{argument.name}'"
-                    if sizes[symbol] < symbol.low or (symbol.high is not None and sizes[symbol] > symbol.high):
-                        span = _allowed_range(size, symbol, sizes)
-                        raise _mismatch(argument, shape, f"Dimension {axis} must be {span}, not {shape[axis]}.")
-        for argument, shape, axis, size in pending:
-            if shape[axis] != (wanted := evaluate(size, sizes)):
-                problem = f"Dimension {axis} must be {wanted}, not {shape[axis]}"
-                if isinstance(size, int):
-                    raise _mismatch(argument, shape, f"{problem}. To let it vary, compile with dynamic_shapes.")
+                if symbol not in tape.known and isinstance(step := stride_along(size, symbol), int):
+                    tape.known[symbol] = tape.floor_divide(extent - tape.size_at(size, symbol, 0), step)
+                    origins[symbol] = f"dimension {axis} of '{self.arguments[position].name}'"
+                    if (holds := _is_in_range(tape, symbol)) != 1:
+                        span = _allowed_range(tape, size, symbol)
+                        yield self._mismatch(holds, position, f"Dimension {axis} must be {span}, not {extent}.")
+        for position, axis, size, extent in dimensions:
+            wanted = tape.size(size)
+            if (holds := tape.equal(extent, wanted)) != 1:
                 deciding = " and ".join(sorted(origins[s] for s in origins if s in variables(size)))
-                raise _mismatch(argument, shape, f"{problem}, since it is {size}, which {deciding} decides.")
-        return sizes
+                reason = f", since it is {size}, which {deciding} decides."
+                if isinstance(size, int):
+                    reason = ". To let it vary, compile with dynamic_shapes."
+                yield self._mismatch(holds, position, f"Dimension {axis} must be {wanted}, not {extent}{reason}")
+
+    def _guard_checks(self, tape: Tape) -> Iterator[TapeCheck]:
+        """Compute the derived sizes, and check the shape guards."""
+        given = dict(tape.known)
+        for holds, reason in self._guard_reasons(tape):
+            varying = [(n, x) for n, x in enumerate(self.arguments) if variables(*x.shape or ())]
+            inputs = ", ".join(f"'{x.name}' {blank(n, SHAPE_BLANK)}" for n, x in varying)
+            values = ", ".join(f"{symbol} = {value}" for symbol, value in given.items())
+            yield TapeCheck(holds, f"The engine can't take the shapes {inputs}, where {values}: {reason}.")
+
+    def _guard_reasons(self, tape: Tape) -> Iterator[TapeCheck]:
+        """Yield the checks of `_guard_checks`, with only the last clause of each message."""
+        formulas = FormulaCompiler(tape)
+        for symbol, formula in self.derived:
+            tape.known[symbol] = formulas.word(formula)
+            yield from formulas.take_checks()
+        for guard in self.guards:
+            holds = formulas.truth(guard.holds)
+            yield from formulas.take_checks()
+            if holds != 1:
+                yield TapeCheck(holds, guard.otherwise)
+
+    def _mismatch(self, holds: Word, position: int, detail: str) -> TapeCheck:
+        argument = self.arguments[position]
+        expected = list(argument.shape or ())
+        given = blank(position, SHAPE_BLANK)
+        return TapeCheck(holds, f"Input '{argument.name}' should have shape {expected}, but has {given}. {detail}")
 
 
-def _allowed_range(size: Size, symbol: Symbol, sizes: dict[Symbol, int]) -> str:
+def _is_in_range(tape: Tape, symbol: Symbol) -> Word:
+    value = tape.symbol(symbol)
+    return tape.at_least(value, symbol.low) * (1 if symbol.high is None else tape.less(value, symbol.high + 1))
+
+
+def _allowed_range(tape: Tape, size: Size, symbol: Symbol) -> str:
     """Say which values a dimension can have, given the range of the symbol in it."""
-    low = evaluate(size, sizes | {symbol: symbol.low})
+    low = tape.size_at(size, symbol, symbol.low)
     if symbol.high is None:
         return f"at least {low}"
-    return f"from {low} to {evaluate(size, sizes | {symbol: symbol.high})}"
-
-
-def _mismatch(argument: Argument, shape: Sequence[int], detail: str) -> InputError:
-    expected = list(argument.shape or ())
-    return InputError(f"Input '{argument.name}' should have shape {expected}, but has {list(shape)}. {detail}")
+    return f"from {low} to {tape.size_at(size, symbol, symbol.high)}"

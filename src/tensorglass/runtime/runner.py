@@ -163,6 +163,10 @@ class Runner(abc.ABC, Generic[BackendLayout]):
             self._plans[key] = plan
         return arguments, plan
 
+    def sizes_for(self, shapes: Sequence[Sequence[int]]) -> dict[Symbol, int]:
+        """Check a call's shapes, and work out its symbolic sizes."""
+        return self.signature.sizes_for(shapes)
+
     def check_limit(self, layout: Layout, shapes: Sequence[Sequence[Any]]) -> None:
         """Raise `OutOfMemory` if the layout's arena is larger than `memory_limit`."""
         if self._memory_limit is not None and layout.arena_bytes > self._memory_limit:
@@ -245,7 +249,7 @@ class Runner(abc.ABC, Generic[BackendLayout]):
                 raise NeedsHost(f"the model reads the storage under '{argument.name}', which is not simply row-major")
 
     def _plan(self, tensors: TensorAdapter, shapes: Sequence[Sequence[int]], threads: int) -> CallPlan[BackendLayout]:
-        layout = self.layout(self.signature.sizes_for(shapes), threads)
+        layout = self.layout(self.sizes_for(shapes), threads)
         self.check_limit(layout, shapes)
         outputs = zip(self.program.outputs, self.signature.output_orders, strict=True)
         specs = [output_spec(layout, n, order) for n, order in itertools.compress(outputs, self._is_kernel_output)]

@@ -1,6 +1,6 @@
 """Generates the native code that computes a call's sizes, offsets and task counts, by running a program's tape."""
 
-from tensorglass.backends.cpu.builder import Builder, Pointer, Value
+from tensorglass.backends.cpu.builder import Builder, Pointer, StackSlot, Value
 from tensorglass.ir.types import DType
 from tensorglass.program.abi import MAX_TAPE_VALUE, RUN_TAPE, CallField, TapeField, TapeOp
 
@@ -16,8 +16,9 @@ def emit_run_tape(b: Builder) -> None:
         instruction = tape + position * len(TapeField)
         op = instruction[TapeField.OP]
         left = table[instruction[TapeField.LEFT]]
+        right = table[instruction[TapeField.RIGHT]]
         x = _saturated(b, left)
-        y = _saturated(b, table[instruction[TapeField.RIGHT]])
+        y = _saturated(b, right)
         result = b.variable(left)  # A move keeps all the bits, which may be those of a float.
         with b.when(b.equal(op, TapeOp.ADD)):
             result.value = _saturated(b, x + y)
@@ -32,7 +33,34 @@ def emit_run_tape(b: Builder) -> None:
             result.value = b.maximum(x, y)
         with b.when(b.equal(op, TapeOp.MINIMUM)):
             result.value = b.minimum(x, y)
+        with b.when(b.equal(op, TapeOp.LESS)):
+            result.value = b.convert(x < y, DType.I64)
+        with b.when(op >= TapeOp.TO_FLOAT, likely=False):
+            _emit_formula_operation(b, op, left, right, result)
         table[instruction[TapeField.RESULT]] = result.value
+
+
+def _emit_formula_operation(b: Builder, op: Value, left: Value, right: Value, result: StackSlot) -> None:
+    """Emit the operations that only size formulas use, most of which take two words as the bits of floats."""
+    x = b.reinterpret(left, DType.F64)
+    y = b.reinterpret(right, DType.F64)
+    limit = float(MAX_TAPE_VALUE)
+    cheap = {
+        TapeOp.TO_FLOAT: b.convert(left, DType.F64),
+        TapeOp.TO_INTEGER: b.convert(b.minimum(b.maximum(x, -limit), limit), DType.I64),
+        TapeOp.KEEP_IF: b.where(b.equal(right, 0), 0, left),
+        TapeOp.BITWISE_OR: left | right,
+        TapeOp.FLOAT_ADD: x + y,
+        TapeOp.FLOAT_MULTIPLY: x * y,
+        TapeOp.FLOAT_DIVIDE: x / y,
+        TapeOp.FLOAT_LESS: b.convert(x < y, DType.I64),
+    }
+    for code, value in cheap.items():
+        result.value = b.where(b.equal(op, code), b.reinterpret(value, DType.I64), result.value)
+    for code in (code for code in TapeOp if code >= TapeOp.POW):
+        operands = (x, y) if code in (TapeOp.POW, TapeOp.FMOD) else (x,)
+        with b.when(b.equal(op, code)):
+            result.value = b.reinterpret(b.library_call(code.name.lower(), *operands), DType.I64)
 
 
 def emit_size_step(b: Builder, call: Pointer, table: Pointer, arguments: Pointer) -> None:

@@ -125,14 +125,15 @@ class _Step:
         return self.word & ((1 << _THREAD_BITS) - 1)
 
     def queue(self, thread: Value) -> Pointer:
-        return _worker(self.pool, thread) + (self.job_number * QUEUE_WORDS + int(WorkerField.QUEUES))
+        return worker_record(self.pool, thread) + (self.job_number * QUEUE_WORDS + int(WorkerField.QUEUES))
 
 
 def _job(pool: Pointer, number: Value) -> Pointer:
     return pool + number * JOB_WORDS
 
 
-def _worker(pool: Pointer, thread: Value) -> Pointer:
+def worker_record(pool: Pointer, thread: Value) -> Pointer:
+    """Find a thread's part of the pool's record."""
     return pool + (thread * WORKER_WORDS + worker_offset(0))
 
 
@@ -272,13 +273,18 @@ def _wake_children(b: Builder, step: _Step, thread: Value) -> None:
     """Wake those of a thread's children in the tree that are asleep and that the step has a use for."""
     first_child = thread * WAKE_FANOUT + 1
     with b.loop(b.minimum(first_child + WAKE_FANOUT, step.threads), start=first_child) as child:
-        worker = _worker(step.pool, child)
+        worker = worker_record(step.pool, child)
         is_asleep = worker.atomic_load(WorkerField.ASLEEP) > 0
         with b.when(is_asleep, likely=False), b.when(worker.compare_exchange(WorkerField.ASLEEP, 1, 0)):
-            # Taking the mutex proves that the worker is either waiting or yet to look at its flag.
-            b.call("pthread_mutex_lock", worker + WorkerField.MUTEX)
-            b.call("pthread_mutex_unlock", worker + WorkerField.MUTEX)
-            b.call("pthread_cond_signal", worker + WorkerField.CONDITION)
+            signal_worker(b, worker)
+
+
+def signal_worker(b: Builder, worker: Pointer) -> None:
+    """Make a worker that may be asleep look at its flags, one of which has just changed."""
+    # Taking the mutex proves that the worker is either waiting or yet to look at them.
+    b.call("pthread_mutex_lock", worker + WorkerField.MUTEX)
+    b.call("pthread_mutex_unlock", worker + WorkerField.MUTEX)
+    b.call("pthread_cond_signal", worker + WorkerField.CONDITION)
 
 
 def _emit_worker(b: Builder) -> None:
@@ -299,7 +305,8 @@ def _emit_worker(b: Builder) -> None:
                 yield step
 
     spins = b.variable(0)
-    with b.forever():
+    with b.forever() as stop_if:
+        stop_if(worker.atomic_load(WorkerField.STOP) > 0)
         spins.value = _spin(b, spins.value)
         with each_new_step() as step:
             served[step.job_number] = step.word
@@ -312,6 +319,7 @@ def _emit_worker(b: Builder) -> None:
                 worker.atomic_store(WorkerField.ASLEEP, 0)
             with b.forever() as break_if:
                 break_if(b.equal(worker.atomic_load(WorkerField.ASLEEP), 0))
+                break_if(worker.atomic_load(WorkerField.STOP) > 0)
                 b.call("pthread_cond_wait", worker + WorkerField.CONDITION, worker + WorkerField.MUTEX)
             b.call("pthread_mutex_unlock", worker + WorkerField.MUTEX)
             spins.value = 0

@@ -1,17 +1,20 @@
 """Launches a checked call as native code on the thread pool."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from tensorglass.events import tracing
 from tensorglass.ir.sizes import Symbol
+from tensorglass.program.formula_tape import BeyondTape
 from tensorglass.program.program import HostStep, Program, Storage
 from tensorglass.program.signature import Signature
 from tensorglass.runtime.host import Host
 from tensorglass.runtime.lending import AddressRange
 from tensorglass.runtime.native.executable import NativeExecutable
 from tensorglass.runtime.native.guarded import GuardedCall
+from tensorglass.runtime.native.shape_tape import ShapeTape
 from tensorglass.runtime.native.step_table import NativeLayout
 from tensorglass.runtime.native.stepping import NativeCall
 from tensorglass.runtime.native.tracing import TracedCall
@@ -38,6 +41,19 @@ class NativeRunner(Runner[NativeLayout]):
         self._guard = guard
         has_host_steps = any(isinstance(step, HostStep) for step in program.steps)
         self._is_stepped = bool(guard) or has_host_steps or program.has_late_work
+
+    def sizes_for(self, shapes: Sequence[Sequence[int]]) -> dict[Symbol, int]:
+        if self._shape_tape is None:
+            return super().sizes_for(shapes)
+        return self._shape_tape.sizes_for(shapes, self.executable.pool.run_tape)
+
+    @functools.cached_property
+    def _shape_tape(self) -> ShapeTape | None:
+        """The checks that an export to C runs too, or None if a formula needs Python."""
+        try:
+            return ShapeTape(self.signature)
+        except BeyondTape:
+            return None
 
     def layout(self, sizes: dict[Symbol, int], threads: int) -> NativeLayout:
         return self.executable.layout(sizes, threads)

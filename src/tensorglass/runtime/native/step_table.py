@@ -23,8 +23,8 @@ from tensorglass.program.program import (
     Step,
     Storage,
 )
+from tensorglass.program.tape import Register, Tape, Word, saturated, section_of
 from tensorglass.runtime.layout import Layout
-from tensorglass.runtime.native.tape import Register, Tape, Word, saturated, section_of
 
 Table = NDArray[np.int64]
 # Runs a tape, given the addresses of it and of a table, and its first and end instructions.
