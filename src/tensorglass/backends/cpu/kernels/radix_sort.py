@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from tensorglass.backends.cpu.builder import Builder, Helper, Integer, Module, Pointer, Value
 from tensorglass.backends.cpu.builder.bytes import bit_length, mask_bits, set_bits
+from tensorglass.backends.cpu.isa import CACHE_LINE
 from tensorglass.ir.sizes import Size, minimum
 from tensorglass.ir.types import DType
 
@@ -25,8 +26,8 @@ from tensorglass.ir.types import DType
 MAX_SHORT_RUN = 32
 # A run has about one bucket for each 2 ** this many keys. Neighbouring buckets are joined again into short runs.
 KEYS_PER_BUCKET_BITS = 2
-# With more bits, the cache lines that the buckets are being written to no longer fit in L2.
-MAX_DIGIT_BITS = 11
+# With more bits, the cache lines that the buckets are being written to crowd L2 and the TLB.
+MAX_DIGIT_BITS = 10
 # The bound for the k least keys comes from this many times k groups. It then lets about 1.4 k random keys through.
 GROUPS_PER_WANTED_KEY = 2
 # With fewer keys in a group, finding the bound costs as much as counting digits. Its scratch runs need three.
@@ -303,6 +304,8 @@ class _RadixStep(_Step):
                 digit = digits.of(key)
                 place = self._counter(digit)
                 self.counters[digit] = self.b.convert(place + 1, self.sorter.index_type)
+                for array in self.to:  # The hardware can't follow so many streams.
+                    array.prefetch(place + CACHE_LINE // array.dtype.size)
                 self.to.keys[place] = key
                 self.to.indices[place] = self.index_at(indices, at, self.sorter.index_type)
 
