@@ -1,12 +1,14 @@
-"""The GPU's forms of matmul, convolution and attention, which run on its libraries or its matrix units.
+"""The GPU's forms of matmul, convolution, attention and sorting.
 
-Unlike the general operators, these take and return 16-bit floats too.
+The first three run on its libraries or its matrix units. Unlike the general operators, they take and return 16-bit
+floats too.
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tensorglass.ir.convolution import Convolution
-from tensorglass.ir.operators import Attention, MatMul, Operator
+from tensorglass.ir.operators import Attention, MatMul, Operator, Sort
 from tensorglass.ir.types import DType, TensorType
 
 
@@ -40,3 +42,19 @@ class NarrowAttention(Attention):
     def infer(self, *operands: TensorType) -> TensorType:
         self.require(len({x.dtype for x in operands[:3]}) == 1, "operands of one type", operands)
         return TensorType(super().infer(*_as_float32(operands)).shape, operands[0].dtype)
+
+
+@dataclass(frozen=True)
+class MergeRuns(Sort):
+    """One round of a merge sort. It has the operands of `Sort`, with an order of each row's keys as the second.
+
+    In that order, each `run` of positions is sorted. In the result, each `ways` such runs are merged into one.
+    """
+
+    ways: ClassVar[int] = 32
+    run: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        keys, order, *first_rank = operands
+        self.require(order == TensorType(keys.shape, DType.I64), "a position for each key", operands)
+        return super().infer(keys, *first_rank)

@@ -374,6 +374,16 @@ class SortKernel:
     first_rank: Access | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class MergeKernel(SortKernel):
+    """One round of a merge sort, which merges each `ways` sorted runs of the columns in `order`."""
+
+    kind: ClassVar[str] = "merge"
+    order: Access
+    run: int
+    ways: int
+
+
 @dataclass(frozen=True)
 class SearchKernel:
     """A binary search for each element of the contiguous `x`, in the contiguous sorted row that goes with it."""

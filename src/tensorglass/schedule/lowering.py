@@ -13,6 +13,7 @@ from tensorglass.ir.convolution import PackedConvolution, PlanarConvolution, Win
 from tensorglass.ir.graph import Alias, Node, Source, merged_sources
 from tensorglass.ir.grouped import PackedGroupedMatMul
 from tensorglass.ir.indexing import Index, Shape, axes_of, flatten, identity, may_self_overlap, unflatten
+from tensorglass.ir.library import MergeRuns
 from tensorglass.ir.operators import Attention, Choice, Concat, Full, Iota, MatMul, Scan, Scatter, Sort, ViewOp
 from tensorglass.ir.paging import MergedAttention, PagedAttention
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
@@ -49,6 +50,7 @@ from tensorglass.schedule.kernels import (
     Kernel,
     LibraryKernel,
     MatMulKernel,
+    MergeKernel,
     PagedAttentionKernel,
     PanelSumsKernel,
     PlanarConvolutionKernel,
@@ -182,6 +184,11 @@ class KernelWriter:
             return self._launch(PanelSumsKernel(self.root.inputs[0].shape[:3]))
         if isinstance(op, Scan):
             return self._scan(op)
+        if isinstance(op, MergeRuns):
+            row, column = scan_axes(self.root)
+            keys, order, *first_rank = self._accesses(self.root)
+            kernel = MergeKernel(row, column, keys, op.count, *first_rank, order=order, run=op.run, ways=op.ways)
+            return self._launch(kernel)
         if isinstance(op, Sort):
             row, column = scan_axes(self.root)
             keys, *first_rank = self._accesses(self.root)

@@ -9,7 +9,7 @@ from tensorglass.ir.convolution import PackedConvolution, PlanarConvolution
 from tensorglass.ir.graph import Node
 from tensorglass.ir.grouped import PackedGroupedMatMul
 from tensorglass.ir.indexing import Index, along, axes_of, flatten, unflatten
-from tensorglass.ir.library import LibraryConvolution, LibraryMatMul
+from tensorglass.ir.library import LibraryConvolution, LibraryMatMul, MergeRuns
 from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Sort, ViewOp
 from tensorglass.ir.paging import MergedAttention, PagedAttention
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
@@ -247,11 +247,13 @@ def operands_of(node: Node) -> list[Operand]:
 
 
 def _sort_operands(node: Node) -> list[Operand]:
-    keys, *first_ranks = node.inputs
+    with_columns = 2 if isinstance(node.op, MergeRuns) else 1
     row, column = scan_axes(node)
     outer = unflatten(position(row), node.shape[:-1])
-    rows = Operand(keys, (*outer, position(column)), strided=[column], dense=[column])
-    return [rows, *(Operand(x, outer) for x in first_ranks)]
+    rows = [
+        Operand(x, (*outer, position(column)), strided=[column], dense=[column]) for x in node.inputs[:with_columns]
+    ]
+    return [*rows, *(Operand(x, outer) for x in node.inputs[with_columns:])]
 
 
 def _search_operands(node: Node) -> list[Operand]:

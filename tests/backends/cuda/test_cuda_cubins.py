@@ -62,11 +62,12 @@ def test_dynamic_shapes_and_the_kernels_that_the_yardstick_lacks():
         def forward(self, x, index):
             y = nn.functional.scaled_dot_product_attention(*[x.bfloat16()] * 3, is_causal=True)
             sums = x.index_add(1, index // index, x[:, :3]), x.index_copy(1, index, x[:, :3]), x.cumprod(1), x.prod(2)
-            return y, sums, self.lstm(x)[0].sort()
+            return y, sums, self.lstm(x)[0].sort(), x.median(1)
 
-    dims = {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}, None
+    dims = {0: torch.export.Dim.AUTO, 1: torch.export.Dim("n", min=3, max=2000)}, None
     cubins = check_cubins(Others(), (torch.randn(2, 9, 40), torch.arange(3)), dynamic_shapes=dims, strict=True)
-    assert {name.split("_")[0] for name in cubins} == {"attention", "loop", "matmul", "recurrence", "scan", "sort"}
+    kinds = {name.split("_")[0] for name in cubins}
+    assert kinds == {"attention", "loop", "matmul", "merge", "recurrence", "scan", "sort"}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool, torch.uint8, torch.bfloat16], ids=str)

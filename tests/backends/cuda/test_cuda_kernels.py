@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from support import catalogue
 from support.gpus import DEVICE, SMALL, runs_kernels, small_model
-from support.helpers import LONG, assert_same, relative_error
+from support.helpers import LONG, assert_same, kernel_kinds, relative_error
 from support.onnx_models import Fixed, assert_results, floats, one_node, onnx_runtime
 from torch import nn
 
@@ -104,6 +104,25 @@ def test_selection_searches_and_bags():
     assert_same(engine(x, indices, offsets), model(x, indices, offsets))
     with pytest.raises(tg.IndexOutOfRange):
         engine(x, indices + 1, offsets)
+
+
+def test_long_rows_are_merged_and_ties_keep_their_order():
+    def ranks(x):
+        return x.sort(stable=True, descending=True), x.topk(3)[0], x.nanmedian(1)[0]
+
+    x = randn(1, 1100).mul(20).round()
+    x[0, ::97] = torch.nan
+    engine = on_gpu(ranks, x)
+    assert_same(engine(x), ranks(x), 0)
+    assert "sort" not in kernel_kinds(engine)
+
+
+def test_rows_of_any_length_are_merged():
+    engine = on_gpu(lambda x: x.argsort(stable=True), randn(2, 9), dynamic_shapes=({1: torch.export.Dim("n")},))
+    for length in 1, 32, 70:
+        x = randn(2, length).round()
+        assert_same(engine(x), x.argsort(stable=True))
+    assert kernel_kinds(engine).count("merge") == 7
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])

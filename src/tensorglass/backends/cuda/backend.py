@@ -45,7 +45,9 @@ class CudaBackend(Backend):
     def select(cls, options: Options, gpu: int | None, is_language_model: bool) -> Self:
         """Make the backend for `options`, and refuse those that work only on the CPU."""
         if is_language_model:
-            raise OptionError(f"target is {options.target!r}, but a LanguageModel runs only on the CPU.")
+            raise OptionError(
+                f"target is {options.target!r}, but a LanguageModel or a Transcriber runs only on the CPU."
+            )
         if options.guard:
             raise OptionError(f"guard={options.guard!r} is only for the CPU.")
         if options.tune:
@@ -79,9 +81,10 @@ class CudaBackend(Backend):
 
     def passes(self) -> Sequence[GraphPass]:
         from tensorglass.backends.cuda.library_pass import use_libraries
+        from tensorglass.backends.cuda.sorting_pass import merge_long_rows
         from tensorglass.passes.integer_convolutions import multiply_integers_as_floats
 
-        return multiply_integers_as_floats, use_libraries
+        return multiply_integers_as_floats, use_libraries, merge_long_rows
 
     def generate_kernel(self, kernel: Kernel, dtypes: tuple[DType, ...], helpers: HelperCache) -> CompiledKernel:
         from tensorglass.backends.cuda import codegen

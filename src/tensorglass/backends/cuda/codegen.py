@@ -12,7 +12,7 @@ from tensorglass.backends.cuda.kernels.matmul import emit_matmul
 from tensorglass.backends.cuda.kernels.recurrence import emit_recurrence
 from tensorglass.backends.cuda.kernels.scan import emit_scan
 from tensorglass.backends.cuda.kernels.searching import emit_search
-from tensorglass.backends.cuda.kernels.sort import emit_sort
+from tensorglass.backends.cuda.kernels.sort import emit_merge, emit_sort
 from tensorglass.backends.cuda.kernels.terms import block_rank
 from tensorglass.backends.cuda.kernels.writer import TritonWriter
 from tensorglass.backends.cuda.library_calls import LibraryCall, write_call
@@ -30,6 +30,7 @@ _EMITTERS: dict[type, Callable[[TritonWriter, Any], Size]] = {
     kernels.AttentionKernel: emit_attention,
     kernels.ScanKernel: emit_scan,
     kernels.SortKernel: emit_sort,
+    kernels.MergeKernel: emit_merge,
     kernels.SearchKernel: emit_search,
     kernels.BagKernel: emit_bags,
     kernels.RecurrenceKernel: emit_recurrence,
