@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 
+from tensorglass.backends.selection import select_backend
 from tensorglass.compiler.progress import progress_bars
 from tensorglass.errors import CaptureError
 from tensorglass.options import Options
@@ -35,6 +36,7 @@ def compile_whisper(
     given: Any, tokenizer: Any, options: Options, cache_dtype: str, revision: str | None
 ) -> tuple[EnginePair, Description, SpeechDescription]:
     """Compile the model that is `given` by its name, its folder or as an object."""
+    select_backend(options, is_language_model=True)  # It refuses a GPU before the checkpoint is fetched.
     model = _open_whisper(given, revision)
     tokenizer = open_tokenizer(tokenizer, given, model, revision)
     if tokenizer is None:
