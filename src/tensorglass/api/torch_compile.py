@@ -56,7 +56,6 @@ def backend(
         return module.forward
 
     compiled = functionalize(module, examples, policy, partial(_compile, job, policy), on_gradients=_warn_of_gradients)
-    return_free_heap()
 
     def run(*args: Any) -> Any:
         try:
@@ -119,7 +118,9 @@ class CompiledGraph:
 
         def prepare(weights: Sequence[Tensor], relatives: Sequence[SharingInstance]) -> SharingInstance:
             named = TorchWeights(constants | dict(zip(live, weights, strict=True)))
-            return instance_beside(compiled, named, relatives)
+            instance = instance_beside(compiled, named, relatives)
+            return_free_heap()  # The first call comes after Dynamo has freed its own garbage too.
+            return instance
 
         self._weights = LiveWeights(prepare, shared_pool(compiled.programs.prepare.launcher).fingerprint)
         self._watch: Watch | None = None
