@@ -1,5 +1,7 @@
 """Running LLVM, and the constants that the builder shares between kernels."""
 
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 from tensorglass.backends.cpu.builder import Module, machine
@@ -23,3 +25,15 @@ def test_shared_constants_tell_the_two_zeros_apart():
     with Module(select_target(None)).function("f", 0) as b:
         positive, negative = (b.constant(zero, DType.F32, b.lanes).raw for zero in (0.0, -0.0))
     assert str(positive) != str(negative)
+
+
+def test_a_modules_instructions_are_freed_without_a_collection():
+    module = Module(select_target(None))
+    with module.function("f", 1) as b, b.loop(b.parameters[0]) as n:
+        instruction = weakref.ref((n * 3).raw)
+    gc.disable()
+    try:
+        assert "mul" in module.text()
+        assert instruction() is None
+    finally:
+        gc.enable()

@@ -35,10 +35,14 @@ class Module:
         self.ir = ir.Module()
         self.helpers: dict[Helper, None] = {}
         self._text: str | None = None
+        self._builders: list[Builder] = []
 
     def text(self) -> str:
-        """Return the module's IR as text. The text is cached, so the module must be finished."""
-        self._text = self._text or str(self.ir)
+        """Return the module's IR as text. Only the text is kept, so the module must be finished."""
+        if self._text is None:
+            self._text = str(self.ir)
+            while self._builders:
+                self._builders.pop().dismantle()
         return self._text
 
     def rename(self, old: str, new: str) -> None:
@@ -51,6 +55,7 @@ class Module:
         function = ir.Function(self.ir, ir.FunctionType(_WORD, [_WORD] * parameters), symbol)
         function.attributes = _Attributes(_Attributes._known)
         b = Builder(self, function)
+        self._builders.append(b)
         yield b
         b.ir.ret(b.result.raw)
 
@@ -78,6 +83,17 @@ class Builder(StructuredControl):
         self.module = module
         self.result = self.constant(0)
         self.parameters = [Value(self, argument, DType.I64) for argument in function.args]
+
+    def dismantle(self) -> None:
+        """Break the reference cycles among the finished function's instructions and values, which frees them at once.
+
+        Left to the garbage collector, they would be scanned first, and would add megabytes to the heap for good.
+        """
+        for block in self.ir.function.blocks:
+            block.instructions.clear()
+            block.terminator = None
+        self.ir.function.blocks.clear()
+        vars(self).clear()
 
     def stack_array(self, dtype: DType, count: int) -> Pointer:
         slot = self.allocate(llvm_type(dtype), count)
