@@ -293,8 +293,8 @@ def _repeats_work(node: Node, read: Read) -> bool:
     if any(isinstance(axis, GatherAxis) for axis in axes):
         return True  # A gather may read one element any number of times.
     # A piece of a concatenation is computed for the other pieces' elements too, which beats a pass if it is cheap.
-    is_cheap_piece = read.guards and isinstance(op, Elementwise) and op.cost == 1
-    allowed_repeats = MAX_FUSED_PIECES if is_cheap_piece else 1
+    is_cheap = isinstance(op, Concat) or (isinstance(op, Elementwise) and op.cost == 1)
+    allowed_repeats = MAX_FUSED_PIECES if read.guards and is_cheap else 1
     evaluations = typical(product(axis.extent for axis in axes))
     if read.nest.overhangs:
         return evaluations >= 2 * allowed_repeats * typical(node.type.count)

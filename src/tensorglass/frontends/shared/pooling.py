@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tensorglass.frontends.shared.builder import SizedBuilder
-from tensorglass.frontends.shared.windows import read_clamped, reduce_window, where_non_negative
+from tensorglass.frontends.shared.windows import MAX_UNROLLED_TAPS, read_clamped, reduce_window, where_non_negative
 from tensorglass.ir import pointwise as pw
+from tensorglass.ir.builder import replaced
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, Shape, flatten, identity
 from tensorglass.ir.operators import Iota, ReductionKind
-from tensorglass.ir.sizes import Size
+from tensorglass.ir.sizes import Size, product, typical
 from tensorglass.ir.types import DType
 
 
@@ -17,7 +18,7 @@ from tensorglass.ir.types import DType
 class PoolSpan:
     """The pooling window along one axis: up to `taps` taps, `step` apart, from `start` to before `end`.
 
-    `start` and `end` are expressions in the index of the result.
+    `start` and `end` are expressions in the result's position along the same axis.
     """
 
     taps: Size
@@ -42,6 +43,12 @@ def pool(
     leading_axes = x.rank - len(spans)
     for extent in (*space, *result[leading_axes:]):
         g.require(extent - 1, "the input is smaller than the window")
+    is_global = [(span.start, span.end, span.step) for span in spans] == [(0, extent, 1) for extent in space]
+    if is_global and not score:
+        return g.reduce(combine, x, range(leading_axes, x.rank))
+    windowed_axes = sum(span.taps != 1 for span in spans)
+    if not score and windowed_axes > 1 and typical(product(span.taps for span in spans)) > MAX_UNROLLED_TAPS:
+        return _pool_separably(g, combine, x, result, spans)
 
     def tap(shape: Shape, at: Index) -> Node:
         positions = [span.start + n * span.step for span, n in zip(spans, at, strict=True)]
@@ -55,6 +62,19 @@ def pool(
         return where_non_negative(g, bounds, value, pw.reduction_identity(combine, value.dtype))
 
     return reduce_window(g, combine, result, tuple(span.taps for span in spans), tap)
+
+
+def _pool_separably(g: SizedBuilder, combine: ReductionKind, x: Node, result: Shape, spans: Sequence[PoolSpan]) -> Node:
+    """Pool along one axis at a time, so that overlapping windows share their work.
+
+    The last axis comes last, since its taps are the slowest to read in a planar image, and the least is left by then.
+    """
+    leading_axes = x.rank - len(spans)
+    for axis, span in enumerate(spans, leading_axes):
+        shape = replaced(x.shape, axis, result[axis])
+        untouched = [PoolSpan(taps=1, step=1, start=at, end=at + 1) for at in identity(shape)[axis + 1 :]]
+        x = pool(g, combine, x, shape, [span, *untouched])
+    return x
 
 
 def position_of_maximum(g: SizedBuilder, x: Node, best: Node, spans: Sequence[PoolSpan]) -> Node:

@@ -17,7 +17,7 @@ from tensorglass.ir.builder import replaced
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import identity
 from tensorglass.ir.operators import Gather, Iota
-from tensorglass.ir.sizes import Axis, Size
+from tensorglass.ir.sizes import Axis, Size, maximum, minimum, typical
 from tensorglass.ir.types import DType
 
 
@@ -82,6 +82,16 @@ class LanczosFilter(ResizeFilter):
 
         windowed = g.apply(pw.MULTIPLY, sinc(distance), sinc(g.apply(pw.DIVIDE, distance, self.radius)))
         return g.apply(pw.Where(), g.apply(pw.LESS, distance, self.radius), windowed, 0)
+
+
+def resizing_order(lengths: Mapping[int, tuple[Size, Size]]) -> list[int]:
+    """Order the axes to resize, given each one's old and new length.
+
+    An inner axis is the slowest to resize, so it is done where the image is smallest: after the outer axes that shrink,
+    and before those that grow.
+    """
+    shrinking = [axis for axis, (old, new) in sorted(lengths.items()) if typical(new) < typical(old)]
+    return shrinking + sorted(set(lengths) - set(shrinking), reverse=True)
 
 
 def repeat_pixels(g: SizedBuilder, x: Node, axis: int, factor: int) -> Node:
@@ -208,7 +218,7 @@ def resize_antialiased(
         weights = g.apply(pw.Where(), unchanged, 1, weights)
     weights = g.apply(pw.Where(), in_window, weights, 0)
     total = g.reduce("sum", weights, [1])
-    pixels = _read_pixels(g, x, axis, _clamp(g, positions, x.shape[axis] - 1))
+    pixels = _read_windows(g, x, axis, g.reshape(first, (count,)), taps)
     weights = g.apply(pw.DIVIDE, weights, g.apply(pw.Where(), g.apply(pw.EQUAL, total, 0), 1, total))
     terms = g.apply(pw.MULTIPLY, pixels, _along(g, g.cast(weights, x.dtype), x, axis))
     # A weight of zero would not hide a NaN that lies outside the window.
@@ -224,6 +234,22 @@ def _read_pixels(g: SizedBuilder, x: Node, axis: int, positions: Node) -> Node:
     """Gather along `axis` at `positions`, whose axes take the place of `axis`."""
     _, index, lookups, indices = advanced(g, x, [*[None] * axis, positions])
     return g.add(Gather(index, lookups, wraps=False), x, *indices)
+
+
+def _read_windows(g: SizedBuilder, x: Node, axis: int, firsts: Node, taps: Size) -> Node:
+    """Read `taps` neighbours along `axis` from each of `firsts` on, as two axes. Beyond an edge, its pixel repeats.
+
+    Only a window's start is looked up, so its taps are contiguous.
+    """
+    length = x.shape[axis]
+    shape = (*x.shape[:axis], *firsts.shape, taps, *x.shape[axis + 1 :])
+    index = identity(shape)
+    # No lookup may be negative, so the starts are counted from a whole window before the edge.
+    starts = _clamp(g, g.apply(pw.ADD, firsts, g.scalar(taps, DType.I64)), length + taps)
+    start = Axis("start", length + taps + 1)
+    position = minimum(maximum(start.expr - taps + index[axis + 1], 0), length - 1)
+    gather = Gather((*index[:axis], position, *index[axis + 2 :]), (start,), wraps=False)
+    return g.add(gather, x, g.view(starts, shape, (index[axis],)))
 
 
 def _along(g: SizedBuilder, values: Node, x: Node, axis: int) -> Node:

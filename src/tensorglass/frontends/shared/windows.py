@@ -25,10 +25,11 @@ def reduce_window(g: SizedBuilder, combine: ReductionKind, shape: Shape, window:
         positions = itertools.product(*(range(typical(extent)) for extent in window))
         values = (tap(shape, at) for at in positions)
         return functools.reduce(functools.partial(g.apply, pw.COMBINERS[combine]), values)
-    whole = (*shape, *window)
-    result = g.broadcast(tap(whole, identity(whole)[len(shape) :]), whole)
+    # The window's last axis is reduced last. That loop is the one that is vectorized, if the pixels are planar.
+    whole = (*shape, *reversed(window))
+    result = g.broadcast(tap(whole, identity(whole)[len(shape) :][::-1]), whole)
     for axis in reversed(range(len(shape), len(whole))):
-        result = g.reshape(g.reduce(combine, result, [axis]), whole[:axis])
+        result = g.reshape(result if whole[axis] == 1 else g.reduce(combine, result, [axis]), whole[:axis])
     return result
 
 

@@ -6,11 +6,12 @@ Each term is emitted on demand and at most once in a scope, and loop-invariant t
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from tensorglass.backends.cpu.builder import Integer, Mask, Value
+from tensorglass.backends.cpu.builder import Integer, Mask, Pointer, Value
 from tensorglass.backends.cpu.kernels.frame import KernelFrame
+from tensorglass.backends.cpu.kernels.gathers import LaneIndex, load_or_gather
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath, in_active_lanes
 from tensorglass.backends.cpu.kernels.requantization import quantize, round_trip, round_trip_operands
 from tensorglass.ir.pointwise import COMBINERS, TRANSCENDENTAL, Cast, Formula, Where, reduction_identity
@@ -233,7 +234,26 @@ class VectorTermEmitter:
             return buffer.load(self.index(offset, scope), mask)
         if mask is None and isinstance(stride, int) and is_small_stride(stride):
             return buffer.load_strided(self.index(offset, scope), stride)
-        return buffer.gather(b.broadcast(self.index(offset, scope, per_lane=True)), mask)
+        return self._gather(buffer, offset, scope, mask, is_guarded=holds is not None)
+
+    def _gather(self, buffer: Pointer, offset: Size, scope: VectorScope, mask: Mask, is_guarded: bool) -> Value:
+        """Load a vector whose lanes are not consecutive: by their pattern where they have one, or else one by one."""
+        axis = scope.vector_axis
+        assert axis is not None
+
+        def gather() -> Value:
+            return buffer.gather(self.b.broadcast(self.index(offset, scope, per_lane=True)), mask)
+
+        def evaluate(size: Size, position: Value) -> Value:
+            return self.index(size, replace(scope, positions={**scope.positions, axis: position}))
+
+        lookups = self._lookups_in(offset)
+        if is_guarded or any(axis in self.free_axes[lookup] for lookup in lookups):
+            return gather()
+        for lookup in lookups:  # Their values must be known in every branch.
+            self.value(lookup, scope)
+        index = LaneIndex(offset, axis, self.b.value(scope.positions[axis]), evaluate)
+        return load_or_gather(self.b, buffer, index, mask, gather)
 
     def _reduce(self, n: int, term: Reduction, scope: VectorScope) -> Value:
         """Emit the loop of a reduction.

@@ -13,6 +13,7 @@ from tensorglass.frontends.shared.resizing import (
     repeat_pixels,
     resize_antialiased,
     resize_nearest,
+    resizing_order,
 )
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
@@ -52,7 +53,7 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Node:
-    """Resize the chosen axes of `x`: all at once in the nearest mode, and otherwise one by one from the last."""
+    """Resize the chosen axes of `x`: all at once in the nearest mode, and otherwise one by one."""
     result_type = x.dtype
     if mode != "nearest" and not x.dtype.is_float:
         if x.dtype.size > 4:
@@ -70,7 +71,9 @@ def resize(
     dtype = DType.F32 if mode == "nearest" and nearest_mode in ("floor", "ceil") else DType.F64
     nearest_pixels = {}
     beyond_edges = []
-    for axis, (count, scale) in reversed(list(zip(chosen, targets, strict=True))):
+    target_of = dict(zip(chosen, targets, strict=True))
+    for axis in resizing_order({axis: (x.shape[axis], count) for axis, (count, _) in target_of.items()}):
+        count, scale = target_of[axis]
         length = x.shape[axis]
         region = _region(g, roi, chosen.index(axis), dtype) if crops and roi else None
         if count == length and scale in (1, None) and region is None:

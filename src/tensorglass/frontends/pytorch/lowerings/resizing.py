@@ -18,6 +18,7 @@ from tensorglass.frontends.shared.resizing import (
     interpolate,
     resize_antialiased,
     resize_nearest,
+    resizing_order,
 )
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
@@ -118,9 +119,9 @@ def _channels_last_nearest(g: Lowering, resized: _ResizedAxis, exact: bool) -> N
 
 
 def _interpolated(resize_filter: ResizeFilter, g: Lowering, x: Node, axes: Sequence[_ResizedAxis]) -> Node:
-    """Lower linear or cubic resizing without antialiasing, the last axis first."""
+    """Lower linear or cubic resizing without antialiasing, one axis at a time."""
     x = _float_operand(g, x)
-    for resized in reversed(axes):
+    for resized in _in_order(axes):
         sources = resized.sources(g, x.dtype)
         unchanged = None
         if isinstance(resize_filter, LinearFilter):
@@ -137,9 +138,9 @@ def _interpolated(resize_filter: ResizeFilter, g: Lowering, x: Node, axes: Seque
 
 
 def _antialiased(resize_filter: ResizeFilter, g: Lowering, x: Node, axes: Sequence[_ResizedAxis]) -> Node:
-    """Lower antialiased resizing, the last axis first."""
+    """Lower antialiased resizing, one axis at a time."""
     x = _float_operand(g, x)
-    for resized in reversed(axes):
+    for resized in _in_order(axes):
         step = resized.step(g, x.dtype)
         stretch = g.apply(pw.MAXIMUM, step, 1)
         centres = g.apply(pw.MULTIPLY, step, g.apply(pw.ADD, resized.outputs(g, x.dtype), 0.5))
@@ -149,6 +150,10 @@ def _antialiased(resize_filter: ResizeFilter, g: Lowering, x: Node, axes: Sequen
             g, x, resized.axis, resize_filter, centres, stretch, taps, exclude_outside=True, unchanged=unchanged
         )
     return x
+
+
+def _in_order(axes: Sequence[_ResizedAxis]) -> list[_ResizedAxis]:
+    return [axes[n] for n in resizing_order({n: (x.length, x.count) for n, x in enumerate(axes)})]
 
 
 def _stretch_bound(resized: _ResizedAxis) -> Size:
