@@ -73,7 +73,7 @@ class Backend(abc.ABC):
     emits_object_files: ClassVar[bool]
     # Whether kernels read a live module's weights where they lie. If not, `torch.compile` keeps a packed copy.
     reads_weights_in_place: ClassVar[bool]
-    # Whether it has kernels for `PlanarConvolution`.
+    # Whether it has kernels for `PlanarConvolution` and `GridSample`.
     has_image_kernels: ClassVar[bool] = False
     # Whether 16-bit and quantized weights stay as they are stored, even where each call must then decode them.
     keeps_encodings: ClassVar[bool] = False

@@ -29,6 +29,7 @@ from tensorglass.passes.patterns import recognise_patterns
 from tensorglass.passes.precision import narrow_activations, quantize_in_blocks
 from tensorglass.passes.projections import merge_projections
 from tensorglass.passes.quantization import fuse_quantization
+from tensorglass.passes.sampling import expand_sampling
 from tensorglass.passes.scatters import scatter_into_outputs
 from tensorglass.passes.sharding import shard_weights
 from tensorglass.passes.simplify import simplify
@@ -80,6 +81,7 @@ def passes(model: ImportedModel, job: Job, weights: ShardedWeights) -> list[Pass
         Pass(narrow_activations, when=job.is_language_model and options.precision == "int4"),
         CHECKPOINT,
         Pass(track_values),
+        Pass(expand_sampling, when=not job.backend.has_image_kernels),
         Pass(decode_after_gathering),
         Pass(put_weights_on_the_right),
         Pass(fuse_attention),

@@ -13,9 +13,15 @@ from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.indexing import Index, Shape, flatten, identity
 from tensorglass.ir.operators import Concat, Full, Gather, Iota, Reduce, ViewOp
 from tensorglass.ir.pointwise import Copy, Elementwise
+from tensorglass.ir.sampling import GridSample
 from tensorglass.ir.sizes import Axis, axes_in, product, stride_along, typical
 from tensorglass.passes.constants import constant_nodes
 from tensorglass.passes.planar import convolve_planes, feeding_convolutions, prefers_planar
+
+# From this many channels on, loading a pixel as a vector beats gathering each channel.
+MIN_PIXEL_CHANNELS = 3
+# From this many on, that also pays for transposing a planar image and the result.
+MIN_TRANSPOSED_CHANNELS = 16
 
 
 def choose_layouts(graph: Graph, allows_planar: bool = False) -> Graph:
@@ -35,6 +41,11 @@ def choose_layouts(graph: Graph, allows_planar: bool = False) -> Graph:
             is_planar = _contiguous_axis(x, identity(x.shape), x.shape) == x.rank - 2
             is_faster = prefers_planar(op, x, w, is_planar=is_planar, is_last=node not in feeding)
             return convolve_planes(g, op, x, w) if is_faster else None
+        if isinstance(op, GridSample) and _samples_whole_pixels(op, *inputs):
+            x, grid = inputs
+            if _contiguous_axis(x, identity(x.shape), x.shape) != 1:
+                x = g.move_axis(g.add(Copy(), g.move_axis(x, 1, -1)), -1, 1)
+            return g.move_axis(g.add(replace(op, channels_last=True), x, grid), -1, 1)
         if node in constants or not isinstance(op, Elementwise | Concat | Gather | Reduce) or isinstance(op, Copy):
             return None
         if not any(isinstance(x.op, ViewOp) and x.base.rank > 1 for x in inputs):
@@ -55,6 +66,15 @@ def choose_layouts(graph: Graph, allows_planar: bool = False) -> Graph:
         return g.permute(_in_order(g, node, inputs, axes), [axes.index(n) for n in range(node.rank)])
 
     return rewrite(graph, rule)
+
+
+def _samples_whole_pixels(op: GridSample, x: Node, grid: Node) -> bool:
+    """Tell whether grid sampling is faster with its channels last, counting any transposes that this takes."""
+    channels = typical(x.shape[1])
+    if _contiguous_axis(x, identity(x.shape), x.shape) == 1:
+        return channels >= MIN_PIXEL_CHANNELS
+    reads = typical(product(grid.shape[1:-1])) * op.taps ** (x.rank - 2)
+    return channels >= MIN_TRANSPOSED_CHANNELS and reads >= typical(product(x.shape[2:]))
 
 
 def _gather_axis(op: Gather, shape: Shape, inputs: list[Node]) -> int | None:

@@ -13,6 +13,7 @@ from tensorglass.ir import control
 from tensorglass.ir import operators as op
 from tensorglass.ir.bags import EmbeddingBag
 from tensorglass.ir.graph import Alias, Graph, Node, Source
+from tensorglass.ir.sampling import GridSample
 from tensorglass.ir.searching import Search, TruePositions
 from tensorglass.ir.sizes import Size, Symbol, Variable, variables
 from tensorglass.ir.suppression import Suppress
@@ -199,6 +200,7 @@ def graph_schema() -> Schema:
         record("TruePositions", TruePositions, ["count"]),
         record("EmbeddingBag", EmbeddingBag, ["mode", "padding"]),
         record("Suppress", Suppress, []),
+        record("GridSample", GridSample, ["mode", "padding", "align_corners", "pads_taps"]),
         record("Reduce", op.Reduce, ["combine"]),
         record("Softmax", op.Softmax),
         record("LayerNorm", op.LayerNorm, ["eps"]),

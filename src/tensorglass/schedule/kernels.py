@@ -14,6 +14,7 @@ from tensorglass.ir.indexing import Shape
 from tensorglass.ir.operators import NanPolicy, ReductionKind, ScanKind
 from tensorglass.ir.quantization import PackedBlockMatMul
 from tensorglass.ir.recurrence import AnyCell
+from tensorglass.ir.sampling import GridSample
 from tensorglass.ir.sizes import Axis, Size
 from tensorglass.ir.spans import SpanQueries
 from tensorglass.ir.types import DType
@@ -424,6 +425,21 @@ class BagKernel:
 
 
 @dataclass(frozen=True)
+class SamplingKernel:
+    """Grid sampling, as `op` defines it. No stride of `x` is negative."""
+
+    kind: ClassVar[str] = "sampling"
+    image: Axis
+    channel: Axis
+    sample: Axis
+    coordinate: Axis  # Over a sample's coordinates in `grid`.
+    space: tuple[Axis, ...]  # The spatial axes of `x`.
+    x: Access
+    grid: Access
+    op: GridSample
+
+
+@dataclass(frozen=True)
 class SuppressionKernel:
     """Non-maximum suppression with the operands of `Suppress`. The scores are contiguous along the boxes."""
 
@@ -469,6 +485,7 @@ Kernel = (
     | CompactionKernel
     | BagKernel
     | SuppressionKernel
+    | SamplingKernel
     | RecurrenceKernel
     | WinogradInputKernel
     | PagedAttentionKernel

@@ -19,6 +19,7 @@ from tensorglass.ir.paging import MergedAttention, PagedAttention
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.reductions import ColumnScan
+from tensorglass.ir.sampling import GridSample
 from tensorglass.ir.searching import Search, TruePositions
 from tensorglass.ir.sizes import (
     Axis,
@@ -58,6 +59,7 @@ from tensorglass.schedule.kernels import (
     QuantizeKernel,
     RecurrenceKernel,
     RowBlocks,
+    SamplingKernel,
     ScaledBlockMatMulKernel,
     ScanKernel,
     SearchKernel,
@@ -85,6 +87,7 @@ from tensorglass.schedule.operands import (
     planar_axes,
     position,
     recurrence_axes,
+    sampling_axes,
     scan_axes,
     search_axes,
     span_rows,
@@ -205,6 +208,10 @@ class KernelWriter:
             bag, row, column, entry, bound = bag_axes(self.root)
             self.builder.checks[0] = self.root.sources[0]
             return self._launch(BagKernel(op, bag, row, column, entry, bound, *self._accesses(self.root)))
+        if isinstance(op, GridSample):
+            image, channel, sample, coordinate, *space = sampling_axes(self.root)
+            x, grid = self._accesses(self.root)
+            return self._launch(SamplingKernel(image, channel, sample, coordinate, tuple(space), x, grid, op))
         if isinstance(op, Suppress):
             edges, scores, *limits = self._accesses(self.root)
             return self._launch(SuppressionKernel(tuple(suppression_axes(self.root)), edges, scores, tuple(limits)))

@@ -14,6 +14,7 @@ from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Sort, View
 from tensorglass.ir.paging import MergedAttention, PagedAttention
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
+from tensorglass.ir.sampling import GridSample
 from tensorglass.ir.searching import Search, TruePositions
 from tensorglass.ir.sizes import Axis, Size, at_least, product, stride_along
 from tensorglass.ir.spans import SpanAttention
@@ -32,6 +33,7 @@ DEDICATED_OPERATORS = (
     TruePositions,
     EmbeddingBag,
     Suppress,
+    GridSample,
     Recurrence,
     WinogradInput,
     PagedAttention,
@@ -172,6 +174,13 @@ def suppression_axes(node: Node) -> list[Axis]:
     return _named_axes(("image", "category", "box", "edge"), (*node.inputs[1].shape, 4))
 
 
+def sampling_axes(node: Node) -> list[Axis]:
+    """Return the axes of a grid sampling: the image, the channel, the sample, the coordinate, and those of space."""
+    x, grid = node.inputs
+    names = ("image", "channel", "sample", "coordinate", *(f"space{n}" for n in range(x.rank - 2)))
+    return _named_axes(names, (*x.shape[:2], product(grid.shape[1:-1]), grid.shape[-1], *x.shape[2:]))
+
+
 def image_axes(x: Node) -> list[Axis]:
     """Return the four axes of a channels-last (NHWC) batch of images."""
     return _named_axes(("image", "y", "x", "channel"), x.shape)
@@ -225,6 +234,14 @@ def operands_of(node: Node) -> list[Operand]:
         return _attention_operands(node)
     if isinstance(op, PagedAttention):
         return _paged_attention_operands(node)
+    if isinstance(op, GridSample):
+        x, grid = node.inputs
+        image, channel, sample, coordinate, *space = sampling_axes(node)
+        dense = [channel] if op.channels_last else []
+        index = _index_along((image, channel, *space))
+        pixels = Operand(x, index, strided=[channel, *space], dense=dense, nonnegative_strides=True)
+        point = (position(image), *unflatten(position(sample), grid.shape[1:-1]), position(coordinate))
+        return [pixels, Operand(grid, point)]
     if isinstance(op, Suppress):
         edges, scores, *limits = node.inputs
         image, category, box, edge = suppression_axes(node)

@@ -23,6 +23,7 @@ from tensorglass.backends.cpu.kernels.paged_attention import emit_paged_attentio
 from tensorglass.backends.cpu.kernels.planar_convolution import emit_planar_convolution
 from tensorglass.backends.cpu.kernels.quantization import emit_quantize
 from tensorglass.backends.cpu.kernels.recurrence import emit_recurrence
+from tensorglass.backends.cpu.kernels.sampling import emit_sampling
 from tensorglass.backends.cpu.kernels.scaled_block_matmul import emit_scaled_block_matmul
 from tensorglass.backends.cpu.kernels.scans import emit_scan
 from tensorglass.backends.cpu.kernels.searching import emit_search
@@ -64,6 +65,7 @@ _EMITTERS: dict[type, Callable[[KernelFrame, Any], CpuWorkload]] = {
     kernels.SearchKernel: emit_search,
     kernels.CompactionKernel: emit_compaction,
     kernels.BagKernel: emit_bags,
+    kernels.SamplingKernel: emit_sampling,
     kernels.SuppressionKernel: emit_suppression,
     kernels.RecurrenceKernel: emit_recurrence,
 }

@@ -1,6 +1,6 @@
 """Lowers the operators that read an image between its pixels: GridSample, RoiAlign and DeformConv.
 
-Each computes where its samples lie. `_weighted_taps` then reads the pixels around them.
+The last two compute where their samples lie. `_weighted_taps` then reads the pixels around them.
 """
 
 import functools
@@ -13,7 +13,8 @@ from tensorglass.frontends.onnx.operators.windows import Ints, sliding_windows
 from tensorglass.frontends.onnx.registry import lowers
 from tensorglass.frontends.shared.builder import Unsupported
 from tensorglass.frontends.shared.convolution import convolve, grouped_weights
-from tensorglass.frontends.shared.resizing import CubicFilter, LinearFilter, ResizeFilter
+from tensorglass.frontends.shared.resizing import LinearFilter
+from tensorglass.frontends.shared.sampling import sample_grid
 from tensorglass.frontends.shared.windows import reduce_window
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import replaced
@@ -21,19 +22,18 @@ from tensorglass.ir.convolution import Window
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, Shape, identity, unflatten
 from tensorglass.ir.operators import Gather, Iota, ReductionKind
+from tensorglass.ir.sampling import GridSample, SamplingMode, SamplingPadding
 from tensorglass.ir.sizes import Axis, Size, product, typical
 from tensorglass.ir.types import DType
 
-# Moves positions, which are floats, into an axis of some length.
-Padding = Callable[[Node, Size], Node]
-
-_FILTERS: dict[str, ResizeFilter | None] = {
-    "nearest": None,
-    "linear": LinearFilter(),
-    "bilinear": LinearFilter(),
-    "cubic": CubicFilter(-0.75),
-    "bicubic": CubicFilter(-0.75),
+_MODES: dict[str, SamplingMode] = {
+    "nearest": "nearest",
+    "linear": "linear",
+    "bilinear": "linear",
+    "cubic": "cubic",
+    "bicubic": "cubic",
 }
+_PADDINGS: dict[str, SamplingPadding] = {"zeros": "zeros", "border": "border", "reflection": "reflection"}
 # With fewer channels than this, a vector is better filled with neighbouring samples than with one sample's channels.
 _MIN_VECTOR_CHANNELS = 8
 # A position at which every tap of a linear filter is outside the image.
@@ -42,49 +42,36 @@ _OUTSIDE = -2
 _MAX_AXES = 3
 
 
-def _weighted_taps(
-    g: OnnxLowering,
-    x: Node,
-    images: Node,
-    sources: Sequence[Node],
-    resize_filter: ResizeFilter | None,
-    padding: Padding | None = None,
-) -> list[Node]:
-    """Read the pixels around each sample of `x[image, channel, *space]`, and multiply each by its weight.
+def _weighted_taps(g: OnnxLowering, x: Node, images: Node, sources: Sequence[Node]) -> list[Node]:
+    """Read the pixels around each sample of `x[image, channel, *space]`, and multiply each by its linear weight.
 
     `images` says which image a sample is from, and `sources` where it lies along each axis. They broadcast to the shape
-    of the samples, and each result is `[*samples, channel]`. A pixel outside the image is zero, unless `padding` moves
-    it inside. With no filter, the nearest pixel is the only tap.
+    of the samples, and each result is `[*samples, channel]`. A pixel outside the image is zero.
     """
     _, channels, *space = x.shape
     samples = g.common_shape(images.shape, *(source.shape for source in sources))
     if 0 in (*samples, channels):
         return [g.full((*samples, channels), 0, x.dtype)]
     g.require_valid(product(space) - 1, "the image is empty")
-    width = 2 * resize_filter.radius if resize_filter else 1
     # All the taps form one table, so that they don't cost several kernels each.
-    taps = width ** len(space)
+    taps = 2 ** len(space)
     shape = (taps, *samples)
-    offsets = unflatten(identity(shape)[0], (width,) * len(space))
+    offsets = unflatten(identity(shape)[0], (2,) * len(space))
     read, image_stride = _pixel_reader(g, x)
     rows = g.apply(pw.MULTIPLY, images, g.scalar(image_stride, DType.I64))
     insides = []
     weights = []
     for source, length, offset in zip(sources, space, offsets, strict=True):
-        if resize_filter:
-            step = g.cast(g.add(Iota(offset + 1 - resize_filter.radius, shape)), source.dtype)
-            floor = g.apply(pw.ROUNDINGS["floor"], source)
-            distance = g.apply(pw.SUBTRACT, g.apply(pw.SUBTRACT, source, floor), step)
-            weights.append(resize_filter.weight(g, g.apply(pw.ABSOLUTE, distance)))
-            position = g.apply(pw.ADD, floor, step)
-        else:
-            position = g.broadcast(g.apply(pw.ROUNDINGS["rint"], source), shape)
-        position = padding(position, length) if padding else position
+        step = g.cast(g.add(Iota(offset, shape)), source.dtype)
+        floor = g.apply(pw.ROUNDINGS["floor"], source)
+        distance = g.apply(pw.SUBTRACT, g.apply(pw.SUBTRACT, source, floor), step)
+        weights.append(LinearFilter().weight(g, g.apply(pw.ABSOLUTE, distance)))
+        position = g.apply(pw.ADD, floor, step)
         insides.append(_is_between(g, position, 0, length - 1))
         pixel = g.cast(g.apply(pw.Where(), insides[-1], position, 0), DType.I64)
         rows = g.apply(pw.ADD, g.apply(pw.MULTIPLY, rows, g.scalar(length, DType.I64)), pixel)
     is_inside = g.add(pw.Copy(), _combine(g, pw.AND, insides))
-    weight = g.add(pw.Copy(), g.cast(_combine(g, pw.MULTIPLY, weights), x.dtype)) if weights else None
+    weight = g.add(pw.Copy(), g.cast(_combine(g, pw.MULTIPLY, weights), x.dtype))
     rows = g.add(pw.Copy(), rows)
 
     def of_tap(values: Node, tap: int) -> Node:
@@ -94,7 +81,7 @@ def _weighted_taps(
     for tap in range(taps):
         # A weight of zero would not hide a NaN in the pixel that is read instead.
         pixels = g.apply(pw.Where(), of_tap(is_inside, tap), read(of_tap(rows, tap)), 0)
-        terms.append(g.apply(pw.MULTIPLY, pixels, of_tap(weight, tap)) if weight else pixels)
+        terms.append(g.apply(pw.MULTIPLY, pixels, of_tap(weight, tap)))
     return terms
 
 
@@ -134,17 +121,6 @@ def _clamp(g: OnnxLowering, position: Node, length: Size) -> Node:
     return g.apply(pw.MINIMUM, not_before, g.scalar(length - 1, position.dtype))
 
 
-def _reflect(g: OnnxLowering, align_corners: int, position: Node, length: Size) -> Node:
-    """Mirror `position` into an axis: at its outer pixels' centres if `align_corners`, and otherwise at their edges."""
-    low = 0 if align_corners else -0.5
-    period = g.scalar(2 * (length - 1 if align_corners else length), position.dtype)
-    distance = g.apply(pw.ABSOLUTE, g.apply(pw.SUBTRACT, position, low))
-    periods = g.apply(pw.ROUNDINGS["floor"], g.apply(pw.DIVIDE, distance, period))
-    rest = g.apply(pw.SUBTRACT, distance, g.apply(pw.MULTIPLY, periods, period))
-    folded = g.apply(pw.MINIMUM, rest, g.apply(pw.SUBTRACT, period, rest))
-    return _clamp(g, g.apply(pw.ADD, folded, low), length)  # A period of zero gave NaN.
-
-
 def _column(g: OnnxLowering, x: Node, n: Size) -> Node:
     return g.view(x, x.shape[:-1], (*identity(x.shape[:-1]), n))
 
@@ -161,20 +137,11 @@ def grid_sample(
     require_shape(g, "grid", grid, (x.shape[0], *grid.shape[1 : x.rank - 1], x.rank - 2))
     if grid.rank != x.rank:
         raise ValueError("its grid and its image differ in rank")
-    paddings: dict[str, Padding | None] = {
-        "zeros": None,
-        "border": functools.partial(_clamp, g),
-        "reflection": functools.partial(_reflect, g, align_corners),
-    }
-    padding = choose("padding_mode", padding_mode, paddings)
-    resize_filter = choose("mode", mode, _FILTERS)
-    sources = []
-    for n, length in enumerate(x.shape[2:]):
-        shifted = g.apply(pw.ADD, _column(g, grid, x.rank - 3 - n), 1)
-        doubled = g.apply(pw.MULTIPLY, shifted, g.scalar(length - 1 if align_corners else length, grid.dtype))
-        sources.append(g.apply(pw.MULTIPLY, doubled if align_corners else g.apply(pw.SUBTRACT, doubled, 1), 0.5))
-    images = g.positions((grid.shape[0], *[1] * (grid.rank - 2)), 0)
-    return g.move_axis(_combine(g, pw.ADD, _weighted_taps(g, x, images, sources, resize_filter, padding)), -1, 1)
+    padding = choose("padding_mode", padding_mode, _PADDINGS)
+    op = GridSample(choose("mode", mode, _MODES), padding, bool(align_corners), pads_taps=True)
+    if 0 not in (*x.shape[:2], *grid.shape):
+        g.require_valid(product(x.shape[2:]) - 1, "the image is empty")
+    return sample_grid(g, op, x, grid)
 
 
 @lowers("RoiAlign", widened=True)
@@ -225,7 +192,7 @@ def roi_align(
         is_near = g.apply(pw.AND, used[-1], _is_between(g, source, -1, length))
         sources.append(g.apply(pw.Where(), is_near, _clamp(g, source, length), _OUTSIDE))
         sample_counts.append(samples)
-    terms = _weighted_taps(g, x, g.reshape(g.cast(images, DType.I64), (count, 1, 1, 1, 1)), sources, LinearFilter())
+    terms = _weighted_taps(g, x, g.reshape(g.cast(images, DType.I64), (count, 1, 1, 1, 1)), sources)
     total_samples = g.reshape(
         g.broadcast(_combine(g, pw.MULTIPLY, sample_counts), (count, 1, 1, 1, 1)), (count, 1, 1, 1)
     )
@@ -298,7 +265,7 @@ def deformable_convolution(
         )
     groups_as_images = g.reshape(x, (count * offset_group, channels // offset_group, *space))
     images = g.add(Iota(image * offset_group + own_group, samples))
-    patches = _combine(g, pw.ADD, _weighted_taps(g, groups_as_images, images, sources, LinearFilter()))
+    patches = _combine(g, pw.ADD, _weighted_taps(g, groups_as_images, images, sources))
     if mask:
         patches = g.apply(pw.MULTIPLY, patches, g.reshape(by_sample(mask, 1, 0), (*samples, 1)))
     rows = g.reshape(patches, (count * product(outputs), taps, w.shape[1] * group))

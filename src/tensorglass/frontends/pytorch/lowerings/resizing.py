@@ -1,4 +1,4 @@
-"""Resizing. Positions are rounded as eager rounds them, since that decides which pixel is read."""
+"""Resizing and grid sampling. Positions are rounded as eager rounds them, since that decides which pixel is read."""
 
 import functools
 import math
@@ -20,14 +20,19 @@ from tensorglass.frontends.shared.resizing import (
     resize_nearest,
     resizing_order,
 )
+from tensorglass.frontends.shared.sampling import sample_grid
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
+from tensorglass.ir.sampling import GridSample, SamplingMode, SamplingPadding
 from tensorglass.ir.sizes import Size, maximum, minimum
 from tensorglass.ir.types import DType
 
 # Eager has two kernels for nearest resizing, which round differently. It takes the channels-last one for that layout,
 # and also for any 2-D output whose sides add up to no more than this.
 SMALL_IMAGE = 128
+# In the order of ATen's numbers for them.
+_SAMPLING_MODES: tuple[SamplingMode, ...] = ("linear", "nearest", "cubic")
+_SAMPLING_PADDINGS: tuple[SamplingPadding, ...] = ("zeros", "border", "reflection")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,6 +192,13 @@ def _resize_vec(resizer: _Resizer, g: Lowering, x: Node, output_size: Any, *sett
     *align_corners, scales = settings
     scales = scales or [None] * (x.rank - 2)
     return _resize(resizer, g, x, output_size, *align_corners, *scales)
+
+
+@lowers("grid_sampler grid_sampler_2d grid_sampler_3d")
+def grid_sample(g: Lowering, x: Node, grid: Node, mode: int, padding: int, align_corners: bool) -> Node:
+    name = _SAMPLING_MODES[mode]
+    op = GridSample(name, _SAMPLING_PADDINGS[padding], align_corners, pads_taps=name == "cubic")
+    return sample_grid(g, op, g.operand(x), g.operand(grid))
 
 
 _RESIZERS: dict[str, _Resizer] = {
