@@ -14,6 +14,7 @@ import tensorglass as tg
 from tensorglass.program.abi import CallField
 from tensorglass.program.program import BranchStep
 from tensorglass.runtime.native.executable import NativeExecutable
+from tensorglass.runtime.pytorch import tensors
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or sets the affinity")
 
@@ -130,3 +131,13 @@ def test_an_engine_keeps_no_model_alive_and_frees_its_own_memory_at_once():
         assert [part() for part in held] == [None] * 3
     finally:
         gc.enable()
+
+
+def test_a_large_output_asks_for_huge_pages(monkeypatch):
+    asked = []
+    advise = tensors.prefer_huge_pages
+    monkeypatch.setattr(tensors, "prefer_huge_pages", lambda *block: asked.append(block) or advise(*block))
+    x = torch.ones(4)
+    small, large = tg.compile(lambda x: (x + 1, x.repeat(1 << 21) + 1), (x,))(x)
+    assert set(asked) == {(large.data_ptr(), 32 << 20)}
+    assert small.min() == large.min() == large.max() == 2

@@ -67,6 +67,14 @@ class Pages:
             raise OutOfMemory("The system refused another guard page. On Linux, raise vm.max_map_count.")
 
 
+def prefer_huge_pages(address: int, size: int) -> None:
+    """Ask for huge pages under a block that another allocator has mapped. A system that has none ignores that."""
+    first = -(-address // HUGE_PAGE) * HUGE_PAGE
+    end = (address + size) // HUGE_PAGE * HUGE_PAGE
+    if first < end and hasattr(mmap, "MADV_HUGEPAGE"):
+        libc().madvise(ctypes.c_void_p(first), ctypes.c_size_t(end - first), mmap.MADV_HUGEPAGE)
+
+
 @contextlib.contextmanager
 def needing_memory(purpose: str) -> Iterator[None]:
     """Turn a plain `MemoryError` in the block into an `OutOfMemory` that says what the memory was needed to do."""

@@ -1,6 +1,7 @@
 """The runtime's adapter for PyTorch's tensors, and conversions to and from NumPy."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from tensorglass.errors import InputError
 from tensorglass.ir.types import DType
 from tensorglass.runtime.tensors import NeedsGradients, check_integers_fit, wrong_dtype
+from tensorglass.system.pages import prefer_huge_pages
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {x: getattr(torch, x.label) for x in DType if hasattr(torch, x.label)}
 # The types that are native in a PyTorch model. PyTorch has few operators, and no promotion, for the wide unsigned ones.
@@ -27,6 +29,14 @@ _STRIDED = torch.strided
 _grad_enabled = torch.is_grad_enabled
 # Inductor's own allocator, which skips the dispatcher and so takes a third of the time of `torch.empty`.
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+# glibc maps a block of this size afresh each time, and faulting in its small pages takes longer than filling them.
+_MIN_MAPPED_BYTES = 32 << 20
+
+
+def _empty_on_huge_pages(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    x: Tensor = _empty_strided(shape, strides, dtype)
+    prefer_huge_pages(x.data_ptr(), x.untyped_storage().nbytes())
+    return x
 
 
 class TorchTensors:
@@ -73,7 +83,8 @@ class TorchTensors:
         return plain.to(TORCH_DTYPES[dtype]).resolve_neg().contiguous()
 
     def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> Callable[[], Any]:
-        return functools.partial(_empty_strided, shape, strides, TORCH_DTYPES[dtype])
+        empty = _empty_on_huge_pages if math.prod(shape) * dtype.size >= _MIN_MAPPED_BYTES else _empty_strided
+        return functools.partial(empty, shape, strides, TORCH_DTYPES[dtype])
 
     def may_overlap(self, x: Any, y: Any) -> bool:
         (a, b) = _span(x)
