@@ -43,21 +43,36 @@ def with_statistics(
     return g.apply(pw.ADD, g.apply(pw.MULTIPLY, x, scale), shift)
 
 
+def _channel_moments(g: SizedBuilder, x: Node) -> list[Node]:
+    """Compute the mean and the variance of each channel of each image, as `[batch, channel]`.
+
+    They pass through one tensor, so that one kernel computes both while the channel is in the cache.
+    """
+    space = range(2, x.rank)
+    mean = g.mean(x, space)
+    centred = g.apply(pw.SUBTRACT, x, mean)
+    variance = g.mean(g.apply(pw.MULTIPLY, centred, centred), space)
+    is_mean = g.apply(pw.EQUAL, g.positions((*x.shape[:2], 2), 2), 0)
+    both = g.apply(pw.Where(), is_mean, *(g.reshape(moment, (*x.shape[:2], 1)) for moment in (mean, variance)))
+    return [g.reshape(g.slice(both, 2, n, 1), x.shape[:2]) for n in range(2)]
+
+
 def normalize_groups(g: SizedBuilder, x: Node, groups: Size, gain: Node | None, bias: Node | None, eps: Node) -> Node:
     """Normalize each group of channels of each image by its own mean and variance, as group norm does."""
     batch, channels = x.shape[:2]
 
     def group_mean(values: Node) -> Node:
-        """Average over each group, and give the result for each of its channels.
+        """Average a value of each channel over its group, and give the result for each of the group's channels."""
+        grouped = g.reshape(values, (batch, groups, channels // groups))
+        return g.reshape(g.broadcast(g.mean(grouped, [2]), grouped.shape), values.shape)
 
-        Space is reduced first, so that the long sums are vectorized across channels when those are last.
-        """
-        means = g.reshape(g.mean(values, range(2, x.rank)), (batch, groups, channels // groups))
-        group_means = g.broadcast(g.mean(means, [2]), means.shape)
-        return _per_channel(g, x, g.reshape(group_means, (batch, channels)))
-
-    centred = g.apply(pw.SUBTRACT, x, group_mean(x))
-    variance = group_mean(g.apply(pw.MULTIPLY, centred, centred))
+    # Space is reduced first, so that the long sums are vectorized across channels when those are last.
+    channel_mean, channel_variance = _channel_moments(g, x)
+    mean = group_mean(channel_mean)
+    shift = g.apply(pw.SUBTRACT, channel_mean, mean)
+    variance = group_mean(g.apply(pw.ADD, channel_variance, g.apply(pw.MULTIPLY, shift, shift)))
+    centred = g.apply(pw.SUBTRACT, x, _per_channel(g, x, mean))
+    variance = _per_channel(g, x, variance)
     scale = g.apply(pw.RSQRT, g.apply(pw.ADD, variance, eps))
     scale = scale if gain is None else g.apply(pw.MULTIPLY, scale, _per_channel(g, x, gain))
     result = g.apply(pw.MULTIPLY, centred, scale)
