@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import re
 
 import mpmath
 import numpy as np
@@ -11,7 +12,12 @@ import torch
 from support.helpers import LONG, long_except
 
 import tensorglass as tg
-from tensorglass.backends.cpu.isa import ISAS
+from tensorglass.backends.cpu.builder import Module
+from tensorglass.backends.cpu.builder.machine import assembly
+from tensorglass.backends.cpu.isa import AVX2, AVX512, ISAS, NEON, CpuTarget
+from tensorglass.backends.cpu.kernels.frame import KernelFrame
+from tensorglass.backends.cpu.kernels.pointwise import CpuMath
+from tensorglass.ir.types import DType
 
 # In ulp, for float32 and for float64.
 BOUNDS = {
@@ -158,6 +164,20 @@ def test_a_scalar_has_the_bits_of_a_lane(dtype):
     engine = tg.compile(model, (x[0], y[0]), strict=True)
     alone = torch.stack([torch.stack(engine(*pair)) for pair in zip(x, y, strict=True)])
     torch.testing.assert_close(alone, together, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("isa", long_except([AVX512, AVX2, NEON], NEON), ids=lambda isa: isa.name)
+@pytest.mark.parametrize("dtype", long_except([DType.F16, DType.F32, DType.F64], DType.F64), ids=str)
+def test_no_function_calls_the_c_library(isa, dtype):
+    module = Module(CpuTarget(isa, isa))
+    with module.function("kernel", 4) as b:
+        frame = KernelFrame(b, (dtype,))
+        m = CpuMath(frame)
+        (buffer,) = frame.buffers
+        for n, name in enumerate((*BOUNDS, "floor")):
+            operands = [m.convert(buffer.load(64 * n + 16 * k), dtype.arithmetic) for k in range(1 + (name in BINARY))]
+            buffer.store(64 * n, m.convert(m.function(name, *operands), dtype))
+    assert not re.findall(r"\b(?:callq?|bl)\s+\w+", assembly(module))
 
 
 @pytest.mark.usefixtures("each_isa")

@@ -34,7 +34,10 @@ class CpuMath:
 
     def convert(self, x: Value, dtype: DType) -> Value:
         """Convert `x` to `dtype`, going through float32 if either type is a 16-bit float."""
-        if x.dtype.is_half:
+        if x.dtype is DType.F16:
+            # Without the fence LLVM would round or compare the float16 itself, which it emulates lane by lane.
+            x = self.b.intrinsic("arithmetic.fence", widen(self.b, x))
+        elif x.dtype is DType.BF16:
             x = widen(self.b, x)
         converted = self.b.convert(x, dtype.arithmetic)
         return narrow(self.b, converted, dtype) if dtype.is_half else converted
