@@ -126,6 +126,20 @@ def test_true_positions_in_whole_blocks_and_after_them(each_isa):
         assert_same(engine(mask), mask.nonzero())
 
 
+@pytest.mark.parametrize("mask_shape", long_except([(2, 5, 1), (2, 5, 3), (5, 3), (2, 1, 1), ()], (2, 5, 1)), ids=str)
+def test_masked_scatter_takes_as_much_of_its_source_as_it_needs(mask_shape):
+    x, mask = torch.randn(2, 5, 3), torch.rand(mask_shape) < 0.7
+    mask.view(-1)[-1] = True
+    check(torch.masked_scatter, x, mask, torch.randn(8, 4).T)
+    sizes = (None, None, {0: Dim("length")})
+    engine = tg.compile(torch.masked_scatter, (x, mask, torch.randn(31)), dynamic_shapes=sizes, strict=True)
+    source = torch.randn(mask.expand_as(x).sum())
+    assert_same(engine(x, mask, source), x.masked_scatter(mask, source))
+    assert_same(engine(x, torch.zeros_like(mask), source[:1]), x)
+    with pytest.raises(tg.IndexOutOfRange):
+        engine(x, mask, source[1:])
+
+
 def bags_of_each_mode(table, indices, offsets, weights):
     bags = [F.embedding_bag(indices, table, offsets, mode=mode, padding_idx=-2) for mode in ("sum", "mean", "max")]
     weighted = F.embedding_bag(indices, table, offsets, mode="sum", per_sample_weights=weights)

@@ -8,7 +8,7 @@ from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
 from tensorglass.ir.operators import Gather
 from tensorglass.ir.searching import TruePositions
-from tensorglass.ir.sizes import Size, maximum, product
+from tensorglass.ir.sizes import maximum
 from tensorglass.ir.types import DType
 
 
@@ -26,15 +26,13 @@ def nonzero_coordinates(g: SizedBuilder, x: Node) -> list[Node]:
     """Find the elements of `x` that are not zero, in row-major order. Returns their positions along each axis."""
     positions = true_positions(g, g.cast(x, DType.BOOL))
 
-    def size(value: Size) -> Node:
-        return g.scalar(maximum(value, 1), DType.I64)
-
     coordinates = []
-    for axis, extent in enumerate(x.shape):
-        stride = product(x.shape[axis + 1 :])
-        along = positions if stride == 1 else g.apply(pw.TRUNCATE_DIVIDE, positions, size(stride))
-        coordinates.append(g.apply(pw.REMAINDER, along, size(extent)) if axis else along)
-    return coordinates
+    for extent in reversed(x.shape[1:]):
+        divisor = g.scalar(maximum(extent, 1), DType.I64)
+        outer = g.apply(pw.TRUNCATE_DIVIDE, positions, divisor)
+        coordinates.append(g.apply(pw.SUBTRACT, positions, g.apply(pw.MULTIPLY, outer, divisor)))
+        positions = outer
+    return [positions, *reversed(coordinates)] if x.rank else []
 
 
 def pick(g: SizedBuilder, x: Node, positions: Sequence[Node | None]) -> Node:

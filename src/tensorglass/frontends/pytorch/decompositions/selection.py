@@ -31,15 +31,6 @@ def mode(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
 
 
-@decomposes("masked_scatter")
-def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    """Replace the elements of `x` where `mask` is true by successive elements of `source`."""
-    x, mask = torch.broadcast_tensors(x, mask)
-    # The element in front is what unmasked positions read, so that a source that is too short is an index out of range.
-    padded = torch.cat([source.new_zeros(1), source.reshape(-1)])
-    return torch.where(mask, padded.index_select(0, mask.reshape(-1).cumsum(0)).reshape(x.shape), x)
-
-
 @decomposes("put")
 def put(x: Tensor, indices: Tensor, values: Tensor, accumulates: bool) -> Tensor:
     return x.reshape(-1).index_put([indices.reshape(-1)], values.reshape(-1), accumulates).reshape(x.shape)
@@ -85,5 +76,6 @@ def repeat_interleave(counts: Tensor, total: Any) -> Tensor:
     # Counts that don't add up to `total` must raise, which an index out of range does.
     is_invalid = (ends[-1:] != total) | (counts < 0).any()
     # The index rises by one at each end, and so by several where counts are zero.
-    rises = ends.new_zeros(total + 1).index_add(0, ends.masked_fill(is_invalid, -1), torch.ones_like(ends))
-    return rises.cumsum(0).narrow(0, 0, total) - 1
+    steps = (torch.arange(ends.shape[0]) > 0).int()
+    rises = steps.new_zeros(total + 1).index_add(0, ends.masked_fill(is_invalid, -1), steps)
+    return rises.narrow(0, 0, total).cumsum(0)

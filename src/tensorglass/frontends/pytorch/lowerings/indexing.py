@@ -8,14 +8,15 @@ from tensorglass.frontends.pytorch.lowerings.compaction import expand_mask, is_m
 from tensorglass.frontends.pytorch.lowerings.registry import Lowering, axis_of, lowers
 from tensorglass.frontends.pytorch.lowerings.shapes import diagonal_index, select_index, slice_index
 from tensorglass.frontends.shared.builder import Unsupported, at_least_1d
+from tensorglass.frontends.shared.compaction import take
 from tensorglass.frontends.shared.selection import Selection, advanced, along_axis
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.bags import BagMode, EmbeddingBag
 from tensorglass.ir.control import is_late
-from tensorglass.ir.graph import Node
-from tensorglass.ir.indexing import Index, compose, identity
-from tensorglass.ir.operators import Full, Gather, ReductionKind, Scatter, ViewOp
-from tensorglass.ir.sizes import Size
+from tensorglass.ir.graph import Alias, Node
+from tensorglass.ir.indexing import Index, compose, identity, unflatten
+from tensorglass.ir.operators import Full, Gather, ReductionKind, Scan, Scatter, ViewOp
+from tensorglass.ir.sizes import Size, at_least, axes_in, maximum, product
 from tensorglass.ir.types import DType
 
 # By the names that PyTorch's scatters use. A mean is a sum that is divided afterwards.
@@ -160,6 +161,33 @@ def index_put(g: Lowering, table: Node, indices: list[Node | None], values: Node
     if has_mask:
         values = g.broadcast(g.stretch(values, selected_shape, is_late), selected_shape)
     return _scatter(g, table, values, selection, wraps=True, combine="sum" if accumulates else None)
+
+
+@lowers("masked_scatter")
+def masked_scatter(g: Lowering, x: Node, mask: Node, source: Node) -> Node:
+    """Replace the elements of `x` where `mask` is true by successive elements of `source`.
+
+    Where the mask is broadcast over the last axes, as when image features replace tokens, whole rows are moved.
+    """
+    shape = g.result.shape
+    mask = g.broadcast(mask, shape)
+    varying = axes_in(*Alias.of(mask).view.index)
+    rank = max((n + 1 for n, position in enumerate(identity(shape)) if axes_in(position) & varying), default=0)
+    height = product(shape[:rank])
+    width = product(shape[rank:])
+    picked = g.reshape(g.view(mask, shape[:rank], (*identity(shape[:rank]), *[0] * (len(shape) - rank))), (height,))
+    counts = g.add(Scan("sum"), g.cast(picked, DType.I64))
+
+    available = source.type.count // maximum(width, 1)
+    row, column = identity((available, width))
+    rows = g.view(source, (available, width), unflatten(row * width + column, source.shape))
+    # A source that is too short gives an index out of range. The rows that aren't picked must still have one to read.
+    if at_least(available, 1):
+        numbers = g.apply(pw.MAXIMUM, g.apply(pw.SUBTRACT, counts, 1), 0)
+    else:
+        rows = g.pad(rows, 0, 1, 0)
+        numbers = counts
+    return g.apply(pw.Where(), mask, g.reshape(take(g, rows, 0, numbers), shape), g.broadcast(x, shape))
 
 
 def _slice_operands(g: Lowering, table: Node, dim: int, indices: Node, values: Node) -> tuple[Node, Node, Selection]:
