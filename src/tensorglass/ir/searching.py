@@ -8,7 +8,7 @@ from tensorglass.ir.types import DType, TensorType
 
 
 @dataclass(frozen=True)
-class Search(Operator):
+class SearchSorted(Operator):
     """Finds where each element of `x[..., m]` would be inserted in the matching row of `rows[..., n]`, which ascends.
 
     The operands are `(rows, x)`, and a single row `rows[n]` serves an `x` of any shape. The result is the first

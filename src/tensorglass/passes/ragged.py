@@ -36,7 +36,7 @@ from tensorglass.ir.operators import (
     ViewOp,
     Weight,
 )
-from tensorglass.ir.searching import Search
+from tensorglass.ir.searching import SearchSorted
 from tensorglass.ir.sizes import Axis, Size, Symbol, Variable, at_least, axes_in, stride_along, substitute, variables
 from tensorglass.ir.spans import SpanAttention
 from tensorglass.ir.types import DType, TensorType
@@ -159,7 +159,9 @@ class _Batcher:
             return not self._uses_length(*(x.shape[op.axis] for x in node.inputs[:-1]))
         if isinstance(op, Weight | Full | pw.Elementwise | Scan):
             return True
-        return isinstance(op, (*_ROW_OPERATORS, MatMul, Search)) and not self._uses_length(node.inputs[0].shape[-1])
+        return isinstance(op, (*_ROW_OPERATORS, MatMul, SearchSorted)) and not self._uses_length(
+            node.inputs[0].shape[-1]
+        )
 
     def _is_fixed_vector(self, node: Node) -> bool:
         return node in self.shared and node.rank == 1 and not self._uses_length(*node.shape)
@@ -196,7 +198,7 @@ class _Batcher:
             a, b, *bias = node.inputs
             if not self._uses_length(*b.shape) and (b.rank == 2 or layout is _Layout.PACKED):
                 return g.add(op, self._read(a, layout), b, *bias), layout
-        if isinstance(op, Search) and self._is_fixed_vector(node.inputs[0]):
+        if isinstance(op, SearchSorted) and self._is_fixed_vector(node.inputs[0]):
             return g.add(op, node.inputs[0], self._read(node.inputs[1], layout)), layout
         if isinstance(op, _ROW_OPERATORS):
             x = node.inputs[0]

@@ -14,7 +14,7 @@ from tensorglass.ir import operators as op
 from tensorglass.ir.bags import EmbeddingBag
 from tensorglass.ir.graph import Alias, Graph, Node, Source
 from tensorglass.ir.sampling import GridSample
-from tensorglass.ir.searching import Search, TruePositions
+from tensorglass.ir.searching import SearchSorted, TruePositions
 from tensorglass.ir.sizes import Size, Symbol, Variable, variables
 from tensorglass.ir.suppression import Suppress
 from tensorglass.ir.types import BlockScales, DType, TensorType
@@ -196,7 +196,7 @@ def graph_schema() -> Schema:
         record("Adopt", op.Adopt, ["type"]),
         record("Scan", op.Scan, ["combine"]),
         record("Sort", op.Sort, ["count"]),
-        record("Search", Search, ["after_equals"]),
+        record("SearchSorted", SearchSorted, ["after_equals"]),
         record("TruePositions", TruePositions, ["count"]),
         record("EmbeddingBag", EmbeddingBag, ["mode", "padding"]),
         record("Suppress", Suppress, []),

@@ -20,7 +20,7 @@ from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolut
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.reductions import ColumnScan
 from tensorglass.ir.sampling import GridSample
-from tensorglass.ir.searching import Search, TruePositions
+from tensorglass.ir.searching import SearchSorted, TruePositions
 from tensorglass.ir.sizes import (
     Axis,
     Size,
@@ -196,7 +196,7 @@ class KernelWriter:
             row, column = scan_axes(self.root)
             keys, *first_rank = self._accesses(self.root)
             return self._launch(SortKernel(row, column, keys, op.count, *first_rank))
-        if isinstance(op, Search):
+        if isinstance(op, SearchSorted):
             element, entry = search_axes(self.root)
             rows, x = self._accesses(self.root)
             return self._launch(SearchKernel(element, entry, rows, x, op.after_equals))

@@ -15,7 +15,7 @@ from tensorglass.ir.paging import MergedAttention, PagedAttention
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sampling import GridSample
-from tensorglass.ir.searching import Search, TruePositions
+from tensorglass.ir.searching import SearchSorted, TruePositions
 from tensorglass.ir.sizes import Axis, Size, at_least, product, stride_along
 from tensorglass.ir.spans import SpanAttention
 from tensorglass.ir.suppression import Suppress
@@ -29,7 +29,7 @@ DEDICATED_OPERATORS = (
     *MATMUL_OPERATORS,
     Attention,
     Sort,
-    Search,
+    SearchSorted,
     TruePositions,
     EmbeddingBag,
     Suppress,
@@ -219,7 +219,7 @@ def operands_of(node: Node) -> list[Operand]:
         return _recurrence_operands(node)
     if isinstance(op, Sort):
         return _sort_operands(node)
-    if isinstance(op, Search):
+    if isinstance(op, SearchSorted):
         return _search_operands(node)
     if isinstance(op, TruePositions):
         _, element = scan_axes(node)

@@ -42,14 +42,14 @@ def counter_count(length: Size) -> Size:
     return minimum(8 << MAX_DIGIT_BITS, 16 * length)
 
 
-class _Run(NamedTuple):
+class _KeyRun(NamedTuple):
     """Keys, and the index of each in its row. The address of the indices is 0 if each is the key's own position."""
 
     keys: Pointer
     indices: Pointer
 
-    def after(self, count: Integer) -> "_Run":
-        return _Run(self.keys + count, self.indices + count)
+    def after(self, count: Integer) -> "_KeyRun":
+        return _KeyRun(self.keys + count, self.indices + count)
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class RankSort(_Sorter):
 
     def define(self, module: Module) -> None:
         with module.function(self.symbol, 6) as b:
-            _Step(b, self).count_ranks()
+            _SortStep(b, self).count_ranks()
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class RadixSort(_Sorter):
             _RadixStep(b, self).emit()
 
 
-class _Step:
+class _SortStep:
     """The emitter of what both helpers do with their run."""
 
     def __init__(self, b: Builder, sorter: _Sorter) -> None:
@@ -106,8 +106,8 @@ class _Step:
         self.end = b.minimum(end, self.length)
         self.by_rank = b.pointer(by_rank)
 
-    def run_at(self, keys: Value, indices: Value) -> _Run:
-        return _Run(self.b.pointer(keys, self.sorter.key_type), self.b.pointer(indices, self.sorter.index_type))
+    def run_at(self, keys: Value, indices: Value) -> _KeyRun:
+        return _KeyRun(self.b.pointer(keys, self.sorter.key_type), self.b.pointer(indices, self.sorter.index_type))
 
     def either_indices(self) -> Iterator[Pointer | None]:
         """Emit the caller's `for` body twice: for a run with indices, which it yields, and for one without."""
@@ -157,7 +157,7 @@ class _Digits(NamedTuple):
         return (digit + self.base) << self.shift
 
 
-class _RadixStep(_Step):
+class _RadixStep(_SortStep):
     """The emitter of one step of the radix sort's recursion."""
 
     def __init__(self, b: Builder, sorter: RadixSort) -> None:

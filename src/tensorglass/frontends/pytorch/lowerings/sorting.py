@@ -10,7 +10,7 @@ from tensorglass.frontends.shared.compaction import take
 from tensorglass.frontends.shared.selection import ranked, ranked_from, take_along
 from tensorglass.ir import pointwise as pw
 from tensorglass.ir.graph import Node
-from tensorglass.ir.searching import Search
+from tensorglass.ir.searching import SearchSorted
 from tensorglass.ir.sizes import Size, minimum
 from tensorglass.ir.types import DType
 
@@ -142,7 +142,7 @@ def search(g: Lowering, rows: Node, x: Any, _: bool, right: bool, side: Any = No
     sought = g.operand(x, dtype)
     if rows.rank > 1:
         sought = g.conform(sought, (*rows.shape[:-1], sought.shape[-1]))
-    return g.add(Search(right or side == "right"), g.operand(rows, dtype), sought)
+    return g.add(SearchSorted(right or side == "right"), g.operand(rows, dtype), sought)
 
 
 lowers("bucketize.Tensor bucketize.Scalar")(lambda g, x, edges, *settings: search(g, edges, x, *settings))
