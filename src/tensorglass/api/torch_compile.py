@@ -117,6 +117,8 @@ class CompiledGraph:
         self._weight_positions = list(live.values())
 
         def prepare(weights: Sequence[Tensor], relatives: Sequence[SharingInstance]) -> SharingInstance:
+            for relative in relatives:  # A graph with dynamic sizes takes the place of earlier ones, which stay idle.
+                relative.release()
             named = TorchWeights(constants | dict(zip(live, weights, strict=True)))
             instance = instance_beside(compiled, named, relatives)
             return_free_heap()  # The first call comes after Dynamo has freed its own garbage too.

@@ -20,7 +20,7 @@ from tensorglass.frontends.pytorch.lowerings import LOWERINGS
 from tensorglass.frontends.pytorch.policy import Policy, find_operator
 from tensorglass.frontends.pytorch.recurrent import RecurrentCasts
 from tensorglass.frontends.pytorch.roles import Roles
-from tensorglass.frontends.pytorch.sources import operator_name, plain_path, tensors_in
+from tensorglass.frontends.pytorch.sources import operator_name, plain_path, shorten_stack_traces, tensors_in
 from tensorglass.frontends.pytorch.workarounds import inactive_dropout_as_alias, splits_as_views
 from tensorglass.runtime.pytorch.tensors import DTYPES
 from tensorglass.runtime.runner import NeedsHost
@@ -47,6 +47,7 @@ def functionalize(
     AOTAutograd's wrapper also handles arguments that share memory, and outputs that are views of inputs.
     A graph that needs gradients is left to PyTorch, after a call to `on_gradients`.
     """
+    shorten_stack_traces(module)
     originals = list(zip(module.graph.find_nodes(op="placeholder"), examples, strict=True))
 
     def for_inference(functional: fx.GraphModule, fakes: Sequence[Any]) -> Any:

@@ -50,6 +50,19 @@ def users_line(trace: str) -> tuple[str, int]:
     return (outside or frames or [("", 0)])[-1]
 
 
+def shorten_stack_traces(module: fx.GraphModule) -> None:
+    """Cut each node's stack trace down to the user's line. Dynamo's take megabytes, which live as long as the graph."""
+    nodes = [node for node in module.graph.nodes if node.stack_trace]
+    # Not through the cache, which would keep the long ones.
+    lines = {trace: users_line.__wrapped__(trace) for trace in {node.stack_trace for node in nodes}}
+    for node in nodes:
+        node.stack_trace = _stack_trace(*lines[node.stack_trace])
+
+
+def _stack_trace(file: str, line: int) -> str:
+    return f'File "{file}", line {line}' if file else ""
+
+
 def is_user_file(file: str) -> bool:
     """Whether a source file is outside both PyTorch and Tensorglass."""
     return not file.startswith((_TORCH_FOLDER, _OUR_FOLDER))
@@ -91,7 +104,7 @@ def _record_users_lines(tracer: Any) -> None:
     def create_node_with_line(*args: Any, **kwargs: Any) -> Any:
         node = create_node(*args, **kwargs)
         if not node.stack_trace and (frame := _innermost_user_frame()):
-            node.stack_trace = f'File "{frame.f_code.co_filename}", line {frame.f_lineno}, in {frame.f_code.co_name}'
+            node.stack_trace = _stack_trace(frame.f_code.co_filename, frame.f_lineno)
         return node
 
     if tracer.record_stack_traces:
