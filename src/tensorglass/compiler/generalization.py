@@ -11,12 +11,25 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tensorglass.backends.interface import CompiledKernel
-from tensorglass.ir.sizes import Atom, Axis, BinaryAtom, Size, Symbol, product, substitute, terms_of, variables
+from tensorglass.ir.sizes import (
+    Atom,
+    Axis,
+    BinaryAtom,
+    Size,
+    Symbol,
+    binary_atoms_in,
+    product,
+    substitute,
+    terms_of,
+    variables,
+)
 from tensorglass.schedule.kernels import Kernel, LoopKernel, Store
 from tensorglass.schedule.terms import Body, Load, Lookup, Reduction
 
 # Up to this many elements, even a division for each of them takes less time than compiling one kernel.
 MAX_ELEMENTS = 1 << 19
+# With no such division, a larger kernel's launches may come to this many elements.
+MAX_UNDIVIDED_ELEMENTS = 1 << 23
 # Fewer kernels than this keep their offsets in their code, where they cost no register.
 MIN_SHIFTED_KERNELS = 4
 
@@ -24,13 +37,8 @@ Constants = dict[Symbol, int]
 
 
 @functools.lru_cache(maxsize=1024)
-def _generalized(kernel: Kernel) -> tuple[Kernel, Constants]:
-    """Give a kernel with symbols in place of its extents and coefficients, and the value of each symbol.
-
-    Any kernel but a small, static and purely pointwise one is returned as it is.
-    """
-    if not isinstance(kernel, LoopKernel) or not _is_small_and_pointwise(kernel):
-        return kernel, {}
+def _generalized(kernel: LoopKernel) -> tuple[Kernel, Constants]:
+    """Give a kernel with symbols in place of its extents and coefficients, and the value of each symbol."""
     generalizer = _Generalizer()
     row = generalizer.axis(kernel.row)
     column = generalizer.axis(kernel.column)
@@ -40,9 +48,12 @@ def _generalized(kernel: Kernel) -> tuple[Kernel, Constants]:
 
 
 def general_forms(kernels: Iterable[Kernel], runs_once: bool) -> dict[Kernel, tuple[Kernel, Constants]]:
-    """Choose for each of a program's kernels the form to compile, with the values of that form's symbols."""
+    """Choose the form to compile for the kernel of each of a program's launches, with the values of its symbols."""
     if runs_once:
-        return {kernel: _generalized(kernel) for kernel in kernels}
+        return {
+            x: _generalized(x) if isinstance(x, LoopKernel) and _should_generalize(x, launches) else (x, {})
+            for x, launches in Counter(kernels).items()
+        }
     shifted = {kernel: _with_symbolic_starts(kernel) for kernel in dict.fromkeys(kernels)}
     counts = Counter(general for general, _ in shifted.values())
     return {
@@ -79,13 +90,19 @@ def with_constants(compiled: CompiledKernel, constants: Constants) -> CompiledKe
     )
 
 
-def _is_small_and_pointwise(kernel: LoopKernel) -> bool:
+def _should_generalize(kernel: LoopKernel, launches: int) -> bool:
+    """Tell whether a kernel is static, pointwise, and so small that general code costs less than compiling its own."""
     body = kernel.store.body
     elements = kernel.row.extent * kernel.column.extent
-    if not isinstance(elements, int) or elements > MAX_ELEMENTS or kernel.ordered:
+    if not isinstance(elements, int) or kernel.ordered or any(isinstance(term, Reduction | Lookup) for term in body):
         return False
-    used = variables(kernel.store.offset, *(size for term in body for size in term.sizes))
-    return used <= {kernel.row, kernel.column} and not any(isinstance(term, Reduction | Lookup) for term in body)
+    indices = [kernel.store.offset, *(size for term in body for size in term.sizes)]
+    if not variables(*indices) <= {kernel.row, kernel.column}:
+        return False
+    if elements <= MAX_ELEMENTS:
+        return True
+    divides_columns = any(kernel.column in atom.variables for index in indices for atom in binary_atoms_in(index))
+    return not divides_columns and launches * elements <= MAX_UNDIVIDED_ELEMENTS
 
 
 class _Generalizer:
