@@ -77,3 +77,16 @@ def test_dynamic_shapes_keep_their_bits_at_any_grain(precision):
 class Transposed(nn.Module):
     def forward(self, x):
         return x.transpose(1, 2)
+
+
+@pytest.mark.parametrize("channels", [64, pytest.param(72, marks=pytest.mark.long)])
+def test_winograd_transforms_keep_their_bits_when_their_channels_are_cut(channels):
+    model = nn.Sequential(nn.Conv2d(channels, channels, 3, padding=1), nn.ReLU()).eval()
+    x = torch.randn(1, channels, 14, 15)
+    engine = tg.compile(model, (x,), threads=1)
+    steps = engine._core.specializations.runner.program.steps
+    assert [step.tasks_on(64) for step in steps if step.symbol.startswith("winograd")] == [64, 64]
+    want = engine(x)
+    torch.testing.assert_close(want, model(x), atol=1e-4, rtol=1e-4)
+    for engine.threads in 33, 64:
+        assert torch.equal(engine(x), want)

@@ -7,7 +7,7 @@ columns and then along its rows, vectorized over the channels. The output transf
 from collections.abc import Sequence
 
 from tensorglass.backends.cpu.builder import Builder, Pointer, Value
-from tensorglass.backends.cpu.kernels.epilogue import emit_epilogue
+from tensorglass.backends.cpu.kernels.epilogue import IndexRange, emit_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.grain import split
 from tensorglass.ir.sizes import Size, ceil_divide, product, typical
@@ -20,10 +20,16 @@ TASK_CHANNELS = 256
 
 
 def emit_transform(
-    b: Builder, matrix: Matrix, sources: Sequence[Pointer], results: Sequence[Pointer], channels: int
+    b: Builder,
+    matrix: Matrix,
+    sources: Sequence[Pointer],
+    results: Sequence[Pointer],
+    channels: int,
+    part: IndexRange | None = None,
 ) -> None:
-    """Emit a 1-D transform of pixels: for each channel, `results = matrix @ sources`."""
-    for at, mask in b.vectors(channels):
+    """Emit a 1-D transform of pixels: `results = matrix @ sources`, for all the channels or for a `part` of them."""
+    first, end = part or (0, channels)
+    for at, mask in b.vectors(end, first, has_tail=channels % b.lanes != 0):
         values = [source.load(at, mask) for source in sources]
         for coefficients, result in zip(matrix, results, strict=True):
             result.store(at, _linear_combination(b, coefficients, values), mask)
@@ -54,13 +60,17 @@ def zero_pixel(frame: KernelFrame, channels: int) -> Pointer:
     return zeros
 
 
-def _task_patches(frame: KernelFrame, grid: Sequence[Size], channels: int) -> tuple[Value, Value, CpuWorkload]:
-    """Cut a grid of patches into tasks. Return this task's first patch, one past its last, and the whole workload."""
+def _find_task(frame: KernelFrame, grid: Sequence[Size], channels: int) -> tuple[IndexRange, IndexRange, CpuWorkload]:
+    """Cut a grid of patches into tasks. Return this task's patches, its channels, and the whole workload.
+
+    The channels are cut only if there are more threads than patches.
+    """
     patches = product(grid)
     blocks = split(patches, largest=max(TASK_CHANNELS // channels, 1))
-    first, end = blocks.range(frame, frame.task)
-    workload = CpuWorkload(tasks=blocks.parts, work=patches * channels * INPUT_PATCH**3 * 2)
-    return first, end, workload
+    groups = split(channels, smallest=channels, multiple=frame.b.lanes, other_tasks=blocks.parts, repeats_work=True)
+    block, group = frame.unravel_task(blocks.parts, groups.parts)
+    workload = CpuWorkload(tasks=blocks.parts * groups.parts, work=patches * channels * INPUT_PATCH**3 * 2)
+    return blocks.range(frame, block), groups.range(frame, group), workload
 
 
 def emit_winograd_input(frame: KernelFrame, kernel: WinogradInputKernel) -> CpuWorkload:
@@ -79,7 +89,7 @@ def emit_winograd_input(frame: KernelFrame, kernel: WinogradInputKernel) -> CpuW
         address = frame.at(kernel.x, {image_axis: image, row_axis: y, column_axis: x, kernel.channel: 0}).address
         return b.pointer(b.where(inside, address, zeros.address), DType.F32)
 
-    first_patch, end_patch, workload = _task_patches(frame, grid, channels)
+    (first_patch, end_patch), part, workload = _find_task(frame, grid, channels)
     with b.loop(end_patch, start=first_patch) as patch:
         image, patch_y, patch_x = frame.unravel(patch, *grid)
         top = patch_y * OUTPUT_PATCH - frame.size(pad_top)
@@ -87,12 +97,12 @@ def emit_winograd_input(frame: KernelFrame, kernel: WinogradInputKernel) -> CpuW
         with b.loop(INPUT_PATCH) as j:
             results = [intermediate + (j + i * INPUT_PATCH) * channels for i in range(INPUT_PATCH)]
             sources = [pixel(image, top + i, left + j) for i in range(INPUT_PATCH)]
-            emit_transform(b, matrix, sources, results, channels)
+            emit_transform(b, matrix, sources, results, channels, part)
         with b.loop(INPUT_PATCH) as i:
             points = [i * INPUT_PATCH + j for j in range(INPUT_PATCH)]
             results = [frame.buffers[0] + (point * frame.size(product(grid)) + patch) * channels for point in points]
             sources = [intermediate + point * channels for point in points]
-            emit_transform(b, matrix, sources, results, channels)
+            emit_transform(b, matrix, sources, results, channels, part)
     return workload
 
 
@@ -105,7 +115,7 @@ def emit_winograd_output(frame: KernelFrame, kernel: WinogradOutputKernel) -> Cp
     grid = patches_of(kernel.results)
     intermediate = frame.book("half", OUTPUT_PATCH * INPUT_PATCH * channels)
     output_row = frame.book("sums", OUTPUT_PATCH * channels)
-    first_patch, end_patch, workload = _task_patches(frame, grid, channels)
+    (first_patch, end_patch), part, workload = _find_task(frame, grid, channels)
     with b.loop(end_patch, start=first_patch) as patch:
         image, patch_y, patch_x = frame.unravel(patch, *grid)
         matmul_results = frame.at(kernel.a, {}) + patch * (INPUT_PATCH**2 * channels)
@@ -113,13 +123,12 @@ def emit_winograd_output(frame: KernelFrame, kernel: WinogradOutputKernel) -> Cp
             offsets = [(j + i * INPUT_PATCH) * channels for i in range(INPUT_PATCH)]
             sources = [matmul_results + at for at in offsets]
             results = [intermediate + at for at in offsets[:OUTPUT_PATCH]]
-            emit_transform(b, matrix, sources, results, channels)
+            emit_transform(b, matrix, sources, results, channels, part)
         with b.loop(b.minimum(OUTPUT_PATCH, height - patch_y * OUTPUT_PATCH)) as i:
             sources = [intermediate + (i * INPUT_PATCH + j) * channels for j in range(INPUT_PATCH)]
             results = [output_row + j * channels for j in range(OUTPUT_PATCH)]
-            emit_transform(b, matrix, sources, results, channels)
+            emit_transform(b, matrix, sources, results, channels, part)
             first_pixel = (image * height + patch_y * OUTPUT_PATCH + i) * width + patch_x * OUTPUT_PATCH
             end_pixel = first_pixel + b.minimum(OUTPUT_PATCH, width - patch_x * OUTPUT_PATCH)
-            all_channels = (b.constant(0), b.constant(channels))
-            emit_epilogue(frame, kernel, 0, (first_pixel, end_pixel), all_channels, output_row, channels)
+            emit_epilogue(frame, kernel, 0, (first_pixel, end_pixel), part, output_row + part[0], channels)
     return workload
