@@ -1,12 +1,12 @@
 """The table of steps that the generated launcher walks. `program/abi.py` gives its format."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorglass.ir.sizes import Symbol
+from tensorglass.ir.sizes import Size, Symbol
 from tensorglass.memory.planner import ALIGNMENT
 from tensorglass.program.abi import CallField, StepField, StepKind, TapeField, TapeOp
 from tensorglass.program.late import planned_bytes
@@ -38,16 +38,24 @@ class TableTemplate:
 
     `slots` gives the word of the call's record that holds each buffer's base. With `separate_buffers`, as in guard
     mode, there is no arena, and the caller gives each buffer an address of its own.
+
+    An export to C has None for `threads`, which makes that one more symbol. It has no other way to evaluate a size, so
+    the tape also leaves each of `further_sizes` at `size_words`.
     """
 
     def __init__(
-        self, program: Program, address_of: Callable[[str], int], threads: int, separate_buffers: bool = False
+        self,
+        program: Program,
+        address_of: Callable[[str], int],
+        threads: int | None,
+        separate_buffers: bool = False,
+        further_sizes: Sequence[Size] = (),
     ) -> None:
         self.program = program
-        self.threads = threads
         self.slots = _call_slots(program, separate_buffers)
         self._address_of = address_of
-        self._tape = tape = Tape(list(program.late_sizes), known={THREADS: threads})
+        self._tape = tape = Tape(list(program.late_sizes), known={} if threads is None else {THREADS: threads})
+        self.threads = tape.symbol(THREADS)
         self._offsets: list[Word] = [0 if separate_buffers else buffer.offset for buffer in program.buffers]
         # The arena's size once each section of the tape has run.
         self._tops: list[Word] = [0] * len(tape.sections)
@@ -65,29 +73,31 @@ class TableTemplate:
             rows += [kind, function, tasks, starts[-1]]
             arguments += words
         works = [tape.size(step.work) if isinstance(step, KernelStep) else 0 for step in program.steps]
+        further = {size: tape.size(size) for size in further_sizes}
 
         # The registers follow the rows and the arguments.
         base = first_argument + len(arguments)
         self.offset_words = base + np.array([*map(tape.register, self._offsets)], np.intp)
         self.work_words = base + np.array([*map(tape.register, works)], np.intp)
+        self.size_words = {size: base + tape.register(word) for size, word in further.items()}
         self.arena_word = base + tape.register(self._tops[-1])
         self.symbol_words = {symbol: base + register.number for symbol, register in tape.symbols.items()}
         sections = _relocated(tape, base, rows + arguments)
         self.section_ends = list(itertools.accumulate(map(len, sections)))
         self.tape = np.array([*itertools.chain(*sections)], np.int64).reshape(-1, len(TapeField))
         constants = [0 if isinstance(word, Register) else saturated(word) for word in rows + arguments]
-        self._blank = np.array(constants + tape.initial, np.int64)
+        self.blank = np.array(constants + tape.initial, np.int64)
         for step, start in zip(program.steps, starts, strict=True):
             if isinstance(step, SizeStep):
                 section = program.late_sizes[step.symbol]
                 bounds = self.section_ends[section - 1 : section + 1]
                 after_buffer = start + 2 * len(step.buffers)  # Each buffer is a slot and an offset.
                 known = [self.symbol_words[step.symbol], *bounds]
-                self._blank[after_buffer : after_buffer + len(known)] = known
+                self.blank[after_buffer : after_buffer + len(known)] = known
 
     def fill(self, sizes: dict[Symbol, int], run_tape: RunTape) -> Table:
         """Make the table for a call's sizes. A late size is zero unless it is given."""
-        table = self._blank.copy()
+        table = self.blank.copy()
         for symbol, word in self.symbol_words.items():
             table[word] = sizes.get(symbol, 0) if symbol in self.program.late_sizes else sizes[symbol]
         run_tape(self.tape.ctypes.data, table.ctypes.data, 0, len(self.tape))
@@ -161,6 +171,7 @@ class NativeLayout(Layout):
         self.slots = template.slots
         program = template.program
         late = {symbol: int(table[template.symbol_words[symbol]]) for symbol in program.late_sizes}
+        assert isinstance(template.threads, int)
         super().__init__(program, sizes | late, template.threads)
         kinds = table[StepField.KIND : len(program.steps) * len(StepField) : len(StepField)]
         self.pool_size = self.threads if late or StepKind.PARALLEL in kinds else 1

@@ -145,6 +145,6 @@ class StructuredControl(Arithmetic):
             with self.when(self.binary(">", tail, 0)):
                 yield self.value(stop - tail), self.first_lanes(tail)
 
-    def return_early(self, result: int = 0) -> None:
+    def return_early(self, result: Integer = 0) -> None:
         """Emit a return from the function. This must be the last thing in a `when` block."""
-        self.ir.ret(self.constant(result).raw)
+        self.ir.ret(self.value(result).raw)
