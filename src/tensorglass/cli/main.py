@@ -16,6 +16,7 @@ from tensorglass.version import RELEASE
 COMMANDS = {
     "compile": "compile a model into an engine file",
     "run": "run an engine or an ONNX model on arrays from files",
+    "export": "turn an engine file into a library for C, Go or Rust",
     "generate": "stream a language model's answer to a prompt",
     "embed": "turn each line of a file into a vector",
     "transcribe": "turn a recording into text or subtitles",
