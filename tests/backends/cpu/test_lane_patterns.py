@@ -63,3 +63,11 @@ def test_large_windows_and_shrinking(channels_last):
     x = torch.randn(2, 5, 23, 70)
     x[0, 1, 7, 30] = torch.nan
     check(model, x.movedim(1, -1).contiguous() if channels_last else x, guard="overflow")
+
+
+def test_looked_up_neighbours_are_permuted_and_others_gathered(each_isa):
+    steps = [torch.arange(32) * numerator // 4 for numerator in (0, 3, 8, 9)]
+    strays = torch.arange(32).index_put((torch.tensor([3, 20]),), torch.tensor([40, 0]))
+    indices = torch.cat([*steps, strays, 69 - torch.arange(32), torch.arange(38, 70), torch.arange(5)])
+    for guard in ("overflow", "underflow"):
+        check(lambda x, at: x[:, at] * x[:, 69 - at], torch.randn(2, 70), indices, tolerance=0, guard=guard)

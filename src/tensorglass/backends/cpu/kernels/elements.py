@@ -11,7 +11,7 @@ from functools import partial
 
 from tensorglass.backends.cpu.builder import Integer, Mask, Pointer, Value
 from tensorglass.backends.cpu.kernels.frame import KernelFrame
-from tensorglass.backends.cpu.kernels.gathers import LaneIndex, load_or_gather
+from tensorglass.backends.cpu.kernels.gathers import LaneIndex, load_or_gather, permute_or_gather
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath, in_active_lanes
 from tensorglass.backends.cpu.kernels.requantization import quantize, round_trip, round_trip_operands
 from tensorglass.ir.pointwise import COMBINERS, TRANSCENDENTAL, Cast, Formula, Where, reduction_identity
@@ -248,7 +248,10 @@ class VectorTermEmitter:
             return self.index(size, replace(scope, positions={**scope.positions, axis: position}))
 
         lookups = self._lookups_in(offset)
-        if is_guarded or any(axis in self.free_axes[lookup] for lookup in lookups):
+        is_looked_up = any(axis in self.free_axes[lookup] for lookup in lookups)
+        if is_looked_up and mask is None:
+            return permute_or_gather(self.b, buffer, self.b.broadcast(self.index(offset, scope, per_lane=True)))
+        if is_guarded or is_looked_up:
             return gather()
         for lookup in lookups:  # Their values must be known in every branch.
             self.value(lookup, scope)

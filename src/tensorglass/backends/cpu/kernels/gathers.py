@@ -7,7 +7,7 @@ constant stride, but each vector nearly always has a *pattern*: its lanes' dista
 - In the *interior* of a row no clamp applies, which a test of the first and the last lane shows.
 - The vectors at the ends of a static row have patterns of their own.
 
-Any other vector is gathered.
+Any other vector is gathered. Indices that come from a table, as those of resizing do, are tested at run time instead.
 """
 
 import functools
@@ -16,6 +16,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from tensorglass.backends.cpu.builder import Builder, Mask, Pointer, Value
+from tensorglass.backends.cpu.builder.permutes import can_permute, permute
 from tensorglass.ir.sizes import Atom, Axis, BinaryAtom, Size, ceil_divide, product, substitute, terms_of, typical
 from tensorglass.ir.types import DType
 
@@ -60,6 +61,24 @@ def load_or_gather(b: Builder, buffer: Pointer, index: LaneIndex, mask: Mask, ga
                 result.value = load(pattern)
             otherwise.enter_context(differs)
         result.value = gather()
+    return result.value
+
+
+def permute_or_gather(b: Builder, buffer: Pointer, offsets: Value) -> Value:
+    """Load the elements at `offsets`. If all lie between the first and the last, and those are near, permute them."""
+    if not can_permute(b, buffer.dtype):
+        return buffer.gather(offsets)
+    first = b.lane(offsets, 0)
+    distances = b.convert(offsets - first, DType.U64)
+    reach = b.lane(distances, b.lanes - 1)
+    result = b.variable(b.constant(0, buffer.dtype, b.lanes))
+    with b.if_else((reach < 2 * b.lanes) & ~b.any(distances > reach)) as (near, far):
+        with near:
+            span = b.convert(reach, DType.I64) + 1
+            low, high = (buffer.load(first + at, b.first_lanes(span - at)) for at in (0, b.lanes))
+            result.value = permute(b, low, high, b.convert(distances, DType.I32))
+        with far:
+            result.value = buffer.gather(offsets)
     return result.value
 
 

@@ -146,11 +146,13 @@ def _antialiased(resize_filter: ResizeFilter, g: Lowering, x: Node, axes: Sequen
     """Lower antialiased resizing, one axis at a time."""
     x = _float_operand(g, x)
     for resized in _in_order(axes):
+        if resized.count == resized.length:
+            continue  # Eager skips such an axis.
         step = resized.step(g, x.dtype)
         stretch = g.apply(pw.MAXIMUM, step, 1)
         centres = g.apply(pw.MULTIPLY, step, g.apply(pw.ADD, resized.outputs(g, x.dtype), 0.5))
         taps = minimum(2 * resize_filter.radius * _stretch_bound(resized) + 1, resized.length)
-        unchanged = resized.count_equals(g, resized.length)  # Eager skips such an axis.
+        unchanged = resized.count_equals(g, resized.length)  # The same, for a dynamic size.
         x = resize_antialiased(
             g, x, resized.axis, resize_filter, centres, stretch, taps, exclude_outside=True, unchanged=unchanged
         )
