@@ -14,16 +14,16 @@ microkernel knows nothing of rank, stride or edges, and a vector may span severa
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 
-from tensorglass.backends.cpu.builder import Builder, Helper, Integer, Module, Pointer, Value
+from tensorglass.backends.cpu.builder import Builder, Integer, Pointer, Value
 from tensorglass.backends.cpu.isa import Tile
 from tensorglass.backends.cpu.kernels.epilogue import emit_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.grain import split
-from tensorglass.backends.cpu.kernels.microkernels import one_register_vectors, row_table, zeroed_accumulators
+from tensorglass.backends.cpu.kernels.microkernels import one_register_vectors, row_table
+from tensorglass.backends.cpu.kernels.planar_microkernels import PlanarMicrokernel, StripMicrokernel
 from tensorglass.ir.sizes import Axis, Size, ceil_divide, product, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import PlanarConvolutionKernel
@@ -38,54 +38,10 @@ STAGED_BYTES = 192 << 10
 MAX_TILE_CHANNELS = 6
 # Eight accumulators hide the latency of an FMA.
 MAX_TILE_VECTORS = 8
+# A strip of fewer rows is bound by that latency.
+MIN_STRIP_ROWS = 4
 # Multiplications in the smallest task, which take some microseconds.
 MIN_TASK_WORK = 1 << 16
-
-
-@dataclass(frozen=True)
-class PlanarMicrokernel(Helper):
-    """The microkernel `c[r, i] = sum(filters[r][v] * x[u + i] for u, v in offsets)`, for each of a tile's rows `r`.
-
-    Its arguments are `(x, filters, offsets, k, count, c, c_stride)`. `filters` is a table of addresses, and `offsets`
-    has `k` pairs. It computes whole tiles until they cover `count` values of `i`.
-    """
-
-    tile: Tile
-    dtype: DType
-
-    @property
-    def symbol(self) -> str:
-        return f"tile_{self.tile.rows}x{self.tile.width}_planar_{self.dtype}"
-
-    def define(self, module: Module) -> None:
-        with module.function(self.symbol, 7) as b, one_register_vectors(b, self.dtype):
-            x, filter_table, offsets, k, count, c, c_stride = b.parameters
-            filters = [b.pointer(b.pointer(filter_table)[r], self.dtype) for r in range(self.tile.rows)]
-            with b.loop(count, step=self.tile.width) as start:
-                accumulators = zeroed_accumulators(b, self.tile, self.dtype)
-                with b.loop(k) as t:
-                    pixels = b.pointer(x, self.dtype) + start + b.pointer(offsets)[2 * t]
-                    tap = b.pointer(offsets)[2 * t + 1]
-                    for r, v, weight, vector in self._operands(b, [row + tap for row in filters], pixels):
-                        accumulators[r][v].value = b.fma(vector, weight, accumulators[r][v].value)
-                for r, row in enumerate(accumulators):
-                    for v, accumulator in enumerate(row):
-                        b.pointer(c, self.dtype).store(r * c_stride + start + v * b.lanes, accumulator.value)
-
-    def _operands(self, b: Builder, weights: list[Pointer], pixels: Pointer) -> Iterator[tuple[int, int, Value, Value]]:
-        """Yield each accumulator's row, vector and two factors. Only the shorter side stays in registers."""
-        if self.tile.rows <= self.tile.vectors:
-            held = [b.broadcast(weight[0]) for weight in weights]
-            for v in range(self.tile.vectors):
-                vector = pixels.load(v * b.lanes)
-                yield from ((r, v, weight, vector) for r, weight in enumerate(held))
-                b.compiler_barrier()  # Loading later operands early would spill the accumulators.
-        else:
-            held = [pixels.load(v * b.lanes) for v in range(self.tile.vectors)]
-            for r in range(self.tile.rows):
-                weight = b.broadcast(weights[r][0])
-                yield from ((r, v, weight, vector) for v, vector in enumerate(held))
-                b.compiler_barrier()
 
 
 def emit_planar_convolution(frame: KernelFrame, kernel: PlanarConvolutionKernel) -> CpuWorkload:
@@ -96,6 +52,10 @@ def emit_planar_convolution(frame: KernelFrame, kernel: PlanarConvolutionKernel)
 def _even_size(total: Size, largest: int, multiple: int = 1) -> int:
     """Choose a block size, a `multiple` of about `largest` at most, that cuts `total` into nearly equal blocks."""
     size = math.ceil(total / math.ceil(total / largest)) if isinstance(total, int) else largest
+    return _rounded_up(size, multiple)
+
+
+def _rounded_up(size: int, multiple: int) -> int:
     return math.ceil(size / multiple) * multiple
 
 
@@ -119,6 +79,7 @@ class _PlanarConvolution:
         self.pitch = self.staged_shape[-1]
         self.span = math.prod(self.block[:-1]) * self.pitch - self.halos[-1]  # From a block's first pixel to its last.
         self.tile = self._choose_tile()
+        self.strip = self._choose_strip()
         # A row's last vector is stored whole, and an odd number of vectors spreads the planes over the cache's sets.
         self.plane_size = (math.ceil(math.prod(self.staged_shape) / self.b.lanes) + 1 | 1) * self.b.lanes
 
@@ -137,13 +98,27 @@ class _PlanarConvolution:
         if len(counts) == 1:
             return [width]
         pitch = width + self.halos[-1]
-        height = max(1, min(BLOCK_PIXELS // pitch, budget // pitch - self.halos[-2]))
-        return [*[1] * (len(counts) - 2), _even_size(counts[-2], height), width]
+        height = max(1, min(BLOCK_PIXELS // width, budget // pitch - self.halos[-2]))
+        in_strips = self.out_channels == 1 and MAX_TILE_VECTORS <= height < typical(counts[-2])
+        return [*[1] * (len(counts) - 2), _even_size(counts[-2], height, MAX_TILE_VECTORS if in_strips else 1), width]
 
     def _choose_tile(self) -> Tile:
         rows = _even_size(self.out_channels, MAX_TILE_CHANNELS)
         vectors = min(MAX_TILE_VECTORS, self.b.target.isa.accumulators // rows)
         return Tile(rows, _even_size(math.ceil(self.span / self.b.lanes), vectors), self.b.lanes)
+
+    def _choose_strip(self) -> StripMicrokernel | None:
+        """Choose the microkernel for a group's only filter, if that slides down a row at a time and fits registers."""
+        if self.out_channels != 1 or len(self.block) < 2:
+            return None
+        window = self.kernel.windows[-2]
+        taps = typical(window.taps)
+        registers = self.b.target.isa.accumulators * 5 // 4  # Counting those that a GEMM's tile leaves to operands.
+        rows = min(MAX_TILE_VECTORS, registers - 1 - taps, self.block[-2])
+        is_narrow = 2 * self.block[-1] <= self.b.lanes
+        if (window.stride, window.dilation) != (1, 1) or taps == 1 or rows < MIN_STRIP_ROWS or is_narrow:
+            return None
+        return StripMicrokernel(_even_size(self.block[-2], rows), taps, self.dtype)
 
     def emit(self) -> CpuWorkload:
         """Emit the task's loop over its blocks."""
@@ -157,7 +132,8 @@ class _PlanarConvolution:
         blocks = split(product(grid), largest=16 * smallest, smallest=smallest)
 
         planes = self.in_channels * math.prod(self.strides)
-        staged = frame.book("planes", planes * self.plane_size + self.tile.width, self.dtype)
+        overrun = self.strip.rows * self.pitch if self.strip else self.tile.width  # What a last, partial tile reads.
+        staged = frame.book("planes", planes * self.plane_size + overrun, self.dtype)
         offsets = self._tap_offsets()
         first_block, end_block = blocks.range(frame, frame.task)
         with b.loop(end_block, start=first_block) as block:
@@ -181,7 +157,8 @@ class _PlanarConvolution:
             offset: Integer = 0
             weight = plane * self.frame.stride(kernel.b, channel_axis)
             for n, window in enumerate(kernel.windows):
-                tap = loops.enter_context(b.loop(typical(window.taps)))
+                is_unrolled = self.strip and n == len(kernel.windows) - 2
+                tap = loops.enter_context(b.loop(1 if is_unrolled else typical(window.taps)))
                 position = tap * typical(window.dilation)
                 plane = plane * self.strides[n] + position % self.strides[n]
                 offset = offset * self.staged_shape[n] + position // self.strides[n]
@@ -248,23 +225,34 @@ class _PlanarConvolution:
         kernel = self.kernel
         columns = ranges[-1]
         rows = ranges[-2] if len(ranges) > 1 else (b.constant(0), b.constant(1))
-        span = (rows[1] - rows[0] - 1) * self.pitch + columns[1] - columns[0]
-        c_stride = math.ceil(self.span / self.tile.width) * self.tile.width + b.lanes
-        sums = frame.book("sums", self.tile.rows * c_stride, self.dtype)
-        microkernel = PlanarMicrokernel(self.tile, self.dtype)
+        height, width = (end - first for first, end in (rows, columns))
+        k = frame.size(kernel.k.extent)
         group_axis, *summed_axes, channel_axis = kernel.w_axes
 
         def filter_of(channel: Value) -> Pointer:
             return frame.at(kernel.b, {group_axis: group, channel_axis: channel, **dict.fromkeys(summed_axes, 0)})
 
+        def finish(channel: Integer, sums: Pointer, row_stride: int) -> None:
+            batch = (image * frame.size(group_axis.extent) + group) * self.out_channels + channel
+            for window, (position, _) in zip(kernel.windows, ranges[:-2], strict=False):
+                batch = batch * frame.size(window.count) + position
+            emit_epilogue(frame, kernel, batch, rows, columns, sums, row_stride)
+
+        if strip := self.strip:
+            c_stride = _rounded_up(self.block[-1], b.lanes)
+            sums = frame.book("sums", _rounded_up(self.block[-2], strip.rows) * c_stride, self.dtype)
+            weights = (filter_of(b.constant(0)), frame.stride(kernel.b, summed_axes[-3]))
+            b.call(strip, staged, self.pitch, *weights, offsets, k // strip.taps, height, width, sums, c_stride)
+            finish(0, sums, c_stride)
+            return
+        c_stride = _rounded_up(self.span, self.tile.width) + b.lanes
+        sums = frame.book("sums", self.tile.rows * c_stride, self.dtype)
+        span = (height - 1) * self.pitch + width
         with b.loop(self.out_channels, step=self.tile.rows) as first:
             filters = row_table(b, self.tile.rows, first, self.out_channels, filter_of)
-            b.call(microkernel, staged, filters, offsets, frame.size(kernel.k.extent), span, sums, c_stride)
+            b.call(PlanarMicrokernel(self.tile, self.dtype), staged, filters, offsets, k, span, sums, c_stride)
             with b.loop(b.minimum(self.tile.rows, self.out_channels - first)) as n:
-                batch = (image * frame.size(group_axis.extent) + group) * self.out_channels + first + n
-                for window, (position, _) in zip(kernel.windows, ranges[:-2], strict=False):
-                    batch = batch * frame.size(window.count) + position
-                emit_epilogue(frame, kernel, batch, rows, columns, sums + n * c_stride, self.pitch)
+                finish(first + n, sums + n * c_stride, self.pitch)
 
 
 def _concatenate(b: Builder, vectors: list[Value]) -> Value:
