@@ -141,11 +141,18 @@ def fuse(graph: Graph) -> Fusion:
             return False
         return users[piece] == [concatenation] and concatenation.inputs.count(piece) == 1
 
+    def is_assembled_in_place(node: Node) -> bool:
+        """Whether `node` concatenates several matmuls' results and at most constants, so that storing it is free."""
+        if not isinstance(node.op, Concat):
+            return False
+        pieces = [piece for piece in node.inputs if not isinstance(piece.op, Full)]
+        return len(pieces) > 1 and all(can_write_into(node, piece) for piece in pieces)
+
     for position, node in reversed(list(enumerate(graph.nodes))):
         reads = list(reads_of.pop(node, ()))
         if not reads and node not in stored:
             continue
-        if delays_a_read(node, reads):
+        if delays_a_read(node, reads) or is_assembled_in_place(node):
             stored.add(node)
         if node in stored or not (node in in_epilogue or _can_fuse(node, reads) or _can_recompute(node, reads, users)):
             stored.add(node)

@@ -101,7 +101,7 @@ def test_an_image_smaller_than_the_kernel_is_refused():
 def test_packed_weights_are_held_once_and_can_be_given_back():
     model = nn.Sequential(
         *(nn.Conv2d(64, 96, 3, groups=2), nn.Conv2d(96, 96, 3, groups=96)),
-        *(nn.ConvTranspose2d(96, 16, 3), nn.ConvTranspose2d(16, 48, 4, 2, 1), nn.ConvTranspose2d(48, 16, 3, 2)),
+        *(nn.ConvTranspose2d(96, 16, 3), nn.ConvTranspose2d(16, 96, 4, 2, 1), nn.ConvTranspose2d(96, 16, 3, 2)),
     )
     x = torch.randn(1, 64, 6, 6, requires_grad=True)
     engine = tg.compile(model, (x,))

@@ -12,6 +12,7 @@ import tensorglass as tg
 LAYERS = {
     "groups": (lambda: nn.Conv2d(12, 21, (3, 4), (2, 3), (1, 5), (2, 1), groups=3), (2, 12, 17, 61)),
     "blur": (lambda: nn.Conv2d(3, 3, 11, padding=5, groups=3), (1, 3, 23, 300)),
+    "strips": (lambda: nn.Conv3d(4, 2, (2, 3, 4), (1, 1, 2), 1, groups=2), (2, 4, 3, 19, 41)),
     "multiplier": (lambda: nn.Conv2d(20, 40, 3, 2, 1, groups=20), (2, 20, 14, 15)),
     "pointwise": (lambda: nn.Conv2d(40, 2, 1, 2), (1, 40, 13, 18)),
     "filter": (lambda: nn.Conv1d(2, 5, 33, 4, 40, 3), (2, 2, 9000)),
@@ -20,7 +21,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", long_except(LAYERS, "groups"))
+@pytest.mark.parametrize("name", long_except(LAYERS, "groups", "strips"))
 def test_one_kernel_has_the_convolution_and_its_epilogue(each_isa, name):
     make, shape = LAYERS[name]
     layer = make()
@@ -60,3 +61,10 @@ def test_dynamic_images_and_variable_filters():
 def test_a_first_layer_keeps_its_channels_last_for_the_next():
     model = nn.Sequential(nn.Conv2d(3, 32, 3, 2), nn.ReLU(), nn.Conv2d(32, 32, 3, groups=32))
     assert "planarconvolution" not in kernel_kinds(check(model, torch.randn(1, 3, 32, 32)))
+
+
+def test_each_phase_of_a_transposed_convolution_is_written_in_place():
+    x = torch.randn(2, 6, 9, 20)
+    x[0, 1, 4, 5] = torch.inf
+    engine = check(nn.ConvTranspose2d(6, 4, (3, 5), 2, 1, 1, groups=2, dilation=(1, 3)), x, guard="overflow")
+    assert kernel_kinds(engine) == [*["planarconvolution"] * 4, "loop"]

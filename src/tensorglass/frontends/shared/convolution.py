@@ -1,22 +1,31 @@
 """Lowers channels-last convolutions of any rank and type, plain and transposed."""
 
+import itertools
+import math
+
 from tensorglass.frontends.shared.builder import SizedBuilder
 from tensorglass.frontends.shared.matrices import multiply_matrices
 from tensorglass.frontends.shared.windows import read_padded, reduce_window
 from tensorglass.ir.convolution import Convolution, Window
 from tensorglass.ir.graph import Node
 from tensorglass.ir.indexing import Index, Shape, flatten, identity
-from tensorglass.ir.sizes import Size, at_least, ceil_divide, product
+from tensorglass.ir.sizes import Size, at_least, ceil_divide, product, typical
 from tensorglass.ir.types import DType
 
+# A transposed convolution has a kernel for each phase only up to this many of them.
+MAX_SEPARATE_PHASES = 8
+# With more input channels, the matmul takes much longer than col2im, and packing each phase's taps as well would hold
+# large weights twice.
+MAX_PHASE_CHANNELS = 64
 
-def convolve(g: SizedBuilder, x: Node, w: Node, windows: tuple[Window, ...]) -> Node:
-    """Convolve channels-last `x` with `w[groups, *taps, in, out]`.
+
+def convolve(g: SizedBuilder, x: Node, w: Node, windows: tuple[Window, ...], direct: bool = False) -> Node:
+    """Convolve channels-last `x` with `w[groups, *taps, in, out]`. If `direct`, Winograd's method is ruled out.
 
     Floats become a `Convolution` node. Other types, and empty tensors, go through im2col and a matmul.
     """
     if x.dtype in (DType.F32, DType.F64) and 0 not in (*x.shape, *w.shape):
-        return g.add(Convolution(windows), x, w)
+        return g.add(Convolution(windows, direct=direct), x, w)
     groups, *taps, in_channels, out_channels = w.shape
     pixels = (x.shape[0], *(window.count for window in windows))
     shape = (groups, *pixels, *taps, in_channels)
@@ -56,11 +65,15 @@ def convolve_transposed(
 ) -> Node:
     """Lower a transposed convolution of channels-last `x` with `w[in, out, *taps]`, multiplying no inserted zero.
 
-    In general that is a matmul of each pixel by every tap at once, and then col2im.
+    An output's phase is its position modulo the stride, and each phase is a plain convolution with some of the taps.
+    Where that doesn't serve, it is a matmul of each pixel by every tap at once, and then col2im.
     """
-    if all(map(_has_even_phases, windows)) and 0 not in (*x.shape, *w.shape, *space):
-        return _convolve_by_phases(g, x, w, groups, space, windows)
     in_channels = w.shape[0] // groups
+    if 0 not in (*x.shape, *w.shape, *space):
+        if all(map(_has_even_phases, windows)):
+            return _convolve_by_phases(g, x, w, groups, space, windows)
+        if _suits_separate_phases(in_channels, windows):
+            return _convolve_each_phase(g, x, w, groups, space, windows)
     out_channels = w.shape[1]
     taps = w.shape[2:]
     pixels = x.shape[:-1]
@@ -80,8 +93,7 @@ def _convolve_by_phases(
 ) -> Node:
     """Lower a transposed convolution to a plain one and a pixel shuffle, which is known as a sub-pixel convolution.
 
-    An output's phase is its position modulo the stride. Each phase takes every stride-th tap, in reverse, and all the
-    phases are channels of one convolution.
+    Each phase takes every stride-th tap, in reverse, and all the phases are channels of one convolution.
     """
     rank = len(windows)
     in_channels = w.shape[0] // groups
@@ -107,6 +119,47 @@ def _convolve_by_phases(
     phases = [at % stride for at, stride in zip(positions, strides, strict=True)]
     channel = flatten((group, *phases, out_channel), (groups, *strides, out_channels))
     return g.reshape(g.view(by_phase, shape, (image, *pixel, channel)), (*shape[:-2], groups * out_channels))
+
+
+def _suits_separate_phases(in_channels: Size, windows: tuple[Window, ...]) -> bool:
+    """Tell whether a transposed convolution is best made of a convolution for each of its phases."""
+    if not all(isinstance(size, int) for x in windows for size in (x.taps, x.stride, x.dilation, x.before)):
+        return False
+    phases = typical(product(window.stride for window in windows))
+    return phases == 1 or (phases <= MAX_SEPARATE_PHASES and typical(in_channels) <= MAX_PHASE_CHANNELS)
+
+
+def _convolve_each_phase(
+    g: SizedBuilder, x: Node, w: Node, groups: Size, space: Shape, windows: tuple[Window, ...]
+) -> Node:
+    """Lower a transposed convolution whose phases differ in their taps to one convolution for each, interleaved."""
+    strides = [typical(window.stride) for window in windows]
+    counts = list(map(ceil_divide, space, strides))
+    channels = groups * w.shape[1]
+    by_group = g.reshape(w, (groups, w.shape[0] // groups, *w.shape[1:]))
+    all_filters = g.permute(by_group, (0, *range(3, by_group.rank), 1, 2))
+
+    def convolve_phase(phase: tuple[int, ...]) -> Node:
+        filters = all_filters
+        plain = []
+        for axis, (window, count, own_phase) in enumerate(zip(windows, counts, phase, strict=True), 1):
+            stride, dilation, before = map(typical, (window.stride, window.dilation, window.before))
+            taps = [tap for tap in range(typical(window.taps)) if (tap * dilation - before) % stride == own_phase]
+            if not taps:
+                return g.full((x.shape[0], *counts, channels), 0, x.dtype)
+            common = math.gcd(stride, dilation)
+            filters = g.slice(filters, axis, taps[-1], len(taps), -stride // common)
+            padding = (taps[-1] * dilation - before) // stride
+            plain.append(Window(count, len(taps), dilation=dilation // common, before=padding))
+        # Winograd's method would suit only some phases, and give those another layout than the rest.
+        return convolve(g, x, filters, tuple(plain), direct=product(strides) != 1)
+
+    by_phase = g.concat([convolve_phase(phase) for phase in itertools.product(*map(range, strides))], -1)
+    shape = (x.shape[0], *space, channels)
+    image, *outputs, channel = identity(shape)
+    pixel = [at // stride for at, stride in zip(outputs, strides, strict=True)]
+    phases = [at % stride for at, stride in zip(outputs, strides, strict=True)]
+    return g.view(by_phase, shape, (image, *pixel, flatten((*phases, channel), (*strides, channels))))
 
 
 def grouped_weights(g: SizedBuilder, w: Node, groups: Size) -> Node:
