@@ -105,7 +105,7 @@ class JobClaim:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _PublishedStep:
     """A step as a thread sees it: the job that it was published in, and the word that announced it."""
 
     pool: Pointer
@@ -158,7 +158,7 @@ def _emit_run_step(b: Builder) -> None:
     chunk_tasks = _ceil_divide(tasks, threads * _MAX_CHUNKS)
     chunks = _ceil_divide(tasks, chunk_tasks)
     epoch = (job.atomic_load(JobField.STEP) >> _THREAD_BITS) + 1
-    step = _Step(pool, job_number, epoch << _THREAD_BITS | threads)
+    step = _PublishedStep(pool, job_number, epoch << _THREAD_BITS | threads)
 
     job[JobField.FUNCTION] = function
     job[JobField.CALL] = call
@@ -177,7 +177,7 @@ def _emit_run_step(b: Builder) -> None:
         spins.value = _spin(b, spins.value)
 
 
-def _count_finished(b: Builder, step: _Step) -> Value:
+def _count_finished(b: Builder, step: _PublishedStep) -> Value:
     """Add up the chunks that each thread has finished. The loads are independent, so their cache misses overlap."""
     total = b.variable(0)
     with b.loop(step.threads) as thread:
@@ -190,7 +190,7 @@ def _count_finished(b: Builder, step: _Step) -> Value:
 def _emit_run_tasks(b: Builder) -> None:
     """Emit `run_tasks(pool, job, step, thread)`, which runs the thread's own tasks of a step, then steals others."""
     pool, job_number, word, thread = b.parameters
-    step = _Step(b.pointer(pool), job_number, word)
+    step = _PublishedStep(b.pointer(pool), job_number, word)
     _wake_children(b, step, thread)
     # A late worker may read a later step's count here. It then claims nothing, so that does no harm.
     chunks = step.job.atomic_load(JobField.CHUNKS)
@@ -213,7 +213,7 @@ def _emit_run_tasks(b: Builder) -> None:
 
 
 @contextmanager
-def _each_victim(b: Builder, step: _Step, thread: Value, gives_up: Callable[[], Value]) -> Iterator[Value]:
+def _each_victim(b: Builder, step: _PublishedStep, thread: Value, gives_up: Callable[[], Value]) -> Iterator[Value]:
     """Emit the `with` body as a loop over the step's threads, from `thread` itself on, until `gives_up()` holds.
 
     Neighbours tend to be absent together, so the order jumps about. An odd stride visits every number below a power of
@@ -235,7 +235,9 @@ def _each_victim(b: Builder, step: _Step, thread: Value, gives_up: Callable[[], 
 
 
 @contextmanager
-def _each_claimed_chunk(b: Builder, step: _Step, chunks: Value, victim: Value, from_front: Value) -> Iterator[Value]:
+def _each_claimed_chunk(
+    b: Builder, step: _PublishedStep, chunks: Value, victim: Value, from_front: Value
+) -> Iterator[Value]:
     """Emit the `with` body as a loop that claims chunks from the thread `victim`'s queue, until that is empty."""
     queue = step.queue(victim)
     first_chunk = _ceil_divide(chunks * victim, step.threads)
@@ -253,7 +255,7 @@ def _each_claimed_chunk(b: Builder, step: _Step, chunks: Value, victim: Value, f
             yield first_chunk + b.where(from_front, front, back - 1)
 
 
-def _run_chunk(b: Builder, step: _Step, chunk: Value, thread: Value) -> None:
+def _run_chunk(b: Builder, step: _PublishedStep, chunk: Value, thread: Value) -> None:
     """Call the kernel for each task of a claimed chunk. The step can't end meanwhile, so its job is safe to read."""
     job = step.job
     chunk_tasks = job[JobField.CHUNK_TASKS]
@@ -262,14 +264,14 @@ def _run_chunk(b: Builder, step: _Step, chunk: Value, thread: Value) -> None:
         b.call(job[JobField.FUNCTION], job[JobField.CALL], job[JobField.ARGUMENTS], task, thread)
 
 
-def _thread_timestamps(b: Builder, step: _Step, thread: Value) -> Value:
+def _thread_timestamps(b: Builder, step: _PublishedStep, thread: Value) -> Value:
     """Compute the address of a thread's timestamps for the step, or zero if the call is not traced."""
     callers = step.job[JobField.TRACE]
     stride = b.pointer(step.job[JobField.CALL])[CallField.TRACE_STRIDE]
     return b.where(b.equal(callers, 0), 0, callers + thread * stride)
 
 
-def _wake_children(b: Builder, step: _Step, thread: Value) -> None:
+def _wake_children(b: Builder, step: _PublishedStep, thread: Value) -> None:
     """Wake those of a thread's children in the tree that are asleep and that the step has a use for."""
     first_child = thread * WAKE_FANOUT + 1
     with b.loop(b.minimum(first_child + WAKE_FANOUT, step.threads), start=first_child) as child:
@@ -297,9 +299,9 @@ def _emit_worker(b: Builder) -> None:
         served[job_number] = 0
 
     @contextmanager
-    def each_new_step() -> Iterator[_Step]:
+    def each_new_step() -> Iterator[_PublishedStep]:
         with b.loop(MAX_JOBS) as job_number:
-            step = _Step(pool, job_number, _job(pool, job_number).atomic_load(JobField.STEP))
+            step = _PublishedStep(pool, job_number, _job(pool, job_number).atomic_load(JobField.STEP))
             # A step has scratch space only for its own number of threads.
             with b.when(~b.equal(step.word, served[job_number]) & (thread < step.threads)):
                 yield step
