@@ -1,5 +1,7 @@
 """Scan kernels, such as `cumsum` and `cummax`, along rows or down columns. Each computes its own operand."""
 
+from contextlib import nullcontext
+
 from tensorglass.backends.cpu.builder import Integer, Mask, Value
 from tensorglass.backends.cpu.kernels.elements import STEPS_PER_BLOCK, VectorScope, VectorTermEmitter
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
@@ -11,8 +13,8 @@ from tensorglass.ir.sizes import Axis, ceil_divide, interval
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import ScanKernel
 
-# A product of this many float32 numbers can't overflow float64, so multiplying them apart from the rest is safe.
-MAX_REGROUPED_FACTORS = 8
+# Up to this length, a row takes less time element by element than as one masked vector.
+MAX_SCALAR_ROW = 6
 # The instructions for each element of a scan within registers, beside those of its operand.
 SCAN_COST = 8
 
@@ -45,29 +47,57 @@ class _ScanEmitter:
         with b.loop(end_row, start=first_row) as row:
             scope = VectorScope({kernel.row: row})
             self.terms.hoist(self.terms.roots, scope, kernel.column)
-            # With no wider type to accumulate in, another order would round differently, and might not be monotonic.
-            if kernel.store.dtype is DType.F64 and kernel.combine in ("sum", "prod"):
+            if isinstance(self.length, int) and self.length <= MAX_SCALAR_ROW and self.cost < TRANSCENDENTAL:
+                self._scan_short_row(scope, self.length)
+            elif kernel.store.dtype is DType.F64 and kernel.combine in ("sum", "prod"):
+                # With no wider type to accumulate in, another order would round differently, and not monotonically.
                 self._scan_row_in_order(scope)
             else:
-                with b.vectors_of(min(b.lanes, MAX_REGROUPED_FACTORS) if kernel.combine == "prod" else b.lanes):
+                # One register holds at most 8 factors of float32, whose product can't overflow float64.
+                with b.vectors_of(b.lanes // max(self.dtype.size // 4, 1)):
                     self._scan_row_in_registers(scope)
         return CpuWorkload(tasks=rows.parts, work=kernel.row.extent * kernel.column.extent * self.cost)
 
+    def _scan_short_row(self, scope: VectorScope, length: int) -> None:
+        total = self._identity(1)
+        for position in range(length):
+            inner = self.terms.enter(scope, self.kernel.column, position)
+            total = self._step(total, self.b.convert(self.terms.value(self.kernel.store.value, inner), self.dtype))
+            self._write(inner, total)
+
     def _scan_row_in_registers(self, scope: VectorScope) -> None:
-        """Scan each vector in log2(lanes) steps, and then combine it with the total of those before it."""
+        """Scan each vector by itself, and then combine it with the total of those before it."""
         b = self.b
-        identity = self._identity(b.lanes)
-        carry = b.variable(identity)
-        _, longest = interval(self.kernel.column.extent)
+        combine = self.kernel.combine
+        carry = b.variable(self._identity(b.lanes))
         for at, mask in b.vectors(self.length):
             inner = self.terms.enter(scope, self.kernel.column, at, vectorized=True, mask=mask)
             x = self._operand(inner)
-            shift = 1
-            while shift < min(b.lanes, longest):
-                x = self._step(b.shuffle(identity, x, range(b.lanes - shift, 2 * b.lanes - shift)), x)
-                shift *= 2
-            self._write(inner, self._step(carry.value, x))
-            carry.value = self._step(carry.value, b.shuffle(x, None, [b.lanes - 1] * b.lanes))
+            result = b.variable(carry.value)
+            # A running extreme seldom changes, and a vector that stays short of it needs no scan.
+            may_skip = combine in ("max", "min") and mask is None
+            with b.when(b.any(~self._falls_short(x, carry.value))) if may_skip else nullcontext():
+                scanned = self._scan_vector(x)
+                result.value = self._step(carry.value, scanned)
+                carry.value = self._step(carry.value, b.shuffle(scanned, None, [b.lanes - 1] * b.lanes))
+            self._write(inner, result.value)
+
+    def _falls_short(self, x: Value, extreme: Value) -> Value:
+        """Emit the mask of the lanes that leave a running extreme as it is. An equal float may be the other zero."""
+        low, high = (x, extreme) if self.kernel.combine == "max" else (extreme, x)
+        return low < high if x.dtype.is_float else low <= high
+
+    def _scan_vector(self, x: Value) -> Value:
+        """Scan the lanes of one vector, in log2(lanes) steps."""
+        b = self.b
+        _, longest = interval(self.kernel.column.extent)
+        shift = 1
+        while shift < min(b.lanes, longest):
+            # Shifting zeros in would become `vexpand`, which on Zen 4 waits for its destination's old value.
+            rotated = b.shuffle(x, None, [(lane - shift) % b.lanes for lane in range(b.lanes)])
+            x = b.where(b.lane_indices(DType.I32) >= shift, self._step(rotated, x), x)
+            shift *= 2
+        return x
 
     def _scan_row_in_order(self, scope: VectorScope) -> None:
         """Compute the operand a vector at a time, and combine its elements one after the other."""
