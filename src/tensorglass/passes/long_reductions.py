@@ -18,9 +18,9 @@ MAX_WHOLE_ROW = 1 << 18
 # About a microsecond of work, and the shortest row that is split has 32 of them.
 ROW_CHUNK = 8192
 # A reduction down columns is split sooner, since otherwise only narrow strips of columns could be tasks.
-MAX_WHOLE_COLUMN = 2048
-# The partial results are then too few to add to the memory traffic.
-COLUMN_CHUNK = 512
+MAX_WHOLE_COLUMN = 768
+# The partial results are too few to add to the memory traffic, and a kernel still sums this many in float64.
+COLUMN_CHUNK = 256
 
 
 def split_long_reductions(graph: Graph) -> Graph:

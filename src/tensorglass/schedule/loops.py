@@ -7,12 +7,14 @@ from tensorglass.ir.indexing import Index, along, unflatten
 from tensorglass.ir.sizes import Axis, Size, axes_in, binary_atoms_in, product, stride_along, substitute, typical
 from tensorglass.ir.strides import MAX_SMALL_STRIDE, contiguous_run, digits_of, is_small_stride, split_axis
 from tensorglass.schedule.kernels import LoopKernel, Store, TransposedLoads
-from tensorglass.schedule.terms import Body, Load, Reduction, Term
+from tensorglass.schedule.terms import Body, Load, Reduction, Select, Term
 
 # Below this a row fills too little of a vector to be worth a loop of its own.
 MIN_SPLIT_COLUMNS = 4
 # From this many columns on, a longer row would save less than one more division for each column costs.
 LONG_ROW = 32
+# A longer row is better off with guards that are the same all along it.
+MAX_MERGED_GUARDED_ROW = 128
 # A reduction of this many elements fills enough vectors to pay for the horizontal reduction at its end.
 LONG_REDUCTION = 64
 # A smaller transpose takes a few microseconds with gathers, which is not worth compiling a helper for.
@@ -157,8 +159,24 @@ def _collapse(outer: list[Axis], inner: list[Axis], store: Store) -> LoopKernel:
     for term in store.body:
         if isinstance(term, Reduction) and [term.axis] == inner:
             term = replace(term, axis=column)
+        elif isinstance(term, Load | Select):
+            first_guard = 1 if isinstance(term, Load) else 0
+            guards = (_without_division(guard, column) for guard in term.sizes[first_guard:])
+            term = replace(term, sizes=(*term.sizes[:first_guard], *guards))
         terms.append(term)
     return LoopKernel(row, column, replace(store, body=Body(terms)))
+
+
+def _without_division(guard: Size, column: Axis) -> Size:
+    """Rewrite a guard on `column // d` as one on the column, so that short rows can merge across a padded axis."""
+    for atom in binary_atoms_in(guard):
+        if atom.function != "div" or atom.left != column.expr or typical(atom.right) >= MAX_MERGED_GUARDED_ROW:
+            continue
+        if column not in axes_in(rest := guard - atom.expr):
+            return column.expr + rest * atom.right
+        if column not in axes_in(rest := guard + atom.expr):
+            return (rest + 1) * atom.right - 1 - column.expr
+    return guard
 
 
 def _substituted(store: Store, values: dict[Axis, Size]) -> Store:

@@ -11,6 +11,7 @@ from torch.export import Dim
 import tensorglass as tg
 from tensorglass.backends.cpu import codegen
 from tensorglass.schedule.kernels import LoopKernel
+from tensorglass.schedule.terms import Load
 
 LONG_ROW = (1 << 18) + 4321
 
@@ -71,6 +72,28 @@ def test_small_strides_are_shuffled_and_stay_in_bounds(each_isa, emitted):
     assert not gathers(emitted)
 
 
+@pytest.mark.parametrize("dynamic", long_except([False, True], False))
+def test_long_pieces_of_a_row_are_loaded_without_masks(dynamic, emitted):
+    def pieces(x, y):
+        return torch.cat([x, y * 2, x], 1), F.pad(x, (3, 70, 1, 0), value=5), y.roll(77)
+
+    x, y = whole_numbers(9, 131), whole_numbers(9, 300)
+    options = {"dynamic_shapes": all_dynamic(x, y)} if dynamic else {}
+    check(pieces, x, y, tolerance=0, guard="overflow", threads=1, **options)
+    for kernel, text in emitted:  # Each load is masked only in the partial vector at a piece's end.
+        assert text.count('call <16 x float> @"llvm.masked.load') <= sum(isinstance(t, Load) for t in kernel.store.body)
+
+
+def test_pieces_of_a_row_beside_a_load_with_a_pattern():
+    x, y = whole_numbers(3, 131), whole_numbers(3, 1, 131)
+    check(lambda x, y: torch.cat([x, x], 1) + y.mT.expand(3, 131, 2).flatten(1).flip(1), x, y, tolerance=0)
+
+
+def test_padding_between_short_rows_leaves_long_columns(emitted):
+    check(lambda x: F.pad(x, (0, 0, 2, 5, 1, 1)), whole_numbers(2, 6, 90, 3), tolerance=0, guard="underflow", threads=1)
+    assert [kernel.column.extent for kernel, _ in emitted] == [97 * 3]
+
+
 def test_reductions_over_axes_that_are_not_adjacent_in_memory(emitted):
     def reductions(x):
         y = x.permute(2, 0, 1)
@@ -84,7 +107,7 @@ def test_column_reductions_have_the_same_bits_swept_or_not():
     def reductions(x):
         return x.var(0), x.argmin(0)
 
-    x = with_specials(torch.randn(301, 150), nan, inf)
+    x = with_specials(torch.randn(301, 450), nan, inf)
     wide = check(reductions, x, guard="overflow")
     narrow = tg.compile(reductions, (x[:, :20].clone(),))
     assert_same(narrow(x[:, :20]), tuple(y[:20] for y in wide(x)), tolerance=0)
@@ -160,6 +183,7 @@ def test_scans_along_either_axis(axis, dtype):
 def test_running_extremes_take_the_last_of_equals(axis, each_isa):
     x = with_specials(whole_numbers(21, 53).clamp(max=0) * torch.randn(21, 53).sign(), nan, nan, nan)
     x = x.where(x.isnan() | (x == 0), -x.abs())
+    x[0, 0] = x[1, 20] = 1  # Whole vectors then fall short of the maximum.
     got = tg.compile(lambda x: tuple(x.cummax(axis)), (x,), strict=True)(x)
     want = x.cummax(axis)
     assert_same(got, tuple(want), tolerance=0)

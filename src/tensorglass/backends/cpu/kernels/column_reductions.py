@@ -13,9 +13,9 @@ from tensorglass.schedule.terms import Reduction
 
 # The hardware's prefetcher follows this many rows at once, so a shorter reduction needs no sweep.
 MAX_UNSWEPT_STEPS = 16
-# A smaller matrix, or a narrower one, is read in few enough pages in any order.
-MIN_SWEPT_ELEMENTS = 1 << 15
-MIN_SWEPT_COLUMNS = 64
+# Fewer elements are in the cache, where any order will do. In a narrower matrix, both orders are the same.
+MIN_SWEPT_ELEMENTS = 1 << 17
+MIN_SWEPT_COLUMNS = 32
 
 
 def swept_reductions(terms: VectorTermEmitter, kernel: LoopKernel) -> list[int]:
@@ -28,7 +28,11 @@ def swept_reductions(terms: VectorTermEmitter, kernel: LoopKernel) -> list[int]:
     for n, reduction in reductions.items():
         steps = typical(reduction.axis.extent)
         is_outermost = terms.free_axes[n] <= {kernel.row, kernel.column}
-        if is_outermost and steps > MAX_UNSWEPT_STEPS and steps * columns >= MIN_SWEPT_ELEMENTS:
+        if (
+            is_outermost
+            and steps > MAX_UNSWEPT_STEPS
+            and steps * columns * typical(kernel.row.extent) >= MIN_SWEPT_ELEMENTS
+        ):
             swept.append(n)
     return swept
 

@@ -10,26 +10,31 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tensorglass.backends.cpu.builder import Integer, Mask, Pointer, Value
+from tensorglass.backends.cpu.isa import CACHE_LINE
 from tensorglass.backends.cpu.kernels.frame import KernelFrame
 from tensorglass.backends.cpu.kernels.gathers import LaneIndex, load_or_gather, permute_or_gather
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath, in_active_lanes
 from tensorglass.backends.cpu.kernels.requantization import quantize, round_trip, round_trip_operands
 from tensorglass.ir.pointwise import COMBINERS, TRANSCENDENTAL, Cast, Formula, Where, reduction_identity
 from tensorglass.ir.quantization import Quantize
-from tensorglass.ir.sizes import Atom, Axis, Size, axes_in, interval, stride_along, typical
+from tensorglass.ir.sizes import Atom, Axis, Size, axes_in, interval, product, stride_along, typical
 from tensorglass.ir.strides import is_small_stride
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import Store
 from tensorglass.schedule.terms import Apply, Constant, Guards, IndexValue, Load, Lookup, Reduction, Select
 
-# A float32 sum's error grows with the elements that each lane adds. Past this many, it is accumulated in float64.
+# A float32 sum's error grows with the elements that each lane adds. From this many on, it is accumulated in float64.
 MAX_FLOAT32_TERMS = 256
-# The steps that a lane takes down its column at a time. Such a block of a long float32 sum is added up in float32.
+# The steps that a lane takes at a time. Such a block of a long float32 sum is added up in float32.
 STEPS_PER_BLOCK = 8
 # The vectors that a reduction along a row takes at a time, whose independent operations hide each other's latency.
 UNROLLED_VECTORS = 4
 # A shorter row would spend most of its time in the remainder of that loop.
 MIN_UNROLLED_LENGTH = 256
+# How far ahead a loop prefetches a large operand, since the hardware's prefetcher stops at the end of each page.
+PREFETCH_BYTES = 4096
+# A smaller operand is likely to be in L3, from where a row streams faster without prefetch instructions.
+MIN_PREFETCHED_BYTES = 16 << 20
 
 
 @dataclass
@@ -43,6 +48,8 @@ class VectorScope:
     values: dict[int, Value] = field(default_factory=dict)
     vector_axis: Axis | None = None
     mask: Mask = None
+    # If set, the guards along the vector axis are the same in every lane as they are at this position.
+    guards_at: Integer | None = None
 
 
 class VectorTermEmitter:
@@ -193,20 +200,42 @@ class VectorTermEmitter:
         """Emit the condition that every guard is non-negative, or return None if there are no guards."""
         holds = None
         for guard in guards:
-            test = self.index(guard, scope, per_lane=not self._is_uniform(guard, scope)) >= 0
+            test = self._guard_holds(guard, scope)
             holds = test if holds is None else holds & test
         return holds
 
-    def _is_uniform(self, guard: Size, scope: VectorScope) -> bool:
-        """Tell whether a guard is the same in all lanes, as where a concatenation's pieces are whole vectors."""
-        if scope.vector_axis is None:
-            return True
+    def _guard_holds(self, guard: Size, scope: VectorScope) -> Value:
+        b = self.b
         stride = self.stride(guard, scope.vector_axis)
+        if stride in (1, -1) and scope.vector_axis and scope.guards_at is not None:
+            return self.index(guard, VectorScope({**scope.positions, scope.vector_axis: scope.guards_at})) >= 0
+        if self.is_uniform(guard, scope.vector_axis):
+            return self.index(guard, scope) >= 0
         if stride not in (1, -1):
-            return False
-        # Vectors start at multiples of their width. This is where the guard starts or ceases to hold.
-        edge = guard - scope.vector_axis.expr if stride == 1 else guard + scope.vector_axis.expr + 1
+            return self.index(guard, scope, per_lane=True) >= 0
+        # Only the lane at which it changes matters, and that fits 32 bits, which take half of the registers.
+        at_first_lane = b.maximum(b.minimum(self.index(guard, scope), b.lanes), -b.lanes)
+        lanes = b.lane_indices(DType.I32)
+        return (
+            lanes >= b.convert(-at_first_lane, DType.I32)
+            if stride == 1
+            else lanes <= b.convert(at_first_lane, DType.I32)
+        )
+
+    def is_uniform(self, guard: Size, vector_axis: Axis | None) -> bool:
+        """Tell whether a guard is the same in all lanes, as where a concatenation's pieces are whole vectors."""
+        if vector_axis is None:
+            return True
+        edge = self.edge(guard, vector_axis)
+        # Vectors start at multiples of their width.
         return isinstance(edge, int) and edge % self.b.lanes == 0
+
+    def edge(self, guard: Size, axis: Axis) -> Size | None:
+        """Find the position along `axis` at which a guard starts or ceases to hold, if its stride is 1 or -1."""
+        stride = self.stride(guard, axis)
+        if stride not in (1, -1):
+            return None
+        return axis.expr - guard if stride == 1 else guard + axis.expr + 1
 
     def _load(self, term: Load, scope: VectorScope) -> Value:
         """Emit a load as a scalar, a contiguous vector or a gather, according to its stride across the lanes."""
@@ -217,6 +246,13 @@ class VectorTermEmitter:
         stride = self.stride(offset, scope.vector_axis)
         if stride == 0 and holds is None:
             return buffer[self.index(offset, scope)]
+
+        if stride == 1 and holds is not None and holds.lanes == 1:
+            # A load whose mask is all off takes hundreds of cycles if its address is not mapped.
+            vector = b.variable(b.constant(0, term.dtype, b.lanes))
+            with b.when(holds):
+                vector.value = buffer.load(self.index(offset, scope), scope.mask)
+            return vector.value
 
         mask = holds
         varies_by_lane = stride != 0 or (holds is not None and holds.lanes > 1)
@@ -232,8 +268,6 @@ class VectorTermEmitter:
             mask = b.broadcast(mask)
         if stride == 1:
             return buffer.load(self.index(offset, scope), mask)
-        if mask is None and isinstance(stride, int) and is_small_stride(stride):
-            return buffer.load_strided(self.index(offset, scope), stride)
         return self._gather(buffer, offset, scope, mask, is_guarded=holds is not None)
 
     def _gather(self, buffer: Pointer, offset: Size, scope: VectorScope, mask: Mask, is_guarded: bool) -> Value:
@@ -257,6 +291,25 @@ class VectorTermEmitter:
             self.value(lookup, scope)
         index = LaneIndex(offset, axis, self.b.value(scope.positions[axis]), evaluate)
         return load_or_gather(self.b, buffer, index, mask, gather)
+
+    def prefetch_loads(self, root: int, scope: VectorScope, along: Axis) -> None:
+        """Prefetch what term `root` will load further `along` a loop, from each operand that is too large for L3."""
+        for n in sorted(self.body.cone(root) - self.staged.keys()):
+            if isinstance(load := self.body[n], Load) and len(load.sizes) == 1:
+                self.prefetch(load.buffer, load.sizes[0], scope, along)
+
+    def prefetch(self, buffer: int, offset: Size, scope: VectorScope, along: Axis) -> None:
+        """Prefetch the vector at `offset` as it will be further `along` a loop, if the buffer is too large for L3."""
+        pointer = self.frame.buffers[buffer]
+        step = self.stride(offset, along)
+        size = typical(product(axis.extent for axis in axes_in(offset))) * pointer.dtype.size
+        is_streamed = step and self.stride(offset, scope.vector_axis) == 1 and not self._lookups_in(offset)
+        if step is None or not is_streamed or size < MIN_PREFETCHED_BYTES:
+            return
+        ahead = max(PREFETCH_BYTES // pointer.dtype.size // max(abs(typical(step)), 1), STEPS_PER_BLOCK)
+        at = self.index(offset, scope) + self.frame.size(step * ahead)
+        for line in range(0, self.b.lanes, CACHE_LINE // pointer.dtype.size):
+            pointer.prefetch(at + line)
 
     def _reduce(self, n: int, term: Reduction, scope: VectorScope) -> Value:
         """Emit the loop of a reduction.
@@ -293,6 +346,9 @@ class VectorTermEmitter:
         value = self.value(self.body[n].operands[0], scope)
         if n in self.reduction_hooks:
             self.reduction_hooks[n](scope)
+        term = self.body[n]
+        assert isinstance(term, Reduction)
+        self.prefetch_loads(term.operands[0], scope, term.axis)
         return self.b.broadcast(value)
 
     def _reduce_scalars(self, term: Reduction, scope: VectorScope) -> Value:
@@ -344,7 +400,7 @@ class VectorTermEmitter:
     def _reduce_unrolled(self, n: int, term: Reduction, scope: VectorScope, steps: Integer, identity: Value) -> Value:
         """Reduce the first `steps` elements to one vector, in a loop that takes several vectors at a time."""
         b = self.b
-        widens = identity.dtype is not term.dtype
+        stride = UNROLLED_VECTORS * b.lanes
 
         def folded(x: Value) -> Value:
             while x.lanes > identity.lanes:
@@ -352,14 +408,21 @@ class VectorTermEmitter:
                 x = self._combine(term, b.shuffle(x, None, range(half)), b.shuffle(x, None, range(half, x.lanes)))
             return x
 
-        with b.vectors_of(UNROLLED_VECTORS * b.lanes):
-            total = b.variable(identity if widens else self._identity(term, term.dtype))
-            with b.loop(steps, step=b.lanes) as position:
-                value = self._operand(n, self.enter(scope, term.axis, position, vectorized=True))
-                if widens:  # Converting is slower than adding, so it is done once for all the vectors.
-                    value = b.convert(folded(value), identity.dtype)
-                total.value = self._combine(term, value, total.value)
-        return folded(total.value)
+        def reduce_range(start: Integer, stop: Integer) -> Value:
+            with b.vectors_of(stride):
+                total = b.variable(self._identity(term, term.dtype))
+                with b.loop(stop, start, stride) as position:
+                    value = self._operand(n, self.enter(scope, term.axis, position, vectorized=True))
+                    total.value = self._combine(term, value, total.value)
+            return folded(total.value)
+
+        if identity.dtype is term.dtype:
+            return reduce_range(0, steps)
+        block = STEPS_PER_BLOCK * stride
+        total = b.variable(identity)
+        with b.loop(steps, step=block) as start:
+            total.value += b.convert(reduce_range(start, b.minimum(start + block, steps)), identity.dtype)
+        return total.value
 
     def _can_unroll(self, term: Reduction) -> bool:
         """Tell whether a reduction is long, and its loop is so simple that the latency of combining would bound it."""
@@ -378,7 +441,7 @@ class VectorTermEmitter:
 def _accumulator_type(term: Reduction, lanes: int) -> DType:
     """Choose the type to accumulate in, when `lanes` lanes share a reduction: float64 for a long float32 sum."""
     _, max_extent = interval(term.axis.extent)
-    is_long = max_extent > MAX_FLOAT32_TERMS * lanes
+    is_long = max_extent >= MAX_FLOAT32_TERMS * lanes
     if term.combine == "sum" and term.dtype is DType.F32 and is_long:
         return DType.F64
     return term.dtype

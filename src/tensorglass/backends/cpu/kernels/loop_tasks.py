@@ -12,8 +12,10 @@ MAX_TASK_ELEMENTS = 1 << 15
 COLUMN_MULTIPLE = 32
 # The widest strip of columns whose accumulators stay in L1 beside the rows that stream through it.
 MAX_SWEPT_COLUMNS = 2048
+# In a narrower strip, each row's few cache lines would cost a TLB miss.
+MIN_SWEPT_STRIP = 512
 # The rows and the columns of a transposed tile, which stays in L2. Both operands are read in runs of 8 lines or more.
-TILE_ROWS = 128
+TILE_ROWS = 256
 TILE_COLUMNS = 128
 
 
@@ -31,7 +33,7 @@ def split_columns(columns: Size, elements_per_column: Size, other_tasks: Size, i
     return split(
         columns,
         largest=MAX_SWEPT_COLUMNS if is_swept else MAX_TASK_ELEMENTS // per_column,
-        smallest=MIN_TASK_ELEMENTS // per_column,
+        smallest=MIN_SWEPT_STRIP if is_swept else MIN_TASK_ELEMENTS // per_column,
         multiple=COLUMN_MULTIPLE,
         other_tasks=other_tasks,
     )

@@ -8,7 +8,7 @@ A loop kernel sees its output as rows and columns. A task takes a block of rows,
             compute the remaining terms and store the result
 
 If an operand is transposed, a task is a tile instead (`transposes.py`).
-The next row is not prefetched, since that gains a norm 1% at most.
+A norm's next row is not prefetched, since that gains 1% at most.
 """
 
 from collections.abc import Iterator
@@ -20,7 +20,6 @@ from tensorglass.backends.cpu.kernels.elements import VectorScope, VectorTermEmi
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.grain import Split
 from tensorglass.backends.cpu.kernels.loop_tasks import (
-    MIN_TASK_ELEMENTS,
     split_columns,
     split_rows,
     split_tile_columns,
@@ -36,12 +35,11 @@ from tensorglass.ir.sizes import (
     axes_in,
     binary_atoms_in,
     interval,
-    maximum,
     stride_along,
     typical,
 )
 from tensorglass.schedule.kernels import LoopKernel
-from tensorglass.schedule.terms import Apply, Load, Reduction
+from tensorglass.schedule.terms import Apply, Load, Reduction, Select
 
 # Up to this many columns, such as an image's three colours, scalar loads beat a gather, which costs as much as if full.
 MAX_SCALAR_COLUMNS = 4
@@ -49,10 +47,8 @@ MAX_SCALAR_COLUMNS = 4
 MAX_SHORT_ROW = 256
 # A run of fewer rows than this costs more to start than it saves.
 MIN_RUN = 4
-
-
-def rows_per_task(elements_per_row: Size) -> Size:
-    return maximum(1, 4 * MIN_TASK_ELEMENTS // maximum(elements_per_row, 1))
+# A row is cut where its guards change if its pieces average this many columns, since each ends in a partial vector.
+MIN_PIECE_COLUMNS = 64
 
 
 def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> CpuWorkload:
@@ -65,35 +61,38 @@ def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> CpuWorkload:
     width = segments.largest if segments else kernel.column.extent
     segment_count = segments.parts if segments else 1
 
+    # The rows of a transposed operand form matrices, of which a task takes a tile, or several if they are small.
     height = kernel.transposed.height if kernel.transposed else kernel.row.extent
-    matrices = kernel.row.extent // height if kernel.transposed else 1
     if kernel.transposed:
-        blocks = split_tile_rows(height, width, other_tasks=matrices * segment_count)
+        matrices = split_rows(kernel.row.extent // height, height * kernel.column.extent)
+        blocks = split_tile_rows(height, width, other_tasks=matrices.parts * segment_count)
     else:
+        matrices = split_rows(1, 1)
         blocks = split_rows(height, per_row + width * per_column, other_tasks=segment_count)
     block_count = 1 if kernel.ordered else blocks.parts
 
-    matrix, block, segment = frame.unravel_task(matrices, block_count, segment_count)
-    first_row, end_row = (b.constant(0), b.value(frame.size(height))) if kernel.ordered else blocks.range(frame, block)
-    if matrices != 1:
-        first_row, end_row = (matrix * frame.size(height) + row for row in (first_row, end_row))
+    group, block, segment = frame.unravel_task(matrices.parts, block_count, segment_count)
+    first_matrix, end_matrix = (0, 1) if matrices.extent == 1 else matrices.range(frame, group)
+    rows = (0, frame.size(height)) if kernel.ordered else blocks.range(frame, block)
     start, stop = segments.range(frame, segment) if segments else (0, frame.size(kernel.column.extent))
     if not segments and not isinstance(stop, int):
         with b.when(b.equal(stop, 0)):  # Nothing may be hoisted out of an empty row.
             b.return_early()
-    if kernel.transposed:
-        corner = {kernel.row: first_row, kernel.column: start}
-        stage_transposed_loads(terms, kernel, corner, (end_row - first_row, stop - start), (blocks.largest, width))
 
     cached_term = _cache_in_output(terms, kernel)
-    with _row_loop(frame, kernel, first_row, end_row) as scope:
-        terms.hoist(terms.roots, scope, kernel.column)
-        for n in swept:
-            sweep(terms, kernel, n, scope, (start, stop), width)
-        _column_loop(terms, kernel, scope, start, stop, cached_term)
+    with b.loop(end_matrix, start=first_matrix) as matrix:
+        first_row, end_row = (matrix * frame.size(height) + row for row in rows)
+        if kernel.transposed:
+            corner = {kernel.row: first_row, kernel.column: start}
+            stage_transposed_loads(terms, kernel, corner, (end_row - first_row, stop - start), (blocks.largest, width))
+        with _row_loop(frame, kernel, first_row, end_row) as scope:
+            terms.hoist(terms.roots, scope, kernel.column)
+            for n in swept:
+                sweep(terms, kernel, n, scope, (start, stop), width)
+            _column_loop(terms, kernel, scope, start, stop, cached_term)
 
     elements = kernel.row.extent * (per_row + kernel.column.extent * per_column)
-    return CpuWorkload(tasks=matrices * block_count * segment_count, work=elements * terms.cost())
+    return CpuWorkload(tasks=matrices.parts * block_count * segment_count, work=elements * terms.cost())
 
 
 def _column_loop(
@@ -107,9 +106,15 @@ def _column_loop(
     """Emit the loop that computes and stores a range of the columns of the row `scope`."""
     b = terms.b
     column = kernel.column
-    if _should_vectorize(terms, kernel):
+    if edges := _piece_edges(terms, kernel):
+        _piecewise_column_loop(terms, kernel, scope, (start, stop), edges)
+    elif _should_vectorize(terms, kernel):
+        is_memory_bound = terms.cost() < TRANSCENDENTAL and not (kernel.transposed or terms.reductions())
         for at, mask in b.vectors(stop, start, has_tail=column.extent % b.lanes != 0):
             inner = terms.enter(scope, column, at, vectorized=True, mask=mask)
+            if is_memory_bound:
+                terms.prefetch_loads(kernel.store.value, inner, column)
+                terms.prefetch(0, kernel.store.offset, inner, column)
             if cached_term is not None:
                 inner.values[cached_term] = _read_output(terms, inner)
             _write(terms, kernel, inner)
@@ -119,6 +124,47 @@ def _column_loop(
     else:
         with b.loop(stop, start) as at:
             _write(terms, kernel, terms.enter(scope, column, at))
+
+
+def _piece_edges(terms: VectorTermEmitter, kernel: LoopKernel) -> list[Size]:
+    """List the columns at which a long row's guards change, as in a concatenation, if a vector would span one."""
+    if kernel.ordered or terms.reductions() or terms.lookups:
+        return []
+    loads = [term for term in terms.body if isinstance(term, Load)]
+    # An unguarded load with another stride is shuffled, which needs vectors that start at multiples of their width.
+    if any(len(load.sizes) == 1 and terms.stride(load.sizes[0], kernel.column) not in (0, 1) for load in loads):
+        return []
+    guards = [guard for load in loads for guard in load.sizes[1:]]
+    guards += [guard for term in terms.body if isinstance(term, Select) for guard in term.sizes]
+    edges = {guard: edge for guard in guards if (edge := terms.edge(guard, kernel.column)) is not None}
+    distinct = list(dict.fromkeys(edges.values()))
+    is_long = typical(kernel.column.extent) >= MIN_PIECE_COLUMNS * (len(distinct) + 1)
+    return distinct if is_long and not all(terms.is_uniform(guard, kernel.column) for guard in edges) else []
+
+
+def _piecewise_column_loop(
+    terms: VectorTermEmitter,
+    kernel: LoopKernel,
+    scope: VectorScope,
+    columns: tuple[Integer, Integer],
+    edges: list[Size],
+) -> None:
+    """Emit a loop over the pieces of `columns` between `edges`. Within each, the guards are scalars."""
+    b = terms.b
+    start, stop = columns
+    cuts = [terms.index(edge, scope) for edge in edges]
+    next_column = b.variable(start)
+    with b.forever() as break_if:
+        first = next_column.value
+        end = b.value(stop)
+        for cut in cuts:
+            end = b.where(cut > first, b.minimum(cut, end), end)
+        for at, mask in b.vectors(end - first):
+            inner = terms.enter(scope, kernel.column, first + at, vectorized=True, mask=mask)
+            inner.guards_at = first
+            _write(terms, kernel, inner)
+        next_column.value = end
+        break_if(end >= stop)
 
 
 @contextmanager
