@@ -10,6 +10,8 @@ from torch.export import Dim
 
 import tensorglass as tg
 from tensorglass.backends.cpu import codegen
+from tensorglass.ir.sizes import substitute, typical
+from tensorglass.program.program import THREADS
 from tensorglass.schedule.kernels import LoopKernel
 from tensorglass.schedule.terms import Load
 
@@ -33,6 +35,11 @@ def emitted(monkeypatch, empty_cache):
 
 def gathers(emitted):
     return [kernel for kernel, text in emitted if "masked.gather" in text]
+
+
+def task_counts(engine, threads):
+    steps = engine._core.specializations.runner.program.steps
+    return [typical(substitute(step.tasks, {THREADS: threads})) for step in steps]
 
 
 def whole_numbers(*shape, dtype=torch.float32):
@@ -125,6 +132,13 @@ def test_long_reductions_are_split_at_fixed_places(shape, emitted):
     assert torch.equal(alone, shared)
 
 
+@pytest.mark.parametrize("function", [lambda x: F.layer_norm(x, [768]), lambda x: x.relu(), lambda x: x.t().sum()])
+def test_the_grain_follows_the_thread_count(function):
+    engine = tg.compile(function, (torch.randn(512, 768),))
+    assert max(task_counts(engine, threads=2)) <= 48
+    assert max(task_counts(engine, threads=64)) >= 64
+
+
 def test_long_sums_do_not_drift():
     x = torch.full((4200, 70), 0.1)
     for got, count in zip(tg.compile(lambda x: (x.sum(), x.sum(0)), (x,))(x), (x.numel(), len(x)), strict=True):
@@ -142,6 +156,18 @@ def test_dynamic_shapes_take_the_same_forms(emitted):
     for shape in [(4200, 70), (2, 2), (512, 16), (513, 2100), (9000, 3)]:
         x = whole_numbers(*shape)
         assert_same(engine(x), everything(x), tolerance=0)
+
+
+def test_short_dynamic_rows_share_tasks_and_may_turn_out_long():
+    def short_rows(x):
+        return x * x[0], x.t().flatten(), x.cumsum(1)
+
+    x = whole_numbers(3000, 3)
+    engine = tg.compile(short_rows, (x,), dynamic_shapes=all_dynamic(x), strict=True, guard="overflow", threads=1)
+    assert max(task_counts(engine, threads=2)) < 100
+    for shape in [(3000, 3), (50, 2), (33, 41)]:
+        x = whole_numbers(*shape)
+        assert_same(engine(x), short_rows(x), tolerance=0)
 
 
 @pytest.mark.parametrize("channels_last", long_except([False, True], False))
@@ -165,6 +191,12 @@ def test_matrix_vector_products_need_no_microkernel():
     engine = check(products, whole_numbers(150, 150), v)
     assert set(kernel_kinds(engine)) == {"loop"}
     assert torch.equal(engine(torch.ones(150, 150), v)[4].signbit(), (v[:, None] * v + 0).signbit())
+
+
+def test_one_row_by_merged_16_bit_weights_keeps_the_microkernel():
+    q, k = (torch.nn.Linear(128, 128).bfloat16() for _ in range(2))
+    engine = check(lambda x: q(x) + k(x), torch.randn(1, 128).bfloat16(), tolerance=2e-2)
+    assert "matmul" in kernel_kinds(engine)
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -17,8 +17,8 @@ from tensorglass.backends.cpu.kernels.pointwise import CpuMath, in_active_lanes
 from tensorglass.backends.cpu.kernels.requantization import quantize, round_trip, round_trip_operands
 from tensorglass.ir.pointwise import COMBINERS, TRANSCENDENTAL, Cast, Formula, Where, reduction_identity
 from tensorglass.ir.quantization import Quantize
-from tensorglass.ir.sizes import Atom, Axis, Size, axes_in, interval, product, stride_along, typical
-from tensorglass.ir.strides import is_small_stride
+from tensorglass.ir.sizes import Atom, Axis, Expr, Size, axes_in, interval, product, stride_along, typical
+from tensorglass.ir.strides import MAX_SMALL_STRIDE, is_small_stride
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import Store
 from tensorglass.schedule.terms import Apply, Constant, Guards, IndexValue, Load, Lookup, Reduction, Select
@@ -268,7 +268,22 @@ class VectorTermEmitter:
             mask = b.broadcast(mask)
         if stride == 1:
             return buffer.load(self.index(offset, scope), mask)
+        if mask is None and isinstance(stride, int) and is_small_stride(stride):
+            return buffer.load_strided(self.index(offset, scope), stride)
+        if mask is None and isinstance(stride, Expr) and 1 < typical(stride) <= MAX_SMALL_STRIDE:
+            return self._load_at_likely_stride(buffer, offset, scope, stride)
         return self._gather(buffer, offset, scope, mask, is_guarded=holds is not None)
+
+    def _load_at_likely_stride(self, buffer: Pointer, offset: Size, scope: VectorScope, stride: Size) -> Value:
+        """Load with shuffles if a dynamic `stride` is what it was in the example, as a count of colours will be."""
+        b = self.b
+        vector = b.variable(b.constant(0, buffer.dtype, b.lanes))
+        with b.if_else(b.equal(self.frame.size(stride), typical(stride))) as (expected, other):
+            with expected:
+                vector.value = buffer.load_strided(self.index(offset, scope), typical(stride))
+            with other:
+                vector.value = buffer.gather(self.index(offset, scope, per_lane=True))
+        return vector.value
 
     def _gather(self, buffer: Pointer, offset: Size, scope: VectorScope, mask: Mask, is_guarded: bool) -> Value:
         """Load a vector whose lanes are not consecutive: by their pattern where they have one, or else one by one."""

@@ -47,6 +47,6 @@ def split_tile_columns(columns: Size, rows: Size) -> Split:
 
 def split_tile_rows(rows: Size, width: Size, other_tasks: Size) -> Split:
     """Cut the rows of a transposed matrix into tiles that are `width` columns wide."""
-    per_row = max(typical(width), 1)
+    per_row = maximum(width, 1)
     largest = TILE_ROWS * TILE_COLUMNS // per_row
     return split(rows, largest=largest, smallest=MIN_TASK_ELEMENTS // per_row, multiple=SQUARE, other_tasks=other_tasks)

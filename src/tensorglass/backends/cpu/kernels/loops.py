@@ -35,6 +35,7 @@ from tensorglass.ir.sizes import (
     axes_in,
     binary_atoms_in,
     interval,
+    minimum,
     stride_along,
     typical,
 )
@@ -58,7 +59,7 @@ def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> CpuWorkload:
     swept = swept_reductions(terms, kernel)
     per_row, per_column = _elements_visited(terms, kernel)
     segments = _row_segments(terms, kernel, per_column, is_swept=bool(swept))
-    width = segments.largest if segments else kernel.column.extent
+    width = minimum(segments.largest, kernel.column.extent) if segments else kernel.column.extent
     segment_count = segments.parts if segments else 1
 
     # The rows of a transposed operand form matrices, of which a task takes a tile, or several if they are small.
@@ -84,7 +85,8 @@ def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> CpuWorkload:
         first_row, end_row = (matrix * frame.size(height) + row for row in rows)
         if kernel.transposed:
             corner = {kernel.row: first_row, kernel.column: start}
-            stage_transposed_loads(terms, kernel, corner, (end_row - first_row, stop - start), (blocks.largest, width))
+            largest = (minimum(blocks.largest, height), width)
+            stage_transposed_loads(terms, kernel, corner, (end_row - first_row, stop - start), largest)
         with _row_loop(frame, kernel, first_row, end_row) as scope:
             terms.hoist(terms.roots, scope, kernel.column)
             for n in swept:
@@ -238,7 +240,7 @@ def _should_vectorize(terms: VectorTermEmitter, kernel: LoopKernel) -> bool:
         return False
     if kernel.ordered and not _can_store_in_lanes(terms, kernel):
         return False
-    is_narrow = isinstance(column.extent, int) and column.extent <= MAX_SCALAR_COLUMNS
+    is_narrow = typical(column.extent) <= MAX_SCALAR_COLUMNS
     if not is_narrow or terms.reductions():
         return True
     strides = [terms.stride(term.sizes[0], column) for term in terms.body if isinstance(term, Load)]

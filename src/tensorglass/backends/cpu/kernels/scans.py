@@ -9,7 +9,7 @@ from tensorglass.backends.cpu.kernels.loop_tasks import split_columns, split_row
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath
 from tensorglass.ir.pointwise import TRANSCENDENTAL
 from tensorglass.ir.reductions import scan_accumulator_type, scan_identity, scan_step
-from tensorglass.ir.sizes import Axis, ceil_divide, interval
+from tensorglass.ir.sizes import Axis, ceil_divide, interval, minimum, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import ScanKernel
 
@@ -47,23 +47,43 @@ class _ScanEmitter:
         with b.loop(end_row, start=first_row) as row:
             scope = VectorScope({kernel.row: row})
             self.terms.hoist(self.terms.roots, scope, kernel.column)
-            if isinstance(self.length, int) and self.length <= MAX_SCALAR_ROW and self.cost < TRANSCENDENTAL:
-                self._scan_short_row(scope, self.length)
-            elif kernel.store.dtype is DType.F64 and kernel.combine in ("sum", "prod"):
-                # With no wider type to accumulate in, another order would round differently, and not monotonically.
-                self._scan_row_in_order(scope)
+            if typical(kernel.column.extent) > MAX_SCALAR_ROW or self.cost >= TRANSCENDENTAL:
+                self._scan_long_row(scope)
+            elif isinstance(self.length, int):
+                self._scan_short_row(scope)
             else:
-                # One register holds at most 8 factors of float32, whose product can't overflow float64.
-                with b.vectors_of(b.lanes // max(self.dtype.size // 4, 1)):
-                    self._scan_row_in_registers(scope)
+                with b.if_else(self.length <= MAX_SCALAR_ROW) as (short, long):
+                    with short:
+                        self._scan_short_row(scope)
+                    with long:
+                        self._scan_long_row(scope)
         return CpuWorkload(tasks=rows.parts, work=kernel.row.extent * kernel.column.extent * self.cost)
 
-    def _scan_short_row(self, scope: VectorScope, length: int) -> None:
-        total = self._identity(1)
-        for position in range(length):
+    def _scan_short_row(self, scope: VectorScope) -> None:
+        b = self.b
+        total = b.variable(self._identity(1))
+
+        def add(position: Integer) -> None:
             inner = self.terms.enter(scope, self.kernel.column, position)
-            total = self._step(total, self.b.convert(self.terms.value(self.kernel.store.value, inner), self.dtype))
-            self._write(inner, total)
+            element = b.convert(self.terms.value(self.kernel.store.value, inner), self.dtype)
+            total.value = self._step(total.value, element)
+            self._write(inner, total.value)
+
+        if isinstance(self.length, int):
+            for n in range(self.length):
+                add(n)
+        else:
+            with b.loop(self.length) as position:
+                add(position)
+
+    def _scan_long_row(self, scope: VectorScope) -> None:
+        if self.kernel.store.dtype is DType.F64 and self.kernel.combine in ("sum", "prod"):
+            # With no wider type to accumulate in, another order would round differently, and not monotonically.
+            self._scan_row_in_order(scope)
+        else:
+            # One register holds at most 8 factors of float32, whose product can't overflow float64.
+            with self.b.vectors_of(self.b.lanes // max(self.dtype.size // 4, 1)):
+                self._scan_row_in_registers(scope)
 
     def _scan_row_in_registers(self, scope: VectorScope) -> None:
         """Scan each vector by itself, and then combine it with the total of those before it."""
@@ -125,11 +145,12 @@ class _ScanEmitter:
         frame = self.frame
         kernel = self.kernel
         strips = split_columns(across.extent, kernel.column.extent, other_tasks=kernel.row.extent, is_swept=True)
-        rows = split_rows(kernel.row.extent, kernel.column.extent * strips.largest, other_tasks=strips.parts)
+        width = minimum(strips.largest, across.extent)
+        rows = split_rows(kernel.row.extent, kernel.column.extent * width, other_tasks=strips.parts)
         row_block, strip = frame.unravel_task(rows.parts, strips.parts)
         first_row, end_row = rows.range(frame, row_block)
         start, stop = strips.range(frame, strip)
-        totals = frame.book("totals", ceil_divide(strips.largest, b.lanes) * b.lanes, self.dtype)
+        totals = frame.book("totals", ceil_divide(width, b.lanes) * b.lanes, self.dtype)
 
         def scan_block(scope: VectorScope, first: Value, at: Value, mask: Mask) -> None:
             column_scope = self.terms.enter(scope, across, at, vectorized=True, mask=mask)
