@@ -12,7 +12,7 @@ from tensorglass.schedule.terms import Body, Load, Reduction, Select, Term
 # Below this a row fills too little of a vector to be worth a loop of its own.
 MIN_SPLIT_COLUMNS = 4
 # From this many columns on, a longer row would save less than one more division for each column costs.
-LONG_ROW = 32
+LONG_ROW = 8
 # A longer row is better off with guards that are the same all along it.
 MAX_MERGED_GUARDED_ROW = 128
 # A reduction of this many elements fills enough vectors to pay for the horizontal reduction at its end.
