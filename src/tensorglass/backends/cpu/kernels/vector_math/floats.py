@@ -13,7 +13,7 @@ MAX_HORNER_TERMS = 9
 
 
 @dataclass(frozen=True)
-class Format:
+class FloatFormat:
     """The layout of an IEEE 754 float. `integer` is the signed type of the same width."""
 
     integer: DType
@@ -42,7 +42,7 @@ class Format:
         return 8 * self.integer.size
 
 
-FORMATS = {DType.F32: Format(DType.I32, 23, 127), DType.F64: Format(DType.I64, 52, 1023)}
+FORMATS = {DType.F32: FloatFormat(DType.I32, 23, 127), DType.F64: FloatFormat(DType.I64, 52, 1023)}
 
 
 def bits_of(b: Builder, x: Value) -> Value:
