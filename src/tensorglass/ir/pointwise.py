@@ -32,7 +32,7 @@ class Math(Protocol):
     def one_plus_exp(self, x: Number) -> Number: ...
 
     def function(self, name: str, *operands: Number) -> Number:
-        """Call the floating-point function that has this name in C's math library."""
+        """Compute the floating-point function that has this name in C's math library."""
 
 
 @dataclass(frozen=True)
@@ -255,7 +255,7 @@ def _gelu_tanh(m: Math, x: Number) -> Number:
 
 
 def _libm_formula(name: str, instructions: int = TRANSCENDENTAL) -> Formula:
-    """Make the formula that calls the function `name` of C's math library."""
+    """Make the formula for the function that C's math library calls `name`."""
     return Formula(name, lambda m, *operands: m.function(name, *operands), FLOATS, instructions)
 
 
@@ -298,13 +298,14 @@ INTEGER_POWER = Formula("integer_power", _integer_power, INTEGERS, 10 * TRANSCEN
 EXP = _libm_formula("exp")
 LOG = _libm_formula("log")
 SQRT = _libm_formula("sqrt", 4)
-POW = _libm_formula("pow")
+POW = _libm_formula("pow", 3 * TRANSCENDENTAL)
+LGAMMA = _libm_formula("lgamma", 8 * TRANSCENDENTAL)
 ROUNDINGS = {name: _libm_formula(name, 1) for name in ("floor", "ceil", "trunc", "rint")}
-_GENERAL = ("erf", "erfc", "exp2", "expm1", "log2", "log10", "log1p", "hypot", "copysign", "nextafter", "lgamma")
+_GENERAL = ("erf", "erfc", "exp2", "expm1", "log2", "log10", "log1p", "hypot", "copysign", "nextafter")
 _TRIGONOMETRIC = ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")
 _HYPERBOLIC = ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
 FUNCTIONS = {name: _libm_formula(name) for name in (*_GENERAL, *_TRIGONOMETRIC, *_HYPERBOLIC)}
-FUNCTIONS |= {formula.name: formula for formula in (EXP, LOG, SQRT)}
+FUNCTIONS |= {formula.name: formula for formula in (EXP, LOG, SQRT, LGAMMA)}
 
 COMBINERS: dict[ReductionKind, Formula] = {"sum": ADD, "prod": MULTIPLY, "max": MAXIMUM, "min": MINIMUM}
 
