@@ -200,7 +200,7 @@ def graph_schema() -> Schema:
         record("TruePositions", TruePositions, ["count"]),
         record("EmbeddingBag", EmbeddingBag, ["mode", "padding"]),
         record("Suppress", Suppress, []),
-        record("GridSample", GridSample, ["mode", "padding", "align_corners", "pads_taps"]),
+        record("GridSample", GridSample, ["mode", "padding", "align_corners", "pads_taps", "channels_last"]),
         record("Reduce", op.Reduce, ["combine"]),
         record("Softmax", op.Softmax),
         record("LayerNorm", op.LayerNorm, ["eps"]),
