@@ -90,6 +90,7 @@ class DepthwiseMicrokernel(Helper):
 
 def emit_depthwise(frame: KernelFrame, kernel: DepthwiseKernel) -> CpuWorkload:
     """Emit a depthwise convolution. A task takes all the channels of a few tiles, and so reads memory in order."""
+    frame.pass_constants()
     dtype = frame.buffers[kernel.a.buffer].dtype
     with one_register_vectors(frame.b, dtype):
         return _emit_tiles(frame, kernel, _choose_microkernel(frame.b, kernel, dtype))

@@ -59,6 +59,7 @@ class KernelFrame:
         self._arguments = b.pointer(arguments)
         self.buffers = [self._buffer(n, dtype) for n, dtype in enumerate(dtypes)]
         self.sizes: dict[Size, Value] = {}
+        self._passes_constants = False
         self.registry = Registry()
         self._registrar = self.registry.registrar()
 
@@ -83,14 +84,25 @@ class KernelFrame:
         yield
         self._registrar = outer
 
+    def pass_constants(self) -> None:
+        """Make `size` give arguments from now on for static extents, strides and offsets too, other than 0, 1 and -1.
+
+        Layers that differ only in those then have the same IR, which is compiled once. That suits a kernel whose inner
+        loops are in a helper, and which seldom divides by a size.
+        """
+        self._passes_constants = True
+
     def size(self, size: Size, positions: Positions | None = None) -> Integer:
-        """Emit code that evaluates a symbolic size or index, with its axes at `positions`. An int stays an int."""
+        """Emit code that evaluates a symbolic size or index, with its axes at `positions`.
+
+        An int stays an int, unless `pass_constants` was called.
+        """
         return self._evaluate(size, positions or {}, {})
 
     def _evaluate(self, size: Size, positions: Positions, atoms: dict[Atom, Integer]) -> Integer:
         """Do the work of `size`. `atoms` collects the values of the atoms, which a size may use many times."""
         if isinstance(size, int):
-            return size
+            return self._argument(size) if self._passes_constants and abs(size) > 1 else size
         if not axes_in(size):
             return self._argument(size)
         terms = []
