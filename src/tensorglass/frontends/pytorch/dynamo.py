@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._export.utils import _is_preservable_cia_op
 from torch._functorch._aot_autograd.utils import make_boxed_func
+from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -77,7 +78,18 @@ def functionalize(
         tracing_patches.enter_context(splits_as_views(module))
         tracing_patches.enter_context(RecurrentCasts())
         compiled: Callable[..., Any] = compile_(module, examples)
+    _forget_metadata(module, examples)
     return compiled
+
+
+def _forget_metadata(module: fx.GraphModule, examples: Sequence[Any]) -> None:
+    """Free the fake tensors and sources of the calls in Dynamo's graph, which is kept only so that it can be run."""
+    shape_env = getattr(detect_fake_mode(examples), "shape_env", None)
+    if getattr(shape_env, "specializations", None):  # Dynamo will have the graph compiled again for each of these.
+        return
+    for node in module.graph.nodes:
+        if node.op.startswith("call_"):
+            node.meta.clear()
 
 
 def _differentiates(module: fx.GraphModule) -> bool:
