@@ -21,11 +21,15 @@ from torch._dynamo.utils import counters
 
 MIB = 1 << 20
 SHAPES = [(1, 128), (1, 64), (4, 96)]
-# Each has the arguments of `torch.compile`, and the settings of PyTorch's symbolic shapes.
+# Each has the arguments of `torch.compile`, Dynamo's settings, and those of PyTorch's symbolic shapes.
 SETTINGS = {
-    "default": ({}, {}),
-    "dynamic": ({"dynamic": True}, {}),
-    "one-graph": ({"dynamic": True}, {"backed_size_oblivious": True, "use_duck_shape": False}),
+    "default": ({}, {}, {}),
+    "dynamic": ({"dynamic": True}, {}, {}),
+    "one-graph": (
+        {"dynamic": True},
+        {"specialize_float": True},
+        {"backed_size_oblivious": True, "use_duck_shape": False},
+    ),
 }
 TEXTS = [" ".join(["glass"] * (3 + n % 40)) for n in range(70)]
 CALLS = {
@@ -33,6 +37,8 @@ CALLS = {
     "first lone query": "What is a window made of?",
     "second lone query": "When does the train to the coast leave?",
     "5 texts": TEXTS[:5],
+    "empty text": "",
+    "500 words": " ".join(["glass"] * 500),
 }
 
 
@@ -59,13 +65,13 @@ def measure_weights():
     print(f"  The later graphs add {(resident[-1] - resident[1]) / weights:.1%} of {weights / MIB:.0f} MiB of weights.")
 
 
-def measure_encode(arguments, settings):
+def measure_encode(arguments, dynamo_settings, shape_settings):
     from sentence_transformers import SentenceTransformer
 
     model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
     expected = {name: model.encode(texts) for name, texts in CALLS.items()}
     model.forward = torch.compile(model.forward, backend="tensorglass", options={"strict": True}, **arguments)
-    with shape_config.patch(settings):
+    with torch._dynamo.config.patch(dynamo_settings), shape_config.patch(shape_settings):
         for name, texts in CALLS.items():
             start = time.perf_counter()
             vectors = model.encode(texts)
