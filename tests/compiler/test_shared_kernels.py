@@ -14,9 +14,9 @@ def test_depthwise_layers_with_different_channel_counts_share_a_kernel():
             self.layers = nn.ModuleList(nn.Conv2d(n, n, 3, padding=1, groups=n) for n in (192, 384))
 
         def forward(self, x, y):
-            return self.layers[0](x), self.layers[1](y)
+            return self.layers[0](x.permute(0, 3, 1, 2)), self.layers[1](y.permute(0, 3, 1, 2))
 
-    engine = check(Two().eval(), torch.randn(1, 192, 7, 7), torch.randn(1, 384, 7, 7))
+    engine = check(Two().eval(), torch.randn(1, 7, 7, 192), torch.randn(1, 7, 7, 384))
     names = [kernel.name for kernel in engine.report.kernels if kernel.name.startswith("depthwise")]
     assert len(names) == 2
     assert names[0] == names[1]
