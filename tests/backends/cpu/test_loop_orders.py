@@ -201,7 +201,7 @@ def test_one_row_by_merged_16_bit_weights_keeps_the_microkernel():
 
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("dtype", long_except([torch.float32, torch.float64], torch.float32))
-def test_scans_along_either_axis(axis, dtype):
+def test_scans_along_either_axis(axis, dtype, tmp_path):
     def scans(x):
         return x.cumsum(axis), (x / 8 + 1).cumprod(axis), x.logcumsumexp(axis), (x > 0).cumsum(axis)
 
@@ -209,6 +209,8 @@ def test_scans_along_either_axis(axis, dtype):
     x[:2, :2] = -inf
     engine = check(scans, x, guard="overflow")
     assert kernel_kinds(engine) == ["scan"] * 4
+    engine.save(tmp_path / "scans.tg")
+    assert_same(tg.load(tmp_path / "scans.tg")(x), engine(x), tolerance=0)
 
 
 @pytest.mark.parametrize("axis", long_except([0, 1], 1))

@@ -53,6 +53,13 @@ def test_every_function_is_in_nvidias_library(dtype):
     assert check_cubins(everything, (torch.ones(9, dtype=dtype),), [90], strict=True)
 
 
+def test_scans_compute_their_operands():
+    def scans(x, index):
+        return x.logcumsumexp(1), (x > 0).cumsum(0), x[:, index].cumsum(1), x[:, :1].expand(-1, 7).cummin(1)
+
+    assert check_cubins(scans, (torch.randn(5, 300), torch.arange(9)), [90], strict=True)
+
+
 def test_dynamic_shapes_and_the_kernels_that_the_yardstick_lacks():
     class Others(nn.Module):
         def __init__(self):

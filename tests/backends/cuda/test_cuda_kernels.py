@@ -79,7 +79,13 @@ def test_attention_of_any_size(causal):
     "function",
     [
         lambda x: (x.softmax(1), F.layer_norm(x, [2500]), x.amax(0), x.logsumexp((0, 1))),
-        lambda x: (x.cumsum(1), x[:, :300].cummax(1)[0], x[:, :200].sort(stable=True), x[:, :150].topk(3)),
+        lambda x: (
+            x.cumsum(1),
+            x[:, :300].cummax(1)[0],
+            x[:, :260].logcumsumexp(1),
+            x[:, :200].sort(stable=True),
+            x[:, :150].topk(3),
+        ),
         lambda x: x.index_add(0, torch.tensor([1, 1, 0], device=x.device), x * 2),
         lambda x: F.conv1d(F.pad(x[None, :, :40], (0, 3)), x[:, :12].reshape(3, 3, 4), stride=2, padding=1),
         lambda x: (x[:, :40].flip(1) @ x[:, :40].T + 1).relu() + x[:, :90].flip(0) @ x[:, 5:95].T,
