@@ -73,7 +73,7 @@ def _options_for(file: EngineFile, given: Mapping[str, Any]) -> Options:
         raise OptionError(f"An engine keeps the precision that it was compiled with, here {precision}.")
     target = family_of(file.header.target).family if options.target is None else options.target
     with file.reading("header"):
-        return replace(options, precision=precision, target=target)
+        return replace(options, precision=precision, target=target, winograd=file.header.winograd)
 
 
 @without_full_collections()

@@ -138,4 +138,5 @@ def _header(model: str, backend: Backend, options: Options, nodes: int, has_libr
         nodes=nodes,
         precision=options.precision,
         has_library_steps=has_library_steps,
+        winograd=options.winograd,
     )

@@ -17,6 +17,7 @@ from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.grouped import GroupedMatMul, PackedGroupedMatMul
 from tensorglass.ir.indexing import identity
 from tensorglass.ir.operators import MatMul, MatMulPrecision, Operator, PackedMatMul, ViewOp
+from tensorglass.ir.pairing import TILE, PackRows, PairedMatMul, PairTerms
 from tensorglass.ir.pointwise import Copy
 from tensorglass.ir.quantization import Dequantize
 from tensorglass.ir.recurrence import Recurrence
@@ -31,16 +32,24 @@ from tensorglass.passes.projections import has_constant_weight
 
 # With fewer channels than this, as in a network's first layer, one tap's K is too short for the microkernel's loop.
 MIN_CHANNELS_PER_TAP = 16
+# With a shorter K, starting and checking a tile costs as much as Winograd's inner product saves.
+MIN_PAIRED_K = 256
+# With fewer columns, so does packing the left operand.
+MIN_PAIRED_COLUMNS = 256
 
 
 def pack_weights(
-    graph: Graph, panel_width: Callable[[int, DType], int], operand_type: Callable[[MatMulPrecision], DType]
+    graph: Graph,
+    panel_width: Callable[[int, DType], int],
+    operand_type: Callable[[MatMulPrecision], DType],
+    may_pair: bool,
 ) -> Graph:
     """Make linear layers, convolutions and recurrences read their weights packed into panels.
 
     `MatMul(x, w)` becomes `PackedMatMul(x, pack(w))`, where `pack` is views and a copy that constant folding runs once.
     The target supplies `panel_width`, which chooses a width for a number of columns of some dtype, and `operand_type`,
-    which gives the dtype of the activations in a matmul of some precision.
+    which gives the dtype of the activations in a matmul of some precision. If `may_pair`, large float32 linear layers
+    use Winograd's inner product.
     """
     constants = constant_nodes(graph)
     packer = _Packer(panel_width, operand_type)
@@ -56,6 +65,8 @@ def pack_weights(
             table = shared_row_blocks(g, sizes, a.shape[0])
             grouped = PackedGroupedMatMul(typical(w.shape[-1]))
             return packer.multiply(g, grouped, node.op.precision, a, w, [], scale_axes=range(1, 2), tables=[table])
+        if may_pair and has_constant_weight(node, constants) and _gains_by_pairing(node):
+            return _paired_matmul(g, packer, node, *inputs)
         if isinstance(node.op, MatMul) and _is_empty_linear_layer(node, constants):
             # Its weight is still laid out as usual, so that another program's copy of that is the same and is shared.
             packer.pack(g, g.reshape(inputs[1], (1, *inputs[1].shape)), node.op.precision)
@@ -73,6 +84,27 @@ def pack_weights(
     locations = {name: location for name, (location, _) in lossy.items()} | packer.exact_copies
     scales = {name: scale for name, (_, scale) in lossy.items()}
     return replace(packed, weights=packed.weights | locations, quantized=scales)
+
+
+def _gains_by_pairing(node: Node) -> bool:
+    """Tell whether the linear layer `node` is faster in the form of `ir/pairing.py`.
+
+    The answer depends on the weight alone, so that a row has the same bits in a batch of any size.
+    """
+    w = node.inputs[1]
+    if node.op != MatMul("float32") or w.dtype is not DType.F32 or encoding_of(w) is not None:
+        return False
+    k, columns = map(typical, w.shape)
+    return k >= MIN_PAIRED_K and columns >= MIN_PAIRED_COLUMNS
+
+
+def _paired_matmul(g: GraphBuilder, packer: "_Packer", node: Node, a: Node, w: Node, *bias: Node) -> Node:
+    """Replace the linear layer `node` with a `PairedMatMul`. Without rows, it only lays out its weight."""
+    panels, terms = packer.pack_for_pairing(g, g.reshape(w, (1, *w.shape)))
+    if 0 in a.shape:
+        return g.full(node.shape, 0, node.dtype)
+    op = PairedMatMul(columns=typical(w.shape[1]), rows=a.shape[:-1])
+    return g.add(op, g.add(PackRows(), a, terms), panels, terms, *bias)
 
 
 def _is_empty_linear_layer(node: Node, constants: set[Node]) -> bool:
@@ -109,6 +141,7 @@ class _Packer:
         self.panel_width = panel_width
         self.operand_type = operand_type
         self.cache: dict[tuple[Alias, MatMulPrecision], _PackedWeight] = {}
+        self.paired: dict[Alias, tuple[Node, Node]] = {}
         # By the name of a model's weight: where it was packed. A lossy copy may come with scales.
         self.exact_copies: dict[str, Alias] = {}
         self.lossy_copies: dict[str, tuple[Alias, Alias | None]] = {}
@@ -173,6 +206,15 @@ class _Packer:
             else:
                 self.cache[key] = _PackedWeight(self._exact_panels(g, w, precision))
         return self.cache[key]
+
+    def pack_for_pairing(self, g: GraphBuilder, w: Node) -> tuple[Node, Node]:
+        """Lay out the float32 `w[1, K, column]` for Winograd's inner product. Give the panels and their terms."""
+        key = Alias.of(w)
+        if key not in self.paired:
+            panels = in_panels(g, w, TILE, pack_factor=1)
+            self.exact_copies = packed_locations(w, panels) | self.exact_copies
+            self.paired[key] = (panels, g.add(PairTerms(), panels))
+        return self.paired[key]
 
     def _panels(self, g: GraphBuilder, matrix: Node, precision: MatMulPrecision) -> Node:
         """Lay out `matrix[group, K, column]`, with K padded to the microkernel's step."""

@@ -12,6 +12,7 @@ from tensorglass.ir.blocks import QuantizeBlocks
 from tensorglass.ir.builder import GraphBuilder
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.operators import Concat, Full, Input, ViewOp
+from tensorglass.ir.pairing import PairTerms
 from tensorglass.ir.pointwise import Elementwise
 from tensorglass.ir.sizes import interval, typical
 from tensorglass.weights import sources
@@ -34,7 +35,9 @@ def split_into_parts(graph: Graph, offsets: Sequence[int]) -> SplitGraph:
     new_offsets = []
     for node, offset in zip(graph.outputs, offsets, strict=True):
         rest = _whole(node)[1:]
-        parts = [splitter.part(node, (span, *rest)) for span in _row_spans(node)] if _should_split(node) else [node]
+        # Terms are cut as their panels are, so that each part of the panels is still packed only once.
+        packed = node.inputs[0] if isinstance(node.op, PairTerms) else node
+        parts = [splitter.part(node, (span, *rest)) for span in _row_spans(packed)] if _should_split(packed) else [node]
         for part in parts:
             outputs.append(part)
             new_offsets.append(offset)
@@ -116,6 +119,9 @@ class _Splitter:
             operands = [self.part(node.base, operand_box)]
         elif isinstance(op, Concat):
             operands = [self.part(piece, piece_box) for piece, piece_box in _pieces_within(node, op.axis, box)]
+        elif isinstance(op, PairTerms):
+            (panels,) = node.inputs
+            operands = [self.part(panels, (box[0], *_whole(panels)[1:]))]
         else:
             operands = [self.part(x, box) for x in node.inputs]
 

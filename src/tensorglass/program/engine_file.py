@@ -52,6 +52,7 @@ class Header:
     nodes: int
     precision: str
     has_library_steps: bool
+    winograd: bool = True  # The option, which also holds when the graph is compiled again.
 
 
 HEADER = record(
@@ -68,6 +69,7 @@ HEADER = record(
         "precision",
         "has_library_steps",
     ],
+    added=["winograd"],
 )
 
 

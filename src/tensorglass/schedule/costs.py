@@ -43,8 +43,12 @@ def flops_of(kernel: kernels.Kernel) -> Size:
             scores = product(axis.extent for axis in (rows, kernel.head, kernel.key))
         multiply_adds = scores * (kernel.feature.extent + kernel.value_feature.extent)
         return multiply_adds if kernel.causal else 2 * multiply_adds  # A causal mask skips half of the scores.
-    if isinstance(kernel, kernels.PagedAttentionKernel | kernels.QuantizeKernel | kernels.PanelSumsKernel):
-        return 0  # The first depends on the data, and the others prepare weights.
+    if isinstance(kernel, kernels.PackRowsKernel):
+        return 0  # Its matmul has the count.
+    if isinstance(kernel, kernels.PagedAttentionKernel):
+        return 0  # It depends on the data.
+    if isinstance(kernel, kernels.QuantizeKernel | kernels.PanelSumsKernel | kernels.PairTermsKernel):
+        return 0  # They prepare weights.
     if isinstance(kernel, kernels.LibraryKernel):
         result, a, b = (tensor.shape for tensor in kernel.tensors[:3])
         reduction_size = product(b[1:]) if kernel.is_convolution else a[-1]
@@ -97,7 +101,7 @@ def reach_of(kernel: kernels.Kernel) -> Size:
     if isinstance(kernel, kernels.MatMulKernel) and kernel.groups:
         weights = kernel.groups.count * kernel.k.extent * kernel.column.extent
         return weights + kernel.row.extent * (kernel.k.extent + kernel.column.extent)
-    if type(kernel) is kernels.MatMulKernel:
+    if type(kernel) in (kernels.MatMulKernel, kernels.PairedMatMulKernel):
         rows = kernel.row.extent
         columns = kernel.column.extent
         return kernel.batch.extent * (rows * columns + (rows + columns) * kernel.k.extent)

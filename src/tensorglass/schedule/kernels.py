@@ -102,6 +102,34 @@ class MatMulKernel:
 
 
 @dataclass(frozen=True)
+class PairedMatMulKernel(MatMulKernel):
+    """A matmul by Winograd's inner product. `a`, `b` and `terms` are the starts of a `PairedMatMul`'s operands."""
+
+    terms: Access
+
+
+@dataclass(frozen=True)
+class PackRowsKernel:
+    """A kernel that computes the `PackRows` of `a`, for a weight that has these `panels` and `terms`."""
+
+    kind: ClassVar[str] = "packrows"
+    row: Axis
+    k: Axis
+    a: Access
+    terms: Access
+    panels: int
+
+
+@dataclass(frozen=True)
+class PairTermsKernel:
+    """A kernel that computes the `PairTerms` of the dense panels in buffer 1."""
+
+    kind: ClassVar[str] = "pairterms"
+    panels: int
+    k: int
+
+
+@dataclass(frozen=True)
 class BlockMatMulKernel(MatMulKernel):
     """A matmul of integer activations `a` by block-quantized weights `b`, in the layout of `ir/blocks.py`."""
 
@@ -492,5 +520,7 @@ Kernel = (
     | QuantizeKernel
     | QuantizeActivationsKernel
     | PanelSumsKernel
+    | PackRowsKernel
+    | PairTermsKernel
     | LibraryKernel
 )

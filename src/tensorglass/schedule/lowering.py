@@ -16,6 +16,7 @@ from tensorglass.ir.indexing import Index, Shape, axes_of, flatten, identity, ma
 from tensorglass.ir.library import MergeRuns
 from tensorglass.ir.operators import Attention, Choice, Concat, Full, Iota, MatMul, Scan, Scatter, Sort, ViewOp
 from tensorglass.ir.paging import MergedAttention, PagedAttention
+from tensorglass.ir.pairing import PackRows, PairedMatMul, PairTerms
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.reductions import ColumnScan
@@ -52,7 +53,10 @@ from tensorglass.schedule.kernels import (
     LibraryKernel,
     MatMulKernel,
     MergeKernel,
+    PackRowsKernel,
     PagedAttentionKernel,
+    PairedMatMulKernel,
+    PairTermsKernel,
     PanelSumsKernel,
     PlanarConvolutionKernel,
     QuantizeActivationsKernel,
@@ -83,6 +87,7 @@ from tensorglass.schedule.operands import (
     line_axes,
     matmul_axes,
     operands_of,
+    packed_row_axes,
     paged_attention_axes,
     planar_axes,
     position,
@@ -185,6 +190,13 @@ class KernelWriter:
         if isinstance(op, PanelSums):
             self._accesses(self.root)  # Makes the operand buffer 1.
             return self._launch(PanelSumsKernel(self.root.inputs[0].shape[:3]))
+        if isinstance(op, PairTerms):
+            self._accesses(self.root)  # Makes the operand buffer 1.
+            return self._launch(PairTermsKernel(*map(typical, self.root.inputs[0].shape[:2])))
+        if isinstance(op, PackRows):
+            a, terms = self._accesses(self.root)
+            panels = typical(self.root.inputs[1].shape[0])
+            return self._launch(PackRowsKernel(*packed_row_axes(self.root), a=a, terms=terms, panels=panels))
         if isinstance(op, Scan):
             return self._scan(op)
         if isinstance(op, MergeRuns):
@@ -268,6 +280,8 @@ class KernelWriter:
             return self._launch(ConvolutionKernel(*matmul_fields, pixels, taps, guards))
         if isinstance(op, PlanarConvolution):
             return self._launch(PlanarConvolutionKernel(*matmul_fields, *planar_axes(matmul), op.windows))
+        if isinstance(op, PairedMatMul):
+            return self._launch(PairedMatMulKernel(*matmul_fields, *parameters))
         if isinstance(op, WinogradLine):
             pixel = tuple(line_axes(matmul.inputs[0])[:-1])
             return self._launch(WinogradLineKernel(*matmul_fields, pixel=pixel, window=op.window))

@@ -12,6 +12,7 @@ from tensorglass.ir.indexing import Index, along, axes_of, flatten, unflatten
 from tensorglass.ir.library import LibraryConvolution, LibraryMatMul, MergeRuns
 from tensorglass.ir.operators import Attention, MatMul, PackedMatMul, Sort, ViewOp
 from tensorglass.ir.paging import MergedAttention, PagedAttention
+from tensorglass.ir.pairing import PackRows, PairedMatMul, PairTerms
 from tensorglass.ir.quantization import PackedBlockMatMul, PackedIntegerConvolution, PanelSums
 from tensorglass.ir.recurrence import Recurrence
 from tensorglass.ir.sampling import GridSample
@@ -40,6 +41,8 @@ DEDICATED_OPERATORS = (
     QuantizeBlocks,
     QuantizeBlockActivations,
     PanelSums,
+    PackRows,
+    PairTerms,
     *LIBRARY_OPERATORS,
 )
 
@@ -89,6 +92,8 @@ def matmul_axes(node: Node) -> tuple[Axis, Axis, Axis, Axis]:
         rows = product(node.shape[batch_rank:-1])
         k = product(node.inputs[1].shape[1:-1])
         return _gemm_axes(product(node.shape[:batch_rank]), rows, columns=node.shape[-1], k=k)
+    if isinstance(op, PairedMatMul):
+        return _gemm_axes(batches=1, rows=product(op.rows), columns=op.columns, k=node.inputs[1].shape[1])
     a = node.inputs[0]
     if isinstance(op, PackedConvolution):
         return _gemm_axes(op.groups, rows=product(node.shape[:-1]), columns=op.columns, k=a.shape[-1] // op.groups)
@@ -169,6 +174,12 @@ def bag_axes(node: Node) -> list[Axis]:
     return _named_axes(("bag", "row", "column", "entry", "bound"), extents)
 
 
+def packed_row_axes(node: Node) -> tuple[Axis, Axis]:
+    """Return the row and reduction axes of the matrix that a `PackRows` packs."""
+    *rows, k = node.inputs[0].shape
+    return Axis("row", product(rows)), Axis("depth", k)
+
+
 def suppression_axes(node: Node) -> list[Axis]:
     """Return the axes of a non-maximum suppression's scores, and the axis of a box's four edges."""
     return _named_axes(("image", "category", "box", "edge"), (*node.inputs[1].shape, 4))
@@ -247,7 +258,14 @@ def operands_of(node: Node) -> list[Operand]:
         image, category, box, edge = suppression_axes(node)
         by_box = Operand(scores, _index_along((image, category, box)), strided=[box], dense=[box])
         return [Operand(edges, _index_along((image, box, edge))), by_box, *(Operand(x, ()) for x in limits)]
-    if isinstance(op, QuantizeBlocks | PanelSums):
+    if isinstance(op, PackRows):
+        a, terms = node.inputs
+        row, k = packed_row_axes(node)
+        index = (*unflatten(position(row), a.shape[:-1]), position(k))
+        return [Operand(a, index, strided=[row, k], dense=[k]), _dense_tensor(terms)]
+    if isinstance(op, PairedMatMul):
+        return [_dense_tensor(x) for x in node.inputs[:3]]
+    if isinstance(op, QuantizeBlocks | PanelSums | PairTerms):
         return [_dense_tensor(node.inputs[0])]
     if isinstance(op, WinogradLine):
         x, panels = node.inputs
@@ -300,7 +318,9 @@ def _dense_tensor(x: Node) -> Operand:
 
 
 def _kernel_parameters(node: Node) -> tuple[Node, ...]:
-    """Give what a matmul's kernel reads besides its two factors: quantization parameters, or a table of row blocks."""
+    """Give what a matmul's kernel reads besides its two factors: quantization parameters, row blocks or pair terms."""
+    if isinstance(node.op, PairedMatMul):
+        return node.inputs[2:3]
     has_parameters = isinstance(node.op, PackedIntegerConvolution | PackedBlockMatMul | PackedGroupedMatMul)
     return node.inputs[2:] if has_parameters else ()
 

@@ -19,7 +19,9 @@ from tensorglass.ir.types import DType
 
 # A set or an instruction that this machine lacks is spelled out in others, with the same layouts.
 TARGETS = [(f"cpu:{isa}", precision) for isa in ISAS for precision in ("int8", "bfloat16")]
-TARGETS += [(f"cpu:{isa}+{dot[0]}", precision) for (isa, precision), dot in DOT_EXTENSIONS.items()]
+TARGETS += [
+    (f"cpu:{isa}+{dot[0]}", precision) for (isa, precision), dot in DOT_EXTENSIONS.items() if precision != "float32"
+]
 
 
 def rounded(x, precision, dims):

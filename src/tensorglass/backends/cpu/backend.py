@@ -42,7 +42,11 @@ class CpuBackend(Backend):
     @classmethod
     def select(cls, options: Options, gpu: int | None, is_language_model: bool) -> Self:
         precision = "int8" if options.precision == "int4" else options.precision  # Both use integer dot products.
-        return cls(select_target(options.target, precision))
+        target = select_target(options.target, precision)
+        # A language model mostly multiplies a row or two, where Winograd's inner product only adds steps.
+        if target.has_spare_adders and (is_language_model or not options.winograd):
+            target = CpuTarget(target.isa, target.machine)
+        return cls(target)
 
     @classmethod
     def why_stored_code_cannot_run(cls, header: Header, requested: str | None) -> str | None:
@@ -78,7 +82,8 @@ class CpuBackend(Backend):
     def for_graph(self, graph: Graph, options: Options) -> CpuBackend:
         from tensorglass.ir.quantization import IntegerConvolution
 
-        if not self.target.dot and any(isinstance(node.op, IntegerConvolution) for node in graph.nodes):
+        lacks_dot = not self.target.dot or self.target.has_spare_adders
+        if lacks_dot and any(isinstance(node.op, IntegerConvolution) for node in graph.nodes):
             return CpuBackend(select_target(options.target, "int8"))
         return self
 
@@ -95,7 +100,12 @@ class CpuBackend(Backend):
         def panel_width(columns: int, dtype: DType = DType.F32) -> int:
             return isa_for(self.target.isa, dtype).tile_for(columns).width
 
-        pack = functools.partial(pack_weights, panel_width=panel_width, operand_type=self.target.operand_type)
+        pack = functools.partial(
+            pack_weights,
+            panel_width=panel_width,
+            operand_type=self.target.operand_type,
+            may_pair=self.target.has_spare_adders,
+        )
         pack_integers = functools.partial(
             pack_integer_weights,
             panel_width=self.target.isa.integer_panel_width,

@@ -20,6 +20,8 @@ from tensorglass.backends.cpu.kernels.integer_depthwise import emit_integer_dept
 from tensorglass.backends.cpu.kernels.loops import emit_loops
 from tensorglass.backends.cpu.kernels.matmul import emit_matmul
 from tensorglass.backends.cpu.kernels.paged_attention import emit_paged_attention
+from tensorglass.backends.cpu.kernels.paired_matmul import emit_paired_matmul
+from tensorglass.backends.cpu.kernels.paired_packing import emit_pack_rows, emit_pair_terms
 from tensorglass.backends.cpu.kernels.planar_convolution import emit_planar_convolution
 from tensorglass.backends.cpu.kernels.quantization import emit_quantize
 from tensorglass.backends.cpu.kernels.recurrence import emit_recurrence
@@ -44,6 +46,9 @@ from tensorglass.schedule.kernels import Kernel
 _EMITTERS: dict[type, Callable[[KernelFrame, Any], CpuWorkload]] = {
     kernels.LoopKernel: emit_loops,
     kernels.MatMulKernel: emit_matmul,
+    kernels.PairedMatMulKernel: emit_paired_matmul,
+    kernels.PackRowsKernel: emit_pack_rows,
+    kernels.PairTermsKernel: emit_pair_terms,
     kernels.ConvolutionKernel: emit_convolution,
     kernels.DepthwiseKernel: emit_depthwise,
     kernels.PlanarConvolutionKernel: emit_planar_convolution,

@@ -71,7 +71,7 @@ class Isa:
 # No tile has more rows, since each row's address takes one of x86's 15 general registers.
 MAX_TILE_ROWS = 8
 # On AVX-512, a tile of 6 rows by 4 vectors is within 1% of 8 by 3.
-_AVX2_FEATURES = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+_AVX2_FEATURES = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2", "popcnt")
 _AVX512_FEATURES = (*_AVX2_FEATURES, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 AVX512 = Isa("avx512", lanes=16, tiles=((8, 3), (8, 2), (8, 1)), architecture="x86_64", features=_AVX512_FEATURES)
 AVX2 = Isa("avx2", lanes=8, tiles=((6, 2), (8, 1)), architecture="x86_64", features=_AVX2_FEATURES)
@@ -96,6 +96,9 @@ class DotExtension(NamedTuple):
 DOT_EXTENSIONS = {
     ("avx512", "int8"): DotExtension("vnni", "avx512vnni", "avx512_vnni"),
     ("avx512", "bfloat16"): DotExtension("bf16", "avx512bf16", "avx512_bf16"),
+    # Not an instruction, but adders beside the FMA units, for Winograd's inner product. Of the CPUs with AVX-512, only
+    # AMD's have those, and only they have SSE4a.
+    ("avx512", "float32"): DotExtension("fadd", llvm_feature="", linux_flag="sse4a"),
     ("avx2", "int8"): DotExtension("vnni", "avxvnni", "avx_vnni"),
     ("neon", "int8"): DotExtension("dotprod", "dotprod", "asimddp"),
     ("neon", "bfloat16"): DotExtension("bf16", "bf16", "bf16"),
@@ -126,7 +129,12 @@ class CpuTarget:
         if not self.has_dot:
             return self.machine.features
         dots = [dot for (isa, _), dot in DOT_EXTENSIONS.items() if isa == self.isa.name and dot.name == self.dot]
-        return (*self.machine.features, *(dot.llvm_feature for dot in dots))
+        return (*self.machine.features, *(dot.llvm_feature for dot in dots if dot.llvm_feature))
+
+    @property
+    def has_spare_adders(self) -> bool:
+        """Whether additions run beside FMAs at full speed, so that Winograd's inner product gains."""
+        return self.dot == "fadd"
 
     def as_built(self) -> "CpuTarget":
         """Return this target as it is compiled for a machine that has its ISA and dot product, with no emulation."""

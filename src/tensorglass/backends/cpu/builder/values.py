@@ -372,6 +372,11 @@ class Arithmetic:
             x = combine(self.shuffle(x, None, range(half)), self.shuffle(x, None, range(half, x.lanes)))
         return combine(self.lane(x, 0), self.lane(x, 1)) if x.lanes == 2 else x
 
+    def count(self, mask: Value) -> Value:
+        """Emit the number of lanes of `mask` that are on."""
+        bits = self.ir.bitcast(mask.raw, ir.IntType(mask.lanes))
+        return self.intrinsic("ctpop", Value(self, self.ir.zext(bits, llvm_type(DType.I64)), DType.I64))
+
     def any(self, mask: Value) -> Value:
         """Emit a scalar that is true if any lane of `mask` is on."""
         if mask.lanes == 1:

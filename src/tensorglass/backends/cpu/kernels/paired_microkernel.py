@@ -1,0 +1,157 @@
+"""The microkernel of Winograd's inner product, which checks its results and falls back on plain multiplication.
+
+The rounding error of a paired sum follows the norms of the row and the column, not the products that it stands for. So
+a row of the tile is multiplied plainly if many of its results are far smaller than those norms, or are not finite. The
+whole tile is, if B's columns are sparse or differ much in size. Neither test looks at the other rows.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorglass.backends.cpu.builder import Builder, Helper, Module, Pointer, StackSlot, Value
+from tensorglass.backends.cpu.builder.dots import pinned
+from tensorglass.backends.cpu.isa import CACHE_LINE
+from tensorglass.backends.cpu.kernels.microkernels import prefetch_and_advance
+from tensorglass.ir.pairing import PERIOD, TILE, ColumnTerm, RowTerm
+from tensorglass.ir.types import DType
+
+F32 = DType.F32
+# A partial tile is taken this many rows at a time, which just hides the latency of an FMA.
+ROW_GROUP = 4
+# A column's norm may differ from the rows' by this factor, which makes its rounding error about four times as large.
+MAX_IMBALANCE = 8
+# One in this many of a row's results may be below its threshold, as some are by chance.
+SMALL_RESULTS = 4
+
+
+@dataclass(frozen=True)
+class PairedMicrokernel(Helper):
+    """Computes `C[rows, TILE] = A[rows, steps] @ B[steps, TILE]`, or `+=`, for one block of a tile and of a panel.
+
+    Its arguments are `(a, rows, b, terms, columns, steps, c, c_stride, accumulate, prefetch_address, prefetch_step)`.
+    `a` is as `PackRows` has it, `terms` are the `PairTerms` of `b`, and only the first `columns` are wanted. Each
+    period prefetches `prefetch_step` bytes for each group of rows, or one cache line if that is more.
+
+    The register tile is one vector wide, so each element of A is broadcast by the one instruction that uses it. On
+    Zen 4, a separate `vbroadcastss` would take the whole gain away.
+    """
+
+    @property
+    def symbol(self) -> str:
+        return "tile_paired"
+
+    def define(self, module: Module) -> None:
+        with module.function(self.symbol, 11) as b:
+            _PairedTile(b).emit()
+
+
+class _PairedTile:
+    """The emitter of the `PairedMicrokernel`'s body."""
+
+    def __init__(self, b: Builder) -> None:
+        a, rows, panel, terms, columns, steps, c, c_stride, accumulate, prefetch_start, prefetch_step = b.parameters
+        self.b = b
+        self.row_terms = b.pointer(a, F32)
+        self.a = self.row_terms + len(RowTerm) * TILE
+        self.rows = rows
+        self.panel = b.pointer(panel, F32)
+        self.column_terms = b.pointer(terms, F32)
+        self.columns = columns
+        self.steps = steps
+        self.c = b.pointer(c, F32)
+        self.c_stride = c_stride
+        self.accumulates = accumulate > 0
+        self.prefetch_address = b.variable(prefetch_start)
+        self.prefetch_step = prefetch_step
+
+    def emit(self) -> None:
+        """Multiply by pairs if the columns allow it, and then plainly if any row is left."""
+        b = self.b
+        sums = b.stack_array(F32, TILE * TILE)
+        pending = b.variable((b.constant(1) << self.rows) - 1)  # A bit for each row that is not stored yet.
+        with b.when(self._columns_are_balanced(), likely=True):
+            for first, height in self._each_register_tile():
+                self._multiply_by_pairs(first, height, sums)
+            self._store_checked(sums, pending)
+        with b.when(pending.value > 0, likely=False):
+            with b.loop(self.rows, step=2 * ROW_GROUP) as first:
+                has_pending_row = (pending.value >> first) % (1 << 2 * ROW_GROUP) > 0
+                with b.when(has_pending_row):
+                    accumulators = [b.variable(b.constant(0, F32, b.lanes)) for _ in range(2 * ROW_GROUP)]
+                    self._finish_plainly(accumulators, first, b.constant(0), sums)
+            with b.loop(self.rows) as row, b.when(((pending.value >> row) & 1) > 0):
+                self._store_row(row, sums.load(row * TILE))
+
+    def _each_register_tile(self) -> Iterator[tuple[Value, int]]:
+        """Emit the caller's `for` body for a full tile and for a partial one's groups. Yield first row and height."""
+        b = self.b
+        with b.if_else(self.rows > TILE - ROW_GROUP) as (full, partial):
+            with full:
+                yield b.constant(0), TILE
+            with partial, b.loop(self.rows, step=ROW_GROUP) as first:
+                yield first, ROW_GROUP
+
+    def _columns_are_balanced(self) -> Value:
+        """Tell whether every wanted column of B is dense, and about as large as the packed rows."""
+        reference = self.row_terms.load(RowTerm.REFERENCE * TILE)
+        squares = self.column_terms.load(ColumnTerm.SQUARES * TILE)
+        is_near = (squares >= reference * MAX_IMBALANCE**-2) & (squares <= reference * MAX_IMBALANCE**2)
+        return self.b.count(is_near) >= self.columns  # The columns that pad a panel are zeros, and so never count.
+
+    def _multiply_by_pairs(self, first: Value, height: int, sums: Pointer) -> None:
+        """Multiply `height` rows into `sums`, starting from the negatives of the terms that pairing adds."""
+        b = self.b
+        by_column = -self.column_terms.load(ColumnTerm.CORRECTION * TILE)
+        by_row = self.row_terms + first + RowTerm.CORRECTION * TILE
+        accumulators = [b.variable(by_column - by_row[row]) for row in range(height)]
+        prefetch_end = b.variable(self.prefetch_address.value)
+        paired_steps = self.steps - self.steps % PERIOD
+        with b.loop(paired_steps * TILE, step=PERIOD * TILE) as at:
+            a = self.a + first + at
+            weights = self.panel + at
+            self._emit_three_steps(accumulators, a, weights, subtracts=False)
+            self._emit_three_steps(accumulators, a + 3 * TILE, weights + 3 * TILE, subtracts=True)
+            # The prefetches are spread evenly over the loop. In a burst they would hold up the loads.
+            prefetch_end.value += self.prefetch_step * (height // ROW_GROUP)
+            with b.forever() as break_if:
+                prefetch_and_advance(b, self.prefetch_address, b.constant(CACHE_LINE))
+                break_if(self.prefetch_address.value >= prefetch_end.value)
+        self._finish_plainly(accumulators, first, paired_steps, sums)
+
+    def _emit_three_steps(self, accumulators: list[StackSlot], a: Pointer, weights: Pointer, subtracts: bool) -> None:
+        """Emit one pair and one plain step, which take two additions and two FMAs for each accumulator."""
+        b = self.b
+        b0, b1, b2 = (weights.load(step * TILE) for step in range(3))
+        for row, acc in enumerate(accumulators):
+            a0, a1, a2 = (a[step * TILE + row] for step in range(3))
+            # x86 can broadcast only the operand that is subtracted, so `a0 - b1` is negated within the FMA.
+            left, right = (-(b1 - a0), b0 - a1) if subtracts else (b1 + a0, b0 + a1)
+            acc.value = pinned(b, b.fma(left, right, b.fma(a2, b2, acc.value)))
+
+    def _finish_plainly(self, accumulators: list[StackSlot], first: Value, start: Value, sums: Pointer) -> None:
+        """Add the steps from `start` on with one FMA each, and write the accumulators to the rows from `first` on."""
+        b = self.b
+        with b.loop(self.steps * TILE, start=start * TILE, step=TILE) as at:
+            weights = self.panel.load(at)
+            for row, acc in enumerate(accumulators):
+                acc.value = b.fma((self.a + first + at)[row], weights, acc.value)
+        for row, acc in enumerate(accumulators):
+            (sums + first * TILE).store(row * TILE, acc.value)
+
+    def _store_checked(self, sums: Pointer, pending: StackSlot) -> None:
+        """Store each row that has enough results above its threshold, and clear its bit in `pending`."""
+        b = self.b
+        needed = self.columns - self.columns // SMALL_RESULTS
+        with b.loop(self.rows) as row:
+            x = sums.load(row * TILE)
+            is_large = b.intrinsic("fabs", x) > self.row_terms[RowTerm.THRESHOLD * TILE + row]
+            with b.when(b.count(is_large) >= needed, likely=True):
+                self._store_row(row, x)
+                pending.value ^= b.constant(1) << row
+
+    def _store_row(self, row: Value, sums: Value) -> None:
+        """Undo a row's scale, and write its `sums` to C or add them to it."""
+        b = self.b
+        c = self.c + row * self.c_stride
+        inverse_scale = self.row_terms[RowTerm.INVERSE_SCALE * TILE + row]
+        c.store(0, b.fma(sums, inverse_scale, b.where(self.accumulates, c.load(0), 0)))

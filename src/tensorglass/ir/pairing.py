@@ -1,0 +1,94 @@
+"""Matmuls by Winograd's inner product, which trades one multiplication in a pair for two additions.
+
+    a0 * b0 + a1 * b1 = (a0 + b1) * (a1 + b0) - a0 * a1 - b0 * b1
+
+The last two terms each depend on one operand alone, so they are summed once for a row of A and once for a column of B.
+Of every three steps along K, two are paired and the third is a plain FMA. That keeps as many adders busy as FMA units.
+
+Every other pair is `(a0 - b1) * (b0 - a1) + a0 * a1 + b0 * b1` instead. The extra terms then alternate in sign, and
+don't pile up in the accumulator when an operand has a mean, as the result of a ReLU does.
+
+K is cut into blocks, each with its own sums. A block is whole *periods* of six steps, and then any plain steps.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from tensorglass.ir.indexing import Shape
+from tensorglass.ir.operators import Operator, PackedMatMul
+from tensorglass.ir.sizes import Size, ceil_divide, product, typical
+from tensorglass.ir.types import DType, TensorType
+
+# The rows in a tile of A, and the columns in a panel of B. It is one of AVX-512's vectors.
+TILE = 16
+# The steps along K after which the pattern repeats: a pair, a plain step, a pair of the other sign and a plain step.
+PERIOD = 6
+# The most steps in a block. A longer one spreads the cost of starting and checking a tile, but takes more cache.
+MAX_BLOCK = 768
+
+
+class ColumnTerm(IntEnum):
+    """What `PairTerms` has for each column of a block of B."""
+
+    CORRECTION = 0  # The alternating sum of `b0 * b1`.
+    SQUARES = 1  # The sum of squares, or zero if the column is too sparse to be paired.
+
+
+class RowTerm(IntEnum):
+    """What `PackRows` has for each row of a block of A, before its elements."""
+
+    CORRECTION = 0  # The alternating sum of `a0 * a1`.
+    INVERSE_SCALE = 1
+    THRESHOLD = 2  # A result that is smaller than this has lost too many bits.
+    REFERENCE = 3  # The sum of squares that the row was scaled to, which is the same for all rows.
+
+
+def blocks_along(k: Size) -> tuple[int, int]:
+    """Cut `k` steps into nearly equal blocks, and return their number and the length of all but the last."""
+    even_length = typical(ceil_divide(k, ceil_divide(k, MAX_BLOCK)))
+    length = even_length + -even_length % PERIOD
+    return typical(ceil_divide(k, length)), length
+
+
+@dataclass(frozen=True)
+class PairTerms(Operator):
+    """Sums up each block of the float32 panels `[panel, K, TILE]`, as `[panel, block, ColumnTerm, TILE]`."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (panels,) = operands
+        self.require(panels.shape[2:] == (TILE,) and panels.dtype is DType.F32, "float32 panels", operands)
+        blocks, _ = blocks_along(panels.shape[1])
+        return TensorType((panels.shape[0], blocks, len(ColumnTerm), TILE), DType.F32)
+
+
+@dataclass(frozen=True)
+class PackRows(Operator):
+    """Packs `a[..., K]` for a matmul by the weight whose `PairTerms` are the second operand.
+
+    The result is `[tile of rows, block, RowTerm and then K, TILE]`. Pairing adds elements of A to elements of B, so the
+    smaller would lose its low bits. Each row of a block is therefore scaled to the size of B's columns, by a power of
+    two, which is exact.
+    """
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        a, terms = operands
+        blocks, length = blocks_along(a.shape[-1])
+        self.require(a.dtype is DType.F32 and terms.shape[1] == blocks, "terms for each block", operands)
+        return TensorType((ceil_divide(product(a.shape[:-1]), TILE), blocks, len(RowTerm) + length, TILE), DType.F32)
+
+
+@dataclass(frozen=True)
+class PairedMatMul(PackedMatMul):
+    """A `PackedMatMul` by Winograd's inner product, of a left operand whose leading axes are `rows`.
+
+    The operands are its `PackRows`, the panels, their `PairTerms` and any bias.
+    """
+
+    rows: Shape
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        packed_rows, panels, terms, *bias = operands
+        a = TensorType((*self.rows, panels.shape[1]), DType.F32)
+        self.require(terms == PairTerms().infer(panels), "the terms of its panels", operands)
+        self.require(packed_rows == PackRows().infer(a, terms), "packed rows", operands)
+        return super().infer(a, panels, *bias)
