@@ -98,7 +98,7 @@ class CpuBackend(Backend):
         from tensorglass.passes.winograd_lines import use_winograd_on_lines
 
         def panel_width(columns: int, dtype: DType = DType.F32) -> int:
-            return isa_for(self.target.isa, dtype).tile_for(columns).width
+            return isa_for(self.target.isa, dtype).panel_width(columns)
 
         pack = functools.partial(
             pack_weights,

@@ -12,6 +12,8 @@ from tensorglass.ir.types import DType
 from tensorglass.system.platform import architecture, cpu_features
 
 CACHE_LINE = 64
+# With more panels than this, the faster tile gains more than equal tasks do.
+MAX_EQUAL_PANELS = 16
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,15 @@ class Isa:
             return padded_columns * (3 + loads_per_fma)
 
         return min((Tile(*shape, self.lanes) for shape in self.tiles), key=cost)
+
+    def panel_width(self, columns: int) -> int:
+        """Choose the width of a weight's panels: the fastest tile's, unless two vectors cut it into a few equal ones.
+
+        A matmul of few rows has a task for each panel. 512 columns keep 16 threads busy as 16 panels, and not as 11.
+        """
+        fastest = self.tile_for(columns).width
+        pair = 2 * self.lanes
+        return pair if columns % fastest and columns % pair == 0 and columns <= MAX_EQUAL_PANELS * pair else fastest
 
     def integer_panel_width(self, columns: int) -> int:
         """Choose an integer kernel's panel width: two vectors, which requantize fastest, unless that pads too much."""
