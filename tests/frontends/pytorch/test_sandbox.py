@@ -1,5 +1,6 @@
 """Compiling leaves the model as it was, and other threads may go on calling it."""
 
+import collections
 import concurrent.futures
 import functools
 import threading
@@ -466,3 +467,21 @@ def test_a_partial_keeps_its_keywords():
 
     x = torch.tensor([-2.0, 2.0])
     assert tg.compile(Leaky(), (x,))(x).tolist() == [-1, 2]
+
+
+SHARED_TABLE = collections.OrderedDict()
+
+
+def test_an_ordered_dicts_attributes_are_replicated_and_put_back():
+    class Tables(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = collections.OrderedDict()
+            self.table.gain = 3
+
+        def forward(self, x):
+            SHARED_TABLE.last = x + 1
+            return x * self.table.gain
+
+    assert tg.compile(Tables(), (torch.ones(2),))(torch.ones(2)).tolist() == [3, 3]
+    assert not vars(SHARED_TABLE)

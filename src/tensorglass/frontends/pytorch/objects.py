@@ -117,7 +117,8 @@ def contents(x: Any) -> dict[Any, Any]:
     if cls is dict:
         return dict(x)
     if cls is collections.OrderedDict:
-        return dict([*x.items(), (INSTANCE_DICT, vars(x))])
+        # A module has a dozen of these. Leaving out their empty dicts of attributes nearly halves a model's containers.
+        return dict([*x.items(), (INSTANCE_DICT, vars(x))] if vars(x) else list(x.items()))
     if cls in _COMMON_COLLECTIONS:
         return dict(enumerate(list(x)))
     if cls is Namespace:
@@ -141,11 +142,19 @@ def contents(x: Any) -> dict[Any, Any]:
     return found
 
 
+def instance_dict(x: Any) -> dict[str, Any]:
+    """Return an object's `__dict__`, without running any of its own methods."""
+    attributes: dict[str, Any] = _fields(type(x))[INSTANCE_DICT](x)
+    return attributes
+
+
 def write(x: Any, new: Mapping[Any, Any]) -> None:
     """Give a mutable container these contents. What stays the same is not touched, since other threads may read it."""
     old = contents(x)
-    if not any(key is not INSTANCE_DICT for key in (*old, *new)):
+    if not old and not new:
         return
+    if type(x) is collections.OrderedDict and INSTANCE_DICT not in new:
+        vars(x).clear()
     for key in old | dict(new):
         if type(key) is Field and key != INSTANCE_DICT and old.get(key, _ABSENT) is not new.get(key, _ABSENT):
             _write_field(x, key.name, new.get(key, _ABSENT))

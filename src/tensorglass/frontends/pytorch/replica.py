@@ -13,6 +13,7 @@ from tensorglass.frontends.pytorch.objects import (
     LruCache,
     contents,
     empty_like,
+    instance_dict,
     is_mutable,
     rebuilt,
     write,
@@ -94,12 +95,12 @@ class Replica:
             if original is graph.containers[key]:  # A dict whose items are also its attributes.
                 object.__setattr__(empty, "__dict__", empty)
             elif original is not None:
-                self.copies[id(original)] = contents(empty)[INSTANCE_DICT]
+                self.copies[id(original)] = instance_dict(empty)
                 attributes[key] = original
         # Attributes come first, since an object in a set or among a dict's keys may need them for its hash.
         for key, original in attributes.items():
             parts = graph.contents.get(id(original)) or contents(original)
-            contents(empties[key])[INSTANCE_DICT].update({name: self.of(part) for name, part in parts.items()})
+            instance_dict(empties[key]).update({name: self.of(part) for name, part in parts.items()})
         for key in sorted(empties, key=lambda key: isinstance(empties[key], dict | set)):
             write(self.copies[key], {self._key(name): self.of(part) for name, part in graph.contents[key].items()})
 
