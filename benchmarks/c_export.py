@@ -96,10 +96,14 @@ MODELS = {"minilm": minilm, "resnet50-int8": resnet50_int8, "piper": piper}
 
 
 def has_same_bits(folder, files, expected):
+    """Tell whether the example gives the expected outputs, both on one thread and on eight."""
     outputs = [f"output{n}.npy" for n in range(len(expected))]
-    subprocess.run(["./example", *files, *outputs], cwd=folder, check=True)
-    found = [np.load(folder / name) for name in outputs]
-    return [(x.shape, x.tobytes()) for x in found] == [(x.shape, x.tobytes()) for x in expected]
+    for threads in "1", "8":
+        subprocess.run(["./example", "--threads", threads, *files, *outputs], cwd=folder, check=True)
+        found = [np.load(folder / name) for name in outputs]
+        if [(x.shape, x.tobytes()) for x in found] != [(x.shape, x.tobytes()) for x in expected]:
+            return False
+    return True
 
 
 def race(folder, files, call):
