@@ -1,8 +1,12 @@
+import sys
+
 import pytest
 import torch
 from support.exports import export
 
 import tensorglass as tg
+
+collect_ignore_glob = [] if sys.platform == "linux" else ["test_*.py"]
 
 
 class Tagger(torch.nn.Module):

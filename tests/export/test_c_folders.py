@@ -177,6 +177,15 @@ def test_an_export_for_arm_is_made_on_any_machine(tagger, tmp_path):
     assert "getauxval" in {x.name for x in ElfObject(image).symbols}
 
 
+def test_an_export_replaces_another_but_not_a_users_makefile(tagger_folder, tmp_path, capsys):
+    command = ["export", str(tagger_folder.with_suffix(".tg")), "-o", str(tmp_path)]
+    assert main(command) == main(command) == 0
+    (tmp_path / "Makefile").write_text("all:\n")
+    assert main(command) == 1
+    assert "Choose another folder" in capsys.readouterr().err
+    assert (tmp_path / "Makefile").read_text() == "all:\n"
+
+
 def test_what_needs_python_is_refused_with_the_way_forward(tagger, tagger_folder, tmp_path):
     def refusal(file, *targets, prefix="model"):
         with pytest.raises(tg.TensorglassError) as error:

@@ -45,7 +45,7 @@ class InputBlame:
         behind = {node: frozenset([node]) for node in self._names}
         for node in self._graph.nodes:
             if node not in behind:
-                behind[node] = frozenset().union(*(behind[operand] for operand in node.inputs))
+                behind[node] = frozenset[Node]().union(*(behind[operand] for operand in node.inputs))
         return behind
 
     def _sentence(self, values: Iterable[Node]) -> str:

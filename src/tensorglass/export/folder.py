@@ -18,6 +18,8 @@ from tensorglass.version import RELEASE
 
 # By the file that each becomes. In both a name and a template, `@prefix@` stands for the export's prefix.
 _TEMPLATES = {"@prefix@.h": "header.h.in", "example.c": "example.c.in", "Makefile": "Makefile.in"}
+# The first line of each of those files has this.
+_NOTICE = "Written by tensorglass export, which replaces it each time."
 # These would clash with the names in the header or in the example.
 _RESERVED_PREFIXES = ("tensorglass", "tensorglass_c", "example")
 
@@ -36,6 +38,7 @@ def export_engine(file: EngineFile, folder: str, prefix: str, targets: Sequence[
         raise OptionError(
             f"The prefix should be a short name of your own that C allows, such as 'model', not {prefix!r}."
         )
+    _check_replaceable(folder, prefix)
     check_exportable(file)
     shape_tape_of(file.interface)
     variants = variants_of(file, targets)
@@ -57,12 +60,28 @@ def export_engine(file: EngineFile, folder: str, prefix: str, targets: Sequence[
         "",
         *_describe_tensors(file.interface, variants[0].program),
     ]
-    values = {"prefix": prefix, "about": "\n".join(f" * {_for_comment(line)}".rstrip() for line in about)}
+    values = {
+        "prefix": prefix,
+        "notice": _NOTICE,
+        "about": "\n".join(f" * {_for_comment(line)}".rstrip() for line in about),
+    }
     texts = {_filled(name, values): _filled(_template(source), values) for name, source in _TEMPLATES.items()}
     for name, text in texts.items():
         write_text(os.path.join(folder, name), text)
     written = (library_name, weights_name, *texts)
     return ExportSummary(names, {name: os.path.getsize(os.path.join(folder, name)) for name in written})
+
+
+def _check_replaceable(folder: str, prefix: str) -> None:
+    """Refuse a folder in which the export would replace a text that no export wrote, such as a project's Makefile."""
+    for name in _TEMPLATES:
+        path = os.path.join(folder, _filled(name, {"prefix": prefix}))
+        if os.path.isfile(path):
+            with open(path, errors="replace") as text:
+                if _NOTICE not in text.readline():
+                    raise FileError(
+                        f"Exporting would replace '{path}', which is not an export's. Choose another folder."
+                    )
 
 
 def _describe_tensors(interface: Interface, program: Program) -> Iterator[str]:
