@@ -7,7 +7,7 @@ from tensorglass.ir.indexing import Index, along, unflatten
 from tensorglass.ir.sizes import Axis, Size, axes_in, binary_atoms_in, product, stride_along, substitute, typical
 from tensorglass.ir.strides import MAX_SMALL_STRIDE, contiguous_run, digits_of, is_small_stride, split_axis
 from tensorglass.schedule.kernels import LoopKernel, Store, TransposedLoads
-from tensorglass.schedule.terms import Body, Load, Reduction, Select, Term
+from tensorglass.schedule.terms import Body, Load, Lookup, Reduction, Select, Term
 
 # Below this a row fills too little of a vector to be worth a loop of its own.
 MIN_SPLIT_COLUMNS = 4
@@ -76,6 +76,8 @@ def _columns_of_reductions(axes: list[Axis], store: Store) -> tuple[list[Axis], 
     bounded = axes_in(*(size for term in reductions.values() for size in term.sizes))
     longest = max(typical(term.axis.extent) for term in per_column)
     can_vectorize_reductions = all(is_small_stride(stride_along(offset, axis)) for axis, offset in loads)
+    if can_vectorize_reductions and longest > MAX_SMALL_STRIDE and _reduces_gathered_rows(body, loads, last):
+        return axes, []
 
     def suits_lanes(axis: Axis) -> bool:
         strides = [stride_along(offset, axis) for _, offset in loads]
@@ -96,6 +98,20 @@ def _columns_of_reductions(axes: list[Axis], store: Store) -> tuple[list[Axis], 
             if is_contiguous and suits_lanes(axis):
                 return [other for other in axes if other != axis], [axis]
     return axes, []
+
+
+def _reduces_gathered_rows(body: Body, loads: list[tuple[Axis, Size]], column: Axis) -> bool:
+    """Tell whether a reduction runs along a table's row, which each `column` looks up for itself.
+
+    `loads` has the offsets, each with its reduction's axis. Their strides don't show how a looked-up index moves.
+    """
+    free_axes = body.free_axes()
+    lookups = {term.axis: free_axes[n] for n, term in enumerate(body) if isinstance(term, Lookup)}
+    for axis, offset in loads:
+        moving = {x for lookup in axes_in(offset) for x in lookups.get(lookup, ())}
+        if column in moving and axis not in moving and stride_along(offset, axis) == 1:
+            return True
+    return False
 
 
 def _reduced_offsets(body: Body, reduction: Reduction) -> list[Size]:

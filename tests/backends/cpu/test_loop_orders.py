@@ -222,3 +222,17 @@ def test_running_extremes_take_the_last_of_equals(axis, each_isa):
     want = x.cummax(axis)
     assert_same(got, tuple(want), tolerance=0)
     assert torch.equal(got[0].nan_to_num().signbit(), want.values.nan_to_num().signbit())
+
+
+def test_looked_up_rows_are_reduced_along_their_length(emitted):
+    table = torch.randn(50, 37)
+    check(lambda table, a, b: (table[a] * table[b]).sum(-1), table, torch.randint(50, (99,)), torch.randint(50, (99,)))
+    assert emitted and not gathers(emitted)
+
+
+def test_a_scatter_has_tasks_only_for_rows_that_cannot_collide():
+    operands = (torch.randn(300, 300), torch.randint(300, (300, 300)), torch.randn(300, 300))
+    along_rows = check(lambda table, indices, values: table.scatter_add(1, indices, values), *operands)
+    across_rows = check(lambda table, indices, values: table.scatter_add(0, indices, values), *operands)
+    assert task_counts(along_rows, 4)[-1] >= 4
+    assert task_counts(across_rows, 4)[-1] == 1

@@ -40,7 +40,7 @@ from tensorglass.ir.sizes import (
     typical,
 )
 from tensorglass.schedule.kernels import LoopKernel
-from tensorglass.schedule.terms import Apply, Load, Reduction, Select
+from tensorglass.schedule.terms import Apply, Load, Lookup, Reduction, Select
 
 # Up to this many columns, such as an image's three colours, scalar loads beat a gather, which costs as much as if full.
 MAX_SCALAR_COLUMNS = 4
@@ -69,12 +69,12 @@ def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> CpuWorkload:
         blocks = split_tile_rows(height, width, other_tasks=matrices.parts * segment_count)
     else:
         matrices = split_rows(1, 1)
-        blocks = split_rows(height, per_row + width * per_column, other_tasks=segment_count)
-    block_count = 1 if kernel.ordered else blocks.parts
+        run = kernel.ordered_rows  # The rows of a scatter that may collide stay in one task.
+        blocks = split_rows(height // run, run * (per_row + width * per_column), other_tasks=segment_count)
 
-    group, block, segment = frame.unravel_task(matrices.parts, block_count, segment_count)
+    group, block, segment = frame.unravel_task(matrices.parts, blocks.parts, segment_count)
     first_matrix, end_matrix = (0, 1) if matrices.extent == 1 else matrices.range(frame, group)
-    rows = (0, frame.size(height)) if kernel.ordered else blocks.range(frame, block)
+    rows = [edge * frame.size(kernel.ordered_rows) for edge in blocks.range(frame, block)]
     start, stop = segments.range(frame, segment) if segments else (0, frame.size(kernel.column.extent))
     if not segments and not isinstance(stop, int):
         with b.when(b.equal(stop, 0)):  # Nothing may be hoisted out of an empty row.
@@ -94,7 +94,7 @@ def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> CpuWorkload:
             _column_loop(terms, kernel, scope, start, stop, cached_term)
 
     elements = kernel.row.extent * (per_row + kernel.column.extent * per_column)
-    return CpuWorkload(tasks=matrices.parts * block_count * segment_count, work=elements * terms.cost())
+    return CpuWorkload(tasks=matrices.parts * blocks.parts * segment_count, work=elements * terms.cost())
 
 
 def _column_loop(
@@ -240,6 +240,9 @@ def _should_vectorize(terms: VectorTermEmitter, kernel: LoopKernel) -> bool:
         return False
     if kernel.ordered and not _can_store_in_lanes(terms, kernel):
         return False
+    only_moves = all(isinstance(term, Load | Lookup) for term in terms.body)
+    if only_moves and any(column in terms.free_axes[n] for n in terms.lookups.values()):
+        return False  # With no arithmetic to share, a gather instruction is no quicker than scalar loads.
     is_narrow = typical(column.extent) <= MAX_SCALAR_COLUMNS
     if not is_narrow or terms.reductions():
         return True
