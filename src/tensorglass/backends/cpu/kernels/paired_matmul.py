@@ -30,6 +30,7 @@ TASK_PANELS = (3, 2)
 
 
 def emit_paired_matmul(frame: KernelFrame, kernel: PairedMatMulKernel) -> CpuWorkload:
+    frame.pass_constants()
     return _PairedGemm(frame, kernel).emit()
 
 
@@ -40,7 +41,10 @@ class _PairedGemm:
         self.frame = frame
         self.b = frame.b
         self.kernel = kernel
-        self.k_blocks, self.block_k = blocks_along(kernel.k.extent)
+        k_blocks, block_k = blocks_along(kernel.k.extent)
+        self.has_one_block = k_blocks == 1
+        self.k_blocks = frame.size(k_blocks)
+        self.block_k = frame.size(block_k)
         panels = typical(ceil_divide(kernel.column.extent, TILE))
         self.group_size = next((count for count in TASK_PANELS if panels % count == 0), TASK_PANELS[0])
         self.width = self.group_size * TILE
@@ -59,13 +63,13 @@ class _PairedGemm:
         frame = self.frame
         kernel = self.kernel
         # With a single block of K each tile is finished at once, so one tile of scratch space serves them all.
-        scratch_rows = TILE if self.k_blocks == 1 else self.block_rows
+        scratch_rows = TILE if self.has_one_block else self.block_rows
         with frame.scratch_namespace("product"):
             accumulators = frame.book("sums", scratch_rows * self.width)
         column = self.first_panel * TILE
         with b.loop(self.k_blocks) as k_block, b.loop(self.end_row, start=self.first_row, step=TILE) as row:
             rows = (row, b.minimum(row + TILE, self.end_row))
-            c = accumulators if self.k_blocks == 1 else accumulators + (row - self.first_row) * self.width
+            c = accumulators if self.has_one_block else accumulators + (row - self.first_row) * self.width
             is_last_block = b.equal(k_block, self.k_blocks - 1)
             with b.loop(self.end_panel, start=self.first_panel) as panel:
                 with b.when(is_last_block):

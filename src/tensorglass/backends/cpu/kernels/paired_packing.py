@@ -41,6 +41,7 @@ _EXPONENT_BIAS = 127
 
 def emit_pair_terms(frame: KernelFrame, kernel: PairTermsKernel) -> CpuWorkload:
     """Emit a task that computes one panel's terms."""
+    frame.pass_constants()
     b = frame.b
     k = frame.size(kernel.k)
     blocks, length = map(frame.size, blocks_along(kernel.k))
@@ -93,6 +94,7 @@ def _zeros(b: Builder, dtype: DType = F32) -> StackSlot:
 
 def emit_pack_rows(frame: KernelFrame, kernel: PackRowsKernel) -> CpuWorkload:
     """Emit a task that transposes some blocks of tiles of A and scales them into buffer 0."""
+    frame.pass_constants()
     b = frame.b
     blocks, length = blocks_along(kernel.k.extent)
     parts = split(ceil_divide(kernel.row.extent, TILE) * blocks, largest=TASK_BLOCKS)
