@@ -27,6 +27,7 @@ from tensorglass.backends.cpu.kernels.loop_tasks import (
 )
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath
 from tensorglass.backends.cpu.kernels.transposes import stage_transposed_loads
+from tensorglass.backends.cpu.kernels.unrolling import should_unroll, unrolled_vectors
 from tensorglass.ir.pointwise import COMBINERS, TRANSCENDENTAL
 from tensorglass.ir.sizes import (
     Atom,
@@ -112,7 +113,11 @@ def _column_loop(
         _piecewise_column_loop(terms, kernel, scope, (start, stop), edges)
     elif _should_vectorize(terms, kernel):
         is_memory_bound = terms.cost() < TRANSCENDENTAL and not (kernel.transposed or terms.reductions())
-        for at, mask in b.vectors(stop, start, has_tail=column.extent % b.lanes != 0):
+        if should_unroll(terms, kernel):
+            vectors = unrolled_vectors(b, stop, start)
+        else:
+            vectors = b.vectors(stop, start, has_tail=column.extent % b.lanes != 0)
+        for at, mask in vectors:
             inner = terms.enter(scope, column, at, vectorized=True, mask=mask)
             if is_memory_bound:
                 terms.prefetch_loads(kernel.store.value, inner, column)
