@@ -119,7 +119,7 @@ def test_an_onnx_name_is_spelled_one_way(onnx_page, text):
 
 def test_an_input_opens_the_step_that_reads_it_where_its_operator_takes_several(visit, tmp_path):
     """The first step pads the input, and the second convolves that copy."""
-    engine = tg.compile(nn.Sequential(nn.Conv2d(3, 8, 3, padding=1)), (torch.randn(2, 3, 16, 16),))
+    engine = tg.compile(nn.Sequential(nn.Conv2d(3, 8, 5, 5, 1)), (torch.randn(2, 3, 16, 16),))
     page = visit(report_of(engine, tmp_path))
     assert len(listed_steps(page)) > 1
     page.locator("#tree button").get_by_text("input", exact=True).click()

@@ -8,6 +8,7 @@ from tensorglass.ir.builder import GraphBuilder
 from tensorglass.ir.convolution import Convolution, PlanarConvolution
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.sizes import product, typical
+from tensorglass.ir.winograd import FILTER_SIZE
 from tensorglass.passes.convolutions import without_padding
 from tensorglass.passes.winograd import allows_winograd
 
@@ -43,8 +44,15 @@ def prefers_planar(op: Convolution, x: Node, w: Node, *, is_planar: bool, is_las
         return channels_in_lanes <= MAX_NARROW_CHANNELS and product(taps) != 1
     if out_channels <= MAX_NARROW_CHANNELS:
         return True
-    suits_winograd = allows_winograd(op, w) and all(window.stride == 1 and window.taps == 3 for window in op.windows)
-    return (is_last or groups > 1) and not suits_winograd
+    return (is_last or groups > 1) and not _may_use_winograd(op, w)
+
+
+def _may_use_winograd(op: Convolution, w: Node) -> bool:
+    """Tell whether a convolution has a filter for which Winograd's method is faster than any direct kernel."""
+    taps = [typical(window.taps) for window in op.windows if window.taps != 1]
+    is_line = len(taps) == 1 and taps[0] >= FILTER_SIZE
+    has_stride = any(window.stride != 1 for window in op.windows)
+    return allows_winograd(op, w) and not has_stride and (is_line or taps == [FILTER_SIZE] * 2)
 
 
 def _fits_planar_kernel(op: Convolution, w: Node) -> bool:

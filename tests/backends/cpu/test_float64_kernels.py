@@ -44,6 +44,7 @@ def test_convolutions_use_the_microkernels(each_isa, name):
     assert kind in kernel_kinds(check(lambda x: layer(x.movedim(-1, 1)), channels_last, tolerance=TOLERANCE))
 
 
+@pytest.mark.long
 def test_attention_with_a_dynamic_length():
     def model(x):
         return F.scaled_dot_product_attention(x, x, x, is_causal=True), (x @ x.mT).softmax(-1) @ x

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from support.helpers import assert_same, check, kernel_kinds, long_except, with_specials
+from support.helpers import LONG, assert_same, check, kernel_kinds, long_except, with_specials
 from torch.export import Dim
 
 import tensorglass as tg
@@ -30,12 +30,12 @@ def test_one_kernel_samples_planes_or_pixels(each_isa, setting):
         return planar, F.grid_sample(pixels.movedim(-1, 1), grid, mode, padding, align_corners=True).movedim(1, -1)
 
     x = with_specials(torch.randn(2, 3, 9, 11), torch.inf, torch.nan)
-    for guard in ("overflow", "underflow")[: 1 + (each_isa.isa.name == "avx512")]:
+    for guard in ("overflow", "underflow") if LONG else ("overflow",):
         engine = check(model, x, torch.randn(2, 7, 6, 19), warped_grid(2, 21, 17), guard=guard)
     assert kernel_kinds(engine).count("sampling") == 2
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", long_except([torch.float32, torch.float64], torch.float32))
 def test_volumes_and_strided_images(dtype):
     def model(x, grid):
         return [F.grid_sample(y, grid, align_corners=False) for y in (x, x[..., ::2], x.flip(2), x[..., :1])]
@@ -44,7 +44,8 @@ def test_volumes_and_strided_images(dtype):
     check(model, torch.randn(1, 2, 4, 5, 6).to(dtype), warped_grid(1, 4, 5, 7).to(dtype), tolerance=tolerance)
 
 
-@pytest.mark.parametrize("channels", long_except([2, 16], 2))
+@pytest.mark.long
+@pytest.mark.parametrize("channels", [2, 16])
 def test_dynamic_images_and_grids(channels):
     def model(x, grid):
         return F.grid_sample(x, grid, "bicubic", align_corners=False)

@@ -3,11 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.helpers import assert_same, check, kernel_kinds, long_except
+from support.helpers import LONG, assert_same, check, kernel_kinds, long_except
 from torch.export import Dim
 
 import tensorglass as tg
 from tensorglass.backends.cpu.builder import Pointer
+
+GUARDS = ("overflow", "underflow") if LONG else ("overflow",)
 
 
 def irregular_reads(x):
@@ -18,7 +20,7 @@ def irregular_reads(x):
 
 @pytest.mark.parametrize("width", long_except([5, 16, 43, 91, 200], 91))
 def test_no_load_leaves_its_tensor(each_isa, width):
-    for guard in ("overflow", "underflow"):
+    for guard in GUARDS:
         check(irregular_reads, torch.randn(1, 4, 2, width), tolerance=0, guard=guard)
 
 
@@ -48,7 +50,7 @@ def test_constant_padding_of_several_axes_is_one_kernel():
     assert kernel_kinds(check(lambda x: F.pad(x, (1, 2, 3, 0, 1, 1), value=7), torch.randn(2, 3, 5, 20))) == ["loop"]
 
 
-@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("channels_last", long_except([False, True], False))
 def test_large_windows_and_shrinking(channels_last):
     def model(x):
         x = x.movedim(-1, 1) if channels_last else x
@@ -69,5 +71,5 @@ def test_looked_up_neighbours_are_permuted_and_others_gathered(each_isa):
     steps = [torch.arange(32) * numerator // 4 for numerator in (0, 3, 8, 9)]
     strays = torch.arange(32).index_put((torch.tensor([3, 20]),), torch.tensor([40, 0]))
     indices = torch.cat([*steps, strays, 69 - torch.arange(32), torch.arange(38, 70), torch.arange(5)])
-    for guard in ("overflow", "underflow"):
+    for guard in GUARDS:
         check(lambda x, at: x[:, at] * x[:, 69 - at], torch.randn(2, 70), indices, tolerance=0, guard=guard)
