@@ -6,8 +6,8 @@ applies:
 - A short run is ordered by counting, for each key, those that go before it.
 - If only the few least keys are wanted, those above a cheap bound are dropped.
 - If all keys are equal, they are in order already.
-- Otherwise the keys are counted by their leading digit, which is taken from the range that they actually span. If the
-  wanted ranks lie in a few buckets, the other keys are dropped. If not, all are dealt to their buckets.
+- Otherwise the keys are counted by their leading digit, which is taken from the range that they actually span. They are
+  then dealt to the buckets that hold a wanted rank, and all others are dropped.
 
 Each digit narrows the range, so the time is linear in the number of keys whatever their values.
 """
@@ -26,6 +26,8 @@ from tensorglass.ir.types import DType
 MAX_SHORT_RUN = 32
 # A run has about one bucket for each 2 ** this many keys. Neighbouring buckets are joined again into short runs.
 KEYS_PER_BUCKET_BITS = 2
+# With narrow vectors, buckets are still joined up to this many keys, since a call costs as much as ranking them.
+MIN_JOINED_KEYS = 8
 # With more bits, the cache lines that the buckets are being written to crowd L2 and the TLB.
 MAX_DIGIT_BITS = 10
 # The bound for the k least keys comes from this many times k groups. It then lets about 1.4 k random keys through.
@@ -182,15 +184,16 @@ class _RadixStep(_SortStep):
             b.return_early()
         digits = self._digits(low, high)
         self._count(digits)
-        self._try_wanted_buckets(digits)
-        self._deal(digits)
-        self._sort_buckets(digits)
+        first_digit, end_digit = self._place_buckets(digits)
+        skipped = self._counter(first_digit)
+        self._deal(digits, first_digit, end_digit)
+        self._sort_buckets(first_digit, end_digit, skipped, self.counters + digits.buckets)
 
-    def _recurse(self, start: Integer, length: Value, first_rank: Integer, counters: Pointer) -> None:
-        """Sort the `length` keys from `start` on in `self.to`, the least of which has `first_rank` in this run."""
+    def _recurse(self, start: Integer, end: Value, counters: Pointer) -> None:
+        """Sort the keys from `start` to before `end` in `self.to`, which have those ranks in this run."""
         run = self.to.after(start)
-        wanted = (self.first - first_rank, self.end - first_rank, self.by_rank + first_rank)
-        self.b.call(self.sorter.symbol, *run, length, *wanted, *self.spare.after(start), *run, counters)
+        wanted = (self.first - start, self.end - start, self.by_rank + start)
+        self.b.call(self.sorter.symbol, *run, end - start, *wanted, *self.spare.after(start), *run, counters)
 
     def _try_bound(self) -> None:
         """Finish the step by dropping large keys, if only the k least are wanted and that drops most of the run.
@@ -210,27 +213,26 @@ class _RadixStep(_SortStep):
             wanted = (self.end - 1, self.end, found + (1 - self.end))
             b.call(self.sorter.symbol, minima, 0, groups, *wanted, *self.to, *self.to.after(groups), self.counters)
             bound = minima[found[0]]
-            kept = self._keep(lambda keys: keys <= bound)
-            with b.when(2 * kept <= self.length):
-                self._recurse(0, kept, 0, self.counters)
+            kept = b.variable(0)
+            for key, index in self._passing(lambda keys: keys <= bound):
+                self.to.keys[kept.value] = key
+                self.to.indices[kept.value] = index
+                kept.value += 1
+            with b.when(2 * kept.value <= self.length):
+                self._recurse(0, kept.value, self.counters)
                 b.return_early()
 
-    def _keep(self, is_kept: Callable[[Value], Value]) -> Value:
-        """Copy the keys that pass a test to `self.to`, in their order, and count them."""
+    def _passing(self, test: Callable[[Value], Value]) -> Iterator[tuple[Value, Value]]:
+        """Emit the caller's `for` body as a loop over the keys that pass a `test` of vectors, each with its index."""
         b = self.b
-        kept = b.variable(0)
-
-        for at, mask in b.vectors(self.length):
-            passes = is_kept(self.run.keys.load(at, mask))
-            # LLVM 22's `vector.compress` faults where it has to split a vector, so the lanes are moved one by one.
-            lanes = mask_bits(b, passes if mask is None else passes & mask)
-            with b.when(~b.equal(lanes, 0)):
-                for indices in self.either_indices():
-                    with set_bits(b, lanes) as lane:
-                        self.to.keys[kept.value] = self.run.keys[at + lane]
-                        self.to.indices[kept.value] = self.index_at(indices, at + lane, self.sorter.index_type)
-                        kept.value += 1
-        return kept.value
+        for indices in self.either_indices():
+            with b.loop(self.length, step=b.lanes) as start:
+                # The last vector overlaps the one before it in place of a masked load, which is slow on most ISAs.
+                at = b.minimum(start, self.length - b.lanes)
+                lanes = mask_bits(b, test(self.run.keys.load(at))) >> (start - at)
+                # LLVM 22's `vector.compress` faults where it has to split a vector, so the lanes are taken one by one.
+                with set_bits(b, lanes) as lane:
+                    yield self.run.keys[start + lane], self.index_at(indices, start + lane, self.sorter.index_type)
 
     def _extremes(self) -> tuple[Value, Value]:
         """Find the least and the greatest key, as int64."""
@@ -260,7 +262,7 @@ class _RadixStep(_SortStep):
     def _count(self, digits: _Digits) -> None:
         """Count the keys of each digit."""
         b = self.b
-        with b.loop(digits.buckets + 1, step=b.lanes) as digit:
+        with b.loop(digits.buckets, step=b.lanes) as digit:
             self.counters.store(digit, 0)
         whole = self.length - self.length % b.lanes
         with b.loop(whole, step=b.lanes) as start:
@@ -275,50 +277,43 @@ class _RadixStep(_SortStep):
         with b.loop(self.length, start=whole) as at:
             self.counters[digits.of(self.run.keys[at])] += 1
 
-    def _try_wanted_buckets(self, digits: _Digits) -> None:
-        """Turn each count into its bucket's first rank. Finish the step if most keys are in no wanted bucket."""
+    def _place_buckets(self, digits: _Digits) -> tuple[Value, Value]:
+        """Turn each count into its bucket's first rank, and give the range of the digits that have a wanted rank."""
         b = self.b
         total = b.variable(0)
         first_digit = b.variable(0)
-        last_digit = b.variable(0)
-        with b.loop(digits.buckets + 1) as digit:
+        end_digit = b.variable(1)
+        with b.loop(digits.buckets) as digit:
             following = total.value + self._counter(digit)
             self.counters[digit] = b.convert(total.value, self.sorter.index_type)
             total.value = following
             first_digit.value += b.convert(following <= self.first, DType.I64)
-            last_digit.value += b.convert(following < self.end, DType.I64)
-        skipped = self._counter(first_digit.value)
-        kept = self._counter(last_digit.value + 1) - skipped
-        with b.when(4 * kept <= 3 * self.length):
-            low = b.convert(digits.least_key(first_digit.value), self.sorter.key_type)
-            high = b.convert(digits.least_key(last_digit.value + 1) - 1, self.sorter.key_type)
-            self._keep(lambda keys: (keys >= low) & (keys <= high))
-            self._recurse(0, kept, skipped, self.counters)
-            b.return_early()
+            end_digit.value += b.convert(following < self.end, DType.I64)
+        return first_digit.value, end_digit.value
 
-    def _deal(self, digits: _Digits) -> None:
-        """Move each key to its bucket in `self.to`. Each counter then has the end of its bucket."""
-        for indices in self.either_indices():
-            with self.b.loop(self.length) as at:
-                key = self.run.keys[at]
-                digit = digits.of(key)
-                place = self._counter(digit)
-                self.counters[digit] = self.b.convert(place + 1, self.sorter.index_type)
-                for array in self.to:  # The hardware can't follow so many streams.
-                    array.prefetch(place + CACHE_LINE // array.dtype.size)
-                self.to.keys[place] = key
-                self.to.indices[place] = self.index_at(indices, at, self.sorter.index_type)
-
-    def _sort_buckets(self, digits: _Digits) -> None:
-        """Sort each bucket. Neighbours that fit in one vector together are sorted as one run."""
+    def _deal(self, digits: _Digits, first_digit: Value, end_digit: Value) -> None:
+        """Move the keys of a range of digits to their buckets in `self.to`. Their counters then have the ends."""
         b = self.b
-        deeper_counters = self.counters + digits.buckets
-        start = b.variable(0)
-        end = b.variable(0)
-        with b.loop(digits.buckets) as digit:
+        low = b.convert(digits.least_key(first_digit), self.sorter.key_type)
+        high = b.convert(digits.least_key(end_digit) - 1, self.sorter.key_type)
+        for key, index in self._passing(lambda keys: (keys >= low) & (keys <= high)):
+            digit = digits.of(key)
+            place = self._counter(digit)
+            self.counters[digit] = b.convert(place + 1, self.sorter.index_type)
+            for array in self.to:  # The hardware can't follow so many streams.
+                array.prefetch(place + CACHE_LINE // array.dtype.size)
+            self.to.keys[place] = key
+            self.to.indices[place] = index
+
+    def _sort_buckets(self, first_digit: Value, end_digit: Value, first_rank: Value, counters: Pointer) -> None:
+        """Sort the buckets of a range of digits. Neighbours that fit in one vector together are sorted as one run."""
+        b = self.b
+        start = b.variable(first_rank)
+        end = b.variable(first_rank)
+        with b.loop(end_digit, start=first_digit) as digit:
             bucket_end = self._counter(digit)
-            with b.when(bucket_end - start.value > max(b.lanes, 8)):
-                self._recurse(start.value, end.value - start.value, start.value, deeper_counters)
+            with b.when(bucket_end - start.value > max(b.lanes, MIN_JOINED_KEYS)):
+                self._recurse(start.value, end.value, counters)
                 start.value = end.value
             end.value = bucket_end
-        self._recurse(start.value, end.value - start.value, start.value, deeper_counters)
+        self._recurse(start.value, end.value, counters)
