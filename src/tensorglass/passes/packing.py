@@ -36,6 +36,8 @@ MIN_CHANNELS_PER_TAP = 16
 MIN_PAIRED_K = 256
 # With fewer columns, so does packing the left operand.
 MIN_PAIRED_COLUMNS = 256
+# A smaller weight takes a few microseconds for one row, beside which that further step would show.
+MIN_PAIRED_ELEMENTS = 384 * 384
 
 
 def pack_weights(
@@ -95,7 +97,7 @@ def _gains_by_pairing(node: Node) -> bool:
     if node.op != MatMul("float32") or w.dtype is not DType.F32 or encoding_of(w) is not None:
         return False
     k, columns = map(typical, w.shape)
-    return k >= MIN_PAIRED_K and columns >= MIN_PAIRED_COLUMNS
+    return k >= MIN_PAIRED_K and columns >= MIN_PAIRED_COLUMNS and k * columns >= MIN_PAIRED_ELEMENTS
 
 
 def _paired_matmul(g: GraphBuilder, packer: "_Packer", node: Node, a: Node, w: Node, *bias: Node) -> Node:

@@ -14,7 +14,7 @@ from tensorglass.backends.cpu.kernels.paired_microkernel import PairedMicrokerne
 from tensorglass.weights import sources
 
 TARGET = "cpu:avx512+fadd"
-SIZE = 256
+SIZE = 384
 ANY_ROWS = ({0: torch.export.Dim.DYNAMIC},)
 
 
@@ -40,7 +40,7 @@ def assert_as_accurate_as_a_plain_sum(got, x, weight):
 
 @pytest.mark.parametrize(
     ("rows", "k", "columns"),
-    [(37, 257, 261), (1, 770, 256), pytest.param(157, 1601, 288, marks=pytest.mark.long)],
+    [(37, 389, 391), (1, 770, 256), pytest.param(157, 1601, 288, marks=pytest.mark.long)],
 )
 def test_odd_sizes_match_float64_and_stay_in_bounds(rows, k, columns):
     layer = linear(torch.randn(columns, k) * 0.02)
@@ -55,8 +55,8 @@ def test_epilogues_and_strided_operands():
     class Block(nn.Module):
         def __init__(self):
             super().__init__()
-            self.shortcut = nn.Conv2d(SIZE, 272, 1, stride=2)
-            self.mix = nn.Linear(272, 272)
+            self.shortcut = nn.Conv2d(SIZE, 400, 1, stride=2)
+            self.mix = nn.Linear(400, 400)
 
         def forward(self, x):
             y = self.shortcut(x).flatten(2).mT
@@ -76,7 +76,7 @@ def test_ordinary_rows_are_paired_and_special_ones_disturb_no_other():
     plain = tg.compile(layer, (x,), target="cpu:avx512")(x)
     assert (ordinary != plain).float().mean(1).min() > 0.5
 
-    x[0, 7], x[1, 7], x[2, 255] = math.nan, math.inf, -math.inf
+    x[0, 7], x[1, 7], x[2, -1] = math.nan, math.inf, -math.inf
     x[3, :2] = math.inf
     x[4], x[5] = 0, -0.0
     x[6] *= 1e30
