@@ -6,6 +6,7 @@ A task takes a few tiles of queries of one head:
     for each block of keys:
         copy the block of K and of V to dense scratch space, if several tiles will read it
         for each tile of queries:
+            leave out the keys at either end that the mask hides from the whole tile
             S = K @ Q^T, with the GEMM microkernel
             scale and mask S, update the row max and the row sum, set P = exp(S - row max), and rescale O
             O += V^T @ P, with the same microkernel
@@ -24,6 +25,7 @@ from tensorglass.backends.cpu.builder import Integer, Pointer, StackSlot, Value
 from tensorglass.backends.cpu.isa import CACHE_LINE, Tile
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame, Positions
 from tensorglass.backends.cpu.kernels.grain import MIN_TASKS, Split, split
+from tensorglass.backends.cpu.kernels.hidden_keys import KeyRows, visible_keys
 from tensorglass.backends.cpu.kernels.microkernels import GemmMicrokernel, Transpose, row_table
 from tensorglass.backends.cpu.kernels.vector_math import softmax_exp
 from tensorglass.ir.sizes import Axis, Size, ceil_divide, minimum, product, stride_along, typical
@@ -128,6 +130,7 @@ class AttentionEmitter:
         self.first_query = task.first_query
         self.end_query = task.end_query
         self.origin = task.origin | {kernel.feature: 0, kernel.value_feature: 0}
+        self.features = frame.size(kernel.feature.extent)
         self.value_features = frame.size(kernel.value_feature.extent)
 
         # The microkernel writes all its rows, even past the last that is wanted, so S and O have a tile to spare.
@@ -143,14 +146,13 @@ class AttentionEmitter:
         """Emit one task's loop nest."""
         b = self.b
         kernel = self.kernel
-        features = self.frame.size(kernel.feature.extent)
         keys = self.task.keys
         for tile in self._each_query_tile():
-            self._initialize(tile, features)
+            self._initialize(tile)
         if kernel.causal:
             keys = b.minimum(keys, self.end_query)
         with b.loop(keys, step=BLOCK_KEYS) as first_key:
-            self._attend_to_block(first_key, keys, features)
+            self._attend_to_block(first_key, keys)
         for tile in self._each_query_tile():
             self._normalize_and_store(tile)
 
@@ -178,17 +180,17 @@ class AttentionEmitter:
                 row_sum=slice_of(self.row_sum, 1),
             )
 
-    def _initialize(self, tile: _QueryTile, features: Integer) -> None:
+    def _initialize(self, tile: _QueryTile) -> None:
         """Transpose a tile of Q into scratch space, and reset its row max and row sum."""
         width = self.tile.width
         q = self.frame.at(self.kernel.q, tile.origin)
         q_stride = self.frame.stride(self.kernel.q, self.kernel.query)
-        self.b.call(Transpose(), tile.q, width, q, q_stride, tile.queries, features, width)
+        self.b.call(Transpose(), tile.q, width, q, q_stride, tile.queries, self.features, width)
         for at in self.vector_offsets:
             tile.row_max.store(at, -math.inf)
             tile.row_sum.store(at, 0)
 
-    def _attend_to_block(self, first_key: Value, end_key: Integer, features: Integer) -> None:
+    def _attend_to_block(self, first_key: Value, end_key: Integer) -> None:
         """Add the block of keys from `first_key` on to the online softmax and the output of each tile of queries."""
         b = self.b
         kernel = self.kernel
@@ -201,25 +203,70 @@ class AttentionEmitter:
             if kernel.causal:
                 keys = b.minimum(block_keys, tile.first_query + tile.queries - first_key)
             with b.when(keys > 0):
-                self._matmul(
-                    a_row=lambda key: k.address(key, 0),
-                    a_stride=k.feature_stride,
-                    rows=keys,
-                    k=features,
-                    panel=tile.q,
-                    result=self.scores,
-                    accumulate=0,
-                )
-                self._online_softmax(tile, first_key, keys, prefetches)
-                self._matmul(
-                    a_row=lambda feature: v.address(0, feature),
-                    a_stride=v.key_stride,
-                    rows=self.value_features,
-                    k=keys,
-                    panel=self.scores,
-                    result=tile.output,
-                    accumulate=first_key,
-                )
+                visible = self._visible_keys(tile, first_key, keys, k, v)
+                self._attend_to_keys(tile, first_key, visible, k, v, prefetches)
+
+    def _visible_keys(
+        self, tile: _QueryTile, first_key: Value, keys: Value, k: _KeyValueBlock, v: _KeyValueBlock
+    ) -> tuple[Value, Value]:
+        """Narrow a block's `keys` to the range that the mask doesn't hide from the whole tile of queries."""
+        kernel = self.kernel
+        operands = ((kernel.k, kernel.feature), (kernel.v, kernel.value_feature))
+        if kernel.mask is None or any(stride_along(x.offset, feature) != 1 for x, feature in operands):
+            return self.b.constant(0), keys
+        k_rows = KeyRows(k.address(0, 0), k.key_stride, self.features)
+        v_rows = KeyRows(v.address(0, 0), v.key_stride, self.value_features)
+        return visible_keys(self.b, keys, lambda key: self._is_visible(tile, first_key + key), (k_rows, v_rows))
+
+    def _is_visible(self, tile: _QueryTile, key: Value) -> Value:
+        """Tell whether the mask lets any of a tile's queries see `key`."""
+        b = self.b
+        seen = b.constant(0, DType.BOOL, b.lanes)
+        for at in self.vector_offsets:
+            in_range = b.first_lanes(tile.queries - at)
+            seen |= in_range & ~b.equal(self._bias(tile, key, at, in_range), -math.inf)
+        return b.any(seen)
+
+    def _bias(self, tile: _QueryTile, key: Value, at: int, in_range: Value) -> Value:
+        """Load what the mask adds to one key's scores for the vector of queries at `at`."""
+        kernel = self.kernel
+        assert kernel.mask is not None
+        mask_row = self.frame.at(kernel.mask, tile.origin | {kernel.key: key})
+        if stride_along(kernel.mask.offset, kernel.query) == 0:
+            return mask_row[0]
+        return mask_row.load(at, None if kernel.query.extent % self.tile.width == 0 else in_range)
+
+    def _attend_to_keys(
+        self,
+        tile: _QueryTile,
+        block_start: Value,
+        visible: tuple[Value, Value],
+        k: _KeyValueBlock,
+        v: _KeyValueBlock,
+        prefetches: list[PrefetchRows],
+    ) -> None:
+        """Add the range `visible` of the block of keys at `block_start` to one tile's online softmax and output."""
+        first, end = visible
+        keys = end - first
+        self._matmul(
+            a_row=lambda key: k.address(first + key, 0),
+            a_stride=k.feature_stride,
+            rows=keys,
+            k=self.features,
+            panel=tile.q,
+            result=self.scores,
+            accumulate=0,
+        )
+        self._online_softmax(tile, block_start + first, keys, block_start > 0, prefetches)
+        self._matmul(
+            a_row=lambda feature: v.address(first, feature),
+            a_stride=v.key_stride,
+            rows=self.value_features,
+            k=keys,
+            panel=self.scores,
+            result=tile.output,
+            accumulate=block_start,
+        )
 
     def _key_value_block(
         self, name: str, access: Access, feature: Axis, first_key: Value, keys: Value
@@ -330,7 +377,9 @@ class AttentionEmitter:
                         row.value += height
             break_if(row.value >= rows)
 
-    def _online_softmax(self, tile: _QueryTile, first_key: Value, keys: Value, prefetches: list[PrefetchRows]) -> None:
+    def _online_softmax(
+        self, tile: _QueryTile, first_key: Value, keys: Value, has_output: Value, prefetches: list[PrefetchRows]
+    ) -> None:
         """Turn a block's scores into `exp(score - row max)`, and bring the row max, the row sum and O up to date."""
         b = self.b
         width = self.tile.width
@@ -351,7 +400,7 @@ class AttentionEmitter:
         for at, new_max, correction, block_sum in zip(offsets, new_maxes, corrections, block_sums, strict=True):
             tile.row_max.store(at, new_max.value)
             tile.row_sum.store(at, b.fma(tile.row_sum.load(at), correction, block_sum.value))
-        with b.when(first_key > 0), b.loop(self.value_features) as feature:
+        with b.when(has_output), b.loop(self.value_features) as feature:
             for at, correction in zip(offsets, corrections, strict=True):
                 tile.output.store(feature * width + at, tile.output.load(feature * width + at) * correction)
 
@@ -386,14 +435,7 @@ class AttentionEmitter:
         if kernel.mask is None:
             score = dots * kernel.scale
         else:
-            mask_row = self.frame.at(kernel.mask, tile.origin | {kernel.key: key})
-            if stride_along(kernel.mask.offset, kernel.query) == 0:
-                bias = mask_row[0]
-            elif kernel.query.extent % self.tile.width == 0:
-                bias = mask_row.load(at)
-            else:
-                bias = mask_row.load(at, in_range)
-            score = b.fma(dots, kernel.scale, bias)
+            score = b.fma(dots, kernel.scale, self._bias(tile, key, at, in_range))
         if kernel.causal:
             is_before_key = b.first_lanes(b.maximum(key - tile.first_query - at, 0))
             score = b.where(is_before_key, -math.inf, score)
