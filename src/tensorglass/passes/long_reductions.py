@@ -10,6 +10,7 @@ from tensorglass.ir.operators import Reduce
 from tensorglass.ir.pointwise import Copy
 from tensorglass.ir.reductions import PartialReduce
 from tensorglass.ir.sizes import typical
+from tensorglass.ir.types import DType
 from tensorglass.passes.constants import constant_nodes
 from tensorglass.passes.memory_walk import WalkFinder
 
@@ -43,9 +44,11 @@ def split_long_reductions(graph: Graph) -> Graph:
         has_columns = any(column.extent != 1 for column in kept[axis:])
         if not has_columns and typical(last.extent) <= MAX_WHOLE_ROW:
             return None
+        if node.op.combine == "prod" and x.dtype is DType.F32:
+            x = g.cast(x, DType.F64)  # Many short products near 1 would all round the same way.
         partials = g.add(PartialReduce(node.op.combine, COLUMN_CHUNK if has_columns else ROW_CHUNK, axis), x)
         total = g.add(node.op, g.move_axis(partials, axis, -1))
         # Fused into a kernel that rescales the row, the total would keep that whole row in one task.
-        return g.add(Copy(), total)
+        return g.add(Copy(), g.cast(total, node.dtype))
 
     return rewrite(graph, rule)

@@ -139,6 +139,11 @@ def test_the_grain_follows_the_thread_count(function):
     assert max(task_counts(engine, threads=64)) >= 64
 
 
+def test_long_products_do_not_drift():
+    x = torch.randn(LONG_ROW) * 1e-4 + 1
+    assert_same(tg.compile(torch.prod, (x,))(x), x.double().prod().float(), tolerance=1e-6)
+
+
 def test_long_sums_do_not_drift():
     x = torch.full((4200, 70), 0.1)
     for got, count in zip(tg.compile(lambda x: (x.sum(), x.sum(0)), (x,))(x), (x.numel(), len(x)), strict=True):
