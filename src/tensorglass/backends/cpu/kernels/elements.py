@@ -34,7 +34,7 @@ MIN_UNROLLED_LENGTH = 256
 # How far ahead a loop prefetches a large operand, since the hardware's prefetcher stops at the end of each page.
 PREFETCH_BYTES = 4096
 # A smaller operand is likely to be in L3, from where a row streams faster without prefetch instructions.
-MIN_PREFETCHED_BYTES = 16 << 20
+MIN_PREFETCHED_BYTES = 24 << 20
 
 
 @dataclass
