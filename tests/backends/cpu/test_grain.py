@@ -90,3 +90,9 @@ def test_winograd_transforms_keep_their_bits_when_their_channels_are_cut(channel
     torch.testing.assert_close(want, model(x), atol=1e-4, rtol=1e-4)
     for engine.threads in 33, 64:
         assert torch.equal(engine(x), want)
+
+
+def test_a_copy_of_tens_of_microseconds_is_shared():
+    engine = tg.compile(lambda x: x[::2].clone(), (torch.ones(1568, 256),), threads=4)
+    (step,) = engine._core.specializations.runner.program.steps
+    assert step.workers(int, 4) == 4

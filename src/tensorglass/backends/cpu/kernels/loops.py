@@ -51,6 +51,8 @@ MAX_SHORT_ROW = 256
 MIN_RUN = 4
 # A row is cut where its guards change if its pieces average this many columns, since each ends in a partial vector.
 MIN_PIECE_COLUMNS = 64
+# Just moving an element through the caches takes as long as this many of a matmul's multiplications.
+MIN_WORK_PER_ELEMENT = 8
 
 
 def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> CpuWorkload:
@@ -95,7 +97,8 @@ def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> CpuWorkload:
             _column_loop(terms, kernel, scope, start, stop, cached_term)
 
     elements = kernel.row.extent * (per_row + kernel.column.extent * per_column)
-    return CpuWorkload(tasks=matrices.parts * blocks.parts * segment_count, work=elements * terms.cost())
+    work = elements * max(terms.cost(), MIN_WORK_PER_ELEMENT)
+    return CpuWorkload(tasks=matrices.parts * blocks.parts * segment_count, work=work)
 
 
 def _column_loop(
