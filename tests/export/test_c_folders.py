@@ -17,13 +17,13 @@ from support.paths import ROOT
 import tensorglass as tg
 from tensorglass.api.engine import core_of
 from tensorglass.api.saving import save_engine
-from tensorglass.backends.cpu.isa import DOT_EXTENSIONS, ISAS, can_run
+from tensorglass.backends.cpu.isa import DOT_EXTENSIONS, ISAS, can_run, select_target
 from tensorglass.cli.main import main
 from tensorglass.engine.files import open_file
 from tensorglass.export import interface
 from tensorglass.export.folder import export_engine
 from tensorglass.export.runtime.entry_points import ENTRY_POINTS
-from tensorglass.export.runtime.features import FEATURE_BITS
+from tensorglass.export.runtime.features import FEATURE_BITS, required_bits
 from tensorglass.program.formulas import ShapeGuard, SizeFormula
 from tensorglass.system.cores import available_cores
 from tensorglass.system.elf_objects import ElfObject
@@ -151,7 +151,13 @@ def test_the_widest_allowed_target_is_picked_and_tables_are_held_once(tagger, ta
 
 def test_every_feature_of_a_target_can_be_detected():
     needed = {feature for isa in ISAS.values() for feature in isa.features}
-    assert needed | {dot.llvm_feature for dot in DOT_EXTENSIONS.values()} <= set(FEATURE_BITS)
+    assert needed | {dot.llvm_feature or dot.linux_flag for dot in DOT_EXTENSIONS.values()} <= set(FEATURE_BITS)
+
+
+def test_a_target_that_is_only_tuned_for_amd_serves_intel_too_unless_the_plain_one_is_held():
+    plain = select_target("cpu:avx512").as_built()
+    tuned = select_target("cpu:avx512+fadd").as_built()
+    assert required_bits(tuned, [tuned]) == required_bits(plain, [tuned, plain]) != required_bits(tuned, [tuned, plain])
 
 
 @pytest.mark.long
@@ -159,7 +165,7 @@ def test_every_feature_of_a_target_can_be_detected():
 @needs_c_compiler
 def test_a_library_opens_on_just_the_cpus_that_python_would_run_its_code_on(tmp_path):
     engine = tg.compile(torch.nn.ReLU(), (torch.ones(2),))
-    dots = [f"cpu:{isa}+{dot.name}" for (isa, _), dot in DOT_EXTENSIONS.items() if isa != "neon"]
+    dots = [f"cpu:{isa}+{dot.name}" for (isa, _), dot in DOT_EXTENSIONS.items() if isa != "neon" and dot.llvm_feature]
     for n, target in enumerate(["cpu:avx2", "cpu:avx512", *dots]):
         folder = export(engine, tmp_path / f"export{n}", "--target", target)
         if can_run(target):

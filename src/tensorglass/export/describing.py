@@ -1,10 +1,10 @@
 """Describes a variant in the records that the C interface's code reads. `runtime/records.py` lays them out."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from tensorglass.backends.cpu.isa import ISAS
+from tensorglass.backends.cpu.isa import ISAS, CpuTarget
 from tensorglass.errors import UnsupportedOperator
 from tensorglass.export.blame import InputBlame
 from tensorglass.export.data import DataAddress, DataWord, DataWriter
@@ -80,8 +80,8 @@ class VariantDescriber:
         # The loader writes the kernels' addresses, and a model's thread count is set when it is opened.
         self._template = TableTemplate(program, address_of=lambda _: 0, threads=None, further_sizes=sizes)
 
-    def describe(self) -> DataAddress:
-        """Write all the records, and give the address of the variant's own."""
+    def describe(self, held: Collection[CpuTarget]) -> DataAddress:
+        """Write all the records, and give the address of the variant's own. `held` are all the export's targets."""
         data = self._data
         program = self._program
         template = self._template
@@ -99,7 +99,7 @@ class VariantDescriber:
         fields: dict[VariantField, DataWord] = {
             VariantField.TARGET: data.text(str(variant.target)),
             VariantField.ISA: list(ISAS).index(variant.target.isa.name),
-            VariantField.FEATURES: data.array(required_bits(variant.target.features)),
+            VariantField.FEATURES: data.array(required_bits(variant.target, held)),
             VariantField.INPUTS: data.array(map(self._input, range(len(program.inputs)))),
             VariantField.OUTPUTS: data.array(map(self._output, range(len(program.outputs)))),
             VariantField.STEPS: data.array(map(self._step, program.steps)),

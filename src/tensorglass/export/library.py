@@ -51,13 +51,14 @@ def _runtime_objects(architecture: str) -> list[bytes]:
 def _describe_export(writer: ObjectWriter, interface: Interface, weights: WeightsFile) -> DataAddress:
     """Add each variant's kernels and records, and give the address of the record that lists them."""
     data = DataWriter(writer)
+    targets = [placed.variant.target for placed in weights.variants]
     variants = []
     for placed in weights.variants:
         kernels = writer.add_objects((code.image for code in placed.program.code), known={})
-        variants.append(VariantDescriber(data, interface, placed, kernels).describe())
+        variants.append(VariantDescriber(data, interface, placed, kernels).describe(targets))
     fields: dict[ExportField, DataWord] = {
         ExportField.VARIANTS: data.array(variants),
-        ExportField.TARGETS: data.text(" and ".join(str(placed.variant.target) for placed in weights.variants)),
+        ExportField.TARGETS: data.text(" and ".join(map(str, targets))),
         ExportField.STAMP: data.raw(weights.stamp),
         ExportField.FILE_BYTES: weights.size,
         ExportField.CHECKSUM: weights.checksum,

@@ -1,11 +1,11 @@
 """Generates the code that asks the CPU for its features, and picks the variant to run."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from enum import IntEnum
 
 from tensorglass.backends.cpu.builder import Builder, Pointer, Value
 from tensorglass.backends.cpu.builder.symbols import address_of, constant_text
-from tensorglass.backends.cpu.isa import ISAS
+from tensorglass.backends.cpu.isa import DOT_EXTENSIONS, ISAS, CpuTarget
 from tensorglass.export.interface import ExportStatus
 from tensorglass.export.runtime.functions import GeneratedFunction, call_for_int, each_record, is_set, is_zero, items_of
 from tensorglass.export.runtime.messages import fail
@@ -77,8 +77,15 @@ X86_FUNCTIONS = {
 }
 
 
-def required_bits(features: Iterable[str]) -> list[int]:
-    """Give the bits that code with these features needs in each `FeatureWord`."""
+def required_bits(target: CpuTarget, held: Collection[CpuTarget]) -> list[int]:
+    """Give the bits that a CPU needs in each `FeatureWord` for an export with the targets `held` to pick `target`.
+
+    An extension with no instruction of its own, such as "fadd", runs on any CPU of its ISA. So its flag is asked for
+    only if other CPUs have the plain ISA to go to.
+    """
+    features = list(target.features)
+    if CpuTarget(target.isa, target.machine) in held:
+        features += (x.linux_flag for x in DOT_EXTENSIONS.values() if x.name == target.dot and not x.llvm_feature)
     words = [0] * len(FeatureWord)
     for feature in features:
         for word, bits in FEATURE_BITS[feature].items():
