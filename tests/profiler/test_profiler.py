@@ -33,7 +33,8 @@ GPU_TRACES = SHARED_DATA / "gpu-traces"
 def network():
     layers = {"up": nn.Linear(256, 512), "act": nn.ReLU(), "down": nn.Linear(512, 8), "last": nn.Softplus()}
     model, x = nn.Sequential(collections.OrderedDict(layers)), torch.randn(300, 256)
-    return tg.compile(model, (x,), threads=2, deny=["aten.softplus"]), x
+    # Winograd's inner product would make two steps of the first layer, on some CPUs only.
+    return tg.compile(model, (x,), threads=2, deny=["aten.softplus"], winograd=False), x
 
 
 @pytest.fixture(scope="module")
