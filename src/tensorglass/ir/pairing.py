@@ -21,6 +21,10 @@ from tensorglass.ir.types import DType, TensorType
 
 # The rows in a tile of A, and the columns in a panel of B. It is one of AVX-512's vectors.
 TILE = 16
+# A tile with no more rows than `MAX_SHORT_TILE` holds its elements as `[group, K, ROW_GROUP]`. Reading a whole vector
+# for each step would load as many bytes of A as of B. A group's rows just hide the latency of an FMA.
+ROW_GROUP = 4
+MAX_SHORT_TILE = TILE - ROW_GROUP
 # The steps along K after which the pattern repeats: a pair, a plain step, a pair of the other sign and a plain step.
 PERIOD = 6
 # The most steps in a block. A longer one spreads the cost of starting and checking a tile, but takes more cache.

@@ -13,9 +13,9 @@ from tensorglass.backends.cpu.builder import Pointer, Value
 from tensorglass.backends.cpu.kernels.epilogue import emit_tile_epilogue, prefetch_for_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.grain import split
-from tensorglass.backends.cpu.kernels.paired_microkernel import ROW_GROUP, PairedMicrokernel
+from tensorglass.backends.cpu.kernels.paired_microkernel import PairedMicrokernel
 from tensorglass.backends.cpu.kernels.paired_packing import BLOCK_TERMS
-from tensorglass.ir.pairing import PERIOD, TILE, RowTerm, blocks_along
+from tensorglass.ir.pairing import PERIOD, ROW_GROUP, TILE, RowTerm, blocks_along
 from tensorglass.ir.sizes import ceil_divide, maximum, product, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import PairedMatMulKernel

@@ -7,17 +7,16 @@ whole tile is, if B's columns are sparse or differ much in size. Neither test lo
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensorglass.backends.cpu.builder import Builder, Helper, Module, Pointer, StackSlot, Value
 from tensorglass.backends.cpu.builder.dots import pinned
 from tensorglass.backends.cpu.isa import CACHE_LINE
 from tensorglass.backends.cpu.kernels.microkernels import prefetch_and_advance
-from tensorglass.ir.pairing import PERIOD, TILE, ColumnTerm, RowTerm
+from tensorglass.ir.pairing import MAX_SHORT_TILE, PERIOD, ROW_GROUP, TILE, ColumnTerm, RowTerm
 from tensorglass.ir.types import DType
 
 F32 = DType.F32
-# A partial tile is taken this many rows at a time, which just hides the latency of an FMA.
-ROW_GROUP = 4
 # A column's norm may differ from the rows' by this factor, which makes its rounding error about four times as large.
 MAX_IMBALANCE = 8
 # One in this many of a row's results may be below its threshold, as some are by chance.
@@ -30,7 +29,7 @@ class PairedMicrokernel(Helper):
 
     Its arguments are `(a, rows, b, terms, columns, steps, c, c_stride, accumulate, prefetch_address, prefetch_step)`.
     `a` is as `PackRows` has it, `terms` are the `PairTerms` of `b`, and only the first `columns` are wanted. Each
-    period prefetches `prefetch_step` bytes for each group of rows, or one cache line if that is more.
+    period prefetches `prefetch_step` bytes for each group of rows.
 
     The register tile is one vector wide, so each element of A is broadcast by the one instruction that uses it. On
     Zen 4, a separate `vbroadcastss` would take the whole gain away.
@@ -43,6 +42,15 @@ class PairedMicrokernel(Helper):
     def define(self, module: Module) -> None:
         with module.function(self.symbol, 11) as b:
             _PairedTile(b).emit()
+
+
+class _RegisterTile(NamedTuple):
+    """`height` rows from `first` on, whose elements for one step are `stride` after the last step's in `a`."""
+
+    first: Value
+    height: int
+    a: Pointer
+    stride: int
 
 
 class _PairedTile:
@@ -70,26 +78,25 @@ class _PairedTile:
         sums = b.stack_array(F32, TILE * TILE)
         pending = b.variable((b.constant(1) << self.rows) - 1)  # A bit for each row that is not stored yet.
         with b.when(self._columns_are_balanced(), likely=True):
-            for first, height in self._each_register_tile():
-                self._multiply_by_pairs(first, height, sums)
+            for tile in self._each_register_tile():
+                self._multiply_by_pairs(tile, sums)
             self._store_checked(sums, pending)
         with b.when(pending.value > 0, likely=False):
-            with b.loop(self.rows, step=2 * ROW_GROUP) as first:
-                has_pending_row = (pending.value >> first) % (1 << 2 * ROW_GROUP) > 0
-                with b.when(has_pending_row):
-                    accumulators = [b.variable(b.constant(0, F32, b.lanes)) for _ in range(2 * ROW_GROUP)]
-                    self._finish_plainly(accumulators, first, b.constant(0), sums)
+            for tile in self._each_register_tile():
+                accumulators = [b.variable(b.constant(0, F32, b.lanes)) for _ in range(tile.height)]
+                self._finish_plainly(accumulators, tile, b.constant(0), sums)
             with b.loop(self.rows) as row, b.when(((pending.value >> row) & 1) > 0):
                 self._store_row(row, sums.load(row * TILE))
 
-    def _each_register_tile(self) -> Iterator[tuple[Value, int]]:
-        """Emit the caller's `for` body for a full tile and for a partial one's groups. Yield first row and height."""
+    def _each_register_tile(self) -> Iterator[_RegisterTile]:
+        """Emit the caller's `for` body for a full tile, for a loop over groups of rows, and for a single row."""
         b = self.b
-        with b.if_else(self.rows > TILE - ROW_GROUP) as (full, partial):
-            with full:
-                yield b.constant(0), TILE
-            with partial, b.loop(self.rows, step=ROW_GROUP) as first:
-                yield first, ROW_GROUP
+        with b.when(self.rows > MAX_SHORT_TILE):
+            yield _RegisterTile(b.constant(0), height=TILE, a=self.a, stride=TILE)
+        with b.when((self.rows > 1) & (self.rows <= MAX_SHORT_TILE)), b.loop(self.rows, step=ROW_GROUP) as first:
+            yield _RegisterTile(first, height=ROW_GROUP, a=self.a + first * self.steps, stride=ROW_GROUP)
+        with b.when(self.rows <= 1):
+            yield _RegisterTile(b.constant(0), height=1, a=self.a, stride=ROW_GROUP)
 
     def _columns_are_balanced(self) -> Value:
         """Tell whether every wanted column of B is dense, and about as large as the packed rows."""
@@ -98,45 +105,56 @@ class _PairedTile:
         is_near = (squares >= reference * MAX_IMBALANCE**-2) & (squares <= reference * MAX_IMBALANCE**2)
         return self.b.count(is_near) >= self.columns  # The columns that pad a panel are zeros, and so never count.
 
-    def _multiply_by_pairs(self, first: Value, height: int, sums: Pointer) -> None:
-        """Multiply `height` rows into `sums`, starting from the negatives of the terms that pairing adds."""
+    def _multiply_by_pairs(self, tile: _RegisterTile, sums: Pointer) -> None:
+        """Multiply a tile's rows into `sums`, starting from the negatives of the terms that pairing adds."""
         b = self.b
         by_column = -self.column_terms.load(ColumnTerm.CORRECTION * TILE)
-        by_row = self.row_terms + first + RowTerm.CORRECTION * TILE
-        accumulators = [b.variable(by_column - by_row[row]) for row in range(height)]
+        by_row = self.row_terms + tile.first + RowTerm.CORRECTION * TILE
+        accumulators = [b.variable(by_column - by_row[row]) for row in range(tile.height)]
         prefetch_end = b.variable(self.prefetch_address.value)
         paired_steps = self.steps - self.steps % PERIOD
-        with b.loop(paired_steps * TILE, step=PERIOD * TILE) as at:
-            a = self.a + first + at
-            weights = self.panel + at
-            self._emit_three_steps(accumulators, a, weights, subtracts=False)
-            self._emit_three_steps(accumulators, a + 3 * TILE, weights + 3 * TILE, subtracts=True)
-            # The prefetches are spread evenly over the loop. In a burst they would hold up the loads.
-            prefetch_end.value += self.prefetch_step * (height // ROW_GROUP)
-            with b.forever() as break_if:
-                prefetch_and_advance(b, self.prefetch_address, b.constant(CACHE_LINE))
-                break_if(self.prefetch_address.value >= prefetch_end.value)
-        self._finish_plainly(accumulators, first, paired_steps, sums)
+        with b.loop(paired_steps, step=PERIOD) as step:
+            self._emit_three_steps(accumulators, tile, step, subtracts=False)
+            self._emit_three_steps(accumulators, tile, step + 3, subtracts=True)
+            self._prefetch(tile.height, prefetch_end)
+        self._finish_plainly(accumulators, tile, paired_steps, sums)
 
-    def _emit_three_steps(self, accumulators: list[StackSlot], a: Pointer, weights: Pointer, subtracts: bool) -> None:
+    def _prefetch(self, height: int, end: StackSlot) -> None:
+        """Emit one period's share of the prefetches, up to `end`. In a burst they would hold up the loads."""
+        b = self.b
+        if height < TILE:  # A loop would take as many instructions as the arithmetic does.
+            for _ in range(PERIOD):
+                prefetch_and_advance(b, self.prefetch_address, (self.prefetch_step + (PERIOD - 1)) // PERIOD)
+            return
+        end.value += self.prefetch_step * (TILE // ROW_GROUP)
+        with b.forever() as break_if:
+            prefetch_and_advance(b, self.prefetch_address, b.constant(CACHE_LINE))
+            break_if(self.prefetch_address.value >= end.value)
+
+    def _emit_three_steps(
+        self, accumulators: list[StackSlot], tile: _RegisterTile, start: Value, subtracts: bool
+    ) -> None:
         """Emit one pair and one plain step, which take two additions and two FMAs for each accumulator."""
         b = self.b
+        a = tile.a + start * tile.stride
+        weights = self.panel + start * TILE
         b0, b1, b2 = (weights.load(step * TILE) for step in range(3))
         for row, acc in enumerate(accumulators):
-            a0, a1, a2 = (a[step * TILE + row] for step in range(3))
+            a0, a1, a2 = (a[step * tile.stride + row] for step in range(3))
             # x86 can broadcast only the operand that is subtracted, so `a0 - b1` is negated within the FMA.
             left, right = (-(b1 - a0), b0 - a1) if subtracts else (b1 + a0, b0 + a1)
             acc.value = pinned(b, b.fma(left, right, b.fma(a2, b2, acc.value)))
 
-    def _finish_plainly(self, accumulators: list[StackSlot], first: Value, start: Value, sums: Pointer) -> None:
-        """Add the steps from `start` on with one FMA each, and write the accumulators to the rows from `first` on."""
+    def _finish_plainly(self, accumulators: list[StackSlot], tile: _RegisterTile, start: Value, sums: Pointer) -> None:
+        """Add the steps from `start` on with one FMA each, and write the accumulators to the tile's rows of `sums`."""
         b = self.b
-        with b.loop(self.steps * TILE, start=start * TILE, step=TILE) as at:
-            weights = self.panel.load(at)
+        with b.loop(self.steps, start=start) as step:
+            a = tile.a + step * tile.stride
+            weights = self.panel.load(step * TILE)
             for row, acc in enumerate(accumulators):
-                acc.value = b.fma((self.a + first + at)[row], weights, acc.value)
+                acc.value = b.fma(a[row], weights, acc.value)
         for row, acc in enumerate(accumulators):
-            (sums + first * TILE).store(row * TILE, acc.value)
+            (sums + tile.first * TILE).store(row * TILE, acc.value)
 
     def _store_checked(self, sums: Pointer, pending: StackSlot) -> None:
         """Store each row that has enough results above its threshold, and clear its bit in `pending`."""

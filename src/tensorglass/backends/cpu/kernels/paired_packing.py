@@ -11,7 +11,7 @@ from tensorglass.backends.cpu.isa import CACHE_LINE
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.grain import split
 from tensorglass.backends.cpu.kernels.microkernels import Transpose
-from tensorglass.ir.pairing import PERIOD, TILE, ColumnTerm, RowTerm, blocks_along
+from tensorglass.ir.pairing import MAX_SHORT_TILE, PERIOD, ROW_GROUP, TILE, ColumnTerm, RowTerm, blocks_along
 from tensorglass.ir.sizes import ceil_divide
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import PackRowsKernel, PairTermsKernel
@@ -115,7 +115,14 @@ def emit_pack_rows(frame: KernelFrame, kernel: PackRowsKernel) -> CpuWorkload:
         b.call(Transpose(), transposed, TILE, source, row_stride, rows, steps, TILE)
         terms = frame.at(kernel.terms, {}) + block * BLOCK_TERMS
         b.call(
-            _ScaleRows(), packed, transposed, steps, terms, frame.size(kernel.panels), frame.size(blocks * BLOCK_TERMS)
+            _ScaleRows(),
+            packed,
+            transposed,
+            rows,
+            steps,
+            terms,
+            frame.size(kernel.panels),
+            frame.size(blocks * BLOCK_TERMS),
         )
     return CpuWorkload(parts.parts, work=16 * ceil_divide(kernel.row.extent, TILE) * TILE * kernel.k.extent)
 
@@ -124,7 +131,7 @@ def emit_pack_rows(frame: KernelFrame, kernel: PackRowsKernel) -> CpuWorkload:
 class _ScaleRows(Helper):
     """Scales a transposed block of a tile of A into `packed`, and fills in its `RowTerm`s.
 
-    Its arguments are `(packed, source, steps, terms, panels, panel_stride)`. `terms` are the first panel's.
+    Its arguments are `(packed, source, rows, steps, terms, panels, panel_stride)`. `terms` are the first panel's.
     """
 
     @property
@@ -132,14 +139,14 @@ class _ScaleRows(Helper):
         return "scale_rows"
 
     def define(self, module: Module) -> None:
-        with module.function(self.symbol, 6) as b:
-            packed_address, source_address, steps, terms_address, panels, panel_stride = b.parameters
+        with module.function(self.symbol, 7) as b:
+            packed_address, source_address, rows, steps, terms_address, panels, panel_stride = b.parameters
             packed = b.pointer(packed_address, F32)
             source = b.pointer(source_address, F32)
             reference = _typical_squares(b, b.pointer(terms_address, F32), panels, panel_stride)
             squares, correction = _sum_up(b, source, steps)
             scales = _scales_between(b, squares, reference)
-            is_zero = _copy_scaled(b, packed + len(RowTerm) * TILE, source, steps, scales)
+            is_zero = _copy_scaled(b, packed + len(RowTerm) * TILE, source, rows, steps, scales)
 
             # A NaN, an infinity or an overflow in `squares` gives a threshold that no result passes.
             root_of_steps = b.intrinsic("sqrt", b.convert(steps, F32))
@@ -172,11 +179,19 @@ def _scales_between(b: Builder, squares: Value, reference: Value) -> Value:
     return b.reinterpret((exponents + _EXPONENT_BIAS) << _FRACTION_BITS, F32)
 
 
-def _copy_scaled(b: Builder, to: Pointer, source: Pointer, steps: Value, scales: Value) -> Value:
+def _copy_scaled(b: Builder, to: Pointer, source: Pointer, rows: Value, steps: Value, scales: Value) -> Value:
     """Copy each lane times its scale. Return the mask of the lanes of zeros, which a sum of squares can't tell."""
     bits = _zeros(b, I32)
-    with b.loop(steps * TILE, step=TILE) as at:
-        x = source.load(at)
-        bits.value |= b.reinterpret(x, I32)
-        to.store(at, x * scales)
+    with b.if_else(rows > MAX_SHORT_TILE) as (full, short):
+        with full, b.loop(steps * TILE, step=TILE) as at:
+            x = source.load(at)
+            bits.value |= b.reinterpret(x, I32)
+            to.store(at, x * scales)
+        with short, b.loop(rows, step=ROW_GROUP) as first:
+            in_group = b.first_lanes(first + ROW_GROUP) & ~b.first_lanes(first)
+            group = to + (first * steps - first)  # Where lane 0 would go.
+            with b.loop(steps) as step:
+                x = source.load(step * TILE)
+                bits.value |= b.reinterpret(x, I32)
+                group.store(step * ROW_GROUP, x * scales, in_group)
     return b.equal(bits.value << 1, 0)
