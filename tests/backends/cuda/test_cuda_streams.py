@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from support.gpus import mock_torch_cuda, needs_gpu, network, simulated
-from support.helpers import assert_same
+from support.helpers import assert_same, kernel_kinds
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tensorglass as tg
 from tensorglass.backends.cuda.runtime import torch_driver as driver
 from tensorglass.backends.cuda.runtime.libraries import convolve_with_cudnn
+from tensorglass.frontends.pytorch.workarounds import attention_as_on_the_cpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:The CUDA target is experimental")
 
@@ -125,6 +126,40 @@ def test_the_target_follows_the_tensors_device():
     assert engine.report.target == "cuda" and engine._core.specializations.backend.gpu == 1
     with pytest.raises(tg.OptionError, match="on a GPU"):
         tg.compile(program, target="cpu")
+
+
+class MaskedAttention(nn.Module):
+    """Its `view` holds only for the strides of a fused kernel's result."""
+
+    def forward(self, x, keep):
+        heads = x.view(*x.shape[:2], 2, 16).transpose(1, 2)
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads, keep).transpose(1, 2).view(x.shape)
+
+
+LENGTH = torch.export.Dim("length")
+ANY_LENGTH = ({1: LENGTH}, {3: LENGTH})
+
+
+def masked_inputs(length):
+    return torch.randn(2, length, 32, device="cuda"), torch.ones(2, 1, 1, length, dtype=torch.bool, device="cuda")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the next test then uses real tensors")
+def test_tracing_attention_picks_no_gpu_kernel():
+    with FakeTensorMode():
+        args = masked_inputs(9)
+        with attention_as_on_the_cpu(args):
+            program = torch.export.export(MaskedAttention(), args, dynamic_shapes=ANY_LENGTH)
+    assert "attention" in kernel_kinds(tg.compile(program, strict=True)) and "_to_copy" not in str(program.graph)
+    assert not torch.ops.aten.scaled_dot_product_attention.default.py_kernels
+
+
+@needs_gpu
+def test_real_masked_attention_takes_any_length():
+    model = MaskedAttention()
+    engine = tg.compile(model, masked_inputs(9), dynamic_shapes=ANY_LENGTH, strict=True)
+    for args in map(masked_inputs, (8, 13)):
+        assert_same(engine(*args), model(*args), 1e-4)
 
 
 @needs_gpu

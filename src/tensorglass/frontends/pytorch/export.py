@@ -59,7 +59,7 @@ from tensorglass.frontends.pytorch.state import (
 )
 from tensorglass.frontends.pytorch.stray_writes import without_stray_writes
 from tensorglass.frontends.pytorch.streaming import agreeing_calls, run_stream
-from tensorglass.frontends.pytorch.workarounds import inactive_dropout_as_alias
+from tensorglass.frontends.pytorch.workarounds import attention_as_on_the_cpu, inactive_dropout_as_alias
 from tensorglass.program.pytrees import Parameters, PyTree
 from tensorglass.runtime.pytorch.eager_graph import EagerGraph
 from tensorglass.system.locks import Lock
@@ -91,6 +91,7 @@ def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
         tracking_tensors_quickly(),
         recurrent_layers_as_shapes(),
         inactive_dropout_as_alias(),
+        attention_as_on_the_cpu((args, kwargs)),
         _discarding_generated_source(),
     ):
         if isinstance(model, ExportedProgram):

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tensorglass.frontends.pytorch.overrides import overriding
 
@@ -23,6 +25,33 @@ def inactive_dropout_as_alias() -> AbstractContextManager[None]:
         return original(x, p, train) if train and p != 0 else aten.alias.default(x)
 
     return overriding([aten.dropout.default], dropout)
+
+
+@contextmanager
+def attention_as_on_the_cpu(examples: Any) -> Iterator[None]:
+    """If any of `examples` is on a GPU, let the CPU's rules give the shape and strides of each traced attention.
+
+    On a GPU, PyTorch picks one of its kernels and pads the mask for it. That guards on a length's remainder by 8, which
+    export refuses for a dynamic length. Export keeps the operator whole, so the copies here never reach its graph.
+    """
+    op = aten.scaled_dot_product_attention.default
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    if key in op.py_kernels or not any(isinstance(x, Tensor) and x.is_cuda for x in tree_leaves(examples)):
+        yield
+        return
+
+    def attention(q: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not (is_fake(q) and q.is_cuda):
+            return op._op_dk(key, q, *args, **kwargs)
+        on_cpu = tree_map_only(Tensor, lambda x: aten._to_copy(x, device=torch.device("cpu")), (q, *args))
+        return aten._to_copy(op._op_dk(key, *on_cpu, **kwargs), device=q.device)
+
+    op.py_impl(key)(attention)
+    try:
+        yield
+    finally:
+        del op.py_kernels[key]
+        op._dispatch_cache.clear()
 
 
 def _fx_targets(name: str, overload: str) -> tuple[Any, ...]:
