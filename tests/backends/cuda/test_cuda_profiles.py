@@ -2,6 +2,7 @@
 
 import ast
 import ctypes
+import importlib.util
 import itertools
 import pathlib
 import sys
@@ -9,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support.gpus import DEVICE, QueuedDriver, needs_gpu, network, runs_kernels, simulated
+from support.gpus import DEVICE, QueuedDriver, SimulatedPool, needs_gpu, network, runs_kernels, simulated
 
 import tensorglass as tg
 from tensorglass.backends.cuda.profiling import cupti as layer
@@ -17,7 +18,11 @@ from tensorglass.backends.cuda.runtime import torch_driver as driver
 from tensorglass.events.events import Kind
 from tensorglass.system import clock
 
-pytestmark = pytest.mark.filterwarnings("ignore:The CUDA target is experimental")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:The CUDA target is experimental"),
+    # Version 13.0 complains when it frees a record that lies in none of its buffers, as the stand-in's do.
+    pytest.mark.filterwarnings("ignore:Exception ignored in.*cupti:pytest.PytestUnraisableExceptionWarning"),
+]
 AHEAD = 1_700_000_000 * 10**9  # CUPTI's clock starts at the epoch, and the host's when it booted.
 
 
@@ -31,7 +36,7 @@ def record(kind, /, **fields):
 class FakeCupti:
     def __init__(self, monkeypatch):
         self.api = api = pytest.importorskip("cupti.cupti")
-        self.sampling = pytest.importorskip("cupti.pm_sampling")
+        self.kernel_record = getattr(api, "ActivityKernel11", None) or api.ActivityKernel10
         self.enabled, self.kinds, self.records, self.ids = set(), set(), [], itertools.count(1)
         self.callback = self.on_buffer = None
         stub = ast.parse(pathlib.Path(api.__file__).with_name("cupti.pyi").read_text())
@@ -41,9 +46,12 @@ class FakeCupti:
             own = getattr(self, function.name)
             assert own.__code__.co_varnames[1 : own.__code__.co_argcount] == tuple(x.arg for x in function.args.args)
             monkeypatch.setattr(api, function.name, own)
-        self.collector = mock.create_autospec(self.sampling.Collector)
-        monkeypatch.setattr(self.sampling, "Collector", self.collector)
-        self.collector.return_value.decode.side_effect = self._samples
+        self.collector = None
+        if importlib.util.find_spec("cupti.pm_sampling"):  # Version 13.0 has no counters.
+            self.sampling = importlib.import_module("cupti.pm_sampling")
+            self.collector = mock.create_autospec(self.sampling.Collector)
+            monkeypatch.setattr(self.sampling, "Collector", self.collector)
+            self.collector.return_value.decode.side_effect = self._samples
 
     def subscribe(self, callback, userdata):
         self.callback = callback
@@ -111,7 +119,7 @@ class FakeCupti:
             self.records.append(record(api.ActivityMemcpy6, kind=api.ActivityKind.MEMCPY, bytes=64, **fields))
         elif self.callback:
             self.records.append(
-                record(api.ActivityKernel11, kind=api.ActivityKind.CONCURRENT_KERNEL, name=name, **fields)
+                record(self.kernel_record, kind=api.ActivityKind.CONCURRENT_KERNEL, name=name, **fields)
             )
 
 
@@ -133,14 +141,19 @@ def cupti(monkeypatch):
 
             return traced
 
+        def graph_pool(self):
+            return self.pools.setdefault(self.stream(), TracedPool(self))
+
+    class TracedPool(SimulatedPool):
         def capture(self, work):
-            self.nodes = []
-            replay, nodes = super().capture(work), [(name, fake.node(node)) for name, node in self.nodes]
+            self.gpu.nodes = []
+            replay = super().capture(work)
+            nodes = [(name, fake.node(node)) for name, node in self.gpu.nodes]
 
             def traced():
                 correlation = fake.call("cuGraphLaunch")
                 for name, node in nodes:
-                    fake.ran(name, correlation, self.device, node)
+                    fake.ran(name, correlation, self.gpu.device, node)
                 replay()
 
             return traced
@@ -187,8 +200,11 @@ def test_replayed_kernels_keep_their_modules_on_each_gpu(cupti, tmp_path):
     )
     assert profile.dropped == {"CUPTI's buffers were full": 3} and not cupti.callback and not cupti.kinds
     trace = profile._finished()
-    assert [value for _, value in trace.counters[1, layer.METRICS[2]]] == [3.0] and sum(trace.lost.values()) == 4
-    assert cupti.collector.return_value.disable.call_count == 2
+    if cupti.collector:
+        assert [value for _, value in trace.counters[1, layer.METRICS[2]]] == [3.0] and sum(trace.lost.values()) == 4
+        assert cupti.collector.return_value.disable.call_count == 2
+    else:
+        assert "No counters for GPU 1: the package cupti-python" in profile.table()
     assert len(tg.load_profile(profile.save(tmp_path / "a.xplane.pb")).events) == len(profile.events)
 
 
@@ -217,6 +233,7 @@ def test_when_cupti_refuses_the_profile_says_why(cupti, monkeypatch, status, rea
 
 @simulated
 def test_without_the_counters_the_kernels_are_still_traced(cupti):
+    pytest.importorskip("cupti.pm_sampling")
     cupti.collector.return_value.enable.side_effect = PermissionError
     engine, x = engine_and_input()
     with tg.profile() as profile:
