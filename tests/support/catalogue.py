@@ -141,7 +141,7 @@ def as_model(name, sample):
 
 
 def judge(name, sample, device="cpu", **options):
-    """Returns a verdict and its detail, or raises if Tensorglass is wrong. The oracle runs on the CPU."""
+    """Returns a verdict and its detail, or raises if Tensorglass is wrong. A native engine's oracle is the CPU."""
     op, (model, tensors) = operators()[name], as_model(name, sample)
 
     def copies(device="cpu"):
@@ -157,6 +157,12 @@ def judge(name, sample, device="cpu", **options):
         engine = tg.compile(model, tuple(copies(device)), **options)
     except tg.CaptureError as error:
         return "does not export", str(error).splitlines()[-2:][0]
+    if device != "cpu" and engine.report.fallbacks:
+        # PyTorch's GPU kernels run those. Some are missing, and some choose otherwise than the CPU's, as for signs.
+        try:
+            want, theirs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (model(*(theirs := copies(device))), theirs))
+        except Exception:
+            return "eager fails", ""
     generators = _generator_states(device)
     got, ours = tree_map_only(torch.Tensor, torch.Tensor.cpu, (engine(*(ours := copies(device))), ours))
     if _generator_states(device) != generators:  # The engine drew random numbers, so eager is no oracle.
