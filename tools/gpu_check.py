@@ -26,10 +26,11 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "src"))
 
-# The races have the GPU to themselves, so the parts run one after another. These limits add up to nine minutes.
-SECONDS = {"tests": 240, "soak": 60, "bert": 120, "resnet": 120}
+# The races have the GPU to themselves, so the parts run one after another. These limits only end a part that hangs.
+# Each part compiles everything with empty caches, so a tight one would fail a sound run on a slow host.
+SECONDS = {"tests": 540, "soak": 180, "bert": 300, "resnet": 300}
 # The interpreter is far slower than a GPU.
-REHEARSAL_FACTOR = 5
+REHEARSAL_FACTOR = 3
 EXTRAS = ("cuda", "transformers", "onnx")
 FOR_TESTS = ("pytest", "pytest-xdist", "hypothesis", "expecttest", "onnxruntime")
 

@@ -19,6 +19,9 @@ SOAK_CALLS = 10_000 if DEVICE == "cuda" else 10
 MAX_GROWTH_BYTES = 64 << 20
 TINY_BERT = {"hidden_size": 96, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2}
 TINY_RESNET = {"embedding_size": 8, "hidden_sizes": [16], "depths": [1]}
+# The gain of each residual branch's last norm. At the initial 1, random weights amplify float16's rounding until
+# eager itself is 10% from float32, and no engine could be within MAX_ERROR of it. At this gain that is 0.4%.
+RESIDUAL_GAIN = 0.2
 
 
 class Findings(dict):
@@ -81,9 +84,11 @@ def resnet():
 
     model = transformers.ResNetModel(transformers.ResNetConfig(**TINY_RESNET if DEVICE == "cpu" else {}))
     side = 16 if DEVICE == "cpu" else 224
-    for layer in model.modules():
+    for name, layer in model.named_modules():
         if isinstance(layer, torch.nn.BatchNorm2d):  # With statistics that fit, float16 does not overflow.
             layer.momentum = 1.0
+        if name.endswith("layer.2.normalization"):
+            layer.weight.fill_(RESIDUAL_GAIN)
     model.to(DEVICE).train()(torch.randn(8, 3, side, side, device=DEVICE))
     return model.eval().half(), torch.randn(1, 3, side, side, device=DEVICE, dtype=torch.float16)
 
