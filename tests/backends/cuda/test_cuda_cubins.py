@@ -60,6 +60,15 @@ def test_scans_compute_their_operands():
     assert check_cubins(scans, (torch.randn(5, 300), torch.arange(9)), [90], strict=True)
 
 
+def test_selection_searches_and_bags_compile():
+    def model(x, indices, offsets):
+        bags = [nn.functional.embedding_bag(indices, x, offsets, mode=mode, padding_idx=1) for mode in ("mean", "max")]
+        return *bags, x.nanmedian(1)[0], torch.searchsorted(x, x)
+
+    cubins = check_cubins(model, (torch.randn(3, 300), torch.arange(3), torch.arange(2)), [90], strict=True)
+    assert {"embeddingbag", "merge", "search"} <= {name.split("_")[0] for name in cubins}
+
+
 def test_dynamic_shapes_and_the_kernels_that_the_yardstick_lacks():
     class Others(nn.Module):
         def __init__(self):
