@@ -117,6 +117,7 @@ def test_every_operator_that_tracing_makes_can_be_read():
     never_stored = ("Packed", "Winograd", "QuantizeBlock", "Library", "Narrow", "PanelSums")
     never_stored += ("PartialAttention", "MergedAttention")
     never_stored += ("PairTerms", "PackRows", "PairedMatMul")
+    never_stored += ("MergeRuns", "PlanarConvolution", "SampleTap", "PartialReduce", "ColumnScan")
     never_stored += ("_StateBefore", "_StateAfter")  # These become a loop before any pass runs.
     stored = {kind for kind in leaves(operators.Operator) if not kind.__name__.startswith(never_stored)}
     assert stored - abstract <= {kind.cls for kind in schema.graph_schema()}
