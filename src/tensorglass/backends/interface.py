@@ -118,8 +118,8 @@ class Backend(abc.ABC):
 
     # Compiling
 
-    def for_graph(self, graph: Graph, options: Options) -> Backend:
-        """Give the backend to compile `graph` with. A model that is quantized already may suit further instructions."""
+    def for_graph(self, graph: Graph, options: Options, is_whole_model: bool) -> Backend:
+        """Give the backend to compile `graph` with, whose types and shapes may suit other instructions."""
         return self
 
     @abc.abstractmethod

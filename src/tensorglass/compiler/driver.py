@@ -69,7 +69,7 @@ def compile_without_weights(model: ImportedModel, job: Job) -> tuple[CompiledMod
     pipeline.check(model.graph, blame="tracing")
     debug.show_graph("as traced", model.graph)
     graph = model.graph if model.is_from_checkpoint else run_passes(model.graph, early)
-    job = replace(job, backend=job.backend.for_graph(graph, job.options))
+    job = replace(job, backend=job.backend.for_graph(graph, job.options, job.is_whole_model))
     _, late = pipeline.split_at_checkpoint(pipeline.passes(model, job, weights))
     signature = _with_shapes_of(graph, model.signature)
     if not job.backend.has_control:

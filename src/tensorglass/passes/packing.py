@@ -17,11 +17,11 @@ from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.grouped import GroupedMatMul, PackedGroupedMatMul
 from tensorglass.ir.indexing import identity
 from tensorglass.ir.operators import MatMul, MatMulPrecision, Operator, PackedMatMul, ViewOp
-from tensorglass.ir.pairing import TILE, PackRows, PairedMatMul, PairTerms
+from tensorglass.ir.pairing import MAX_SHORT_TILE, TILE, PackRows, PairedMatMul, PairTerms
 from tensorglass.ir.pointwise import Copy
 from tensorglass.ir.quantization import Dequantize
 from tensorglass.ir.recurrence import Recurrence
-from tensorglass.ir.sizes import maximum, product, typical
+from tensorglass.ir.sizes import at_least, maximum, product, typical
 from tensorglass.ir.types import DType
 from tensorglass.passes.constants import constant_nodes
 from tensorglass.passes.encoded_weights import is_weight_stack
@@ -98,6 +98,15 @@ def _gains_by_pairing(node: Node) -> bool:
         return False
     k, columns = map(typical, w.shape)
     return k >= MIN_PAIRED_K and columns >= MIN_PAIRED_COLUMNS and k * columns >= MIN_PAIRED_ELEMENTS
+
+
+def loses_by_pairing(graph: Graph) -> bool:
+    """Tell whether `graph` has layers to pair, but can never give any of them enough rows to gain by it."""
+    constants = constant_nodes(graph)
+    layers = [node for node in graph.nodes if has_constant_weight(node, constants) and _gains_by_pairing(node)]
+    has_convolutions = any(isinstance(node.op, Convolution) for node in graph.nodes)  # A later pass makes some layers.
+    is_short = all(at_least(MAX_SHORT_TILE, product(node.shape[:-1])) for node in layers)
+    return bool(layers) and is_short and not has_convolutions
 
 
 def _paired_matmul(g: GraphBuilder, packer: "_Packer", node: Node, a: Node, w: Node, *bias: Node) -> Node:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import tensorglass as tg
+from tensorglass.backends.cpu import backend
 from tensorglass.backends.cpu.builder.machine import assembly
 from tensorglass.backends.cpu.codegen import helper_module
 from tensorglass.backends.cpu.isa import select_target
@@ -156,3 +157,11 @@ def test_the_microkernel_broadcasts_within_its_arithmetic_and_does_not_spill():
     assert main_loop.count("vfmadd") + main_loop.count("vfnmadd") == 64
     assert main_loop.count("{1to16}") == 96
     assert "%rsp" not in main_loop
+
+
+def test_a_model_that_only_has_a_few_rows_is_not_paired(monkeypatch):
+    monkeypatch.setattr(backend, "select_target", lambda *_: select_target(TARGET))
+    layer = nn.Linear(SIZE, SIZE)
+    engines = [tg.compile(layer, (torch.randn(rows, SIZE),)) for rows in (12, 13)]
+    engines.append(tg.compile(layer, (torch.randn(2, SIZE),), dynamic_shapes=ANY_ROWS))
+    assert [is_paired(engine) for engine in engines] == [False, True, True]

@@ -79,12 +79,17 @@ class CpuBackend(Backend):
     def for_saving(self) -> CpuBackend:
         return CpuBackend(self.target.as_built())
 
-    def for_graph(self, graph: Graph, options: Options) -> CpuBackend:
+    def for_graph(self, graph: Graph, options: Options, is_whole_model: bool) -> CpuBackend:
         from tensorglass.ir.quantization import IntegerConvolution
+        from tensorglass.passes.packing import loses_by_pairing
 
         lacks_dot = not self.target.dot or self.target.has_spare_adders
         if lacks_dot and any(isinstance(node.op, IntegerConvolution) for node in graph.nodes):
             return CpuBackend(select_target(options.target, "int8"))
+        # The graphs of one `torch.compile`d module must all pack alike, in order to share their weights.
+        is_free_to_choose = is_whole_model and options.target in (None, self.family)
+        if self.target.has_spare_adders and is_free_to_choose and loses_by_pairing(graph):
+            return CpuBackend(CpuTarget(self.target.isa, self.target.machine))
         return self
 
     def passes(self) -> Sequence[GraphPass]:
