@@ -107,6 +107,6 @@ class WeightsWriter:
         chunk = self._pending[:size]
         del self._pending[:size]
         words = np.frombuffer(chunk, np.uint64)
-        factors = np.arange(2 * first_word + 1, 2 * (first_word + len(words)), 2, np.uint64)
+        factors = np.arange(2 * first_word + 1, 2 * (first_word + len(words)), 2, dtype=np.uint64)
         self.checksum = (self.checksum + int(np.dot(words ^ (words >> np.uint64(32)), factors))) % 2**64
         self._file.write(chunk)

@@ -134,7 +134,8 @@ class FormulaCompiler:
     def _power(self, x: _Number, y: _Number) -> _Number:
         """Emit `x ** y`. With an exponent that varies it is a float, which is exact as far as any size goes."""
         if isinstance(x, Word) and isinstance(y, int) and 0 <= y <= _MAX_INTEGER_EXPONENT:
-            return functools.reduce(self._multiply, [x] * y, 1)
+            factors: list[_Number] = [1, *[x] * y]
+            return functools.reduce(self._multiply, factors)
         return self._finite(self._on_floats(TapeOp.POW, x, y), "a power has no finite value there")
 
     def _round(self, op: TapeOp, x: _Number) -> Word:

@@ -101,7 +101,7 @@ def reach_of(kernel: kernels.Kernel) -> Size:
     if isinstance(kernel, kernels.MatMulKernel) and kernel.groups:
         weights = kernel.groups.count * kernel.k.extent * kernel.column.extent
         return weights + kernel.row.extent * (kernel.k.extent + kernel.column.extent)
-    if type(kernel) in (kernels.MatMulKernel, kernels.PairedMatMulKernel):
+    if type(kernel) is kernels.MatMulKernel or isinstance(kernel, kernels.PairedMatMulKernel):
         rows = kernel.row.extent
         columns = kernel.column.extent
         return kernel.batch.extent * (rows * columns + (rows + columns) * kernel.k.extent)

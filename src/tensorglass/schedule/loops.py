@@ -29,6 +29,8 @@ def loop_kernel(loops: Index, store: Store, *, ordered: bool = False) -> LoopKer
     If it is `ordered`, as a scatter is, its iterations keep their order.
     """
     axes = [axis for position in loops for axis in axes_in(position)]
+    outer: list[Axis]
+    inner: list[Axis]
     if not axes:
         outer, inner = [], []
     elif any(isinstance(term, Reduction) for term in store.body):

@@ -200,10 +200,11 @@ class ShapeEvaluator:
         if isinstance(op, ViewOp):
             indices = (_index_at(op.index, node, position) for position in positions)
             return _objects([operands[0].item(*map(oracle.specialize, index)) for index in indices])
-        if isinstance(op, Reduce | Scan):
+        if isinstance(op, Reduce | Scan) and op.combine != "logsumexp":
+            combiner = pw.COMBINERS[op.combine]
 
             def step(x: Any, y: Any) -> Any:
-                if (result := self._symbolic(pw.COMBINERS[op.combine], node.dtype, (x, y))) is None:
+                if (result := self._symbolic(combiner, node.dtype, (x, y))) is None:
                     raise Unsupported("a shape or an axis depends on a reduction of fractions")
                 return result
 

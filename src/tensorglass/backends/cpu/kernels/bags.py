@@ -5,7 +5,7 @@ from tensorglass.backends.cpu.isa import CACHE_LINE
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.grain import split
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath
-from tensorglass.ir.sizes import ceil_divide, interval, maximum, typical
+from tensorglass.ir.sizes import interval, maximum, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import BagKernel
 
@@ -106,7 +106,7 @@ class _Bag:
     def _prefetch(self, entry: Value, column: Integer, width: int) -> None:
         """Prefetch the strip of a later entry's row, which may belong to a later bag."""
         line = CACHE_LINE // self.frame.buffers[self.kernel.table.buffer].dtype.size
-        distance = PREFETCH_LINES // ceil_divide(width, line)
+        distance = PREFETCH_LINES // len(range(0, width, line))
         later = self.frame.b.minimum(entry + distance, self.frame.size(self.kernel.entry.extent - 1))
         row = self._row(self._index(later)) + column
         for offset in range(0, width, line):
