@@ -1,5 +1,6 @@
 """An exported library must give the Python engine's bits, and refuse what it refuses in the same words."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_int64
 
@@ -279,10 +280,31 @@ def test_an_input_that_decides_an_axis_must_keep_its_value(exported):
         model(x, np.array(0))
 
 
+def test_a_name_that_looks_like_a_messages_blank_stays_text(exported):
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["" : 21]> m (float[4] x, int64[2] i) => (float[2] y) { y = Gather(x, i) }'
+    )
+    model.graph.input[1].name = model.graph.node[0].input[1] = "i\x1a999999999d\x1a0s\x1a7t\x1a"
+    engine = tg.compile(model)
+    escaped = re.escape(r"i\x1a999999999d\x1a0s\x1a7t\x1a")
+    library = exported(engine)
+    with pytest.raises(CError, match=f"INDEX_OUT_OF_RANGE: Index 9 .*{escaped}"):
+        library(floats(4), np.array([0, 9]))
+    for call in library, engine:
+        with pytest.raises((CError, tg.InputError), match=rf"{escaped}.*\[3\]"):
+            call(floats(4), np.arange(3))
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("precision", "dtype"),
-    [("int8", np.float32), ("bfloat16", np.float32), ("float32", ml_dtypes.bfloat16), ("float32", np.float64)],
+    [
+        ("int8", np.float32),
+        ("int4", np.float32),
+        ("bfloat16", np.float32),
+        ("float32", ml_dtypes.bfloat16),
+        ("float32", np.float64),
+    ],
 )
 def test_every_precision_gives_pythons_bits_on_each_target(tmp_path, monkeypatch, precision, dtype):
     layers = torch.nn.Conv2d(8, 32, 3), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(32 * 36, 64)

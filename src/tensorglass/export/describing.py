@@ -28,7 +28,7 @@ from tensorglass.program.abi import CallField, StepField
 from tensorglass.program.engine_file import Interface
 from tensorglass.program.formula_tape import BeyondTape
 from tensorglass.program.program import THREADS, GuardStep, KernelStep, SizeStep, Step, Storage
-from tensorglass.program.tape import NUMBER_BLANK, blank
+from tensorglass.program.tape import NUMBER_BLANK, blank, without_stray_blanks
 from tensorglass.runtime.checks import by_zero_message, guard_message, guarded_size, out_of_range_message
 from tensorglass.runtime.native.shape_tape import ShapeTape
 from tensorglass.runtime.native.step_table import TableTemplate
@@ -87,10 +87,7 @@ class VariantDescriber:
         template = self._template
         shape_tape = self._shape_tape
         variant = self._placed.variant
-        checks = (
-            data.record({ShapeCheckField.REGISTER: register, ShapeCheckField.MESSAGE: data.text(message)})
-            for register, message in shape_tape.checks
-        )
+        checks = (self._shape_check(*check) for check in shape_tape.checks)
         symbols = (
             data.record({SymbolField.REGISTER: register, SymbolField.WORD: template.symbol_words[symbol]})
             for symbol, register in shape_tape.symbol_registers.items()
@@ -119,6 +116,11 @@ class VariantDescriber:
             VariantField.IS_RANDOM: variant.instance.generator is not None,
         }
         return data.record(fields)
+
+    def _shape_check(self, register: int, otherwise: str) -> DataAddress:
+        message = self._message(otherwise, len(self._shape_tape.initial), len(self._program.inputs))
+        fields: dict[ShapeCheckField, DataWord] = {ShapeCheckField.REGISTER: register, ShapeCheckField.MESSAGE: message}
+        return self._data.record(fields)
 
     def _table(self) -> DataAddress:
         words: list[DataWord] = self._template.blank.tolist()
@@ -187,7 +189,7 @@ class VariantDescriber:
         if isinstance(step, GuardStep | SizeStep):
             blanks = {symbol: blank(words[symbol], NUMBER_BLANK) for symbol in self._program.late_sizes}
             message = guard_message(step, blanks) + self._blame.for_size(guarded_size(step))
-            fields[StepFaultField.MESSAGE] = data.text(message)
+            fields[StepFaultField.MESSAGE] = self._message(message, len(self._template.blank))
         if isinstance(step, SizeStep):
             fields[StepFaultField.SIZE_WORD] = words[step.symbol]
             fields[StepFaultField.LOWEST_SIZE] = step.symbol.low
@@ -197,9 +199,15 @@ class VariantDescriber:
         index = blank(CallField.FAULT_VALUE.value, NUMBER_BLANK)
         extent = blank(CallField.FAULT_LIMIT.value, NUMBER_BLANK)
         blame = self._blame.for_check(source)
+        out_of_range = out_of_range_message(source, index, extent) + blame
+        by_zero = by_zero_message(source) + blame
         fields: dict[KernelCheckField, DataWord] = {
             KernelCheckField.FAULT: number + 1,
-            KernelCheckField.OUT_OF_RANGE: self._data.text(out_of_range_message(source, index, extent) + blame),
-            KernelCheckField.BY_ZERO: self._data.text(by_zero_message(source) + blame),
+            KernelCheckField.OUT_OF_RANGE: self._message(out_of_range, CallField.TENSORS),
+            KernelCheckField.BY_ZERO: self._message(by_zero, CallField.TENSORS),
         }
         return self._data.record(fields)
+
+    def _message(self, text: str, values: int, shapes: int = 0) -> DataAddress:
+        """Store an error's text, whose blanks are filled in from so many `values`, and inputs' `shapes`."""
+        return self._data.text(without_stray_blanks(text, values, shapes))

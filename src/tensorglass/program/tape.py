@@ -81,6 +81,21 @@ def blank(index: int, kind: str) -> str:
     return f"{BLANK}{index}{kind}"
 
 
+def without_stray_blanks(message: str, values: int, shapes: int = 0) -> str:
+    """Escape each `BLANK` that does not stand for one of so many `values` or `shapes`.
+
+    A message quotes names from the model's file, which may hold any character.
+    """
+    counts = {NUMBER_BLANK: values, SHAPE_BLANK: shapes}
+
+    def checked(found: re.Match[str]) -> str:
+        index, kind = found.groups()
+        is_blank = index is not None and int(index) < counts[kind]
+        return found[0] if is_blank else found[0].replace(BLANK, BLANK.encode("unicode_escape").decode())
+
+    return re.sub(rf"{BLANK}(?:([0-9]{{1,18}})([{NUMBER_BLANK}{SHAPE_BLANK}]))?", checked, message)
+
+
 def fill_blanks(message: str, registers: Sequence[int], shapes: Sequence[Sequence[int]]) -> str:
     """Complete a check's message, once its tape has run."""
 
@@ -88,6 +103,7 @@ def fill_blanks(message: str, registers: Sequence[int], shapes: Sequence[Sequenc
         index = int(found[1])
         return str(registers[index] if found[2] == NUMBER_BLANK else list(shapes[index]))
 
+    message = without_stray_blanks(message, len(registers), len(shapes))
     return re.sub(rf"{BLANK}(\d+)([{NUMBER_BLANK}{SHAPE_BLANK}])", text_of, message)
 
 
