@@ -24,6 +24,7 @@ from tensorglass.export import interface
 from tensorglass.export.folder import export_engine
 from tensorglass.export.runtime.entry_points import ENTRY_POINTS
 from tensorglass.export.runtime.features import FEATURE_BITS, required_bits
+from tensorglass.export.variants import advice_on
 from tensorglass.program.formulas import ShapeGuard, SizeFormula
 from tensorglass.system.cores import available_cores
 from tensorglass.system.elf_objects import ElfObject
@@ -85,12 +86,17 @@ def test_the_example_runs_on_npy_files_from_any_folder(tagger, tagger_folder, tm
     (tmp_path / "short.npy").write_bytes((tmp_path / "weights.npy").read_bytes()[:-4])
     times = run("--times", "tokens.npy", "weights.npy", "a.npy", "b.npy").stdout
     assert_same_bits([np.load(tmp_path / "a.npy"), np.load(tmp_path / "b.npy")], tagger(*TOKENS))
+    np.save(tmp_path / "transposed.npy", np.asfortranarray(TOKENS[0]))
+    assert run("transposed.npy", "weights.npy", "c.npy").returncode == 0
+    assert (tmp_path / "c.npy").read_bytes() == (tmp_path / "a.npy").read_bytes()
+    (tmp_path / "cut.npy").write_bytes((tmp_path / "transposed.npy").read_bytes()[:-8])
     assert re.search(r"us +aten.linear +head", times)
     assert f"{available_cores()} threads" in times
     for words, status, message in (
         (["tokens.npy"], 2, "usage: "),
         (["weights.npy", "tokens.npy", "a.npy"], 1, "Input 'tokens' should be int64, but is float32."),
         (["tokens.npy", "short.npy", "a.npy"], 1, "Input 'weights' has 236 bytes"),
+        (["cut.npy", "weights.npy", "a.npy"], 1, "Input 'tokens' has 472 bytes"),
         (["tokens.npy", tagger_folder / "model.h", "a.npy"], 1, "not a .npy file"),
     ):
         result = run(*words)
@@ -142,7 +148,7 @@ def test_the_widest_allowed_target_is_picked_and_tables_are_held_once(tagger, ta
         model = CModel(folder)
         assert model.target == target
         assert_same_bits(model(*TOKENS), tg.load(tmp_path / "export.tg", target=target)(*TOKENS))
-    with pytest.raises(CError, match=r"UNSUPPORTED_CPU: This export has code for cpu:avx.*--target"):
+    with pytest.raises(CError, match=r"UNSUPPORTED_CPU: .* for cpu:avx.* rules out.* --target cpu:generic"):
         CModel(tagger_folder)
     monkeypatch.setenv("TENSORGLASS_ISA", "mmx")
     with pytest.raises(CError, match="BAD_CALL: TENSORGLASS_ISA is 'mmx'"):
@@ -160,6 +166,24 @@ def test_a_target_that_is_only_tuned_for_amd_serves_intel_too_unless_the_plain_o
     assert required_bits(tuned, [tuned]) == required_bits(plain, [tuned, plain]) != required_bits(tuned, [tuned, plain])
 
 
+@pytest.mark.parametrize(
+    ("held", "wanted"),
+    [
+        ("avx512+fadd", "avx512 avx2"),
+        ("avx512+fadd avx2", "avx512"),
+        ("avx512+vnni", "avx2"),
+        ("avx2+vnni", "avx2"),
+        ("neon+dotprod", "neon"),
+        ("avx512+fadd avx512 avx2", ""),
+        ("avx512 generic", ""),
+        ("neon", ""),
+    ],
+)
+def test_the_advice_gives_the_options_that_serve_other_cpus(held, wanted):
+    advice = advice_on([select_target(f"cpu:{name}").as_built() for name in held.split()])
+    assert re.findall(r"--target cpu:(\S+)", " ".join(advice)) == (f"{held} {wanted}".split() if wanted else [])
+
+
 @pytest.mark.long
 @on_x86
 @needs_c_compiler
@@ -171,7 +195,7 @@ def test_a_library_opens_on_just_the_cpus_that_python_would_run_its_code_on(tmp_
         if can_run(target):
             assert CModel(folder).target == target
         else:
-            with pytest.raises(CError, match=f"UNSUPPORTED_CPU: .*{re.escape(target)}"):
+            with pytest.raises(CError, match=f"UNSUPPORTED_CPU: .*{re.escape(target)}, but this CPU lacks avx"):
                 CModel(folder)
 
 

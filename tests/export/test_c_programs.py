@@ -56,6 +56,15 @@ def test_valgrind_finds_nothing_in_the_example_with_a_late_size(tmp_path):
 
 
 @pytest.mark.long
+@needs_valgrind
+def test_a_cpu_without_avx512_is_told_what_it_lacks_and_what_to_ask_for(tagger, tmp_path):
+    folder = export(tagger, tmp_path / "export", "--target", "cpu:avx512+fadd")
+    make(folder, "example")
+    result = subprocess.run(["valgrind", "-q", "./example"], cwd=folder, capture_output=True, text=True, timeout=300)
+    assert "this CPU lacks avx512f. Export again, and add --target cpu:avx2." in result.stderr
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("language", "file", "compiler"), [("c", "c", "cc"), ("rust", "rs", "rustc"), ("go", "go", "go")]
 )

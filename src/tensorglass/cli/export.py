@@ -27,8 +27,9 @@ def run(arguments: argparse.Namespace) -> int:
         stage(f"Exporting {arguments.engine}")
         summary = export_engine(open_file(arguments.engine), arguments.output, arguments.prefix, arguments.target)
     lines = [
-        f"Wrote {arguments.output}, which runs on {' and '.join(summary.targets)}. For other CPUs, list each --target.",
+        f"Wrote {arguments.output}, with code for {' and '.join(summary.targets)}.",
         *(f"  {name:<24}{size:>16,} bytes" for name, size in summary.files.items()),
+        *summary.advice,
         f"Try it with: make -C {shlex.quote(arguments.output)} example",
     ]
     show(arguments, dataclasses.asdict(summary), lines)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tensorglass.errors import FileError, OptionError
 from tensorglass.export.describing import shape_tape_of, shown_type
 from tensorglass.export.library import make_library
-from tensorglass.export.variants import check_exportable, variants_of
+from tensorglass.export.variants import advice_on, check_exportable, variants_of
 from tensorglass.export.weights_file import write_weights
 from tensorglass.program.engine_file import EngineFile, Interface
 from tensorglass.program.program import Program
@@ -26,10 +26,14 @@ _RESERVED_PREFIXES = ("tensorglass", "tensorglass_c", "example")
 
 @dataclass(frozen=True)
 class ExportSummary:
-    """What an export holds: its targets in the order in which it tries them, and the size of each file by name."""
+    """What an export holds: its targets in the order in which it tries them, and the size of each file by name.
+
+    `advice` says which CPUs it serves badly or not at all, and how to serve them.
+    """
 
     targets: list[str]
     files: dict[str, int]
+    advice: list[str]
 
 
 def export_engine(file: EngineFile, folder: str, prefix: str, targets: Sequence[str] = ()) -> ExportSummary:
@@ -69,7 +73,8 @@ def export_engine(file: EngineFile, folder: str, prefix: str, targets: Sequence[
     for name, text in texts.items():
         write_text(os.path.join(folder, name), text)
     written = (library_name, weights_name, *texts)
-    return ExportSummary(names, {name: os.path.getsize(os.path.join(folder, name)) for name in written})
+    sizes = {name: os.path.getsize(os.path.join(folder, name)) for name in written}
+    return ExportSummary(targets=names, files=sizes, advice=advice_on([variant.target for variant in variants]))
 
 
 def _check_replaceable(folder: str, prefix: str) -> None:
@@ -87,6 +92,8 @@ def _check_replaceable(folder: str, prefix: str) -> None:
 def _describe_tensors(interface: Interface, program: Program) -> Iterator[str]:
     for position, (name, n) in enumerate(zip(interface.parameters.paths(), program.inputs, strict=True)):
         note = ", which a call writes to" if position in program.mutated else ""
+        if (pinned := interface.signature.arguments[position].pinned) is not None:
+            note += f", which must hold {list(pinned)}"
         yield f"Input {position} is {name}: {program.buffers[n].type}{note}"
     outputs = zip(interface.result.paths("output"), program.outputs, interface.signature.output_orders, strict=True)
     for position, (name, n, order) in enumerate(outputs):

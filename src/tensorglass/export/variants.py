@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tensorglass.api.engine import core_of
 from tensorglass.api.loading import load_engine
 from tensorglass.api.saving import program_to_save
-from tensorglass.backends.cpu.isa import ISAS, CpuTarget, select_target
+from tensorglass.backends.cpu.isa import AVX2, AVX512, ISAS, NEON, CpuTarget, select_target
 from tensorglass.backends.selection import family_of
 from tensorglass.engine.instance import Instance
 from tensorglass.engine.unlinked import open_unlinked
@@ -74,6 +74,25 @@ def variants_of(file: EngineFile, requested: Sequence[str]) -> list[ExportVarian
     # The compiler may add a dot product to "cpu", so equal targets are known only afterwards.
     variants = {x.target: x for x in (_variant(file, name) for name in dict.fromkeys(names))}
     return sorted(variants.values(), key=lambda x: (list(ISAS).index(x.target.isa.name), not x.target.dot))
+
+
+def advice_on(held: Sequence[CpuTarget]) -> list[str]:
+    """Say which common CPUs an export for the targets `held` would refuse or is not tuned for, and what to ask for."""
+    advice = []
+    wanted = []
+    plain_avx512 = CpuTarget(AVX512, AVX512)
+    if any(target.has_spare_adders for target in held) and plain_avx512 not in held:
+        advice.append("Its AVX-512 code is tuned for AMD's CPUs. Intel's run it too, but may be faster with their own.")
+        wanted.append(plain_avx512)
+    # Every server of an architecture has these features.
+    baseline = AVX2 if held[0].architecture == AVX2.architecture else NEON
+    if extra := [feature for feature in held[-1].features if feature not in baseline.features]:
+        advice.append(f"It opens only on a CPU with {', '.join(extra)}.")
+        wanted.append(CpuTarget(baseline, baseline))
+    if wanted:
+        options = " ".join(f"--target {target}" for target in (*held, *wanted))
+        advice.append(f"To serve other CPUs too, export it with: {options}")
+    return advice
 
 
 def _variant(file: EngineFile, target: str) -> ExportVariant:

@@ -1,13 +1,22 @@
 """Generates the code that asks the CPU for its features, and picks the variant to run."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from enum import IntEnum
 
 from tensorglass.backends.cpu.builder import Builder, Pointer, Value
 from tensorglass.backends.cpu.builder.symbols import address_of, constant_text
 from tensorglass.backends.cpu.isa import DOT_EXTENSIONS, ISAS, CpuTarget
 from tensorglass.export.interface import ExportStatus
-from tensorglass.export.runtime.functions import GeneratedFunction, call_for_int, each_record, is_set, is_zero, items_of
+from tensorglass.export.runtime.functions import (
+    GeneratedFunction,
+    call_for_int,
+    each_record,
+    is_set,
+    is_zero,
+    items_of,
+    return_if,
+)
 from tensorglass.export.runtime.messages import fail
 from tensorglass.export.runtime.records import EXPORT, ExportField, ModelField, VariantField
 from tensorglass.ir.types import DType
@@ -84,8 +93,12 @@ def required_bits(target: CpuTarget, held: Collection[CpuTarget]) -> list[int]:
     only if other CPUs have the plain ISA to go to.
     """
     features = list(target.features)
-    if CpuTarget(target.isa, target.machine) in held:
+    if replace(target, dot="", has_dot=False) in held:
         features += (x.linux_flag for x in DOT_EXTENSIONS.values() if x.name == target.dot and not x.llvm_feature)
+    return _bits_of(features)
+
+
+def _bits_of(features: Iterable[str]) -> list[int]:
     words = [0] * len(FeatureWord)
     for feature in features:
         for word, bits in FEATURE_BITS[feature].items():
@@ -99,20 +112,41 @@ def choose_variant(b: Builder, model: Pointer) -> None:
     export = b.pointer(address_of(b, EXPORT))
     widest = _widest_allowed_isa(b)
     present = _read_features(b)
+    missing = b.variable(0)
     with each_record(b, export[ExportField.VARIANTS]) as (_, variant):
-        required = items_of(b, variant[VariantField.FEATURES])
-        missing = b.constant(0)
-        for word in FeatureWord:
-            missing |= required[word] & ~present[word]
-        with b.when(is_zero(b, missing) & (variant[VariantField.ISA] >= widest)):
+        missing.value = _missing_feature(b, items_of(b, variant[VariantField.FEATURES]), present)
+        with b.when(is_zero(b, missing.value) & (variant[VariantField.ISA] >= widest)):
             model[ModelField.VARIANT] = variant.address
             b.return_early(ExportStatus.OK)
-    with b.when(is_zero(b, model[ModelField.VARIANT])):
-        message = (
-            "This export has code for {text}, which this CPU lacks or TENSORGLASS_ISA rules out. "
-            "Export it again with a further --target. Every CPU runs cpu:generic."
-        )
-        fail(b, ExportStatus.UNSUPPORTED_CPU, message, export[ExportField.TARGETS])
+
+    # The last variant asks the least of a CPU, so it is the one to explain.
+    targets = export[ExportField.TARGETS]
+    with b.when(is_zero(b, missing.value)):
+        message = "This export has code for {text}, which TENSORGLASS_ISA rules out. Unset it, or add --target {text}."
+        fail(b, ExportStatus.UNSUPPORTED_CPU, message, targets, _best_target(b, present, widest))
+    with b.when(is_set(b, missing.value)):
+        message = "This export has code for {text}, but this CPU lacks {text}. Export again, and add --target {text}."
+        fail(b, ExportStatus.UNSUPPORTED_CPU, message, targets, missing.value, _best_target(b, present, widest))
+
+
+@GeneratedFunction
+def _missing_feature(b: Builder, required: Pointer, present: Pointer) -> None:
+    """Return the name of the first feature whose `required` bits are not all `present`, or else null."""
+    for name, words in FEATURE_BITS.items():
+        for word, bits in words.items():
+            return_if(b, is_set(b, required[word] & ~present[word] & bits), constant_text(b, name))
+
+
+@GeneratedFunction
+def _best_target(b: Builder, present: Pointer, widest: Value) -> Value:
+    """Name the target of the widest ISA whose features are `present`, from the position `widest` in `ISAS` on."""
+    required = b.stack_array(DType.I64, len(FeatureWord))
+    for position, isa in enumerate(ISAS.values()):
+        for word, bits in enumerate(_bits_of(isa.features)):
+            required[word] = bits
+        is_usable = is_zero(b, _missing_feature(b, required, present)) & (widest <= position)
+        return_if(b, is_usable, constant_text(b, str(CpuTarget(isa, isa))))
+    return constant_text(b, "")  # The last ISA needs no feature, so this is never reached.
 
 
 def _widest_allowed_isa(b: Builder) -> Value:
