@@ -73,3 +73,11 @@ def test_looked_up_neighbours_are_permuted_and_others_gathered(each_isa):
     indices = torch.cat([*steps, strays, 69 - torch.arange(32), torch.arange(38, 70), torch.arange(5)])
     for guard in GUARDS:
         check(lambda x, at: x[:, at] * x[:, 69 - at], torch.randn(2, 70), indices, tolerance=0, guard=guard)
+
+
+@pytest.mark.parametrize("width", [1, 90])
+def test_adaptive_pools_enlarge_an_axis_of_one_pixel(width):
+    def model(x):
+        return F.adaptive_avg_pool2d(x, (3, 1)), F.adaptive_max_pool2d(x, (2, 3))
+
+    check(model, torch.randn(2, 3, 1, width))

@@ -43,8 +43,9 @@ def pool(
     leading_axes = x.rank - len(spans)
     for extent in (*space, *result[leading_axes:]):
         g.require(extent - 1, "the input is smaller than the window")
-    is_global = [(span.start, span.end, span.step) for span in spans] == [(0, extent, 1) for extent in space]
-    if is_global and not score:
+    spans_image = [(span.start, span.end, span.step) for span in spans] == [(0, extent, 1) for extent in space]
+    # An adaptive pool that enlarges a single pixel has several such windows.
+    if spans_image and product(result[leading_axes:]) == 1 and not score:
         return g.reduce(combine, x, range(leading_axes, x.rank))
     windowed_axes = sum(span.taps != 1 for span in spans)
     if not score and windowed_axes > 1 and typical(product(span.taps for span in spans)) > MAX_UNROLLED_TAPS:
