@@ -173,12 +173,15 @@ def test_embedding_bags_of_a_dynamic_width(dtype):
         torch.testing.assert_close(engine(table, *operands), model(table.double(), *operands).to(dtype), equal_nan=True)
 
 
-def test_a_dynamic_number_of_bags_compiles_though_eager_crashes_on_none():
-    model = torch.nn.EmbeddingBag(10, 4, mode="max").requires_grad_(False)
+@pytest.mark.parametrize(("mode", "padding"), [("max", None), ("mean", 1), ("sum", 1)])
+def test_a_dynamic_number_of_bags_compiles_though_eager_crashes_on_none(mode, padding):
+    model = torch.nn.EmbeddingBag(10, 40, mode=mode, padding_idx=padding).requires_grad_(False)
     example = (torch.randint(10, (20,)), torch.tensor([0, 4, 9]))
     engine = tg.compile(model, example, dynamic_shapes=({0: Dim.AUTO}, {0: Dim.AUTO}), strict=True)
-    operands = (torch.randint(10, (7,)), torch.tensor([0, 4]))
-    assert_same(engine(*operands), model(*operands))
+    indices, offsets = torch.randint(10, (7,)), torch.tensor([0, 4])
+    assert_same(engine(indices, offsets), model(indices, offsets))
+    assert_same(engine(indices[:0], offsets * 0), torch.zeros(2, 40))
+    assert engine(indices[:0], offsets[:0]).shape == (0, 40)
 
 
 def test_a_bag_with_a_bad_index_or_offset_fails_the_call():

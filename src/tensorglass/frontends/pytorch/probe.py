@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tensorglass.frontends.pytorch.in_place import size_at
 from tensorglass.frontends.pytorch.roles import Roles
@@ -20,6 +21,11 @@ from tensorglass.runtime.pytorch.eager_graph import EagerGraph
 
 # Whether these give a view or a copy, or what they give, depends on the strides.
 _STRIDE_READERS = frozenset(["contiguous", "reshape", "reshape_as", "flatten", "ravel", "is_contiguous", "stride"])
+_BAG_OPERATORS = (
+    torch.ops.aten.embedding_bag,
+    torch.ops.aten._embedding_bag,
+    torch.ops.aten._embedding_bag_forward_only,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,10 +60,10 @@ class EagerProbe:
             try:
                 shrunk = [_shrink(x, fake, sizes) for x, fake in zip(leaves, self.fakes, strict=True)]
                 arguments = pytree.tree_unflatten([_perturb(x, extreme) for x in shrunk], structure)
-                with self.running() as graph, self._crash_guard():
+                with self.running() as graph, self._valid_bags():
                     expected = tensors_of_call(self.sandbox.model, arguments) + graph.buffers()
                     expected += tensors_in([self.sandbox.read(slot.path) for slot in self.slots])
-                with self.running() as graph:
+                with self.running() as graph, self._valid_bags():
                     actual = tensors_of_call(graph, arguments) + graph.buffers() + graph.slot_values()
             except Exception:
                 # Extreme values may be invalid at any size, so only a failure on ordinary ones counts.
@@ -66,10 +72,10 @@ class EagerProbe:
                 return False
         return True
 
-    def _crash_guard(self) -> AbstractContextManager[Any]:
-        """Give a context in which calls that would crash PyTorch raise. Most models have none, and so need no mode."""
+    def _valid_bags(self) -> AbstractContextManager[Any]:
+        """Give a context in which shrunk embedding bags stay valid. Most models have none, and so need no mode."""
         has_bags = any("embedding_bag" in str(node.target) for node in self.eager_graph.module.graph.nodes)
-        return _BagWatcher() if has_bags else nullcontext()
+        return _BagRepairer() if has_bags else nullcontext()
 
     def inputs_whose_strides_matter(self) -> frozenset[str]:
         """Name the mutated inputs on which the model calls something that depends on strides, such as `reshape`.
@@ -129,16 +135,24 @@ def all_close(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> bool:
     return len(expected) == len(actual) and all(map(_close, expected, actual))
 
 
-class _BagWatcher(TorchFunctionMode):
-    """A mode that raises for the maximum over no bags of some indices, for which PyTorch writes out of bounds."""
+class _BagRepairer(TorchDispatchMode):
+    """A mode that makes the indices and the offsets of an `embedding_bag` fit each other again, after one was shrunk.
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is torch.nn.functional.embedding_bag and kwargs["mode"] == "max":
-            offsets = kwargs["offsets"]
-            if offsets is not None and len(offsets) <= kwargs["include_last_offset"] and args[0].numel():
-                raise ValueError("The indices belong to no bag.")
-        return func(*args, **kwargs)
+    PyTorch raises for an offset past the last index, and writes out of bounds for indices that are in no bag.
+    """
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "overloadpacket", None) not in _BAG_OPERATORS:
+            return func(*args, **(kwargs or {}))
+        named = dict(zip((x.name for x in func._schema.arguments), args, strict=False))
+        bag_count = len(named["offsets"]) - named.get("include_last_offset", False)
+        for name in ("indices", "per_sample_weights"):
+            if bag_count <= 0 and named.get(name) is not None:
+                named[name] = named[name][:0]
+        named["offsets"] = named["offsets"].clamp_max(named["indices"].numel())
+        return func(*named.values(), **(kwargs or {}))
 
 
 class _StrideWatcher(TorchFunctionMode):
