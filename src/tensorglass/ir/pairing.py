@@ -35,7 +35,7 @@ class ColumnTerm(IntEnum):
     """What `PairTerms` has for each column of a block of B."""
 
     CORRECTION = 0  # The alternating sum of `b0 * b1`.
-    SQUARES = 1  # The sum of squares, or zero if the column is too sparse to be paired.
+    SQUARES = 1  # The sum of squares, or zero if the column must be multiplied plainly.
 
 
 class RowTerm(IntEnum):

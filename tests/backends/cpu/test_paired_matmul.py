@@ -118,6 +118,22 @@ def test_operands_that_would_cancel_are_multiplied_plainly(kind):
     assert_as_accurate_as_a_plain_sum(paired(linear(weight), x)(x), x, weight)
 
 
+@pytest.mark.parametrize("factor", [100, 0.01], ids=["in the input", "in the weight"])
+def test_two_outliers_in_one_pair_cost_few_bits(factor):
+    """Their product is in the accumulator from the first step to the last."""
+    weight, x = torch.randn(SIZE, SIZE), torch.randn(21, SIZE)
+    x[:, -6:-4] *= factor
+    weight[:, -6:-4] /= factor
+    want = x.double() @ weight.double().T
+    assert (paired(linear(weight), x)(x) - want).abs().max() < 4e-5 * want.std()
+
+
+def test_sums_of_integers_are_exact():
+    weight, x = torch.randint(1, 5000, (SIZE, SIZE)), torch.randint(0, 2, (21, SIZE))
+    got = paired(linear(weight.float()), x.float())(x.float())
+    assert torch.equal(got, (x @ weight.T).float())
+
+
 def test_weights_that_are_not_finite_reach_only_their_columns():
     layer, x = linear(torch.randn(SIZE, SIZE)), torch.randn(21, SIZE)
     layer.weight[0, 0], layer.weight[40, 1] = math.inf, math.nan

@@ -2,7 +2,7 @@
 
 The rounding error of a paired sum follows the norms of the row and the column, not the products that it stands for. So
 a row of the tile is multiplied plainly if many of its results are far smaller than those norms, or are not finite. The
-whole tile is, if B's columns are sparse or differ much in size. Neither test looks at the other rows.
+whole tile is, if `PairTerms` rules out a column or they differ much in size. Neither test looks at the other rows.
 """
 
 from collections.abc import Iterator
@@ -99,7 +99,7 @@ class _PairedTile:
             yield _RegisterTile(b.constant(0), height=1, a=self.a, stride=ROW_GROUP)
 
     def _columns_are_balanced(self) -> Value:
-        """Tell whether every wanted column of B is dense, and about as large as the packed rows."""
+        """Tell whether every wanted column of B may be paired, and is about as large as the packed rows."""
         reference = self.row_terms.load(RowTerm.REFERENCE * TILE)
         squares = self.column_terms.load(ColumnTerm.SQUARES * TILE)
         is_near = (squares >= reference * MAX_IMBALANCE**-2) & (squares <= reference * MAX_IMBALANCE**2)

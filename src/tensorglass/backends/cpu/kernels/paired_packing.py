@@ -27,6 +27,11 @@ NEGLIGIBLE = 256
 SPARSE = 16
 # A result is suspect if it is this many times smaller than that of unrelated operands of the same norms.
 MAX_CANCELLATION = 64
+# An accumulator starts from the corrections, so each step rounds at their size. Two outliers in one pair make them far
+# larger than the result. A result is also suspect if it is this many times smaller than its row's correction.
+MAX_ROW_CORRECTION = 24
+# A column's correction may be this many times the result of unrelated operands. By chance it is about 0.6 times that.
+MAX_COLUMN_CORRECTION = 4
 # The typical column is found from this many panels, spread evenly over the weight.
 SAMPLED_PANELS = 8
 # Rows are scaled by at most this power of two, and to a sum of squares within its own. So scaling loses no element
@@ -51,7 +56,9 @@ def emit_pair_terms(frame: KernelFrame, kernel: PairTermsKernel) -> CpuWorkload:
         steps = b.minimum(length, k - block * length)
         squares, correction = _sum_up(b, weights, steps)
         terms.store(ColumnTerm.CORRECTION * TILE, correction)
-        terms.store(ColumnTerm.SQUARES * TILE, b.where(_is_dense(b, weights, steps, squares), squares, 0))
+        max_correction = squares * MAX_COLUMN_CORRECTION / b.intrinsic("sqrt", b.convert(steps, F32))
+        may_pair = _is_dense(b, weights, steps, squares) & (b.intrinsic("fabs", correction) <= max_correction)
+        terms.store(ColumnTerm.SQUARES * TILE, b.where(may_pair & _has_fractions(b, weights, steps), squares, 0))
     return CpuWorkload(kernel.panels, work=4 * kernel.panels * kernel.k * TILE)
 
 
@@ -63,6 +70,15 @@ def _is_dense(b: Builder, weights: Pointer, steps: Value, squares: Value) -> Val
         x = weights.load(step * TILE)
         significant.value += b.convert(x * x > limit, I32)
     return significant.value >= b.convert(steps - steps // SPARSE, I32)
+
+
+def _has_fractions(b: Builder, weights: Pointer, steps: Value) -> Value:
+    """Make the mask of the columns that are not all integers. A plain sum of integers is exact, and should stay so."""
+    fractions = _zeros(b, I32)
+    with b.loop(steps) as step:
+        x = weights.load(step * TILE)
+        fractions.value += b.convert(b.intrinsic("floor", x) < x, I32)
+    return fractions.value > 0
 
 
 def _sum_up(b: Builder, block: Pointer, steps: Value) -> tuple[Value, Value]:
@@ -150,15 +166,18 @@ class _ScaleRows(Helper):
 
             # A NaN, an infinity or an overflow in `squares` gives a threshold that no result passes.
             root_of_steps = b.intrinsic("sqrt", b.convert(steps, F32))
-            threshold = (squares * scales * scales + reference) / (2 * MAX_CANCELLATION * root_of_steps)
-            packed.store(RowTerm.CORRECTION * TILE, correction * scales * scales)
+            by_norms = (squares * scales * scales + reference) / (2 * MAX_CANCELLATION * root_of_steps)
+            scaled_correction = correction * scales * scales
+            by_correction = b.intrinsic("fabs", scaled_correction) / MAX_ROW_CORRECTION
+            threshold = b.where(by_correction > by_norms, by_correction, by_norms)
+            packed.store(RowTerm.CORRECTION * TILE, scaled_correction)
             packed.store(RowTerm.INVERSE_SCALE * TILE, b.where(is_zero, 0, 1 / scales))
             packed.store(RowTerm.THRESHOLD * TILE, b.where(is_zero, -1, threshold))
             packed.store(RowTerm.REFERENCE * TILE, reference)
 
 
 def _typical_squares(b: Builder, terms: Pointer, panels: Value, panel_stride: Value) -> Value:
-    """Estimate the geometric mean of the dense columns' sums of squares."""
+    """Estimate the geometric mean of the sums of squares of the columns that may be paired."""
     logarithms = _zeros(b)
     columns = _zeros(b)
     with b.loop(SAMPLED_PANELS) as sample:
