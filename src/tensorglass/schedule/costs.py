@@ -57,7 +57,7 @@ def flops_of(kernel: kernels.Kernel) -> Size:
         return 2 * kernel.time.extent * kernel.row.extent * kernel.cell.gates * kernel.features * kernel.features
     if isinstance(kernel, kernels.SamplingKernel):
         results = product(axis.extent for axis in (kernel.image, kernel.channel, kernel.sample))
-        return 2 * results * kernel.op.taps ** len(kernel.space)
+        return 2 * results * product(kernel.op.taps for _ in kernel.space)
     if isinstance(kernel, kernels.SuppressionKernel):
         return product(axis.extent for axis in kernel.axes)
     if isinstance(kernel, kernels.SearchKernel | kernels.CompactionKernel):
