@@ -107,6 +107,19 @@ def test_racing_threads_make_an_entry_once(tmp_path):
     assert (len(made), results) == (1, [7] * 8)
 
 
+def test_threads_that_write_together_measure_the_folder_once(tmp_path, monkeypatch):
+    listings = []
+    monkeypatch.setattr(CacheFolder, "trim", lambda *_, **__: listings.append(time.sleep(0.02)) or 0)
+    Cache(tmp_path / "alone", 10**6).get({"model": "m"}, {}, lambda: 7)
+    for_one_thread = len(listings)
+
+    shared = Cache(tmp_path / "shared", 10**6)
+    threads = [threading.Thread(target=shared.get, args=({"model": name}, {}, lambda: 7)) for name in "abcdefgh"]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    assert len(listings) == 2 * for_one_thread
+
+
 ASKER = """
 import pathlib, sys, time
 from tensorglass.compiler.cache import Cache

@@ -47,6 +47,7 @@ class Cache:
         self._memory_bytes = 0
         self._making: weakref.WeakValueDictionary[str, Lock] = weakref.WeakValueDictionary()
         self._lock = Lock()
+        self._trimming = Lock()
         self._room = 0  # How much may be written before the folder is measured again.
         self._readable = limit > 0
         self._warned = False
@@ -99,14 +100,20 @@ class Cache:
         contents = encode(value)
         if self._readable and len(contents) <= self._code_limit:
             try:
-                self._room -= self._folder.write(name, key, contents)
-                if self._room < 0:
-                    # Other processes write too, so each takes only a part of the room before it looks again.
-                    room_for_code = self._code_limit - self._folder.trim(self._code_limit, with_engines=False)
-                    self._room = min(room_for_code, self._limit - self._folder.trim(self._limit)) // 8
+                self._use_room(self._folder.write(name, key, contents))
             except OSError as error:
                 self._warn(error)
         return value, len(contents)
+
+    def _use_room(self, size: int) -> None:
+        """Count `size` bytes as written, and trim the folder once the room is used up."""
+        # Listing a full folder takes tenths of a second, which each thread of a compilation would otherwise spend.
+        with self._trimming.held:
+            self._room -= size
+            if self._room < 0:
+                # Other processes write too, so each takes only a part of the room before it looks again.
+                room_for_code = self._code_limit - self._folder.trim(self._code_limit, with_engines=False)
+                self._room = min(room_for_code, self._limit - self._folder.trim(self._limit)) // 8
 
     def _remember(self, name: str, found: tuple[Any, int]) -> None:
         """Keep a value in memory, and evict those that were used longest ago."""
