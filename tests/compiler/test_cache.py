@@ -83,7 +83,7 @@ def test_the_log_names_what_changed(empty_cache, caplog, change, named):
 
 
 @pytest.mark.parametrize(
-    "spoil", [lambda data: data[:-9], lambda data: b"", lambda data: data[:-40] + b"7" + data[-39:]]
+    "spoil", [lambda data: data[:-9], lambda data: b"", lambda data: data[:-40] + bytes([data[-40] ^ 1]) + data[-39:]]
 )
 def test_a_damaged_entry_is_compiled_again(generated, empty_cache, spoil):
     check(network(), x := torch.randn(4, 8))
