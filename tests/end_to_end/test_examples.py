@@ -35,6 +35,7 @@ def test_a_pipeline(run):
     assert_same([x["score"] for x in got], [x["score"] for x in want], 1e-4)
 
 
+@pytest.mark.long
 def test_sentence_transformers(run):
     example = run("search_with_sentence_transformers.py")
     with torch.compiler.set_stance("force_eager"):

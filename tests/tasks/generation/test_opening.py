@@ -218,6 +218,7 @@ def test_an_adapter_that_works_outside_the_models_layers_is_refused(adapter):
         tg.LanguageModel(peft.get_peft_model(build("qwen2", num_hidden_layers=1), adapter))
 
 
+@pytest.mark.long
 def test_an_adapters_folder_has_its_own_tokenizer_or_else_its_base_models(tmp_path):
     save(tmp_path / "base", tiny(), "gpt2")
     adapter = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True, init_lora_weights=False)

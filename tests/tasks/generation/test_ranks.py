@@ -57,7 +57,8 @@ def test_ranks_split_a_model_with_recurrent_layers(tmp_path):
     run_ranks(2, "recurrent", tmp_path)
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("count", [2, 4])
 def test_a_pipeline_of_whole_or_split_layers(tmp_path, count):
     run_ranks(count, "pipeline", tmp_path)
     layers = [{name.split(".")[2] for name in x} for x in tg.load_dumps(tmp_path / "qwen2")]
