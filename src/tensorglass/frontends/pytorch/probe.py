@@ -75,7 +75,7 @@ class EagerProbe:
     def _valid_bags(self) -> AbstractContextManager[Any]:
         """Give a context in which shrunk embedding bags stay valid. Most models have none, and so need no mode."""
         has_bags = any("embedding_bag" in str(node.target) for node in self.eager_graph.module.graph.nodes)
-        return _BagRepairer() if has_bags else nullcontext()
+        return _BagRepairer() if has_bags else nullcontext()  # type: ignore[no-untyped-call]
 
     def inputs_whose_strides_matter(self) -> frozenset[str]:
         """Name the mutated inputs on which the model calls something that depends on strides, such as `reshape`.
