@@ -31,6 +31,8 @@ import catalogue
 
 # A sample doubles at each try, since an operator's work or result may grow much faster than its operands.
 ELEMENT_COUNTS = [1 << bits for bits in range(4, 21)]
+# Lets the other contender's spinning threads go to sleep.
+SETTLE_SECONDS = 0.03
 ENOUGH_SECONDS = 0.005
 # Below this, a time is mostly that of a call.
 TOO_FEW_SECONDS = 20e-6
@@ -161,7 +163,7 @@ def measure(name, model, inputs):
     start = time.perf_counter()
     got = engine(*inputs)
     rounds, repeat = (3, 3) if time.perf_counter() - start < 2 * ENOUGH_SECONDS else (1, 1)
-    theirs, ours = in_turns([eager, lambda: engine(*inputs)], rounds, repeat, settle=0)
+    theirs, ours = in_turns([eager, lambda: engine(*inputs)], rounds, repeat, settle=SETTLE_SECONDS)
     note = "" if agree(name, got, eager()) else "DIFFERS"
     return {"lead": ratio(theirs, ours), "milliseconds": 1e3 * statistics.median(ours), "note": note}
 
