@@ -32,7 +32,7 @@ def plant_before_checkpoint(monkeypatch, graph_pass, when=True):
     monkeypatch.setattr(pipeline, "passes", passes)
 
 
-def test_a_broken_pass_is_blamed(monkeypatch):
+def test_a_broken_pass_is_blamed(empty_cache, monkeypatch):
     monkeypatch.setattr(pipeline, "simplify", forget_sources)
     with pytest.raises(InvalidGraph, match="after forget_sources"):
         check(torch.relu, torch.randn(3))
