@@ -6,7 +6,8 @@ same either way.
 """
 
 from tensorglass.backends.cpu.builder import Integer, Value
-from tensorglass.backends.cpu.kernels.elements import STEPS_PER_BLOCK, VectorScope, VectorTermEmitter
+from tensorglass.backends.cpu.kernels.elements import VectorScope
+from tensorglass.backends.cpu.kernels.reductions import STEPS_PER_BLOCK, ReducingEmitter
 from tensorglass.ir.sizes import Size, ceil_divide, typical
 from tensorglass.schedule.kernels import LoopKernel
 from tensorglass.schedule.terms import Reduction
@@ -18,7 +19,7 @@ MIN_SWEPT_ELEMENTS = 1 << 17
 MIN_SWEPT_COLUMNS = 32
 
 
-def swept_reductions(terms: VectorTermEmitter, kernel: LoopKernel) -> list[int]:
+def swept_reductions(terms: ReducingEmitter, kernel: LoopKernel) -> list[int]:
     """List the reductions that a task should sweep before its loop over the columns."""
     columns = typical(kernel.column.extent)
     reductions = terms.reductions()
@@ -38,7 +39,7 @@ def swept_reductions(terms: VectorTermEmitter, kernel: LoopKernel) -> list[int]:
 
 
 def sweep(
-    terms: VectorTermEmitter,
+    terms: ReducingEmitter,
     kernel: LoopKernel,
     n: int,
     scope: VectorScope,

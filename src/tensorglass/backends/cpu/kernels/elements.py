@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from tensorglass.backends.cpu.builder import Integer, Mask, Pointer, Value
 from tensorglass.backends.cpu.isa import CACHE_LINE
@@ -15,24 +14,17 @@ from tensorglass.backends.cpu.kernels.frame import KernelFrame
 from tensorglass.backends.cpu.kernels.gathers import LaneIndex, load_or_gather, permute_or_gather
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath, in_active_lanes
 from tensorglass.backends.cpu.kernels.requantization import quantize, round_trip, round_trip_operands
-from tensorglass.ir.pointwise import COMBINERS, TRANSCENDENTAL, Cast, Formula, Where, reduction_identity
 from tensorglass.ir.quantization import Quantize
-from tensorglass.ir.sizes import Atom, Axis, Expr, Size, axes_in, interval, product, stride_along, typical
+from tensorglass.ir.sizes import Atom, Axis, Expr, Size, axes_in, product, stride_along, typical
 from tensorglass.ir.strides import MAX_SMALL_STRIDE, is_small_stride
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import Store
 from tensorglass.schedule.terms import Apply, Constant, Guards, IndexValue, Load, Lookup, Reduction, Select
 
-# A float32 sum's error grows with the elements that each lane adds. From this many on, it is accumulated in float64.
-MAX_FLOAT32_TERMS = 256
-# The steps that a lane takes at a time. Such a block of a long float32 sum is added up in float32.
-STEPS_PER_BLOCK = 8
-# The vectors that a reduction along a row takes at a time, whose independent operations hide each other's latency.
-UNROLLED_VECTORS = 4
-# A shorter row would spend most of its time in the remainder of that loop.
-MIN_UNROLLED_LENGTH = 256
 # How far ahead a loop prefetches a large operand, since the hardware's prefetcher stops at the end of each page.
 PREFETCH_BYTES = 4096
+# However large a step is, a prefetch is at least this many steps ahead.
+MIN_PREFETCH_STEPS = 8
 # A smaller operand is likely to be in L3, from where a row streams faster without prefetch instructions.
 MIN_PREFETCHED_BYTES = 24 << 20
 
@@ -55,7 +47,7 @@ class VectorScope:
 class VectorTermEmitter:
     """The emitter of the terms of a fused kernel's body, and of its final store. The caller emits the outer loops.
 
-    A term is identified by its number in the body.
+    A term is identified by its number in the body. A body with reductions needs the subclass in `reductions.py`.
     """
 
     def __init__(self, frame: KernelFrame, store: Store) -> None:
@@ -68,13 +60,8 @@ class VectorTermEmitter:
         self.lookups = {term.axis: n for n, term in enumerate(self.body) if isinstance(term, Lookup)}
         # The terms that the store itself uses: its value, and the lookups in its offset.
         self.roots = [store.value, *sorted(self._lookups_in(store.offset))]
-        # By a reduction's number, a function that is called in its loop body, after its operand is computed.
-        self.reduction_hooks: dict[int, Callable[[VectorScope], None]] = {}
         # By a term's number, a function that reads its value from the scratch space where the task has already put it.
         self.staged: dict[int, Callable[[VectorScope], Value]] = {}
-
-    def reductions(self) -> dict[int, Reduction]:
-        return {n: term for n, term in enumerate(self.body) if isinstance(term, Reduction)}
 
     def cost(self) -> int:
         """Estimate the instructions that one evaluation of every term takes."""
@@ -159,8 +146,6 @@ class VectorTermEmitter:
         term = self.body[n]
         if n in self.staged:
             return self.staged[n](scope)
-        if isinstance(term, Reduction):
-            return self._reduce(n, term, scope)
         operands = [self.value(m, scope) for m in term.operands]
         match term:
             case Load():
@@ -321,142 +306,7 @@ class VectorTermEmitter:
         is_streamed = step and self.stride(offset, scope.vector_axis) == 1 and not self._lookups_in(offset)
         if step is None or not is_streamed or size < MIN_PREFETCHED_BYTES:
             return
-        ahead = max(PREFETCH_BYTES // pointer.dtype.size // max(abs(typical(step)), 1), STEPS_PER_BLOCK)
+        ahead = max(PREFETCH_BYTES // pointer.dtype.size // max(abs(typical(step)), 1), MIN_PREFETCH_STEPS)
         at = self.index(offset, scope) + self.frame.size(step * ahead)
         for line in range(0, self.b.lanes, CACHE_LINE // pointer.dtype.size):
             pointer.prefetch(at + line)
-
-    def _reduce(self, n: int, term: Reduction, scope: VectorScope) -> Value:
-        """Emit the loop of a reduction.
-
-        If its result differs from lane to lane, each lane reduces its own elements, one in each iteration. Otherwise
-        the loop is vectorized along the reduced axis, and ends with a horizontal reduction.
-        """
-        self.hoist(list(term.operands), scope, term.axis)
-        if scope.vector_axis in self.free_axes[n]:
-            total = self._reduce_in_lanes(n, term, scope)
-        elif isinstance(term.axis.extent, int) and is_small_stride(term.axis.extent) and n not in self.reduction_hooks:
-            total = self._reduce_scalars(term, scope)
-        else:
-            total = self._reduce_across_lanes(n, term, scope)
-        return self.b.convert(total, term.dtype)
-
-    def steps(self, term: Reduction, scope: VectorScope) -> Integer:
-        """Count the elements that a reduction combines in `scope`."""
-        return self.index(term.sizes[0], scope) if term.sizes else self.frame.size(term.axis.extent)
-
-    def lane_identity(self, term: Reduction) -> Value:
-        """Make the accumulator with which each lane starts a reduction of its own."""
-        return self._identity(term, _accumulator_type(term, lanes=1))
-
-    def _identity(self, term: Reduction, dtype: DType) -> Value:
-        return self.b.constant(reduction_identity(term.combine, dtype), dtype, self.b.lanes)
-
-    def _combine(self, term: Reduction, x: Value, y: Value) -> Value:
-        result: Value = COMBINERS[term.combine].scalar(CpuMath(self.frame), x, y)
-        return result
-
-    def _operand(self, n: int, scope: VectorScope) -> Value:
-        """Compute the operand of reduction `n` in its loop body."""
-        value = self.value(self.body[n].operands[0], scope)
-        if n in self.reduction_hooks:
-            self.reduction_hooks[n](scope)
-        term = self.body[n]
-        assert isinstance(term, Reduction)
-        self.prefetch_loads(term.operands[0], scope, term.axis)
-        return self.b.broadcast(value)
-
-    def _reduce_scalars(self, term: Reduction, scope: VectorScope) -> Value:
-        """Reduce a few elements one by one, in the order in which a lane would."""
-        total = self.b.constant(reduction_identity(term.combine, term.dtype), term.dtype)
-        for position in range(typical(term.axis.extent)):
-            total = self._combine(term, self.value(term.operands[0], self.enter(scope, term.axis, position)), total)
-        return total
-
-    def _reduce_in_lanes(self, n: int, term: Reduction, scope: VectorScope) -> Value:
-        b = self.b
-        steps = self.steps(term, scope)
-        identity = self.lane_identity(term)
-        if identity.dtype is term.dtype:
-            return self.reduce_steps(n, scope, (0, steps), identity)
-        total = b.variable(identity)
-        with b.loop(steps, step=STEPS_PER_BLOCK) as first:
-            total.value = self.reduce_steps(n, scope, (first, b.minimum(first + STEPS_PER_BLOCK, steps)), total.value)
-        return total.value
-
-    def reduce_steps(self, n: int, scope: VectorScope, steps: tuple[Integer, Integer], total: Value) -> Value:
-        """Take each lane through a range of the steps of reduction `n`, and combine those with its `total` so far."""
-        b = self.b
-        term = self.body[n]
-        assert isinstance(term, Reduction)
-        first, end = steps
-        widens = total.dtype is not term.dtype
-        accumulator = b.variable(self._identity(term, term.dtype) if widens else total)
-        with b.loop(end, start=first) as position:
-            operand = self._operand(n, self.enter(scope, term.axis, position))
-            accumulator.value = self._combine(term, operand, accumulator.value)
-        return total + b.convert(accumulator.value, total.dtype) if widens else accumulator.value
-
-    def _reduce_across_lanes(self, n: int, term: Reduction, scope: VectorScope) -> Value:
-        b = self.b
-        steps = self.steps(term, scope)
-        identity = self._identity(term, _accumulator_type(term, lanes=b.lanes))
-        total = b.variable(identity)
-        done: Integer = 0
-        if self._can_unroll(term):
-            done = steps - steps % (UNROLLED_VECTORS * b.lanes)
-            total.value = self._reduce_unrolled(n, term, scope, done, identity)
-        for position, mask in b.vectors(steps - done):
-            inner = self.enter(scope, term.axis, position + done, vectorized=True, mask=mask)
-            value = b.convert(self._operand(n, inner), identity.dtype)
-            total.value = self._combine(term, value if mask is None else b.where(mask, value, identity), total.value)
-        return b.reduce_lanes(total.value, partial(self._combine, term))
-
-    def _reduce_unrolled(self, n: int, term: Reduction, scope: VectorScope, steps: Integer, identity: Value) -> Value:
-        """Reduce the first `steps` elements to one vector, in a loop that takes several vectors at a time."""
-        b = self.b
-        stride = UNROLLED_VECTORS * b.lanes
-
-        def folded(x: Value) -> Value:
-            while x.lanes > identity.lanes:
-                half = x.lanes // 2
-                x = self._combine(term, b.shuffle(x, None, range(half)), b.shuffle(x, None, range(half, x.lanes)))
-            return x
-
-        def reduce_range(start: Integer, stop: Integer) -> Value:
-            with b.vectors_of(stride):
-                total = b.variable(self._identity(term, term.dtype))
-                with b.loop(stop, start, stride) as position:
-                    value = self._operand(n, self.enter(scope, term.axis, position, vectorized=True))
-                    total.value = self._combine(term, value, total.value)
-            return folded(total.value)
-
-        if identity.dtype is term.dtype:
-            return reduce_range(0, steps)
-        block = STEPS_PER_BLOCK * stride
-        total = b.variable(identity)
-        with b.loop(steps, step=block) as start:
-            total.value += b.convert(reduce_range(start, b.minimum(start + block, steps)), identity.dtype)
-        return total.value
-
-    def _can_unroll(self, term: Reduction) -> bool:
-        """Tell whether a reduction is long, and its loop is so simple that the latency of combining would bound it."""
-
-        def is_simple(n: int) -> bool:
-            inner = self.body[n]
-            if isinstance(inner, Apply):
-                return isinstance(inner.op, Formula | Cast | Where) and inner.op.cost < TRANSCENDENTAL
-            is_plain = isinstance(inner, Load | IndexValue) and len(inner.sizes) == 1
-            return is_plain and (n in self.staged or self.stride(inner.sizes[0], term.axis) == 1)
-
-        in_loop = (n for n in self.body.cone(term.operands[0]) if term.axis in self.free_axes[n])
-        return typical(term.axis.extent) >= MIN_UNROLLED_LENGTH and all(map(is_simple, in_loop))
-
-
-def _accumulator_type(term: Reduction, lanes: int) -> DType:
-    """Choose the type to accumulate in, when `lanes` lanes share a reduction: float64 for a long float32 sum."""
-    _, max_extent = interval(term.axis.extent)
-    is_long = max_extent >= MAX_FLOAT32_TERMS * lanes
-    if term.combine == "sum" and term.dtype is DType.F32 and is_long:
-        return DType.F64
-    return term.dtype

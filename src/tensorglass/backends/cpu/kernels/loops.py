@@ -16,7 +16,7 @@ from contextlib import contextmanager
 
 from tensorglass.backends.cpu.builder import Integer, Value
 from tensorglass.backends.cpu.kernels.column_reductions import sweep, swept_reductions
-from tensorglass.backends.cpu.kernels.elements import VectorScope, VectorTermEmitter
+from tensorglass.backends.cpu.kernels.elements import VectorScope
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.grain import Split
 from tensorglass.backends.cpu.kernels.loop_tasks import (
@@ -26,6 +26,7 @@ from tensorglass.backends.cpu.kernels.loop_tasks import (
     split_tile_rows,
 )
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath
+from tensorglass.backends.cpu.kernels.reductions import ReducingEmitter
 from tensorglass.backends.cpu.kernels.transposes import stage_transposed_loads
 from tensorglass.backends.cpu.kernels.unrolling import should_unroll, unrolled_vectors
 from tensorglass.ir.pointwise import COMBINERS, TRANSCENDENTAL
@@ -58,7 +59,7 @@ MIN_WORK_PER_ELEMENT = 8
 def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> CpuWorkload:
     """Cut a loop kernel's rows and columns into tasks, and emit one task's loop nest."""
     b = frame.b
-    terms = VectorTermEmitter(frame, kernel.store)
+    terms = ReducingEmitter(frame, kernel.store)
     swept = swept_reductions(terms, kernel)
     per_row, per_column = _elements_visited(terms, kernel)
     segments = _row_segments(terms, kernel, per_column, is_swept=bool(swept))
@@ -102,7 +103,7 @@ def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> CpuWorkload:
 
 
 def _column_loop(
-    terms: VectorTermEmitter,
+    terms: ReducingEmitter,
     kernel: LoopKernel,
     scope: VectorScope,
     start: Integer,
@@ -136,7 +137,7 @@ def _column_loop(
             _write(terms, kernel, terms.enter(scope, column, at))
 
 
-def _piece_edges(terms: VectorTermEmitter, kernel: LoopKernel) -> list[Size]:
+def _piece_edges(terms: ReducingEmitter, kernel: LoopKernel) -> list[Size]:
     """List the columns at which a long row's guards change, as in a concatenation, if a vector would span one."""
     if kernel.ordered or terms.reductions() or terms.lookups:
         return []
@@ -153,7 +154,7 @@ def _piece_edges(terms: VectorTermEmitter, kernel: LoopKernel) -> list[Size]:
 
 
 def _piecewise_column_loop(
-    terms: VectorTermEmitter,
+    terms: ReducingEmitter,
     kernel: LoopKernel,
     scope: VectorScope,
     columns: tuple[Integer, Integer],
@@ -215,7 +216,7 @@ def _slow_quotients(kernel: LoopKernel) -> list[BinaryAtom]:
     return sorted(atom for atom in quotients if not axes_in(atom.right) and typical(atom.right) >= MIN_RUN)
 
 
-def _elements_visited(terms: VectorTermEmitter, kernel: LoopKernel) -> tuple[Size, Size]:
+def _elements_visited(terms: ReducingEmitter, kernel: LoopKernel) -> tuple[Size, Size]:
     """Count the elements that a row visits in the reductions that its columns share, and that each column visits."""
     per_row: Size = 0
     per_column: Size = 1
@@ -227,7 +228,7 @@ def _elements_visited(terms: VectorTermEmitter, kernel: LoopKernel) -> tuple[Siz
     return per_row, per_column
 
 
-def _row_segments(terms: VectorTermEmitter, kernel: LoopKernel, per_column: Size, is_swept: bool) -> Split | None:
+def _row_segments(terms: ReducingEmitter, kernel: LoopKernel, per_column: Size, is_swept: bool) -> Split | None:
     """Choose how each row is cut into tasks, or give None if it stays whole."""
     # A row that has a reduction of its own stays whole, or each segment would repeat the reduction.
     if kernel.ordered or any(kernel.column not in terms.free_axes[n] for n in terms.reductions()):
@@ -241,7 +242,7 @@ def _row_segments(terms: VectorTermEmitter, kernel: LoopKernel, per_column: Size
     return segments if most_segments > 1 else None
 
 
-def _should_vectorize(terms: VectorTermEmitter, kernel: LoopKernel) -> bool:
+def _should_vectorize(terms: ReducingEmitter, kernel: LoopKernel) -> bool:
     """Decide whether the loop over the columns is vectorized, or stays scalar because that is faster or necessary."""
     column = kernel.column
     if column.extent == 1:
@@ -259,7 +260,7 @@ def _should_vectorize(terms: VectorTermEmitter, kernel: LoopKernel) -> bool:
     return not needs_gather
 
 
-def _can_store_in_lanes(terms: VectorTermEmitter, kernel: LoopKernel) -> bool:
+def _can_store_in_lanes(terms: ReducingEmitter, kernel: LoopKernel) -> bool:
     """Tell whether a scatter may store a vector at once. Lanes that store to one address would lose updates."""
     stride = terms.stride(kernel.store.offset, kernel.column)
     if kernel.combine:  # It also reads the output, with a contiguous load.
@@ -267,13 +268,13 @@ def _can_store_in_lanes(terms: VectorTermEmitter, kernel: LoopKernel) -> bool:
     return isinstance(stride, int) and stride != 0
 
 
-def _read_output(terms: VectorTermEmitter, scope: VectorScope) -> Value:
+def _read_output(terms: ReducingEmitter, scope: VectorScope) -> Value:
     out = terms.frame.buffers[0]
     offset = terms.index(terms.store.offset, scope)
     return out[offset] if scope.vector_axis is None else out.load(offset, scope.mask)
 
 
-def _write(terms: VectorTermEmitter, kernel: LoopKernel, scope: VectorScope) -> None:
+def _write(terms: ReducingEmitter, kernel: LoopKernel, scope: VectorScope) -> None:
     """Compute the result in `scope` and store it, combined with what the output holds if the kernel accumulates."""
     value = terms.value(kernel.store.value, scope)
     if kernel.combine:
@@ -281,7 +282,7 @@ def _write(terms: VectorTermEmitter, kernel: LoopKernel, scope: VectorScope) -> 
     terms.write(scope, value)
 
 
-def _cache_in_output(terms: VectorTermEmitter, kernel: LoopKernel) -> int | None:
+def _cache_in_output(terms: ReducingEmitter, kernel: LoopKernel) -> int | None:
     """Avoid computing twice a costly term that a row's reduction and the store both need, such as softmax's `exp`.
 
     The reduction's loop is made to store the term in the output's row. Return the term's number, so that the caller
@@ -299,7 +300,7 @@ def _cache_in_output(terms: VectorTermEmitter, kernel: LoopKernel) -> int | None
     return cached
 
 
-def _costly_shared_term(terms: VectorTermEmitter, kernel: LoopKernel) -> tuple[int, int] | None:
+def _costly_shared_term(terms: ReducingEmitter, kernel: LoopKernel) -> tuple[int, int] | None:
     """Find a reduction along the row, and a costly term of the output's type that it shares with the store."""
     body = terms.body
     used_by_store = body.cone(kernel.store.value)
@@ -316,7 +317,7 @@ def _costly_shared_term(terms: VectorTermEmitter, kernel: LoopKernel) -> tuple[i
     return None
 
 
-def _may_read_output_afterwards(terms: VectorTermEmitter, reduction: int, cached: int) -> bool:
+def _may_read_output_afterwards(terms: ReducingEmitter, reduction: int, cached: int) -> bool:
     """Tell whether the store needs a load at the output's own offset, other than through `reduction` or `cached`.
 
     The output may alias that operand, and caching a term in the output would then overwrite the operand too early.

@@ -3,10 +3,11 @@
 from contextlib import nullcontext
 
 from tensorglass.backends.cpu.builder import Integer, Mask, Value
-from tensorglass.backends.cpu.kernels.elements import STEPS_PER_BLOCK, VectorScope, VectorTermEmitter
+from tensorglass.backends.cpu.kernels.elements import VectorScope, VectorTermEmitter
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.loop_tasks import split_columns, split_rows
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath
+from tensorglass.backends.cpu.kernels.reductions import STEPS_PER_BLOCK
 from tensorglass.ir.pointwise import TRANSCENDENTAL
 from tensorglass.ir.reductions import scan_accumulator_type, scan_identity, scan_step
 from tensorglass.ir.sizes import Axis, ceil_divide, interval, minimum, typical
