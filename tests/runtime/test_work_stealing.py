@@ -14,7 +14,7 @@ from tensorglass.backends.cpu.builder import Module
 from tensorglass.backends.cpu.builder.machine import object_file
 from tensorglass.backends.cpu.isa import select_target
 from tensorglass.backends.cpu.launcher import Launcher
-from tensorglass.program.abi import MAX_JOBS, MAX_THREADS, CallField, StepField, StepKind
+from tensorglass.program.abi import MAX_JOBS, MAX_THREADS, CallField, StepField, StepKind, WorkerField, worker_offset
 from tensorglass.program.program import Code
 from tensorglass.runtime.native.linker import Library
 from tensorglass.runtime.native.thread_pool import shared_pool
@@ -99,15 +99,36 @@ def test_callers_with_their_own_thread_counts_share_the_pool_safely(pool, audito
         list(executor.map(caller, range(callers)))
 
 
-def test_a_second_caller_has_workers_while_the_first_holds_the_pool(pool):
+def run_beside_another_caller(pool, cores, kernel, tasks):
+    """Run a step that asks for two threads while another caller holds a job, as if the machine had `cores`."""
+    address = pool.workers(2) + (worker_offset(0) + WorkerField.CORES) * 8
+    known_cores = ctypes.c_int64.from_address(address)
+    real_cores = known_cores.value
+    assert real_cores >= 1
+    idle = PythonKernel(lambda *_: None)
+    second = threading.Thread(target=run_steps, args=(pool, 2, [(StepKind.PARALLEL, address_of(kernel), tasks, [])]))
+    hold = PythonKernel(lambda *_: (second.start(), second.join()))
+    known_cores.value = cores
+    try:
+        run_steps(pool, 2, [(StepKind.PARALLEL, address_of(idle), 2, []), (StepKind.SERIAL, address_of(hold), 1, [])])
+    finally:
+        known_cores.value = real_cores
+    assert second.ident
+
+
+@pytest.mark.parametrize("cores", [1, 3])
+def test_a_second_caller_has_workers_while_the_first_holds_the_pool(pool, cores):
     """The second caller's two tasks can end only if they run at once."""
     meeting = threading.Barrier(2, timeout=20)
-    meet = PythonKernel(lambda *_: meeting.wait())
-    idle = PythonKernel(lambda *_: None)
-    second = threading.Thread(target=run_steps, args=(pool, 2, [(StepKind.PARALLEL, address_of(meet), 2, [])]))
-    hold = PythonKernel(lambda *_: (second.start(), second.join()))
-    run_steps(pool, 2, [(StepKind.PARALLEL, address_of(idle), 2, []), (StepKind.SERIAL, address_of(hold), 1, [])])
-    assert second.ident and not meeting.broken
+    run_beside_another_caller(pool, cores, PythonKernel(lambda *_: meeting.wait()), tasks=2)
+    assert not meeting.broken
+
+
+def test_callers_that_fill_the_cores_use_no_worker(pool):
+    threads = []
+    note = PythonKernel(lambda call, arguments, task, thread: (threads.append(thread), time.sleep(0.005)))
+    run_beside_another_caller(pool, 2, note, tasks=8)
+    assert threads == [0] * 8
 
 
 def test_a_step_wakes_every_worker_that_it_has_a_task_for(pool):

@@ -143,12 +143,13 @@ class JobField(IntEnum):
 
 
 class WorkerField(IntEnum):
-    """The words of one worker's part of the pool's record. Worker 0 stands for the callers, and has only queues."""
+    """The words of one worker's part of the pool's record. Worker 0 stands for the callers, and is no thread."""
 
     ASLEEP = 0
     POOL = 1
     NUMBER = 2
     STOP = 3  # Whoever sets this, and then wakes the worker, can join its thread.
+    CORES = 4  # Of worker 0 only: how many cores the process has, or zero if that is not known.
     MUTEX = 16
     CONDITION = 32
     QUEUES = 48  # One for each job.

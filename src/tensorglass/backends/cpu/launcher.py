@@ -78,11 +78,14 @@ def _emit_run(b: Builder) -> None:
         record_time(b, timestamps, Timestamp.START)
         is_parallel = b.equal(kind, StepKind.PARALLEL)
         is_kernel = kind <= StepKind.PARALLEL
+        threads = b.variable(1)
         with b.when(is_parallel):
             job.try_to_take()  # A caller that finds every job taken runs this step alone.
-        with b.if_else(is_parallel & job.is_held) as (on_pool, on_caller):
+            with b.when(job.is_held):
+                threads.value = job.count_threads()
+        with b.if_else(threads.value > 1) as (on_pool, on_caller):
             with on_pool:
-                job.run_step(function, arguments, tasks, timestamps)
+                job.run_step(function, arguments, tasks, threads.value, timestamps)
             with on_caller, b.loop(b.where(is_kernel, tasks, 0)) as task:
                 b.call(function, call, arguments, task, 0)
         following = b.variable(step.value + 1)

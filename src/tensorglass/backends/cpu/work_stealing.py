@@ -66,7 +66,7 @@ def define_pool(module: Module) -> None:
     """Emit the pool's functions, of which `WORKER` is the main loop of its threads."""
     for symbol, parameters, emit in (
         (_RUN_TASKS, 4, _emit_run_tasks),
-        (_RUN_STEP, 6, _emit_run_step),
+        (_RUN_STEP, 7, _emit_run_step),
         (WORKER, 1, _emit_worker),
     ):
         with module.function(symbol, parameters) as b:
@@ -95,9 +95,23 @@ class JobClaim:
             with b.when(is_free & ~self.is_held), b.when(job.compare_exchange(JobField.BUSY, 0, 1)):
                 self._number.value = number
 
-    def run_step(self, function: Value, arguments: Pointer, tasks: Value, timestamps: Value) -> None:
-        """Run a step's tasks on the pool, and wait for them."""
-        self.b.call(_RUN_STEP, self._call, self._number.value, function, arguments, tasks, timestamps)
+    def count_threads(self) -> Value:
+        """Count the threads for a step of the job that is held, leaving a core to each other caller.
+
+        With more threads than cores, a step would wait for a worker that is descheduled inside a task. A call that asks
+        for more threads than there are cores still gets them.
+        """
+        b = self.b
+        other_callers = b.variable(-1)
+        with b.loop(MAX_JOBS) as number:
+            other_callers.value += _job(self._pool, number).atomic_load(JobField.BUSY)
+        wanted = self._call[CallField.THREADS]
+        cores = worker_record(self._pool, b.constant(0))[WorkerField.CORES]
+        return b.where(wanted > cores, wanted, b.minimum(wanted, cores - other_callers.value))
+
+    def run_step(self, function: Value, arguments: Pointer, tasks: Value, threads: Value, timestamps: Value) -> None:
+        """Run a step's tasks on at most `threads` of the pool's threads, and wait for them."""
+        self.b.call(_RUN_STEP, self._call, self._number.value, function, arguments, tasks, threads, timestamps)
 
     def give_back(self) -> None:
         with self.b.when(self.is_held):
@@ -151,10 +165,10 @@ def _spin(b: Builder, spins: Value) -> Value:
 
 def _emit_run_step(b: Builder) -> None:
     """Emit the caller's part in a step: it publishes the step, wakes workers, runs tasks and waits for the last one."""
-    call, job_number, function, arguments, tasks, timestamps = b.parameters
+    call, job_number, function, arguments, tasks, max_threads, timestamps = b.parameters
     pool = b.pointer(b.pointer(call)[CallField.POOL])
     job = _job(pool, job_number)
-    threads = b.minimum(b.pointer(call)[CallField.THREADS], tasks)
+    threads = b.minimum(max_threads, tasks)
     chunk_tasks = _ceil_divide(tasks, threads * _MAX_CHUNKS)
     chunks = _ceil_divide(tasks, chunk_tasks)
     epoch = (job.atomic_load(JobField.STEP) >> _THREAD_BITS) + 1

@@ -6,6 +6,7 @@ import os
 from tensorglass.program import abi
 from tensorglass.program.program import Code
 from tensorglass.runtime.native.linker import Library
+from tensorglass.system.cores import available_cores
 from tensorglass.system.locks import Lock
 from tensorglass.system.pages import Pages
 from tensorglass.system.threads import float_mode, init_mutex_and_condition, start_native_thread
@@ -56,6 +57,7 @@ class WorkerGroup:
     def grow(self, size: int) -> None:
         """Start workers until there are `size`, counting the calling thread."""
         with self._growing.held:
+            self._record.bytes.view("int64")[abi.worker_offset(0) + abi.WorkerField.CORES] = available_cores()
             while self.size < size:
                 first = abi.worker_offset(self.size)
                 words = self._record.bytes.view("int64")[first:]

@@ -192,7 +192,7 @@ def _decode(
         described = details[number]
         if joined >= cut:
             described = described | {"clipped": True}
-        elif is_parallel and number not in ran_on_the_pool:  # Every job was taken, so the caller ran it alone.
+        elif is_parallel and number not in ran_on_the_pool:  # Other callers left it no job or no core.
             described = described | {"threads": 1, "team": 1}
         yield Event(kind, name, start, end or joined, line, None, call.correlation, (), described)
         if is_parallel:
