@@ -32,7 +32,7 @@ class GeneratedFunction:
         return address_of(b, self.symbol)
 
     def define(self, module: Module) -> None:
-        if self.symbol in module.ir.globals:
+        if module.has(self.symbol):
             return
         with module.function(self.symbol, len(self._are_pointers)) as b:
             parameters = zip(b.parameters, self._are_pointers, strict=True)

@@ -4,15 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from llvmlite import ir
-
 from tensorglass.backends.cpu.builder.control import StructuredControl
 from tensorglass.backends.cpu.builder.dots import split_words
+from tensorglass.backends.cpu.builder.llvm_values import VOID, integer_type, llvm_type, splat
 from tensorglass.backends.cpu.builder.pointers import Pointer
-from tensorglass.backends.cpu.builder.values import Arithmetic, Integer, Value, llvm_type
+from tensorglass.backends.cpu.builder.values import Arithmetic, Integer, Value
 from tensorglass.ir.types import DType
 
-_FALSE = ir.Constant(ir.IntType(1), 0)
+_FALSE = splat(False, DType.BOOL)
 
 
 class _Packs(NamedTuple):
@@ -31,12 +30,12 @@ _PACKS = {
 
 def copy_bytes(b: Arithmetic, to: Pointer, source: Pointer, count: Integer) -> None:
     """Emit C's `memcpy`, which LLVM inlines if `count` is a small constant."""
-    b.call_raw("llvm.memcpy.p0.p0.i64", ir.VoidType(), [to.raw, source.raw, b.value(count).raw, _FALSE])
+    b.call_raw("llvm.memcpy.p0.p0.i64", VOID, [to.raw, source.raw, b.value(count).raw, _FALSE])
 
 
 def fill_bytes(b: Arithmetic, to: Pointer, byte: Value, count: Integer) -> None:
     """Emit C's `memset`, which LLVM inlines if `count` is a small constant."""
-    b.call_raw("llvm.memset.p0.i64", ir.VoidType(), [to.raw, byte.raw, b.value(count).raw, _FALSE])
+    b.call_raw("llvm.memset.p0.i64", VOID, [to.raw, byte.raw, b.value(count).raw, _FALSE])
 
 
 def can_pack_bytes(b: Arithmetic, x: Value) -> bool:
@@ -82,8 +81,8 @@ def _rounded(b: Arithmetic, x: Value) -> Value:
 
 def mask_bits(b: Arithmetic, mask: Value) -> Value:
     """Turn a mask of up to 64 lanes into an integer, whose lowest bit is the first lane."""
-    bits = b.ir.bitcast(mask.raw, ir.IntType(mask.lanes))
-    return Value(b, b.ir.zext(bits, llvm_type(DType.I64)), DType.I64)
+    bits = b.ir.bitcast(mask.raw, integer_type(mask.lanes))
+    return Value(b, b.ir.cast("zext", bits, llvm_type(DType.I64)), DType.I64)
 
 
 def lowest_bit(b: Arithmetic, bits: Value) -> Value:

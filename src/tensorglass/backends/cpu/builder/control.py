@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from llvmlite import ir
-
+from tensorglass.backends.cpu.builder.llvm_values import LlvmType, LlvmValue
+from tensorglass.backends.cpu.builder.llvm_writer import FunctionWriter, InstructionWriter, ModuleWriter
 from tensorglass.backends.cpu.builder.regions import Region
 from tensorglass.backends.cpu.builder.values import Arithmetic, Integer, Mask, Operand, Value
 from tensorglass.backends.cpu.isa import CpuTarget
@@ -24,29 +24,30 @@ class StackSlot:
         self.b = b
         self.dtype = initial.dtype
         self.lanes = initial.lanes
-        self._slot = b.allocate(initial.raw.type)
+        self._type = initial.raw.type
+        self._slot = b.allocate(self._type)
         self.value = initial
 
     @property
     def value(self) -> Value:
-        return Value(self.b, self.b.ir.load(self._slot), self.dtype, self.lanes)
+        return Value(self.b, self.b.ir.load(self._type, self._slot, is_aligned=True), self.dtype, self.lanes)
 
     @value.setter
     def value(self, new: Operand) -> None:
-        self.b.ir.store(self.b.value(new, self.dtype, self.lanes).raw, self._slot)
+        self.b.ir.store(self.b.value(new, self.dtype, self.lanes).raw, self._slot, is_aligned=True)
 
 
 class StructuredControl(Arithmetic):
     """The part of the builder that emits branches and loops. Each is a `with` or `for` statement in Python."""
 
-    def __init__(self, target: CpuTarget, function: Any) -> None:
-        self._entry = ir.IRBuilder(function.append_basic_block())
-        super().__init__(target, ir.IRBuilder(function.append_basic_block()))
-        self._entry.position_before(self._entry.branch(self.ir.block))
+    def __init__(self, target: CpuTarget, module_writer: ModuleWriter, function: FunctionWriter) -> None:
+        self._entry = InstructionWriter(function, function.append_block())
+        super().__init__(target, module_writer, InstructionWriter(function, function.append_block()))
+        self._entry.jump(self.ir.block)
 
-    def allocate(self, type: Any, count: int | None = None) -> Any:
+    def allocate(self, type: LlvmType, count: int = 1) -> LlvmValue:
         """Emit an `alloca` in the function's entry block."""
-        return self._entry.alloca(type, count)
+        return self._entry.allocate(type, count)
 
     @contextmanager
     def at_entry(self) -> Iterator[None]:
@@ -58,7 +59,9 @@ class StructuredControl(Arithmetic):
         self.ir, self.nest = here
 
     @contextmanager
-    def _region(self, blocks: AbstractContextManager[Any], preheader: Any = None) -> Iterator[None]:
+    def _region(
+        self, blocks: AbstractContextManager[Any], preheader: InstructionWriter | None = None
+    ) -> Iterator[None]:
         """Emit the `with` body as a new region, inside the basic blocks that the context `blocks` opens."""
         with blocks:
             self.nest.append(Region(len(self.nest), preheader))
@@ -107,7 +110,7 @@ class StructuredControl(Arithmetic):
         with guard, self.forever() as break_if:
             position = counter.value
             yield position
-            incremented = self.ir.add(position.raw, self.constant(step).raw, flags=["nsw"])
+            incremented = self.ir.binary("add nsw", position.raw, self.constant(step).raw)
             following = Value(self, incremented, DType.I64)
             counter.value = following
             break_if(following >= stop)
@@ -115,21 +118,21 @@ class StructuredControl(Arithmetic):
     @contextmanager
     def forever(self) -> Iterator[Callable[[Value], None]]:
         """Emit the `with` body as an endless loop, and give it a function `break_if(condition)` that exits the loop."""
-        head = self.ir.append_basic_block()
-        after = self.ir.append_basic_block()
+        head = self.ir.function.append_block()
+        after = self.ir.function.append_block()
 
         def break_if(condition: Value) -> None:
-            rest = self.ir.append_basic_block()
-            self.ir.cbranch(condition.raw, after, rest)
-            self.ir.position_at_end(rest)
+            rest = self.ir.function.append_block()
+            self.ir.branch(condition.raw, after, rest)
+            self.ir.block = rest
 
-        preheader = ir.IRBuilder()
-        preheader.position_before(self.ir.branch(head))
-        self.ir.position_at_end(head)
+        preheader = InstructionWriter(self.ir.function, self.ir.block)
+        self.ir.jump(head)
+        self.ir.block = head
         with self._region(nullcontext(), preheader):
             yield break_if
-        self.ir.branch(head)
-        self.ir.position_at_end(after)
+        self.ir.jump(head)
+        self.ir.block = after
 
     def vectors(self, stop: Integer, start: Integer = 0, has_tail: bool = True) -> Iterator[tuple[Value, Mask]]:
         """Emit the caller's `for` body as a vectorized loop over `start..stop`, yielding a position and a mask.

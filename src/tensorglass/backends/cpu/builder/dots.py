@@ -3,31 +3,14 @@
 A "word" is one such lane. It packs 1, 2 or 4 elements that are consecutive along K, and that count is the pack factor.
 """
 
-from typing import Any
-
-from llvmlite import ir
-
 from tensorglass.backends.cpu.builder.halves import widen
+from tensorglass.backends.cpu.builder.llvm_values import BFLOAT, LlvmValue, integer_type, llvm_type, vector_type
 from tensorglass.backends.cpu.builder.pointers import Pointer
-from tensorglass.backends.cpu.builder.values import Arithmetic, Value, llvm_type
+from tensorglass.backends.cpu.builder.values import Arithmetic, Value
 from tensorglass.ir.types import DType
 
 I16 = DType.I16
 I32 = DType.I32
-
-
-class _BFloat(ir.Type):  # type: ignore[misc]
-    """LLVM's `bfloat` type, which llvmlite lacks."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _BFloat)
-
-    def __hash__(self) -> int:
-        return hash(_BFloat)
-
 
 # LLVM's dot-product intrinsics, by the activations' type and the ISA.
 _INSTRUCTIONS = {
@@ -53,14 +36,14 @@ def load_words(b: Arithmetic, weights: Pointer, operand: DType) -> Value:
         return weights.load(0)
     elements = b.lanes * pack_factor(operand)
     stored = weights.dtype
-    raw = b.ir.load(weights.raw, align=1, typ=llvm_type(stored, elements))
+    raw = b.ir.load(llvm_type(stored, elements), weights.raw)
     if stored is DType.F16:
         return b.reinterpret(widen(b, Value(b, raw, stored, elements)), I32)
     if stored.is_integer and operand is DType.F32:
         return b.reinterpret(b.convert(b.convert(Value(b, raw, stored, elements), I32), operand), I32)
     if stored.size < operand.size:
-        extend = b.ir.zext if stored.is_float else b.ir.sext
-        raw = extend(raw, ir.VectorType(ir.IntType(8 * operand.size), elements))
+        extend = "zext" if stored.is_float else "sext"
+        raw = b.ir.cast(extend, raw, vector_type(integer_type(8 * operand.size), elements))
     words = Value(b, b.ir.bitcast(raw, llvm_type(I32, b.lanes)), I32, b.lanes)
     if stored is DType.BF16 and operand is DType.F32:
         return words << 16  # A bfloat16 is the upper half of a float32.
@@ -80,9 +63,9 @@ def add_dot(b: Arithmetic, accumulator: Value, activations: Value, weights: Valu
     if not b.target.has_dot or name is None:
         return _add_emulated_dot(b, accumulator, activations, weights, operand)
 
-    element: Any = _BFloat() if operand is DType.BF16 else llvm_type(operand)
-    vector_type = ir.VectorType(element, b.lanes * pack_factor(operand))
-    operands = [b.ir.bitcast(x.raw, vector_type) for x in (activations, weights)]
+    element = BFLOAT if operand is DType.BF16 else llvm_type(operand)
+    packed = vector_type(element, b.lanes * pack_factor(operand))
+    operands = [b.ir.bitcast(x.raw, packed) for x in (activations, weights)]
     return Value(b, b.call_raw(name, accumulator.raw.type, [accumulator.raw, *operands]), accumulator.dtype, b.lanes)
 
 
@@ -110,12 +93,12 @@ def unpack_field_pairs(b: Arithmetic, words: Value, index: int, bits: int) -> Va
     Each 16-bit half of a word holds fields that are `bits` wide, and is replaced by field `index`, sign-extended.
     """
 
-    def shift(count: int) -> Any:
+    def shift(count: int) -> LlvmValue:
         return b.constant(count, DType.I16, 2 * b.lanes).raw
 
     halves = b.ir.bitcast(words.raw, llvm_type(DType.I16, 2 * b.lanes))
-    at_top = b.ir.shl(halves, shift(16 - bits * (index + 1)))
-    sign_extended = b.ir.ashr(at_top, shift(16 - bits))
+    at_top = b.ir.binary("shl", halves, shift(16 - bits * (index + 1)))
+    sign_extended = b.ir.binary("ashr", at_top, shift(16 - bits))
     return Value(b, b.ir.bitcast(sign_extended, words.raw.type), I32, b.lanes)
 
 
@@ -131,7 +114,7 @@ def pinned(b: Arithmetic, accumulator: Value) -> Value:
         return accumulator  # The vector may be wider than a register.
     constraint = "=w,0" if b.target.architecture == "aarch64" else "=v,0"
     raw = accumulator.raw
-    same = b.ir.asm(ir.FunctionType(raw.type, [raw.type]), "", constraint, [raw], side_effect=True)
+    same = b.ir.empty_assembly(constraint, raw.type, [raw], has_side_effects=True)
     return Value(b, same, accumulator.dtype, accumulator.lanes)
 
 

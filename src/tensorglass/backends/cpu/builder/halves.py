@@ -1,10 +1,7 @@
 """Conversions between float32 and the 16-bit floats: in one instruction where the machine has one, or bit by bit."""
 
-from typing import Any
-
-from llvmlite import ir
-
-from tensorglass.backends.cpu.builder.values import Arithmetic, Value, llvm_type
+from tensorglass.backends.cpu.builder.llvm_values import HALF, llvm_type, vector_type
+from tensorglass.backends.cpu.builder.values import Arithmetic, Value
 from tensorglass.ir.types import DType
 
 F16 = DType.F16
@@ -17,14 +14,11 @@ def _converts_float16(b: Arithmetic) -> bool:
     return "f16c" in b.target.features or b.target.architecture == "aarch64"
 
 
-def _half_type(lanes: int) -> Any:
-    return ir.HalfType() if lanes == 1 else ir.VectorType(ir.HalfType(), lanes)
-
-
 def widen(b: Arithmetic, x: Value) -> Value:
     """Convert a float16 or a bfloat16 to float32."""
     if x.dtype is F16 and _converts_float16(b):
-        return Value(b, b.ir.fpext(b.ir.bitcast(x.raw, _half_type(x.lanes)), llvm_type(F32, x.lanes)), F32, x.lanes)
+        halves = b.ir.bitcast(x.raw, vector_type(HALF, x.lanes))
+        return Value(b, b.ir.cast("fpext", halves, llvm_type(F32, x.lanes)), F32, x.lanes)
     bits = b.convert(b.reinterpret(x, I16), I32)
     if x.dtype is DType.BF16:
         return b.reinterpret(bits << 16, F32)
@@ -41,7 +35,7 @@ def narrow(b: Arithmetic, x: Value, dtype: DType) -> Value:
     """Round a float32 to the nearest 16-bit float, ties to even."""
     if dtype is F16 and _converts_float16(b):
         # Without the fence LLVM would do the operation that made `x` in float16, which these machines must emulate.
-        rounded_raw = b.ir.fptrunc(b.intrinsic("arithmetic.fence", x).raw, _half_type(x.lanes))
+        rounded_raw = b.ir.cast("fptrunc", b.intrinsic("arithmetic.fence", x).raw, vector_type(HALF, x.lanes))
         return Value(b, b.ir.bitcast(rounded_raw, llvm_type(F16, x.lanes)), F16, x.lanes)
     bits = b.reinterpret(x, I32)
     if dtype is DType.BF16:

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from llvmlite import ir
-
 from tensorglass.backends.cpu.builder.control import StructuredControl
-from tensorglass.backends.cpu.builder.values import Integer, Mask, Operand, Value, llvm_type, mangled
+from tensorglass.backends.cpu.builder.llvm_values import POINTER, VOID, LlvmValue, llvm_type, mangled, vector_type
+from tensorglass.backends.cpu.builder.values import Integer, Mask, Operand, Value
 from tensorglass.backends.cpu.isa import AVX512
 from tensorglass.ir.types import DType
-
-POINTER = ir.PointerType()
 
 
 class Pointer:
@@ -21,27 +16,28 @@ class Pointer:
     Masked-off lanes are never accessed, and load as zero.
     """
 
-    def __init__(self, b: StructuredControl, raw: Any, dtype: DType) -> None:
+    def __init__(self, b: StructuredControl, raw: LlvmValue, dtype: DType) -> None:
         self.b = b
         self.raw = raw
         self.dtype = dtype
         self._stored = DType.U8 if dtype is DType.BOOL else dtype  # A bool is a byte in memory.
 
     def __add__(self, offset: Integer) -> Pointer:
-        if self.b.value(offset).known == 0:
+        index = self.b.value(offset)
+        if index.known == 0:
             return self
-        raw = self.b.ir.gep(self.raw, [self.b.value(offset).raw], source_etype=llvm_type(self._stored))
+        raw = self.b.ir.element_address(self.raw, llvm_type(self._stored), index.raw)
         return Pointer(self.b, raw, self.dtype)
 
     @property
     def address(self) -> Value:
-        return Value(self.b, self.b.ir.ptrtoint(self.raw, llvm_type(DType.I64)), DType.I64)
+        return Value(self.b, self.b.ir.cast("ptrtoint", self.raw, llvm_type(DType.I64)), DType.I64)
 
     def __getitem__(self, offset: Integer) -> Value:
         return self._loaded((self + offset)._load_unmasked(1))
 
     def __setitem__(self, offset: Integer, value: Operand) -> None:
-        self.b.ir.store(self._to_store(value, 1), (self + offset).raw, align=1)
+        self.b.ir.store(self._to_store(value, 1), (self + offset).raw)
 
     def load(self, offset: Integer, mask: Mask = None) -> Value:
         """Load a vector of consecutive elements."""
@@ -85,7 +81,7 @@ class Pointer:
         at = (self + offset).raw
         raw = self._to_store(value, b.lanes)
         if mask is None:
-            b.ir.store(raw, at, align=1)
+            b.ir.store(raw, at)
         elif b.target.machine is AVX512:
             # LLVM 22 turns a truncation and a store of one known lane into a store of the wide element.
             may_be_truncated = self.dtype.size < 8 and self.dtype is not DType.F32
@@ -97,7 +93,7 @@ class Pointer:
                 with partial:
                     self._masked_store("store", raw, at, "p0", mask)
                 with full:
-                    b.ir.store(raw, at, align=1)
+                    b.ir.store(raw, at)
 
     def store_strided(self, offset: Integer, stride: int, value: Value) -> None:
         """Store a vector to elements that are `stride` apart, lane by lane. A scatter would also compute addresses."""
@@ -115,50 +111,48 @@ class Pointer:
     def prefetch(self, offset: Integer = 0) -> None:
         """Prefetch the cache line at `offset` into L2. The address need not be mapped."""
         read, second_level, data = (self.b.constant(n, DType.I32).raw for n in (0, 2, 1))
-        self.b.call_raw("llvm.prefetch.p0", ir.VoidType(), [(self + offset).raw, read, second_level, data])
+        self.b.call_raw("llvm.prefetch.p0", VOID, [(self + offset).raw, read, second_level, data])
 
     def atomic_load(self, offset: Integer) -> Value:
-        raw = self.b.ir.load_atomic((self + offset).raw, "seq_cst", self.dtype.size, typ=llvm_type(self.dtype))
+        raw = self.b.ir.atomic_load(llvm_type(self.dtype), (self + offset).raw, self.dtype.size)
         return Value(self.b, raw, self.dtype)
 
     def atomic_store(self, offset: Integer, value: Integer, ordering: str = "seq_cst") -> None:
-        # llvmlite's atomic store still wants a pointer that knows its element type.
-        typed = self.b.ir.inttoptr((self + offset).address.raw, llvm_type(self.dtype).as_pointer())
-        self.b.ir.store_atomic(self._to_store(value, 1), typed, ordering, self.dtype.size)
+        self.b.ir.atomic_store(self._to_store(value, 1), (self + offset).raw, ordering, self.dtype.size)
 
     def atomic_add(self, offset: Integer, value: Integer) -> None:
-        self.b.ir.atomic_rmw("add", (self + offset).raw, self._to_store(value, 1), "seq_cst")
+        self.b.ir.atomic_add((self + offset).raw, self._to_store(value, 1))
 
     def compare_exchange(self, offset: Integer, expected: Integer, value: Integer) -> Value:
         """Atomically replace the element with `value` if it equals `expected`, and return whether it did."""
-        pair = self.b.ir.cmpxchg((self + offset).raw, self._to_store(expected, 1), self._to_store(value, 1), "seq_cst")
-        return Value(self.b, self.b.ir.extract_value(pair, 1), DType.BOOL)
+        raw = self.b.ir.compare_exchange((self + offset).raw, self._to_store(expected, 1), self._to_store(value, 1))
+        return Value(self.b, raw, DType.BOOL)
 
     def _load_unmasked(self, lanes: int) -> Value:
-        return Value(self.b, self.b.ir.load(self.raw, align=1, typ=llvm_type(self._stored, lanes)), self._stored, lanes)
+        return Value(self.b, self.b.ir.load(llvm_type(self._stored, lanes), self.raw), self._stored, lanes)
 
     def _loaded(self, value: Value) -> Value:
         """Convert a value from its type in memory to its type in registers."""
         return self.b.convert(value, self.dtype)
 
-    def _to_store(self, value: Operand, lanes: int) -> Any:
+    def _to_store(self, value: Operand, lanes: int) -> LlvmValue:
         """Broadcast an operand to `lanes`, and convert it to its type in memory."""
         return self.b.convert(self.b.value(value, self.dtype, lanes), self._stored).raw
 
-    def _addresses(self, offsets: Value) -> Any:
+    def _addresses(self, offsets: Value) -> LlvmValue:
         addresses = self.address + offsets * self.dtype.size
-        return self.b.ir.inttoptr(addresses.raw, ir.VectorType(POINTER, self.b.lanes))
+        return self.b.ir.cast("inttoptr", addresses.raw, vector_type(POINTER, self.b.lanes))
 
-    def _raw_mask(self, mask: Mask) -> Any:
+    def _raw_mask(self, mask: Mask) -> LlvmValue:
         return self.b.value(True if mask is None else mask, DType.BOOL, self.b.lanes).raw
 
-    def _masked_load(self, kind: str, at: Any, at_type: str, mask: Mask) -> Value:
+    def _masked_load(self, kind: str, at: LlvmValue, at_type: str, mask: Mask) -> Value:
         """Call `llvm.masked.<kind>`, a load or a gather. `at_type` is the mangled type of the address `at`."""
         zeros = self.b.constant(0, self._stored, self.b.lanes).raw
         symbol = f"llvm.masked.{kind}.{mangled(self._stored, self.b.lanes)}.{at_type}"
         raw = self.b.call_raw(symbol, zeros.type, [at, self._raw_mask(mask), zeros])
         return Value(self.b, raw, self._stored, self.b.lanes)
 
-    def _masked_store(self, kind: str, raw: Any, at: Any, at_type: str, mask: Mask) -> None:
+    def _masked_store(self, kind: str, raw: LlvmValue, at: LlvmValue, at_type: str, mask: Mask) -> None:
         symbol = f"llvm.masked.{kind}.{mangled(self._stored, self.b.lanes)}.{at_type}"
-        self.b.call_raw(symbol, ir.VoidType(), [raw, at, self._raw_mask(mask)])
+        self.b.call_raw(symbol, VOID, [raw, at, self._raw_mask(mask)])

@@ -5,7 +5,8 @@ have LLVM parse it and take it out again, and LLVM's code generator moves no div
 """
 
 from dataclasses import dataclass
-from typing import Any
+
+from tensorglass.backends.cpu.builder.llvm_writer import InstructionWriter
 
 
 @dataclass(eq=False)
@@ -13,8 +14,8 @@ class Region:
     """The body of a function, a loop or a branch. A value that is defined in it can be used until it ends."""
 
     depth: int
-    # For a loop, llvmlite's builder at the end of the block in front of it.
-    preheader: Any = None
+    # For a loop, the writer of the block in front of it.
+    preheader: InstructionWriter | None = None
 
     def is_among(self, nest: list["Region"]) -> bool:
         return self.depth < len(nest) and nest[self.depth] is self

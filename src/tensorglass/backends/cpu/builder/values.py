@@ -2,49 +2,25 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-from llvmlite import ir
-
+from tensorglass.backends.cpu.builder.llvm_values import (
+    LlvmType,
+    LlvmValue,
+    constant_vector,
+    global_address,
+    integer_type,
+    llvm_type,
+    mangled,
+    splat,
+    undefined,
+)
+from tensorglass.backends.cpu.builder.llvm_writer import InstructionWriter, ModuleWriter
 from tensorglass.backends.cpu.builder.regions import Region, outermost_invariant_loop
 from tensorglass.backends.cpu.isa import CpuTarget
 from tensorglass.ir.types import DType
-
-
-@functools.cache
-def llvm_type(dtype: DType, lanes: int = 1) -> Any:
-    """Return the LLVM type of `lanes` elements in a register. A bool is `i1`, and a 16-bit float is an `i16`."""
-    floats = {DType.F32: ir.FloatType(), DType.F64: ir.DoubleType()}
-    element = floats.get(dtype) or ir.IntType(1 if dtype is DType.BOOL else 8 * dtype.size)
-    return element if lanes == 1 else ir.VectorType(element, lanes)
-
-
-def mangled(dtype: DType, lanes: int) -> str:
-    """Spell a type as LLVM does in the name of an overloaded intrinsic, such as `v8f32`."""
-    element = str(llvm_type(dtype).intrinsic_name)
-    return f"v{lanes}{element}" if lanes > 1 else element
-
-
-# llvmlite takes longer to make and print a vector constant than ten instructions, and a constant keeps its text.
-@functools.lru_cache(maxsize=4096)
-def _splat(number: int | str, dtype: DType, lanes: int) -> Any:
-    """Make LLVM's constant with `number` in every lane. A float comes as its `hex()`, which tells the zeros apart."""
-    element_type = llvm_type(dtype)
-    if isinstance(number, int):
-        element = ir.Constant(element_type, number % 2**element_type.width)
-    else:
-        with np.errstate(over="ignore"):
-            element = ir.Constant(element_type, float(dtype.numpy.type(float.fromhex(number))))
-    return element if lanes == 1 else ir.Constant(llvm_type(dtype, lanes), [element] * lanes)
-
-
-@functools.lru_cache(maxsize=1024)
-def _vector(integers: tuple[int, ...], dtype: DType) -> Any:
-    return ir.Constant(llvm_type(dtype, len(integers)), list(integers))
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
@@ -65,7 +41,7 @@ class Value:
 
     __slots__ = ("b", "dtype", "known", "lanes", "raw", "region")
 
-    def __init__(self, b: Arithmetic, raw: Any, dtype: DType, lanes: int = 1) -> None:
+    def __init__(self, b: Arithmetic, raw: LlvmValue, dtype: DType, lanes: int = 1) -> None:
         self.b = b
         self.raw = raw
         self.dtype = dtype
@@ -75,7 +51,7 @@ class Value:
 
     @property
     def is_constant(self) -> bool:
-        return isinstance(self.raw, ir.Constant)
+        return self.raw.is_constant
 
     __add__ = _operator("+")
     __radd__ = _operator("+", reflected=True)
@@ -100,7 +76,7 @@ class Value:
 
     def __neg__(self) -> Value:
         if self.dtype.is_float:
-            return Value(self.b, self.b.ir.fneg(self.raw), self.dtype, self.lanes)
+            return Value(self.b, self.b.ir.negate(self.raw), self.dtype, self.lanes)
         return 0 - self
 
     def __invert__(self) -> Value:
@@ -122,13 +98,15 @@ _INTEGER_INSTRUCTIONS = {
     "//": "udiv",
     "%": "urem",
     "quotient": "sdiv",
-    "&": "and_",
-    "|": "or_",
+    "&": "and",
+    "|": "or",
     "^": "xor",
     "<<": "shl",
     ">>": "ashr",
 }
-_COMPARISONS = ("<", "<=", ">", ">=", "==")
+_FLOAT_PREDICATES = {"<": "fcmp olt", "<=": "fcmp ole", ">": "fcmp ogt", ">=": "fcmp oge", "==": "fcmp oeq"}
+_SIGNED_PREDICATES = {"<": "icmp slt", "<=": "icmp sle", ">": "icmp sgt", ">=": "icmp sge", "==": "icmp eq"}
+_UNSIGNED_PREDICATES = {"<": "icmp ult", "<=": "icmp ule", ">": "icmp ugt", ">=": "icmp uge", "==": "icmp eq"}
 _FOLDED = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _RIGHT_IDENTITIES = {"+": 0, "-": 0, "*": 1, "//": 1}
 
@@ -139,10 +117,11 @@ class Arithmetic:
     Floats follow IEEE 754: no fast-math flag is set. `lanes` is the ISA's vector width, in 32-bit elements.
     """
 
-    def __init__(self, target: CpuTarget, builder: Any) -> None:
+    def __init__(self, target: CpuTarget, module_writer: ModuleWriter, writer: InstructionWriter) -> None:
         self.target = target
         self.lanes = target.isa.lanes
-        self.ir = builder
+        self.module_writer = module_writer
+        self.ir = writer
         self.nest = [Region(0), Region(1)]  # The entry block, and the rest of the function.
         self._integers: dict[int, Value] = {}
         self._numbered: dict[tuple[Any, ...], Value] = {}
@@ -151,13 +130,12 @@ class Arithmetic:
         """Make a constant with `value` in every lane. Floats are rounded to `dtype`, and integers wrap around."""
         if dtype is DType.I64 and lanes == 1:
             return self._integer(int(value))
-        is_float = not isinstance(llvm_type(dtype), ir.IntType)
-        return Value(self, _splat(float(value).hex() if is_float else int(value), dtype, lanes), dtype, lanes)
+        return Value(self, splat(value, dtype, lanes), dtype, lanes)
 
     def _integer(self, value: int) -> Value:
         """Give the one `Value` that stands for an int64 constant in this function."""
         if value not in self._integers:
-            constant = Value(self, _splat(value, DType.I64, 1), DType.I64)
+            constant = Value(self, splat(value, DType.I64), DType.I64)
             constant.region = self.nest[0]
             constant.known = (value + 2**63) % 2**64 - 2**63
             self._integers[value] = constant
@@ -171,7 +149,7 @@ class Arithmetic:
             return result
         loop = None if can_trap else outermost_invariant_loop(self.nest, [x.region for x in operands])
         here = (self.ir, self.nest)
-        if loop:
+        if loop and loop.preheader:
             self.ir = loop.preheader
             self.nest = self.nest[: loop.depth]
         result = self._numbered[key] = emit()
@@ -186,8 +164,7 @@ class Arithmetic:
             raise TypeError(f"expected {lanes} lanes of {dtype}, not {x.lanes} of {x.dtype}")
         if x.lanes == lanes:
             return x
-        undefined = ir.Constant(llvm_type(dtype, lanes), ir.Undefined)
-        in_first_lane = self.ir.insert_element(undefined, x.raw, self.constant(0).raw)
+        in_first_lane = self.ir.insert_element(undefined(llvm_type(dtype, lanes)), x.raw, self.constant(0).raw)
         return self.shuffle(Value(self, in_first_lane, dtype, lanes), None, [0] * lanes)
 
     def broadcast(self, x: Value) -> Value:
@@ -216,7 +193,7 @@ class Arithmetic:
 
     def integers(self, values: Sequence[int], dtype: DType = DType.I64) -> Value:
         """Make a constant vector of non-negative integers."""
-        return Value(self, _vector(tuple(values), dtype), dtype, len(values))
+        return Value(self, constant_vector(tuple(values), dtype), dtype, len(values))
 
     def first_lanes(self, count: Integer) -> Value:
         """Make a mask in which only the first `count` lanes are on. `count` may exceed the vector width."""
@@ -246,17 +223,16 @@ class Arithmetic:
 
     def _binary(self, name: str, x: Value, y: Value) -> Value:
         dtype = x.dtype
-        if name in _COMPARISONS:
+        if name in _FLOAT_PREDICATES:
             if dtype.is_float:
-                compare = self.ir.fcmp_ordered
+                predicates = _FLOAT_PREDICATES
             elif dtype.is_signed:
-                compare = self.ir.icmp_signed
+                predicates = _SIGNED_PREDICATES
             else:
-                compare = self.ir.icmp_unsigned
-            return Value(self, compare(name, x.raw, y.raw), DType.BOOL, x.lanes)
+                predicates = _UNSIGNED_PREDICATES
+            return Value(self, self.ir.compare(predicates[name], x.raw, y.raw, x.lanes), DType.BOOL, x.lanes)
         instructions = _FLOAT_INSTRUCTIONS if dtype.is_float else _INTEGER_INSTRUCTIONS
-        emit = getattr(self.ir, instructions[name])
-        return Value(self, emit(x.raw, y.raw), dtype, x.lanes)
+        return Value(self, self.ir.binary(instructions[name], x.raw, y.raw), dtype, x.lanes)
 
     def equal(self, x: Operand, y: Operand) -> Value:
         return self.binary("==", x, y)
@@ -308,12 +284,11 @@ class Arithmetic:
             result = self.ir.insert_element(result, element, self.constant(lane).raw) if lanes > 1 else element
         return Value(self, result, dtype, lanes)
 
-    def call_raw(self, symbol: str, returns: Any, arguments: Sequence[Any]) -> Any:
-        """Call the function `symbol` on llvmlite's own values, declaring it on first use."""
-        function = self.ir.module.globals.get(symbol)
-        if function is None:
-            function = ir.Function(self.ir.module, ir.FunctionType(returns, [x.type for x in arguments]), symbol)
-        return self.ir.call(function, arguments)
+    def call_raw(self, symbol: str, returns: LlvmType, arguments: Sequence[LlvmValue]) -> LlvmValue:
+        """Call the function `symbol` on LLVM's own values, declaring it on first use."""
+        if symbol not in self.module_writer.globals:
+            self.module_writer.declare_function(symbol, returns, [x.type for x in arguments])
+        return self.ir.call(global_address(symbol), returns, arguments)
 
     def reinterpret(self, x: Value, dtype: DType) -> Value:
         return Value(self, self.ir.bitcast(x.raw, llvm_type(dtype, x.lanes)), dtype, x.lanes)
@@ -327,18 +302,18 @@ class Arithmetic:
         if dtype is DType.BOOL:
             return ~self.equal(x, 0)
         if source.is_float and dtype.is_float:
-            cast = self.ir.fpext if dtype.size > source.size else self.ir.fptrunc
+            opcode = "fpext" if dtype.size > source.size else "fptrunc"
         elif source.is_float:
             return self._float_to_integer(x, dtype)
         elif dtype.is_float:
-            cast = self.ir.sitofp if source.is_signed else self.ir.uitofp
+            opcode = "sitofp" if source.is_signed else "uitofp"
         elif dtype.size < source.size:
-            cast = self.ir.trunc
+            opcode = "trunc"
         elif dtype.size == source.size and source is not DType.BOOL:
             return Value(self, x.raw, dtype, x.lanes)
         else:
-            cast = self.ir.sext if source.is_signed else self.ir.zext
-        return Value(self, cast(x.raw, to), dtype, x.lanes)
+            opcode = "sext" if source.is_signed else "zext"
+        return Value(self, self.ir.cast(opcode, x.raw, to), dtype, x.lanes)
 
     def _float_to_integer(self, x: Value, dtype: DType) -> Value:
         """Truncate a float to `dtype`, by way of a 32-bit or 64-bit integer.
@@ -348,7 +323,7 @@ class Arithmetic:
         if dtype is DType.U64:  # Its upper half has the bits of the negative int64.
             x = self.where(x >= 2.0**63, x - 2.0**64, x)
         wide = DType.I32 if dtype.is_signed and dtype.size <= 4 else DType.I64
-        truncated = Value(self, self.ir.fptosi(x.raw, llvm_type(wide, x.lanes)), wide, x.lanes)
+        truncated = Value(self, self.ir.cast("fptosi", x.raw, llvm_type(wide, x.lanes)), wide, x.lanes)
         lowest = wide.limits[0]
         in_range = self.intrinsic("fabs", x) < -lowest
         return self.convert(self.where(in_range, truncated, lowest), dtype)
@@ -357,13 +332,14 @@ class Arithmetic:
         """Extract one lane of a vector. A scalar is returned as it is."""
         if x.lanes == 1:
             return x
-        return Value(self, self.ir.extract_element(x.raw, self.value(index).raw), x.dtype)
+        return Value(self, self.ir.extract_element(x.raw, self.value(index).raw, llvm_type(x.dtype)), x.dtype)
 
     def shuffle(self, x: Value, y: Value | None, indices: Sequence[int]) -> Value:
         """Make a vector of the lanes at `indices` in the concatenation of `x` and `y`."""
-        order = _vector(tuple(indices), DType.I32)
+        order = constant_vector(tuple(indices), DType.I32)
         second = x if y is None else y
-        return Value(self, self.ir.shuffle_vector(x.raw, second.raw, order), x.dtype, len(indices))
+        raw = self.ir.shuffle(x.raw, second.raw, order, llvm_type(x.dtype, len(indices)))
+        return Value(self, raw, x.dtype, len(indices))
 
     def reduce_lanes(self, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
         """Reduce a vector horizontally to a scalar, by combining its two halves until one lane is left."""
@@ -374,8 +350,8 @@ class Arithmetic:
 
     def count(self, mask: Value) -> Value:
         """Emit the number of lanes of `mask` that are on."""
-        bits = self.ir.bitcast(mask.raw, ir.IntType(mask.lanes))
-        return self.intrinsic("ctpop", Value(self, self.ir.zext(bits, llvm_type(DType.I64)), DType.I64))
+        bits = self.ir.bitcast(mask.raw, integer_type(mask.lanes))
+        return self.intrinsic("ctpop", Value(self, self.ir.cast("zext", bits, llvm_type(DType.I64)), DType.I64))
 
     def any(self, mask: Value) -> Value:
         """Emit a scalar that is true if any lane of `mask` is on."""
@@ -386,11 +362,11 @@ class Arithmetic:
 
     def opaque(self, mask: Value) -> Value:
         """Pass a mask through empty inline assembly, so that LLVM can't optimize on what it knows of the lanes."""
-        bits = ir.IntType(mask.lanes)
+        bits = integer_type(mask.lanes)
         word = llvm_type(DType.I64)
-        as_word = self.ir.zext(self.ir.bitcast(mask.raw, bits), word)
-        copy = self.ir.asm(ir.FunctionType(word, [word]), "", "=r,0", [as_word], side_effect=False)
-        return Value(self, self.ir.bitcast(self.ir.trunc(copy, bits), mask.raw.type), DType.BOOL, mask.lanes)
+        as_word = self.ir.cast("zext", self.ir.bitcast(mask.raw, bits), word)
+        copy = self.ir.empty_assembly("=r,0", word, [as_word], has_side_effects=False)
+        return Value(self, self.ir.bitcast(self.ir.cast("trunc", copy, bits), mask.raw.type), DType.BOOL, mask.lanes)
 
     def transpose(self, rows: Sequence[Value]) -> list[Value]:
         """Transpose a square matrix whose rows are vectors, in registers.
