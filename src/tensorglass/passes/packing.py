@@ -17,7 +17,7 @@ from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.grouped import GroupedMatMul, PackedGroupedMatMul
 from tensorglass.ir.indexing import identity
 from tensorglass.ir.operators import MatMul, MatMulPrecision, Operator, PackedMatMul, ViewOp
-from tensorglass.ir.pairing import MAX_SHORT_TILE, TILE, PackRows, PairedMatMul, PairTerms
+from tensorglass.ir.pairing import MAX_SHORT_TILE, TILE, PackRows, PairedMatMul, PairTerms, has_long_blocks
 from tensorglass.ir.pointwise import Copy
 from tensorglass.ir.quantization import Dequantize
 from tensorglass.ir.recurrence import Recurrence
@@ -97,7 +97,8 @@ def _gains_by_pairing(node: Node) -> bool:
     if node.op != MatMul("float32") or w.dtype is not DType.F32 or encoding_of(w) is not None:
         return False
     k, columns = map(typical, w.shape)
-    return k >= MIN_PAIRED_K and columns >= MIN_PAIRED_COLUMNS and k * columns >= MIN_PAIRED_ELEMENTS
+    is_large = k >= MIN_PAIRED_K and columns >= MIN_PAIRED_COLUMNS and k * columns >= MIN_PAIRED_ELEMENTS
+    return is_large and has_long_blocks(k)
 
 
 def loses_by_pairing(graph: Graph) -> bool:

@@ -148,6 +148,8 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads():
     for threads, first, end in (3, 0, 150), (1, 5, 6), (2, 17, 30), (8, 100, 143), (2, 9, 9):
         engine.threads = threads
         assert torch.equal(engine(x[first:end]), want[first:end])
+    for rows in range(1, 18):
+        assert torch.equal(engine(x[30 : 30 + rows]), want[30 : 30 + rows])
 
 
 @pytest.mark.long

@@ -55,6 +55,8 @@ class PackRowsKernel:
     a: Access
     terms: Access
     panels: int
+    # Whether buffer 0 starts where the dense `a` does.
+    in_place: bool = False
 
 
 @dataclass(frozen=True)

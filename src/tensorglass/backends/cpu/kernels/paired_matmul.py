@@ -14,8 +14,8 @@ from tensorglass.backends.cpu.kernels.epilogue import emit_tile_epilogue, prefet
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.grain import split
 from tensorglass.backends.cpu.kernels.paired_microkernel import PairedMicrokernel
-from tensorglass.backends.cpu.kernels.paired_packing import BLOCK_TERMS
-from tensorglass.ir.pairing import PERIOD, ROW_GROUP, TILE, RowTerm, blocks_along
+from tensorglass.backends.cpu.kernels.paired_packing import BLOCK_TERMS, block_steps, packed_block
+from tensorglass.ir.pairing import PERIOD, ROW_GROUP, TILE, ColumnTerm, blocks_along
 from tensorglass.ir.sizes import ceil_divide, maximum, product, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import PairedMatMulKernel
@@ -87,26 +87,31 @@ class _PairedGemm:
         first_step = panel * self.frame.size(self.kernel.k.extent) + k_block * self.block_k
         return self.frame.at(self.kernel.b, {}) + first_step * TILE
 
+    def _terms(self, panel: Value, k_block: Value) -> Pointer:
+        """Locate the `PairTerms` of a block of a panel."""
+        return self.frame.at(self.kernel.terms, {}) + (panel * self.k_blocks + k_block) * BLOCK_TERMS
+
     def _call_microkernel(self, rows: tuple[Value, Value], panel: Value, k_block: Value, c: Pointer) -> None:
         """Multiply one block of the tile of `rows` by that of `panel`, into `c`."""
         b = self.b
         frame = self.frame
         kernel = self.kernel
         row, end_row = rows
-        a_block = row // TILE * self.k_blocks + k_block
-        a = frame.at(kernel.a, {}) + a_block * ((len(RowTerm) + self.block_k) * TILE)
-        terms = frame.at(kernel.terms, {}) + (panel * self.k_blocks + k_block) * BLOCK_TERMS
+        a = packed_block(frame, frame.at(kernel.a, {}), kernel, row // TILE, k_block)
         columns = b.minimum(TILE, frame.size(kernel.column.extent) - panel * TILE)
-        steps = b.minimum(self.block_k, frame.size(kernel.k.extent) - k_block * self.block_k)
+        _, steps = block_steps(frame, kernel.k, k_block)
 
         # Each group of rows prefetches a slice of the panel's next block. After the last, that is the next task's.
         is_last_block = b.equal(k_block, self.k_blocks - 1)
         next_panel = b.where(is_last_block, panel + self.group_size, panel)
-        following = self._weights(next_panel, b.where(is_last_block, 0, k_block + 1))
+        next_block = b.where(is_last_block, 0, k_block + 1)
+        following = self._weights(next_panel, next_block)
+        for term in ColumnTerm:  # The accumulators start from these, so a miss would hold up everything.
+            self._terms(next_panel, next_block).prefetch(term * TILE)
         row_groups = (self.end_row - self.first_row + ROW_GROUP - 1) // ROW_GROUP
         prefetch_step = (row_groups + (PERIOD * TILE * F32.size - 1)) // row_groups
         slice_bytes = prefetch_step * (self.block_k // PERIOD)
         prefetch = (following.address + (row - self.first_row) // ROW_GROUP * slice_bytes, prefetch_step)
 
-        weights = self._weights(panel, k_block)
-        b.call(PairedMicrokernel(), a, end_row - row, weights, terms, columns, steps, c, self.width, k_block, *prefetch)
+        weights = (self._weights(panel, k_block), self._terms(panel, k_block))
+        b.call(PairedMicrokernel(), *a, end_row - row, *weights, columns, steps, c, self.width, k_block, *prefetch)

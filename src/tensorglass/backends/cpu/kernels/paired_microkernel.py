@@ -5,15 +5,16 @@ a row of the tile is multiplied plainly if many of its results are far smaller t
 whole tile is, if `PairTerms` rules out a column or they differ much in size. Neither test looks at the other rows.
 """
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tensorglass.backends.cpu.builder import Builder, Helper, Module, Pointer, StackSlot, Value
 from tensorglass.backends.cpu.builder.dots import pinned
 from tensorglass.backends.cpu.isa import CACHE_LINE
 from tensorglass.backends.cpu.kernels.microkernels import prefetch_and_advance
-from tensorglass.ir.pairing import MAX_SHORT_TILE, PERIOD, ROW_GROUP, TILE, ColumnTerm, RowTerm
+from tensorglass.backends.cpu.kernels.paired_rows import short_tile_offset
+from tensorglass.ir.pairing import MAX_SHORT_TILE, PERIOD, ROW_GROUP, RUN, TILE, ColumnTerm, RowTerm
 from tensorglass.ir.types import DType
 
 F32 = DType.F32
@@ -21,15 +22,20 @@ F32 = DType.F32
 MAX_IMBALANCE = 8
 # One in this many of a row's results may be below its threshold, as some are by chance.
 SMALL_RESULTS = 4
+# The heights of register tile for a short tile. Each reads B once, since loading that is what takes the time.
+SHORT_HEIGHTS = (1, *range(ROW_GROUP, MAX_SHORT_TILE + 1, ROW_GROUP))
+# A short tile outruns memory, so that some of the prefetches of the next block are dropped. It therefore also
+# prefetches its own block, this many steps ahead.
+PREFETCHED_STEPS = 64
 
 
 @dataclass(frozen=True)
 class PairedMicrokernel(Helper):
     """Computes `C[rows, TILE] = A[rows, steps] @ B[steps, TILE]`, or `+=`, for one block of a tile and of a panel.
 
-    Its arguments are `(a, rows, b, terms, columns, steps, c, c_stride, accumulate, prefetch_address, prefetch_step)`.
-    `a` is as `PackRows` has it, `terms` are the `PairTerms` of `b`, and only the first `columns` are wanted. Each
-    period prefetches `prefetch_step` bytes for each group of rows.
+    Its arguments are `(a, row_terms, rows, b, column_terms, columns, steps, c, c_stride, accumulate, prefetch_address,
+    prefetch_step)`. `a` and `row_terms` are as `PackRows` has them, `column_terms` are the `PairTerms` of `b`, and only
+    the first `columns` are wanted. Each period prefetches `prefetch_step` bytes for each group of rows.
 
     The register tile is one vector wide, so each element of A is broadcast by the one instruction that uses it. On
     Zen 4, a separate `vbroadcastss` would take the whole gain away.
@@ -40,30 +46,22 @@ class PairedMicrokernel(Helper):
         return "tile_paired"
 
     def define(self, module: Module) -> None:
-        with module.function(self.symbol, 11) as b:
+        with module.function(self.symbol, 12) as b:
             _PairedTile(b).emit()
-
-
-class _RegisterTile(NamedTuple):
-    """`height` rows from `first` on, whose elements for one step are `stride` after the last step's in `a`."""
-
-    first: Value
-    height: int
-    a: Pointer
-    stride: int
 
 
 class _PairedTile:
     """The emitter of the `PairedMicrokernel`'s body."""
 
     def __init__(self, b: Builder) -> None:
-        a, rows, panel, terms, columns, steps, c, c_stride, accumulate, prefetch_start, prefetch_step = b.parameters
+        a, row_terms, rows, panel, column_terms, columns, steps, c, c_stride, accumulate, *prefetch = b.parameters
+        prefetch_start, prefetch_step = prefetch
         self.b = b
-        self.row_terms = b.pointer(a, F32)
-        self.a = self.row_terms + len(RowTerm) * TILE
+        self.a = b.pointer(a, F32)
+        self.row_terms = b.pointer(row_terms, F32)
         self.rows = rows
         self.panel = b.pointer(panel, F32)
-        self.column_terms = b.pointer(terms, F32)
+        self.column_terms = b.pointer(column_terms, F32)
         self.columns = columns
         self.steps = steps
         self.c = b.pointer(c, F32)
@@ -78,25 +76,29 @@ class _PairedTile:
         sums = b.stack_array(F32, TILE * TILE)
         pending = b.variable((b.constant(1) << self.rows) - 1)  # A bit for each row that is not stored yet.
         with b.when(self._columns_are_balanced(), likely=True):
-            for tile in self._each_register_tile():
-                self._multiply_by_pairs(tile, sums)
+            for height in self._each_height():
+                self._multiply_by_pairs(height, sums)
             self._store_checked(sums, pending)
         with b.when(pending.value > 0, likely=False):
-            for tile in self._each_register_tile():
-                accumulators = [b.variable(b.constant(0, F32, b.lanes)) for _ in range(tile.height)]
-                self._finish_plainly(accumulators, tile, b.constant(0), sums)
+            for height in self._each_height():
+                accumulators = [b.variable(b.constant(0, F32, b.lanes)) for _ in range(height)]
+                self._finish_plainly(accumulators, b.constant(0), sums)
             with b.loop(self.rows) as row, b.when(((pending.value >> row) & 1) > 0):
                 self._store_row(row, sums.load(row * TILE))
 
-    def _each_register_tile(self) -> Iterator[_RegisterTile]:
-        """Emit the caller's `for` body for a full tile, for a loop over groups of rows, and for a single row."""
-        b = self.b
-        with b.when(self.rows > MAX_SHORT_TILE):
-            yield _RegisterTile(b.constant(0), height=TILE, a=self.a, stride=TILE)
-        with b.when((self.rows > 1) & (self.rows <= MAX_SHORT_TILE)), b.loop(self.rows, step=ROW_GROUP) as first:
-            yield _RegisterTile(first, height=ROW_GROUP, a=self.a + first * self.steps, stride=ROW_GROUP)
-        with b.when(self.rows <= 1):
-            yield _RegisterTile(b.constant(0), height=1, a=self.a, stride=ROW_GROUP)
+    def _each_height(self) -> Iterator[int]:
+        """Emit the caller's `for` body for each height of register tile. The shortest that has all the rows is run."""
+        for shorter, height in itertools.pairwise((0, *SHORT_HEIGHTS, TILE)):
+            with self.b.when((self.rows > shorter) & (self.rows <= height)):
+                yield height
+
+    def _elements(self, height: int, start: Value) -> Callable[[int, int], Value]:
+        """Make a function that loads an element of A, given its row and its step in the period at `start`."""
+        if height > MAX_SHORT_TILE:
+            steps = self.a + start * TILE
+            return lambda row, step: steps[step * TILE + row]
+        run = self.a + short_tile_offset(self.b.constant(0), start)
+        return lambda row, step: run[row * RUN + step]
 
     def _columns_are_balanced(self) -> Value:
         """Tell whether every wanted column of B may be paired, and is about as large as the packed rows."""
@@ -105,56 +107,62 @@ class _PairedTile:
         is_near = (squares >= reference * MAX_IMBALANCE**-2) & (squares <= reference * MAX_IMBALANCE**2)
         return self.b.count(is_near) >= self.columns  # The columns that pad a panel are zeros, and so never count.
 
-    def _multiply_by_pairs(self, tile: _RegisterTile, sums: Pointer) -> None:
-        """Multiply a tile's rows into `sums`, starting from the negatives of the terms that pairing adds."""
+    def _multiply_by_pairs(self, height: int, sums: Pointer) -> None:
+        """Multiply `height` rows into `sums`, starting from the negatives of the terms that pairing adds."""
         b = self.b
         by_column = -self.column_terms.load(ColumnTerm.CORRECTION * TILE)
-        by_row = self.row_terms + tile.first + RowTerm.CORRECTION * TILE
-        accumulators = [b.variable(by_column - by_row[row]) for row in range(tile.height)]
+        by_row = self.row_terms + RowTerm.CORRECTION * TILE
+        accumulators = [b.variable(by_column - by_row[row]) for row in range(height)]
         prefetch_end = b.variable(self.prefetch_address.value)
         paired_steps = self.steps - self.steps % PERIOD
-        with b.loop(paired_steps, step=PERIOD) as step:
-            self._emit_three_steps(accumulators, tile, step, subtracts=False)
-            self._emit_three_steps(accumulators, tile, step + 3, subtracts=True)
-            self._prefetch(tile.height, prefetch_end)
-        self._finish_plainly(accumulators, tile, paired_steps, sums)
+        with b.loop(paired_steps, step=PERIOD) as start:
+            for half in range(2):
+                self._emit_three_steps(accumulators, start, subtracts=half == 1)
+                if height <= MAX_SHORT_TILE:
+                    self._prefetch_for_short_tile(height, start + half * (PERIOD // 2))
+            if height > MAX_SHORT_TILE:
+                self._prefetch_for_full_tile(prefetch_end)
+        self._finish_plainly(accumulators, paired_steps, sums)
 
-    def _prefetch(self, height: int, end: StackSlot) -> None:
+    def _prefetch_for_full_tile(self, end: StackSlot) -> None:
         """Emit one period's share of the prefetches, up to `end`. In a burst they would hold up the loads."""
         b = self.b
-        if height < TILE:  # A loop would take as many instructions as the arithmetic does.
-            for _ in range(PERIOD):
-                prefetch_and_advance(b, self.prefetch_address, (self.prefetch_step + (PERIOD - 1)) // PERIOD)
-            return
         end.value += self.prefetch_step * (TILE // ROW_GROUP)
         with b.forever() as break_if:
             prefetch_and_advance(b, self.prefetch_address, b.constant(CACHE_LINE))
             break_if(self.prefetch_address.value >= end.value)
 
-    def _emit_three_steps(
-        self, accumulators: list[StackSlot], tile: _RegisterTile, start: Value, subtracts: bool
-    ) -> None:
-        """Emit one pair and one plain step, which take two additions and two FMAs for each accumulator."""
+    def _prefetch_for_short_tile(self, height: int, step: Value) -> None:
+        """Emit the prefetches for half a period. A loop would take as many instructions as the arithmetic does."""
+        period_bytes = self.prefetch_step * (height // ROW_GROUP)
+        for n in range(PERIOD // 2):
+            self.panel.prefetch((step + n + PREFETCHED_STEPS) * TILE)
+            if height > 1:  # One row has no arithmetic to overlap with loading the next block.
+                prefetch_and_advance(self.b, self.prefetch_address, (period_bytes + (PERIOD - 1)) // PERIOD)
+
+    def _emit_three_steps(self, accumulators: list[StackSlot], start: Value, subtracts: bool) -> None:
+        """Emit one pair and one plain step of the period at `start`: two additions and two FMAs for each row."""
         b = self.b
-        a = tile.a + start * tile.stride
+        steps = (2, 3, 5) if subtracts else (0, 1, 4)
         weights = self.panel + start * TILE
-        b0, b1, b2 = (weights.load(step * TILE) for step in range(3))
+        b0, b1, b2 = (weights.load(step * TILE) for step in steps)
+        a = self._elements(len(accumulators), start)
         for row, acc in enumerate(accumulators):
-            a0, a1, a2 = (a[step * tile.stride + row] for step in range(3))
+            a0, a1, a2 = (a(row, step) for step in steps)
             # x86 can broadcast only the operand that is subtracted, so `a0 - b1` is negated within the FMA.
             left, right = (-(b1 - a0), b0 - a1) if subtracts else (b1 + a0, b0 + a1)
             acc.value = pinned(b, b.fma(left, right, b.fma(a2, b2, acc.value)))
 
-    def _finish_plainly(self, accumulators: list[StackSlot], tile: _RegisterTile, start: Value, sums: Pointer) -> None:
-        """Add the steps from `start` on with one FMA each, and write the accumulators to the tile's rows of `sums`."""
+    def _finish_plainly(self, accumulators: list[StackSlot], start: Value, sums: Pointer) -> None:
+        """Add the steps from `start` on with one FMA each, and write the accumulators to the rows of `sums`."""
         b = self.b
         with b.loop(self.steps, start=start) as step:
-            a = tile.a + step * tile.stride
             weights = self.panel.load(step * TILE)
+            a = self._elements(len(accumulators), step)
             for row, acc in enumerate(accumulators):
-                acc.value = b.fma(a[row], weights, acc.value)
+                acc.value = b.fma(a(row, 0), weights, acc.value)
         for row, acc in enumerate(accumulators):
-            (sums + tile.first * TILE).store(row * TILE, acc.value)
+            sums.store(row * TILE, acc.value)
 
     def _store_checked(self, sums: Pointer, pending: StackSlot) -> None:
         """Store each row that has enough results above its threshold, and clear its bit in `pending`."""
