@@ -12,7 +12,8 @@ from tensorglass.events import tracing
 from tensorglass.events.events import Kind
 from tensorglass.ir.control import CheckSize, LoopHead, LoopVariable, ReadSize, Repeat, VariableRead, late_symbols_in
 from tensorglass.ir.graph import Alias, Node
-from tensorglass.ir.operators import Adopt, HostCall, Input, Leaf, State, Weight
+from tensorglass.ir.indexing import flatten
+from tensorglass.ir.operators import Adopt, HostCall, Input, Leaf, State, ViewOp, Weight
 from tensorglass.ir.sizes import typical, variables
 from tensorglass.ir.types import DType, TensorType
 from tensorglass.memory.planner import Lifetime, aligned, plan
@@ -135,7 +136,7 @@ class _ProgramBuilder:
 
         def placements(aliases: dict[str, Alias]) -> dict[str, Placement]:
             stored = ((name, alias) for name, alias in aliases.items() if alias.node in ready)
-            return {name: Placement(self.buffer(at.node), at.view, ready[at.node]) for name, at in stored}
+            return {name: self.placement(at, ready[at.node]) for name, at in stored}
 
         values = {int(name): at for name, at in placements(graph.names).items()}
         weights = placements(graph.weights)
@@ -159,6 +160,14 @@ class _ProgramBuilder:
             weights=weights,
             quantized=quantized,
         )
+
+    def placement(self, alias: Alias, steps: int) -> Placement:
+        """Locate a tensor in its buffer. One that will be packed in place lies at the start of a flat buffer."""
+        number = self.buffer(alias.node)
+        view = alias.view
+        if len(self.buffers[number].type.shape) != alias.node.rank:
+            view = ViewOp((flatten(view.index, alias.node.shape),), view.shape)
+        return Placement(number, view, steps)
 
     def buffer(self, node: Node) -> int:
         """Give the number of the buffer that holds a node's value, adding it on first use."""

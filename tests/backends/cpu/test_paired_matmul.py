@@ -183,3 +183,54 @@ def test_a_model_that_only_has_a_few_rows_is_not_paired(monkeypatch):
     engines = [tg.compile(layer, (torch.randn(rows, SIZE),)) for rows in (12, 13)]
     engines.append(tg.compile(layer, (torch.randn(2, SIZE),), dynamic_shapes=ANY_ROWS))
     assert [is_paired(engine) for engine in engines] == [False, True, True]
+
+
+def feed_forward(hidden):
+    return nn.Sequential(nn.Linear(SIZE, hidden), nn.ReLU(), nn.Linear(hidden, SIZE)).eval()
+
+
+def test_a_dead_operand_is_packed_in_place_and_can_still_be_recorded():
+    model, x = feed_forward(1601), torch.randn(3, 167, SIZE)
+    engine = paired(model, x, threads=1)
+    hidden = model[:2](x)
+    assert engine.report.arena_bytes < 1.5 * hidden.nbytes
+    with engine.record("1") as recording:
+        got = engine(x)
+    torch.testing.assert_close(got, model(x))
+    (iteration,) = recording.drain()
+    assert "1" not in iteration.recomputed
+    torch.testing.assert_close(torch.as_tensor(iteration["1"]), hidden)
+
+
+@pytest.mark.long
+def test_packing_in_place_changes_no_bit_and_stays_in_bounds():
+    model, x = feed_forward(1601), torch.randn(93, SIZE)
+    in_place = paired(model, x, dynamic_shapes=ANY_ROWS, guard="overflow", threads=3)
+    want = paired(model, x[:35])(x[:35])
+    for rows in 1, 11, 14, 35, 93:
+        assert torch.equal(in_place(x[:rows])[:35], want[:rows])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("use", ["later kernel", "output", "fallback", "slice", "loop"])
+def test_an_operand_with_another_use_survives_packing(use):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(SIZE, SIZE)
+
+        def forward(self, x):
+            y = x.cumsum(-1) / 16
+            if use == "fallback":
+                return self.layer(torch.linalg.pinv(y).sum().sign() * y)
+            if use == "slice":
+                return self.layer(y[1:])
+            if use == "loop":
+                start = (torch.tensor(0), torch.zeros_like(y))
+                return torch.while_loop(lambda n, _: n < 3, lambda n, z: (n + 1, self.layer(y + z)), start)[1]
+            return self.layer(y) + y if use == "later kernel" else (self.layer(y), y)
+
+    model, x = Block().eval(), torch.randn(70, SIZE)
+    engine = paired(model, x)
+    assert is_paired(engine)
+    torch.testing.assert_close(engine(x), model(x))
