@@ -15,7 +15,7 @@ from tensorglass.backends.cpu.kernels.gathers import LaneIndex, load_or_gather, 
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath, in_active_lanes
 from tensorglass.backends.cpu.kernels.requantization import quantize, round_trip, round_trip_operands
 from tensorglass.ir.quantization import Quantize
-from tensorglass.ir.sizes import Atom, Axis, Expr, Size, axes_in, product, stride_along, typical
+from tensorglass.ir.sizes import Atom, Axis, Expr, Size, at_least, axes_in, product, stride_along, substitute, typical
 from tensorglass.ir.strides import MAX_SMALL_STRIDE, is_small_stride
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import Store
@@ -42,6 +42,10 @@ class VectorScope:
     mask: Mask = None
     # If set, the guards along the vector axis are the same in every lane as they are at this position.
     guards_at: Integer | None = None
+
+    def specialized(self, size: Size) -> Size:
+        """Put into `size` the positions that are constants here, as those of an unrolled loop are."""
+        return substitute(size, {axis: at for axis, at in self.positions.items() if isinstance(at, int)})
 
 
 class VectorTermEmitter:
@@ -182,11 +186,12 @@ class VectorTermEmitter:
         return position
 
     def _guards_hold(self, guards: Guards, scope: VectorScope) -> Mask:
-        """Emit the condition that every guard is non-negative, or return None if there are no guards."""
+        """Emit the condition that every guard is non-negative, or return None if they all provably are."""
         holds = None
         for guard in guards:
-            test = self._guard_holds(guard, scope)
-            holds = test if holds is None else holds & test
+            if not at_least(scope.specialized(guard), 0):
+                test = self._guard_holds(guard, scope)
+                holds = test if holds is None else holds & test
         return holds
 
     def _guard_holds(self, guard: Size, scope: VectorScope) -> Value:
@@ -227,6 +232,8 @@ class VectorTermEmitter:
         b = self.b
         buffer = self.frame.buffers[term.buffer]
         offset = term.sizes[0]
+        if any(at_least(-1, scope.specialized(guard)) for guard in term.sizes[1:]):
+            return b.constant(0, term.dtype)
         holds = self._guards_hold(term.sizes[1:], scope)
         stride = self.stride(offset, scope.vector_axis)
         if stride == 0 and holds is None:

@@ -8,6 +8,7 @@ A loop kernel sees its output as rows and columns. A task takes a block of rows,
             compute the remaining terms and store the result
 
 If an operand is transposed, a task is a tile instead (`transposes.py`).
+Rows of a few columns are taken a vector of rows at a time (`short_rows.py`).
 A norm's next row is not prefetched, since that gains 1% at most.
 """
 
@@ -27,6 +28,7 @@ from tensorglass.backends.cpu.kernels.loop_tasks import (
 )
 from tensorglass.backends.cpu.kernels.pointwise import CpuMath
 from tensorglass.backends.cpu.kernels.reductions import ReducingEmitter
+from tensorglass.backends.cpu.kernels.short_rows import emit_short_rows, has_short_rows
 from tensorglass.backends.cpu.kernels.transposes import stage_transposed_loads
 from tensorglass.backends.cpu.kernels.unrolling import should_unroll, unrolled_vectors
 from tensorglass.ir.pointwise import COMBINERS, TRANSCENDENTAL
@@ -91,6 +93,8 @@ def emit_loops(frame: KernelFrame, kernel: LoopKernel) -> CpuWorkload:
             corner = {kernel.row: first_row, kernel.column: start}
             largest = (minimum(blocks.largest, height), width)
             stage_transposed_loads(terms, kernel, corner, (end_row - first_row, stop - start), largest)
+        elif has_short_rows(terms, kernel):
+            first_row = emit_short_rows(terms, kernel, first_row, end_row)
         with _row_loop(frame, kernel, first_row, end_row) as scope:
             terms.hoist(terms.roots, scope, kernel.column)
             for n in swept:
