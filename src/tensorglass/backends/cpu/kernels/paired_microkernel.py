@@ -6,12 +6,12 @@ whole tile is, if `PairTerms` rules out a column or they differ much in size. Ne
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorglass.backends.cpu.builder import Builder, Helper, Module, Pointer, StackSlot, Value
-from tensorglass.backends.cpu.builder.dots import pinned
 from tensorglass.backends.cpu.isa import CACHE_LINE
+from tensorglass.backends.cpu.kernels.inner_product import Elements, add_half_period, add_plain_step, elements_of
 from tensorglass.backends.cpu.kernels.microkernels import prefetch_and_advance
 from tensorglass.backends.cpu.kernels.paired_rows import short_tile_offset
 from tensorglass.ir.pairing import MAX_SHORT_TILE, PERIOD, ROW_GROUP, RUN, TILE, ColumnTerm, RowTerm
@@ -92,11 +92,10 @@ class _PairedTile:
             with self.b.when((self.rows > shorter) & (self.rows <= height)):
                 yield height
 
-    def _elements(self, height: int, start: Value) -> Callable[[int, int], Value]:
+    def _elements(self, height: int, start: Value) -> Elements:
         """Make a function that loads an element of A, given its row and its step in the period at `start`."""
         if height > MAX_SHORT_TILE:
-            steps = self.a + start * TILE
-            return lambda row, step: steps[step * TILE + row]
+            return elements_of(self.a + start * TILE)
         run = self.a + short_tile_offset(self.b.constant(0), start)
         return lambda row, step: run[row * RUN + step]
 
@@ -116,8 +115,9 @@ class _PairedTile:
         prefetch_end = b.variable(self.prefetch_address.value)
         paired_steps = self.steps - self.steps % PERIOD
         with b.loop(paired_steps, step=PERIOD) as start:
+            a = self._elements(height, start)
             for half in range(2):
-                self._emit_three_steps(accumulators, start, subtracts=half == 1)
+                add_half_period(b, accumulators, a, self.panel + start * TILE, subtracts=half == 1)
                 if height <= MAX_SHORT_TILE:
                     self._prefetch_for_short_tile(height, start + half * (PERIOD // 2))
             if height > MAX_SHORT_TILE:
@@ -140,27 +140,11 @@ class _PairedTile:
             if height > 1:  # One row has no arithmetic to overlap with loading the next block.
                 prefetch_and_advance(self.b, self.prefetch_address, (period_bytes + (PERIOD - 1)) // PERIOD)
 
-    def _emit_three_steps(self, accumulators: list[StackSlot], start: Value, subtracts: bool) -> None:
-        """Emit one pair and one plain step of the period at `start`: two additions and two FMAs for each row."""
-        b = self.b
-        steps = (2, 3, 5) if subtracts else (0, 1, 4)
-        weights = self.panel + start * TILE
-        b0, b1, b2 = (weights.load(step * TILE) for step in steps)
-        a = self._elements(len(accumulators), start)
-        for row, acc in enumerate(accumulators):
-            a0, a1, a2 = (a(row, step) for step in steps)
-            # x86 can broadcast only the operand that is subtracted, so `a0 - b1` is negated within the FMA.
-            left, right = (-(b1 - a0), b0 - a1) if subtracts else (b1 + a0, b0 + a1)
-            acc.value = pinned(b, b.fma(left, right, b.fma(a2, b2, acc.value)))
-
     def _finish_plainly(self, accumulators: list[StackSlot], start: Value, sums: Pointer) -> None:
         """Add the steps from `start` on with one FMA each, and write the accumulators to the rows of `sums`."""
         b = self.b
         with b.loop(self.steps, start=start) as step:
-            weights = self.panel.load(step * TILE)
-            a = self._elements(len(accumulators), step)
-            for row, acc in enumerate(accumulators):
-                acc.value = b.fma(a(row, 0), weights, acc.value)
+            add_plain_step(b, accumulators, self._elements(len(accumulators), step), self.panel + step * TILE)
         for row, acc in enumerate(accumulators):
             sums.store(row * TILE, acc.value)
 

@@ -1,12 +1,11 @@
 """The kernels that prepare the operands of Winograd's inner product: `PairTerms` for B and `PackRows` for A."""
 
-from collections.abc import Iterator
-
 from tensorglass.backends.cpu.builder import Builder, Pointer, Value
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.grain import split
-from tensorglass.backends.cpu.kernels.paired_rows import MeasureRows, ScaleRows, zeros
-from tensorglass.ir.pairing import PERIOD, TILE, ColumnTerm, RowTerm, blocks_along, row_terms_start
+from tensorglass.backends.cpu.kernels.inner_product import sum_up, zeros
+from tensorglass.backends.cpu.kernels.paired_rows import MeasureRows, ScaleRows
+from tensorglass.ir.pairing import TILE, ColumnTerm, RowTerm, blocks_along, row_terms_start
 from tensorglass.ir.sizes import Axis, ceil_divide
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import PackRowsKernel, PairedMatMulKernel, PairTermsKernel
@@ -38,7 +37,7 @@ def emit_pair_terms(frame: KernelFrame, kernel: PairTermsKernel) -> CpuWorkload:
         terms = frame.buffers[0] + (frame.task * blocks + block) * BLOCK_TERMS
         weights = frame.buffers[1] + (frame.task * k + block * length) * TILE
         steps = b.minimum(length, k - block * length)
-        squares, correction = _sum_up(b, weights, steps)
+        squares, correction = sum_up(b, weights, steps)
         terms.store(ColumnTerm.CORRECTION * TILE, correction)
         max_correction = squares * MAX_COLUMN_CORRECTION / b.intrinsic("sqrt", b.convert(steps, F32))
         may_pair = _is_dense(b, weights, steps, squares) & (b.intrinsic("fabs", correction) <= max_correction)
@@ -63,29 +62,6 @@ def _has_fractions(b: Builder, weights: Pointer, steps: Value) -> Value:
         x = weights.load(step * TILE)
         fractions.value += b.convert(b.intrinsic("floor", x) < x, I32)
     return fractions.value > 0
-
-
-def _sum_up(b: Builder, block: Pointer, steps: Value) -> tuple[Value, Value]:
-    """Compute each lane's sum of squares over a block, and its alternating sum of the products of pairs."""
-    squares = [zeros(b) for _ in range(PERIOD)]
-    added = zeros(b)
-    subtracted = zeros(b)
-    for vectors in _each_period(b, block, steps):
-        for total, x in zip(squares, vectors, strict=False):
-            total.value = b.fma(x, x, total.value)
-        if len(vectors) == PERIOD:
-            added.value = b.fma(vectors[0], vectors[1], added.value)
-            subtracted.value = b.fma(vectors[2], vectors[3], subtracted.value)
-    return sum((total.value for total in squares[1:]), squares[0].value), added.value - subtracted.value
-
-
-def _each_period(b: Builder, block: Pointer, steps: Value) -> Iterator[list[Value]]:
-    """Emit the caller's `for` body as a loop over the vectors of a block's periods, and then over single steps."""
-    paired_steps = steps - steps % PERIOD
-    with b.loop(paired_steps, step=PERIOD) as step:
-        yield [(block + step * TILE).load(n * TILE) for n in range(PERIOD)]
-    with b.loop(steps, start=paired_steps) as step:
-        yield [block.load(step * TILE)]
 
 
 def emit_pack_rows(frame: KernelFrame, kernel: PackRowsKernel) -> CpuWorkload:

@@ -6,7 +6,8 @@ depend on the row's place in its tile.
 
 from dataclasses import dataclass
 
-from tensorglass.backends.cpu.builder import Builder, Helper, Mask, Module, Pointer, StackSlot, Value
+from tensorglass.backends.cpu.builder import Builder, Helper, Mask, Module, Pointer, Value
+from tensorglass.backends.cpu.kernels.inner_product import scales_between, zeros
 from tensorglass.ir.pairing import MAX_SHORT_TILE, PERIOD, RUN, TILE, ColumnTerm, RowTerm
 from tensorglass.ir.types import DType
 
@@ -19,14 +20,10 @@ MAX_CANCELLATION = 64
 MAX_ROW_CORRECTION = 24
 # The typical column is found from this many panels, spread evenly over the weight.
 SAMPLED_PANELS = 8
-# Rows are scaled by at most this power of two, and to a sum of squares within its own. So scaling loses no element
-# above 2**-106, and overflows no product with a weight below 2**110.
-MAX_SCALE_EXPONENT = 20
+# Rows are scaled to a sum of squares within this power of two, which overflows no product with a weight below 2**110.
 MAX_REFERENCE_EXPONENT = 30
 # After this many vectors along a row, each lane is at the same place in its period again.
 _PHASES = RUN // TILE
-_FRACTION_BITS = 23
-_EXPONENT_BIAS = 127
 
 
 @dataclass(frozen=True)
@@ -107,15 +104,11 @@ def _with_signs(b: Builder, products: Value, phase: int) -> Value:
     return b.where(b.equal(places, 0), products, b.where(b.equal(places, 2), -products, 0))
 
 
-def zeros(b: Builder, dtype: DType = F32) -> StackSlot:
-    return b.variable(b.constant(0, dtype, b.lanes))
-
-
 def _store_terms(
     b: Builder, terms: Pointer, *, squares: Value, correction: Value, is_zero: Value, reference: Value, steps: Value
 ) -> None:
     """Choose each row's scale from its sums, and store its `RowTerm`s."""
-    scales = _scales_between(b, squares, reference)
+    scales = scales_between(b, squares, reference)
     # A NaN, an infinity or an overflow in `squares` gives a threshold that no result passes.
     root_of_steps = b.intrinsic("sqrt", b.convert(steps, F32))
     by_norms = (squares * scales * scales + reference) / (2 * MAX_CANCELLATION * root_of_steps)
@@ -141,14 +134,6 @@ def _typical_squares(b: Builder, terms: Pointer, panels: Value, panel_stride: Va
     mean = b.reduce_lanes(logarithms.value, Value.__add__) / b.maximum(b.reduce_lanes(columns.value, Value.__add__), 1)
     typical = b.reinterpret(b.convert(mean, I32), F32)
     return b.minimum(b.maximum(typical, 2.0**-MAX_REFERENCE_EXPONENT), 2.0**MAX_REFERENCE_EXPONENT)
-
-
-def _scales_between(b: Builder, squares: Value, reference: Value) -> Value:
-    """Compute the powers of two nearest to `sqrt(reference / squares)`, from the difference of their exponents."""
-    difference = b.reinterpret(reference, I32) - (b.reinterpret(squares, I32) & 0x7FFFFFFF)
-    exponents = (difference + (1 << _FRACTION_BITS)) >> (_FRACTION_BITS + 1)
-    exponents = b.minimum(b.maximum(exponents, -MAX_SCALE_EXPONENT), MAX_SCALE_EXPONENT)
-    return b.reinterpret((exponents + _EXPONENT_BIAS) << _FRACTION_BITS, F32)
 
 
 def short_tile_offset(row: Value, step: Value) -> Value:
