@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tensorglass.backends.cpu.builder import Helper, Module
 from tensorglass.backends.cpu.builder.machine import ir_lock, object_file
 from tensorglass.backends.cpu.isa import CpuTarget
-from tensorglass.backends.cpu.kernels.attention import emit_attention
+from tensorglass.backends.cpu.kernels.attention import emit_attention, emit_span_attention
 from tensorglass.backends.cpu.kernels.bags import emit_bags
 from tensorglass.backends.cpu.kernels.block_activations import emit_quantize_activations
 from tensorglass.backends.cpu.kernels.block_matmul import emit_block_matmul
@@ -30,7 +30,6 @@ from tensorglass.backends.cpu.kernels.scaled_block_matmul import emit_scaled_blo
 from tensorglass.backends.cpu.kernels.scans import emit_scan
 from tensorglass.backends.cpu.kernels.searching import emit_search
 from tensorglass.backends.cpu.kernels.sorting import emit_sort
-from tensorglass.backends.cpu.kernels.span_attention import emit_span_attention
 from tensorglass.backends.cpu.kernels.suppression import emit_suppression
 from tensorglass.backends.cpu.kernels.winograd import emit_winograd_input, emit_winograd_output
 from tensorglass.backends.cpu.kernels.winograd_line import emit_winograd_line

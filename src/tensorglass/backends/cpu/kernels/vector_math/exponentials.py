@@ -123,6 +123,11 @@ def moderate_one_plus_exp(b: Builder, x: Value) -> Value:
     return b.fma(_exp_near_zero(b, r), power_of_two(b, biased, x.dtype), 1)
 
 
+def softmax_shift(b: Builder, row_max: Value) -> Value:
+    """Choose what to subtract from a softmax's scores: their maximum, unless that is -inf and would give NaN."""
+    return b.where(b.equal(row_max, -math.inf), 0, row_max)
+
+
 def softmax_exp(b: Builder, x: Value) -> Value:
     """Compute a cheaper exp(x) for a float32 x <= 0, with an absolute error under 2e-7.
 

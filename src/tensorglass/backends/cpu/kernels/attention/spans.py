@@ -1,16 +1,17 @@
-"""Attention over a ragged batch, with the loop nest of `attention.py`.
+"""Attention over a ragged batch, with the loop nest of `plain.py`.
 
 A task takes one tile of queries of one head of one sequence. The grid is sized for the longest sequence, and a task
 that lies past the end of its own does nothing. Tiles and blocks of keys count from the sequence's first token, so its
 result has the same bits wherever it lies in the batch.
 """
 
-from tensorglass.backends.cpu.builder import Integer, Value
+from tensorglass.backends.cpu.builder import Value
 from tensorglass.backends.cpu.isa import Tile
-from tensorglass.backends.cpu.kernels.attention import BLOCK_KEYS, AttentionEmitter, AttentionTask, PrefetchRows
+from tensorglass.backends.cpu.kernels.attention.plain import PlainAttention
+from tensorglass.backends.cpu.kernels.attention.queries import AttentionTask
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
-from tensorglass.ir.sizes import Axis, ceil_divide, product, stride_along, typical
-from tensorglass.schedule.kernels import Access, SpanAttentionKernel
+from tensorglass.ir.sizes import ceil_divide, product
+from tensorglass.schedule.kernels import SpanAttentionKernel
 
 
 def emit_span_attention(frame: KernelFrame, kernel: SpanAttentionKernel) -> CpuWorkload:
@@ -43,39 +44,12 @@ def emit_span_attention(frame: KernelFrame, kernel: SpanAttentionKernel) -> CpuW
     narrower = 0
     for tile in tiles:
         with b.when((queries > narrower) & (queries <= tile.width)), frame.scratch_namespace(f"width{tile.width}"):
-            _SpanEmitter(frame, kernel, tile, task).emit()
+            PlainAttention(frame, kernel, tile, task).emit()
         narrower = tile.width
 
     rows = kernel.first_token.extent if has_all_queries else kernel.batch.extent * widest
     work_per_score = kernel.feature.extent + kernel.value_feature.extent
     return CpuWorkload(product(grid), work=rows * kernel.head.extent * kernel.key.extent * work_per_score)
-
-
-class _SpanEmitter(AttentionEmitter):
-    """The emitter of a task whose successor is usually the next head of the same sequence."""
-
-    def rows_to_prefetch(self, first_key: Value, is_last_block: Value) -> list[PrefetchRows]:
-        """List the next head's rows. A batch's projections outgrow the L2 cache, so they come from further away."""
-        frame = self.frame
-        kernel = self.kernel
-        next_head = {kernel.head: self.origin[kernel.head] + 1, kernel.query: self.first_query, kernel.key: first_key}
-        last_query = self.end_query - self.first_query - 1
-        operands: list[tuple[Access, Axis, Axis, Integer]] = [
-            (kernel.q, kernel.query, kernel.feature, last_query),
-            (kernel.k, kernel.key, kernel.feature, BLOCK_KEYS),
-            (kernel.v, kernel.key, kernel.value_feature, BLOCK_KEYS),
-            (kernel.out, kernel.query, kernel.value_feature, last_query),
-        ]
-        return [
-            PrefetchRows(
-                start=frame.at(access, self.origin | next_head),
-                stride=frame.stride(access, row),
-                last_row=last_row,
-                features=typical(feature.extent),
-            )
-            for access, row, feature, last_row in operands
-            if stride_along(access.offset, feature) == 1
-        ]
 
 
 def _load_span(frame: KernelFrame, kernel: SpanAttentionKernel, sequence: Value) -> tuple[Value, Value]:

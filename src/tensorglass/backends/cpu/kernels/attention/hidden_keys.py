@@ -18,6 +18,9 @@ class KeyRows(NamedTuple):
     stride: Integer
     length: Integer
 
+    def row(self, key: Integer) -> Pointer:
+        return self.start + key * self.stride
+
 
 def visible_keys(
     b: Builder, keys: Value, is_visible: Callable[[Value], Value], operands: Sequence[KeyRows]
@@ -36,15 +39,19 @@ def visible_keys(
         first.value += 1
 
     visible = last.value + 1 - first.value
-    differences = b.variable(b.constant(0, DType.F32, b.lanes))
-    with b.loop(keys - visible) as hidden:
-        key = b.where(hidden < first.value, hidden, hidden + visible)
+    may_skip = are_finite(b, operands, keys - visible, lambda n: b.where(n < first.value, n, n + visible))
+    return b.where(may_skip, first.value, 0), b.where(may_skip, last.value + 1, keys)
+
+
+def are_finite(b: Builder, operands: Sequence[KeyRows], count: Integer, key_of: Callable[[Value], Value]) -> Value:
+    """Tell whether the rows of `operands` are finite for the keys `key_of(0)` to `key_of(count - 1)`."""
+    differences = b.variable(b.constant(0, DType.I32, b.lanes))
+    with b.loop(count) as n:
+        key = key_of(n)
         for rows in operands:
-            row = rows.start + key * rows.stride
+            row = rows.row(key)
             for at, mask in b.vectors(rows.length):
                 x = row.load(at, mask)
                 # `x - x` is zero if `x` is finite, and otherwise NaN. An OR keeps that, with less latency than a sum.
-                bits = b.reinterpret(differences.value, DType.I32) | b.reinterpret(x - x, DType.I32)
-                differences.value = b.reinterpret(bits, DType.F32)
-    keeps_all = b.any(~b.equal(differences.value, 0))
-    return b.where(keeps_all, 0, first.value), b.where(keeps_all, keys, last.value + 1)
+                differences.value |= b.reinterpret(x - x, DType.I32)
+    return ~b.any(~b.equal(b.reinterpret(differences.value, DType.F32), 0))
