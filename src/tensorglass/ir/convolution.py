@@ -32,6 +32,11 @@ class Window:
         return self.position(self.count - 1, self.taps - 1) + 1
 
     @property
+    def span(self) -> Size:
+        """How many input positions one window covers."""
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
     def halo(self) -> Size:
         """How many whole strides the last tap lies beyond the first."""
         return (self.taps - 1) * self.dilation // self.stride

@@ -1,11 +1,15 @@
 """Simplifies convolutions, by absorbing explicit padding and by turning the 1 by 1 ones into matmuls."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.convolution import Convolution, Window
 from tensorglass.ir.graph import Graph, Node
-from tensorglass.ir.operators import Concat, Full, MatMul
+from tensorglass.ir.indexing import identity, unflatten
+from tensorglass.ir.operators import Concat, Full, MatMul, ViewOp
+from tensorglass.ir.pointwise import Copy
+from tensorglass.ir.sizes import maximum, product
 
 
 def simplify_convolutions(graph: Graph) -> Graph:
@@ -48,6 +52,30 @@ def without_padding(x: Node, windows: list[Window], first_axis: int) -> tuple[No
         windows[axis - first_axis] = replace(window, before=window.before + leading_zeros)
         x = x.inputs[nonzero[0]]
     return x, windows
+
+
+def as_patches(g: GraphBuilder, x: Node, windows: Sequence[Window]) -> Node:
+    """View `x[batch, *space, channel]` as `[batch, *counts, taps * channel]`, which is an im2col.
+
+    Any padding is written out first, in a copy that has the channels first if `x` has.
+    """
+    planes = g.move_axis(x, -1, 1)
+    is_planar = not isinstance(planes.op, ViewOp)
+    padded = planes if is_planar else x
+    befores = []
+    for axis, window in enumerate(windows, 2 if is_planar else 1):
+        befores.append(maximum(window.before, 0))
+        if not window.stays_within(padded.shape[axis]):
+            padded = g.pad(padded, axis, befores[-1], maximum(window.end - padded.shape[axis], 0))
+    if isinstance(padded.op, Concat):
+        padded = g.add(Copy(), padded)
+
+    k_shape = (*(window.taps for window in windows), x.shape[-1])
+    shape = (x.shape[0], *(window.count for window in windows), product(k_shape))
+    image, *pixel, k = identity(shape)
+    *taps, channel = unflatten(k, k_shape)
+    space = [window.position(y, tap) + pad for window, y, tap, pad in zip(windows, pixel, taps, befores, strict=True)]
+    return g.view(padded, shape, (image, channel, *space) if is_planar else (image, *space, channel))
 
 
 def _is_zero(node: Node) -> bool:

@@ -32,6 +32,11 @@ def flops_of(kernel: kernels.Kernel) -> Size:
         chunks, size = filter_chunks(kernel.window)
         per_patch = 2 * (OUTPUT_PATCH + size - 1) * chunks * kernel.k.extent * kernel.column.extent
         return kernel.row.extent * per_patch // OUTPUT_PATCH
+    if isinstance(kernel, kernels.FusedDepthwiseKernel):
+        images = kernel.pixel[0].extent
+        matmul = product(axis.extent for axis in (*kernel.pixel, kernel.k))
+        depthwise = images * product(window.count * window.taps for window in kernel.op.windows)
+        return 2 * (matmul + depthwise) * kernel.column.extent
     if isinstance(kernel, kernels.MatMulKernel):
         taps = kernel.taps if isinstance(kernel, kernels.ConvolutionKernel) else ()
         k = () if isinstance(kernel, kernels.DepthwiseKernel) else (kernel.k,)

@@ -10,6 +10,7 @@ from tensorglass.ir.blocks import QuantizeBlockActivations, QuantizeBlocks
 from tensorglass.ir.branches import BranchPath
 from tensorglass.ir.control import LoopVariable, Next
 from tensorglass.ir.convolution import PackedConvolution, PlanarConvolution, Window
+from tensorglass.ir.fused_depthwise import PackedFusedDepthwise
 from tensorglass.ir.graph import Alias, Node, Source, merged_sources
 from tensorglass.ir.grouped import PackedGroupedMatMul
 from tensorglass.ir.indexing import Index, Shape, axes_of, flatten, identity, may_self_overlap, unflatten
@@ -47,6 +48,7 @@ from tensorglass.schedule.kernels import (
     CompactionKernel,
     ConvolutionKernel,
     DepthwiseKernel,
+    FusedDepthwiseKernel,
     IntegerConvolutionKernel,
     IntegerDepthwiseKernel,
     Kernel,
@@ -229,6 +231,8 @@ class KernelWriter:
             return self._launch(SuppressionKernel(tuple(suppression_axes(self.root)), edges, scores, tuple(limits)))
         if isinstance(op, Recurrence):
             return self._recurrence(op)
+        if isinstance(op, PackedFusedDepthwise):
+            return self._fused_depthwise(op)
         if isinstance(op, WinogradInput):
             return self._winograd_input(op)
         return self.matmul() if self.root in self.fusion.matmuls else self.pointwise(self.root)
@@ -396,6 +400,22 @@ class KernelWriter:
             initial=initial,
             panel_width=typical(panel_width),
             decoding=tuple(decoding),
+        )
+        return self._launch(kernel)
+
+    def _fused_depthwise(self, op: PackedFusedDepthwise) -> Launch:
+        *pixel, k = image_axes(self.root.inputs[0])
+        x, weights, filters, *parameters = self._accesses(self.root)
+        kernel = FusedDepthwiseKernel(
+            op=op,
+            pixel=tuple(pixel),
+            k=k,
+            column=Axis("column", op.columns),
+            x=x,
+            weights=weights,
+            filters=filters,
+            panel_width=typical(self.root.inputs[1].shape[2]),
+            parameters=tuple(parameters),
         )
         return self._launch(kernel)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tensorglass.ir.bags import EmbeddingBag
 from tensorglass.ir.blocks import QuantizeBlockActivations, QuantizeBlocks
 from tensorglass.ir.convolution import PackedConvolution, PlanarConvolution
+from tensorglass.ir.fused_depthwise import PackedFusedDepthwise
 from tensorglass.ir.graph import Node
 from tensorglass.ir.grouped import PackedGroupedMatMul
 from tensorglass.ir.indexing import Index, along, axes_of, flatten, unflatten
@@ -36,6 +37,7 @@ DEDICATED_OPERATORS = (
     Suppress,
     GridSample,
     Recurrence,
+    PackedFusedDepthwise,
     WinogradInput,
     PagedAttention,
     QuantizeBlocks,
@@ -273,6 +275,8 @@ def operands_of(node: Node) -> list[Operand]:
         return [Operand(x, _index_along(axes), strided=axes[-1:], dense=axes[-1:]), _dense_tensor(panels)]
     if isinstance(op, PlanarConvolution):
         return _planar_operands(node)
+    if isinstance(op, PackedFusedDepthwise):
+        return _fused_depthwise_operands(node)
     if isinstance(op, WinogradInput):
         axes = image_axes(node.inputs[0])
         return [Operand(node.inputs[0], _index_along(axes), strided=axes[-1:], dense=axes[-1:])]
@@ -364,6 +368,19 @@ def _planar_operands(node: Node) -> list[Operand]:
     return [
         Operand(x, _index_along(x_axes), strided=x_axes[-1:], dense=x_axes[-1:]),
         Operand(w, _index_along(w_axes), strided=w_axes[1:-1]),
+    ]
+
+
+def _fused_depthwise_operands(node: Node) -> list[Operand]:
+    """List the operands of a fused depthwise convolution. Its input may have any layout along K."""
+    x, weights, filters, *parameters = node.inputs
+    *pixel, k = image_axes(x)
+    column = Axis("column", node.shape[-1])
+    return [
+        Operand(x, _index_along((*pixel, k)), strided=pixel, nonnegative_strides=True),
+        _dense_tensor(weights),
+        _dense_tensor(filters),
+        *(Operand(y, (position(column),), dense=[column], dense_strides=(0, 1)) for y in parameters),
     ]
 
 

@@ -68,7 +68,7 @@ class Residual(nn.Module):
 
 def test_norms_activations_padding_and_the_residual_take_no_step_of_their_own():
     engine = check(with_statistics(Residual()), torch.randn(2, 3, 9, 12))
-    assert kernel_kinds(engine) == ["loop", "convolution", "matmul", "depthwise", "convolution", "loop"]
+    assert kernel_kinds(engine) == ["loop", "convolution", "fuseddepthwise", "convolution", "loop"]
 
 
 @pytest.mark.long

@@ -95,6 +95,7 @@ class CpuBackend(Backend):
     def passes(self) -> Sequence[GraphPass]:
         from tensorglass.backends.cpu.kernels.microkernels import isa_for
         from tensorglass.passes.block_matmuls import pack_block_weights
+        from tensorglass.passes.fused_depthwise import fuse_depthwise
         from tensorglass.passes.integer_convolutions import pack_integer_weights
         from tensorglass.passes.matrix_vector import stream_matrix_vector_products
         from tensorglass.passes.packing import pack_weights
@@ -118,11 +119,14 @@ class CpuBackend(Backend):
         )
         pack_blocks = functools.partial(pack_block_weights, panel_width=panel_width)
         winograd_on_lines = functools.partial(use_winograd_on_lines, panel_width=panel_width)
+        tile_rows, _ = self.target.isa.tiles[0]
+        fuse = functools.partial(fuse_depthwise, panel_width=panel_width, tile_rows=tile_rows)
         return (
             stream_matrix_vector_products,
             scale_after_multiplying,
             use_winograd,
             winograd_on_lines,
+            fuse,
             pack_integers,
             pack_blocks,
             pack,

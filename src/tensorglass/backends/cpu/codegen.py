@@ -15,6 +15,7 @@ from tensorglass.backends.cpu.kernels.compaction import emit_compaction
 from tensorglass.backends.cpu.kernels.convolution import emit_convolution
 from tensorglass.backends.cpu.kernels.depthwise import emit_depthwise
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
+from tensorglass.backends.cpu.kernels.fused_depthwise import emit_fused_depthwise
 from tensorglass.backends.cpu.kernels.integer_convolution import emit_integer_convolution, emit_panel_sums
 from tensorglass.backends.cpu.kernels.integer_depthwise import emit_integer_depthwise
 from tensorglass.backends.cpu.kernels.loops import emit_loops
@@ -50,6 +51,7 @@ _EMITTERS: dict[type, Callable[[KernelFrame, Any], CpuWorkload]] = {
     kernels.PairTermsKernel: emit_pair_terms,
     kernels.ConvolutionKernel: emit_convolution,
     kernels.DepthwiseKernel: emit_depthwise,
+    kernels.FusedDepthwiseKernel: emit_fused_depthwise,
     kernels.PlanarConvolutionKernel: emit_planar_convolution,
     kernels.WinogradInputKernel: emit_winograd_input,
     kernels.WinogradOutputKernel: emit_winograd_output,

@@ -10,6 +10,7 @@ from tensorglass.schedule.kernels.attention import AttentionKernel, PagedAttenti
 from tensorglass.schedule.kernels.convolutions import (
     ConvolutionKernel,
     DepthwiseKernel,
+    FusedDepthwiseKernel,
     IntegerConvolutionKernel,
     IntegerDepthwiseKernel,
     PanelSumsKernel,
@@ -48,6 +49,7 @@ __all__ = [
     "CompactionKernel",
     "ConvolutionKernel",
     "DepthwiseKernel",
+    "FusedDepthwiseKernel",
     "IntegerConvolutionKernel",
     "IntegerDepthwiseKernel",
     "Kernel",
@@ -92,6 +94,7 @@ Kernel = (
     | SuppressionKernel
     | SamplingKernel
     | RecurrenceKernel
+    | FusedDepthwiseKernel
     | WinogradInputKernel
     | PagedAttentionKernel
     | QuantizeKernel

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from tensorglass.ir.convolution import Window
+from tensorglass.ir.fused_depthwise import PackedFusedDepthwise
 from tensorglass.ir.indexing import Shape
 from tensorglass.ir.sizes import Axis, Size
 from tensorglass.schedule.kernels.access import Access
@@ -37,6 +38,25 @@ class DepthwiseKernel(ConvolutionKernel):
     kind: ClassVar[str] = "depthwise"
     # The stride and the dilation along the last spatial axis, which tell where neighbouring windows overlap.
     steps: tuple[Size, Size] = field(default=(1, 1), kw_only=True)
+
+
+@dataclass(frozen=True)
+class FusedDepthwiseKernel:
+    """A matmul and the depthwise convolution of its result, as `op` defines them. The output is dense."""
+
+    kind: ClassVar[str] = "fuseddepthwise"
+    op: PackedFusedDepthwise
+    # The input's image, y and x axes, along each of which it has a constant stride that is not negative.
+    pixel: tuple[Axis, ...]
+    k: Axis
+    column: Axis
+    x: Access
+    # The starts of the matmul's panels and of the filters'.
+    weights: Access
+    filters: Access
+    panel_width: int
+    # Those of both epilogues. Each has a stride of 1 or 0 along `column`.
+    parameters: tuple[Access, ...]
 
 
 @dataclass(frozen=True)

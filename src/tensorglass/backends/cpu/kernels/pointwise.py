@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensorglass.backends.cpu.builder import Mask, Value
+from tensorglass.backends.cpu.builder import Builder, Mask, Value
 from tensorglass.backends.cpu.builder.halves import narrow, widen
 from tensorglass.backends.cpu.kernels import vector_math
 from tensorglass.backends.cpu.kernels.frame import KernelFrame
@@ -11,17 +11,11 @@ from tensorglass.ir.types import DType
 _LLVM_INTRINSICS = {"sqrt", "fabs", "copysign", "floor", "ceil", "trunc", "rint"}
 
 
-class CpuMath:
-    """The implementation of the IR's `Math` protocol that emits CPU vector code.
+class UncheckedMath:
+    """The implementation of the IR's `Math` protocol that emits CPU vector code, for operators that can't fail."""
 
-    A division by zero in an active lane of `mask` is reported as a failure of the check numbered `check`.
-    """
-
-    def __init__(self, frame: KernelFrame, check: int = 0, mask: Mask = None) -> None:
-        self.frame = frame
-        self.b = frame.b
-        self.check = check
-        self.mask = mask
+    def __init__(self, b: Builder) -> None:
+        self.b = b
 
     def where(self, condition: Any, then: Any, otherwise: Any) -> Value:
         return self.b.where(condition, then, otherwise)
@@ -43,8 +37,6 @@ class CpuMath:
         return narrow(self.b, converted, dtype) if dtype.is_half else converted
 
     def quotient(self, x: Value, y: Value) -> Value:
-        """Divide integers, rounding towards zero, after checking that the divisor is not zero."""
-        self.frame.fail_if(in_active_lanes(self.b.equal(y, 0), self.mask), self.check, y, -1)
         return vector_math.truncated_quotient(self.b, x, y)
 
     def normal_cdf(self, x: Value) -> Value:
@@ -58,6 +50,24 @@ class CpuMath:
         if name in _LLVM_INTRINSICS:
             return self.b.intrinsic(name, *operands)
         return vector_math.FUNCTIONS[name](self.b, *self.b.unify(*operands))
+
+
+class CpuMath(UncheckedMath):
+    """The `Math` of a kernel's body.
+
+    A division by zero in an active lane of `mask` is reported as a failure of the check numbered `check`.
+    """
+
+    def __init__(self, frame: KernelFrame, check: int = 0, mask: Mask = None) -> None:
+        super().__init__(frame.b)
+        self.frame = frame
+        self.check = check
+        self.mask = mask
+
+    def quotient(self, x: Value, y: Value) -> Value:
+        """Divide integers, rounding towards zero, after checking that the divisor is not zero."""
+        self.frame.fail_if(in_active_lanes(self.b.equal(y, 0), self.mask), self.check, y, -1)
+        return super().quotient(x, y)
 
 
 def in_active_lanes(condition: Value, mask: Mask) -> Value:
