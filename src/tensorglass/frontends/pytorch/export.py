@@ -33,7 +33,10 @@ from tensorglass.frontends.pytorch.examples import (
     positional_names,
 )
 from tensorglass.frontends.pytorch.export_patches import (
+    generating_python_lazily,
     ignoring_buffer_assignments,
+    reusing_result_types,
+    skipping_needless_steps,
     sparing_other_threads,
     sparing_real_tensors,
     tracking_tensors_quickly,
@@ -226,6 +229,9 @@ class _ModelTracer:
             ignoring_buffer_assignments(module) if runs_hooks else nullcontext(),
             hiding_constants(module, self.examples, constants) as (args, kwargs),
             recording_size_tests() as size_tests,
+            reusing_result_types(),
+            skipping_needless_steps(),
+            generating_python_lazily(),
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore", FutureWarning)

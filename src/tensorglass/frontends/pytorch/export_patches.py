@@ -8,11 +8,20 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-import torch.export._trace
 from torch import nn
+from torch._export.utils import _get_shape_env_from_gm
 from torch._subclasses import fake_tensor
+from torch.export import exported_program
+from torch.fx._lazy_graph_module import _LazyGraphModule, _use_lazy_graph_module
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import _ModuleStackTracer
+from torch.utils._sympy.symbol import SymT, symbol_is_type
+
+from tensorglass.frontends.pytorch.export_import import import_tracer
+from tensorglass.frontends.pytorch.repeated_calls import RepeatedCalls
+
+_export_trace = import_tracer()
+_UNBACKED = (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT)
 
 
 @contextmanager
@@ -56,7 +65,7 @@ def ignoring_buffer_assignments(module: nn.Module) -> Iterator[None]:
 
     no_hook = types.SimpleNamespace(remove=lambda: None)
     with ExitStack() as undo:
-        _patch(undo, torch.export._trace, "register_buffer_assignment_hook", lambda *_: no_hook)
+        _patch(undo, _export_trace, "register_buffer_assignment_hook", lambda *_: no_hook)
         undo.enter_context(module.register_forward_hook(drop_uncounted_buffers))
         yield
 
@@ -99,6 +108,62 @@ def tracking_tensors_quickly() -> Iterator[None]:
     with ExitStack() as undo:
         _patch(undo, proxy_tensor, "track_tensor_tree", track_without_modes)
         _patch(undo, proxy_tensor, "_extract_tensor_metadata", describe_briefly)
+        yield
+
+
+@contextmanager
+def reusing_result_types() -> Iterator[None]:
+    """Let this thread's tracer take a result's type and layout from an earlier call like it."""
+    tracing_thread = threading.get_ident()
+    proxy_call = proxy_tensor.proxy_call
+    repeated_calls = RepeatedCalls(proxy_call)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (repeated_calls if threading.get_ident() == tracing_thread else proxy_call)(*args, **kwargs)
+
+    with ExitStack() as undo:
+        _patch(undo, proxy_tensor, "proxy_call", call)
+        yield
+
+
+@contextmanager
+def generating_python_lazily() -> Iterator[None]:
+    """Have export's graph modules generate their Python only if they are called, and not after each of its passes."""
+    tracing_thread = threading.get_ident()
+    create = exported_program._create_graph_module_for_export
+
+    def create_lazy(root: Any, graph: Any) -> Any:
+        return (_LazyGraphModule if threading.get_ident() == tracing_thread else create)(root, graph)
+
+    with ExitStack() as undo:
+        undo.enter_context(_use_lazy_graph_module(True))
+        _patch(undo, exported_program, "_create_graph_module_for_export", create_lazy)
+        yield
+
+
+@contextmanager
+def skipping_needless_steps() -> Iterator[None]:
+    """Spare export two steps that it takes for every weight, and whose results nothing reads.
+
+    It formats a stack trace for each placeholder, and later deletes it. And it searches each node's value for sizes
+    that depend on the data, even if the model has none.
+    """
+    create_placeholders = _ModuleStackTracer.create_args_for_root
+    bind_late_sizes = _export_trace._replace_unbacked_bindings
+
+    def create_without_traces(tracer: Any, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as undo:
+            _patch(undo, tracer, "record_stack_traces", False)
+            return create_placeholders(tracer, *args, **kwargs)
+
+    def bind_if_any(module: Any) -> None:
+        environment = _get_shape_env_from_gm(module)
+        if environment is not None and any(symbol_is_type(x, _UNBACKED) for x in environment.var_to_range):
+            bind_late_sizes(module)
+
+    with ExitStack() as undo:
+        _patch(undo, _ModuleStackTracer, "create_args_for_root", create_without_traces)
+        _patch(undo, _export_trace, "_replace_unbacked_bindings", bind_if_any)
         yield
 
 
