@@ -1,6 +1,7 @@
 """The backend for `torch.compile`, which finds it through the package's entry point."""
 
 import logging
+import operator
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -31,7 +32,7 @@ from tensorglass.runtime.pytorch.weights import TorchWeights
 from tensorglass.runtime.runner import NeedsHost
 from tensorglass.system.garbage import without_full_collections
 from tensorglass.system.pages import return_free_heap
-from tensorglass.weights.live import LiveWeights
+from tensorglass.weights.live import LiveWeights, Readers
 
 logger = logging.getLogger("tensorglass")
 
@@ -100,6 +101,13 @@ def _warn_of_gradients() -> None:
         )
 
 
+def _picker(positions: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Make a function that gives a sequence's items at these positions."""
+    if len(positions) > 1:  # With one position, `itemgetter` gives the item itself.
+        return operator.itemgetter(*positions)
+    return lambda items: [items[n] for n in positions]
+
+
 class CompiledGraph:
     """Takes the graph's inputs as one list, weights among them, and follows changes to those weights."""
 
@@ -113,8 +121,8 @@ class CompiledGraph:
         placeholders = module.graph.find_nodes(op="placeholder")
         live = {roles.names[n]: placeholders.index(n) for n in roles.weights if roles.names[n] in tensors}
         constants = {name: tensor for name, tensor in tensors.items() if name not in live}
-        self._argument_positions = [placeholders.index(node) for node in roles.arguments]
-        self._weight_positions = list(live.values())
+        self._arguments_among = _picker([placeholders.index(node) for node in roles.arguments])
+        self._weights_among = _picker(list(live.values()))
 
         def prepare(weights: Sequence[Tensor], relatives: Sequence[SharingInstance]) -> SharingInstance:
             for relative in relatives:  # A graph with dynamic sizes takes the place of earlier ones, which stay idle.
@@ -124,7 +132,8 @@ class CompiledGraph:
             return_free_heap()  # The first call comes after Dynamo has freed its own garbage too.
             return instance
 
-        self._weights = LiveWeights(prepare, shared_pool(compiled.programs.prepare.launcher).fingerprint)
+        pool = shared_pool(compiled.programs.prepare.launcher)
+        self._weights = LiveWeights(prepare, Readers(pool.fingerprint, pool.words_match))
         self._watch: Watch | None = None
         if compiled.options.wants_watching():
             from tensorglass.debug.watching import Watcher
@@ -133,6 +142,6 @@ class CompiledGraph:
             self._watch = Watcher(compiled.runner.model, outputs, compiled.options.check_finite)
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
-        instance = self._weights.prepared_from([inputs[n] for n in self._weight_positions])
+        instance = self._weights.prepared_from(self._weights_among(inputs))
         threads = self._threads or min(torch.get_num_threads(), self._max_threads)
-        return instance.run(TORCH, [inputs[n] for n in self._argument_positions], threads, None, self._watch)
+        return instance.run(TORCH, self._arguments_among(inputs), threads, None, self._watch)

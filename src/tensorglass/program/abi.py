@@ -21,6 +21,7 @@ RUN = "tensorglass_run"
 RUN_TAPE = "tensorglass_run_tape"
 WORKER = "tensorglass_worker"
 FINGERPRINT = "tensorglass_fingerprint"
+WORDS_MATCH = "tensorglass_words_match"
 TRAPPED_RUN = "tensorglass_trapped_run"
 ON_FAULT = "tensorglass_on_fault"
 

@@ -4,7 +4,7 @@ import itertools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tensorglass.system.locks import Lock
+from tensorglass.system.watched_words import WatchedWords, WordList, WordsMatch
 from tensorglass.weights import refresh
+from tensorglass.weights.tensor_words import tensor_words
 
 # A write through `.data` moves no version counter, so this many words of each weight are compared on each call.
 SAMPLES = 8
@@ -24,6 +26,13 @@ _version = operator.attrgetter("_version")
 _preparing = Lock()
 
 
+class Readers(NamedTuple):
+    """The launcher's functions that hash and compare words of memory."""
+
+    fingerprint: Callable[[int, int], int]
+    words_match: WordsMatch
+
+
 class _Snapshot(Generic[Prepared]):
     """What was `prepared` from some tensors, with what shows whether they have changed since.
 
@@ -33,18 +42,17 @@ class _Snapshot(Generic[Prepared]):
 
     prepared: Prepared
 
-    def __init__(
-        self, tensors: Sequence[Tensor], fingerprint: Callable[[int, int], int], forget: Callable[[Any], Any]
-    ) -> None:
+    def __init__(self, tensors: Sequence[Tensor], readers: Readers, forget: Callable[[Any], Any]) -> None:
         self.tensors = [weakref.ref(x, forget) for x in tensors]
         # The storages too, since a new one may get the address of one that was just freed.
         self.storages = [weakref.ref(x.untyped_storage(), forget) for x in tensors]
         self.versioned = [not x.is_inference() for x in tensors]
+        self.words = _watched_words(tensors, readers.words_match)
         self.marks = self._marks(tensors)
         self.samples = np.array([address for x in tensors for address in _sample_addresses(x)], np.int64)
-        self._fingerprint = fingerprint
+        self._fingerprint = readers.fingerprint
         self._list = (self.samples.ctypes.data, len(self.samples))
-        self.digest = fingerprint(*self._list)
+        self.digest = self._fingerprint(*self._list)
 
     def _marks(self, tensors: Sequence[Tensor]) -> list[int]:
         """List each tensor's address, and the version of those that have one."""
@@ -52,12 +60,23 @@ class _Snapshot(Generic[Prepared]):
 
     def is_current(self, tensors: Sequence[Tensor]) -> bool:
         # The addresses are compared first: only if they hold is it safe to read the samples.
-        return self._marks(tensors) == self.marks and self._fingerprint(*self._list) == self.digest
+        has_same_marks = (self.words is not None and self.words.are_unchanged()) or self._marks(tensors) == self.marks
+        return has_same_marks and self._fingerprint(*self._list) == self.digest
 
     def is_stale(self) -> bool:
         """Whether any of the tensors that this was made from has changed or gone."""
         tensors = [x for reference in self.tensors if (x := reference()) is not None]
         return len(tensors) < len(self.tensors) or not self.is_current(tensors)
+
+
+def _watched_words(tensors: Sequence[Tensor], words_match: WordsMatch) -> WatchedWords | None:
+    """Find the words that hold the tensors' addresses and versions, which are quick to compare."""
+    if (layout := tensor_words()) is None:
+        return None
+    words = WordList()
+    for x in tensors:
+        layout.watch_elements(x, words)
+    return WatchedWords(words, words_match)
 
 
 def _sample_addresses(x: Tensor) -> list[int]:
@@ -80,13 +99,9 @@ class LiveWeights(Generic[Prepared]):
     `prepare` takes the tensors, and what any graph has prepared from some of the same tensors, to share memory with.
     """
 
-    def __init__(
-        self,
-        prepare: Callable[[Sequence[Tensor], Sequence[Prepared]], Prepared],
-        fingerprint: Callable[[int, int], int],
-    ) -> None:
+    def __init__(self, prepare: Callable[[Sequence[Tensor], Sequence[Prepared]], Prepared], readers: Readers) -> None:
         self._prepare = prepare
-        self._fingerprint = fingerprint
+        self._readers = readers
         self._snapshots: dict[tuple[int, ...], _Snapshot[Prepared]] = {}
         with _preparing.held:
             refresh.caches.add(self)
@@ -105,7 +120,7 @@ class LiveWeights(Generic[Prepared]):
                 snapshot = snapshots.get(key)
                 if snapshot is None or not snapshot.is_current(tensors):
                     snapshots.pop(key, None)
-                    snapshot = _Snapshot(tensors, self._fingerprint, lambda _: snapshots.pop(key, None))
+                    snapshot = _Snapshot(tensors, self._readers, lambda _: snapshots.pop(key, None))
                     snapshot.prepared = self._prepare(tensors, self._relatives(set(key)))
                     snapshots[key] = snapshot
         return snapshot.prepared

@@ -17,6 +17,7 @@ from tensorglass.program.abi import (
     RUN_TAPE,
     TRAPPED_RUN,
     WORD,
+    WORDS_MATCH,
     CallField,
     StepField,
     StepKind,
@@ -46,6 +47,7 @@ class Launcher(Helper):
             (TRAPPED_RUN, 2, _emit_trapped_run),
             (ON_FAULT, 3, _emit_on_fault),
             (FINGERPRINT, 2, _emit_fingerprint),
+            (WORDS_MATCH, 2, _emit_words_match),
         ):
             with module.function(symbol, parameters) as b:
                 emit(b)
@@ -167,3 +169,14 @@ def _emit_fingerprint(b: Builder) -> None:
         word = b.convert(b.pointer(addresses[n], DType.I32)[0], DType.I64)
         digest.value = (digest.value + word) * 0x2545F4914F6CDD1D  # Odd, so no earlier word is ever shifted out.
     b.result = digest.value
+
+
+def _emit_words_match(b: Builder) -> None:
+    """Emit `words_match(pairs, count)`, which tells whether each (address, value) pair's word still has that value.
+
+    It reads no address after the first mismatch, so a word may vouch for the memory of those that follow it.
+    """
+    pairs = b.pointer(b.parameters[0])
+    with b.loop(b.parameters[1]) as n, b.when(~b.equal(b.pointer(pairs[2 * n])[0], pairs[2 * n + 1]), likely=False):
+        b.return_early(0)
+    b.result = b.constant(1, DType.I64)

@@ -22,12 +22,21 @@ class ThreadPool:
     """
 
     def __init__(self, launcher: Code) -> None:
-        entry_points = (abi.RUN, abi.RUN_TAPE, abi.WORKER, abi.FINGERPRINT, abi.TRAPPED_RUN, abi.ON_FAULT)
+        entry_points = (
+            abi.RUN,
+            abi.RUN_TAPE,
+            abi.WORKER,
+            abi.FINGERPRINT,
+            abi.WORDS_MATCH,
+            abi.TRAPPED_RUN,
+            abi.ON_FAULT,
+        )
         self._library = Library([launcher], entry_points)
         # ctypes releases the GIL around each call.
         self.run = ctypes.CFUNCTYPE(_WORD, ctypes.c_void_p)(self._library[abi.RUN])
         self.run_tape = ctypes.PYFUNCTYPE(_WORD, _WORD, _WORD, _WORD, _WORD)(self._library[abi.RUN_TAPE])
         self.fingerprint = ctypes.PYFUNCTYPE(_WORD, ctypes.c_void_p, _WORD)(self._library[abi.FINGERPRINT])
+        self.words_match = ctypes.PYFUNCTYPE(_WORD, _WORD, _WORD)(self._library[abi.WORDS_MATCH])
         self.trapped_run = ctypes.CFUNCTYPE(_WORD, ctypes.c_void_p, ctypes.c_void_p)(self._library[abi.TRAPPED_RUN])
         self.on_fault = self._library[abi.ON_FAULT]
         self._groups: dict[bytes, WorkerGroup] = {}
