@@ -27,6 +27,7 @@ from tensorglass.frontends.pytorch.sources import users_stack_level
 from tensorglass.ir.graph import Graph, merged_sources
 from tensorglass.options import Options
 from tensorglass.runtime.native.thread_pool import shared_pool
+from tensorglass.runtime.pytorch.guards.install import shorten_guards
 from tensorglass.runtime.pytorch.tensors import TORCH, gpu_of
 from tensorglass.runtime.pytorch.weights import TorchWeights
 from tensorglass.runtime.runner import NeedsHost
@@ -82,6 +83,7 @@ def _compile(job: Job, policy: Policy, module: fx.GraphModule, roles: Roles) -> 
         report = report_on(layout, job.backend, compiled.programs.weight_bytes)
         logger.info("Compiled a graph for torch.compile.\n%s", report)
     job.backend.check_first_result(compiled.runner, lambda arguments: partial(module, *arguments))
+    shorten_guards(shared_pool(compiled.programs.prepare.launcher).words_match)
     return CompiledGraph(module, roles, compiled, imported.weights.tensors)
 
 
