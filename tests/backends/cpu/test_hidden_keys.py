@@ -37,6 +37,17 @@ def test_masks_by_query_that_hide_runs_of_keys(target):
     check_masks(engine, operands, [window, distance <= 0, distance > 150, ~window, one_pair, window & False])
 
 
+def test_tiles_that_share_a_task_skip_different_blocks():
+    q, k, v = torch.randn(1, 24, 101, 8), *torch.randn(2, 1, 24, KEYS, 8)
+    blocks = torch.arange(KEYS) // 144 == torch.arange(101)[:, None] // 48
+    engine = tg.compile(MaskedAttention(), (q, k, v, blocks), guard="overflow")
+    check_masks(engine, (q, k, v), [blocks, blocks.flip(0), ~blocks])
+
+    want = engine(q, k, v, blocks)
+    k[:, :, 144:288] = 3e38
+    assert torch.equal(engine(q, k, v, blocks)[:, :, :48], want[:, :, :48])
+
+
 def test_padding_is_skipped_unless_its_keys_or_values_are_not_finite():
     q, k, v = attention_operands(queries=9)
     positions = torch.arange(KEYS)

@@ -115,15 +115,32 @@ def test_the_option_turns_pairing_off(engine):
     assert torch.equal(tg.compile(attend, example, target=TARGET, winograd=False)(*example), plain)
 
 
+def test_causal_results_owe_no_bit_to_later_keys():
+    def attend_causally(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    q, k, v = torch.randn(1, 2, 545, 16), *torch.randn(2, 1, 2, 530, 16)
+    engine = tg.compile(attend_causally, (q, k, v), target=TARGET, guard="overflow")
+    want = engine(q, k, v)
+    assert_same(want, attend_causally(q, k, v))
+    k[:, :, 300:] *= 5
+    v[:, :, 300:] *= 1000
+    assert torch.equal(engine(q, k, v)[:, :, :300], want[:, :, :300])
+
+
 @pytest.mark.long
-def test_dynamic_sizes_and_thread_counts():
+@pytest.mark.parametrize("causal", [False, True])
+def test_dynamic_sizes_and_thread_counts(causal):
+    def model(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k, v, None if causal else bias, is_causal=causal)
+
     queries, keys = (torch.export.Dim(name, min=0, max=1000) for name in ("queries", "keys"))
     shapes = ({2: queries}, {2: keys}, {2: keys}, {3: keys})
     one, many = (
-        tg.compile(attend, operands(), dynamic_shapes=shapes, target=TARGET, threads=threads, guard=guard)
+        tg.compile(model, operands(400, 401), dynamic_shapes=shapes, target=TARGET, threads=threads, guard=guard)
         for threads, guard in ((1, "overflow"), (7, None))
     )
-    for sizes in (1, 1), (0, 9), (9, 0), (17, 5), (33, 256), (800, 257), (100, 770):
+    for sizes in (1, 1), (0, 9), (9, 0), (17, 5), (33, 256), (800, 257), (100, 770), (900, 900):
         example = operands(*sizes)
-        assert_same(one(*example), attend(*example))
+        assert_same(one(*example), model(*example))
         assert torch.equal(many(*example), one(*example))

@@ -48,6 +48,8 @@ F32 = DType.F32
 # With fewer queries or keys, packing costs more than pairing saves.
 MIN_QUERIES = 64
 MIN_KEYS = 64
+# Causal attention pairs only the blocks that precede a tile of queries.
+MIN_CAUSAL_KEYS = 384
 # A query's scores are paired if its norm and the keys' bound them by this. Their errors are then about 1e-6 at most.
 MAX_SCORE_BOUND = 48
 # A query's weighted sums of a panel of V are kept if they are at most this many times smaller than one typical key's.
@@ -55,16 +57,29 @@ MAX_CANCELLATION = 16
 
 
 def suits_pairing(kernel: AttentionKernel, target: CpuTarget) -> bool:
-    """Tell whether `PairedAttention` can compute `kernel`, and is faster. All queries must see the same keys."""
-    if not target.has_spare_adders or kernel.causal:
+    """Tell whether `PairedAttention` can compute `kernel`, and is faster. A mask must be the same for all queries."""
+    if not target.has_spare_adders:
         return False
-    if kernel.mask is not None and stride_along(kernel.mask.offset, kernel.query) != 0:
+    if kernel.mask is not None and (kernel.causal or stride_along(kernel.mask.offset, kernel.query) != 0):
         return False
     for access, feature in (kernel.k, kernel.feature), (kernel.v, kernel.value_feature):
         fills_panels = isinstance(feature.extent, int) and feature.extent % TILE == 0
         if not fills_panels or stride_along(access.offset, feature) != 1:
             return False
-    return typical(kernel.query.extent) >= MIN_QUERIES and typical(kernel.key.extent) >= MIN_KEYS
+    queries = typical(kernel.query.extent)
+    keys = typical(kernel.key.extent)
+    if kernel.causal:
+        return min(queries, keys) >= MIN_CAUSAL_KEYS
+    return queries >= MIN_QUERIES and keys >= MIN_KEYS
+
+
+class _Keys(NamedTuple):
+    """What a tile of queries sees of the packed block."""
+
+    start: Value  # The position of the block's first key.
+    count: Value
+    # Whether all the queries see the whole block. If not, pairing would let hidden keys change their rounding errors.
+    is_whole: Value
 
 
 class _Weights(NamedTuple):
@@ -94,20 +109,31 @@ class PairedAttention:
         b = self.b
         for tile in self.tiles.each():
             self._initialize(tile)
+        end_key = b.minimum(self.task.keys, self.task.end_query) if self.kernel.causal else self.task.keys
         next_key = b.variable(0)
         with b.forever() as break_if:
             first_key = next_key.value
-            keys = self.block.gather(next_key, self.task.keys)
-            break_if(keys <= 0)
-            norms = self.block.pack_keys(keys)
-            self.block.pack_values(keys)
-            prefetches = next_block_rows(self.tiles, first_key, BLOCK_KEYS, next_key.value >= self.task.keys)
+            break_if(first_key >= end_key)
+            packed = self.block.gather(next_key, self.task.keys)
+            break_if(packed <= 0)
+            norms = self.block.pack_keys(packed)
+            self.block.pack_values(packed)
+            prefetches = next_block_rows(self.tiles, first_key, BLOCK_KEYS, is_last_block=next_key.value >= end_key)
             for tile in self.tiles.each():
-                block_max = self._score(tile, keys, norms, prefetches)
-                weights = self._online_softmax(tile, keys, block_max)
-                self._add_values(tile, keys, weights)
+                keys = self._keys_for(tile, first_key, packed)
+                with b.when(keys.count > 0):
+                    block_max = self._score(tile, keys, norms, prefetches)
+                    weights = self._online_softmax(tile, keys.count, block_max)
+                    self._add_values(tile, keys, weights)
         for tile in self.tiles.each():
             self.tiles.normalize_and_store(tile)
+
+    def _keys_for(self, tile: QueryTile, first_key: Value, packed: Value) -> _Keys:
+        b = self.b
+        if not self.kernel.causal:
+            return _Keys(first_key, packed, is_whole=b.constant(True, DType.BOOL))
+        count = b.minimum(packed, tile.first_query + tile.queries - first_key)
+        return _Keys(first_key, count, is_whole=first_key + packed <= tile.first_query)
 
     def _initialize(self, tile: QueryTile) -> None:
         """Transpose a tile of Q, sum it up, and clear its output."""
@@ -118,7 +144,7 @@ class PairedAttention:
         with self.b.loop(self.tiles.value_features) as feature:
             tile.output.store(feature * TILE, 0)
 
-    def _score(self, tile: QueryTile, keys: Value, norms: KeyNorms, prefetches: list[PrefetchRows]) -> Value:
+    def _score(self, tile: QueryTile, keys: _Keys, norms: KeyNorms, prefetches: list[PrefetchRows]) -> Value:
         """Compute a tile's scores for the block, and return their row max."""
         b = self.b
         features = self.tiles.features
@@ -126,24 +152,27 @@ class PairedAttention:
         scales = scales_between(b, squares, norms.mean)
         factors = self.kernel.scale / scales
         bounds = b.intrinsic("fabs", factors) * (squares * scales * scales + norms.largest) / 2
-        is_paired = bounds <= MAX_SCORE_BOUND
+        is_paired = (bounds <= MAX_SCORE_BOUND) & keys.is_whole
 
         paired_max = b.variable(b.constant(-math.inf, F32, TILE))
         with b.when(b.any(is_paired), likely=True):
             with b.loop(features) as feature:
                 self.scaled_q.store(feature * TILE, tile.q.load(feature * TILE) * scales)
             correction = self.query_corrections.load(tile.index * TILE) * scales * scales
-            for first, panel in self._each_key_panel(tile, keys, prefetches):
+            for first, panel in self._each_key_panel(tile, keys.count, prefetches):
                 dots = self._multiply_by_pairs(
                     panel, self.scaled_q, features, self.block.key_corrections + first, correction
                 )
-                self._store_scores(first, dots, factors, paired_max, None)
+                self._store_scores(first, self._scale_and_mask(first, dots, factors), paired_max, None)
 
         plain_max = b.variable(b.constant(-math.inf, F32, TILE))
         with b.when(b.any(~is_paired), likely=False):
-            for first, panel in self.block.each_key_panel(keys):
-                dots = self._multiply_plainly(panel, tile.q, features)
-                self._store_scores(first, dots, self.kernel.scale, plain_max, ~is_paired)
+            for first, panel in self._each_key_panel(tile, keys.count, prefetches):
+                scores = self._scale_and_mask(first, self._multiply_plainly(panel, tile.q, features), self.kernel.scale)
+                if self.kernel.causal:
+                    queries = b.lane_indices(DType.I32) + b.convert(tile.first_query - keys.start - first, DType.I32)
+                    scores = [b.where(queries < key, -math.inf, score) for key, score in enumerate(scores)]
+                self._store_scores(first, scores, plain_max, ~is_paired)
         return b.where(is_paired, paired_max.value, plain_max.value)
 
     def _each_key_panel(
@@ -162,16 +191,16 @@ class PairedAttention:
                         row.prefetch(offset)
             yield first, panel
 
-    def _store_scores(
-        self, first: Value, dots: list[Value], factors: Value | float, row_max: StackSlot, lanes: Mask
-    ) -> None:
-        """Scale and mask the dot products of the keys from `first` on, store `lanes` of them, and update `row_max`."""
-        b = self.b
-        scores = self.scores + first * TILE
+    def _scale_and_mask(self, first: Value, dots: list[Value], factors: Value | float) -> list[Value]:
+        """Turn the dot products of the block's keys from `first` on into scores."""
         biases = self.block.biases + first
-        for key, dot in enumerate(dots):
-            score = b.fma(dot, factors, biases[key])
-            scores.store(key * TILE, score, lanes)
+        return [self.b.fma(dot, factors, biases[key]) for key, dot in enumerate(dots)]
+
+    def _store_scores(self, first: Value, scores: list[Value], row_max: StackSlot, lanes: Mask) -> None:
+        """Store `lanes` of the scores of the block's keys from `first` on, and update `row_max`."""
+        b = self.b
+        for key, score in enumerate(scores):
+            (self.scores + first * TILE).store(key * TILE, score, lanes)
             row_max.value = b.maximum(score, row_max.value)  # A NaN is skipped here, and spreads through the sums.
 
     def _online_softmax(self, tile: QueryTile, keys: Value, block_max: Value) -> _Weights:
@@ -198,15 +227,15 @@ class PairedAttention:
         tile.row_sum.store(0, b.fma(tile.row_sum.load(0), earlier, total.value * block))
         return _Weights(correction.value, earlier, block)
 
-    def _add_values(self, tile: QueryTile, keys: Value, weights: _Weights) -> None:
+    def _add_values(self, tile: QueryTile, keys: _Keys, weights: _Weights) -> None:
         """Multiply P by each panel of V, and add the results to O."""
         b = self.b
-        for first, panel, terms in self.block.each_value_panel(keys):
+        for first, panel, terms in self.block.each_value_panel():
             output = tile.output + first * TILE
             is_pending = b.variable(b.constant(1, DType.BOOL, TILE))
-            with b.when(~b.any(terms.load(ValueTerm.MAY_PAIR * TILE) < 1), likely=True):
+            with b.when(keys.is_whole & ~b.any(terms.load(ValueTerm.MAY_PAIR * TILE) < 1), likely=True):
                 corrections = terms + ValueTerm.CORRECTION * TILE
-                sums = self._multiply_by_pairs(panel, self.scores, keys, corrections, weights.correction)
+                sums = self._multiply_by_pairs(panel, self.scores, keys.count, corrections, weights.correction)
                 squares = sums[0] * sums[0]
                 for x in sums[1:]:
                     squares = b.fma(x, x, squares)
@@ -214,7 +243,7 @@ class PairedAttention:
                 self._update_output(output, sums, terms, weights, is_large)
                 is_pending.value = ~is_large
             with b.when(b.any(is_pending.value), likely=False):
-                sums = self._multiply_plainly(panel, self.scores, keys)
+                sums = self._multiply_plainly(panel, self.scores, keys.count)
                 self._update_output(output, sums, terms, weights, is_pending.value)
 
     def _update_output(

@@ -27,7 +27,7 @@ MAX_VALUE_SPREAD = 4
 
 
 class ValueTerm(IntEnum):
-    """What follows a panel of V, for each of its features."""
+    """What precedes a panel of V, for each of its features."""
 
     CORRECTION = 0
     INVERSE_SCALE = 1
@@ -65,11 +65,11 @@ class PairedBlock:
         with self.b.loop(keys, step=TILE) as first:
             yield first, self._keys + first * self.tiles.features
 
-    def each_value_panel(self, keys: Value) -> Iterator[tuple[Value, Pointer, Pointer]]:
+    def each_value_panel(self) -> Iterator[tuple[Value, Pointer, Pointer]]:
         """Emit the caller's `for` body as a loop over the panels of V. Yield the first feature, panel and terms."""
         with self.b.loop(self.tiles.value_features, step=TILE) as first:
-            panel = self._values + first * (keys + len(ValueTerm))
-            yield first, panel, panel + keys * TILE
+            terms = self._values + first * self.tiles.frame.size(self.capacity + len(ValueTerm))
+            yield first, terms + len(ValueTerm) * TILE, terms
 
     def gather(self, next_key: StackSlot, end_key: Integer) -> Value:
         """List up to a block of keys and their biases, from `next_key` on, and return how many. `next_key` moves on.
@@ -90,7 +90,7 @@ class PairedBlock:
             count.value += 1
             next_key.value += 1
             with b.when(b.equal(bias, -math.inf), likely=False):
-                count.value -= b.convert(are_finite(b, (self._k, self._v), 1, lambda _: key), DType.I64)
+                count.value -= b.convert(are_finite(b, (self._k, self._v), key, 1), DType.I64)
 
         keys = count.value
         with b.loop((keys + (TILE - 1)) & -TILE, start=keys) as padding:
@@ -119,7 +119,7 @@ class PairedBlock:
         """Copy the listed rows of V into panels, scale each feature by a power of two, and fill in the `ValueTerm`s."""
         b = self.b
         count = b.convert(keys, F32)
-        for first, panel, terms in self.each_value_panel(keys):
+        for first, panel, terms in self.each_value_panel():
             magnitudes = zeros(b)
             with b.loop(keys) as key:
                 x = self._v.row(self.positions[key]).load(first)

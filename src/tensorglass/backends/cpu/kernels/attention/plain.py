@@ -4,7 +4,7 @@ transpose each tile of Q into scratch space
 for each block of keys:
     copy the block of K and of V to dense scratch space, if several tiles will read it
     for each tile of queries:
-        leave out the keys at either end that the mask hides from the whole tile
+        leave out the keys at either end that the mask hides from the whole tile, and go on if none is left
         S = K @ Q^T, with the GEMM microkernel
         scale and mask S, update the row max and the row sum, set P = exp(S - row max), and rescale O
         O += V^T @ P, with the same microkernel
@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from tensorglass.backends.cpu.builder import Integer, Pointer, StackSlot, Value
 from tensorglass.backends.cpu.isa import Tile
-from tensorglass.backends.cpu.kernels.attention.hidden_keys import KeyRows, visible_keys
+from tensorglass.backends.cpu.kernels.attention.hidden_keys import KeyRows, KeySkipper, load_bias
 from tensorglass.backends.cpu.kernels.attention.prefetching import PrefetchRows, next_block_rows, next_head_rows
 from tensorglass.backends.cpu.kernels.attention.queries import AttentionTask, QueryTile, QueryTiles
 from tensorglass.backends.cpu.kernels.frame import KernelFrame
@@ -80,43 +80,24 @@ class PlainAttention:
         k = self._key_value_block("keys", kernel.k, kernel.feature, first_key, block_keys)
         v = self._key_value_block("values", kernel.v, kernel.value_feature, first_key, block_keys)
         prefetches = self._rows_to_prefetch(first_key, end_key)
+        skipper = self._skipper(first_key, block_keys, k, v)
         for tile in self.tiles.each():
             keys = block_keys
             if kernel.causal:
                 keys = b.minimum(block_keys, tile.first_query + tile.queries - first_key)
-            with b.when(keys > 0):
-                visible = self._visible_keys(tile, first_key, keys, k, v)
-                self._attend_to_keys(tile, first_key, visible, k, v, prefetches)
+            first, end = (b.constant(0), keys) if skipper is None else skipper.visible(tile, keys)
+            with b.when(first < end):
+                self._attend_to_keys(tile, first_key, (first, end), k, v, prefetches)
 
-    def _visible_keys(
-        self, tile: QueryTile, first_key: Value, keys: Value, k: _KeyValueBlock, v: _KeyValueBlock
-    ) -> tuple[Value, Value]:
-        """Narrow a block's `keys` to the range that the mask doesn't hide from the whole tile of queries."""
+    def _skipper(self, first_key: Value, keys: Value, k: _KeyValueBlock, v: _KeyValueBlock) -> KeySkipper | None:
+        """Make a block's `KeySkipper`, if there is a mask and the rows of K and V are contiguous."""
         kernel = self.kernel
         operands = ((kernel.k, kernel.feature), (kernel.v, kernel.value_feature))
         if kernel.mask is None or any(stride_along(x.offset, feature) != 1 for x, feature in operands):
-            return self.b.constant(0), keys
+            return None
         k_rows = KeyRows(k.address(0, 0), k.key_stride, self.features)
         v_rows = KeyRows(v.address(0, 0), v.key_stride, self.value_features)
-        return visible_keys(self.b, keys, lambda key: self._is_visible(tile, first_key + key), (k_rows, v_rows))
-
-    def _is_visible(self, tile: QueryTile, key: Value) -> Value:
-        """Tell whether the mask lets any of a tile's queries see `key`."""
-        b = self.b
-        seen = b.constant(0, DType.BOOL, b.lanes)
-        for at in self.vector_offsets:
-            in_range = b.first_lanes(tile.queries - at)
-            seen |= in_range & ~b.equal(self._bias(tile, key, at, in_range), -math.inf)
-        return b.any(seen)
-
-    def _bias(self, tile: QueryTile, key: Value, at: int, in_range: Value) -> Value:
-        """Load what the mask adds to one key's scores for the vector of queries at `at`."""
-        kernel = self.kernel
-        assert kernel.mask is not None
-        mask_row = self.frame.at(kernel.mask, tile.origin | {kernel.key: key})
-        if stride_along(kernel.mask.offset, kernel.query) == 0:
-            return mask_row[0]
-        return mask_row.load(at, None if kernel.query.extent % self.tile.width == 0 else in_range)
+        return KeySkipper(self.tiles, first_key, keys, (k_rows, v_rows))
 
     def _attend_to_keys(
         self,
@@ -229,10 +210,9 @@ class PlainAttention:
         offsets = self.vector_offsets
         old_maxes = [tile.row_max.load(at) for at in offsets]
         new_maxes = [b.variable(old_max) for old_max in old_maxes]
-        masks = [b.first_lanes(tile.queries - at) for at in offsets]
         with b.loop(keys) as key:
-            for at, new_max, mask in zip(offsets, new_maxes, masks, strict=True):
-                score = self._scale_and_mask(tile, self.scores.load(key * width + at), first_key + key, at, mask)
+            for at, new_max in zip(offsets, new_maxes, strict=True):
+                score = self._scale_and_mask(tile, self.scores.load(key * width + at), first_key + key, at)
                 self.scores.store(key * width + at, score)
                 new_max.value = b.maximum(score, new_max.value)  # A NaN is skipped here, and spreads through the sums.
 
@@ -267,17 +247,14 @@ class PlainAttention:
                 total.value += weight
         return sums
 
-    def _scale_and_mask(self, tile: QueryTile, dots: Value, key: Value, at: int, in_range: Value) -> Value:
-        """Turn one key's dot products with the vector of queries at `at` into scores: scale them and apply the masks.
-
-        `in_range` says which of the lanes hold a query.
-        """
+    def _scale_and_mask(self, tile: QueryTile, dots: Value, key: Value, at: int) -> Value:
+        """Scale and mask one key's dot products with the vector of queries at `at`."""
         b = self.b
         kernel = self.kernel
         if kernel.mask is None:
             score = dots * kernel.scale
         else:
-            score = b.fma(dots, kernel.scale, self._bias(tile, key, at, in_range))
+            score = b.fma(dots, kernel.scale, load_bias(self.tiles, tile, key, at))
         if kernel.causal:
             is_before_key = b.first_lanes(b.maximum(key - tile.first_query - at, 0))
             score = b.where(is_before_key, -math.inf, score)
