@@ -48,7 +48,7 @@ def test_a_1x1_convolution_that_reads_its_padding_stays(g):
 
 
 def test_a_wide_3x3_convolution_takes_winograds_form(g):
-    result = run(use_winograd, g.finish(g.convolve(g.input("x", 1, 16, 16, 64), 3, padding=1)))
+    result = run(use_winograd, g.finish(g.convolve(g.input("x", 1, 16, 16, 64), 3, padding=1)), lanes=16)
     assert live(result, WinogradOutput) == result.outputs
     assert [expression(node.inputs[0]) for node in live(result, WinogradInput)] == ["x"]
 
@@ -60,13 +60,13 @@ def test_a_wide_3x3_convolution_takes_winograds_form(g):
 )
 def test_winograd_is_not_used_where_it_does_not_pay(g, side, channels, size, stride):
     x = g.input("x", 1, side, side, channels)
-    assert_unchanged(use_winograd, g.finish(g.convolve(x, size, stride, padding=size // 2)))
+    assert_unchanged(use_winograd, g.finish(g.convolve(x, size, stride, padding=size // 2)), lanes=16)
 
 
 def test_forbidding_winograd_marks_the_convolution(g):
     result = run(forbid_winograd, g.finish(g.convolve(g.input("x", 1, 16, 16, 64), 3, padding=1)))
     assert result.outputs[0].op.direct
-    assert_unchanged(use_winograd, result)
+    assert_unchanged(use_winograd, result, lanes=16)
 
 
 def test_forbidding_winograd_leaves_a_matmul(g):

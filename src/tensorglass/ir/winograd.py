@@ -23,11 +23,15 @@ OUTPUT_PATCH = 4
 INPUT_PATCH = 6
 # By the kernel's size, the interpolation points beside infinity. Among multiples of 1/8 they amplify rounding errors
 # least. For a size of 3 that is a third of the error with the usual 1 and 2.
-_FINITE_POINTS = {
+FINITE_POINTS = {
     3: (0, 0.625, -0.625, 1.5, -1.5),
     4: (0.25, -0.25, 0.875, -0.875, 1.75, -1.75),
     5: (0, 0.5, -0.5, 1, -1, 2, -2),
 }
+# The patches that a `WinogradMatMul` multiplies at once, between which it shares the transform of a filter.
+TILE_PATCHES = 4
+# A spare cache line after each patch keeps the patches of such a tile from falling into the same cache sets.
+SPARE_ELEMENTS = 16
 
 Matrix = list[list[float]]
 
@@ -38,7 +42,7 @@ def transforms(filter_size: int = FILTER_SIZE) -> tuple[Matrix, Matrix, Matrix]:
 
     Along one axis, the convolution of `x` with `w` is `output @ ((weights @ w) * (input @ x))`.
     """
-    points = _FINITE_POINTS[filter_size]
+    points = FINITE_POINTS[filter_size]
     inputs: list[list[Any]] = []
     weights: list[list[Any]] = []
     for n, point in enumerate(points):
@@ -64,20 +68,45 @@ def patches_of(pixels: Shape) -> Shape:
     return (pixels[0], *(ceil_divide(extent, OUTPUT_PATCH) for extent in pixels[1:]))
 
 
+def patch_pitch(channels: int) -> int:
+    """Count the elements that each patch takes in the operand of a `WinogradMatMul`."""
+    return INPUT_PATCH**2 * channels + SPARE_ELEMENTS
+
+
 @dataclass(frozen=True)
 class WinogradInput(Operator):
     """Winograd's input transform, from `x[batch, height, width, channel]` to `[point, patch, channel]`.
 
     `pixels` is the batch, height and width of the convolution's output. `before` is the zero padding above and to the
-    left of `x`, and whatever is read past its other edges is zero too.
+    left of `x`, and whatever is read past its other edges is zero too. If `by_patch`, the result is
+    `[patch, patch_pitch]` instead, with each patch's points in turn and then zeros.
     """
 
     pixels: Shape
     before: tuple[Size, Size]
+    by_patch: bool = False
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
-        return TensorType((INPUT_PATCH**2, product(patches_of(self.pixels)), x.shape[-1]), x.dtype)
+        patches = product(patches_of(self.pixels))
+        if self.by_patch:
+            return TensorType((patches, patch_pitch(typical(x.shape[-1]))), x.dtype)
+        return TensorType((INPUT_PATCH**2, patches, x.shape[-1]), x.dtype)
+
+
+@dataclass(frozen=True)
+class WinogradMatMul(Operator):
+    """Winograd's weight transform and its matmuls, from a `WinogradInput` by patch to `[patch, point * columns]`.
+
+    The second operand is the filters, as an `[in * 3 * 3, columns]` matrix in panels that are one vector wide.
+    """
+
+    columns: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x, panels = operands
+        self.require(x.shape[1] == patch_pitch(typical(panels.shape[1]) // FILTER_SIZE**2), "panels", operands)
+        return TensorType((x.shape[0], INPUT_PATCH**2 * self.columns), x.dtype)
 
 
 @dataclass(frozen=True)
@@ -98,7 +127,7 @@ def filter_chunks(window: Window) -> tuple[int, int]:
     n further on, so they are transformed once.
     """
     taps = typical(window.taps)
-    return (1, taps) if taps in _FINITE_POINTS else (typical(ceil_divide(taps, OUTPUT_PATCH)), OUTPUT_PATCH)
+    return (1, taps) if taps in FINITE_POINTS else (typical(ceil_divide(taps, OUTPUT_PATCH)), OUTPUT_PATCH)
 
 
 @dataclass(frozen=True)

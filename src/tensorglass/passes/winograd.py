@@ -7,20 +7,23 @@ from tensorglass.ir import pointwise as pw
 from tensorglass.ir.builder import GraphBuilder, rewrite
 from tensorglass.ir.convolution import Convolution
 from tensorglass.ir.encodings import encoding_of
-from tensorglass.ir.graph import Graph, Node
+from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.operators import MatMul
-from tensorglass.ir.sizes import product, typical
+from tensorglass.ir.sizes import Size, ceil_divide, product, typical
 from tensorglass.ir.types import DType
 from tensorglass.ir.winograd import (
     FILTER_SIZE,
     INPUT_PATCH,
+    TILE_PATCHES,
     Matrix,
     WinogradInput,
+    WinogradMatMul,
     WinogradOutput,
     patches_of,
     transforms,
 )
 from tensorglass.passes.constants import constant_nodes
+from tensorglass.passes.panels import as_matrices, in_panels, packed_locations
 
 # The matmuls' work grows with the product of the input and output channels, and the transforms' with their sum. Below
 # this ratio of the two, which 32 channels on both sides have, the transforms cost more than the matmuls save.
@@ -29,26 +32,41 @@ MIN_CHANNEL_RATIO = 16
 MIN_PATCHES = 16
 # Up to this many pairs of channels the weights stay under 5 MiB, and come from the cache. Half the patches then do.
 MAX_CACHED_CHANNEL_PAIRS = 1 << 15
+# Transforming one filter to all of its points takes as long as this many multiply-adds.
+FILTER_TRANSFORM_COST = 60
+# Where each call does that, the matmuls may take this share of a direct convolution's time. The patches' transforms and
+# two more steps come on top.
+MAX_MATMUL_SHARE = 0.8
 
 
-def use_winograd(graph: Graph) -> Graph:
+def use_winograd(graph: Graph, lanes: int) -> Graph:
     """Replace each 3 by 3 convolution that would gain by it with Winograd's F(4x4, 3x3).
 
     `conv(x, w)` becomes `output_transform(input_transform(x) @ weight_transform(w))`, with one matmul for each of the
-    36 points. Constant folding later computes the weights' transform once.
+    36 points. Constant folding later computes the weights' transform once. Where too few patches would use those
+    weights, each call transforms them instead, and they are packed here for vectors of that many `lanes`.
     """
     constants = constant_nodes(graph)
     weight_transform = functools.cache(_weight_transform)
+    locations: dict[str, Alias] = {}
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
         op = node.op
-        if not isinstance(op, Convolution) or node.inputs[1] not in constants or not _suits_winograd(op, node):
+        if not isinstance(op, Convolution) or node.inputs[1] not in constants or not _is_plain(op, node.inputs[1]):
             return None
         x, w = inputs
         pixels = node.shape[:-1]
         points = INPUT_PATCH**2
         in_channels, out_channels = w.shape[-2:]
         padding = (op.windows[0].before, op.windows[1].before)
+        if not _has_enough_patches(node):
+            if not _gains_with_plain_weights(node):
+                return None
+            filters = g.move_axis(w, -2, 1)
+            panels = in_panels(g, as_matrices(g, filters), lanes, pack_factor=1)
+            locations.update(packed_locations(filters, panels))
+            by_patch = g.add(WinogradInput(pixels, padding, by_patch=True), x)
+            return g.add(WinogradOutput(pixels), g.add(WinogradMatMul(typical(out_channels)), by_patch, panels))
         transformed_x = g.add(WinogradInput(pixels, padding), x)
         transformed_w = g.add(MatMul(), weight_transform(g), g.reshape(w, (FILTER_SIZE**2, in_channels * out_channels)))
         # The matmuls are expressed as one convolution with no spatial axes, in which each point is a group.
@@ -57,7 +75,8 @@ def use_winograd(graph: Graph) -> Graph:
         matrices = g.reshape(transformed_w, (points, in_channels, out_channels))
         return g.add(WinogradOutput(pixels), g.add(Convolution(()), rows, matrices))
 
-    return rewrite(graph, rule)
+    rewritten = rewrite(graph, rule)
+    return replace(rewritten, weights=rewritten.weights | locations)
 
 
 def forbid_winograd(graph: Graph) -> Graph:
@@ -72,9 +91,13 @@ def forbid_winograd(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
-def allows_winograd(op: Convolution, w: Node) -> bool:
-    """Tell whether a convolution is ungrouped, in float32, free to use Winograd's method and wide enough to gain."""
-    groups, *_, in_channels, out_channels = w.shape
+def allows_winograd(op: Convolution, w: Node, in_channels: Size = 0) -> bool:
+    """Tell whether a convolution is ungrouped, in float32, free to use Winograd's method and wide enough to gain.
+
+    `in_channels` are those that the transforms will see, if they are not the weight's.
+    """
+    groups, *_, out_channels = w.shape
+    in_channels = in_channels or w.shape[-2]
     return (
         (groups, op.precision, op.direct) == (1, "float32", False)
         and w.dtype is DType.F32
@@ -85,18 +108,33 @@ def allows_winograd(op: Convolution, w: Node) -> bool:
     )
 
 
-def _suits_winograd(op: Convolution, node: Node) -> bool:
-    """Tell whether a convolution is a plain 3 by 3 one, with enough channels and patches to gain."""
-    w = node.inputs[1]
-    is_plain = [(window.taps, window.stride, window.dilation) for window in op.windows] == [(FILTER_SIZE, 1, 1)] * 2
-    if not is_plain or not allows_winograd(op, w):
-        return False
+def _is_plain(op: Convolution, w: Node) -> bool:
+    """Tell whether a convolution is a plain 3 by 3 one, with enough channels to gain."""
+    steps = [(window.taps, window.stride, window.dilation) for window in op.windows]
+    return steps == [(FILTER_SIZE, 1, 1)] * 2 and allows_winograd(op, w)
+
+
+def _has_large_weights(node: Node) -> bool:
+    return typical(product(node.inputs[1].shape[-2:])) > MAX_CACHED_CHANNEL_PAIRS
+
+
+def _has_enough_patches(node: Node) -> bool:
+    """Tell whether a convolution has enough patches to pay for reading weights that are four times as large."""
     patches = typical(product(patches_of(node.shape[:-1])))
-    if typical(product(w.shape[-2:])) > MAX_CACHED_CHANNEL_PAIRS:
+    if _has_large_weights(node):
         return patches >= MIN_PATCHES
     # A dynamic image's typical size may be a guess, and with these weights a small image loses little.
     is_dynamic = not isinstance(product(node.shape[1:-1]), int)
     return is_dynamic or patches >= MIN_PATCHES // 2
+
+
+def _gains_with_plain_weights(node: Node) -> bool:
+    """Tell whether a convolution of few patches gains by Winograd's method even if each call transforms its weights."""
+    patches = product(patches_of(node.shape[:-1]))
+    tiles = ceil_divide(patches, TILE_PATCHES)
+    cost = typical(patches * INPUT_PATCH**2 + tiles * FILTER_TRANSFORM_COST)
+    direct_cost = typical(product(node.shape[:-1])) * FILTER_SIZE**2
+    return _has_large_weights(node) and 0 < cost <= MAX_MATMUL_SHARE * direct_cost
 
 
 def literal_matrix(g: GraphBuilder, matrix: Matrix) -> Node:

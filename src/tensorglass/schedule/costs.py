@@ -28,6 +28,8 @@ def flops_of(kernel: kernels.Kernel) -> Size:
     if isinstance(kernel, kernels.WinogradOutputKernel):
         _, _, output_transform = transforms()
         return _winograd_flops(output_transform, kernel.results, kernel.column)
+    if isinstance(kernel, kernels.WinogradMatMulKernel):
+        return 2 * kernel.patches * INPUT_PATCH**2 * kernel.k * kernel.columns
     if isinstance(kernel, kernels.WinogradLineKernel):
         chunks, size = filter_chunks(kernel.window)
         per_patch = 2 * (OUTPUT_PATCH + size - 1) * chunks * kernel.k.extent * kernel.column.extent

@@ -37,7 +37,7 @@ from tensorglass.ir.sizes import (
 )
 from tensorglass.ir.spans import SpanAttention
 from tensorglass.ir.suppression import Suppress
-from tensorglass.ir.winograd import WinogradInput, WinogradLine, WinogradOutput
+from tensorglass.ir.winograd import FILTER_SIZE, WinogradInput, WinogradLine, WinogradMatMul, WinogradOutput
 from tensorglass.schedule.costs import title_of
 from tensorglass.schedule.fusion import Fusion, copied_by
 from tensorglass.schedule.kernels import (
@@ -76,6 +76,7 @@ from tensorglass.schedule.kernels import (
     SuppressionKernel,
     WinogradInputKernel,
     WinogradLineKernel,
+    WinogradMatMulKernel,
     WinogradOutputKernel,
 )
 from tensorglass.schedule.loops import loop_kernel
@@ -235,6 +236,9 @@ class KernelWriter:
             return self._fused_depthwise(op)
         if isinstance(op, WinogradInput):
             return self._winograd_input(op)
+        if isinstance(op, WinogradMatMul):
+            k = typical(self.root.inputs[1].shape[1]) // FILTER_SIZE**2
+            return self._launch(WinogradMatMulKernel(self.root.shape[0], k, op.columns, *self._accesses(self.root)))
         return self.matmul() if self.root in self.fusion.matmuls else self.pointwise(self.root)
 
     def pointwise(self, node: Node) -> Launch:
@@ -422,7 +426,9 @@ class KernelWriter:
     def _winograd_input(self, op: WinogradInput) -> Launch:
         *pixel, channel = image_axes(self.root.inputs[0])
         (x,) = self._accesses(self.root)
-        kernel = WinogradInputKernel(pixel=tuple(pixel), channel=channel, x=x, results=op.pixels, before=op.before)
+        kernel = WinogradInputKernel(
+            pixel=tuple(pixel), channel=channel, x=x, results=op.pixels, before=op.before, by_patch=op.by_patch
+        )
         return self._launch(kernel)
 
     def _launch(self, kernel: Kernel) -> Launch:

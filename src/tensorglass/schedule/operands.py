@@ -21,7 +21,7 @@ from tensorglass.ir.searching import SearchSorted, TruePositions
 from tensorglass.ir.sizes import Axis, Size, at_least, product, stride_along
 from tensorglass.ir.spans import SpanAttention
 from tensorglass.ir.suppression import Suppress
-from tensorglass.ir.winograd import WinogradInput, WinogradLine, WinogradOutput
+from tensorglass.ir.winograd import WinogradInput, WinogradLine, WinogradMatMul, WinogradOutput
 
 # The operators that take a fused epilogue.
 MATMUL_OPERATORS = (MatMul, PackedMatMul, PackedConvolution, PlanarConvolution, WinogradOutput, WinogradLine)
@@ -39,6 +39,7 @@ DEDICATED_OPERATORS = (
     Recurrence,
     PackedFusedDepthwise,
     WinogradInput,
+    WinogradMatMul,
     PagedAttention,
     QuantizeBlocks,
     QuantizeBlockActivations,
@@ -97,6 +98,8 @@ def matmul_axes(node: Node) -> tuple[Axis, Axis, Axis, Axis]:
     if isinstance(op, PairedMatMul):
         return _gemm_axes(batches=1, rows=product(op.rows), columns=op.columns, k=node.inputs[1].shape[1])
     a = node.inputs[0]
+    if isinstance(op, WinogradLine):
+        return _gemm_axes(batches=1, rows=product(node.shape[:-1]), columns=op.columns, k=a.shape[-1])
     if isinstance(op, PackedConvolution):
         return _gemm_axes(op.groups, rows=product(node.shape[:-1]), columns=op.columns, k=a.shape[-1] // op.groups)
     batch_rank = a.rank - 2 if _is_batched(node) else 0
@@ -265,7 +268,7 @@ def operands_of(node: Node) -> list[Operand]:
         row, k = packed_row_axes(node)
         index = (*unflatten(position(row), a.shape[:-1]), position(k))
         return [Operand(a, index, strided=[row, k], dense=[k]), _dense_tensor(terms)]
-    if isinstance(op, PairedMatMul):
+    if isinstance(op, PairedMatMul | WinogradMatMul):
         return [_dense_tensor(x) for x in node.inputs[:3]]
     if isinstance(op, QuantizeBlocks | PanelSums | PairTerms):
         return [_dense_tensor(node.inputs[0])]

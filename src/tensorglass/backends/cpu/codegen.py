@@ -34,6 +34,7 @@ from tensorglass.backends.cpu.kernels.sorting import emit_sort
 from tensorglass.backends.cpu.kernels.suppression import emit_suppression
 from tensorglass.backends.cpu.kernels.winograd import emit_winograd_input, emit_winograd_output
 from tensorglass.backends.cpu.kernels.winograd_line import emit_winograd_line
+from tensorglass.backends.cpu.kernels.winograd_matmul import emit_winograd_matmul
 from tensorglass.backends.interface import CompiledKernel, HelperCache
 from tensorglass.events import tracing
 from tensorglass.events.events import Kind
@@ -54,6 +55,7 @@ _EMITTERS: dict[type, Callable[[KernelFrame, Any], CpuWorkload]] = {
     kernels.FusedDepthwiseKernel: emit_fused_depthwise,
     kernels.PlanarConvolutionKernel: emit_planar_convolution,
     kernels.WinogradInputKernel: emit_winograd_input,
+    kernels.WinogradMatMulKernel: emit_winograd_matmul,
     kernels.WinogradOutputKernel: emit_winograd_output,
     kernels.WinogradLineKernel: emit_winograd_line,
     kernels.AttentionKernel: emit_attention,

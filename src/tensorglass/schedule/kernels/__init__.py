@@ -17,6 +17,7 @@ from tensorglass.schedule.kernels.convolutions import (
     PlanarConvolutionKernel,
     WinogradInputKernel,
     WinogradLineKernel,
+    WinogradMatMulKernel,
     WinogradOutputKernel,
 )
 from tensorglass.schedule.kernels.layers import BagKernel, RecurrenceKernel, SamplingKernel
@@ -79,6 +80,7 @@ __all__ = [
     "TransposedLoads",
     "WinogradInputKernel",
     "WinogradLineKernel",
+    "WinogradMatMulKernel",
     "WinogradOutputKernel",
 ]
 
@@ -96,6 +98,7 @@ Kernel = (
     | RecurrenceKernel
     | FusedDepthwiseKernel
     | WinogradInputKernel
+    | WinogradMatMulKernel
     | PagedAttentionKernel
     | QuantizeKernel
     | QuantizeActivationsKernel

@@ -112,6 +112,20 @@ class WinogradInputKernel:
     results: Shape
     # The zero padding above the input and to its left.
     before: tuple[Size, Size]
+    # Whether the result has the other layout of `WinogradInput`.
+    by_patch: bool
+
+
+@dataclass(frozen=True)
+class WinogradMatMulKernel:
+    """A kernel that computes a `WinogradMatMul`. `x` and `filters` are the starts of its dense operands."""
+
+    kind: ClassVar[str] = "winogradmatmul"
+    patches: Size
+    k: int
+    columns: int
+    x: Access
+    filters: Access
 
 
 @dataclass(frozen=True)

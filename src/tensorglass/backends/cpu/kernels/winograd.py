@@ -12,7 +12,15 @@ from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.grain import split
 from tensorglass.ir.sizes import Size, ceil_divide, product, typical
 from tensorglass.ir.types import DType
-from tensorglass.ir.winograd import INPUT_PATCH, OUTPUT_PATCH, Matrix, patches_of, transforms
+from tensorglass.ir.winograd import (
+    INPUT_PATCH,
+    OUTPUT_PATCH,
+    SPARE_ELEMENTS,
+    Matrix,
+    patch_pitch,
+    patches_of,
+    transforms,
+)
 from tensorglass.schedule.kernels import WinogradInputKernel, WinogradOutputKernel
 
 # The most channels in a task, over all its patches: some microseconds of work.
@@ -74,7 +82,7 @@ def _find_task(frame: KernelFrame, grid: Sequence[Size], channels: int) -> tuple
 
 
 def emit_winograd_input(frame: KernelFrame, kernel: WinogradInputKernel) -> CpuWorkload:
-    """Emit the input transform of each 6x6 patch of the zero-padded image, stored as `[point, patch, channel]`."""
+    """Emit the input transform of each 6x6 patch of the zero-padded image."""
     b = frame.b
     channels = typical(kernel.channel.extent)
     image_axis, row_axis, column_axis = kernel.pixel
@@ -83,6 +91,8 @@ def emit_winograd_input(frame: KernelFrame, kernel: WinogradInputKernel) -> CpuW
     matrix, _, _ = transforms()
     intermediate = frame.book("half", INPUT_PATCH**2 * channels)
     zeros = zero_pixel(frame, channels)
+    patch_stride = patch_pitch(channels) if kernel.by_patch else channels
+    point_stride = channels if kernel.by_patch else frame.size(product(grid) * channels)
 
     def pixel(image: Value, y: Value, x: Value) -> Pointer:
         inside = (y >= 0) & (y < frame.size(row_axis.extent)) & (x >= 0) & (x < frame.size(column_axis.extent))
@@ -94,13 +104,17 @@ def emit_winograd_input(frame: KernelFrame, kernel: WinogradInputKernel) -> CpuW
         image, patch_y, patch_x = frame.unravel(patch, *grid)
         top = patch_y * OUTPUT_PATCH - frame.size(pad_top)
         left = patch_x * OUTPUT_PATCH - frame.size(pad_left)
+        out = frame.buffers[0] + patch * patch_stride
+        if kernel.by_patch:
+            with b.when(b.equal(part[0], 0)), b.loop(SPARE_ELEMENTS, step=b.lanes) as at:
+                out.store(INPUT_PATCH**2 * channels + at, 0)
         with b.loop(INPUT_PATCH) as j:
             results = [intermediate + (j + i * INPUT_PATCH) * channels for i in range(INPUT_PATCH)]
             sources = [pixel(image, top + i, left + j) for i in range(INPUT_PATCH)]
             emit_transform(b, matrix, sources, results, channels, part)
         with b.loop(INPUT_PATCH) as i:
             points = [i * INPUT_PATCH + j for j in range(INPUT_PATCH)]
-            results = [frame.buffers[0] + (point * frame.size(product(grid)) + patch) * channels for point in points]
+            results = [out + point * point_stride for point in points]
             sources = [intermediate + point * channels for point in points]
             emit_transform(b, matrix, sources, results, channels, part)
     return workload
@@ -114,7 +128,7 @@ def emit_winograd_output(frame: KernelFrame, kernel: WinogradOutputKernel) -> Cp
     height, width = map(frame.size, kernel.results[1:])
     grid = patches_of(kernel.results)
     intermediate = frame.book("half", OUTPUT_PATCH * INPUT_PATCH * channels)
-    output_row = frame.book("sums", OUTPUT_PATCH * channels)
+    output_row = frame.book("sums", OUTPUT_PATCH * channels + b.lanes)  # The epilogue loads whole vectors.
     (first_patch, end_patch), part, workload = _find_task(frame, grid, channels)
     with b.loop(end_patch, start=first_patch) as patch:
         image, patch_y, patch_x = frame.unravel(patch, *grid)

@@ -1,0 +1,31 @@
+"""Holds each form of Winograd's 2-D convolution to eager PyTorch's direct one."""
+
+import pytest
+import torch
+from support.helpers import assert_same, check, kernel_kinds
+from torch import nn
+
+import tensorglass as tg
+
+
+@pytest.mark.usefixtures("each_isa")
+def test_a_small_image_has_its_weights_transformed_in_each_call():
+    layer = nn.Conv2d(259, 131, 3, padding=1)
+    engine = check(layer, torch.randn(1, 259, 10, 11), guard="overflow")
+    assert "winogradmatmul" in kernel_kinds(engine)
+    assert engine.report.weight_bytes < 1.2 * layer.weight.nbytes
+
+
+@pytest.mark.long
+def test_one_engine_that_transforms_its_weights_for_every_size_and_thread_count():
+    layer = nn.Conv2d(192, 192, 3, padding=1)
+    shapes = (dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC),)
+    engine = tg.compile(layer, (torch.randn(2, 192, 7, 7),), dynamic_shapes=shapes, guard="underflow")
+    assert "winogradmatmul" in kernel_kinds(engine)
+    for batch, height, width in (1, 1, 1), (0, 7, 7), (3, 5, 9), (2, 17, 21):
+        x = torch.randn(batch, 192, height, width)
+        engine.threads = 1
+        alone = engine(x)
+        assert_same(alone, layer(x))
+        engine.threads = 40
+        assert torch.equal(engine(x), alone)
