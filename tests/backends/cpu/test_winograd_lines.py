@@ -50,3 +50,15 @@ def test_an_image_counts_if_the_filter_slides_along_its_last_axis(filter_shape, 
 def test_the_option_turns_it_off():
     engine = check(nn.Conv1d(32, 32, 3), torch.randn(1, 32, 200), winograd=False)
     assert "winogradline" not in kernel_kinds(engine)
+
+
+@pytest.mark.parametrize("name", long_except(["7 by 2", "11 by 4", "6 by 2"], "7 by 2"))
+def test_a_first_layer_with_a_large_filter_for_every_image_size(name):
+    taps, stride = map(int, name.split(" by "))
+    model = nn.Sequential(nn.Conv2d(3, 40, taps, stride, padding=(taps // 2, 2)), nn.ReLU(), nn.Conv2d(40, 16, 1))
+    shapes = (dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC),)
+    engine = tg.compile(model, (torch.randn(2, 3, 50, 60),), dynamic_shapes=shapes, guard="overflow")
+    assert "winogradline" in kernel_kinds(engine)
+    for batch, height, width in (1, 1, 11), (2, 37, 18), (1, 64, 131):
+        x = torch.randn(batch, 3, height, width)
+        assert_same(engine(x), model(x))
