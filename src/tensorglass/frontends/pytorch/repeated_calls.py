@@ -62,8 +62,7 @@ class RepeatedCalls:
         self._results: dict[Hashable, _Result] = {}
 
     def __call__(self, mode: Any, op: OpOverload, pre_dispatch: bool, args: Any, kwargs: Any) -> Any:
-        is_candidate = pre_dispatch and op not in mode.decomposition_table and _gives_new_tensor(op, args)
-        if not (is_candidate and _is_plain_context()):
+        if not (pre_dispatch and _gives_new_tensor(op, args) and _is_plain_context()):
             return self._proxy_call(mode, op, pre_dispatch, args, kwargs)
         with torch._C.DisableTorchFunction():
             call = _Call.of(mode.tracer, op, args, kwargs)
