@@ -33,6 +33,18 @@ def test_new_modules_join_the_oldest_generation_and_nothing_stays_frozen(monkeyp
     assert any(x is module for x in gc.get_objects(generation=2))
 
 
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_importing_pauses_the_collector_and_leaves_it_as_it_was(is_enabled):
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        with pytest.raises(ImportError), importing_for_good():
+            assert not gc.isenabled()
+            raise ImportError
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()
+
+
 def test_what_the_user_has_frozen_stays_frozen(monkeypatch):
     gc.freeze()
     try:

@@ -5,6 +5,7 @@ from support.helpers import assert_same, check
 from torch import nn
 
 import tensorglass as tg
+from tensorglass.runtime.tensors import NUMPY
 
 
 def test_an_engine_is_a_snapshot():
@@ -13,6 +14,17 @@ def test_an_engine_is_a_snapshot():
     for weight in model.parameters():
         weight.normal_()
     assert_same(engine(x), before)
+
+
+def test_weights_are_packed_from_where_they_lie_however_they_are_aligned(monkeypatch):
+    model = nn.Sequential(nn.Conv2d(8, 20, 3), nn.BatchNorm2d(20), nn.Flatten(), nn.Linear(80, 7)).eval()
+    for weight in model.parameters():
+        unaligned = torch.frombuffer(bytearray(weight.nbytes + 1), dtype=weight.dtype, offset=1)
+        weight.data = unaligned.view_as(weight).copy_(weight.detach())
+    addresses = []
+    monkeypatch.setattr(NUMPY, "address", lambda x: addresses.append(x.ctypes.data) or x.ctypes.data)
+    check(model, torch.randn(2, 8, 4, 4), tolerance=1e-4)
+    assert {weight.data_ptr() for weight in model.parameters()} <= set(addresses)
 
 
 def test_a_tied_weight_is_stored_once_and_read_packed():

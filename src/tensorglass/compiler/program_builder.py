@@ -102,6 +102,7 @@ class _ProgramBuilder:
         self.numbers: dict[Node, int] = {}
         self.code: dict[str, Code] = {}
         self.kernels: dict[tuple[Kernel, tuple[DType, ...]], CompiledKernel] = {}
+        self.bound_kernels: dict[tuple[Kernel, tuple[DType, ...]], CompiledKernel] = {}
         self.names = {launch.buffers[0]: _name_of(launch) for launch in reversed(schedule.launches)}
         late = {node.op.symbol for node in self.graph.nodes if isinstance(node.op, ReadSize)}
         # An output of a late size can't be allocated before the call, so it is computed in the arena.
@@ -224,8 +225,7 @@ class _ProgramBuilder:
         if launch.kernel is None:
             function, reason = (op.function, op.reason) if isinstance(op, HostCall) else (None, "")
             return HostStep(function, buffers, reason, launch.sources)
-        general, constants = self.forms[launch.kernel]
-        kernel = with_constants(self.kernel(general, tuple(node.dtype for node in launch.buffers)), constants)
+        kernel = self.bound_kernel(launch.kernel, tuple(node.dtype for node in launch.buffers))
         scratch = tuple(range(len(self.buffers), len(self.buffers) + len(kernel.scratch)))
         for key, size in kernel.scratch.items():
             self.buffers.append(Buffer(_name_of(launch), Storage.ARENA, TensorType((size,), DType.U8), key=key))
@@ -243,6 +243,13 @@ class _ProgramBuilder:
             reach=reach_of(launch.kernel),
             library=kernel.library,
         )
+
+    def bound_kernel(self, kernel: Kernel, dtypes: tuple[DType, ...]) -> CompiledKernel:
+        """Give the code of a kernel's general form, with the sizes that a launch of this kernel passes to it."""
+        if (bound := self.bound_kernels.get((kernel, dtypes))) is None:
+            general, constants = self.forms[kernel]
+            bound = self.bound_kernels[kernel, dtypes] = with_constants(self.kernel(general, dtypes), constants)
+        return bound
 
     def kernel(self, kernel: Kernel, dtypes: tuple[DType, ...]) -> CompiledKernel:
         """Give a kernel's code, adding it to the program on first use."""

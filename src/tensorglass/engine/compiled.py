@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tensorglass.backends.interface import Backend
@@ -49,8 +50,8 @@ class CompiledModel:
             if weight.dtype != dtype.numpy and dtype.label in _CONVERTED and weight.dtype.name in _CONVERTED:
                 weight = weight.astype(dtype.numpy, copy=False)
             NUMPY.validate(weight, name, dtype, written=False)
-            conformed: NDArray[Any] = NUMPY.conform(weight, dtype)
-            return conformed
+            # Kernels need no alignment, and a mapped checkpoint's tensors often have none.
+            return np.require(weight, dtype.numpy, ["C", "E"])
 
         return prepare_weights(
             programs, read, self.options.thread_count(), self.options.guard, on_progress, after_steps, allocate

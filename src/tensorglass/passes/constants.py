@@ -9,7 +9,7 @@ from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.operators import Adopt, Concat, Full, HostCall, Indexed, Input, Iota, MatMul, State, ViewOp, Weight
 from tensorglass.ir.pointwise import Cast, Copy
 from tensorglass.ir.quantization import LookUp, Unpack
-from tensorglass.ir.sizes import Symbol, typical, variables
+from tensorglass.ir.sizes import typical
 from tensorglass.passes.cleanup import drop_dead_nodes
 
 # A result with more elements than this, and than its operands, is computed on each call: keeping it would make
@@ -51,7 +51,7 @@ def _is_same_in_every_call(node: Node) -> bool:
         sizes.append(op.value)
     elif isinstance(op, ViewOp | Indexed):
         sizes += op.index
-    return not any(isinstance(variable, Symbol) for variable in variables(*sizes))
+    return all(isinstance(size, int) or size.variables == size.axes for size in sizes)
 
 
 def _is_too_large(node: Node) -> bool:

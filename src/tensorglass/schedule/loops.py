@@ -1,5 +1,6 @@
 """Collapses a kernel's loop nest into two loops: an outer one over rows, and a vectorized one over columns."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -23,6 +24,7 @@ MIN_TILED_ELEMENTS = 4096
 MAX_TILED_REDUCED_ROW = 1 << 16
 
 
+@functools.lru_cache(maxsize=1024)  # Equal layers ask for the same kernel.
 def loop_kernel(loops: Index, store: Store, *, ordered: bool = False) -> LoopKernel:
     """Build the kernel that performs `store` over `loops`, choosing which axes become its rows and its columns.
 

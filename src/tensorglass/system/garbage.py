@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _NEVER = 2**30
-# New objects between two young collections: several kernels' IR, so that most of it is dead by its first collection.
+# New objects between two young collections: so many that most of a pass's are dead by their first collection.
 # What survives two counts toward a full one, which would follow the block and take longer than a small compilation.
 _YOUNG_OBJECTS = 50_000
 
@@ -31,14 +31,19 @@ def without_full_collections() -> Iterator[None]:
 
 @contextmanager
 def importing_for_good() -> Iterator[None]:
-    """If the block imports modules, move all objects to the oldest generation without a collection.
+    """Collect no garbage in the block, and if it imports modules, move all objects to the oldest generation.
 
     Modules are never garbage, but so many new objects would soon bring on a full collection, which takes several tenths
     of a second in a process that has loaded PyTorch.
     """
     modules = len(sys.modules)
-    with without_full_collections():
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
         yield
         if len(sys.modules) > modules and not gc.get_freeze_count():  # What the user has frozen stays so.
             gc.freeze()
             gc.unfreeze()
+    finally:
+        if was_enabled:
+            gc.enable()
