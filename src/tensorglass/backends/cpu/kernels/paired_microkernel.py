@@ -24,7 +24,7 @@ MAX_IMBALANCE = 8
 SMALL_RESULTS = 4
 # The heights of register tile for a short tile. Each reads B once, since loading that is what takes the time.
 SHORT_HEIGHTS = (1, *range(ROW_GROUP, MAX_SHORT_TILE + 1, ROW_GROUP))
-# A short tile outruns memory, so that some of the prefetches of the next block are dropped. It therefore also
+# A few rows outrun memory, so that some of the prefetches of the next block are dropped. The microkernel therefore also
 # prefetches its own block, this many steps ahead.
 PREFETCHED_STEPS = 64
 
@@ -118,27 +118,31 @@ class _PairedTile:
             a = self._elements(height, start)
             for half in range(2):
                 add_half_period(b, accumulators, a, self.panel + start * TILE, subtracts=half == 1)
-                if height <= MAX_SHORT_TILE:
-                    self._prefetch_for_short_tile(height, start + half * (PERIOD // 2))
+                self._prefetch_own_block(start + half * (PERIOD // 2))
+                if 1 < height <= MAX_SHORT_TILE:  # One row has no arithmetic to overlap with loading the next block.
+                    self._prefetch_for_short_tile(height)
             if height > MAX_SHORT_TILE:
                 self._prefetch_for_full_tile(prefetch_end)
         self._finish_plainly(accumulators, paired_steps, sums)
 
+    def _prefetch_own_block(self, step: Value) -> None:
+        """Prefetch half a period of B, some way beyond `step`."""
+        for n in range(PERIOD // 2):
+            self.panel.prefetch((step + n + PREFETCHED_STEPS) * TILE)
+
     def _prefetch_for_full_tile(self, end: StackSlot) -> None:
-        """Emit one period's share of the prefetches, up to `end`. In a burst they would hold up the loads."""
+        """Prefetch one period's share of the next block, up to `end`. A burst would hold up the loads."""
         b = self.b
         end.value += self.prefetch_step * (TILE // ROW_GROUP)
         with b.forever() as break_if:
             prefetch_and_advance(b, self.prefetch_address, b.constant(CACHE_LINE))
             break_if(self.prefetch_address.value >= end.value)
 
-    def _prefetch_for_short_tile(self, height: int, step: Value) -> None:
-        """Emit the prefetches for half a period. A loop would take as many instructions as the arithmetic does."""
+    def _prefetch_for_short_tile(self, height: int) -> None:
+        """Prefetch half a period's share of the next block. A loop would cost as much as the arithmetic does."""
         period_bytes = self.prefetch_step * (height // ROW_GROUP)
-        for n in range(PERIOD // 2):
-            self.panel.prefetch((step + n + PREFETCHED_STEPS) * TILE)
-            if height > 1:  # One row has no arithmetic to overlap with loading the next block.
-                prefetch_and_advance(self.b, self.prefetch_address, (period_bytes + (PERIOD - 1)) // PERIOD)
+        for _ in range(PERIOD // 2):
+            prefetch_and_advance(self.b, self.prefetch_address, (period_bytes + (PERIOD - 1)) // PERIOD)
 
     def _finish_plainly(self, accumulators: list[StackSlot], start: Value, sums: Pointer) -> None:
         """Add the steps from `start` on with one FMA each, and write the accumulators to the rows of `sums`."""

@@ -96,11 +96,12 @@ def emit_pack_rows(frame: KernelFrame, kernel: PackRowsKernel) -> CpuWorkload:
         with b.loop(end_block, start=first_block) as block:
             start, steps = block_steps(frame, kernel.k, block)
             packed, row_terms = packed_block(frame, frame.buffers[0], kernel, tile, block)
+            next_tile = packed + frame.size(TILE * k)
             if copies is None:
                 source = frame.at(kernel.a, {kernel.row: tile * TILE, kernel.k: start})
-                b.call(ScaleRows(), packed, source, row_stride, rows, steps, row_terms)
+                b.call(ScaleRows(), packed, source, row_stride, rows, steps, row_terms, next_tile)
             else:
-                b.call(ScaleRows(), packed, copies + start * TILE, steps, rows, steps, row_terms)
+                b.call(ScaleRows(), packed, copies + start * TILE, steps, rows, steps, row_terms, next_tile)
     return CpuWorkload(parts.parts, work=WORK_PER_ELEMENT * kernel.row.extent * k)
 
 

@@ -22,6 +22,8 @@ MAX_ROW_CORRECTION = 24
 SAMPLED_PANELS = 8
 # Rows are scaled to a sum of squares within this power of two, which overflows no product with a weight below 2**110.
 MAX_REFERENCE_EXPONENT = 30
+# A row is too short for the hardware's prefetcher to get going, so the row this much further on is prefetched.
+PREFETCHED_ROWS = 2
 # After this many vectors along a row, each lane is at the same place in its period again.
 _PHASES = RUN // TILE
 
@@ -48,7 +50,8 @@ class MeasureRows(Helper):
             with b.loop(rows) as row:
                 elements = b.pointer(source, F32) + row * row_stride
                 to = b.pointer(copy, F32) + row * steps if self.copies else None
-                squares[row], corrections[row], magnitudes[row] = _sum_row(b, elements, steps, to)
+                ahead = elements + PREFETCHED_ROWS * row_stride
+                squares[row], corrections[row], magnitudes[row] = _sum_row(b, elements, steps, to, ahead)
             exists = b.first_lanes(rows)
             _store_terms(
                 b,
@@ -61,10 +64,12 @@ class MeasureRows(Helper):
             )
 
 
-def _sum_row(b: Builder, row: Pointer, steps: Value, copy: Pointer | None) -> tuple[Value, Value, Value]:
+def _sum_row(
+    b: Builder, row: Pointer, steps: Value, copy: Pointer | None, ahead: Pointer
+) -> tuple[Value, Value, Value]:
     """Compute a row's sum of squares, its alternating sum of `a0 * a1`, and the bitwise OR of its elements.
 
-    The last tells a row of zeros from one whose squares underflow.
+    The last tells a row of zeros from one whose squares underflow. The row `ahead` is prefetched meanwhile.
     """
     squares = [zeros(b) for _ in range(_PHASES)]
     products = [zeros(b) for _ in range(_PHASES)]
@@ -72,6 +77,7 @@ def _sum_row(b: Builder, row: Pointer, steps: Value, copy: Pointer | None) -> tu
 
     def add_vector(phase: int, at: Value, exists: Mask = None, is_paired: Mask = None) -> None:
         x = row.load(at, exists)
+        ahead.prefetch(at)
         if copy is not None:
             copy.store(at, x, exists)
         partner = b.shuffle(x, None, [lane ^ 1 for lane in range(TILE)])
@@ -145,8 +151,8 @@ def short_tile_offset(row: Value, step: Value) -> Value:
 class ScaleRows(Helper):
     """Scales a block of a tile of A into `packed`, in the layout of `PackRows`.
 
-    Its arguments are `(packed, source, row_stride, rows, steps, row_terms)`. `packed` and `source` don't overlap, and
-    there are at least `TILE` steps.
+    Its arguments are `(packed, source, row_stride, rows, steps, row_terms, following)`. `packed` and `source` don't
+    overlap, and there are at least `TILE` steps. As many elements as a full tile has are prefetched at `following`.
     """
 
     @property
@@ -154,10 +160,11 @@ class ScaleRows(Helper):
         return "scale_rows"
 
     def define(self, module: Module) -> None:
-        with module.function(self.symbol, 6) as b:
-            packed_address, source_address, row_stride, rows, steps, row_terms = b.parameters
+        with module.function(self.symbol, 7) as b:
+            packed_address, source_address, row_stride, rows, steps, row_terms, following_address = b.parameters
             packed = b.pointer(packed_address, F32)
             source = b.pointer(source_address, F32)
+            following = b.pointer(following_address, F32)
             scales = b.pointer(row_terms, F32) + RowTerm.SCALE * TILE
             with b.if_else(rows > MAX_SHORT_TILE) as (full, short):
                 with full:
@@ -167,6 +174,7 @@ class ScaleRows(Helper):
                         at = b.minimum(start, steps - TILE)  # The last square overlaps the one before it.
                         for step, x in enumerate(b.transpose([line.load(at) for line in lines])):
                             (packed + at * TILE).store(step * TILE, x * by_lane)
+                            (following + at * TILE).prefetch(step * TILE)
                 with short, b.loop(rows) as row:
                     scale = scales[row]
                     for at, mask in b.vectors(steps):
