@@ -57,7 +57,7 @@ def test_an_int8_weight_is_packed_as_bytes_with_a_scale(g, cpu_passes):
     assert result.quantized["a.weight"].node.type.count == 16
 
 
-@pytest.mark.parametrize(("channels", "transforms"), [(16, 0), (64, 1)])
+@pytest.mark.parametrize(("channels", "transforms"), [(16, 0), (256, 1)])
 def test_a_convolution_is_packed_with_or_without_winograd(g, cpu_passes, channels, transforms):
     result = cpu_passes(g.finish(g.convolve(g.input("x", 1, 16, 16, channels), 3, padding=1)))
     assert [type(node.op) for node in live(result, Convolution)] == [PackedConvolution]

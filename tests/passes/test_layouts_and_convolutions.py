@@ -9,6 +9,8 @@ from tensorglass.passes.convolutions import simplify_convolutions
 from tensorglass.passes.layouts import choose_layouts
 from tensorglass.passes.winograd import forbid_winograd, use_winograd
 
+TARGET = {"panel_width": lambda columns: 32, "lanes": 16}
+
 
 def test_a_transpose_moves_past_a_pointwise_operator_and_cancels(g):
     channels_first = g.move_axis(g.input("x", 2, 5, 6, 8), -1, 1)
@@ -48,25 +50,25 @@ def test_a_1x1_convolution_that_reads_its_padding_stays(g):
 
 
 def test_a_wide_3x3_convolution_takes_winograds_form(g):
-    result = run(use_winograd, g.finish(g.convolve(g.input("x", 1, 16, 16, 64), 3, padding=1)), lanes=16)
+    result = run(use_winograd, g.finish(g.convolve(g.input("x", 1, 16, 16, 256), 3, padding=1)), **TARGET)
     assert live(result, WinogradOutput) == result.outputs
     assert [expression(node.inputs[0]) for node in live(result, WinogradInput)] == ["x"]
 
 
 @pytest.mark.parametrize(
     ("side", "channels", "size", "stride"),
-    [(16, 16, 3, 1), (8, 64, 3, 1), (32, 64, 3, 2), (16, 64, 5, 1)],
-    ids=["few channels", "small image", "strided", "5x5"],
+    [(16, 16, 3, 1), (8, 64, 3, 1), (16, 64, 3, 2), (16, 64, 5, 1)],
+    ids=["few channels", "small image", "small and strided", "5x5"],
 )
 def test_winograd_is_not_used_where_it_does_not_pay(g, side, channels, size, stride):
     x = g.input("x", 1, side, side, channels)
-    assert_unchanged(use_winograd, g.finish(g.convolve(x, size, stride, padding=size // 2)), lanes=16)
+    assert_unchanged(use_winograd, g.finish(g.convolve(x, size, stride, padding=size // 2)), **TARGET)
 
 
 def test_forbidding_winograd_marks_the_convolution(g):
     result = run(forbid_winograd, g.finish(g.convolve(g.input("x", 1, 16, 16, 64), 3, padding=1)))
     assert result.outputs[0].op.direct
-    assert_unchanged(use_winograd, result, lanes=16)
+    assert_unchanged(use_winograd, result, **TARGET)
 
 
 def test_forbidding_winograd_leaves_a_matmul(g):

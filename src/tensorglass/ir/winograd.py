@@ -7,7 +7,7 @@ of 4 outputs, each of which takes r + 3 multiplications in place of 4 r.
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -63,9 +63,44 @@ def _as_floats(rows: list[list[Any]]) -> Matrix:
     return [[float(value) for value in row] for row in rows]
 
 
+class PatchAlgorithm(NamedTuple):
+    """Winograd's three matrices for one axis of a 3 by 3 convolution of that `stride`, as `transforms` has them."""
+
+    input: Matrix
+    weights: Matrix
+    output: Matrix
+    stride: int
+
+    @property
+    def points(self) -> int:
+        return len(self.input)
+
+    @property
+    def outputs(self) -> int:
+        return len(self.output)
+
+    def patches_of(self, pixels: Shape) -> Shape:
+        """Compute the shape of the grid of patches that covers an output of `pixels`: (batch, height, width)."""
+        return (pixels[0], *(ceil_divide(extent, self.outputs) for extent in pixels[1:]))
+
+
+def patch_algorithm(stride: int = 1) -> PatchAlgorithm:
+    """Give F(4, 3) for a stride of 1, or a patch of two outputs for a stride of 2.
+
+    In the latter, the outer taps read only the even inputs, which is F(2, 2). The middle one multiplies the odd inputs
+    directly. That makes five multiplications in place of six.
+    """
+    if stride == 1:
+        return PatchAlgorithm(*transforms(), stride)
+    inputs = [[1, 0, -1, 0, 0], [0, 0, 1, 0, 0], [0, 0, -1, 0, 1], [0, 1, 0, 0, 0], [0, 0, 0, 1, 0]]
+    weights = [[1, 0, 0], [1, 0, 1], [0, 0, 1], [0, 1, 0], [0, 1, 0]]
+    outputs = [[1, 1, 0, 1, 0], [0, 1, 1, 0, 1]]
+    return PatchAlgorithm(_as_floats(inputs), _as_floats(weights), _as_floats(outputs), stride)
+
+
 def patches_of(pixels: Shape) -> Shape:
-    """Compute the shape of the grid of 4 by 4 patches that covers an output of `pixels`: (batch, height, width)."""
-    return (pixels[0], *(ceil_divide(extent, OUTPUT_PATCH) for extent in pixels[1:]))
+    """Compute the shape of the grid of 4 by 4 patches that covers an output of `pixels`."""
+    return patch_algorithm().patches_of(pixels)
 
 
 def patch_pitch(channels: int) -> int:
@@ -118,6 +153,25 @@ class WinogradOutput(Operator):
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
         return TensorType((*self.pixels, x.shape[-1] // INPUT_PATCH**2), x.dtype)
+
+
+@dataclass(frozen=True)
+class WinogradConvolution(Operator):
+    """A 3 by 3 convolution by `patch_algorithm`, from `x[batch, height, width, in]` to `[*pixels, columns]`.
+
+    `before` is as for `WinogradInput`. The second operand is the transformed weights, a `[point * in, columns]` matrix
+    that is stored as for `PackedMatMul`.
+    """
+
+    pixels: Shape
+    before: tuple[Size, Size]
+    stride: int
+    columns: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x, panels = operands
+        self.require(panels.shape[1] == patch_algorithm(self.stride).points ** 2 * x.shape[-1], "panels", operands)
+        return TensorType((*self.pixels, self.columns), x.dtype)
 
 
 def filter_chunks(window: Window) -> tuple[int, int]:

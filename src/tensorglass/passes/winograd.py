@@ -1,6 +1,7 @@
 """Rewrites 3 by 3 convolutions in Winograd's form, where that pays for its transforms and its larger weights."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 from tensorglass.ir import pointwise as pw
@@ -16,11 +17,12 @@ from tensorglass.ir.winograd import (
     INPUT_PATCH,
     TILE_PATCHES,
     Matrix,
+    WinogradConvolution,
     WinogradInput,
     WinogradMatMul,
     WinogradOutput,
+    patch_algorithm,
     patches_of,
-    transforms,
 )
 from tensorglass.passes.constants import constant_nodes
 from tensorglass.passes.panels import as_matrices, in_panels, packed_locations
@@ -32,6 +34,11 @@ MIN_CHANNEL_RATIO = 16
 MIN_PATCHES = 16
 # Up to this many pairs of channels the weights stay under 5 MiB, and come from the cache. Half the patches then do.
 MAX_CACHED_CHANNEL_PAIRS = 1 << 15
+# As one kernel, a task holds some two dozen transformed patches in L2, and so each may have this many elements.
+MAX_PATCH_ELEMENTS = 6400
+# A stride of 2 saves under a third of the multiplications, which pays only for smaller weights and with more patches.
+MAX_STRIDED_CHANNEL_PAIRS = 1 << 16
+MIN_STRIDED_PATCHES = 40
 # Transforming one filter to all of its points takes as long as this many multiply-adds.
 FILTER_TRANSFORM_COST = 60
 # Where each call does that, the matmuls may take this share of a direct convolution's time. The patches' transforms and
@@ -39,16 +46,26 @@ FILTER_TRANSFORM_COST = 60
 MAX_MATMUL_SHARE = 0.8
 
 
-def use_winograd(graph: Graph, lanes: int) -> Graph:
-    """Replace each 3 by 3 convolution that would gain by it with Winograd's F(4x4, 3x3).
+def use_winograd(graph: Graph, panel_width: Callable[[int], int], lanes: int) -> Graph:
+    """Replace each 3 by 3 convolution that would gain by it with one of three forms of Winograd's method.
 
-    `conv(x, w)` becomes `output_transform(input_transform(x) @ weight_transform(w))`, with one matmul for each of the
-    36 points. Constant folding later computes the weights' transform once. Where too few patches would use those
-    weights, each call transforms them instead, and they are packed here for vectors of that many `lanes`.
+    Each is `output_transform(input_transform(x) @ weight_transform(w))`, with one matmul for each point.
+
+    - A layer of few channels is one `WinogradConvolution`. Constant folding later computes the weights' transform once.
+    - A wider one has a step for each transform, so that the matmuls between them can share out its larger weights.
+    - If it has too few patches to pay for reading those, a `WinogradMatMul` transforms the weights in each call.
+
+    The target supplies `panel_width`, as for `pack_weights`, and the `lanes` of a vector.
     """
     constants = constant_nodes(graph)
     weight_transform = functools.cache(_weight_transform)
     locations: dict[str, Alias] = {}
+
+    def transformed(g: GraphBuilder, w: Node, stride: int) -> Node:
+        """Transform the filters to `[point, in, out]`."""
+        channels = w.shape[-2:]
+        by_point = g.add(MatMul(), weight_transform(g, stride), g.reshape(w, (FILTER_SIZE**2, product(channels))))
+        return g.reshape(by_point, (by_point.shape[0], *channels))
 
     def rule(g: GraphBuilder, node: Node, inputs: list[Node]) -> Node | None:
         op = node.op
@@ -56,24 +73,26 @@ def use_winograd(graph: Graph, lanes: int) -> Graph:
             return None
         x, w = inputs
         pixels = node.shape[:-1]
-        points = INPUT_PATCH**2
-        in_channels, out_channels = w.shape[-2:]
+        in_channels, columns = map(typical, w.shape[-2:])
         padding = (op.windows[0].before, op.windows[1].before)
-        if not _has_enough_patches(node):
-            if not _gains_with_plain_weights(node):
-                return None
+        stride = typical(op.windows[0].stride)
+        if _suits_one_kernel(node, stride):
+            matrices = transformed(g, w, stride)
+            matrix = g.reshape(matrices, (1, matrices.shape[0] * in_channels, columns))
+            panels = in_panels(g, matrix, panel_width(columns), pack_factor=1)
+            return g.add(WinogradConvolution(pixels, padding, stride, columns), x, panels)
+        if stride == 1 and _has_enough_patches(node):
+            by_point = g.add(WinogradInput(pixels, padding), x)
+            # The matmuls are expressed as one convolution with no spatial axes, in which each point is a group.
+            rows = g.reshape(g.move_axis(by_point, 0, 1), (by_point.shape[1], INPUT_PATCH**2 * in_channels))
+            return g.add(WinogradOutput(pixels), g.add(Convolution(()), rows, transformed(g, w, stride)))
+        if stride == 1 and _gains_with_plain_weights(node):
             filters = g.move_axis(w, -2, 1)
             panels = in_panels(g, as_matrices(g, filters), lanes, pack_factor=1)
             locations.update(packed_locations(filters, panels))
             by_patch = g.add(WinogradInput(pixels, padding, by_patch=True), x)
-            return g.add(WinogradOutput(pixels), g.add(WinogradMatMul(typical(out_channels)), by_patch, panels))
-        transformed_x = g.add(WinogradInput(pixels, padding), x)
-        transformed_w = g.add(MatMul(), weight_transform(g), g.reshape(w, (FILTER_SIZE**2, in_channels * out_channels)))
-        # The matmuls are expressed as one convolution with no spatial axes, in which each point is a group.
-        patches = transformed_x.shape[1]
-        rows = g.reshape(g.move_axis(transformed_x, 0, 1), (patches, points * in_channels))
-        matrices = g.reshape(transformed_w, (points, in_channels, out_channels))
-        return g.add(WinogradOutput(pixels), g.add(Convolution(()), rows, matrices))
+            return g.add(WinogradOutput(pixels), g.add(WinogradMatMul(columns), by_patch, panels))
+        return None
 
     rewritten = rewrite(graph, rule)
     return replace(rewritten, weights=rewritten.weights | locations)
@@ -109,9 +128,21 @@ def allows_winograd(op: Convolution, w: Node, in_channels: Size = 0) -> bool:
 
 
 def _is_plain(op: Convolution, w: Node) -> bool:
-    """Tell whether a convolution is a plain 3 by 3 one, with enough channels to gain."""
+    """Tell whether a convolution is a 3 by 3 one of stride 1 or 2, with enough channels to gain."""
     steps = [(window.taps, window.stride, window.dilation) for window in op.windows]
-    return steps == [(FILTER_SIZE, 1, 1)] * 2 and allows_winograd(op, w)
+    return any(steps == [(FILTER_SIZE, stride, 1)] * 2 for stride in (1, 2)) and allows_winograd(op, w)
+
+
+def _suits_one_kernel(node: Node, stride: int) -> bool:
+    """Tell whether a convolution gains by Winograd's method, and is narrow enough for one task to do all its parts."""
+    in_channels, columns = map(typical, node.inputs[1].shape[-2:])
+    algorithm = patch_algorithm(stride)
+    if algorithm.points**2 * in_channels > MAX_PATCH_ELEMENTS:
+        return False
+    if stride == 1:
+        return not _has_large_weights(node) and _has_enough_patches(node)
+    patches = typical(product(algorithm.patches_of(node.shape[:-1])))
+    return in_channels * columns <= MAX_STRIDED_CHANNEL_PAIRS and patches >= MIN_STRIDED_PATCHES
 
 
 def _has_large_weights(node: Node) -> bool:
@@ -148,13 +179,13 @@ def literal_matrix(g: GraphBuilder, matrix: Matrix) -> Node:
     return g.add(pw.Copy(), table)
 
 
-def _weight_transform(g: GraphBuilder) -> Node:
-    """Build the `[36, 9]` matrix that applies Winograd's weight transform along both spatial axes at once."""
-    _, matrix, _ = transforms()
-    table = literal_matrix(g, matrix)
+def _weight_transform(g: GraphBuilder, stride: int) -> Node:
+    """Build the `[point, 9]` matrix that applies Winograd's weight transform along both spatial axes at once."""
+    algorithm = patch_algorithm(stride)
+    table = literal_matrix(g, algorithm.weights)
     kronecker = g.apply(
         pw.MULTIPLY,
-        g.reshape(table, (INPUT_PATCH, 1, FILTER_SIZE, 1)),
-        g.reshape(table, (1, INPUT_PATCH, 1, FILTER_SIZE)),
+        g.reshape(table, (algorithm.points, 1, FILTER_SIZE, 1)),
+        g.reshape(table, (1, algorithm.points, 1, FILTER_SIZE)),
     )
-    return g.reshape(kronecker, (INPUT_PATCH**2, FILTER_SIZE**2))
+    return g.reshape(kronecker, (algorithm.points**2, FILTER_SIZE**2))

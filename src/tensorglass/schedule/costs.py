@@ -8,7 +8,15 @@ from tensorglass.ir.indexing import Shape
 from tensorglass.ir.operators import Gather, Reduce, Scan
 from tensorglass.ir.pointwise import Cast, Copy
 from tensorglass.ir.sizes import Axis, Size, product
-from tensorglass.ir.winograd import INPUT_PATCH, OUTPUT_PATCH, Matrix, filter_chunks, patches_of, transforms
+from tensorglass.ir.winograd import (
+    INPUT_PATCH,
+    OUTPUT_PATCH,
+    Matrix,
+    filter_chunks,
+    patch_algorithm,
+    patches_of,
+    transforms,
+)
 from tensorglass.schedule import kernels
 from tensorglass.schedule.operands import DEDICATED_OPERATORS
 from tensorglass.schedule.terms import Apply, Body, Reduction
@@ -30,6 +38,10 @@ def flops_of(kernel: kernels.Kernel) -> Size:
         return _winograd_flops(output_transform, kernel.results, kernel.column)
     if isinstance(kernel, kernels.WinogradMatMulKernel):
         return 2 * kernel.patches * INPUT_PATCH**2 * kernel.k * kernel.columns
+    if isinstance(kernel, kernels.WinogradConvolutionKernel):
+        algorithm = patch_algorithm(kernel.stride)
+        patches = product(algorithm.patches_of(kernel.results))
+        return 2 * patches * algorithm.points**2 * kernel.k.extent * kernel.column.extent
     if isinstance(kernel, kernels.WinogradLineKernel):
         chunks, size = filter_chunks(kernel.window)
         per_patch = 2 * (OUTPUT_PATCH + size - 1) * chunks * kernel.k.extent * kernel.column.extent

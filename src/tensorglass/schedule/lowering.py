@@ -37,7 +37,14 @@ from tensorglass.ir.sizes import (
 )
 from tensorglass.ir.spans import SpanAttention
 from tensorglass.ir.suppression import Suppress
-from tensorglass.ir.winograd import FILTER_SIZE, WinogradInput, WinogradLine, WinogradMatMul, WinogradOutput
+from tensorglass.ir.winograd import (
+    FILTER_SIZE,
+    WinogradConvolution,
+    WinogradInput,
+    WinogradLine,
+    WinogradMatMul,
+    WinogradOutput,
+)
 from tensorglass.schedule.costs import title_of
 from tensorglass.schedule.fusion import Fusion, copied_by
 from tensorglass.schedule.kernels import (
@@ -74,6 +81,7 @@ from tensorglass.schedule.kernels import (
     Store,
     StridedTensor,
     SuppressionKernel,
+    WinogradConvolutionKernel,
     WinogradInputKernel,
     WinogradLineKernel,
     WinogradMatMulKernel,
@@ -87,7 +95,6 @@ from tensorglass.schedule.operands import (
     bag_axes,
     bias_entry_axis,
     image_axes,
-    line_axes,
     matmul_axes,
     operands_of,
     packed_row_axes,
@@ -101,6 +108,7 @@ from tensorglass.schedule.operands import (
     span_rows,
     suppression_axes,
     window_axes,
+    winograd_axes,
 )
 from tensorglass.schedule.term_builder import TermBuilder
 from tensorglass.schedule.terms import Body, Guards
@@ -291,8 +299,11 @@ class KernelWriter:
         if isinstance(op, PairedMatMul):
             return self._launch(PairedMatMulKernel(*matmul_fields, *parameters))
         if isinstance(op, WinogradLine):
-            pixel = tuple(line_axes(matmul.inputs[0])[:-1])
+            pixel = tuple(winograd_axes(matmul.inputs[0])[:-1])
             return self._launch(WinogradLineKernel(*matmul_fields, pixel=pixel, window=op.window))
+        if isinstance(op, WinogradConvolution):
+            pixel = tuple(winograd_axes(matmul.inputs[0])[:-1])
+            return self._launch(WinogradConvolutionKernel(*matmul_fields, pixel, op.pixels, op.before, op.stride))
         if isinstance(op, WinogradOutput):
             return self._launch(WinogradOutputKernel(*matmul_fields, results=op.pixels))
         if isinstance(op, PackedBlockMatMul):

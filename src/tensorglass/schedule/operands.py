@@ -21,10 +21,18 @@ from tensorglass.ir.searching import SearchSorted, TruePositions
 from tensorglass.ir.sizes import Axis, Size, at_least, product, stride_along
 from tensorglass.ir.spans import SpanAttention
 from tensorglass.ir.suppression import Suppress
-from tensorglass.ir.winograd import WinogradInput, WinogradLine, WinogradMatMul, WinogradOutput
+from tensorglass.ir.winograd import WinogradConvolution, WinogradInput, WinogradLine, WinogradMatMul, WinogradOutput
 
 # The operators that take a fused epilogue.
-MATMUL_OPERATORS = (MatMul, PackedMatMul, PackedConvolution, PlanarConvolution, WinogradOutput, WinogradLine)
+MATMUL_OPERATORS = (
+    MatMul,
+    PackedMatMul,
+    PackedConvolution,
+    PlanarConvolution,
+    WinogradOutput,
+    WinogradLine,
+    WinogradConvolution,
+)
 LIBRARY_OPERATORS = (LibraryMatMul, LibraryConvolution)
 # The operators that have a dedicated kernel, which reads its operands from memory. None is fused into a loop kernel.
 DEDICATED_OPERATORS = (
@@ -98,7 +106,7 @@ def matmul_axes(node: Node) -> tuple[Axis, Axis, Axis, Axis]:
     if isinstance(op, PairedMatMul):
         return _gemm_axes(batches=1, rows=product(op.rows), columns=op.columns, k=node.inputs[1].shape[1])
     a = node.inputs[0]
-    if isinstance(op, WinogradLine):
+    if isinstance(op, WinogradLine | WinogradConvolution):
         return _gemm_axes(batches=1, rows=product(node.shape[:-1]), columns=op.columns, k=a.shape[-1])
     if isinstance(op, PackedConvolution):
         return _gemm_axes(op.groups, rows=product(node.shape[:-1]), columns=op.columns, k=a.shape[-1] // op.groups)
@@ -209,9 +217,9 @@ def planar_axes(node: Node) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
     return x_axes, tuple(Axis(f"weight{n}", extent) for n, extent in enumerate(w.shape))
 
 
-def line_axes(x: Node) -> list[Axis]:
-    """Return the axes of a channels-last batch of sequences, of which the last is a matmul's reduction axis."""
-    return _named_axes(("sequence", "x", "depth"), x.shape)
+def winograd_axes(x: Node) -> list[Axis]:
+    """Return the axes of a channels-last batch of sequences or images, of which the last is a matmul's K."""
+    return _named_axes(("image", "y", "x", "depth")[-x.rank :], x.shape)
 
 
 def recurrence_axes(node: Node) -> tuple[Axis, Axis]:
@@ -272,9 +280,9 @@ def operands_of(node: Node) -> list[Operand]:
         return [_dense_tensor(x) for x in node.inputs[:3]]
     if isinstance(op, QuantizeBlocks | PanelSums | PairTerms):
         return [_dense_tensor(node.inputs[0])]
-    if isinstance(op, WinogradLine):
+    if isinstance(op, WinogradLine | WinogradConvolution):
         x, panels = node.inputs
-        axes = line_axes(x)
+        axes = winograd_axes(x)
         return [Operand(x, _index_along(axes), strided=axes[-1:], dense=axes[-1:]), _dense_tensor(panels)]
     if isinstance(op, PlanarConvolution):
         return _planar_operands(node)

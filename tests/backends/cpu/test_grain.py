@@ -79,7 +79,7 @@ class Transposed(nn.Module):
         return x.transpose(1, 2)
 
 
-@pytest.mark.parametrize("channels", [64, pytest.param(72, marks=pytest.mark.long)])
+@pytest.mark.parametrize("channels", [192, pytest.param(200, marks=pytest.mark.long)])
 def test_winograd_transforms_keep_their_bits_when_their_channels_are_cut(channels):
     model = nn.Sequential(nn.Conv2d(channels, channels, 3, padding=1), nn.ReLU()).eval()
     x = torch.randn(1, channels, 14, 15)

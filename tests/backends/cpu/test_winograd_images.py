@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.helpers import assert_same, check, kernel_kinds
+from support.helpers import assert_same, check, kernel_kinds, long_except
 from torch import nn
 
 import tensorglass as tg
@@ -28,4 +28,33 @@ def test_one_engine_that_transforms_its_weights_for_every_size_and_thread_count(
         alone = engine(x)
         assert_same(alone, layer(x))
         engine.threads = 40
+        assert torch.equal(engine(x), alone)
+
+
+@pytest.mark.usefixtures("each_isa")
+@pytest.mark.parametrize("stride", long_except([1, 2], 2))
+def test_one_kernel_with_ragged_sizes_and_an_epilogue(stride):
+    layer = nn.Conv2d(37, 53, 3, stride, padding=(2, 1))
+    x = torch.randn(2, 13, 18, 37)
+    rest = torch.randn(2, 14 // stride + 1, 17 // stride + 1, 53)
+
+    def model(x, rest):
+        y = layer(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        return torch.cat([(y + rest).relu(), rest], -1)
+
+    assert "winogradconvolution" in kernel_kinds(check(model, x, rest, guard="overflow"))
+
+
+@pytest.mark.parametrize("stride", long_except([1, 2], 1))
+def test_one_kernel_for_every_size_and_thread_count(stride):
+    model = nn.Sequential(nn.Conv2d(32, 96, 3, stride, padding=1), nn.Conv2d(96, 16, 1))
+    shapes = (dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC),)
+    engine = tg.compile(model, (torch.randn(2, 32, 20, 20),), dynamic_shapes=shapes, guard="underflow")
+    assert "winogradconvolution" in kernel_kinds(engine)
+    for batch, height, width in (1, 1, 1), (0, 7, 7), (3, 5, 2), (2, 31, 45):
+        x = torch.randn(batch, 32, height, width)
+        engine.threads = 1
+        alone = engine(x)
+        assert_same(alone, model(x))
+        engine.threads = 7
         assert torch.equal(engine(x), alone)

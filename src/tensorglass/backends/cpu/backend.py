@@ -124,7 +124,7 @@ class CpuBackend(Backend):
         return (
             stream_matrix_vector_products,
             scale_after_multiplying,
-            functools.partial(use_winograd, lanes=self.target.isa.lanes),
+            functools.partial(use_winograd, panel_width=panel_width, lanes=self.target.isa.lanes),
             winograd_on_lines,
             fuse,
             pack_integers,

@@ -33,6 +33,7 @@ from tensorglass.backends.cpu.kernels.searching import emit_search
 from tensorglass.backends.cpu.kernels.sorting import emit_sort
 from tensorglass.backends.cpu.kernels.suppression import emit_suppression
 from tensorglass.backends.cpu.kernels.winograd import emit_winograd_input, emit_winograd_output
+from tensorglass.backends.cpu.kernels.winograd_convolution import emit_winograd_convolution
 from tensorglass.backends.cpu.kernels.winograd_line import emit_winograd_line
 from tensorglass.backends.cpu.kernels.winograd_matmul import emit_winograd_matmul
 from tensorglass.backends.interface import CompiledKernel, HelperCache
@@ -54,6 +55,7 @@ _EMITTERS: dict[type, Callable[[KernelFrame, Any], CpuWorkload]] = {
     kernels.DepthwiseKernel: emit_depthwise,
     kernels.FusedDepthwiseKernel: emit_fused_depthwise,
     kernels.PlanarConvolutionKernel: emit_planar_convolution,
+    kernels.WinogradConvolutionKernel: emit_winograd_convolution,
     kernels.WinogradInputKernel: emit_winograd_input,
     kernels.WinogradMatMulKernel: emit_winograd_matmul,
     kernels.WinogradOutputKernel: emit_winograd_output,

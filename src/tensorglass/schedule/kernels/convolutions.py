@@ -141,6 +141,21 @@ class WinogradOutputKernel(MatMulKernel):
 
 
 @dataclass(frozen=True)
+class WinogradConvolutionKernel(MatMulKernel):
+    """A 3 by 3 convolution by Winograd's method: both transforms, the matmuls between them and the epilogue.
+
+    `k` runs over the input channels. The offset of `a` is written in `pixel`, not in the row. `b` is packed.
+    """
+
+    kind: ClassVar[str] = "winogradconvolution"
+    # These are as for `WinogradInputKernel`.
+    pixel: tuple[Axis, ...]
+    results: Shape
+    before: tuple[Size, Size]
+    stride: int
+
+
+@dataclass(frozen=True)
 class WinogradLineKernel(MatMulKernel):
     """A 1-D convolution by Winograd's method: both transforms, the matmuls between them and the epilogue.
 

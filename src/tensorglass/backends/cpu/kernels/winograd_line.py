@@ -13,14 +13,14 @@ Each further chunk of a long filter reads the row that is d rows further on. So 
 after its own, and each sequence ends in rows that have no outputs.
 """
 
+import functools
+
 from tensorglass.backends.cpu.builder import Pointer, Value
-from tensorglass.backends.cpu.isa import CACHE_LINE
-from tensorglass.backends.cpu.kernels.epilogue import emit_tile_epilogue, prefetch_for_epilogue
+from tensorglass.backends.cpu.kernels.epilogue import IndexRange, emit_tile_epilogue, prefetch_for_epilogue
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.grain import fewest_parts, split
-from tensorglass.backends.cpu.kernels.matmul import MicrokernelArguments
-from tensorglass.backends.cpu.kernels.microkernels import UNROLL, GemmMicrokernel
 from tensorglass.backends.cpu.kernels.winograd import emit_transform, zero_pixel
+from tensorglass.backends.cpu.kernels.winograd_points import PointMatMuls
 from tensorglass.ir.sizes import ceil_divide, maximum, product, typical
 from tensorglass.ir.types import DType
 from tensorglass.ir.winograd import OUTPUT_PATCH, filter_chunks, transforms
@@ -55,17 +55,13 @@ class _WinogradLineEmitter:
         self.halo = (self.chunks - 1) * typical(kernel.window.dilation)
         self.rows = product(self.grid) - self.halo
 
-        # A spare cache line keeps the points from falling into the same cache sets.
-        spare = CACHE_LINE // DType.F32.size
-        self.input_stride = (BLOCK_ROWS + self.halo) * self.channels + spare
-        self.sum_stride = BLOCK_ROWS * self.tile.width + spare
-        self.inputs = frame.book("points", self.points * self.input_stride)
-        self.sums = frame.book("sums", self.points * self.sum_stride)
+        dilation = typical(kernel.window.dilation) if self.chunks > 1 else 1
+        self.matmuls = PointMatMuls(
+            frame, kernel, self.tile, points=self.points, max_rows=BLOCK_ROWS, chunks=self.chunks, dilation=dilation
+        )
         # For each row: where its first output is among the kernel's rows, and how many outputs it has.
         self.first_outputs = frame.book("first outputs", BLOCK_ROWS + self.halo, DType.I64)
         self.output_counts = frame.book("output counts", BLOCK_ROWS + self.halo, DType.I64)
-        # The address of each row's first point. Past the last row, that one's repeats.
-        self.row_table = frame.book("addresses", BLOCK_ROWS + self.halo, DType.I64)
 
     def emit(self) -> CpuWorkload:
         b = self.b
@@ -90,9 +86,10 @@ class _WinogradLineEmitter:
         row_count = end_row - first_row
         first_panel, end_panel = panel_groups.range(frame, panel_group)
 
+        self.matmuls.set_rows(row_count)
         self._transform_inputs(first_row, row_count + self.halo)
         with b.loop(end_panel, start=first_panel) as panel:
-            self._multiply(row_count, panel)
+            self.matmuls.multiply(row_count, panel, functools.partial(self._prefetch_outputs, panel * self.tile.width))
             self._transform_outputs(row_count, panel * self.tile.width)
         work = rows * self.points * self.chunks * self.channels * columns
         return CpuWorkload(tasks=row_blocks.parts * panel_groups.parts, work=work)
@@ -112,8 +109,6 @@ class _WinogradLineEmitter:
             address = frame.at(kernel.a, {sequence_axis: sequence, x_axis: x, kernel.k: 0}).address
             return b.pointer(b.where(inside, address, zeros.address), DType.F32)
 
-        with b.loop(BLOCK_ROWS + self.halo) as row:
-            self.row_table[row] = (self.inputs + b.minimum(row, row_count - 1) * self.channels).address
         with b.loop(row_count) as row:
             sequence, patch, phase = frame.unravel(first_row + row, *self.grid)
             start = phase + patch * OUTPUT_PATCH * dilation
@@ -122,33 +117,13 @@ class _WinogradLineEmitter:
             self.output_counts[row] = b.minimum(outputs_left, OUTPUT_PATCH)
             first_x = start - frame.size(kernel.window.before)
             sources = [pixel(sequence, first_x + n * dilation) for n in range(self.points)]
-            results = [self.inputs + row * self.channels + n * self.input_stride for n in range(self.points)]
+            results = [self.matmuls.input_row(row) + n * self.matmuls.input_stride for n in range(self.points)]
             emit_transform(b, self.input_transform, sources, results, self.channels)
 
-    def _multiply(self, row_count: Value, panel: Value) -> None:
-        """Multiply the transformed inputs by one panel of the transformed weights, point by point."""
-        b = self.b
-        tile = self.tile
-        k = self.chunks * self.channels
-        block_bytes = k * tile.width * DType.F32.size
-        row_tiles = (row_count + (tile.rows - 1)) // tile.rows
-        # The weights are read front to back, so each row tile prefetches a slice of the next point's.
-        slice_bytes = b.value(block_bytes) // row_tiles
-        prefetch_stride = slice_bytes // max(k // UNROLL, 1)
-        microkernel = GemmMicrokernel(tile, strided=False, prefetches=1, windowed=True)
-        with b.loop(self.points) as point, b.loop(row_tiles) as row_tile:
-            weights = self.frame.at(self.kernel.b, {}) + (panel * self.points + point) * (k * tile.width)
-            row = row_tile * tile.rows
-            sums = self.sums + point * self.sum_stride + row * tile.width
-            prefetch_address = weights.address + block_bytes + row_tile * slice_bytes
-            self._prefetch_outputs(row, b.minimum(row + tile.rows, row_count), point, panel * tile.width)
-            arguments = MicrokernelArguments(sums, b.constant(0), prefetch_address, prefetch_stride)
-            window = (self.chunks, self.frame.size(self.kernel.window.dilation), point * self.input_stride)
-            b.call(microkernel, self.row_table + row, 1, weights, self.channels, *arguments, *window)
-
-    def _prefetch_outputs(self, first_row: Value, end_row: Value, n: Value, column: Value) -> None:
+    def _prefetch_outputs(self, column: Value, rows: IndexRange, n: Value) -> None:
         """Prefetch what the epilogue needs for output `n` of some rows. There are more points than outputs."""
         b = self.b
+        first_row, end_row = rows
         with b.when(n < OUTPUT_PATCH), b.loop(end_row, start=first_row) as row:
             output = self.first_outputs[row] + n * self.frame.size(self.kernel.window.dilation)
             prefetch_for_epilogue(self.frame, self.kernel, 0, (output, output + 1), column, self.tile.width)
@@ -160,7 +135,7 @@ class _WinogradLineEmitter:
         width = self.tile.width
         patch = frame.book("patch", OUTPUT_PATCH * width)
         with b.loop(row_count) as row:
-            sources = [self.sums + row * width + n * self.sum_stride for n in range(self.points)]
+            sources = [self.matmuls.sum_row(row) + n * self.matmuls.sum_stride for n in range(self.points)]
             emit_transform(b, self.output_transform, sources, [patch + n * width for n in range(OUTPUT_PATCH)], width)
             first_output = self.first_outputs[row]
             with b.loop(self.output_counts[row]) as n:

@@ -25,8 +25,8 @@ F32 = DType.F32
 TAPS = FILTER_SIZE**2
 # Each row of points reads a block's filters again. With the next block, which is being prefetched, they take 144 KiB.
 BLOCK_CHANNELS = 128
-# The cache lines that are prefetched for each input channel. The six rows then cover the next block's nine.
-PREFETCHES = 2
+# The cache lines that are prefetched for each input channel. Three rows of points then cover the next block's nine.
+PREFETCHES = 3
 INFINITY = INPUT_PATCH - 1  # The number of the last point.
 
 
