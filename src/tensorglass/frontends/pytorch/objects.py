@@ -106,6 +106,12 @@ def is_container(x: Any) -> bool:
     return _is_container_class(cls)
 
 
+def is_empty(x: Any) -> bool:
+    """Whether `x` is one of Python's own collections with no contents, as two thirds of a model's containers are."""
+    cls = type(x)
+    return cls in _COMMON_COLLECTIONS and not x and not (cls is collections.OrderedDict and x.__dict__)
+
+
 def is_mutable(x: Any) -> bool:
     """Whether a container is changed with `write`. Otherwise a changed one is made with `rebuilt`."""
     return type(x) not in _WRAPPERS and not issubclass(type(x), _IMMUTABLE_BASES)
@@ -118,9 +124,11 @@ def contents(x: Any) -> dict[Any, Any]:
         return dict(x)
     if cls is collections.OrderedDict:
         # A module has a dozen of these. Leaving out their empty dicts of attributes nearly halves a model's containers.
-        return dict([*x.items(), (INSTANCE_DICT, vars(x))] if vars(x) else list(x.items()))
+        if attributes := x.__dict__:
+            return dict([*x.items(), (INSTANCE_DICT, attributes)])
+        return dict(list(x.items())) if x else {}
     if cls in _COMMON_COLLECTIONS:
-        return dict(enumerate(list(x)))
+        return dict(enumerate(list(x))) if x else {}
     if cls is Namespace:
         return {Field(name): value for name, value in dict(x.variables).items() if name in x.names}
     if cls in _WRAPPERS:

@@ -35,6 +35,10 @@ class ObjectGraph:
         while pending:
             self._walk(pending)
             pending = self._newly_named()
+        self._children = {
+            key: [id(child) for child in parts.values() if id(child) in self.containers] if parts else []
+            for key, parts in self.contents.items()
+        }
 
     @property
     def namespaces(self) -> list[Namespace]:
@@ -42,7 +46,7 @@ class ObjectGraph:
 
     def children(self, container: int) -> list[int]:
         """List the containers that one refers to directly."""
-        return [id(child) for child in self.contents[container].values() if id(child) in self.containers]
+        return self._children[container]
 
     def reachable(self, starts: Iterable[int], enters: Callable[[Any], bool]) -> set[int]:
         """Find `starts` and the containers that they lead to, through those that `enters` accepts."""

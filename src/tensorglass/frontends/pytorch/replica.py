@@ -61,7 +61,7 @@ class Replica:
         for container, parts in self._graph.contents.items():
             for key, part in parts.items():
                 is_redirected = container in self.originals and (type(key) is int or id(key) in self.originals)
-                if not is_redirected:
+                if not is_redirected and type(key) is not str:
                     yield from _identities(key)
                 if id(part) not in self._graph.containers:
                     yield from _identities(part)
@@ -101,7 +101,8 @@ class Replica:
         for key, original in attributes.items():
             parts = graph.contents.get(id(original)) or contents(original)
             instance_dict(empties[key]).update({name: self.of(part) for name, part in parts.items()})
-        for key in sorted(empties, key=lambda key: isinstance(empties[key], dict | set)):
+        unfilled = [key for key in empties if graph.contents[key]]
+        for key in sorted(unfilled, key=lambda key: isinstance(empties[key], dict | set)):
             write(self.copies[key], {self._key(name): self.of(part) for name, part in graph.contents[key].items()})
 
     def _key(self, key: Any) -> Any:

@@ -1,5 +1,6 @@
 """Runs a model's Python, in a trace or eagerly, without harm to the model or to a thread that is calling it."""
 
+import itertools
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ from tensorglass.frontends.pytorch.objects import (
     are_same,
     contents,
     is_container,
+    is_empty,
     is_mutable,
     rebuilt,
     write,
@@ -122,8 +124,9 @@ class Sandbox:
                     if is_mutable(x):
                         seen.add(id(x))
                         is_private = id(x) in self._private or (is_private and id(x) not in self._graph.containers)
-                    parts = contents(x).items()
-                    pending += [((*path, key), part, is_private) for key, part in parts if not _is_derived(key)]
+                    for key, part in contents(x).items():
+                        if not is_empty(part) and not _is_derived(key):
+                            pending.append(((*path, key), part, is_private))
         return found
 
     def assign(self, path: Path, value: Any) -> None:
@@ -184,7 +187,7 @@ class Sandbox:
 
     def _private_arrays(self) -> list[Any]:
         """List the model's small NumPy arrays, which even a trace writes to in place."""
-        private = (x for x in self._containers if id(x) in self._private)
+        private = (x for x in self._containers if id(x) in self._private and not is_empty(x))
         return [part for x in private for part in contents(x).values() if _is_small_array(part)]
 
     def _to_replica(self, x: Any) -> Any:
@@ -247,9 +250,9 @@ class Sandbox:
             write(container, now | {key: old[key] for key in old if key in now and now[key] is new[key]})
 
         with self._undo:
-            for container in self._containers:
+            for container in itertools.filterfalse(is_empty, self._containers):
                 old = contents(container)
-                new = {key: replace(part) for key, part in old.items()}
+                new = {key: part if is_empty(part) else replace(part) for key, part in old.items()}
                 if not are_same(old, new):
                     self._undo.callback(put_back, container, old, new)
                     write(container, new)
