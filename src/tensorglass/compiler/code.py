@@ -19,9 +19,9 @@ logger = logging.getLogger("tensorglass")
 
 # With fewer distinct kernels, other threads save no more than some hundredths of a second.
 MIN_KERNELS_TOGETHER = 8
-# A thread spends about half of its time waiting for its turn to write IR, or for a helper that another is generating.
+# A thread spends part of its time waiting for its turn to write IR, or for a helper that another is generating.
 THREADS_PER_CORE = 2
-# Writing IR needs the GIL and is a third of the work, so more threads than this would only wait.
+# Threads take turns to write and parse IR, which is a fifth of the work, so more threads than this would only wait.
 MAX_THREADS = 12
 
 KernelRequest = tuple[Kernel, tuple[DType, ...], Backend]  # The arguments of `compile_kernel`.
