@@ -72,7 +72,7 @@ def backend(
 
 
 def _compile(job: Job, policy: Policy, module: fx.GraphModule, roles: Roles) -> "CompiledGraph":
-    """Compile the functional graph that AOTAutograd made."""
+    """Compile the functional form of Dynamo's graph."""
     if job.backend.reads_weights_in_place:
         roles = replace(roles, arguments=module.graph.find_nodes(op="placeholder"), weights={})
     imported = import_graph("", module, roles, policy, job.backend.has_control)
@@ -143,7 +143,7 @@ class CompiledGraph:
             outputs = [f"output[{n}]" for n in range(len(roles.outputs))]
             self._watch = Watcher(compiled.runner.model, outputs, compiled.options.check_finite)
 
-    def __call__(self, inputs: list[Any]) -> list[Any]:
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         instance = self._weights.prepared_from(self._weights_among(inputs))
         threads = self._threads or min(torch.get_num_threads(), self._max_threads)
         return instance.run(TORCH, self._arguments_among(inputs), threads, None, self._watch)

@@ -1,4 +1,4 @@
-"""Turns the graph that Dynamo hands a backend into a functional ATen graph, with AOTAutograd."""
+"""Turns the graph that Dynamo hands a backend into a functional ATen graph, with AOTAutograd if it must."""
 
 import functools
 import re
@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._export.utils import _is_preservable_cia_op
+from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch.export.exported_program import _override_composite_implicit_decomp
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from tensorglass.frontends.pytorch.decompositions import DECOMPOSITIONS
@@ -21,6 +23,7 @@ from tensorglass.frontends.pytorch.lowerings import LOWERINGS
 from tensorglass.frontends.pytorch.policy import Policy, find_operator
 from tensorglass.frontends.pytorch.recurrent import RecurrentCasts
 from tensorglass.frontends.pytorch.roles import Roles
+from tensorglass.frontends.pytorch.single_trace import trace_once
 from tensorglass.frontends.pytorch.sources import operator_name, plain_path, shorten_stack_traces, tensors_in
 from tensorglass.frontends.pytorch.workarounds import inactive_dropout_as_alias, splits_as_views
 from tensorglass.runtime.pytorch.tensors import DTYPES
@@ -32,8 +35,15 @@ _REBINDING = (torch.ops.aten.set_.source_Tensor,)
 # If kept whole, instance norm would hide its update of the running statistics, and `type_as` a write to its result.
 _MUST_DECOMPOSE = (torch.ops.aten.instance_norm.default, torch.ops.aten.type_as.default)
 
-# Compiles a functional graph to a function from a list of its inputs to a list of its outputs.
-Compiler = Callable[[fx.GraphModule, Roles], Callable[[list[Any]], list[Any]]]
+# A function from a sequence of a graph's inputs to a list of its outputs.
+BoxedFunction = Callable[[Sequence[Any]], list[Any]]
+Compiler = Callable[[fx.GraphModule, Roles], BoxedFunction]
+
+# PyTorch 2.11 has the second name.
+_mark_dynamic = (
+    vars(runtime_wrappers).get("mark_dynamo_propagated_dynamic_indices")
+    or vars(runtime_wrappers)["maybe_mark_dynamic_helper"]
+)
 
 
 def functionalize(
@@ -43,22 +53,79 @@ def functionalize(
     compiler: Compiler,
     on_gradients: Callable[[], None],
 ) -> Callable[..., Any]:
-    """Trace Dynamo's graph with AOTAutograd, compile the functional graph with `compiler`, and return the callable.
+    """Trace Dynamo's graph to a functional one, compile that with `compiler`, and return the callable.
 
-    AOTAutograd's wrapper also handles arguments that share memory, and outputs that are views of inputs.
     A graph that needs gradients is left to PyTorch, after a call to `on_gradients`.
     """
     shorten_stack_traces(module)
-    originals = list(zip(module.graph.find_nodes(op="placeholder"), examples, strict=True))
+    # Autograd, and a subclass such as DTensor, have rules only for the operators that PyTorch splits others into.
+    must_decompose = _differentiates(module) or any(map(is_traceable_wrapper_subclass, examples))
+    # Dynamo has the graph compiled again for each specialization.
+    is_specialized = getattr(getattr(detect_fake_mode(examples), "shape_env", None), "specializations", None)
+    functional = None
+    if not (must_decompose or is_specialized):
+        with _tracing_patches(module, _preserved_operators(policy)):
+            functional = trace_once(module, examples)
+    if functional is None:
+        preserved = [] if must_decompose else _preserved_operators(policy)
+        compiled = _through_aot_autograd(module, examples, preserved, compiler, on_gradients)
+    else:
+        origins = [(number, "") for number in range(len(examples))]
+        compiled = _unboxed(_compile(functional, _roles(functional, origins, module, examples), compiler), functional)
+    if not is_specialized:
+        _forget_metadata(module)
+    return compiled
+
+
+def _tracing_patches(module: fx.GraphModule, preserved: Sequence[OpOverload]) -> ExitStack:
+    """Keep the `preserved` operators whole, and work around tracing's differences from eager mode, until closed."""
+    with ExitStack() as patches:
+        patches.enter_context(_override_composite_implicit_decomp(dict.fromkeys(preserved, _decline_to_decompose)))
+        patches.enter_context(inactive_dropout_as_alias())
+        patches.enter_context(splits_as_views(module))
+        return patches.pop_all()
+
+
+def _compile(functional: fx.GraphModule, roles: Roles, compiler: Compiler) -> BoxedFunction:
+    # Dynamo's fake mode and tracing context are still active, and compiling works on real tensors.
+    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        return compiler(functional, roles)
+
+
+def _unboxed(compiled: BoxedFunction, functional: fx.GraphModule) -> Callable[..., Any]:
+    """Make the function that Dynamo calls, which takes the inputs one by one.
+
+    Like AOTAutograd's, it marks the outputs' dynamic axes, so that the graph after a break is not first made static.
+    """
+    fakes: Any = fx.node.map_arg(functional.graph.output_node().args[0], lambda node: node.meta["val"])
+    shapes = {number: fake.shape for number, fake in enumerate(fakes) if isinstance(fake, Tensor)}
+    axes = {n: {axis for axis, size in enumerate(shape) if not is_concrete_int(size)} for n, shape in shapes.items()}
+    dynamic_axes = {number: axes[number] for number in axes if axes[number]}
+
+    def call(*inputs: Any) -> list[Any]:
+        outputs = compiled(inputs)
+        for number, dynamic in dynamic_axes.items():
+            _mark_dynamic(outputs[number], dynamic)
+        return outputs
+
+    return call
+
+
+def _through_aot_autograd(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    preserved: Sequence[OpOverload],
+    compiler: Compiler,
+    on_gradients: Callable[[], None],
+) -> Callable[..., Any]:
+    """Have AOTAutograd trace the graph. Its wrapper handles arguments that share memory, and outputs that are views."""
 
     def for_inference(functional: fx.GraphModule, fakes: Sequence[Any]) -> Any:
-        tracing_patches.close()
-        roles = _roles(functional, originals)
+        patches.close()
         if any(node.target in _REBINDING for node in functional.graph.nodes):
             return make_boxed_func(_refuse_rebinding)
-        # Dynamo's fake mode and tracing context are still active, and compiling works on real tensors.
-        with torch._subclasses.fake_tensor.unset_fake_temporarily():
-            return compiler(functional, roles)
+        origins = [_origin(node.meta.get("desc")) for node in functional.graph.find_nodes(op="placeholder")]
+        return _compile(functional, _roles(functional, origins, module, examples), compiler)
 
     def for_training(functional: fx.GraphModule, fakes: Sequence[Any]) -> Any:
         """Leave the graph to PyTorch. Even under `no_grad`, a graph can turn gradients on for itself."""
@@ -68,25 +135,14 @@ def functionalize(
     compile_ = aot_autograd(
         fw_compiler=for_training, inference_compiler=for_inference, keep_inference_input_mutations=True
     )
-    with ExitStack() as tracing_patches:
-        # Autograd, and a subclass such as DTensor, have rules only for the operators that PyTorch splits others into.
-        must_decompose = _differentiates(module) or any(map(is_traceable_wrapper_subclass, examples))
-        preserved = [] if must_decompose else _preserved_operators(policy)
-        overrides = dict.fromkeys(preserved, _decline_to_decompose)
-        tracing_patches.enter_context(_override_composite_implicit_decomp(overrides))
-        tracing_patches.enter_context(inactive_dropout_as_alias())
-        tracing_patches.enter_context(splits_as_views(module))
-        tracing_patches.enter_context(RecurrentCasts())
+    with _tracing_patches(module, preserved) as patches:
+        patches.enter_context(RecurrentCasts())
         compiled: Callable[..., Any] = compile_(module, examples)
-    _forget_metadata(module, examples)
     return compiled
 
 
-def _forget_metadata(module: fx.GraphModule, examples: Sequence[Any]) -> None:
+def _forget_metadata(module: fx.GraphModule) -> None:
     """Free the fake tensors and sources of the calls in Dynamo's graph, which is kept only so that it can be run."""
-    shape_env = getattr(detect_fake_mode(examples), "shape_env", None)
-    if getattr(shape_env, "specializations", None):  # Dynamo will have the graph compiled again for each of these.
-        return
     for node in module.graph.nodes:
         if node.op.startswith("call_"):
             node.meta.clear()
@@ -118,7 +174,7 @@ def _decline_to_decompose(*args: Any, **kwargs: Any) -> Any:
 
 @functools.lru_cache(maxsize=8)
 def _preserved_operators(policy: Policy) -> list[OpOverload]:
-    """List the composite operators that AOTAutograd must not decompose: those that we translate or `policy` names.
+    """List the composite operators that tracing must not decompose: those that we translate or `policy` names.
 
     Some of its decompositions differ from eager mode, and whole operators have the names that users know.
     """
@@ -132,17 +188,19 @@ def _preserved_operators(policy: Policy) -> list[OpOverload]:
     return [op for op in dict.fromkeys(overloads) if _is_preservable_cia_op(op) and op not in _MUST_DECOMPOSE]
 
 
-def _roles(module: fx.GraphModule, originals: list[tuple[fx.Node, Any]]) -> Roles:
+def _roles(
+    module: fx.GraphModule, origins: Sequence[tuple[int, str]], dynamos: fx.GraphModule, examples: Sequence[Any]
+) -> Roles:
     """Name the functional graph's placeholders, and sort them into arguments and weights.
 
-    `originals` are the placeholders of Dynamo's graph, each with its example value.
+    `dynamos` is Dynamo's graph, whose arguments are `examples`. Each placeholder has an origin, as `_origin` gives it.
     """
+    originals = list(zip(dynamos.graph.find_nodes(op="placeholder"), examples, strict=True))
     placeholders = module.graph.find_nodes(op="placeholder")
     copies = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
     updates = {node.args[0]: node.args[1] for node in copies if node.args[0] in placeholders}
     names = {node: node.name for node in placeholders}
     weights: dict[fx.Node, Any] = {}
-    origins = [_origin(node.meta.get("desc")) for node in placeholders]
     # AOTAutograd merges arguments that share memory. Then nothing can be matched up, and all are plain arguments.
     if {number for number, _ in origins} == set(range(len(originals))):
         for node, (number, attribute) in zip(placeholders, origins, strict=True):

@@ -27,7 +27,7 @@ def functionalize_program(model: Any, original: ExportedProgram) -> ExportedProg
 
     Functionalization traces again, so a program that is already functional is returned as it is.
     """
-    if _is_functional(original):
+    if is_functional(original.graph):
         return original
     _refuse_dual_tensors(original)
     try:
@@ -52,8 +52,9 @@ def _refuse_dual_tensors(program: ExportedProgram) -> None:
         )
 
 
-def _is_functional(program: ExportedProgram) -> bool:
-    return not any(is_opaque(node) or is_write(node) or _updates_statistics(node) for node in program.graph.nodes)
+def is_functional(graph: fx.Graph) -> bool:
+    """Whether no call of an ATen graph writes to a tensor, or could hide a write."""
+    return not any(is_opaque(node) or is_write(node) or _updates_statistics(node) for node in graph.nodes)
 
 
 def _updates_statistics(node: fx.Node) -> bool:

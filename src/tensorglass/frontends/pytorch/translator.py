@@ -136,6 +136,11 @@ class Translator:
         return [tracer.value_of(fake) for fake in fake_results]
 
 
+def is_metadata_query(op: OpOverload) -> bool:
+    """Whether `op` only asks about a tensor's shape, strides or device."""
+    return op.namespace == "prim" or op.__name__.startswith(_METADATA_QUERIES)
+
+
 def _reject_random_or_data_dependent(op: OpOverload) -> None:
     """Raise `Unsupported` if `op` is tagged as random or as having a data-dependent shape.
 
@@ -190,7 +195,7 @@ class _DecompositionTracer(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Run one call on fake tensors, translate it, and remember the nodes of its results."""
         kwargs = kwargs or {}
-        if func.namespace == "prim" or func.__name__.startswith(_METADATA_QUERIES):
+        if is_metadata_query(func):
             return func(*args, **kwargs)
         fakes = (args, kwargs)
         values = tree_map(self.value_of, fakes)
