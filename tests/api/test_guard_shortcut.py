@@ -48,7 +48,7 @@ class Block(Base):
         self.config = config
         self.first = nn.Linear(4, 4)
         self.second = nn.Linear(4, 4)
-        self.register_buffer("shift", torch.zeros(4))
+        self.register_buffer("shift", torch.zeros(8)[:4])
         self.steps = [1, 2]
         self.table = {"a": 1, "b": 2}
         self.add = adder(1)
@@ -132,6 +132,7 @@ def changes(block, patch):
     yield patch.setattr(settings, "offset", 2)
     yield patch.setattr(nn.functional, "linear", lambda x, *_: x)
     yield patch.setattr(weight, "requires_grad", False)
+    yield patch.setattr(block.shift._base, "requires_grad", True)
     yield patch.setattr(weight, "data", weight.data.t())
     yield patch.setattr(weight, "data", weight.data[:2])
     yield patch.setattr(block.shift, "data", block.shift.view(torch.int32))
@@ -158,7 +159,7 @@ def test_every_change_that_dynamos_guards_see_is_seen(dynamo, full_checks):
             assert answers[-1] == guards.check(frame_locals), number
             patch.undo()
             warm_up(call, full_checks)
-    assert sum(answers) <= (0 if torch.__version__ >= "2.13" else 6)  # Older releases of Dynamo guard on less.
+    assert sum(answers) <= (0 if torch.__version__ >= "2.13" else 7)  # Older releases of Dynamo guard on less.
     with torch.inference_mode():
         assert not guards.root.check(frame_locals)
     model.blocks[1].steps.append(3)

@@ -52,16 +52,20 @@ class TensorWords:
     def watch_metadata(self, x: Tensor, words: WordList) -> bool:
         """Watch a tensor's dtype, device, sizes, strides, dispatch keys and `requires_grad`. Tells whether it could."""
         is_dense = type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided and not x.is_nested
-        # Whether a view requires grad depends on its base.
-        if not is_dense or x.dim() > _MAX_INLINE_RANK or x._is_view():
+        if not is_dense or x.dim() > _MAX_INLINE_RANK:
             return False
         impl = words.add(id(x) + _IMPL)
         shape = impl + self.shape_start
         words.extend(shape + field for field in (_RANK, _DTYPE_AND_DEVICE, _DISPATCH_KEYS))
         words.extend(shape + field + axis * WORD for field in (_SIZES, _STRIDES) for axis in range(x.dim()))
+        self._watch_requires_grad(impl, words)
+        if (base := x._base) is not None:  # A view requires grad if its base does.
+            self._watch_requires_grad(base._cdata, words)
+        return True
+
+    def _watch_requires_grad(self, impl: int, words: WordList) -> None:
         if meta := words.add(impl + _AUTOGRAD_META):
             words.extend([meta + self.requires_grad, meta + self.grad_fn])
-        return True
 
 
 @functools.cache
