@@ -11,6 +11,7 @@ from torch import nn
 
 from tensorglass.runtime.pytorch.guards.aliases import Aliases, AliasesSettled, Locals
 from tensorglass.runtime.pytorch.guards.analysis import GuardAnalysis, Node, local_nodes
+from tensorglass.system.locks import Lock
 from tensorglass.system.object_words import ObjectWords
 from tensorglass.system.watched_words import WatchedWords, WordList, WordsMatch
 from tensorglass.weights.tensor_words import TensorWords
@@ -72,6 +73,8 @@ class GuardShortcut:
         words_match: WordsMatch,
     ) -> None:
         self._root = root
+        # A check that fails reorders the tree, which must not happen while another thread analyzes it.
+        self._using_tree = Lock()
         self._globals = frame_globals
         self._aliases = aliases
         self._tensors = tensors
@@ -87,9 +90,10 @@ class GuardShortcut:
             history.proven_calls += 1
             return True
         # Only Dynamo's own tree ever refuses a call, since it learns from that which guards tell the graphs apart.
-        if not self._root.check(frame_locals):
-            return False
-        self._note_full_check(key, frame_locals)
+        with self._using_tree.held:
+            if not self._root.check(frame_locals):
+                return False
+            self._note_full_check(key, frame_locals)
         return True
 
     def _note_full_check(self, key: tuple[int, ...], frame_locals: Locals) -> None:
