@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from tensorglass.frontends.pytorch.decompositions import DECOMPOSITIONS
+from tensorglass.frontends.pytorch.float_settings import specialize_float_settings
 from tensorglass.frontends.pytorch.lowerings import LOWERINGS
 from tensorglass.frontends.pytorch.policy import Policy, find_operator
 from tensorglass.frontends.pytorch.recurrent import RecurrentCasts
@@ -57,11 +58,14 @@ def functionalize(
 
     A graph that needs gradients is left to PyTorch, after a call to `on_gradients`.
     """
+    shape_env = getattr(detect_fake_mode(examples), "shape_env", None)
+    if shape_env is not None:
+        specialize_float_settings(module, shape_env)
     shorten_stack_traces(module)
     # Autograd, and a subclass such as DTensor, have rules only for the operators that PyTorch splits others into.
     must_decompose = _differentiates(module) or any(map(is_traceable_wrapper_subclass, examples))
     # Dynamo has the graph compiled again for each specialization.
-    is_specialized = getattr(getattr(detect_fake_mode(examples), "shape_env", None), "specializations", None)
+    is_specialized = getattr(shape_env, "specializations", None)
     functional = None
     if not (must_decompose or is_specialized):
         with _tracing_patches(module, _preserved_operators(policy)):

@@ -50,7 +50,7 @@ def trace_once(module: fx.GraphModule, examples: Sequence[Any]) -> fx.GraphModul
         functional = recorder.run(module)
     except Exception:  # If the model is at fault, AOTAutograd raises the error that users know.
         return None
-    if _has_aliased_output(functional.graph):
+    if not _has_fresh_outputs(functional.graph):
         return None
     remove_unobserved_writes(functional)
     if not is_functional(functional.graph):
@@ -79,7 +79,8 @@ def _is_plain_input(node: fx.Node, example: Any) -> bool:
         return False
     has_hints = all(size.node.has_hint() for size in fake.shape if isinstance(size, torch.SymInt))
     # AOTAutograd resolves a lazy conjugate or negation.
-    return has_hints and not (example.is_conj() or example.is_neg())
+    is_lazy = example.is_conj() or example.is_neg()
+    return has_hints and not is_lazy and fake.requires_grad == example.requires_grad
 
 
 def _only_computes(node: fx.Node) -> bool:
@@ -93,14 +94,16 @@ def _only_computes(node: fx.Node) -> bool:
     return all(isinstance(x, (FakeTensor, int, float, *_SYMBOLIC)) for x in values)
 
 
-def _has_aliased_output(graph: fx.Graph) -> bool:
-    def storages(nodes: Any) -> list[int]:
-        fakes = tensors_in(map_arg(nodes, lambda node: node.meta["val"]))
-        return [x.untyped_storage()._cdata for x in fakes]
+def _has_fresh_outputs(graph: fx.Graph) -> bool:
+    """Whether each output has memory of its own, and does not require grad."""
+    outputs = _fakes_of(graph.output_node().args[0])
+    storages = {x.untyped_storage()._cdata for x in outputs}
+    given = {x.untyped_storage()._cdata for x in _fakes_of(graph.find_nodes(op="placeholder"))}
+    return len(storages) == len(outputs) and storages.isdisjoint(given) and not any(x.requires_grad for x in outputs)
 
-    outputs = storages(graph.output_node().args[0])
-    given = storages(graph.find_nodes(op="placeholder"))
-    return len(set(outputs)) < len(outputs) or not set(outputs).isdisjoint(given)
+
+def _fakes_of(nodes: Any) -> list[Tensor]:
+    return tensors_in(map_arg(nodes, lambda node: node.meta["val"]))
 
 
 class _Recorder(TorchDispatchMode):
