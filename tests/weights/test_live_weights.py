@@ -1,10 +1,12 @@
 """The `torch.compile` backend notices when the model's weights change."""
 
+import pytest
 import torch
 from support.helpers import assert_same
 from torch import nn
 
 import tensorglass as tg
+from tensorglass.weights import live
 
 
 def test_a_fused_optimizers_step_is_seen(dynamo):
@@ -36,3 +38,27 @@ def test_new_data_at_an_old_address_is_seen(dynamo):
         memory[3, 3] += 1
         model.weight.data = torch.from_numpy(memory)
         assert_same(compiled(x), model(x))
+
+
+@pytest.mark.parametrize("knows_the_layout", [True, False])
+def test_changes_are_seen_whether_or_not_the_tensors_memory_is_watched(dynamo, monkeypatch, knows_the_layout):
+    if not knows_the_layout:
+        monkeypatch.setattr(live, "tensor_words", lambda: None)
+    model, x = nn.Linear(64, 64), torch.randn(2, 64)
+    compiled = dynamo(model)
+    compiled(x)
+    model.bias.requires_grad_(False)
+    compiled(x)
+    model.weight[3, 3] += 1
+    assert_same(compiled(x), model(x))
+    model.weight.data = model.weight.data.t()
+    assert_same(compiled(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore:This call runs in PyTorch")
+def test_a_weight_that_is_pruned_in_place_is_seen(dynamo):
+    model, x = nn.Linear(8, 8, bias=False), torch.randn(2, 8)
+    compiled = dynamo(model)
+    compiled(x)
+    model.weight.data = model.weight.data[:3]
+    assert_same(compiled(x), model(x))

@@ -123,10 +123,13 @@ class CompiledGraph:
         placeholders = module.graph.find_nodes(op="placeholder")
         live = {roles.names[n]: placeholders.index(n) for n in roles.weights if roles.names[n] in tensors}
         constants = {name: tensor for name, tensor in tensors.items() if name not in live}
+        types = [(tensors[name].shape, tensors[name].dtype) for name in live]
         self._arguments_among = _picker([placeholders.index(node) for node in roles.arguments])
         self._weights_among = _picker(list(live.values()))
 
         def prepare(weights: Sequence[Tensor], relatives: Sequence[SharingInstance]) -> SharingInstance:
+            if [(x.shape, x.dtype) for x in weights] != types:  # PyTorch 2.11's guards miss an assignment to `.data`.
+                raise NeedsHost("a weight has another shape or dtype than when the model was compiled")
             for relative in relatives:  # A graph with dynamic sizes takes the place of earlier ones, which stay idle.
                 relative.release()
             named = TorchWeights(constants | dict(zip(live, weights, strict=True)))
@@ -146,4 +149,5 @@ class CompiledGraph:
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         instance = self._weights.prepared_from(self._weights_among(inputs))
         threads = self._threads or min(torch.get_num_threads(), self._max_threads)
-        return instance.run(TORCH, self._arguments_among(inputs), threads, None, self._watch)
+        arguments = self._arguments_among(inputs)
+        return instance.run(TORCH, arguments, threads, None, self._watch)

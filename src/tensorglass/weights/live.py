@@ -36,8 +36,8 @@ class Readers(NamedTuple):
 class _Snapshot(Generic[Prepared]):
     """What was `prepared` from some tensors, with what shows whether they have changed since.
 
-    That is their addresses, their version counters and a digest of a few of their words. `forget` is called when one
-    of them is freed.
+    That is their addresses, layouts and version counters, and a digest of a few of their words. `forget` is called
+    when one of them is freed.
     """
 
     prepared: Prepared
@@ -50,18 +50,28 @@ class _Snapshot(Generic[Prepared]):
         self.words = _watched_words(tensors, readers.words_match)
         self.marks = self._marks(tensors)
         self.samples = np.array([address for x in tensors for address in _sample_addresses(x)], np.int64)
-        self._fingerprint = readers.fingerprint
+        self._readers = readers
         self._list = (self.samples.ctypes.data, len(self.samples))
-        self.digest = self._fingerprint(*self._list)
+        self.digest = readers.fingerprint(*self._list)
 
-    def _marks(self, tensors: Sequence[Tensor]) -> list[int]:
-        """List each tensor's address, and the version of those that have one."""
-        return [*map(Tensor.data_ptr, tensors), *map(_version, itertools.compress(tensors, self.versioned))]
+    def _marks(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """List each tensor's address, shape and strides, and the version of those that have one."""
+        versions = map(_version, itertools.compress(tensors, self.versioned))
+        return [*map(Tensor.data_ptr, tensors), *map(Tensor.size, tensors), *map(Tensor.stride, tensors), *versions]
 
     def is_current(self, tensors: Sequence[Tensor]) -> bool:
         # The addresses are compared first: only if they hold is it safe to read the samples.
-        has_same_marks = (self.words is not None and self.words.are_unchanged()) or self._marks(tensors) == self.marks
-        return has_same_marks and self._fingerprint(*self._list) == self.digest
+        return self._has_same_marks(tensors) and self._readers.fingerprint(*self._list) == self.digest
+
+    def _has_same_marks(self, tensors: Sequence[Tensor]) -> bool:
+        if self.words is not None and self.words.are_unchanged():
+            return True
+        # A word may have changed that is no mark, such as `requires_grad`.
+        words = self.words and _watched_words(tensors, self._readers.words_match)
+        if self._marks(tensors) != self.marks:
+            return False
+        self.words = words
+        return True
 
     def is_stale(self) -> bool:
         """Whether any of the tensors that this was made from has changed or gone."""
@@ -70,11 +80,13 @@ class _Snapshot(Generic[Prepared]):
 
 
 def _watched_words(tensors: Sequence[Tensor], words_match: WordsMatch) -> WatchedWords | None:
-    """Find the words that hold the tensors' addresses and versions, which are quick to compare."""
+    """Find the words that hold the tensors' addresses, layouts and versions, which are quick to compare."""
     if (layout := tensor_words()) is None:
         return None
     words = WordList()
     for x in tensors:
+        if not layout.watch_metadata(x, words):
+            return None
         layout.watch_elements(x, words)
     return WatchedWords(words, words_match)
 
