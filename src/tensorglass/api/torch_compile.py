@@ -19,6 +19,7 @@ from tensorglass.engine.instance import Watch
 from tensorglass.engine.report import report_on
 from tensorglass.engine.sharing import SharingInstance, instance_beside
 from tensorglass.errors import OptionError, TensorglassWarning, UnsupportedOperator
+from tensorglass.frontends.pytorch.argument_orders import argument_orders
 from tensorglass.frontends.pytorch.dynamo import functionalize
 from tensorglass.frontends.pytorch.importer import import_graph
 from tensorglass.frontends.pytorch.policy import Policy
@@ -75,6 +76,8 @@ def _compile(job: Job, policy: Policy, module: fx.GraphModule, roles: Roles) -> 
     """Compile the functional form of Dynamo's graph."""
     if job.backend.reads_weights_in_place:
         roles = replace(roles, arguments=module.graph.find_nodes(op="placeholder"), weights={})
+    else:
+        roles = replace(roles, orders=argument_orders(module, roles))
     imported = import_graph("", module, roles, policy, job.backend.has_control)
     imported = replace(imported, name=f"a graph of torch.compile in {_first_file(imported.graph)}")
     compiled, _ = compile_without_weights(imported, job)
@@ -125,6 +128,7 @@ class CompiledGraph:
         constants = {name: tensor for name, tensor in tensors.items() if name not in live}
         types = [(tensors[name].shape, tensors[name].dtype) for name in live]
         self._arguments_among = _picker([placeholders.index(node) for node in roles.arguments])
+        self._orders = {n: roles.orders[node] for n, node in enumerate(roles.arguments) if node in roles.orders}
         self._weights_among = _picker(list(live.values()))
 
         def prepare(weights: Sequence[Tensor], relatives: Sequence[SharingInstance]) -> SharingInstance:
@@ -150,4 +154,6 @@ class CompiledGraph:
         instance = self._weights.prepared_from(self._weights_among(inputs))
         threads = self._threads or min(torch.get_num_threads(), self._max_threads)
         arguments = self._arguments_among(inputs)
+        if orders := self._orders:
+            arguments = [x.permute(orders[n]) if n in orders else x for n, x in enumerate(arguments)]
         return instance.run(TORCH, arguments, threads, None, self._watch)

@@ -200,13 +200,19 @@ class _AtenImporter:
                 shape = tuple(map(self.symbols.size, fake.shape))
                 # If kernels can't hold this type of tensor, each call still checks its shape and dtype.
                 host_argument = Argument(name, shape, foreign_dtype=str(fake.dtype).removeprefix("torch."))
-                tensor_type = self.symbols.type(fake)
-                self.arguments.append(Argument(name, shape, tensor_type.dtype))
-                return self.g.add(Input(name, tensor_type))
+                return self._input(name, self.symbols.type(fake), self.roles.orders.get(node))
         except Unsupported:
             pass
         self.arguments.append(host_argument)
         return self.fallbacks.call(_same, [CallArgument(len(self.arguments) - 1)], {})
+
+    def _input(self, name: str, tensor_type: TensorType, order: tuple[int, ...] | None) -> Node:
+        """Add a tensor to the signature. If it is supplied with its axes in `order`, a view puts them back."""
+        if order is not None:
+            tensor_type = replace(tensor_type, shape=tuple(tensor_type.shape[axis] for axis in order))
+        self.arguments.append(Argument(name, tensor_type.shape, tensor_type.dtype))
+        x = self.g.add(Input(name, tensor_type))
+        return x if order is None else self.g.permute(x, [order.index(axis) for axis in range(x.rank)])
 
     def _weight(self, name: str, tensor: Tensor) -> Node:
         """Return the node for a weight: a `Weight`, a `State` if the model updates it, or else a copy on the host.
@@ -417,9 +423,13 @@ class _AtenImporter:
         return self.g.broadcast(self.g.cast(value, target.dtype), target.shape)
 
     def _named_values(self) -> dict[str, Alias]:
-        """Map the name of each submodule's output to its node, where that is a tensor that kernels hold."""
+        """Map the name of each submodule's output to its node, where that is a tensor that kernels hold.
+
+        A permuted argument is named too, so that a recording has it as the model saw it.
+        """
         named = {}
-        for name, node in module_outputs(self.module.graph.nodes).items():
+        permuted = {self.roles.names[node]: node for node in self.roles.orders}
+        for name, node in (permuted | module_outputs(self.module.graph.nodes)).items():
             value = self.values.get(node)
             if is_tensor(value):
                 named[name] = Alias.of(value)

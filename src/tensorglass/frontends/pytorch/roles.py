@@ -27,3 +27,5 @@ class Roles:
     minimums: Mapping[Any, int] = field(default_factory=dict)
     # Arguments for which the trace holds only if they are row-major.
     row_major: frozenset[str] = frozenset()
+    # The arguments that each call supplies with their axes permuted, each with that permutation.
+    orders: Mapping[fx.Node, tuple[int, ...]] = field(default_factory=dict)
