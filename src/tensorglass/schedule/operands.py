@@ -21,6 +21,7 @@ from tensorglass.ir.searching import SearchSorted, TruePositions
 from tensorglass.ir.sizes import Axis, Size, at_least, product, stride_along
 from tensorglass.ir.spans import SpanAttention
 from tensorglass.ir.suppression import Suppress
+from tensorglass.ir.types import DType
 from tensorglass.ir.winograd import WinogradConvolution, WinogradInput, WinogradLine, WinogradMatMul, WinogradOutput
 
 # The operators that take a fused epilogue.
@@ -365,7 +366,8 @@ def _matmul_operands(node: Node) -> list[Operand]:
     else:
         batch_index = ()
         row_index = unflatten(position(row), a.shape[:-1])
-    left = Operand(a, (*row_index, position(k)), strided=[k])
+    is_read_by_words = a.dtype is DType.BF16  # The microkernel loads two neighbours along K at once.
+    left = Operand(a, (*row_index, position(k)), strided=[k], dense=[k] if is_read_by_words else [])
     if isinstance(op, PackedMatMul):
         return [left, packed_weights]
     right = Operand(b, (*batch_index, position(k), position(column)), strided=[k, column], dense=[k, column])

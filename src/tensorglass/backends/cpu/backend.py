@@ -81,11 +81,15 @@ class CpuBackend(Backend):
 
     def for_graph(self, graph: Graph, options: Options, is_whole_model: bool) -> CpuBackend:
         from tensorglass.ir.quantization import IntegerConvolution
+        from tensorglass.passes.bfloat16_products import gains_by_bfloat16_dot
         from tensorglass.passes.packing import loses_by_pairing
 
         lacks_dot = not self.target.dot or self.target.has_spare_adders
         if lacks_dot and any(isinstance(node.op, IntegerConvolution) for node in graph.nodes):
             return CpuBackend(select_target(options.target, "int8"))
+        # The CPUs with spare adders are AMD's, and only there is the bfloat16 dot product faster than two FMAs.
+        if self.target.has_spare_adders and gains_by_bfloat16_dot(graph):
+            return CpuBackend(select_target(options.target, "bfloat16"))
         # The graphs of one `torch.compile`d module must all pack alike, in order to share their weights.
         is_free_to_choose = is_whole_model and options.target in (None, self.family)
         if self.target.has_spare_adders and is_free_to_choose and loses_by_pairing(graph):
@@ -94,6 +98,7 @@ class CpuBackend(Backend):
 
     def passes(self) -> Sequence[GraphPass]:
         from tensorglass.backends.cpu.kernels.microkernels import isa_for
+        from tensorglass.passes.bfloat16_products import use_bfloat16_dot
         from tensorglass.passes.block_matmuls import pack_block_weights
         from tensorglass.passes.fused_depthwise import fuse_depthwise
         from tensorglass.passes.integer_convolutions import pack_integer_weights
@@ -121,8 +126,11 @@ class CpuBackend(Backend):
         winograd_on_lines = functools.partial(use_winograd_on_lines, panel_width=panel_width)
         tile_rows, _ = self.target.isa.tiles[0]
         fuse = functools.partial(fuse_depthwise, panel_width=panel_width, tile_rows=tile_rows)
+        bfloat16_dot = [functools.partial(use_bfloat16_dot, panel_width=panel_width)]
+        has_bfloat16_dot = self.target.operand_type("bfloat16") is DType.BF16
         return (
             stream_matrix_vector_products,
+            *(bfloat16_dot if has_bfloat16_dot else ()),
             scale_after_multiplying,
             functools.partial(use_winograd, panel_width=panel_width, lanes=self.target.isa.lanes),
             winograd_on_lines,
