@@ -133,6 +133,7 @@ class DepthwiseRow(Helper):
             # From the last to the first, so that the true last pixel overwrites those past the end of the row.
             for result, value in reversed(list(zip(results, values, strict=True))):
                 result.store(channel, value, mask)
+                result.prefetch(channel + pixels * out_stride)  # A panel's stores are too far apart to predict.
 
 
 def _tile_pointers(b: Builder, row: Value, stride: Value, first: Value, count: int, pixels: Value) -> list[Pointer]:
