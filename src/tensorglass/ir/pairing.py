@@ -21,19 +21,14 @@ from tensorglass.ir.types import DType, TensorType
 
 # The rows in a tile of A, and the columns in a panel of B. It is one of AVX-512's vectors.
 TILE = 16
-# A tile with no more rows than `MAX_SHORT_TILE` is not transposed, since a whole vector for each step would be as many
-# bytes of A as of B. Its rows are rounded up to whole groups, since one group just hides the latency of an FMA.
+# A is packed in groups of this many rows. A larger group would take more scratch space to pack in place, and make fewer
+# tasks. With a smaller one, a tile's groups could be more than the ways of a set in the L1 cache.
 ROW_GROUP = 4
-MAX_SHORT_TILE = TILE - ROW_GROUP
 # The steps along K after which the pattern repeats: a pair, a pair of the other sign and two plain steps. So no pair
 # lies across two vectors of a row.
 PERIOD = 6
-# A short tile keeps this many steps of each row together, which are whole periods and whole vectors.
-RUN = 48
 # The most steps in a block. A longer one spreads the cost of starting and checking a tile, but takes more cache.
 MAX_BLOCK = 768
-# With fewer steps in a block, a short tile's whole runs might not fit where a full tile would lie.
-MIN_BLOCK = 3 * RUN
 
 
 class ColumnTerm(IntEnum):
@@ -47,10 +42,9 @@ class RowTerm(IntEnum):
     """What `PackRows` has for each row of a block of A."""
 
     CORRECTION = 0  # The alternating sum of `a0 * a1`.
-    SCALE = 1
-    INVERSE_SCALE = 2  # Or zero for a row of zeros.
-    THRESHOLD = 3  # A result that is smaller than this has lost too many bits.
-    REFERENCE = 4  # The sum of squares that the row was scaled to, which is the same for all rows.
+    INVERSE_SCALE = 1  # Or zero for a row of zeros.
+    THRESHOLD = 2  # A result that is smaller than this has lost too many bits.
+    REFERENCE = 3  # The sum of squares that the row was scaled to, which is the same for all rows.
 
 
 def blocks_along(k: Size) -> tuple[int, int]:
@@ -60,15 +54,9 @@ def blocks_along(k: Size) -> tuple[int, int]:
     return typical(ceil_divide(k, length)), length
 
 
-def has_long_blocks(k: Size) -> bool:
-    """Tell whether even the last block of `k` steps is long enough. Of a hundred blocks, that may have few steps."""
-    blocks, length = blocks_along(k)
-    return typical(k) - (blocks - 1) * length >= MIN_BLOCK
-
-
-def row_terms_start(rows: Size, k: Size) -> Size:
-    """Count the elements that come before the terms in the result of `PackRows`."""
-    return ceil_divide(rows, TILE) * TILE * k
+def padded_rows(rows: Size) -> Size:
+    """Round `rows` up to whole groups."""
+    return ceil_divide(rows, ROW_GROUP) * ROW_GROUP
 
 
 @dataclass(frozen=True)
@@ -86,9 +74,8 @@ class PairTerms(Operator):
 class PackRows(Operator):
     """Packs `a[..., K]` for a matmul by the weight whose `PairTerms` are the second operand.
 
-    The result is flat. It has the elements as `[tile of rows, K, TILE]`, except that each block of a short tile is
-    `[run, MAX_SHORT_TILE, RUN]`, and then the terms as `[tile of rows, block, RowTerm, TILE]`. So each tile lies where
-    a dense `a` has it, and can be packed in place.
+    The result is flat. It has the elements as `[group of rows, K, ROW_GROUP]`, and then the terms as
+    `[block, row, RowTerm]`. So each group lies where a dense `a` has it, and can be packed in place.
 
     Pairing adds elements of A to elements of B, so the smaller would lose its low bits. Each row of a block is
     therefore scaled to the size of B's columns, by a power of two, which is exact.
@@ -98,10 +85,8 @@ class PackRows(Operator):
         a, terms = operands
         blocks, _ = blocks_along(a.shape[-1])
         self.require(a.dtype is DType.F32 and terms.shape[1] == blocks, "terms for each block", operands)
-        self.require(has_long_blocks(a.shape[-1]), "long blocks", operands)
-        rows = product(a.shape[:-1])
-        row_terms = ceil_divide(rows, TILE) * blocks * len(RowTerm) * TILE
-        return TensorType((row_terms_start(rows, a.shape[-1]) + row_terms,), DType.F32)
+        rows = padded_rows(product(a.shape[:-1]))
+        return TensorType((rows * (a.shape[-1] + blocks * len(RowTerm)),), DType.F32)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from tensorglass.ir.graph import Alias, Graph, Node
 from tensorglass.ir.grouped import GroupedMatMul, PackedGroupedMatMul
 from tensorglass.ir.indexing import identity
 from tensorglass.ir.operators import MatMul, MatMulPrecision, Operator, PackedMatMul, ViewOp
-from tensorglass.ir.pairing import MAX_SHORT_TILE, TILE, PackRows, PairedMatMul, PairTerms, has_long_blocks
+from tensorglass.ir.pairing import TILE, PackRows, PairedMatMul, PairTerms
 from tensorglass.ir.pointwise import Copy
 from tensorglass.ir.quantization import Dequantize
 from tensorglass.ir.recurrence import Recurrence
@@ -38,6 +38,8 @@ MIN_PAIRED_K = 256
 MIN_PAIRED_COLUMNS = 256
 # A smaller weight takes a few microseconds for one row, beside which that further step would show.
 MIN_PAIRED_ELEMENTS = 384 * 384
+# Up to this many rows, the time goes into loading the weight, and pairing gains nothing.
+MAX_UNPAIRED_ROWS = 12
 
 
 def pack_weights(
@@ -97,8 +99,7 @@ def _gains_by_pairing(node: Node) -> bool:
     if node.op != MatMul("float32") or w.dtype is not DType.F32 or encoding_of(w) is not None:
         return False
     k, columns = map(typical, w.shape)
-    is_large = k >= MIN_PAIRED_K and columns >= MIN_PAIRED_COLUMNS and k * columns >= MIN_PAIRED_ELEMENTS
-    return is_large and has_long_blocks(k)
+    return k >= MIN_PAIRED_K and columns >= MIN_PAIRED_COLUMNS and k * columns >= MIN_PAIRED_ELEMENTS
 
 
 def loses_by_pairing(graph: Graph) -> bool:
@@ -106,7 +107,7 @@ def loses_by_pairing(graph: Graph) -> bool:
     constants = constant_nodes(graph)
     layers = [node for node in graph.nodes if has_constant_weight(node, constants) and _gains_by_pairing(node)]
     has_convolutions = any(isinstance(node.op, Convolution) for node in graph.nodes)  # A later pass makes some layers.
-    is_short = all(at_least(MAX_SHORT_TILE, product(node.shape[:-1])) for node in layers)
+    is_short = all(at_least(MAX_UNPAIRED_ROWS, product(node.shape[:-1])) for node in layers)
     return bool(layers) and is_short and not has_convolutions
 
 

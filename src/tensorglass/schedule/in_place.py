@@ -1,18 +1,14 @@
 """In-place buffer assignment: lets a launch write its result over a value that no later launch reads."""
 
 from collections import Counter
-from dataclasses import replace
 
 from tensorglass.ir.control import Carried, Control, LoopVariable, Marker, Next, Repeat, VariableRead
 from tensorglass.ir.graph import Graph, Node
 from tensorglass.ir.operators import Adopt, Input, Leaf, Scatter
-from tensorglass.ir.sizes import at_least
 from tensorglass.schedule.kernels import LoopKernel, MatMulKernel, PackRowsKernel
 from tensorglass.schedule.lowering import Launch
+from tensorglass.schedule.operands import position
 from tensorglass.schedule.terms import Load, Reduction
-
-# Packing in place takes scratch space for 16 rows on each thread.
-MIN_IN_PLACE_ROWS = 64
 
 # For each value that is computed in place, the node that owns the buffer which it reuses.
 BufferAliases = dict[Node, Node]
@@ -60,13 +56,13 @@ def compute_in_place(graph: Graph, launches: list[Launch]) -> tuple[list[Launch]
                     break
         if not _is_copy_onto_itself(launch, aliases):
             kept.append(launch)
-    return _pack_in_place(kept, aliases, last_read, results)
+    return kept, _pack_in_place(kept, aliases, last_read, results)
 
 
 def _pack_in_place(
     launches: list[Launch], aliases: BufferAliases, last_read: dict[Node, int], results: set[Node]
-) -> tuple[list[Launch], BufferAliases]:
-    """Let each `PackRows` overwrite its operand, if that is dense and dead. Return the new launches and aliases.
+) -> BufferAliases:
+    """Let each `PackRows` overwrite its operand, if that is dense and dead. Return the new aliases.
 
     The packed rows are a little larger, so they become the owner of the buffer. The host takes a tensor's shape from
     its buffer's owner, so a buffer that the host reads is left alone.
@@ -74,25 +70,21 @@ def _pack_in_place(
     on_host = {node for launch in launches if launch.kernel is None for node in launch.buffers}
     fixed_owners = {aliases.get(node, node) for node in on_host | results}
     new_owners: dict[Node, Node] = {}
-    packed_launches = list(launches)
     for n, launch in enumerate(launches):
         if not isinstance(kernel := launch.kernel, PackRowsKernel):
             continue
         operand = launch.buffers[kernel.a.buffer]
         owner = aliases.get(operand, operand)
         is_free = owner not in fixed_owners and not isinstance(owner.op, Leaf | Control)
-        if is_free and last_read[operand] <= n and _gains_in_place(kernel, operand):
+        if is_free and last_read[operand] <= n and _packs_in_order(kernel, operand):
             new_owners[owner] = launch.buffers[0]
-            packed_launches[n] = replace(launch, kernel=replace(kernel, in_place=True))
-    return packed_launches, {node: new_owners.get(owner, owner) for node, owner in aliases.items()} | new_owners
+    return {node: new_owners.get(owner, owner) for node, owner in aliases.items()} | new_owners
 
 
-def _gains_in_place(kernel: PackRowsKernel, operand: Node) -> bool:
-    """Whether the kernel packs all of `operand` in order, and may have rows enough to outweigh its scratch space."""
-    rows = kernel.row.extent
-    is_dense = kernel.a.offset == kernel.row.expr * kernel.k.extent + kernel.k.expr
-    is_whole = operand.type.count == rows * kernel.k.extent
-    return is_dense and is_whole and not at_least(MIN_IN_PLACE_ROWS - 1, rows)
+def _packs_in_order(kernel: PackRowsKernel, operand: Node) -> bool:
+    """Whether the kernel packs all of `operand`, in the order in which that lies."""
+    is_dense = kernel.a.offset == position(kernel.row) * kernel.k.extent + position(kernel.k)
+    return is_dense and operand.type.count == kernel.row.extent * kernel.k.extent
 
 
 def _last_reads(launches: list[Launch]) -> dict[Node, int]:

@@ -41,7 +41,12 @@ def assert_as_accurate_as_a_plain_sum(got, x, weight):
 
 @pytest.mark.parametrize(
     ("rows", "k", "columns"),
-    [(37, 389, 391), (1, 770, 256), pytest.param(157, 1601, 288, marks=pytest.mark.long)],
+    [
+        (37, 389, 391),
+        (1, 770, 256),
+        pytest.param(157, 1601, 288, marks=pytest.mark.long),
+        pytest.param(14, 96_777, 256, marks=pytest.mark.long),
+    ],
 )
 def test_odd_sizes_match_float64_and_stay_in_bounds(rows, k, columns):
     layer = linear(torch.randn(columns, k) * 0.02)
@@ -169,12 +174,12 @@ def test_winograd_false_turns_it_off_also_when_a_file_is_compiled_again(tmp_path
     assert not is_paired(tg.load(tmp_path / "a.tg", trust_code=False, target=TARGET))
 
 
-def test_the_microkernel_broadcasts_within_its_arithmetic_and_does_not_spill():
+def test_the_microkernel_broadcasts_within_its_arithmetic_and_spills_no_vector():
     text = assembly(helper_module(PairedMicrokernel(), select_target(TARGET).as_built()))
     main_loop = max(text.split(".LBB"), key=lambda block: block.count("vfnmadd"))
     assert main_loop.count("vfmadd") + main_loop.count("vfnmadd") == 64
     assert main_loop.count("{1to16}") == 96
-    assert "%rsp" not in main_loop
+    assert not any("%rsp" in line and "%zmm" in line for line in main_loop.splitlines())
 
 
 def test_a_model_that_only_has_a_few_rows_is_not_paired(monkeypatch):
@@ -190,7 +195,7 @@ def feed_forward(hidden):
 
 
 def test_a_dead_operand_is_packed_in_place_and_can_still_be_recorded():
-    model, x = feed_forward(1601), torch.randn(3, 167, SIZE)
+    model, x = feed_forward(1601), torch.randn(3, 23, SIZE)
     engine = paired(model, x, threads=1)
     hidden = model[:2](x)
     assert engine.report.arena_bytes < 1.5 * hidden.nbytes
@@ -206,9 +211,10 @@ def test_a_dead_operand_is_packed_in_place_and_can_still_be_recorded():
 def test_packing_in_place_changes_no_bit_and_stays_in_bounds():
     model, x = feed_forward(1601), torch.randn(93, SIZE)
     in_place = paired(model, x, dynamic_shapes=ANY_ROWS, guard="overflow", threads=3)
-    want = paired(model, x[:35])(x[:35])
-    for rows in 1, 11, 14, 35, 93:
-        assert torch.equal(in_place(x[:rows])[:35], want[:rows])
+    hidden = paired(model[:2], x)(x)
+    want = paired(model[2], hidden)(hidden)  # An input is never overwritten.
+    for rows in 1, 11, 14, 93:
+        assert torch.equal(in_place(x[:rows]), want[:rows])
 
 
 @pytest.mark.long

@@ -47,7 +47,10 @@ class PairedMatMulKernel(MatMulKernel):
 
 @dataclass(frozen=True)
 class PackRowsKernel:
-    """A kernel that computes the `PackRows` of `a`, for a weight that has these `panels` and `terms`."""
+    """A kernel that computes the `PackRows` of `a`, for a weight that has these `panels` and `terms`.
+
+    It reads each group of rows before it writes that, so buffer 0 may start where a dense `a` does.
+    """
 
     kind: ClassVar[str] = "packrows"
     row: Axis
@@ -55,8 +58,6 @@ class PackRowsKernel:
     a: Access
     terms: Access
     panels: int
-    # Whether buffer 0 starts where the dense `a` does.
-    in_place: bool = False
 
 
 @dataclass(frozen=True)

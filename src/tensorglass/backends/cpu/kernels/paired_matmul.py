@@ -14,7 +14,8 @@ from tensorglass.backends.cpu.kernels.epilogue import emit_tile_epilogue, prefet
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.grain import split
 from tensorglass.backends.cpu.kernels.paired_microkernel import PairedMicrokernel
-from tensorglass.backends.cpu.kernels.paired_packing import BLOCK_TERMS, block_steps, packed_block
+from tensorglass.backends.cpu.kernels.paired_packing import packed_rows_at
+from tensorglass.backends.cpu.kernels.paired_rows import BLOCK_TERMS
 from tensorglass.ir.pairing import PERIOD, ROW_GROUP, TILE, ColumnTerm, blocks_along
 from tensorglass.ir.sizes import ceil_divide, maximum, product, typical
 from tensorglass.ir.types import DType
@@ -97,9 +98,12 @@ class _PairedGemm:
         frame = self.frame
         kernel = self.kernel
         row, end_row = rows
-        a = packed_block(frame, frame.at(kernel.a, {}), kernel, row // TILE, k_block)
+        a = (
+            *packed_rows_at(frame, frame.at(kernel.a, {}), kernel, row, k_block),
+            frame.size(kernel.k.extent * ROW_GROUP),
+        )
         columns = b.minimum(TILE, frame.size(kernel.column.extent) - panel * TILE)
-        _, steps = block_steps(frame, kernel.k, k_block)
+        steps = b.minimum(self.block_k, frame.size(kernel.k.extent) - k_block * self.block_k)
 
         # Each group of rows prefetches a slice of the panel's next block. After the last, that is the next task's.
         is_last_block = b.equal(k_block, self.k_blocks - 1)

@@ -9,12 +9,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tensorglass.backends.cpu.builder import Builder, Helper, Module, Pointer, StackSlot, Value
+from tensorglass.backends.cpu.builder import Builder, Helper, Integer, Module, Pointer, StackSlot, Value
 from tensorglass.backends.cpu.isa import CACHE_LINE
-from tensorglass.backends.cpu.kernels.inner_product import Elements, add_half_period, add_plain_step, elements_of
+from tensorglass.backends.cpu.kernels.inner_product import Elements, add_half_period, add_plain_step
 from tensorglass.backends.cpu.kernels.microkernels import prefetch_and_advance
-from tensorglass.backends.cpu.kernels.paired_rows import short_tile_offset
-from tensorglass.ir.pairing import MAX_SHORT_TILE, PERIOD, ROW_GROUP, RUN, TILE, ColumnTerm, RowTerm
+from tensorglass.ir.pairing import PERIOD, ROW_GROUP, TILE, ColumnTerm, RowTerm
 from tensorglass.ir.types import DType
 
 F32 = DType.F32
@@ -22,8 +21,8 @@ F32 = DType.F32
 MAX_IMBALANCE = 8
 # One in this many of a row's results may be below its threshold, as some are by chance.
 SMALL_RESULTS = 4
-# The heights of register tile for a short tile. Each reads B once, since loading that is what takes the time.
-SHORT_HEIGHTS = (1, *range(ROW_GROUP, MAX_SHORT_TILE + 1, ROW_GROUP))
+# The heights of register tile. A few rows get one that holds them all, since loading B is what takes their time.
+HEIGHTS = (1, *range(ROW_GROUP, TILE + 1, ROW_GROUP))
 # A few rows outrun memory, so that some of the prefetches of the next block are dropped. The microkernel therefore also
 # prefetches its own block, this many steps ahead.
 PREFETCHED_STEPS = 64
@@ -33,9 +32,10 @@ PREFETCHED_STEPS = 64
 class PairedMicrokernel(Helper):
     """Computes `C[rows, TILE] = A[rows, steps] @ B[steps, TILE]`, or `+=`, for one block of a tile and of a panel.
 
-    Its arguments are `(a, row_terms, rows, b, column_terms, columns, steps, c, c_stride, accumulate, prefetch_address,
-    prefetch_step)`. `a` and `row_terms` are as `PackRows` has them, `column_terms` are the `PairTerms` of `b`, and only
-    the first `columns` are wanted. Each period prefetches `prefetch_step` bytes for each group of rows.
+    Its arguments are `(a, row_terms, group_stride, rows, b, column_terms, columns, steps, c, c_stride, accumulate,
+    prefetch_address, prefetch_step)`. `a` and `row_terms` are as `PackRows` has them, `column_terms` are the
+    `PairTerms` of `b`, and only the first `columns` are wanted. Each period prefetches `prefetch_step` bytes for each
+    group of rows.
 
     The register tile is one vector wide, so each element of A is broadcast by the one instruction that uses it. On
     Zen 4, a separate `vbroadcastss` would take the whole gain away.
@@ -46,7 +46,7 @@ class PairedMicrokernel(Helper):
         return "tile_paired"
 
     def define(self, module: Module) -> None:
-        with module.function(self.symbol, 12) as b:
+        with module.function(self.symbol, 13) as b:
             _PairedTile(b).emit()
 
 
@@ -54,10 +54,10 @@ class _PairedTile:
     """The emitter of the `PairedMicrokernel`'s body."""
 
     def __init__(self, b: Builder) -> None:
-        a, row_terms, rows, panel, column_terms, columns, steps, c, c_stride, accumulate, *prefetch = b.parameters
-        prefetch_start, prefetch_step = prefetch
+        a, row_terms, group_stride, rows, panel, column_terms, columns, steps, *others = b.parameters
+        c, c_stride, accumulate, prefetch_start, prefetch_step = others
         self.b = b
-        self.a = b.pointer(a, F32)
+        self.groups = [b.pointer(a, F32) + n * group_stride for n in range(TILE // ROW_GROUP)]
         self.row_terms = b.pointer(row_terms, F32)
         self.rows = rows
         self.panel = b.pointer(panel, F32)
@@ -88,20 +88,21 @@ class _PairedTile:
 
     def _each_height(self) -> Iterator[int]:
         """Emit the caller's `for` body for each height of register tile. The shortest that has all the rows is run."""
-        for shorter, height in itertools.pairwise((0, *SHORT_HEIGHTS, TILE)):
+        for shorter, height in itertools.pairwise((0, *HEIGHTS)):
             with self.b.when((self.rows > shorter) & (self.rows <= height)):
                 yield height
 
-    def _elements(self, height: int, start: Value) -> Elements:
+    def _elements(self, start: Value) -> Elements:
         """Make a function that loads an element of A, given its row and its step in the period at `start`."""
-        if height > MAX_SHORT_TILE:
-            return elements_of(self.a + start * TILE)
-        run = self.a + short_tile_offset(self.b.constant(0), start)
-        return lambda row, step: run[row * RUN + step]
+        periods = [group + start * ROW_GROUP for group in self.groups]
+        return lambda row, step: periods[row // ROW_GROUP][step * ROW_GROUP + row % ROW_GROUP]
+
+    def _row_term(self, row: Integer, term: RowTerm) -> Value:
+        return self.row_terms[row * len(RowTerm) + term]
 
     def _columns_are_balanced(self) -> Value:
         """Tell whether every wanted column of B may be paired, and is about as large as the packed rows."""
-        reference = self.row_terms.load(RowTerm.REFERENCE * TILE)
+        reference = self._row_term(0, RowTerm.REFERENCE)
         squares = self.column_terms.load(ColumnTerm.SQUARES * TILE)
         is_near = (squares >= reference * MAX_IMBALANCE**-2) & (squares <= reference * MAX_IMBALANCE**2)
         return self.b.count(is_near) >= self.columns  # The columns that pad a panel are zeros, and so never count.
@@ -110,18 +111,17 @@ class _PairedTile:
         """Multiply `height` rows into `sums`, starting from the negatives of the terms that pairing adds."""
         b = self.b
         by_column = -self.column_terms.load(ColumnTerm.CORRECTION * TILE)
-        by_row = self.row_terms + RowTerm.CORRECTION * TILE
-        accumulators = [b.variable(by_column - by_row[row]) for row in range(height)]
+        accumulators = [b.variable(by_column - self._row_term(row, RowTerm.CORRECTION)) for row in range(height)]
         prefetch_end = b.variable(self.prefetch_address.value)
         paired_steps = self.steps - self.steps % PERIOD
         with b.loop(paired_steps, step=PERIOD) as start:
-            a = self._elements(height, start)
+            a = self._elements(start)
             for half in range(2):
                 add_half_period(b, accumulators, a, self.panel + start * TILE, subtracts=half == 1)
                 self._prefetch_own_block(start + half * (PERIOD // 2))
-                if 1 < height <= MAX_SHORT_TILE:  # One row has no arithmetic to overlap with loading the next block.
+                if 1 < height < TILE:  # One row has no arithmetic to overlap with loading the next block.
                     self._prefetch_for_short_tile(height)
-            if height > MAX_SHORT_TILE:
+            if height == TILE:
                 self._prefetch_for_full_tile(prefetch_end)
         self._finish_plainly(accumulators, paired_steps, sums)
 
@@ -148,7 +148,7 @@ class _PairedTile:
         """Add the steps from `start` on with one FMA each, and write the accumulators to the rows of `sums`."""
         b = self.b
         with b.loop(self.steps, start=start) as step:
-            add_plain_step(b, accumulators, self._elements(len(accumulators), step), self.panel + step * TILE)
+            add_plain_step(b, accumulators, self._elements(step), self.panel + step * TILE)
         for row, acc in enumerate(accumulators):
             sums.store(row * TILE, acc.value)
 
@@ -158,7 +158,7 @@ class _PairedTile:
         needed = self.columns - self.columns // SMALL_RESULTS
         with b.loop(self.rows) as row:
             x = sums.load(row * TILE)
-            is_large = b.intrinsic("fabs", x) > self.row_terms[RowTerm.THRESHOLD * TILE + row]
+            is_large = b.intrinsic("fabs", x) > self._row_term(row, RowTerm.THRESHOLD)
             with b.when(b.count(is_large) >= needed, likely=True):
                 self._store_row(row, x)
                 pending.value ^= b.constant(1) << row
@@ -167,5 +167,5 @@ class _PairedTile:
         """Undo a row's scale, and write its `sums` to C or add them to it."""
         b = self.b
         c = self.c + row * self.c_stride
-        inverse_scale = self.row_terms[RowTerm.INVERSE_SCALE * TILE + row]
+        inverse_scale = self._row_term(row, RowTerm.INVERSE_SCALE)
         c.store(0, b.fma(sums, inverse_scale, b.where(self.accumulates, c.load(0), 0)))

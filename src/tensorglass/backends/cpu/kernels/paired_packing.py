@@ -4,16 +4,14 @@ from tensorglass.backends.cpu.builder import Builder, Pointer, Value
 from tensorglass.backends.cpu.kernels.frame import CpuWorkload, KernelFrame
 from tensorglass.backends.cpu.kernels.grain import split
 from tensorglass.backends.cpu.kernels.inner_product import sum_up, zeros
-from tensorglass.backends.cpu.kernels.paired_rows import MeasureRows, ScaleRows
-from tensorglass.ir.pairing import TILE, ColumnTerm, RowTerm, blocks_along, row_terms_start
-from tensorglass.ir.sizes import Axis, ceil_divide
+from tensorglass.backends.cpu.kernels.paired_rows import BLOCK_TERMS, PackGroups
+from tensorglass.ir.pairing import ROW_GROUP, TILE, ColumnTerm, RowTerm, blocks_along, padded_rows
+from tensorglass.ir.sizes import ceil_divide, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import PackRowsKernel, PairedMatMulKernel, PairTermsKernel
 
 F32 = DType.F32
 I32 = DType.I32
-# The elements of `PairTerms` for one block of one panel.
-BLOCK_TERMS = len(ColumnTerm) * TILE
 # A weight is negligible if it is this many times smaller than its column's root mean square.
 NEGLIGIBLE = 256
 # A column is sparse if more than one weight in this many is negligible, as in a mask or a bank of filters. Its result
@@ -21,8 +19,9 @@ NEGLIGIBLE = 256
 SPARSE = 16
 # A column's correction may be this many times the result of unrelated operands. By chance it is about 0.6 times that.
 MAX_COLUMN_CORRECTION = 4
-# A task packs this many blocks of tiles at most, each of which takes a microsecond or two.
-TASK_BLOCKS = 8
+# A task packs about this many elements at the least and at the most, which take one microsecond and sixteen.
+MIN_TASK_ELEMENTS = 6_000
+MAX_TASK_ELEMENTS = 100_000
 # Packing an element takes about as long as this many of a matmul's multiplications.
 WORK_PER_ELEMENT = 16
 
@@ -65,59 +64,34 @@ def _has_fractions(b: Builder, weights: Pointer, steps: Value) -> Value:
 
 
 def emit_pack_rows(frame: KernelFrame, kernel: PackRowsKernel) -> CpuWorkload:
-    """Emit a task that packs some blocks of tiles of A into buffer 0.
-
-    In place, a block overwrites parts of its tile's other blocks. So a whole tile is first copied to scratch space.
-    """
+    """Emit a task that packs some groups of rows of A into buffer 0."""
     frame.pass_constants()
-    b = frame.b
-    k = kernel.k.extent
-    blocks, _ = blocks_along(k)
-    group_size = blocks if kernel.in_place else 1  # The blocks that are packed together.
-    groups = blocks // group_size
-    parts = split(ceil_divide(kernel.row.extent, TILE) * groups, largest=max(TASK_BLOCKS // group_size, 1))
+    k = typical(kernel.k.extent)
+    blocks, length = blocks_along(k)
+    parts = split(
+        kernel.row.extent,
+        largest=ceil_divide(MAX_TASK_ELEMENTS, k),
+        smallest=ceil_divide(MIN_TASK_ELEMENTS, k),
+        multiple=ROW_GROUP,
+    )
     first, end = parts.range(frame, frame.task)
-    copies = frame.book("rows", TILE * k) if kernel.in_place else None
-    with b.loop(end, start=first) as n:
-        tile = n // frame.size(groups)
-        rows = b.minimum(TILE, frame.size(kernel.row.extent) - tile * TILE)
-        row_stride = frame.stride(kernel.a, kernel.row)
-        first_block = n % frame.size(groups)
-        end_block = first_block + frame.size(group_size)
-        panels = (frame.size(kernel.panels), frame.size(blocks * BLOCK_TERMS))
-        with b.loop(end_block, start=first_block) as block:
-            start, steps = block_steps(frame, kernel.k, block)
-            source = frame.at(kernel.a, {kernel.row: tile * TILE, kernel.k: start})
-            _, row_terms = packed_block(frame, frame.buffers[0], kernel, tile, block)
-            column_terms = frame.at(kernel.terms, {}) + block * BLOCK_TERMS
-            copy = 0 if copies is None else copies + start * TILE
-            measure = MeasureRows(copies=kernel.in_place)
-            b.call(measure, row_terms, copy, source, row_stride, rows, steps, column_terms, *panels)
-        with b.loop(end_block, start=first_block) as block:
-            start, steps = block_steps(frame, kernel.k, block)
-            packed, row_terms = packed_block(frame, frame.buffers[0], kernel, tile, block)
-            next_tile = packed + frame.size(TILE * k)
-            if copies is None:
-                source = frame.at(kernel.a, {kernel.row: tile * TILE, kernel.k: start})
-                b.call(ScaleRows(), packed, source, row_stride, rows, steps, row_terms, next_tile)
-            else:
-                b.call(ScaleRows(), packed, copies + start * TILE, steps, rows, steps, row_terms, next_tile)
+    packed = packed_rows_at(frame, frame.buffers[0], kernel, first, frame.b.constant(0))
+    terms_stride = frame.size(padded_rows(kernel.row.extent) * len(RowTerm))
+    source = (frame.at(kernel.a, {kernel.row: first, kernel.k: 0}), frame.stride(kernel.a, kernel.row))
+    shape = (end - first, frame.size(k), frame.size(blocks), frame.size(length))
+    weight = (frame.at(kernel.terms, {}), frame.size(kernel.panels))
+    scratch = frame.book("rows", ROW_GROUP * k + blocks)
+    frame.b.call(PackGroups(), *packed, terms_stride, *source, *shape, *weight, scratch)
     return CpuWorkload(parts.parts, work=WORK_PER_ELEMENT * kernel.row.extent * k)
 
 
-def block_steps(frame: KernelFrame, k: Axis, block: Value) -> tuple[Value, Value]:
-    """Compute where along `k` a block starts, and how many steps it has."""
-    _, length = blocks_along(k.extent)
-    start, end = frame.block_range(block, length, k.extent)
-    return start, end - start
-
-
-def packed_block(
-    frame: KernelFrame, packed: Pointer, kernel: PackRowsKernel | PairedMatMulKernel, tile: Value, block: Value
+def packed_rows_at(
+    frame: KernelFrame, packed: Pointer, kernel: PackRowsKernel | PairedMatMulKernel, row: Value, block: Value
 ) -> tuple[Pointer, Pointer]:
-    """Locate the elements and the `RowTerm`s of a block of a tile, in the result of `PackRows`."""
+    """Locate the elements and the `RowTerm`s of a block of the group that starts at `row`, in a `PackRows`."""
     k = kernel.k.extent
-    blocks, length = map(frame.size, blocks_along(k))
-    elements = packed + (tile * frame.size(k) + block * length) * TILE
-    terms = packed + frame.size(row_terms_start(kernel.row.extent, k))
-    return elements, terms + (tile * blocks + block) * (len(RowTerm) * TILE)
+    _, length = blocks_along(k)
+    rows = padded_rows(kernel.row.extent)
+    elements = packed + (row * frame.size(k) + block * frame.size(length * ROW_GROUP))
+    terms = packed + frame.size(rows * k)
+    return elements, terms + (block * frame.size(rows) + row) * len(RowTerm)

@@ -1,18 +1,20 @@
-"""The two helpers of `PackRows`: one finds the `RowTerm`s of a block of a tile of A, and one scales its rows.
+"""The helper of `PackRows`, which finds the `RowTerm`s of groups of rows of A, and scales and interleaves the rows.
 
-A row is summed with the lanes along K, so a call of one row does a sixteenth of a full tile's work. The sums don't
-depend on the row's place in its tile.
+A row is summed with the lanes along K, so its terms don't depend on its place in the batch.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorglass.backends.cpu.builder import Builder, Helper, Mask, Module, Pointer, Value
 from tensorglass.backends.cpu.kernels.inner_product import scales_between, zeros
-from tensorglass.ir.pairing import MAX_SHORT_TILE, PERIOD, RUN, TILE, ColumnTerm, RowTerm
+from tensorglass.ir.pairing import PERIOD, ROW_GROUP, TILE, ColumnTerm, RowTerm
 from tensorglass.ir.types import DType
 
 F32 = DType.F32
 I32 = DType.I32
+# The elements of `PairTerms` for one block of one panel.
+BLOCK_TERMS = len(ColumnTerm) * TILE
 # A result is suspect if it is this many times smaller than that of unrelated operands of the same norms.
 MAX_CANCELLATION = 64
 # An accumulator starts from the corrections, so each step rounds at their size. Two outliers in one pair make them far
@@ -25,51 +27,118 @@ MAX_REFERENCE_EXPONENT = 30
 # A row is too short for the hardware's prefetcher to get going, so the row this much further on is prefetched.
 PREFETCHED_ROWS = 2
 # After this many vectors along a row, each lane is at the same place in its period again.
-_PHASES = RUN // TILE
+_PHASES = 3
 
 
 @dataclass(frozen=True)
-class MeasureRows(Helper):
-    """Computes the `RowTerm`s of a block of a tile of A. If it `copies`, it also copies the rows to `copy`, densely.
+class PackGroups(Helper):
+    """Packs `rows` rows of A, a group at a time. Each group goes through scratch space, so `packed` may be `source`.
 
-    Its arguments are `(row_terms, copy, source, row_stride, rows, steps, column_terms, panels, panel_stride)`.
-    `column_terms` are the first panel's.
+    Its arguments are `(packed, row_terms, terms_stride, source, row_stride, rows, k, blocks, block_length,
+    column_terms, panels, scratch)`. `terms_stride` leads from one block's `row_terms` to the next one's. `scratch` has
+    room for a group's rows and for one more number for each block.
     """
-
-    copies: bool
 
     @property
     def symbol(self) -> str:
-        return "measure_and_copy_rows" if self.copies else "measure_rows"
+        return "pack_groups"
 
     def define(self, module: Module) -> None:
-        with module.function(self.symbol, 9) as b:
-            row_terms, copy, source, row_stride, rows, steps, column_terms, panels, panel_stride = b.parameters
-            reference = _typical_squares(b, b.pointer(column_terms, F32), panels, panel_stride)
-            squares, corrections, magnitudes = (b.stack_array(F32, TILE) for _ in range(3))
-            with b.loop(rows) as row:
-                elements = b.pointer(source, F32) + row * row_stride
-                to = b.pointer(copy, F32) + row * steps if self.copies else None
-                ahead = elements + PREFETCHED_ROWS * row_stride
-                squares[row], corrections[row], magnitudes[row] = _sum_row(b, elements, steps, to, ahead)
-            exists = b.first_lanes(rows)
+        with module.function(self.symbol, 12) as b:
+            _GroupPacker(b).emit()
+
+
+class _GroupPacker:
+    """The emitter of the body of `PackGroups`."""
+
+    def __init__(self, b: Builder) -> None:
+        packed, row_terms, terms_stride, source, row_stride, rows, k, blocks, block_length, *others = b.parameters
+        column_terms, panels, scratch = others
+        self.b = b
+        self.packed = b.pointer(packed, F32)
+        self.row_terms = b.pointer(row_terms, F32)
+        self.terms_stride = terms_stride
+        self.source = b.pointer(source, F32)
+        self.row_stride = row_stride
+        self.rows = rows
+        self.k = k
+        self.blocks = blocks
+        self.block_length = block_length
+        self.column_terms = b.pointer(column_terms, F32)
+        self.panels = panels
+        self.copies = b.pointer(scratch, F32)
+        self.references = self.copies + k * ROW_GROUP
+
+    def emit(self) -> None:
+        b = self.b
+        with b.loop(self.blocks) as block:
+            first_panel = self.column_terms + block * BLOCK_TERMS
+            self.references[block] = _typical_squares(b, first_panel, self.panels, self.blocks * BLOCK_TERMS)
+        with b.loop(self.rows, step=ROW_GROUP) as first:
+            count = b.minimum(self.rows - first, ROW_GROUP)
+            with b.loop(count) as n:
+                self._measure_row(first + n, self.copies + n * self.k)
+            self._interleave(first, count)
+
+    def _each_block(self) -> Iterator[tuple[Value, Value, Value]]:
+        """Emit the caller's `for` body as a loop over the blocks. Yield each one's number, start and length."""
+        with self.b.loop(self.blocks) as block:
+            start = block * self.block_length
+            yield block, start, self.b.minimum(self.block_length, self.k - start)
+
+    def _terms(self, block: Value, row: Value) -> Pointer:
+        return self.row_terms + (block * self.terms_stride + row * len(RowTerm))
+
+    def _measure_row(self, row: Value, copy: Pointer) -> None:
+        """Store a row's terms, and copy its elements."""
+        b = self.b
+        for block, start, steps in self._each_block():
+            elements = self.source + (row * self.row_stride + start)
+            ahead = elements + PREFETCHED_ROWS * self.row_stride
+            squares, correction, is_zero = _sum_row(b, elements, steps, copy + start, ahead)
             _store_terms(
                 b,
-                b.pointer(row_terms, F32),
-                squares=squares.load(0, exists),
-                correction=corrections.load(0, exists),
-                is_zero=b.equal(b.reinterpret(magnitudes.load(0, exists), I32) << 1, 0),
-                reference=reference,
+                self._terms(block, row),
+                squares=squares,
+                correction=correction,
+                is_zero=is_zero,
+                reference=self.references[block],
                 steps=steps,
             )
 
+    def _interleave(self, first: Value, count: Value) -> None:
+        """Scale the copies of `count` rows into the group that starts at row `first`. The last row fills any gap."""
+        b = self.b
+        members = [b.minimum(n, count - 1) for n in range(ROW_GROUP)]
+        for block, start, steps in self._each_block():
+            inverses = [self._terms(block, first + n)[RowTerm.INVERSE_SCALE] for n in members]
+            scales = [b.where(inverse > 0, 1 / inverse, 1) for inverse in inverses]
+            copies = [self.copies + (n * self.k + start) for n in members]
+            packed = self.packed + (first * self.k + start * ROW_GROUP)
+            for at, mask in b.vectors(steps):
+                vectors = [copy.load(at, mask) * scale for copy, scale in zip(copies, scales, strict=True)]
+                for n, vector in enumerate(_interleaved(b, vectors)):
+                    exists = None if mask is None else b.first_lanes((steps - at) * ROW_GROUP - n * TILE)
+                    (packed + at * ROW_GROUP).store(n * TILE, vector, exists)
+                    (packed + (at + self.k) * ROW_GROUP).prefetch(n * TILE)  # The same part of the next group.
 
-def _sum_row(
-    b: Builder, row: Pointer, steps: Value, copy: Pointer | None, ahead: Pointer
-) -> tuple[Value, Value, Value]:
-    """Compute a row's sum of squares, its alternating sum of `a0 * a1`, and the bitwise OR of its elements.
 
-    The last tells a row of zeros from one whose squares underflow. The row `ahead` is prefetched meanwhile.
+def _interleaved(b: Builder, vectors: list[Value]) -> list[Value]:
+    """List the first lane of each of `vectors`, then the second of each, and so on, in as many vectors."""
+    half = len(vectors) // 2
+    zip_low = [index for lane in range(TILE // 2) for index in (lane, lane + TILE)]
+    zip_high = [index + TILE // 2 for index in zip_low]
+    for _ in range(half.bit_length()):
+        vectors = [
+            b.shuffle(vectors[n], vectors[n + half], order) for n in range(half) for order in (zip_low, zip_high)
+        ]
+    return vectors
+
+
+def _sum_row(b: Builder, row: Pointer, steps: Value, copy: Pointer, ahead: Pointer) -> tuple[Value, Value, Value]:
+    """Copy a row, and compute its sum of squares, its alternating sum of `a0 * a1`, and whether it is all zeros.
+
+    The sum of squares can't tell that, since it may underflow. The row `ahead` is prefetched meanwhile.
     """
     squares = [zeros(b) for _ in range(_PHASES)]
     products = [zeros(b) for _ in range(_PHASES)]
@@ -78,8 +147,7 @@ def _sum_row(
     def add_vector(phase: int, at: Value, exists: Mask = None, is_paired: Mask = None) -> None:
         x = row.load(at, exists)
         ahead.prefetch(at)
-        if copy is not None:
-            copy.store(at, x, exists)
+        copy.store(at, x, exists)
         partner = b.shuffle(x, None, [lane ^ 1 for lane in range(TILE)])
         if is_paired is not None:
             partner = b.where(is_paired, partner, 0)
@@ -100,7 +168,7 @@ def _sum_row(
     return (
         b.reduce_lanes(sum((total.value for total in squares[1:]), squares[0].value), Value.__add__),
         b.reduce_lanes(sum(signed[1:], signed[0]), Value.__add__),
-        b.reinterpret(b.reduce_lanes(bits.value, Value.__or__), F32),
+        b.equal(b.count(b.equal(bits.value << 1, 0)), TILE),
     )
 
 
@@ -113,19 +181,18 @@ def _with_signs(b: Builder, products: Value, phase: int) -> Value:
 def _store_terms(
     b: Builder, terms: Pointer, *, squares: Value, correction: Value, is_zero: Value, reference: Value, steps: Value
 ) -> None:
-    """Choose each row's scale from its sums, and store its `RowTerm`s."""
-    scales = scales_between(b, squares, reference)
+    """Choose a row's scale from its sums, and store its `RowTerm`s."""
+    scale = scales_between(b, squares, reference)
     # A NaN, an infinity or an overflow in `squares` gives a threshold that no result passes.
     root_of_steps = b.intrinsic("sqrt", b.convert(steps, F32))
-    by_norms = (squares * scales * scales + reference) / (2 * MAX_CANCELLATION * root_of_steps)
-    scaled_correction = correction * scales * scales
+    by_norms = (squares * scale * scale + reference) / (2 * MAX_CANCELLATION * root_of_steps)
+    scaled_correction = correction * scale * scale
     by_correction = b.intrinsic("fabs", scaled_correction) / MAX_ROW_CORRECTION
     threshold = b.where(by_correction > by_norms, by_correction, by_norms)
-    terms.store(RowTerm.CORRECTION * TILE, scaled_correction)
-    terms.store(RowTerm.SCALE * TILE, scales)
-    terms.store(RowTerm.INVERSE_SCALE * TILE, b.where(is_zero, 0, 1 / scales))
-    terms.store(RowTerm.THRESHOLD * TILE, b.where(is_zero, -1, threshold))
-    terms.store(RowTerm.REFERENCE * TILE, reference)
+    terms[RowTerm.CORRECTION] = scaled_correction
+    terms[RowTerm.INVERSE_SCALE] = b.where(is_zero, 0, 1 / scale)
+    terms[RowTerm.THRESHOLD] = b.where(is_zero, -1, threshold)
+    terms[RowTerm.REFERENCE] = reference
 
 
 def _typical_squares(b: Builder, terms: Pointer, panels: Value, panel_stride: Value) -> Value:
@@ -140,42 +207,3 @@ def _typical_squares(b: Builder, terms: Pointer, panels: Value, panel_stride: Va
     mean = b.reduce_lanes(logarithms.value, Value.__add__) / b.maximum(b.reduce_lanes(columns.value, Value.__add__), 1)
     typical = b.reinterpret(b.convert(mean, I32), F32)
     return b.minimum(b.maximum(typical, 2.0**-MAX_REFERENCE_EXPONENT), 2.0**MAX_REFERENCE_EXPONENT)
-
-
-def short_tile_offset(row: Value, step: Value) -> Value:
-    """Locate an element within a block of a short tile."""
-    return (step // RUN * MAX_SHORT_TILE + row) * RUN + step % RUN
-
-
-@dataclass(frozen=True)
-class ScaleRows(Helper):
-    """Scales a block of a tile of A into `packed`, in the layout of `PackRows`.
-
-    Its arguments are `(packed, source, row_stride, rows, steps, row_terms, following)`. `packed` and `source` don't
-    overlap, and there are at least `TILE` steps. As many elements as a full tile has are prefetched at `following`.
-    """
-
-    @property
-    def symbol(self) -> str:
-        return "scale_rows"
-
-    def define(self, module: Module) -> None:
-        with module.function(self.symbol, 7) as b:
-            packed_address, source_address, row_stride, rows, steps, row_terms, following_address = b.parameters
-            packed = b.pointer(packed_address, F32)
-            source = b.pointer(source_address, F32)
-            following = b.pointer(following_address, F32)
-            scales = b.pointer(row_terms, F32) + RowTerm.SCALE * TILE
-            with b.if_else(rows > MAX_SHORT_TILE) as (full, short):
-                with full:
-                    lines = [source + b.minimum(row, rows - 1) * row_stride for row in range(TILE)]
-                    by_lane = scales.load(0)
-                    with b.loop(steps, step=TILE) as start:
-                        at = b.minimum(start, steps - TILE)  # The last square overlaps the one before it.
-                        for step, x in enumerate(b.transpose([line.load(at) for line in lines])):
-                            (packed + at * TILE).store(step * TILE, x * by_lane)
-                            (following + at * TILE).prefetch(step * TILE)
-                with short, b.loop(rows) as row:
-                    scale = scales[row]
-                    for at, mask in b.vectors(steps):
-                        packed.store(short_tile_offset(row, at), source.load(row * row_stride + at, mask) * scale)
