@@ -18,8 +18,8 @@ from tensorglass.weights.tensor_words import TensorWords
 
 logger = logging.getLogger("tensorglass")
 
-# The guards hold this many times before they are analyzed.
-FIRST_WAIT = 2
+# The guards hold this many times before they are analyzed. Dynamo itself runs them several times while it compiles.
+FIRST_WAIT = 10
 # An analysis costs as much as the shortcut saves in about this many calls. One that served fewer doubles the wait.
 BREAK_EVEN_CALLS = 50
 
