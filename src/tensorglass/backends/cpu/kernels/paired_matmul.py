@@ -17,7 +17,7 @@ from tensorglass.backends.cpu.kernels.paired_microkernel import PairedMicrokerne
 from tensorglass.backends.cpu.kernels.paired_packing import packed_rows_at
 from tensorglass.backends.cpu.kernels.paired_rows import BLOCK_TERMS
 from tensorglass.ir.pairing import PERIOD, ROW_GROUP, TILE, ColumnTerm, blocks_along
-from tensorglass.ir.sizes import ceil_divide, maximum, product, typical
+from tensorglass.ir.sizes import Size, at_least, ceil_divide, maximum, product, typical
 from tensorglass.ir.types import DType
 from tensorglass.schedule.kernels import PairedMatMulKernel
 
@@ -35,6 +35,13 @@ def emit_paired_matmul(frame: KernelFrame, kernel: PairedMatMulKernel) -> CpuWor
     return _PairedGemm(frame, kernel).emit()
 
 
+def _panels_per_task(rows: Size, panels: int) -> int:
+    """Choose how many panels share each tile of A. A lone tile stays in the cache anyway, so more tasks are better."""
+    if at_least(TILE, rows):
+        return 1
+    return next((count for count in TASK_PANELS if panels % count == 0), TASK_PANELS[0])
+
+
 class _PairedGemm:
     """The emitter of one task. Making one emits the code that finds the task's rows and panels."""
 
@@ -47,7 +54,7 @@ class _PairedGemm:
         self.k_blocks = frame.size(k_blocks)
         self.block_k = frame.size(block_k)
         panels = typical(ceil_divide(kernel.column.extent, TILE))
-        self.group_size = next((count for count in TASK_PANELS if panels % count == 0), TASK_PANELS[0])
+        self.group_size = _panels_per_task(kernel.row.extent, panels)
         self.width = self.group_size * TILE
 
         groups = ceil_divide(panels, self.group_size)
