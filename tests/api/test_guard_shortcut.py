@@ -191,12 +191,16 @@ def test_shape_guards_still_run(dynamo, full_checks):
     assert_same(compiled(torch.zeros(3)), -torch.ones(3))
 
 
-def test_each_module_of_a_class_is_watched_and_can_be_freed(dynamo, full_checks):
+@pytest.mark.parametrize("function", [lambda model, x: model(x), lambda *args: args[0](args[1])])
+def test_each_module_of_a_class_is_watched_and_can_be_freed(dynamo, full_checks, function):
     models, x = [nn.LeakyReLU(0.5), nn.LeakyReLU(0.5)], -torch.ones(2)
-    call = dynamo(lambda model, x: model(x))
+    call = dynamo(function)
     for model in models:
         model.cycle = [model]
         warm_up(lambda model=model: call(model, x), full_checks)
+    models[0].unrelated = 1
+    call(models[0], x)
+    assert full_checks
     models[1].negative_slope = 2
     assert_same([call(model, x) for model in models], [x / 2, x * 2])
     references = [*map(weakref.ref, models)]

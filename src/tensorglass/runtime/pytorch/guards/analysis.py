@@ -7,16 +7,18 @@ that it gives the same answer. An accessor or a leaf of any kind that is not lis
 
 import ast
 import functools
+import operator
 import re
 import sys
 import types
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from tensorglass.runtime.pytorch.guards.aliases import Locals
 from tensorglass.system.object_words import ObjectWords, Unwatchable, class_attribute, is_constant
 from tensorglass.weights.tensor_words import TensorWords
 
@@ -41,13 +43,32 @@ _LOCAL = re.compile(r"FrameLocalsGuardAccessor\(key='(\w+)'")
 _NO_HASATTR = re.compile(r"not hasattr\(.*?, '(\w+)'\)\s*(?:#|$)")
 
 
-def local_nodes(root: Node) -> dict[str, Node]:
-    """Give the root's node for each of the frame's local variables that holds a module."""
-    nodes = {}
-    for accessor, node in zip(root.get_accessors(), root.get_child_managers(), strict=True):
-        if (local := _LOCAL.match(accessor.repr())) and issubclass(node.get_type_of_guarded_value(), nn.Module):
-            nodes[local[1]] = node
-    return nodes
+def module_nodes(root: Node) -> dict[Node, Callable[[Locals], Any]]:
+    """Find the nodes of the modules among a frame's locals, each with a function that gets its value from those.
+
+    A module may also be an item of a tuple, as `self` is in a decorator that takes `*args`.
+    """
+    getters: dict[Node, Callable[[Locals], Any]] = {}
+    for description, node in _described_children(root):
+        if not (local := _LOCAL.match(description)):
+            continue
+        getters[node] = operator.methodcaller("get", local[1])
+        if node.get_type_of_guarded_value() is tuple:
+            for item_description, item in _described_children(node):
+                accessor, index = _parse_accessor(item_description)
+                if accessor == "TupleGetItemGuardAccessor":
+                    getters[item] = functools.partial(_item_of_local, local[1], index)
+    return {node: get for node, get in getters.items() if issubclass(node.get_type_of_guarded_value(), nn.Module)}
+
+
+def _item_of_local(name: str, index: int, frame_locals: Locals) -> Any:
+    items = frame_locals.get(name)
+    return items[index] if type(items) is tuple and 0 <= index < len(items) else None
+
+
+def _described_children(node: Node) -> list[tuple[str, Node]]:
+    """List a node's children, each with the description of its accessor."""
+    return list(zip((accessor.repr() for accessor in node.get_accessors()), node.get_child_managers(), strict=True))
 
 
 class GuardAnalysis:
@@ -66,8 +87,8 @@ class GuardAnalysis:
     def visit_root(self, root: Node, modules: Mapping[Node, nn.Module], frame_globals: dict[str, Any]) -> None:
         """Visit the frame's globals, and the nodes in `modules` with their values. The caller vouches for those."""
         values: dict[Node, Any] = dict(modules)
-        for accessor, node in zip(root.get_accessors(), root.get_child_managers(), strict=True):
-            if accessor.repr() == "GlobalsGuardAccessor":
+        for description, node in _described_children(root):
+            if description == "GlobalsGuardAccessor":
                 values[node] = frame_globals
         self.settled |= {node for node, value in values.items() if self._visit(node, value)}
 
@@ -97,9 +118,9 @@ class GuardAnalysis:
             for child in _accessor_children(node):
                 yield child, False
             return
-        for accessor, child in zip(node.get_accessors(), node.get_child_managers(), strict=True):
+        for description, child in _described_children(node):
             try:
-                child_value = self._access(value, *_parse_accessor(accessor.repr()))
+                child_value = self._access(value, *_parse_accessor(description))
             except Unwatchable:
                 yield child, False
             else:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tensorglass.runtime.pytorch.guards.aliases import Aliases, AliasesSettled, Locals
-from tensorglass.runtime.pytorch.guards.analysis import GuardAnalysis, Node, local_nodes
+from tensorglass.runtime.pytorch.guards.analysis import GuardAnalysis, Node, module_nodes
 from tensorglass.system.locks import Lock
 from tensorglass.system.object_words import ObjectWords
 from tensorglass.system.watched_words import WatchedWords, WordList, WordsMatch
@@ -79,12 +79,12 @@ class GuardShortcut:
         self._aliases = aliases
         self._tensors = tensors
         self._words_match = words_match
-        self._module_nodes = local_nodes(root)
+        self._module_getters = module_nodes(root)
         # All modules of a class share their graph, and so its guards.
         self._histories: dict[tuple[int, ...], _History] = {}
 
     def __call__(self, frame_locals: Locals) -> bool:
-        key = tuple(map(id, map(frame_locals.get, self._module_nodes)))
+        key = tuple([id(get(frame_locals)) for get in self._module_getters.values()])
         history = self._histories.get(key)
         if history and (proof := history.proof) and proof.holds(frame_locals):
             history.proven_calls += 1
@@ -98,7 +98,7 @@ class GuardShortcut:
 
     def _note_full_check(self, key: tuple[int, ...], frame_locals: Locals) -> None:
         """Count a call for which every guard ran and held, and make a new proof if it is time to."""
-        modules = {node: frame_locals.get(name) for name, node in self._module_nodes.items()}
+        modules = {node: get(frame_locals) for node, get in self._module_getters.items()}
         if not all(issubclass(type(module), nn.Module) for module in modules.values()):
             return
         histories = self._histories
