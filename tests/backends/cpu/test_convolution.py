@@ -148,3 +148,15 @@ def test_instance_norm_in_training_updates_its_statistics(route):
     x, statistics = torch.randn(3, 2, 7), torch.rand(2, 2)
     ours, theirs = ([row.clone() for row in statistics] for _ in range(2))
     assert_same([route(model, x, *ours)(x, *ours), ours], [model(x, *theirs), theirs])
+
+
+@pytest.mark.long
+def test_the_weights_of_fused_layers_survive_a_file_that_is_compiled_again(tmp_path):
+    first = [nn.Conv2d(3, 48, 7, 2, 3), nn.Conv2d(48, 48, 3, 2, 1)]
+    inverted = [nn.Conv2d(48, 200, 1), nn.PReLU(200), nn.Conv2d(200, 200, 3, 2, 1, groups=200)]
+    model = nn.Sequential(*first, *inverted, nn.Conv2d(200, 200, 3, padding=1))
+    x = torch.randn(1, 3, 64, 64)
+    engine = check(model, x)
+    assert {"winogradline", "winogradconvolution", "fuseddepthwise", "winogradmatmul"} <= set(kernel_kinds(engine))
+    engine.save(tmp_path / "model.tg")
+    assert_same(tg.load(tmp_path / "model.tg", target="cpu:generic")(x), model(x))
