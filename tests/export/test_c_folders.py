@@ -238,7 +238,8 @@ def test_what_needs_python_is_refused_with_the_way_forward(tagger, tagger_folder
     assert "such as cpu:avx2" in refusal(file, "cuda")
     assert "one architecture" in refusal(file, "cpu:avx2", "cpu:neon")
     assert "There is no target" in refusal(file, "cpu:mmx")
-    assert "prefix" in refusal(file, prefix="my-model")
+    for prefix in ("my-model", "m", "sem"):
+        assert "prefix" in refusal(file, prefix=prefix)
     signature = file.interface.signature
     rounded = SizeFormula("round", (SizeFormula("/", (signature.arguments[0].shape[0], 3)), 1))
     file.interface = replace(file.interface, signature=replace(signature, guards=(ShapeGuard(rounded, ""),)))

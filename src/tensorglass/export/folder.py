@@ -21,7 +21,9 @@ _TEMPLATES = {"@prefix@.h": "header.h.in", "example.c": "example.c.in", "Makefil
 # The first line of each of those files has this.
 _NOTICE = "Written by tensorglass export, which replaces it each time."
 # These would clash with the names in the header or in the example.
-_RESERVED_PREFIXES = ("tensorglass", "tensorglass_c", "example")
+_OUR_PREFIXES = ("tensorglass", "tensorglass_c", "example")
+# These would replace a part of the C library: a file such as `libm.so`, or a function such as `sem_open`.
+_LIBC_PREFIXES = ("c", "m", "dl", "rt", "pthread", "sem", "shm", "mq", "iconv")
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class ExportSummary:
 
 def export_engine(file: EngineFile, folder: str, prefix: str, targets: Sequence[str] = ()) -> ExportSummary:
     """Export an engine for each of `targets`, or else for its own. Nothing is written if it is refused."""
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", prefix) or prefix in _RESERVED_PREFIXES:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", prefix) or prefix in _OUR_PREFIXES + _LIBC_PREFIXES:
         raise OptionError(
             f"The prefix should be a short name of your own that C allows, such as 'model', not {prefix!r}."
         )
