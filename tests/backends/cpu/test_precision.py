@@ -137,7 +137,7 @@ def test_calibration_leaves_the_sensitive_layer_in_float32(caplog):
 
 
 @pytest.mark.usefixtures("each_isa")
-@pytest.mark.parametrize(("shape", "padding"), [((1, 48, 14, 17), 1), ((3, 35, 11, 13), (0, 2))])
+@pytest.mark.parametrize(("shape", "padding"), [((1, 192, 14, 17), 1), ((3, 179, 11, 13), (0, 2))])
 def test_winograd_at_ragged_edges_with_an_epilogue(shape, padding):
     layer, x = nn.Conv2d(shape[1], 80, 3, padding=padding), torch.randn(shape)
     rest = torch.randn_like(layer(x))
@@ -151,13 +151,13 @@ def test_winograd_at_ragged_edges_with_an_epilogue(shape, padding):
 
 
 def test_winograd_serves_every_size_and_survives_a_rebuild(tmp_path):
-    layer, auto = nn.Conv2d(48, 48, 3, padding=1), torch.export.Dim.AUTO
-    tg.compile(layer, (torch.randn(2, 48, 16, 18),), dynamic_shapes=({0: auto, 2: auto, 3: auto},)).save(
+    layer, auto = nn.Conv2d(192, 48, 3, padding=1), torch.export.Dim.AUTO
+    tg.compile(layer, (torch.randn(2, 192, 16, 18),), dynamic_shapes=({0: auto, 2: auto, 3: auto},)).save(
         tmp_path / "a.tg"
     )
     engine = tg.load(tmp_path / "a.tg", trust_code=False, guard="underflow")
     assert "winogradinput" in kernel_kinds(engine)
-    for shape in (1, 48, 2, 3), (3, 48, 9, 20):
+    for shape in (1, 192, 2, 3), (3, 192, 9, 20):
         assert_same(engine(x := torch.randn(shape)), layer(x))
 
 
