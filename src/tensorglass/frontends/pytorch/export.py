@@ -62,7 +62,11 @@ from tensorglass.frontends.pytorch.state import (
 )
 from tensorglass.frontends.pytorch.stray_writes import without_stray_writes
 from tensorglass.frontends.pytorch.streaming import agreeing_calls, run_stream
-from tensorglass.frontends.pytorch.workarounds import attention_as_on_the_cpu, inactive_dropout_as_alias
+from tensorglass.frontends.pytorch.workarounds import (
+    attention_as_on_the_cpu,
+    inactive_dropout_as_alias,
+    margin_loss_as_in_eager,
+)
 from tensorglass.program.pytrees import Parameters, PyTree
 from tensorglass.runtime.pytorch.eager_graph import EagerGraph
 from tensorglass.system.locks import Lock
@@ -94,6 +98,7 @@ def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
         tracking_tensors_quickly(),
         recurrent_layers_as_shapes(),
         inactive_dropout_as_alias(),
+        margin_loss_as_in_eager(),
         attention_as_on_the_cpu((args, kwargs)),
         _discarding_generated_source(),
     ):

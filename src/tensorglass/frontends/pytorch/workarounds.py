@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tensorglass.frontends.pytorch.decompositions.losses import margin_loss_and_labels
 from tensorglass.frontends.pytorch.overrides import overriding
 
 aten = torch.ops.aten
@@ -25,6 +26,14 @@ def inactive_dropout_as_alias() -> AbstractContextManager[None]:
         return original(x, p, train) if train and p != 0 else aten.alias.default(x)
 
     return overriding([aten.dropout.default], dropout)
+
+
+def margin_loss_as_in_eager() -> AbstractContextManager[None]:
+    """Return a context in which `multilabel_margin_loss` is traced by our decomposition.
+
+    PyTorch applies its own while it traces, and that gives a single sample's loss another shape than eager mode does.
+    """
+    return overriding([aten.multilabel_margin_loss_forward.default], lambda _, *args: margin_loss_and_labels(*args))
 
 
 @contextmanager
