@@ -84,7 +84,7 @@ class PatchAlgorithm(NamedTuple):
         return (pixels[0], *(ceil_divide(extent, self.outputs) for extent in pixels[1:]))
 
 
-def patch_algorithm(stride: int = 1) -> PatchAlgorithm:
+def patch_algorithm(stride: int) -> PatchAlgorithm:
     """Give F(4, 3) for a stride of 1, or a patch of two outputs for a stride of 2.
 
     In the latter, the outer taps read only the even inputs, which is F(2, 2). The middle one multiplies the odd inputs
@@ -96,11 +96,6 @@ def patch_algorithm(stride: int = 1) -> PatchAlgorithm:
     weights = [[1, 0, 0], [1, 0, 1], [0, 0, 1], [0, 1, 0], [0, 1, 0]]
     outputs = [[1, 1, 0, 1, 0], [0, 1, 1, 0, 1]]
     return PatchAlgorithm(_as_floats(inputs), _as_floats(weights), _as_floats(outputs), stride)
-
-
-def patches_of(pixels: Shape) -> Shape:
-    """Compute the shape of the grid of 4 by 4 patches that covers an output of `pixels`."""
-    return patch_algorithm().patches_of(pixels)
 
 
 def patch_pitch(channels: int) -> int:
@@ -119,21 +114,24 @@ class WinogradInput(Operator):
 
     pixels: Shape
     before: tuple[Size, Size]
+    stride: int
     by_patch: bool = False
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
-        patches = product(patches_of(self.pixels))
+        algorithm = patch_algorithm(self.stride)
+        patches = product(algorithm.patches_of(self.pixels))
         if self.by_patch:
             return TensorType((patches, patch_pitch(typical(x.shape[-1]))), x.dtype)
-        return TensorType((INPUT_PATCH**2, patches, x.shape[-1]), x.dtype)
+        return TensorType((algorithm.points**2, patches, x.shape[-1]), x.dtype)
 
 
 @dataclass(frozen=True)
 class WinogradMatMul(Operator):
-    """Winograd's weight transform and its matmuls, from a `WinogradInput` by patch to `[patch, point * columns]`.
+    """The weight transform and the matmuls of F(4x4, 3x3), whose result is `[patch, point * columns]`.
 
-    The second operand is the filters, as an `[in * 3 * 3, columns]` matrix in panels that are one vector wide.
+    The operands are a `WinogradInput` by patch, and the filters as an `[in * 3 * 3, columns]` matrix in panels that are
+    one vector wide.
     """
 
     columns: int
@@ -149,10 +147,11 @@ class WinogradOutput(Operator):
     """Winograd's output transform, from the matmuls' results `[patch, point * channel]` to `[*pixels, channel]`."""
 
     pixels: Shape
+    stride: int
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
-        return TensorType((*self.pixels, x.shape[-1] // INPUT_PATCH**2), x.dtype)
+        return TensorType((*self.pixels, x.shape[-1] // patch_algorithm(self.stride).points ** 2), x.dtype)
 
 
 @dataclass(frozen=True)

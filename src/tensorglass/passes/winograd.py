@@ -22,7 +22,6 @@ from tensorglass.ir.winograd import (
     WinogradMatMul,
     WinogradOutput,
     patch_algorithm,
-    patches_of,
 )
 from tensorglass.passes.constants import constant_nodes
 from tensorglass.passes.panels import as_matrices, in_panels, packed_locations
@@ -36,8 +35,11 @@ MIN_PATCHES = 16
 MAX_CACHED_CHANNEL_PAIRS = 1 << 15
 # As one kernel, a task holds some two dozen transformed patches in L2, and so each may have this many elements.
 MAX_PATCH_ELEMENTS = 6400
-# A stride of 2 saves under a third of the multiplications, which pays only for smaller weights and with more patches.
-MAX_STRIDED_CHANNEL_PAIRS = 1 << 16
+# Each such task reads all of the transformed weights, so there may be this many.
+MAX_ONE_KERNEL_WEIGHTS = 1_700_000
+# With fewer patches one kernel is no faster than three, and has too few tasks for many cores.
+MIN_ONE_KERNEL_PATCHES = 96
+# A stride of 2 saves under a third of the multiplications, which pays only with more patches.
 MIN_STRIDED_PATCHES = 40
 # Transforming one filter to all of its points takes as long as this many multiply-adds.
 FILTER_TRANSFORM_COST = 60
@@ -51,9 +53,10 @@ def use_winograd(graph: Graph, panel_width: Callable[[int], int], lanes: int) ->
 
     Each is `output_transform(input_transform(x) @ weight_transform(w))`, with one matmul for each point.
 
-    - A layer of few channels is one `WinogradConvolution`. Constant folding later computes the weights' transform once.
-    - A wider one has a step for each transform, so that the matmuls between them can share out its larger weights.
-    - If it has too few patches to pay for reading those, a `WinogradMatMul` transforms the weights in each call.
+    - A layer of few channels and many patches is one `WinogradConvolution`.
+    - Any other has a step for each transform, so that the matmuls between them can share out its weights.
+    - Constant folding transforms those weights once. If too few patches would use them, a `WinogradMatMul` does so
+      in each call instead.
 
     The target supplies `panel_width`, as for `pack_weights`, and the `lanes` of a vector.
     """
@@ -76,22 +79,22 @@ def use_winograd(graph: Graph, panel_width: Callable[[int], int], lanes: int) ->
         in_channels, columns = map(typical, w.shape[-2:])
         padding = (op.windows[0].before, op.windows[1].before)
         stride = typical(op.windows[0].stride)
-        if _suits_one_kernel(node, stride):
+        if _has_enough_patches(node, stride):
             matrices = transformed(g, w, stride)
-            matrix = g.reshape(matrices, (1, matrices.shape[0] * in_channels, columns))
-            panels = in_panels(g, matrix, panel_width(columns), pack_factor=1)
-            return g.add(WinogradConvolution(pixels, padding, stride, columns), x, panels)
-        if stride == 1 and _has_enough_patches(node):
-            by_point = g.add(WinogradInput(pixels, padding), x)
+            k = matrices.shape[0] * in_channels
+            if _suits_one_kernel(node, stride):
+                panels = in_panels(g, g.reshape(matrices, (1, k, columns)), panel_width(columns), pack_factor=1)
+                return g.add(WinogradConvolution(pixels, padding, stride, columns), x, panels)
+            by_point = g.add(WinogradInput(pixels, padding, stride), x)
             # The matmuls are expressed as one convolution with no spatial axes, in which each point is a group.
-            rows = g.reshape(g.move_axis(by_point, 0, 1), (by_point.shape[1], INPUT_PATCH**2 * in_channels))
-            return g.add(WinogradOutput(pixels), g.add(Convolution(()), rows, transformed(g, w, stride)))
+            rows = g.reshape(g.move_axis(by_point, 0, 1), (by_point.shape[1], k))
+            return g.add(WinogradOutput(pixels, stride), g.add(Convolution(()), rows, matrices))
         if stride == 1 and _gains_with_plain_weights(node):
             filters = g.move_axis(w, -2, 1)
             panels = in_panels(g, as_matrices(g, filters), lanes, pack_factor=1)
             locations.update(packed_locations(filters, panels))
-            by_patch = g.add(WinogradInput(pixels, padding, by_patch=True), x)
-            return g.add(WinogradOutput(pixels), g.add(WinogradMatMul(columns), by_patch, panels))
+            by_patch = g.add(WinogradInput(pixels, padding, stride, by_patch=True), x)
+            return g.add(WinogradOutput(pixels, stride), g.add(WinogradMatMul(columns), by_patch, panels))
         return None
 
     rewritten = rewrite(graph, rule)
@@ -133,35 +136,41 @@ def _is_plain(op: Convolution, w: Node) -> bool:
     return any(steps == [(FILTER_SIZE, stride, 1)] * 2 for stride in (1, 2)) and allows_winograd(op, w)
 
 
+def _count_patches(node: Node, stride: int) -> int:
+    return typical(product(patch_algorithm(stride).patches_of(node.shape[:-1])))
+
+
+def _has_dynamic_image(node: Node) -> bool:
+    """Tell whether the size of a convolution's image is dynamic, so that its typical size may be a guess."""
+    return not isinstance(product(node.shape[1:-1]), int)
+
+
 def _suits_one_kernel(node: Node, stride: int) -> bool:
-    """Tell whether a convolution gains by Winograd's method, and is narrow enough for one task to do all its parts."""
+    """Tell whether a convolution is narrow enough for one task to do all its parts, and makes enough such tasks."""
     in_channels, columns = map(typical, node.inputs[1].shape[-2:])
-    algorithm = patch_algorithm(stride)
-    if algorithm.points**2 * in_channels > MAX_PATCH_ELEMENTS:
+    patch_elements = patch_algorithm(stride).points ** 2 * in_channels
+    if patch_elements > MAX_PATCH_ELEMENTS or patch_elements * columns > MAX_ONE_KERNEL_WEIGHTS:
         return False
-    if stride == 1:
-        return not _has_large_weights(node) and _has_enough_patches(node)
-    patches = typical(product(algorithm.patches_of(node.shape[:-1])))
-    return in_channels * columns <= MAX_STRIDED_CHANNEL_PAIRS and patches >= MIN_STRIDED_PATCHES
+    return _has_dynamic_image(node) or _count_patches(node, stride) >= MIN_ONE_KERNEL_PATCHES
 
 
 def _has_large_weights(node: Node) -> bool:
     return typical(product(node.inputs[1].shape[-2:])) > MAX_CACHED_CHANNEL_PAIRS
 
 
-def _has_enough_patches(node: Node) -> bool:
-    """Tell whether a convolution has enough patches to pay for reading weights that are four times as large."""
-    patches = typical(product(patches_of(node.shape[:-1])))
+def _has_enough_patches(node: Node, stride: int) -> bool:
+    """Tell whether a convolution has enough patches to pay for reading the larger, transformed weights."""
+    patches = _count_patches(node, stride)
+    if stride != 1:
+        return patches >= MIN_STRIDED_PATCHES
     if _has_large_weights(node):
         return patches >= MIN_PATCHES
-    # A dynamic image's typical size may be a guess, and with these weights a small image loses little.
-    is_dynamic = not isinstance(product(node.shape[1:-1]), int)
-    return is_dynamic or patches >= MIN_PATCHES // 2
+    return _has_dynamic_image(node) or patches >= MIN_PATCHES // 2  # With these weights a small image loses little.
 
 
 def _gains_with_plain_weights(node: Node) -> bool:
     """Tell whether a convolution of few patches gains by Winograd's method even if each call transforms its weights."""
-    patches = product(patches_of(node.shape[:-1]))
+    patches = _count_patches(node, stride=1)
     tiles = ceil_divide(patches, TILE_PATCHES)
     cost = typical(patches * INPUT_PATCH**2 + tiles * FILTER_TRANSFORM_COST)
     direct_cost = typical(product(node.shape[:-1])) * FILTER_SIZE**2

@@ -14,8 +14,6 @@ from tensorglass.ir.winograd import (
     Matrix,
     filter_chunks,
     patch_algorithm,
-    patches_of,
-    transforms,
 )
 from tensorglass.schedule import kernels
 from tensorglass.schedule.operands import DEDICATED_OPERATORS
@@ -31,11 +29,11 @@ def flops_of(kernel: kernels.Kernel) -> Size:
     As is usual, a matmul counts two for each multiply-add and nothing for its epilogue.
     """
     if isinstance(kernel, kernels.WinogradInputKernel):
-        input_transform, _, _ = transforms()
-        return _winograd_flops(input_transform, kernel.results, kernel.channel)
+        algorithm = patch_algorithm(kernel.stride)
+        return _winograd_flops(algorithm.input, algorithm.patches_of(kernel.results), kernel.channel)
     if isinstance(kernel, kernels.WinogradOutputKernel):
-        _, _, output_transform = transforms()
-        return _winograd_flops(output_transform, kernel.results, kernel.column)
+        algorithm = patch_algorithm(kernel.stride)
+        return _winograd_flops(algorithm.output, algorithm.patches_of(kernel.results), kernel.column)
     if isinstance(kernel, kernels.WinogradMatMulKernel):
         return 2 * kernel.patches * INPUT_PATCH**2 * kernel.k * kernel.columns
     if isinstance(kernel, kernels.WinogradConvolutionKernel):
@@ -90,11 +88,11 @@ def flops_of(kernel: kernels.Kernel) -> Size:
     return kernel.row.extent * kernel.column.extent
 
 
-def _winograd_flops(transform: Matrix, results: Shape, channel: Axis) -> Size:
+def _winograd_flops(transform: Matrix, patches: Shape, channel: Axis) -> Size:
     """Count the FLOPs of applying the sparse `transform` along both axes of every patch, for every channel."""
     nonzeros = sum(1 for entry in itertools.chain(*transform) if entry)
-    multiply_adds = nonzeros * (len(transform) + INPUT_PATCH)
-    return product((*patches_of(results), channel.extent, 2 * multiply_adds))
+    multiply_adds = nonzeros * (len(transform) + len(transform[0]))
+    return product((*patches, channel.extent, 2 * multiply_adds))
 
 
 def _body_flops(body: Body) -> Size:

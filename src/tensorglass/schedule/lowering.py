@@ -305,7 +305,7 @@ class KernelWriter:
             pixel = tuple(winograd_axes(matmul.inputs[0])[:-1])
             return self._launch(WinogradConvolutionKernel(*matmul_fields, pixel, op.pixels, op.before, op.stride))
         if isinstance(op, WinogradOutput):
-            return self._launch(WinogradOutputKernel(*matmul_fields, results=op.pixels))
+            return self._launch(WinogradOutputKernel(*matmul_fields, results=op.pixels, stride=op.stride))
         if isinstance(op, PackedBlockMatMul):
             return self._launch(ScaledBlockMatMulKernel(*matmul_fields, op, *parameters))
         groups = RowBlocks(parameters[-1], matmul.inputs[-1].shape[0]) if isinstance(op, PackedGroupedMatMul) else None
@@ -438,7 +438,13 @@ class KernelWriter:
         *pixel, channel = image_axes(self.root.inputs[0])
         (x,) = self._accesses(self.root)
         kernel = WinogradInputKernel(
-            pixel=tuple(pixel), channel=channel, x=x, results=op.pixels, before=op.before, by_patch=op.by_patch
+            pixel=tuple(pixel),
+            channel=channel,
+            x=x,
+            results=op.pixels,
+            before=op.before,
+            stride=op.stride,
+            by_patch=op.by_patch,
         )
         return self._launch(kernel)
 

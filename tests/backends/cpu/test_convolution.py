@@ -155,7 +155,7 @@ def test_the_weights_of_fused_layers_survive_a_file_that_is_compiled_again(tmp_p
     first = [nn.Conv2d(3, 48, 7, 2, 3), nn.Conv2d(48, 48, 3, 2, 1)]
     inverted = [nn.Conv2d(48, 200, 1), nn.PReLU(200), nn.Conv2d(200, 200, 3, 2, 1, groups=200)]
     model = nn.Sequential(*first, *inverted, nn.Conv2d(200, 200, 3, padding=1))
-    x = torch.randn(1, 3, 64, 64)
+    x = torch.randn(1, 3, 80, 96)
     engine = check(model, x)
     assert {"winogradline", "winogradconvolution", "fuseddepthwise", "winogradmatmul"} <= set(kernel_kinds(engine))
     engine.save(tmp_path / "model.tg")

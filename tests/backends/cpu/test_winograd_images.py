@@ -32,17 +32,24 @@ def test_one_engine_that_transforms_its_weights_for_every_size_and_thread_count(
 
 
 @pytest.mark.usefixtures("each_isa")
-@pytest.mark.parametrize("stride", long_except([1, 2], 2))
-def test_one_kernel_with_ragged_sizes_and_an_epilogue(stride):
+@pytest.mark.parametrize(
+    ("stride", "width", "kind"),
+    [
+        (2, 38, "winogradconvolution"),
+        pytest.param(1, 58, "winogradconvolution", marks=pytest.mark.long),
+        pytest.param(2, 18, "winogradoutput", marks=pytest.mark.long),
+    ],
+)
+def test_ragged_sizes_and_an_epilogue(stride, width, kind):
     layer = nn.Conv2d(37, 53, 3, stride, padding=(2, 1))
-    x = torch.randn(2, 13, 18, 37)
-    rest = torch.randn(2, 14 // stride + 1, 17 // stride + 1, 53)
+    x = torch.randn(2, 15, width, 37)
+    rest = torch.randn(2, 16 // stride + 1, (width - 1) // stride + 1, 53)
 
     def model(x, rest):
         y = layer(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         return torch.cat([(y + rest).relu(), rest], -1)
 
-    assert "winogradconvolution" in kernel_kinds(check(model, x, rest, guard="overflow"))
+    assert kind in kernel_kinds(check(model, x, rest, guard="overflow"))
 
 
 @pytest.mark.parametrize("stride", long_except([1, 2], 1))

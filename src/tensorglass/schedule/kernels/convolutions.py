@@ -112,6 +112,7 @@ class WinogradInputKernel:
     results: Shape
     # The zero padding above the input and to its left.
     before: tuple[Size, Size]
+    stride: int
     # Whether the result has the other layout of `WinogradInput`.
     by_patch: bool
 
@@ -138,6 +139,7 @@ class WinogradOutputKernel(MatMulKernel):
     kind: ClassVar[str] = "winogradoutput"
     # The convolution's output batch, height and width. The rows are these, flattened.
     results: Shape
+    stride: int
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,6 @@ from tensorglass.ir.winograd import (
     PatchAlgorithm,
     patch_algorithm,
     patch_pitch,
-    patches_of,
 )
 from tensorglass.schedule.kernels import Access, WinogradInputKernel, WinogradOutputKernel
 
@@ -169,11 +168,12 @@ def _find_task(frame: KernelFrame, grid: Sequence[Size], channels: int) -> tuple
 
 
 def emit_winograd_input(frame: KernelFrame, kernel: WinogradInputKernel) -> CpuWorkload:
-    """Emit the input transform of each 6x6 patch of the zero-padded image."""
+    """Emit the input transform of each patch of the zero-padded image."""
     b = frame.b
     channels = typical(kernel.channel.extent)
-    grid = patches_of(kernel.results)
-    transform = InputTransform(frame, patch_algorithm(), kernel.x, (*kernel.pixel, kernel.channel), kernel.before)
+    algorithm = patch_algorithm(kernel.stride)
+    grid = algorithm.patches_of(kernel.results)
+    transform = InputTransform(frame, algorithm, kernel.x, (*kernel.pixel, kernel.channel), kernel.before)
     patch_stride = patch_pitch(channels) if kernel.by_patch else channels
     point_stride = channels if kernel.by_patch else frame.size(product(grid) * channels)
     (first_patch, end_patch), part, workload = _find_task(frame, grid, channels)
@@ -187,16 +187,17 @@ def emit_winograd_input(frame: KernelFrame, kernel: WinogradInputKernel) -> CpuW
 
 
 def emit_winograd_output(frame: KernelFrame, kernel: WinogradOutputKernel) -> CpuWorkload:
-    """Emit the output transform of each patch's 6x6 matmul results to 4x4 pixels, followed by the epilogue."""
+    """Emit the output transform of each patch's matmul results to its pixels, followed by the epilogue."""
     channels = typical(kernel.column.extent)
-    grid = patches_of(kernel.results)
-    transform = OutputTransform(frame, patch_algorithm(), kernel.results, channels)
+    algorithm = patch_algorithm(kernel.stride)
+    grid = algorithm.patches_of(kernel.results)
+    transform = OutputTransform(frame, algorithm, kernel.results, channels)
     (first_patch, end_patch), part, workload = _find_task(frame, grid, channels)
 
     def finish(pixels: IndexRange, values: Pointer) -> None:
         emit_epilogue(frame, kernel, 0, pixels, part, values + part[0], channels)
 
     with frame.b.loop(end_patch, start=first_patch) as patch:
-        sums = frame.at(kernel.a, {}) + patch * (INPUT_PATCH**2 * channels)
+        sums = frame.at(kernel.a, {}) + patch * (algorithm.points**2 * channels)
         transform.emit(frame.unravel(patch, *grid), sums, channels, finish, part)
     return workload

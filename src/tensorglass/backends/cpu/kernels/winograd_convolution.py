@@ -28,8 +28,6 @@ MAX_BLOCK_ELEMENTS = 160_000
 BLOCK_PATCHES = 32
 # Up to this many weights stay in that cache from one task to the next, if tasks have half as many patches.
 MAX_RESIDENT_WEIGHTS = 150_000
-# A register tile needs this many accumulators to hide the latency of an FMA.
-MIN_ACCUMULATORS = 10
 
 
 def emit_winograd_convolution(frame: KernelFrame, kernel: WinogradConvolutionKernel) -> CpuWorkload:
@@ -95,8 +93,7 @@ def _block_patches(patch_elements: int, columns: int) -> int:
 
 
 def _choose_tile(full: Tile, patches: Size) -> Tile:
-    """Shorten the register tile if that fills an even number of tiles better. A small image makes only a few tasks."""
+    """Shorten the register tile by a row if the patches then fill an even number of tiles better."""
     if not isinstance(patches, int):
         return full
-    heights = [rows for rows in range(full.rows, 0, -1) if rows * full.vectors >= MIN_ACCUMULATORS] or [full.rows]
-    return replace(full, rows=min(heights, key=lambda rows: -patches % (2 * rows)))
+    return replace(full, rows=min(full.rows, full.rows - 1, key=lambda rows: -patches % (2 * rows)))
