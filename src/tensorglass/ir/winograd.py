@@ -2,7 +2,7 @@
 
 F(4x4, 3x3) cuts the output into patches of 4 by 4 pixels. For each pair of channels a patch takes 36 multiplications,
 one for each point of the 6 by 6 transformed input, where direct convolution takes 144. F(4, r) cuts a line into patches
-of 4 outputs, each of which takes r + 3 multiplications in place of 4 r.
+of 4 outputs, each of which takes r + 3 multiplications in place of 4 r. `patch_algorithm` has a form for a stride of 2.
 """
 
 import functools

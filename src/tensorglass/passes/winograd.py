@@ -39,8 +39,10 @@ MAX_PATCH_ELEMENTS = 6400
 MAX_ONE_KERNEL_WEIGHTS = 1_700_000
 # With fewer patches one kernel is no faster than three, and has too few tasks for many cores.
 MIN_ONE_KERNEL_PATCHES = 96
-# A stride of 2 saves under a third of the multiplications, which pays only with more patches.
+# A stride of 2 saves under a third of the multiplications, which pays only with more patches. Times the pairs of
+# channels, they must also make enough work to pay for the transforms' steps.
 MIN_STRIDED_PATCHES = 40
+MIN_STRIDED_WORK = 150_000
 # Transforming one filter to all of its points takes as long as this many multiply-adds.
 FILTER_TRANSFORM_COST = 60
 # Where each call does that, the matmuls may take this share of a direct convolution's time. The patches' transforms and
@@ -162,7 +164,8 @@ def _has_enough_patches(node: Node, stride: int) -> bool:
     """Tell whether a convolution has enough patches to pay for reading the larger, transformed weights."""
     patches = _count_patches(node, stride)
     if stride != 1:
-        return patches >= MIN_STRIDED_PATCHES
+        work = patches * typical(product(node.inputs[1].shape[-2:]))
+        return patches >= MIN_STRIDED_PATCHES and work >= MIN_STRIDED_WORK
     if _has_large_weights(node):
         return patches >= MIN_PATCHES
     return _has_dynamic_image(node) or patches >= MIN_PATCHES // 2  # With these weights a small image loses little.

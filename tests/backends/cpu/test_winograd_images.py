@@ -37,7 +37,7 @@ def test_one_engine_that_transforms_its_weights_for_every_size_and_thread_count(
     [
         (2, 38, "winogradconvolution"),
         pytest.param(1, 58, "winogradconvolution", marks=pytest.mark.long),
-        pytest.param(2, 18, "winogradoutput", marks=pytest.mark.long),
+        pytest.param(2, 34, "winogradoutput", marks=pytest.mark.long),
     ],
 )
 def test_ragged_sizes_and_an_epilogue(stride, width, kind):
