@@ -231,3 +231,28 @@ def test_another_backends_frame_keeps_its_guards(dynamo, full_checks):
         theirs(x)
     assert counters["stats"]["unique_graphs"] == before + 1
     assert not full_checks
+
+
+def test_guards_survive_a_garbage_collection_that_discards_their_graph(dynamo, monkeypatch):
+    def shifted(settings, x):
+        return x + settings.offset
+
+    doomed = [type("Settings", (), {"offset": 1})]
+    compiled, x = dynamo(shifted), torch.zeros(2)
+    compiled(doomed[0], x)
+    (entry,) = _debug_get_cache_entry_list(shifted.__code__)
+    root, shortcuts, seen = weakref.ref(entry.guard_manager.root), weakref.WeakSet(), []
+    call = shortcut.GuardShortcut.__call__
+
+    def collect_and_call(self, frame_locals):
+        if doomed:
+            doomed.clear()
+            gc.collect()
+            shortcuts.add(self)
+            seen.append((entry.code, root() is not None))
+        return call(self, frame_locals)
+
+    monkeypatch.setattr(shortcut.GuardShortcut, "__call__", collect_and_call)
+    assert_same(compiled(type("Settings", (), {"offset": 2}), x), x + 2)
+    assert seen == [(None, True)]
+    assert not shortcuts

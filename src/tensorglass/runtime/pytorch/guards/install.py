@@ -4,6 +4,7 @@ Dynamo builds a frame's guards after the backend has returned. So the backend ad
 nothing. Building that guard hands it Dynamo's builder, through which it has the finished tree wrapped.
 """
 
+import weakref
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,10 @@ from tensorglass.weights.tensor_words import TensorWords, tensor_words
 FIRST_UNKNOWN_RELEASE = (2, 14)
 # Dynamo runs fewer guards than this in less time than a call of the shortcut takes.
 MIN_GUARDS = 200
+
+# Dynamo discards a graph when an object that it guards on is freed, which the garbage collector may do in the middle
+# of a shortcut. The root that called the shortcut is still running then, so none is ever freed. They hold nothing else.
+_roots: list[Node] = []
 
 
 def shorten_guards(words_match: WordsMatch) -> None:
@@ -48,21 +53,23 @@ def _wrap_when_built(builder: Any, guard: Any, tensors: TensorWords, words_match
         manager.compile_check_fn(builder, guards, *args, **kwargs)
         tree = manager.guard_manager
         shortcut = GuardShortcut(tree.root, builder.runtime_global_scope, aliases, tensors, words_match)
-        root = torch._C._dynamo.guards.RootGuardManager()
-        root.add_lambda_guard(shortcut, ["Tensorglass's shortcut through the guards"], None)
-        manager.guard_manager = _EnteredAt(root, tree)
+        manager.guard_manager = _EnteredAt(shortcut, tree)
 
     manager.compile_check_fn = compile_check_fn
 
 
 class _EnteredAt(GuardManagerWrapper):
-    """Stands for Dynamo's `tree` in all but its `root`, which is what each call runs.
+    """Stands for Dynamo's `tree` in all but its `root`, which each call runs and whose only guard is `shortcut`.
 
     So the logs, the reasons for recompiling and `skip_guard_eval_unsafe` work on Dynamo's own guards.
     """
 
-    def __init__(self, root: Node, tree: GuardManagerWrapper) -> None:
+    def __init__(self, shortcut: GuardShortcut, tree: GuardManagerWrapper) -> None:
+        root = torch._C._dynamo.guards.RootGuardManager()
+        root.add_lambda_guard(weakref.proxy(shortcut), ["Tensorglass's shortcut through the guards"], None)
+        _roots.append(root)
         object.__setattr__(self, "root", root)
+        object.__setattr__(self, "_shortcut", shortcut)
         object.__setattr__(self, "_tree", tree)
 
     def __getattribute__(self, name: str) -> Any:
