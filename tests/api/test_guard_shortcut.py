@@ -256,3 +256,17 @@ def test_guards_survive_a_garbage_collection_that_discards_their_graph(dynamo, m
     assert_same(compiled(type("Settings", (), {"offset": 2}), x), x + 2)
     assert seen == [(None, True)]
     assert not shortcuts
+
+
+def test_a_refused_call_in_inference_mode_changes_no_later_answer(dynamo, full_checks):
+    model = Padded()
+    with torch.inference_mode():
+        x = torch.zeros(6)
+    compiled = dynamo(model)
+    warm_up(lambda: compiled(x), full_checks)
+    (entry,) = _debug_get_cache_entry_list(Padded.forward.__code__)
+    guards, frame_locals = entry.guard_manager, {"self": model, "x": torch.zeros(6)}
+    with torch.inference_mode():
+        guards.root.check({"self": model, "x": torch.zeros(7)})
+    assert not guards.root.check(frame_locals)
+    assert not guards.check(frame_locals)

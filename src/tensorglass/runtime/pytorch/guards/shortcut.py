@@ -30,7 +30,7 @@ class _Proof:
 
     words: WatchedWords
     rest: Node
-    # A tensor's guard depends on these too, and a clone of a tree does not read them again.
+    # A tensor's guard depends on these too.
     dispatch_keys: tuple[int, int]
     references: list[Any]
 
@@ -75,6 +75,8 @@ class GuardShortcut:
         self._root = root
         # A check that fails reorders the tree, which must not happen while another thread analyzes it.
         self._using_tree = Lock()
+        # A clone of the tree does not read the thread's dispatch keys, but uses those of the tree's latest check.
+        self._latest_dispatch_keys: tuple[int, int] | None = None
         self._globals = frame_globals
         self._aliases = aliases
         self._tensors = tensors
@@ -86,11 +88,13 @@ class GuardShortcut:
     def __call__(self, frame_locals: Locals) -> bool:
         key = tuple([id(get(frame_locals)) for get in self._module_getters.values()])
         history = self._histories.get(key)
-        if history and (proof := history.proof) and proof.holds(frame_locals):
+        proof = history.proof if history else None
+        if history and proof and proof.dispatch_keys == self._latest_dispatch_keys and proof.holds(frame_locals):
             history.proven_calls += 1
             return True
         # Only Dynamo's own tree ever refuses a call, since it learns from that which guards tell the graphs apart.
         with self._using_tree.held:
+            self._latest_dispatch_keys = _thread_dispatch_keys()
             if not self._root.check(frame_locals):
                 return False
             self._note_full_check(key, frame_locals)
