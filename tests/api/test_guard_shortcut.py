@@ -270,3 +270,12 @@ def test_a_refused_call_in_inference_mode_changes_no_later_answer(dynamo, full_c
         guards.root.check({"self": model, "x": torch.zeros(7)})
     assert not guards.root.check(frame_locals)
     assert not guards.check(frame_locals)
+
+
+@pytest.mark.parametrize(
+    ("version", "is_known"),
+    [("2.11.0", True), ("2.13.1+rocm7.1", True), ("2.14.0.dev1+cpu", False), ("2.14.0a0+1f2e.nv26.09", False)],
+)
+def test_a_build_of_a_later_release_gets_no_shortcut(monkeypatch, version, is_known):
+    monkeypatch.setattr(torch, "__version__", version)
+    assert install._knows_this_release() == is_known

@@ -12,7 +12,6 @@ import torch
 from torch._dynamo.guards import GuardManagerWrapper
 from torch._dynamo.source import GlobalStateSource
 from torch._guards import TracingContext
-from torch.torch_version import TorchVersion
 
 from tensorglass.runtime.pytorch.guards.aliases import Aliases
 from tensorglass.runtime.pytorch.guards.analysis import Node
@@ -34,13 +33,19 @@ _roots: list[Node] = []
 def shorten_guards(words_match: WordsMatch) -> None:
     """Give the frame that is being compiled a shortcut through its guards, if this Python and PyTorch allow one."""
     context = TracingContext.try_get()
-    is_known = can_watch_objects() and TorchVersion(torch.__version__.rpartition(".")[0]) < FIRST_UNKNOWN_RELEASE
+    is_known = can_watch_objects() and _knows_this_release()
     # Dynamo can't save a guard that is a Python function.
     if context is None or not is_known or torch._dynamo.config.caching_precompile:
         return
     guards = context.guards_context.dynamo_guards
     if len(guards) >= MIN_GUARDS and (tensors := tensor_words()):
         guards.add(GlobalStateSource().make_guard(partial(_wrap_when_built, tensors=tensors, words_match=words_match)))
+
+
+def _knows_this_release() -> bool:
+    """Whether the analysis knows this PyTorch. A prerelease counts as the release that it leads to."""
+    major, minor, *_ = torch.__version__.split(".")
+    return (int(major), int(minor)) < FIRST_UNKNOWN_RELEASE
 
 
 def _wrap_when_built(builder: Any, guard: Any, tensors: TensorWords, words_match: WordsMatch) -> None:
