@@ -36,6 +36,21 @@ def test_two_activations_of_odd_sizes_and_any_layout():
     assert_same(engine(a, b, c), want, tolerance=0)
 
 
+def test_two_activations_with_any_number_of_batches():
+    def products(a, b):
+        return a @ b, a @ a.mT
+
+    def operands(batch, heads):
+        return small_integers(batch, heads, 33, 35), small_integers(batch, heads, 35, 67)
+
+    batches = {0: torch.export.Dim("batch"), 1: torch.export.Dim("heads")}
+    engine = tg.compile(products, operands(2, 3), dynamic_shapes=(batches, batches), target=TARGET, guard="overflow")
+    assert all("bfloat16_bfloat16" in symbol for symbol in microkernels(engine))
+    for a, b in operands(1, 1), operands(3, 2), operands(0, 2):
+        want = tuple(x.bfloat16() for x in products(a.float(), b.float()))
+        assert_same(engine(a, b), want, tolerance=0)
+
+
 def test_a_linear_layer_with_any_number_of_rows():
     layer = nn.Linear(65, 50).bfloat16().requires_grad_(False)
     layer.weight.copy_(small_integers(50, 65))

@@ -389,7 +389,8 @@ class PackedMatMul(Operator):
 
     def infer(self, *operands: TensorType) -> TensorType:
         a, panels, *bias = operands
-        self.require(panels.rank >= 3 and at_least(panels.shape[0] * panels.shape[2], self.columns), "panels", operands)
+        all_columns = self.columns * (product(a.shape[:-2]) if self.batched else 1)
+        self.require(panels.rank >= 3 and at_least(panels.shape[0] * panels.shape[2], all_columns), "panels", operands)
         floats = DType.F64 if a.dtype is DType.F64 else DType.F32
         b = TensorType((panels.shape[1] * product(panels.shape[3:]), self.columns), floats)
         dtype = floats if a.dtype.is_float else panels.accumulator_type
