@@ -89,6 +89,13 @@ def test_special_values_spread_as_in_eager(engine, special):
     assert_same(engine(q, k, v, bias), (q @ k.mT / 32**0.5 + bias).softmax(-1) @ v)
 
 
+def test_a_query_that_sees_no_key_keeps_its_nan(engine):
+    q, k, v, bias = operands()
+    bias[1] = -math.inf
+    q[1, 0, 3, 3] = math.nan
+    assert_same(engine(q, k, v, bias), attend(q, k, v, bias))
+
+
 def test_hidden_keys_change_no_bit_wherever_they_are(engine):
     q, k, v, bias = operands()
     is_hidden = torch.rand(KEYS) < 0.1

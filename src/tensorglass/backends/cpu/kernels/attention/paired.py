@@ -77,7 +77,7 @@ class _Keys(NamedTuple):
     """What a tile of queries sees of the packed block."""
 
     start: Value  # The position of the block's first key.
-    count: Value
+    length: Value
     # Whether all the queries see the whole block. If not, pairing would let hidden keys change their rounding errors.
     is_whole: Value
 
@@ -115,15 +115,18 @@ class PairedAttention:
             first_key = next_key.value
             break_if(first_key >= end_key)
             packed = self.block.gather(next_key, self.task.keys)
+            with b.when(b.equal(packed, 0) & b.equal(first_key, 0), likely=False):
+                for tile in self.tiles.each():
+                    self._attend_to_nothing(tile)
             break_if(packed <= 0)
             norms = self.block.pack_keys(packed)
             self.block.pack_values(packed)
             prefetches = next_block_rows(self.tiles, first_key, BLOCK_KEYS, is_last_block=next_key.value >= end_key)
             for tile in self.tiles.each():
                 keys = self._keys_for(tile, first_key, packed)
-                with b.when(keys.count > 0):
+                with b.when(keys.length > 0):
                     block_max = self._score(tile, keys, norms, prefetches)
-                    weights = self._online_softmax(tile, keys.count, block_max)
+                    weights = self._online_softmax(tile, keys.length, block_max)
                     self._add_values(tile, keys, weights)
         for tile in self.tiles.each():
             self.tiles.normalize_and_store(tile)
@@ -132,8 +135,8 @@ class PairedAttention:
         b = self.b
         if not self.kernel.causal:
             return _Keys(first_key, packed, is_whole=b.constant(True, DType.BOOL))
-        count = b.minimum(packed, tile.first_query + tile.queries - first_key)
-        return _Keys(first_key, count, is_whole=first_key + packed <= tile.first_query)
+        length = b.minimum(packed, tile.first_query + tile.queries - first_key)
+        return _Keys(first_key, length, is_whole=first_key + packed <= tile.first_query)
 
     def _initialize(self, tile: QueryTile) -> None:
         """Transpose a tile of Q, sum it up, and clear its output."""
@@ -143,6 +146,12 @@ class PairedAttention:
         self.query_corrections.store(tile.index * TILE, correction)
         with self.b.loop(self.tiles.value_features) as feature:
             tile.output.store(feature * TILE, 0)
+
+    def _attend_to_nothing(self, tile: QueryTile) -> None:
+        """Finish a tile whose keys are all hidden. A query that is not finite still has NaN scores, and so that sum."""
+        with self.b.loop(self.tiles.features) as feature:
+            x = tile.q.load(feature * TILE)
+            tile.row_sum.store(0, tile.row_sum.load(0) + (x - x))
 
     def _score(self, tile: QueryTile, keys: _Keys, norms: KeyNorms, prefetches: list[PrefetchRows]) -> Value:
         """Compute a tile's scores for the block, and return their row max."""
@@ -159,7 +168,7 @@ class PairedAttention:
             with b.loop(features) as feature:
                 self.scaled_q.store(feature * TILE, tile.q.load(feature * TILE) * scales)
             correction = self.query_corrections.load(tile.index * TILE) * scales * scales
-            for first, panel in self._each_key_panel(tile, keys.count, prefetches):
+            for first, panel in self._each_key_panel(tile, keys.length, prefetches):
                 dots = self._multiply_by_pairs(
                     panel, self.scaled_q, features, self.block.key_corrections + first, correction
                 )
@@ -167,7 +176,7 @@ class PairedAttention:
 
         plain_max = b.variable(b.constant(-math.inf, F32, TILE))
         with b.when(b.any(~is_paired), likely=False):
-            for first, panel in self._each_key_panel(tile, keys.count, prefetches):
+            for first, panel in self._each_key_panel(tile, keys.length, prefetches):
                 scores = self._scale_and_mask(first, self._multiply_plainly(panel, tile.q, features), self.kernel.scale)
                 if self.kernel.causal:
                     queries = b.lane_indices(DType.I32) + b.convert(tile.first_query - keys.start - first, DType.I32)
@@ -235,7 +244,7 @@ class PairedAttention:
             is_pending = b.variable(b.constant(1, DType.BOOL, TILE))
             with b.when(keys.is_whole & ~b.any(terms.load(ValueTerm.MAY_PAIR * TILE) < 1), likely=True):
                 corrections = terms + ValueTerm.CORRECTION * TILE
-                sums = self._multiply_by_pairs(panel, self.scores, keys.count, corrections, weights.correction)
+                sums = self._multiply_by_pairs(panel, self.scores, keys.length, corrections, weights.correction)
                 squares = sums[0] * sums[0]
                 for x in sums[1:]:
                     squares = b.fma(x, x, squares)
@@ -243,7 +252,7 @@ class PairedAttention:
                 self._update_output(output, sums, terms, weights, is_large)
                 is_pending.value = ~is_large
             with b.when(b.any(is_pending.value), likely=False):
-                sums = self._multiply_plainly(panel, self.scores, keys.count)
+                sums = self._multiply_plainly(panel, self.scores, keys.length)
                 self._update_output(output, sums, terms, weights, is_pending.value)
 
     def _update_output(
