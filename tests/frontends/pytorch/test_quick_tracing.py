@@ -42,6 +42,7 @@ class LookAlikeCalls(nn.Module):
             x * x.double().sum(),
         ]
         results += [torch.div(whole, 2, rounding_mode=mode) for mode in ("floor", None)]
+        results += [y.clone(memory_format=torch.channels_last) for y in (x.sum((1, 2, 3), keepdim=True), x)]
         results += [+x, +x, x.conj_physical(), x.conj_physical(), self.linear(x), self.linear(x)]
         with torch.autocast("cpu", torch.bfloat16):
             results.append(self.linear(x))

@@ -136,11 +136,13 @@ class _Call:
         first, *others = self._tensors
         if first is not args[0] or first.numel() == 0 or not all(map(_is_row_major, self._tensors)):
             return False
+        if self._op is aten.clone.default:  # It may be given another memory format.
+            return False
         if self._op is aten.batch_norm.default:
             return first.dim() > 1 and all(x.shape == first.shape[1:2] for x in others)
         return self._op not in _LAYERS and all(x.shape == first.shape for x in others)
 
-    def _key_of(self, x: Any) -> Hashable:
+    def _key_of(self, x: Any) -> Any:
         if isinstance(x, list | tuple):
             return tuple(map(self._key_of, x))
         if not isinstance(x, FakeTensor):
