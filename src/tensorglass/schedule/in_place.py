@@ -56,7 +56,7 @@ def compute_in_place(graph: Graph, launches: list[Launch]) -> tuple[list[Launch]
                     break
         if not _is_copy_onto_itself(launch, aliases):
             kept.append(launch)
-    return kept, _pack_in_place(kept, aliases, last_read, results)
+    return kept, _pack_in_place(launches, aliases, last_read, results)
 
 
 def _pack_in_place(

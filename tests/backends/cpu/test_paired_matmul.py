@@ -207,6 +207,24 @@ def test_a_dead_operand_is_packed_in_place_and_can_still_be_recorded():
     torch.testing.assert_close(torch.as_tensor(iteration["1"]), hidden)
 
 
+def test_an_operand_is_packed_in_place_after_an_update_of_state():
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cache = nn.Buffer(torch.zeros(4, SIZE))
+            self.block = feed_forward(1601)
+
+        def forward(self, x):
+            # The scatter's copy of the cache's other rows is dropped from the launches.
+            self.cache.index_copy_(0, x[0].argmax()[None] % 4, x[:1])
+            return self.block(x + self.cache.sum(0))
+
+    model, x = Cached(), torch.randn(69, SIZE)
+    engine = paired(model, x, threads=1)
+    assert engine.report.arena_bytes < 1.5 * model.block[0](x).nbytes
+    torch.testing.assert_close(engine(x), model(x))
+
+
 @pytest.mark.long
 def test_packing_in_place_changes_no_bit_and_stays_in_bounds():
     model, x = feed_forward(1601), torch.randn(93, SIZE)
