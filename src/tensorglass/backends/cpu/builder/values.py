@@ -369,14 +369,14 @@ class Arithmetic:
         return Value(self, self.ir.bitcast(self.ir.cast("trunc", copy, bits), mask.raw.type), DType.BOOL, mask.lanes)
 
     def transpose(self, rows: Sequence[Value]) -> list[Value]:
-        """Transpose a square matrix whose rows are vectors, in registers.
+        """Transpose a matrix whose rows are vectors, in registers. Its columns fill as many vectors, one after another.
 
-        Each of the log2(lanes) rounds interleaves the rows of the upper half with those of the lower half.
+        Each of the log2(rows) rounds interleaves the rows of the upper half with those of the lower half.
         """
-        lanes = len(rows)
-        half = lanes // 2
-        zip_low = [index for n in range(half) for index in (n, n + lanes)]
-        zip_high = [index + half for index in zip_low]
-        for _ in range(lanes.bit_length() - 1):
+        lanes = rows[0].lanes
+        half = len(rows) // 2
+        zip_low = [index for n in range(lanes // 2) for index in (n, n + lanes)]
+        zip_high = [index + lanes // 2 for index in zip_low]
+        for _ in range(half.bit_length()):
             rows = [self.shuffle(rows[n], rows[n + half], order) for n in range(half) for order in (zip_low, zip_high)]
         return list(rows)

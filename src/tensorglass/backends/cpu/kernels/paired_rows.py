@@ -117,22 +117,10 @@ class _GroupPacker:
             packed = self.packed + (first * self.k + start * ROW_GROUP)
             for at, mask in b.vectors(steps):
                 vectors = [copy.load(at, mask) * scale for copy, scale in zip(copies, scales, strict=True)]
-                for n, vector in enumerate(_interleaved(b, vectors)):
+                for n, vector in enumerate(b.transpose(vectors)):
                     exists = None if mask is None else b.first_lanes((steps - at) * ROW_GROUP - n * TILE)
                     (packed + at * ROW_GROUP).store(n * TILE, vector, exists)
                     (packed + (at + self.k) * ROW_GROUP).prefetch(n * TILE)  # The same part of the next group.
-
-
-def _interleaved(b: Builder, vectors: list[Value]) -> list[Value]:
-    """List the first lane of each of `vectors`, then the second of each, and so on, in as many vectors."""
-    half = len(vectors) // 2
-    zip_low = [index for lane in range(TILE // 2) for index in (lane, lane + TILE)]
-    zip_high = [index + TILE // 2 for index in zip_low]
-    for _ in range(half.bit_length()):
-        vectors = [
-            b.shuffle(vectors[n], vectors[n + half], order) for n in range(half) for order in (zip_low, zip_high)
-        ]
-    return vectors
 
 
 def _sum_row(b: Builder, row: Pointer, steps: Value, copy: Pointer, ahead: Pointer) -> tuple[Value, Value, Value]:
