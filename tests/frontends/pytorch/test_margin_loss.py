@@ -17,9 +17,9 @@ def losses(x, labels):
     return *by_reduction, F.multilabel_margin_loss(x[0], labels[0], reduction="none")
 
 
-def test_labels_end_at_the_first_minus_one():
+def test_labels_end_at_the_first_minus_one(route):
     x = torch.randn(4, 5)
-    engine = tg.compile(losses, (x, LABELS), strict=True)
+    engine = route(losses, x, LABELS)
 
     for special in (0.5, math.nan, math.inf, -math.inf):
         for column in range(5):

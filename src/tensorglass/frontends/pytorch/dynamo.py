@@ -26,7 +26,11 @@ from tensorglass.frontends.pytorch.recurrent import RecurrentCasts
 from tensorglass.frontends.pytorch.roles import Roles
 from tensorglass.frontends.pytorch.single_trace import trace_once
 from tensorglass.frontends.pytorch.sources import operator_name, plain_path, shorten_stack_traces, tensors_in
-from tensorglass.frontends.pytorch.workarounds import inactive_dropout_as_alias, splits_as_views
+from tensorglass.frontends.pytorch.workarounds import (
+    inactive_dropout_as_alias,
+    margin_loss_as_in_eager,
+    splits_as_views,
+)
 from tensorglass.runtime.pytorch.tensors import DTYPES
 from tensorglass.runtime.runner import NeedsHost
 
@@ -86,6 +90,7 @@ def _tracing_patches(module: fx.GraphModule, preserved: Sequence[OpOverload]) ->
     with ExitStack() as patches:
         patches.enter_context(_override_composite_implicit_decomp(dict.fromkeys(preserved, _decline_to_decompose)))
         patches.enter_context(inactive_dropout_as_alias())
+        patches.enter_context(margin_loss_as_in_eager())
         patches.enter_context(splits_as_views(module))
         return patches.pop_all()
 
