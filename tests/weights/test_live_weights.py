@@ -6,7 +6,9 @@ from support.helpers import assert_same
 from torch import nn
 
 import tensorglass as tg
+from tensorglass.system.watched_words import WordList, read_word
 from tensorglass.weights import live
+from tensorglass.weights.tensor_words import tensor_words
 
 
 def test_a_fused_optimizers_step_is_seen(dynamo):
@@ -53,6 +55,19 @@ def test_changes_are_seen_whether_or_not_the_tensors_memory_is_watched(dynamo, m
     assert_same(compiled(x), model(x))
     model.weight.data = model.weight.data.t()
     assert_same(compiled(x), model(x))
+
+
+def test_the_words_of_a_views_base_outlive_it_and_show_its_end():
+    if (layout := tensor_words()) is None:
+        pytest.skip("this PyTorch lays its tensors out in another way")
+    base, words = torch.zeros(8, requires_grad=True), WordList()
+    impl = base._cdata
+    assert layout.watch_metadata(base[:4], words)
+    in_base = {address: value for address, value in words.values.items() if impl <= address < impl + 64}
+    del base
+    (owner,) = words.owners
+    assert owner.expired()
+    assert in_base and all(read_word(address) != value for address, value in in_base.items())
 
 
 @pytest.mark.filterwarnings("ignore:This call runs in PyTorch")

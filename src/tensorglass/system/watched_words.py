@@ -29,6 +29,8 @@ class WordList:
 
     def __init__(self) -> None:
         self.values: dict[int, int] = {}
+        # These keep readable the words that no earlier one vouches for.
+        self.owners: list[object] = []
 
     def add(self, address: int) -> int:
         """Watch the word at `address`, and give its value."""
@@ -45,6 +47,7 @@ class WatchedWords:
     def __init__(self, words: WordList, words_match: WordsMatch) -> None:
         self._pairs = np.array(list(words.values.items()), np.int64)
         self._arguments = (self._pairs.ctypes.data, len(self._pairs))
+        self._owners = words.owners
         self._words_match = words_match
 
     def are_unchanged(self) -> bool:

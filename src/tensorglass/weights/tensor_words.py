@@ -60,6 +60,8 @@ class TensorWords:
         words.extend(shape + field + axis * WORD for field in (_SIZES, _STRIDES) for axis in range(x.dim()))
         self._watch_requires_grad(impl, words)
         if (base := x._base) is not None:  # A view requires grad if its base does.
+            # No word leads to the base. A weak pointer keeps its `TensorImpl` readable, and nothing that it holds.
+            words.owners.append(torch._C._WeakTensorRef(base))  # type: ignore[attr-defined]
             self._watch_requires_grad(base._cdata, words)
         return True
 
