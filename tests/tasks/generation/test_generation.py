@@ -39,7 +39,8 @@ def test_greedy_output_is_that_of_transformers_alone_and_in_a_batch(kind):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", long_except([DISTILGPT2, SMOLLM2], DISTILGPT2))
+@pytest.mark.long
+@pytest.mark.parametrize("name", [DISTILGPT2, SMOLLM2])
 def test_real_models_say_what_transformers_says(name):
     model, tokenizer = pretrained(name)
     llm, prompts = tg.LanguageModel(model, strict=True), tokenizer(TEXTS).input_ids

@@ -80,6 +80,7 @@ def test_real_models_say_the_same_on_two_ranks(tmp_path, name, split):
     assert own and second and not any(np.array_equal(first[name], second.get(name)) for name in own)
 
 
+@pytest.mark.long
 def test_collectives_are_library_steps(tmp_path):
     run_ranks(2, "backend", tmp_path)
     engine = tg.load(tmp_path / "exchange0.tg")
