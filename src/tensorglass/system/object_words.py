@@ -6,7 +6,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from tensorglass.system.watched_words import WORD, WordList, read_word
 
@@ -87,7 +87,7 @@ class ObjectWords:
         address = _dict_pointer_function()(id(value))
         if not address or not self.words.add(address):
             return None
-        attributes: dict[str, Any] = ctypes.py_object.from_address(address).value
+        attributes = cast(dict[str, Any], ctypes.py_object.from_address(address).value)
         self.watch_items(attributes)
         return attributes
 

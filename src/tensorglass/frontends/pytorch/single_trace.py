@@ -73,11 +73,13 @@ def _is_plain(module: fx.GraphModule, examples: Sequence[Any]) -> bool:
 def _is_plain_input(node: fx.Node, example: Any) -> bool:
     fake = node.meta.get("example_value")
     if isinstance(fake, torch.SymInt):
-        return fake.node.has_hint()
-    is_ordinary = type(example) in (Tensor, torch.nn.Parameter) and type(fake) is FakeTensor
-    if not (is_ordinary and example.is_cpu and example.layout is torch.strided and not example.is_nested):
+        return bool(fake.node.has_hint())
+    if type(fake) is not FakeTensor or type(example) not in (Tensor, torch.nn.Parameter):
         return False
-    has_hints = all(size.node.has_hint() for size in fake.shape if isinstance(size, torch.SymInt))
+    if not (example.is_cpu and example.layout is torch.strided and not example.is_nested):
+        return False
+    sizes: Sequence[Any] = fake.shape
+    has_hints = all(size.node.has_hint() for size in sizes if isinstance(size, torch.SymInt))
     # AOTAutograd resolves a lazy conjugate or negation.
     is_lazy = example.is_conj() or example.is_neg()
     return has_hints and not is_lazy and fake.requires_grad == example.requires_grad
@@ -122,7 +124,7 @@ class _Recorder(TorchDispatchMode):
     def run(self, module: fx.GraphModule) -> fx.GraphModule:
         placeholders = module.graph.find_nodes(op="placeholder")
         values = {node: self._placeholder(node) for node in placeholders}
-        fake_mode = next(x.fake_mode for x in values.values() if isinstance(x, Tensor))
+        fake_mode = next(x.fake_mode for x in values.values() if isinstance(x, FakeTensor))
         with fake_mode, enable_python_dispatcher(), self:
             for node in module.graph.nodes:
                 if node.op.startswith("call_"):
