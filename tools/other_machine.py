@@ -114,7 +114,7 @@ def assert_close(got, want):
 
 def check(folder):
     packed, wrong = sorted(folder.glob("*.tg")), 0
-    paths = [path for path in packed if not why_code_cannot_run(EngineFile(path).facts)]
+    paths = [path for path in packed if not why_code_cannot_run(EngineFile(path).header)]
     for path in paths:
         inputs, results = (np.load(path.with_suffix(f".{part}.npz")).values() for part in ("inputs", "results"))
         try:
