@@ -34,8 +34,8 @@ from tensorglass.frontends.pytorch.workarounds import (
 from tensorglass.runtime.pytorch.tensors import DTYPES
 from tensorglass.runtime.runner import NeedsHost
 
-# What an assignment to a tensor's `.data` is traced as.
-_REBINDING = (torch.ops.aten.set_.source_Tensor,)
+# What an assignment to a tensor's `.data` is traced as. PyTorch 2.14 has the second.
+_REBINDING = ("aten.set_.source_Tensor", "aten.shallow_copy_data_.default")
 
 # If kept whole, instance norm would hide its update of the running statistics, and `type_as` a write to its result.
 _MUST_DECOMPOSE = (torch.ops.aten.instance_norm.default, torch.ops.aten.type_as.default)
@@ -131,7 +131,7 @@ def _through_aot_autograd(
 
     def for_inference(functional: fx.GraphModule, fakes: Sequence[Any]) -> Any:
         patches.close()
-        if any(node.target in _REBINDING for node in functional.graph.nodes):
+        if any(str(node.target) in _REBINDING for node in functional.graph.nodes):
             return make_boxed_func(_refuse_rebinding)
         origins = [_origin(node.meta.get("desc")) for node in functional.graph.find_nodes(op="placeholder")]
         return _compile(functional, _roles(functional, origins, module, examples), compiler)
