@@ -22,6 +22,8 @@ _INSTRUCTIONS = {
     (DType.BF16, "avx512"): "x86.avx512bf16.dpbf16ps.512",
     (DType.BF16, "neon"): "aarch64.neon.bfdot.v4f32.v8bf16",
 }
+# The bits of a float64's fraction that a float32 lacks.
+_LOST_BITS = (1 << 29) - 1
 _BYTE_PAIR_INSTRUCTIONS = {"avx512": "x86.avx512.pmaddubs.w.512", "avx2": "x86.avx2.pmadd.ub.sw"}
 
 
@@ -72,9 +74,22 @@ def add_dot(b: Arithmetic, accumulator: Value, activations: Value, weights: Valu
 def _add_emulated_dot(b: Arithmetic, accumulator: Value, activations: Value, weights: Value, operand: DType) -> Value:
     """Do what `add_dot` does with shifts, multiplications and additions."""
     weight_type = DType.I8 if operand is DType.U8 else operand
-    for index in range(pack_factor(operand)):
-        accumulator += _extract(b, activations, index, operand) * _extract(b, weights, index, weight_type)
-    return accumulator
+    products = [
+        _extract(b, activations, index, operand) * _extract(b, weights, index, weight_type)
+        for index in range(pack_factor(operand))
+    ]
+    if operand is DType.BF16 and b.target.isa.name == "neon":
+        return _add_rounding_to_odd(b, accumulator, _add_rounding_to_odd(b, *products))
+    return sum(products, accumulator)
+
+
+def _add_rounding_to_odd(b: Arithmetic, x: Value, y: Value) -> Value:
+    """Add two float32 as Arm's `bfdot` does: truncate the sum, and set its last bit if that lost anything."""
+    bits = b.reinterpret(b.convert(x, DType.F64) + b.convert(y, DType.F64), DType.I64)
+    lost = bits & _LOST_BITS
+    truncated = bits - lost
+    rounded = b.where(b.equal(lost, 0), truncated, truncated | (_LOST_BITS + 1))
+    return b.convert(b.reinterpret(rounded, DType.F64), DType.F32)
 
 
 def _extract(b: Arithmetic, words: Value, index: int, dtype: DType) -> Value:
