@@ -39,7 +39,7 @@ class Window:
     @property
     def halo(self) -> Size:
         """How many whole strides the last tap lies beyond the first."""
-        return (self.taps - 1) * self.dilation // self.stride
+        return (self.span - 1) // self.stride
 
     def stays_within(self, extent: Size) -> bool:
         """Tell whether every read provably falls inside an input of size `extent`, so that no padding is needed."""

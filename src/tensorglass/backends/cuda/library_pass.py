@@ -98,8 +98,8 @@ def _library_convolution(g: GraphBuilder, windows: tuple[Window, ...], x: Node, 
 
 def _has_symmetric_padding(window: Window, extent: Size) -> bool:
     """Tell whether padding both ends of the axis by `window.before` gives the window's number of results."""
-    span = window.dilation * (window.taps - 1) + 1
-    return at_least(window.before, 0) and (extent + 2 * window.before - span) // window.stride + 1 == window.count
+    padded = extent + 2 * window.before
+    return at_least(window.before, 0) and (padded - window.span) // window.stride + 1 == window.count
 
 
 def _pad_explicitly(g: GraphBuilder, x: Node, axis: int, window: Window) -> Node:

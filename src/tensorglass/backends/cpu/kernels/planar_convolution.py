@@ -185,7 +185,7 @@ class _PlanarConvolution:
             length = b.value(frame.size(space[-1].extent))
             for n, (first, end) in enumerate(ranges[:-1]):
                 window = kernel.windows[n]
-                reach = typical((window.taps - 1) * window.dilation) + 1
+                reach = typical(window.span)
                 at = loops.enter_context(b.loop((end - first - 1) * self.strides[n] + reach))
                 plane = plane * self.strides[n] + at % self.strides[n]
                 row = row * self.staged_shape[n] + at // self.strides[n]
