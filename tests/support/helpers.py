@@ -36,6 +36,15 @@ def check(model, *args, tolerance=1e-5, strict=True, **options):
     return engine
 
 
+def check_at_any_thread_count(engine, model, x, threads):
+    """Hold the result on one thread to eager PyTorch's, and that on `threads` to the same bits."""
+    engine.threads = 1
+    alone = engine(x)
+    assert_same(alone, model(x))
+    engine.threads = threads
+    assert torch.equal(engine(x), alone)
+
+
 def kernel_kinds(engine):
     return [kernel.name.split("_")[0] for kernel in engine.report.kernels]
 

@@ -4,7 +4,16 @@ import math
 
 import pytest
 import torch
-from support.helpers import assert_same, check, hooked, kernel_kinds, long_except, with_specials, with_statistics
+from support.helpers import (
+    assert_same,
+    check,
+    check_at_any_thread_count,
+    hooked,
+    kernel_kinds,
+    long_except,
+    with_specials,
+    with_statistics,
+)
 from torch import nn
 
 import tensorglass as tg
@@ -53,12 +62,7 @@ def test_one_engine_for_every_size_and_thread_count():
     engine = tg.compile(model, (torch.randn(2, 6, 20, 30),), dynamic_shapes=shapes, guard="overflow")
     assert "fuseddepthwise" in kernel_kinds(engine)
     for batch, height, width in (1, 1, 1), (0, 5, 5), (3, 2, 9), (1, 75, 3), (2, 61, 290):
-        x = torch.randn(batch, 6, height, width)
-        engine.threads = 1
-        alone = engine(x)
-        assert_same(alone, model(x))
-        engine.threads = 5
-        assert torch.equal(engine(x), alone)
+        check_at_any_thread_count(engine, model, torch.randn(batch, 6, height, width), threads=5)
 
 
 def test_a_first_layer_is_fused_and_its_weights_are_held_once():

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.helpers import assert_same, check, kernel_kinds, long_except
+from support.helpers import check, check_at_any_thread_count, kernel_kinds, long_except
 from torch import nn
 
 import tensorglass as tg
@@ -23,12 +23,7 @@ def test_one_engine_that_transforms_its_weights_for_every_size_and_thread_count(
     engine = tg.compile(layer, (torch.randn(2, 192, 7, 7),), dynamic_shapes=shapes, guard="underflow")
     assert "winogradmatmul" in kernel_kinds(engine)
     for batch, height, width in (1, 1, 1), (0, 7, 7), (3, 5, 9), (2, 17, 21):
-        x = torch.randn(batch, 192, height, width)
-        engine.threads = 1
-        alone = engine(x)
-        assert_same(alone, layer(x))
-        engine.threads = 40
-        assert torch.equal(engine(x), alone)
+        check_at_any_thread_count(engine, layer, torch.randn(batch, 192, height, width), threads=40)
 
 
 @pytest.mark.usefixtures("each_isa")
@@ -59,9 +54,4 @@ def test_one_kernel_for_every_size_and_thread_count(stride):
     engine = tg.compile(model, (torch.randn(2, 32, 20, 20),), dynamic_shapes=shapes, guard="underflow")
     assert "winogradconvolution" in kernel_kinds(engine)
     for batch, height, width in (1, 1, 1), (0, 7, 7), (3, 5, 2), (2, 31, 45):
-        x = torch.randn(batch, 32, height, width)
-        engine.threads = 1
-        alone = engine(x)
-        assert_same(alone, model(x))
-        engine.threads = 7
-        assert torch.equal(engine(x), alone)
+        check_at_any_thread_count(engine, model, torch.randn(batch, 32, height, width), threads=7)
